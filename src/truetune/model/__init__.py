@@ -1,0 +1,1 @@
+"""Plain frozen data, and the protocols that join the other packages."""

@@ -1,0 +1,87 @@
+"""Content hashes: what decides whether stored work still answers a question."""
+
+import functools
+import hashlib
+import sys
+import sysconfig
+from collections.abc import Mapping
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def digest(*parts: Any) -> str:
+    """Return a hash of plain data, arrays and functions that is the same in every process.
+
+    A user's function counts by its code and by the values it reads, not by where it stands in its file.
+
+    >>> digest(lambda x: x + 1) == digest(lambda x: x + 1) != digest(lambda x: x + 2)
+    True
+    """
+    hasher = hashlib.sha256()
+    _feed(hasher, parts, {})
+    return hasher.hexdigest()[:32]
+
+
+def _feed(hasher: Any, value: Any, seen: dict[int, Any]) -> None:
+    if value is None or isinstance(value, str | int | float | complex | range):
+        hasher.update(f"{value!r};".encode(errors="backslashreplace"))
+    elif isinstance(value, bytes | bytearray | memoryview):
+        hasher.update(b"%d:" % len(value))
+        hasher.update(value)
+    elif isinstance(value, tuple):
+        hasher.update(b"(%d" % len(value))
+        for item in value:
+            _feed(hasher, item, seen)
+    elif id(value) in seen:
+        hasher.update(b"cycle")
+    else:
+        _feed(hasher, _contents(value), seen | {id(value): value})
+
+
+def _contents(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, list):
+        return tuple(value)
+    if isinstance(value, Mapping):
+        return tuple(value.items())
+    if isinstance(value, set | frozenset):
+        return tuple(sorted(map(repr, value)))
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_consts, value.co_names, value.co_varnames
+    if isinstance(value, FunctionType):
+        return _function_contents(value)
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, ModuleType | type):
+        return (value.__name__,)
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.ndarray | numpy.generic):
+        return str(value.dtype), value.shape, value.tobytes()
+    text = repr(value)
+    if " at 0x" not in text:
+        return (text,)
+    return type(value).__qualname__, vars(type(value)).get("__call__"), getattr(value, "__dict__", None)
+
+
+def _function_contents(function: FunctionType) -> tuple[Any, ...]:
+    code = function.__code__
+    if code.co_filename.startswith(_INSTALLED):
+        return function.__module__, function.__qualname__, code
+    names = sorted(_names_in(code))
+    read = [function.__globals__[name] for name in names if name in function.__globals__]
+    for module in [item for item in read if isinstance(item, ModuleType)]:
+        if not (getattr(module, "__file__", None) or _INSTALLED[0]).startswith(_INSTALLED):
+            read += [vars(module)[name] for name in names if name in vars(module)]
+    for cell in function.__closure__ or ():
+        try:
+            read.append(cell.cell_contents)
+        except ValueError:  # a variable that is not yet assigned
+            continue
+    return code, function.__defaults__, function.__kwdefaults__, read
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

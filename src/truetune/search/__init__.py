@@ -1,0 +1,20 @@
+"""Ask/tell strategies. They touch no file and no device."""
+
+from importlib import import_module
+
+from truetune.model.errors import InputError, suggest
+from truetune.model.search import StrategyFactory
+
+STRATEGIES = {
+    "auto": "exhaustive:Exhaustive",
+    "exhaustive": "exhaustive:Exhaustive",
+}
+
+
+def strategy_named(name: str) -> StrategyFactory:
+    """Return a built-in strategy's factory, importing it on first use."""
+    if name not in STRATEGIES:
+        raise InputError(f"there is no strategy named {name}. {suggest(name, STRATEGIES)}")
+    module, factory = STRATEGIES[name].split(":")
+    found: StrategyFactory = getattr(import_module(f"{__name__}.{module}"), factory)
+    return found
