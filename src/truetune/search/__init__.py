@@ -8,6 +8,7 @@ from truetune.model.search import StrategyFactory
 STRATEGIES = {
     "auto": "exhaustive:Exhaustive",
     "exhaustive": "exhaustive:Exhaustive",
+    "random": "random:Random",
 }
 
 

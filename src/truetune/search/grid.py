@@ -1,0 +1,111 @@
+"""A space as arrays. A config is a row that holds the rank of each of its values."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truetune.model.config import Config
+from truetune.model.errors import InputError
+from truetune.model.rules import Clause
+from truetune.model.space import ListedSpace, Space
+from truetune.model.values import index_of
+from truetune.search.columns import column_test
+
+Rows = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+Floats = NDArray[np.float64]
+
+_REMEMBERED = 2**18  # a clause with this few combinations is tested once on each
+
+
+class Axis:
+    """One parameter's values, with numbers in rising order."""
+
+    def __init__(self, name: str, values: Sequence[Any]) -> None:
+        self.name = name
+        self.numeric = isinstance(values, range) or all(isinstance(value, int | float) for value in values)
+        if isinstance(values, range):
+            self.values: Sequence[Any] = values if values.step > 0 else values[::-1]
+        else:
+            self.values = sorted(values) if self.numeric else values
+        self._huge = isinstance(values, range) and len(values) > 4096
+        self._ranks = {} if self._huge else {value: rank for rank, value in enumerate(self.values)}
+        self._column = np.array(list(self._ranks), dtype=object)
+
+    def rank(self, value: Any) -> int | None:
+        """Return the rank of a value, or None if the parameter does not take it."""
+        return index_of(value, self.values) if self._huge else self._ranks.get(value)
+
+    def column(self, ranks: Rows) -> NDArray[np.object_]:
+        """Return the values with these ranks."""
+        if self._huge and isinstance(self.values, range):
+            return np.asarray(ranks.astype(object) * self.values.step + self.values.start)
+        return self._column[ranks]
+
+
+class Check:
+    """A clause, as a test of rows. It reads only `columns`."""
+
+    def __init__(self, clause: Clause, axes: Sequence[Axis]) -> None:
+        names = [axis.name for axis in axes]
+        self.columns = [names.index(name) for name in clause.names]
+        self._axes = [axes[column] for column in self.columns]
+        self._test = column_test(clause, all(axis.numeric for axis in self._axes))
+        self._shape = [len(axis.values) for axis in self._axes]
+        small = math.prod(self._shape) <= _REMEMBERED and len(self._shape) < 32
+        self._known = np.full(math.prod(self._shape), -1, np.int8) if small else None
+
+    def __call__(self, rows: Rows) -> Mask:
+        ranks = tuple(rows[:, column] for column in self.columns)
+        if self._known is None:
+            return self._run(ranks)
+        cells = np.ravel_multi_index(ranks, self._shape)
+        if len(new := np.unique(cells[self._known[cells] < 0])):
+            self._known[new] = self._run(np.unravel_index(new, self._shape))
+        kept: Mask = self._known[cells] == 1
+        return kept
+
+    def _run(self, ranks: Sequence[Rows]) -> Mask:
+        return self._test({axis.name: axis.column(column) for axis, column in zip(self._axes, ranks, strict=True)})
+
+
+def keeps(checks: Iterable[Check], rows: Rows) -> Mask:
+    """Return which rows pass every check."""
+    kept = np.ones(len(rows), bool)
+    for check in checks:
+        kept[kept] = check(rows if kept.all() else rows[kept])
+    return kept
+
+
+def keys_of(rows: Rows) -> list[bytes]:
+    """Return a key for each row, for sets and dictionaries."""
+    if not rows.shape[1]:
+        return [b""] * len(rows)
+    keys: list[bytes] = np.ascontiguousarray(rows).view(f"V{8 * rows.shape[1]}").ravel().tolist()
+    return keys
+
+
+class Grid:
+    """Turns configs into rows and back."""
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.axes = [Axis(name, values) for name, values in space.parameters.items()]
+        self.sizes: Rows = np.array([len(axis.values) for axis in self.axes], np.int64)
+        self.checks = [Check(clause, self.axes) for clause in space._clauses if clause.names]
+        self.listed = self.rows(space) if isinstance(space, ListedSpace) else None
+
+    def rows(self, configs: Iterable[Mapping[str, Any]]) -> Rows:
+        """Return the rows of configs that lie in the space."""
+        ranks = [[axis.rank(config[axis.name]) for axis in self.axes] for config in configs]
+        return np.array(ranks, np.int64).reshape(len(ranks), len(self.axes))
+
+    def config(self, row: Rows) -> Config:
+        """Return a row's config. Raises `InputError` if a rule fails on it, which a `Check` lets pass."""
+        config = Config({axis.name: axis.values[rank] for axis, rank in zip(self.axes, row.tolist(), strict=True)})
+        if config not in self.space:
+            raise InputError(f"a rule both kept and rejected {config.label}. Make it depend on the parameters alone.")
+        return config

@@ -1,0 +1,36 @@
+"""Configs drawn at random, each once."""
+
+from truetune.model.config import Config
+from truetune.model.search import SearchContext
+from truetune.search.pool import Pool
+
+_DRAW = 256
+
+
+class Random:
+    adaptive = False
+    reason = "random, as asked"
+
+    def __init__(self, context: SearchContext) -> None:
+        self._pool = Pool(context.space, context.seed)
+        self._drawn = self._pool.grid.rows([])
+        self._scarce = False
+
+    def ask(self, count: int) -> list[Config]:
+        """Return the next configs of an order that the seed fixes, however many are asked for at a time."""
+        self._drawn = self._pool.fresh(self._drawn)
+        asked: list[Config] = []
+        while len(asked) < count:
+            if not len(self._drawn):
+                if asked and self._scarce:  # the next draw may take seconds
+                    break
+                self._drawn = self._pool.sample(_DRAW)
+                self._scarce = len(self._drawn) < _DRAW // 8
+                if not len(self._drawn):
+                    break
+            asked.append(self._pool.take(self._drawn[0]))
+            self._drawn = self._drawn[1:]
+        return asked
+
+    def tell(self, config: Config, score: float | None) -> None:
+        self._pool.take(self._pool.grid.rows([config])[0])
