@@ -34,7 +34,7 @@ def test_a_space_holds_just_the_combinations_that_keep_its_rules(parameters, whe
 
     assert list(space) == kept == [config for config in every if config in space]
     assert space.size == len(kept)
-    assert sorted(kept[::-1], key=space.position) == kept
+    assert all(space.position(a) < space.position(b) for a, b in itertools.pairwise(kept))
 
 
 def test_a_space_with_no_parameters_has_one_config():
@@ -112,7 +112,7 @@ def test_a_listed_space_keeps_its_order_and_allows_none():
     space = tt.Space.of([*configs, configs[0]], default=configs[0])
 
     assert (list(space), space.size, space.default) == (configs, 3, configs[0])
-    assert sorted(configs[::-1], key=space.position) == configs
+    assert space.position(configs[0]) < space.position(configs[1]) < space.position(configs[2])
     assert {"A": 1, "B": None} not in space
 
 
