@@ -6,9 +6,11 @@ from truetune.model.errors import InputError, suggest
 from truetune.model.search import StrategyFactory
 
 STRATEGIES = {
-    "auto": "exhaustive:Exhaustive",
+    "auto": "auto:Auto",
     "exhaustive": "exhaustive:Exhaustive",
     "random": "random:Random",
+    "evolution": "evolution:Evolution",
+    "model": "model:Model",
 }
 
 

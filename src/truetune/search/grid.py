@@ -16,9 +16,10 @@ from truetune.search.columns import column_test
 
 Rows = NDArray[np.int64]
 Mask = NDArray[np.bool_]
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]
 
 _REMEMBERED = 2**18  # a clause with this few combinations is tested once on each
+_POWERS_OF_TWO = (0, *(2**exponent for exponent in range(62)))  # 0, for "off", is as round as they are
 
 
 class Axis:
@@ -34,6 +35,14 @@ class Axis:
         self._huge = isinstance(values, range) and len(values) > 4096
         self._ranks = {} if self._huge else {value: rank for rank, value in enumerate(self.values)}
         self._column = np.array(list(self._ranks), dtype=object)
+        self.whole = isinstance(values, range) or all(isinstance(value, int) for value in values)
+        counts = self.whole and 0 <= self.values[0] <= self.values[-1] < 2**62
+        ranks = (self.rank(value) for value in _POWERS_OF_TWO if counts and value <= self.values[-1])
+        self.powers_of_two: Rows = np.array([rank for rank in ranks if rank is not None], np.int64)  # their ranks
+        self.has_powers_of_two = len(values) > 2 and 0 < len(self.powers_of_two) < len(values)  # and other values
+
+    def is_power_of_two(self, ranks: Rows) -> Mask:
+        return np.asarray((ranks[:, None] == self.powers_of_two).any(axis=1))
 
     def rank(self, value: Any) -> int | None:
         """Return the rank of a value, or None if the parameter does not take it."""
@@ -102,6 +111,11 @@ class Grid:
         """Return the rows of configs that lie in the space."""
         ranks = [[axis.rank(config[axis.name]) for axis in self.axes] for config in configs]
         return np.array(ranks, np.int64).reshape(len(ranks), len(self.axes))
+
+    def odd_values(self, rows: Rows) -> Floats:
+        """Count the values in each row that could be a power of two and are not. Hardware favours those that are."""
+        odd = (~axis.is_power_of_two(rows[:, i]) for i, axis in enumerate(self.axes) if axis.has_powers_of_two)
+        return np.asarray(np.sum([np.zeros(len(rows)), *odd], axis=0))
 
     def config(self, row: Rows) -> Config:
         """Return a row's config. Raises `InputError` if a rule fails on it, which a `Check` lets pass."""

@@ -10,7 +10,7 @@ from truetune.model.config import Config
 from truetune.model.errors import InputError
 from truetune.model.space import Space
 from truetune.search.draws import Group, Source, Table, Walkers
-from truetune.search.grid import Grid, Rows, keys_of
+from truetune.search.grid import Grid, Mask, Rows, keeps, keys_of
 
 _ENUMERATED = 100_000
 _HUNTS = 600  # about ten million rows
@@ -27,6 +27,7 @@ class Pool:
         self.table = self._enumerate()
         self._places = {} if self.table is None else {key: place for place, key in enumerate(keys_of(self.table))}
         self.free = np.ones(len(self._places), bool)  # which rows of the table are not taken
+        self.scarce = False  # whether the last sample ran short, so that the next may be slow
         self._stragglers: Iterator[Config] = iter(space)
 
     def take(self, row: Rows) -> Config:
@@ -45,15 +46,25 @@ class Pool:
                 firsts.setdefault(key, place)
         return rows[list(firsts.values())]
 
-    def sample(self, count: int) -> Rows:
-        """Return up to `count` distinct random rows that are not taken. An empty answer means no more can be found."""
+    def sample(self, count: int, insist: bool = True) -> Rows:
+        """Return up to `count` distinct random rows that are not taken.
+
+        With `insist`, this may take seconds, and an empty answer means that no more can be found.
+        """
         if self.table is not None:
             free = np.flatnonzero(self.free)
             return self.table.take(self.rng.choice(free, min(count, len(free)), replace=False), axis=0)
         rows = self._draw(count)
-        if len(rows) < min(count, 64):
+        if insist and len(rows) < min(count, 64):
             rows = self._draw(max(count, 2048))
-        return (rows if len(rows) else self._search_hard())[:count]
+        self.scarce = len(rows) < min(count, 64)
+        return (self._search_hard() if insist and not len(rows) else rows)[:count]
+
+    def valid(self, rows: Rows) -> Mask:
+        """Return which rows lie in the space."""
+        if self.table is None:
+            return keeps(self.grid.checks, rows)
+        return np.fromiter(map(self._places.__contains__, keys_of(rows)), bool, len(rows))
 
     def _group_sources(self) -> list[Source]:
         space, names = self.grid.space, list(self.grid.space.parameters)

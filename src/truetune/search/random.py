@@ -14,7 +14,6 @@ class Random:
     def __init__(self, context: SearchContext) -> None:
         self._pool = Pool(context.space, context.seed)
         self._drawn = self._pool.grid.rows([])
-        self._scarce = False
 
     def ask(self, count: int) -> list[Config]:
         """Return the next configs of an order that the seed fixes, however many are asked for at a time."""
@@ -22,10 +21,9 @@ class Random:
         asked: list[Config] = []
         while len(asked) < count:
             if not len(self._drawn):
-                if asked and self._scarce:  # the next draw may take seconds
+                if asked and self._pool.scarce:
                     break
                 self._drawn = self._pool.sample(_DRAW)
-                self._scarce = len(self._drawn) < _DRAW // 8
                 if not len(self._drawn):
                     break
             asked.append(self._pool.take(self._drawn[0]))

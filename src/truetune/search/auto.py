@@ -1,0 +1,114 @@
+"""The default strategy: everything if that is affordable, else the model."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from truetune.model.config import Config
+from truetune.model.search import SearchContext
+from truetune.search.exhaustive import Exhaustive
+
+if TYPE_CHECKING:
+    from truetune.search.model import Model
+
+_SMALL = 500  # with no limit given, a space of this size is tried whole
+_MARGIN = 0.8  # the share of the time limit that an exhaustive search may expect to need when it starts
+_GAIN = 1.01  # less than this is no progress
+_PATIENCE, _PATIENCE_PER_PARAMETER = 120, 12  # trials without progress
+
+
+class Auto:
+    def __init__(self, context: SearchContext) -> None:
+        self._context, self._size = context, context.space.size
+        self._exhaustive = Exhaustive(context)
+        self._model: Model | None = None
+        self._scores: dict[Config, float | None] = {}
+        self._usage: dict[Config, Mapping[str, float]] = {}
+        self._asked: set[Config] = set()
+        self._whole = False  # whether every config is to be tried
+        self._choose()
+
+    @property
+    def adaptive(self) -> bool:
+        """Under a time limit the choice may yet change, so builds should not run far ahead."""
+        return not self._whole or self._context.time_limit is not None
+
+    @property
+    def status(self) -> str:
+        return "exhaustive" if self._whole else self._model.status if self._model else "model"
+
+    @property
+    def reason(self) -> str:
+        context, size = self._context, self._size
+        configs = "too many configs to count" if size is None else f"{size:,} config{'s' * (size != 1)}"
+        if context.budget is not None and (context.time_limit is None or size is None or size > context.budget):
+            limit = f"the budget of {context.budget:,}"
+        elif context.time_limit is not None:
+            limit = f"the time limit of {context.time_limit:g} s at the measured cost of a trial"
+        else:
+            limit = ""
+        if self._whole or len(self._scores) == size:
+            return f"exhaustive: the space has {configs}, " + (f"within {limit}" if limit else "few enough to try all")
+        warm = ", starting from related trials" if self._context.hints else ""
+        why = f"model-guided search{warm}: the space has {configs}, " + (
+            f"beyond {limit}" if limit else "too many to try"
+        )
+        if idle := self._idle():
+            why += f"; stopped as the last {idle:,} trials gained under {_GAIN - 1:.0%} (set a budget to go on)"
+        return why
+
+    def ask(self, count: int) -> list[Config]:
+        self._choose()
+        if not self._whole and self._idle():
+            return []
+        strategy = self._exhaustive if self._whole else self._started_model()
+        while offered := strategy.ask(count):
+            if new := [config for config in offered if config not in self._asked]:  # the other may have asked
+                self._asked.update(new)
+                return new
+        return []
+
+    def tell(self, config: Config, score: float | None) -> None:
+        self._scores[config] = score
+        self._exhaustive.tell(config, score)
+        if self._model:
+            self._model.tell(config, score)
+
+    def observe(self, config: Config, usage: Mapping[str, float]) -> None:
+        self._usage[config] = usage
+        if self._model:
+            self._model.observe(config, usage)
+
+    def _choose(self) -> None:
+        context, size = self._context, self._size
+        if size is None or (context.budget is not None and size > context.budget):
+            self._whole = False
+        elif context.time_limit is None:
+            self._whole = context.budget is not None or size <= _SMALL
+        elif (capacity := context.capacity()) is not None:
+            self._whole = size <= capacity * (1 if self._whole or capacity == context.budget else _MARGIN)
+
+    def _started_model(self) -> "Model":
+        if self._model is None:
+            from truetune.search.model import Model  # an exhaustive search never pays for NumPy or SciPy
+
+            self._model = Model(self._context)
+            for config, usage in self._usage.items():
+                self._model.observe(config, usage)
+            for config, score in self._scores.items():
+                self._model.tell(config, score)
+        return self._model
+
+    def _idle(self) -> int:
+        """Return how many trials in a row have made no progress if that is reason to stop, else 0.
+
+        The wait is at least half as long as the progress took. Only trials count, so a rerun stops at once.
+        """
+        if self._context.budget is not None or self._context.time_limit is not None:
+            return 0
+        scores = [score or 0.0 for score in self._scores.values()]
+        best = max(scores, default=0.0)
+        reached = next((place + 1 for place, score in enumerate(scores) if score * _GAIN >= best), 0)
+        varied = sum(len(values) > 1 for values in self._context.space.parameters.values())
+        patience = max(_PATIENCE, _PATIENCE_PER_PARAMETER * varied, reached // 2) if best else _SMALL
+        idle = len(scores) - reached
+        return idle if idle >= patience else 0

@@ -1,0 +1,124 @@
+"""A Gaussian process: a Matérn 3/2 kernel on the shape features, plus a linear one on the trend features."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy.linalg import lapack
+from scipy.special import ndtr
+
+from truetune.search.features import Layout, Points
+from truetune.search.grid import Floats
+
+_AMPLITUDE, _NOISE, _LEAST_NOISE = 1.0, 0.02, 1e-3
+_PRIOR_SPREAD = 1.5  # of a weight's logarithm
+_STEPS = 8
+_OPTIMISM = 1.5  # a fitted model is too sure of itself, and would miss optima that stand alone
+
+
+class Process:
+    """The kernel, with weights that say how much each feature matters."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._prior = np.log([*layout.priors, _AMPLITUDE, _NOISE])
+        self._logs = self._prior.copy()
+
+    @property
+    def noise(self) -> float:
+        return math.exp(self._logs[-1]) + _LEAST_NOISE
+
+    def fit(self, points: Points, targets: Floats) -> None:
+        """Take a few steps from the present weights towards the most probable ones (resilient propagation)."""
+        step, last = np.full(len(self._logs), 0.3), np.zeros(len(self._logs))
+        for _ in range(_STEPS):
+            pull = (self._prior - self._logs) / _PRIOR_SPREAD**2
+            slope = np.sign(self._gradient(self.scale(points, np.float64), targets - points.guess) + pull)
+            step *= np.where(slope * last < 0, 0.5, np.where(slope * last > 0, 1.2, 1))
+            self._logs, last = self._logs + slope * step, slope
+
+    def scale(self, points: Points, precision: type[np.floating[Any]] = np.float32) -> Points:
+        """Return the points with the weights applied, as the methods below take them."""
+        roots: Any = np.exp(self._logs / 2).astype(precision)
+        return Points(points.shape * roots[self._layout.shape], points.trend * roots[self._layout.trend], points.guess)
+
+    def covariance(self, a: Points, b: Points) -> Floats:
+        distance, decay = self._matern(a, b)
+        distance += 1
+        distance *= decay
+        distance += a.trend @ b.trend.T
+        distance += 1  # the overall level is unknown too
+        return distance
+
+    def variance(self, points: Points) -> Floats:
+        return np.asarray(np.einsum("ij,ij->i", points.trend, points.trend) + math.exp(self._logs[-2]) + 1)
+
+    def whitener(self, covariance: Floats) -> Floats:
+        """Return the inverse of the Cholesky factor of a covariance with noise."""
+        factor = np.linalg.cholesky(covariance + self.noise * np.eye(len(covariance)))
+        return np.asarray(lapack.dtrtri(factor, lower=1)[0] if len(factor) else factor)
+
+    def _matern(self, a: Points, b: Points) -> tuple[Floats, Floats]:
+        """Return r and amplitude * exp(-r). The kernel is (1 + r) times the second."""
+        squares = a.shape @ (-6 * b.shape.T)
+        squares += 3 * np.einsum("ij,ij->i", a.shape, a.shape)[:, None]
+        squares += 3 * np.einsum("ij,ij->i", b.shape, b.shape)
+        distance = np.sqrt(np.abs(squares, out=squares), out=squares)
+        return distance, np.exp(float(self._logs[-2]) - distance)
+
+    def _gradient(self, points: Points, residuals: Floats) -> Floats:
+        """Return the slope of the log likelihood along each weight's logarithm."""
+        shape, trend, count = points.shape, points.trend, len(self._logs)
+        distance, decay = self._matern(points, points)
+        matern = (1 + distance) * decay
+        whitener = self.whitener(matern + trend @ trend.T + 1)
+        inverse = whitener.T @ whitener
+        solved = inverse @ residuals
+        slope = (np.outer(solved, solved) - inverse) / 2  # along each entry of the covariance
+        bent = -3 * slope * decay
+        gradient = np.zeros(count)
+        gradient += np.bincount(self._layout.shape, (shape**2).T @ bent.sum(1) - (shape * (bent @ shape)).sum(0), count)
+        gradient += np.bincount(self._layout.trend, (trend * (slope @ trend)).sum(0), count)
+        gradient[-2:] = (slope * matern).sum(), np.trace(slope) * math.exp(self._logs[-1])
+        return gradient
+
+
+class Posterior:
+    """What the process believes after some trials.
+
+    `points` past the end of `targets` are still running. They add certainty and no news, which keeps new
+    proposals away from them.
+    """
+
+    def __init__(self, process: Process, points: Points, targets: Floats) -> None:
+        self._process, self._points, known = process, process.scale(points), len(targets)
+        exact = process.scale(points, np.float64)
+        covariance = process.covariance(exact, exact)
+        whitener = process.whitener(covariance)
+        self._weights = whitener[:known].T @ (whitener[:known, :known] @ (targets - points.guess[:known]))
+        self._whitener = whitener.T.astype(np.float32)
+        self._best = float((covariance @ self._weights + points.guess)[:known].max()) if known else None
+
+    def mean(self, points: Points) -> Floats:
+        covariance = self._process.covariance(self._process.scale(points), self._points)
+        return np.asarray(covariance @ self._weights.astype(np.float32) + points.guess)
+
+    def gains(self, candidates: Points) -> Iterator[Floats]:
+        """Yield the candidates' expected improvement again and again, as if each earlier leader were running."""
+        process = self._process
+        points = process.scale(candidates)
+        covariance = process.covariance(points, self._points)
+        mean, explained = covariance @ self._weights.astype(np.float32) + points.guess, covariance @ self._whitener
+        variance = process.variance(points) - np.einsum("ij,ij->i", explained, explained)
+        lead = mean - (mean.max() if self._best is None else self._best)
+        updates, gone = np.zeros((0, len(mean)), np.float32), np.zeros(len(mean), bool)
+        while not gone.all():
+            spread = _OPTIMISM * np.sqrt(np.maximum(variance, 1e-6))
+            z = lead / spread
+            gain = np.where(gone, -np.inf, lead * ndtr(z) + spread * np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+            yield gain
+            i = int(gain.argmax())
+            shared = process.covariance(points, points.take(slice(i, i + 1)))[:, 0] - explained @ explained[i]
+            update = (shared - updates[:, i] @ updates) / math.sqrt(max(variance[i], 0) + process.noise)
+            updates, variance, gone[i] = np.vstack([updates, update]), variance - update**2, True

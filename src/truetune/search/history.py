@@ -1,0 +1,66 @@
+"""The trials that a search knows of: its own, and those of related jobs."""
+
+import bisect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from truetune.model.config import Config
+from truetune.search.grid import Axis, Floats, Grid, Rows
+
+
+def merit(score: float | None) -> float:
+    """Return a score as a number that sorts failures last."""
+    return score if score is not None and math.isfinite(score) and score > 0 else 0.0
+
+
+class History:
+    """Rows with their merits, in the order first told."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._places: dict[bytes, int] = {}
+        self._rows = np.zeros((64, len(grid.axes)), np.int64)
+        self._merits = np.zeros(64)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    @property
+    def rows(self) -> Rows:
+        return self._rows[: len(self)]
+
+    @property
+    def merits(self) -> Floats:
+        return self._merits[: len(self)]
+
+    def record(self, row: Rows, score: float | None) -> None:
+        place = self._places.setdefault(row.tobytes(), len(self))
+        if place == len(self._rows):
+            self._rows, self._merits = np.vstack([self._rows, self._rows]), np.tile(self._merits, 2)
+        self._rows[place], self._merits[place] = row, merit(score)
+
+    def best(self, count: int) -> Rows:
+        """Return the best rows that did not fail, best first."""
+        order = np.argsort(-self.merits, kind="stable")[:count]
+        return self.rows[order[self.merits[order] > 0]]
+
+
+def borrow(grid: Grid, hint: Mapping[Config, float | None]) -> History:
+    """Return a related job's trials, each moved to the nearest values of this space. They may break its rules."""
+    history, default = History(grid), grid.space.default or Config()
+    for config in sorted(hint, key=lambda config: merit(hint[config])):  # where two land on one row, the better stays
+        if not config.keys().isdisjoint(grid.space.parameters):
+            ranks = [_nearest(axis, config.get(axis.name, default.get(axis.name))) for axis in grid.axes]
+            history.record(np.array(ranks, np.int64), hint[config])
+    return history
+
+
+def _nearest(axis: Axis, value: Any) -> int:
+    if (rank := axis.rank(value)) is not None:
+        return rank
+    if not (axis.numeric and isinstance(value, int | float)):
+        return 0
+    above = min(bisect.bisect(axis.values, value), len(axis.values) - 1)
+    return min(max(above - 1, 0), above, key=lambda rank: abs(axis.values[rank] - value))

@@ -1,0 +1,66 @@
+"""New rows near old ones: mutation, crossover, and the repair of what they break."""
+
+import numpy as np
+
+from truetune.search.grid import Rows
+from truetune.search.pool import Pool
+
+_REPAIRS = 3
+_ROUND, _EXTREME = 3.0, 1.2  # an opener's log odds rise by this for each power of two, and each first or last value
+
+
+def openers(pool: Pool, count: int) -> Rows:
+    """Return random rows to start from, leaning to powers of two, and to extremes, which teach the most."""
+    rows, grid = pool.sample(max(400, count)), pool.grid
+    ends = ((rows == 0) | (rows == grid.sizes - 1))[:, [axis.numeric for axis in grid.axes]]
+    odds = _EXTREME * ends.sum(axis=1) - _ROUND * grid.odd_values(rows)
+    return rows[np.argsort(-odds - pool.rng.gumbel(size=len(rows)))[:count]]
+
+
+def mutate(pool: Pool, parents: Rows, again: float = 0.35) -> Rows:
+    """Change one value in each row, then with the chance `again` another, and so on."""
+    rows, who = parents.copy(), np.arange(len(parents))
+    varied = np.flatnonzero(pool.grid.sizes > 1)
+    while len(who) and len(varied):
+        _change(pool, rows, who, pool.rng.choice(varied, len(who)))
+        who = who[pool.rng.random(len(who)) < again]
+    for column, axis in enumerate(pool.grid.axes):
+        if axis.has_powers_of_two and len(axis.values) > 32:  # chance would seldom hit one
+            rounded = (rows[:, column] != parents[:, column]) & (pool.rng.random(len(rows)) < 0.2)
+            rows[rounded, column] = pool.rng.choice(axis.powers_of_two, rounded.sum())
+    return rows
+
+
+def cross(pool: Pool, mothers: Rows, fathers: Rows) -> Rows:
+    """Take each value from one parent or the other."""
+    return np.where(pool.rng.random(mothers.shape) < 0.5, mothers, fathers)
+
+
+def viable(pool: Pool, children: Rows, parents: Rows) -> Rows:
+    """Return the children that are new and in the space, after mending those that break a rule.
+
+    Without the mending, two parameters that a rule ties together could hardly move.
+    """
+    kept = pool.valid(children)
+    found, broken, fixed = [children[kept]], children[~kept], (children != parents)[~kept]
+    for _ in range(_REPAIRS if pool.grid.checks else 0):
+        if sum(map(len, found)) > 0.8 * len(children):
+            break
+        tries = np.repeat(broken, 2, axis=0)
+        for check in pool.grid.checks:
+            who = np.flatnonzero(~check(tries))
+            lots = pool.rng.random((len(who), len(check.columns))) - 0.8 * fixed[who // 2][:, check.columns]
+            _change(pool, tries, who, np.array(check.columns)[lots.argmax(axis=1)])
+        mended = pool.valid(tries)
+        found.append(tries[mended])
+        left = ~(mended[::2] | mended[1::2])
+        broken, fixed = broken[left], fixed[left]
+    return pool.fresh(np.vstack(found))
+
+
+def _change(pool: Pool, rows: Rows, who: Rows, columns: Rows) -> None:
+    """Move each of these cells to another value: any other, or one a short way off."""
+    rng, sizes, ranks = pool.rng, pool.grid.sizes[columns], rows[who, columns]
+    anywhere = (ranks + rng.integers(1, np.maximum(sizes, 2))) % sizes
+    nearby = ranks + (sizes ** (rng.random(len(who)) ** 2)).astype(np.int64) * rng.choice([-1, 1], len(who))
+    rows[who, columns] = np.where((rng.random(len(who)) < 0.4) & (nearby >= 0) & (nearby < sizes), nearby, anywhere)

@@ -1,0 +1,115 @@
+"""The performance model: a Gaussian process over a job's trials, helped by related jobs and compiler figures."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from truetune.search.features import Encoder, Points
+from truetune.search.gaussian import Posterior, Process
+from truetune.search.grid import Floats, Grid, Rows, keys_of
+from truetune.search.history import History
+
+_TRAINED_ON = 300  # at most, which bounds the cost of a proposal
+_REFIT = 1.15  # the weights are learned again when the trials have grown by this factor
+_WARP, _BY_VALUE = 1.5, 0.4
+_TRUST = 0.7  # how much of a related job's ranking is expected to carry over
+_FIGURES = 3
+_LEAST_FIGURES = 8
+
+
+class Surrogate:
+    def __init__(self, grid: Grid, hints: Sequence[History], rng: np.random.Generator) -> None:
+        self._rng = rng
+        self._encode = Encoder(grid, len(hints) + _FIGURES)
+        self._process = Process(self._encode.layout)
+        self._fitted_at = 0
+        with _one_thread():
+            self._related = [self._learn(hint) for hint in hints]
+
+    def gains(
+        self, history: History, running: Rows, usage: Mapping[bytes, Mapping[str, float]], candidates: Rows, count: int
+    ) -> list[Floats]:
+        """Return the candidates' expected improvement `count` times, as if each earlier leader were running."""
+        with _one_thread():
+            rows, targets = self._training(history)
+            points = self._points(np.vstack([rows, running, candidates]), usage)
+            if len(history) > max(self._fitted_at * _REFIT, 2):
+                self._process.fit(points.take(slice(len(rows))), targets)
+                self._fitted_at = len(history)
+            known = len(rows) + len(running)
+            posterior = Posterior(self._process, points.take(slice(known)), targets)
+            gains: Iterator[Floats] = posterior.gains(points.take(slice(known, None)))
+            return [gain for _, gain in zip(range(count), gains, strict=False)]
+
+    def _learn(self, hint: History) -> Posterior:
+        rows, targets = self._training(hint)
+        process, points = Process(self._encode.layout), self._encode(rows)
+        process.fit(points, targets)
+        return Posterior(process, points, targets)
+
+    def _training(self, history: History) -> tuple[Rows, Floats]:
+        """Return the best trials and a sample of the rest, with the scores to learn."""
+        rows, merits = history.rows, history.merits
+        if len(rows) > _TRAINED_ON:
+            best, rest = np.split(np.argsort(-merits, kind="stable"), [_TRAINED_ON // 3])
+            kept = np.concatenate([best, self._rng.choice(rest, _TRAINED_ON - len(best), replace=False)])
+            rows, merits = rows[kept], merits[kept]
+        return rows, _targets(merits)
+
+    def _points(self, rows: Rows, usage: Mapping[bytes, Mapping[str, float]]) -> Points:
+        if not self._related:
+            return self._encode(rows, self._figures(rows, usage))
+        bare = self._encode(rows)
+        opinions = np.column_stack([related.mean(bare) for related in self._related])
+        points = self._encode(rows, np.hstack([opinions, self._figures(rows, usage)]))
+        shares = 0.5 ** np.arange(len(self._related))
+        return points._replace(guess=(1 - _TRUST) * points.guess + _TRUST * opinions @ (shares / shares.sum()))
+
+    def _figures(self, rows: Rows, usage: Mapping[bytes, Mapping[str, float]]) -> Floats:
+        """Predict the compiler's figures by ridge regression on their logarithms.
+
+        They cost no measurement and have no noise, and speed often turns on them: once registers are a feature,
+        one spilling config warns of all that would spill.
+        """
+        figures = np.zeros((len(rows), _FIGURES))
+        seen = {place: usage[key] for place, key in enumerate(keys_of(rows)) if key in usage} if usage else {}
+        if len(seen) < _LEAST_FIGURES:
+            return figures
+        names = sorted(set.intersection(*map(set, seen.values())))
+        logs = np.log1p(np.abs([[float(each[name]) for name in names] for each in seen.values()]))
+        logs = logs[:, logs.std(axis=0) > 1e-9][:, :_FIGURES]
+        plain = self._encode.plain(rows).astype(float)
+        plain -= plain[list(seen)].mean(axis=0)
+        built = plain[list(seen)]
+        solved = np.linalg.solve(built @ built.T + np.eye(len(built)), (logs - logs.mean(axis=0)) / logs.std(axis=0))
+        figures[:, : logs.shape[1]] = plain @ (built.T @ solved)
+        return figures
+
+
+def _targets(merits: Floats) -> Floats:
+    """Return standardised scores. Mostly ranks, so that failures and very slow configs do not drown the rest."""
+    ordered = np.sort(merits)
+    ranks = (ordered.searchsorted(merits, "left") + ordered.searchsorted(merits, "right")) / max(2 * len(merits), 1)
+    return (1 - _BY_VALUE) * _standard(ranks**_WARP) + _BY_VALUE * _standard(merits)
+
+
+def _standard(values: Floats) -> Floats:
+    return (values - values.mean()) / (values.std() + 1e-12) if len(values) else values
+
+
+@cache
+def _controller() -> Any:
+    try:
+        from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped, unused-ignore]
+    except ImportError:
+        return None
+    return ThreadpoolController()
+
+
+def _one_thread() -> AbstractContextManager[Any]:
+    """Keep BLAS on one thread. The matrices are small, and the other cores belong to the compilers."""
+    controller = _controller()
+    return controller.limit(limits=1, user_api="blas") if controller else nullcontext()
