@@ -1,11 +1,18 @@
 """Calling users' functions with the values they name."""
 
+import functools
 import inspect
 import traceback
 from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType
 from typing import Any
 
 from truetune.model.errors import InputError, suggest
+
+
+@functools.lru_cache(maxsize=64)
+def _parameters(function: Callable[..., Any]) -> tuple[inspect.Parameter, ...]:
+    return tuple(inspect.signature(function).parameters.values())
 
 
 def names_taken(function: Callable[..., Any], known: Iterable[str], what: str) -> list[str]:
@@ -13,7 +20,7 @@ def names_taken(function: Callable[..., Any], known: Iterable[str], what: str) -
     known = list(known)
     if not callable(function):
         raise InputError(f"{what} must be a function, not {function!r}.")
-    parameters = inspect.signature(function).parameters.values()
+    parameters = (_parameters if isinstance(function, FunctionType) else _parameters.__wrapped__)(function)
     for parameter in parameters:
         named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         if named and parameter.name not in known and parameter.default is parameter.empty:

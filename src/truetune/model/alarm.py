@@ -1,0 +1,28 @@
+"""A time limit on a launch, which holds even where Python never gets control back."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_killable = False
+
+
+def allow_alarms() -> None:
+    """Declare this process a worker, which may die at a limit. Its parent reads that death as a timeout."""
+    global _killable
+    _killable = True
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+
+
+@contextmanager
+def alarm(seconds: float) -> Iterator[None]:
+    """End the worker if the block takes longer. Outside a worker, do nothing."""
+    if not _killable:
+        yield
+        return
+    signal.setitimer(signal.ITIMER_REAL, min(max(seconds, 1e-3), 1e8))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)

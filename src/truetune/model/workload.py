@@ -1,0 +1,92 @@
+"""The sizes and types that a kernel must serve, and how much each counts."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from truetune.model.calls import call
+from truetune.model.config import Config
+from truetune.model.errors import InputError, suggest
+
+MAX_WORKLOADS = 10_000
+ORDERED = "{io}"
+
+Weights = Mapping[str, Sequence[float]] | Sequence[float] | Callable[..., float]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One value from each axis."""
+
+    values: Config = field(default_factory=Config)
+    weight: float = 1.0
+
+    @property
+    def label(self) -> str:
+        """Names the workload in results and in the store. Empty for a job without axes."""
+        return " ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in self.values.items())
+
+
+def position_weight(index: int, count: int) -> float:
+    """Return the weight of value `index` (from 0) on an `{io}` axis declared with `count` values.
+
+    >>> [round(position_weight(i, 4), 6) for i in range(4)]
+    [0.6, 0.910557, 0.98, 0.995528]
+    """
+    return float(1 - 0.4 * 0.0025 ** (index / count))
+
+
+def expand(axes: Mapping[str, Iterable[Any]], weights: Weights | None = None) -> tuple[Workload, ...]:
+    """Return every combination of the axes' values, with its weight.
+
+    `weights` is a list per axis, one list over all combinations, or a function of the axes.
+    """
+    declared = {name: _values(name, values) for name, values in axes.items()}
+    if math.prod(map(len, declared.values())) > MAX_WORKLOADS:
+        raise InputError(f"the workload axes make more than {MAX_WORKLOADS:,} combinations. Keep the ones that matter.")
+    names = [name.replace(ORDERED, "") for name in declared]
+    points = [Config(zip(names, values, strict=True)) for values in itertools.product(*declared.values())]
+    if callable(weights):
+        given = [call(weights, point, "weights") for point in points]
+    elif weights is None or isinstance(weights, Mapping):
+        given = [math.prod(each) for each in itertools.product(*_axis_weights(declared, weights or {}))]
+    else:
+        given = list(weights)
+    workloads = tuple(map(Workload, points, _checked(given, len(points), "weights")))
+    if len({workload.label for workload in workloads}) < len(workloads):
+        raise InputError("a workload axis repeats a value. List each once.")
+    return workloads
+
+
+def _values(name: str, values: Iterable[Any]) -> list[Any]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise InputError(f"the workload axis {name} must be a list of values, such as [{values!r}].")
+    listed = list(itertools.islice(values, MAX_WORKLOADS + 1))
+    if not listed:
+        raise InputError(f"the workload axis {name} has no values.")
+    return [
+        value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value for value in listed
+    ]
+
+
+def _axis_weights(axes: Mapping[str, list[Any]], weights: Mapping[str, Sequence[float]]) -> Iterable[Sequence[float]]:
+    plain = {name.replace(ORDERED, ""): name for name in axes}
+    given = {name.replace(ORDERED, ""): each for name, each in weights.items()}
+    for name in given.keys() - plain.keys():
+        raise InputError(f"weights names {name}, which is not a workload axis. {suggest(name, plain)}")
+    for name, full in plain.items():
+        count = len(axes[full])
+        if name in given:
+            yield _checked(given[name], count, f"the weights of {name}")
+        else:
+            yield [position_weight(i, count) if ORDERED in full else 1.0 for i in range(count)]
+
+
+def _checked(weights: Any, count: int, what: str) -> list[float]:
+    listed = list(weights) if isinstance(weights, Iterable) else [weights]
+    if len(listed) != count or not all(isinstance(each, Real) and 0 < float(each) < math.inf for each in listed):
+        raise InputError(f"{what} must be {count} positive numbers, not {weights!r}.")
+    return [float(each) for each in listed]

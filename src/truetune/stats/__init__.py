@@ -1,0 +1,1 @@
+"""Pure functions of numbers: ticks, races, scores and verdicts."""

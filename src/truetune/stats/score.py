@@ -1,0 +1,106 @@
+"""The one score: the weighted mean, over workloads, of a variant's speedup over the baseline."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from truetune.model.record import Baseline, Record
+from truetune.model.trial import Round, Status, Trial
+from truetune.stats.samples import center
+
+_HEADROOM = 1.5  # on a workload not yet run, a variant might beat the best seen there by this much
+
+
+def score(speedups: Mapping[str, float], weights: Mapping[str, float]) -> float:
+    """Return the weighted mean of the speedups, over the workloads that have one.
+
+    >>> score({"small": 1.0, "large": 2.0}, {"small": 1.0, "large": 3.0, "skipped": 5.0})
+    1.75
+    """
+    total = sum(weight * speedups[name] for name, weight in weights.items() if name in speedups)
+    return total / sum(weight for name, weight in weights.items() if name in speedups)
+
+
+def loses_too_much(speedups: Mapping[str, float], max_slowdown: float | None) -> bool:
+    """Return whether some workload takes more than `max_slowdown` (a share) longer than the baseline."""
+    return max_slowdown is not None and any(speedup * (1 + max_slowdown) < 1 for speedup in speedups.values())
+
+
+class Scoreboard:
+    """Turns rounds, in the order they were run, into scores.
+
+    A variant's speedup on a workload comes from its latest round there, which is also its most careful one.
+    """
+
+    def __init__(self, baseline: Baseline, weights: Mapping[str, float]) -> None:
+        self.baseline = baseline.variant
+        self.weights = {name: weight for name, weight in weights.items() if name in baseline.workloads}
+        self.speedups: dict[str, dict[str, float]] = defaultdict(dict)
+        self.times: dict[str, dict[str, float]] = defaultdict(dict)
+        self._greatest: dict[str, float] = {}
+        self._on_device: dict[tuple[str, str, str], tuple[float, float]] = {}
+
+    def add(self, round: Round) -> None:
+        if round.confirms or round.workload not in self.weights:
+            return
+        times = {variant: center(samples) for variant, samples in round.samples.items()}
+        elsewhere = 1.0, self.times[self.baseline].get(round.workload, 0.0)
+        anchor_speedup, anchor_time = self._on_device.get((round.device, round.workload, round.anchor), elsewhere)
+        anchor_time = times.get(round.anchor, anchor_time)
+        for variant, time in times.items():
+            speedup = 1.0 if variant == self.baseline else anchor_speedup * (anchor_time / time)
+            self._on_device[round.device, round.workload, variant] = speedup, time
+            if variant != round.anchor or variant == self.baseline:
+                self.speedups[variant][round.workload] = speedup
+                self.times[variant][round.workload] = time
+                self._greatest[round.workload] = max(speedup, self._greatest.get(round.workload, 1.0))
+
+    def score(self, variant: str) -> float | None:
+        speedups = self.speedups.get(variant)
+        return score(speedups, self.weights) if speedups else None
+
+    def is_complete(self, variant: str) -> bool:
+        return len(self.speedups.get(variant, ())) == len(self.weights)
+
+    def time_on(self, device: str, workload: str, variant: str) -> float | None:
+        """Return the variant's latest time on one device."""
+        known = self._on_device.get((device, workload, variant))
+        return None if known is None else known[1]
+
+    def hope(self, variant: str) -> float:
+        """Return the most that a variant can plausibly score once it has run the remaining workloads."""
+        unrun = {name: _HEADROOM * self._greatest.get(name, 1.0) for name in self.weights}
+        return score(unrun | self.speedups.get(variant, {}), self.weights)
+
+    def scored(self, trial: Trial) -> Trial:
+        """Return the trial with its score, speedups and times filled in."""
+        if trial.status is not Status.OK or not self.speedups.get(trial.variant):
+            return trial
+        return replace(
+            trial,
+            score=self.score(trial.variant),
+            partial=not self.is_complete(trial.variant),
+            speedups=dict(self.speedups[trial.variant]),
+            times=dict(self.times[trial.variant]),
+        )
+
+
+def scoreboard(record: Record) -> Scoreboard | None:
+    """Return the scores of a record, or None if no config of it ever passed."""
+    if record.baseline is None:
+        return None
+    board = Scoreboard(record.baseline, record.info.weights)
+    for round in record.rounds:
+        board.add(round)
+    return board
+
+
+def scored_trials(record: Record) -> list[Trial]:
+    """Return a record's trials, in the order tried, with their scores."""
+    board = scoreboard(record)
+    return [board.scored(trial) for trial in record.trials] if board else list(record.trials)
+
+
+def rank(trial: Trial) -> tuple[bool, bool, float]:
+    """Sort key: best first, then partial scores, then failures."""
+    return trial.score is None, trial.partial, -(trial.score or 0.0)

@@ -1,0 +1,59 @@
+"""Is one variant really faster than another, and by how much?"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from truetune.stats.samples import center
+from truetune.stats.score import score
+
+Samples = Mapping[str, Sequence[float]]  # by workload, in the order taken
+
+
+@dataclass(frozen=True)
+class Gain:
+    """A ratio of scores, with an interval that allows for noise and for one tick either way."""
+
+    value: float
+    low: float
+    high: float
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float]:
+    """Return an interval for the median that assumes no distribution: 99% from 15 values up, else 95%.
+
+    Fewer than six values cannot reach 95%, and give their whole range.
+
+    >>> median_interval(range(1, 10))
+    (2, 8)
+    """
+    count, ordered = len(values), sorted(values)
+    allowed = (0.005 if count >= 15 else 0.025) * 2**count
+    skipped, tail = 0, 1 + count
+    while tail <= allowed:
+        skipped += 1
+        tail += math.comb(count, skipped + 1)
+    return ordered[skipped], ordered[count - 1 - skipped]
+
+
+def gain(of: Samples, over: Samples, base: Mapping[str, float], weights: Mapping[str, float], tick: float) -> Gain:
+    """Compare two variants that were timed in the same rounds, pass by pass, so that drift cancels.
+
+    `base` holds the baseline's times, which turn times into speedups.
+    """
+    passes = min(len(samples) for side in (of, over) for samples in side.values())
+
+    def scores(side: Samples, extra: float) -> list[float]:
+        speedups = {name: [base[name] / (time + extra) for time in _blocks(side[name], passes)] for name in side}
+        return [score({name: each[index] for name, each in speedups.items()}, weights) for index in range(passes)]
+
+    def ratios(extra_of: float, extra_over: float) -> list[float]:
+        return [a / b for a, b in zip(scores(of, extra_of), scores(over, extra_over), strict=True)]
+
+    return Gain(median(ratios(0, 0)), median_interval(ratios(tick, 0))[0], median_interval(ratios(0, tick))[1])
+
+
+def _blocks(samples: Sequence[float], count: int) -> list[float]:
+    size = len(samples)
+    return [center(samples[index * size // count : (index + 1) * size // count]) for index in range(count)]

@@ -1,0 +1,103 @@
+"""The connection: transactions, and errors that a user can act on."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from truetune.model.errors import InputError
+from truetune.store import schema
+
+_PATIENCE_S = 60
+
+
+class Database:
+    """One connection, for one thread. Others, in any process, may have the same file open."""
+
+    def __init__(self, path: Path | None, read_only: bool) -> None:
+        self._place = str(path or "the store")
+        if path and path.is_dir():
+            raise InputError(f"{path} is a folder. Name a file in it, such as {path / 'truetune.db'}.")
+        if path and read_only and not path.exists():
+            raise InputError(f"{path} does not exist. Give the file that a tuning wrote with --db.")
+        with self._explained():
+            if path and not read_only:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            self._connection = sqlite3.connect(_uri(path, read_only), _PATIENCE_S, uri=True, isolation_level=None)
+            try:
+                self._prepare(read_only)
+            except BaseException:
+                self._connection.close()
+                raise
+
+    def _prepare(self, read_only: bool) -> None:
+        current = schema.version_of(self._connection, self._place) == schema.VERSION
+        self._connection.execute("PRAGMA synchronous = NORMAL")
+        if current:
+            return
+        if read_only:  # an older file is upgraded in memory
+            file, self._connection = self._connection, sqlite3.connect(":memory:", isolation_level=None)
+            file.backup(self._connection)
+            file.close()
+        else:
+            self._use_write_ahead_log()
+        with self.transaction() as connection:
+            schema.upgrade(connection, self._place)
+
+    def _use_write_ahead_log(self) -> None:
+        deadline = time.monotonic() + _PATIENCE_S
+        while True:  # this pragma fails at once, without waiting, when another process is creating the file
+            try:
+                self._connection.execute("PRAGMA journal_mode = WAL")
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+
+    @contextmanager
+    def transaction(self, write: bool = True) -> Iterator[sqlite3.Connection]:
+        with self._explained():
+            try:
+                self._connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                yield self._connection
+                self._connection.commit()
+            finally:
+                self._connection.rollback()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except (sqlite3.Error, OSError) as error:
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CANTOPEN) & 0xFF
+            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+                raise self._damaged(error) from None
+            raise InputError(
+                f"{self._place} cannot be used: {error}. Finished trials are kept. "
+                "Check its disk and permissions, or choose another file."
+            ) from None
+        except (ValueError, TypeError, KeyError, AttributeError) as error:  # a row that does not decode
+            raise self._damaged(error) from None
+
+    def _damaged(self, error: Exception) -> InputError:
+        return InputError(
+            f"{self._place} is damaged, or is not a truetune store ({error}). Move it aside, or choose another file."
+        )
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def _uri(path: Path | None, read_only: bool) -> str:
+    if path is None:
+        return "file::memory:"
+    uri = path.absolute().as_uri()
+    if not read_only:
+        return uri
+    # With no log beside it, nobody has the file open. Reading it as immutable then creates no side files.
+    return uri + ("?mode=ro" if os.path.exists(f"{path}-wal") else "?immutable=1")

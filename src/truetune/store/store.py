@@ -1,0 +1,136 @@
+"""Jobs in, records out."""
+
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Self
+
+from truetune.model.config import Config
+from truetune.model.record import Baseline, JobInfo, Pick, Record
+from truetune.model.trial import Round, Trial
+from truetune.store import rows
+from truetune.store.database import Database
+from truetune.store.lock import exclusively
+
+
+class StoredJob:
+    """One job's rows. Every write is a transaction of its own."""
+
+    def __init__(self, database: Database, id: int) -> None:
+        self._database, self.id = database, id
+
+    def record(self) -> Record:
+        with self._database.transaction(write=False) as sql:
+            info_text, baseline = sql.execute("SELECT info, baseline FROM jobs WHERE id = ?", [self.id]).fetchone()
+            info = rows.info_from(info_text)
+            names = list(info.parameters)
+            trials = sql.execute(f"SELECT {rows.TRIAL_COLUMNS} FROM trials WHERE job = ? ORDER BY position", [self.id])
+            rounds = sql.execute(f"SELECT {rows.ROUND_COLUMNS} FROM rounds WHERE job = ? ORDER BY id", [self.id])
+            pick = sql.execute("SELECT pick FROM picks WHERE job = ?", [self.id]).fetchone()
+            return Record(
+                info,
+                baseline and rows.baseline_from(baseline),
+                [rows.trial_from(row, names) for row in trials],
+                [rows.round_from(row) for row in rounds],
+                pick and rows.pick_from(pick[0]),
+            )
+
+    def baseline(self) -> Baseline | None:
+        with self._database.transaction(write=False) as sql:
+            (text,) = sql.execute("SELECT baseline FROM jobs WHERE id = ?", [self.id]).fetchone()
+            return rows.baseline_from(text) if text else None
+
+    def add_trials(self, trials: Iterable[tuple[int, Trial]]) -> None:
+        """Store trials, each with its position in the order tried. A config's new trial replaces its old one."""
+        with self._database.transaction() as sql:
+            sql.executemany(
+                f"REPLACE INTO trials (job, position, {rows.TRIAL_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                [(self.id, position, *rows.trial_row(trial)) for position, trial in trials],
+            )
+
+    def positions(self) -> list[int]:
+        """Return the position of each trial in the record."""
+        with self._database.transaction(write=False) as sql:
+            return sorted(row[0] for row in sql.execute("SELECT position FROM trials WHERE job = ?", [self.id]))
+
+    def add_round(self, round: Round) -> None:
+        with self._database.transaction() as sql:
+            statement = f"INSERT INTO rounds (job, {rows.ROUND_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)"
+            sql.execute(statement, (self.id, *rows.round_row(round)))
+
+    def set_baseline(self, baseline: Baseline) -> None:
+        with self._database.transaction() as sql:
+            sql.execute("UPDATE jobs SET baseline = ? WHERE id = ?", (rows.to_json(baseline), self.id))
+
+    def set_pick(self, pick: Pick) -> None:
+        with self._database.transaction() as sql:
+            sql.execute("REPLACE INTO picks VALUES (?, ?)", (self.id, rows.to_json(pick)))
+
+    def start_over(self, keep: Iterable[tuple[int, Trial]]) -> None:
+        """Forget the baseline, with every sample and trial that was judged by it."""
+        with self._database.transaction() as sql:
+            for table in ("trials", "rounds", "picks"):
+                sql.execute(f"DELETE FROM {table} WHERE job = ?", [self.id])
+            sql.execute("UPDATE jobs SET baseline = NULL WHERE id = ?", [self.id])
+        self.add_trials(keep)
+
+    @contextmanager
+    def launching(self, config: Config) -> Iterator[None]:
+        """Keep a mark while a config is first launched. It outlives only a run that dies."""
+        row = self.id, config.key
+        with self._database.transaction() as sql:
+            sql.execute(
+                "INSERT INTO starts VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET unfinished = unfinished + 1", row
+            )
+        try:
+            yield
+        finally:
+            with self._database.transaction() as sql:
+                sql.execute("DELETE FROM starts WHERE job = ? AND config = ?", row)
+
+    def unfinished_launches(self) -> dict[Config, int]:
+        """Return the configs that were being launched when a run died, with how many runs in a row did."""
+        with self._database.transaction(write=False) as sql:
+            found = sql.execute("SELECT config, unfinished FROM starts WHERE job = ?", [self.id])
+            return {Config(json.loads(config)): count for config, count in found}
+
+
+class Store:
+    """A store file, or one in memory if `path` is None. A `read_only` store never changes its file."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None, read_only: bool = False) -> None:
+        self._path = None if path is None or path == ":memory:" else Path(path).resolve()
+        self._database = Database(self._path, read_only)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._database.close()
+
+    @contextmanager
+    def tuning(self, key: str, info: JobInfo) -> Iterator[StoredJob]:
+        """Create or update a job, and hold it: another tuner of the same job waits, then finds the work done."""
+        with exclusively(f"{self._path}-{key[:16]}.lock") if self._path else nullcontext():
+            with self._database.transaction() as sql:
+                sql.execute(
+                    "INSERT INTO jobs (key, name, used, info) VALUES (?1, ?2, ?3, ?4)"
+                    " ON CONFLICT (key) DO UPDATE SET name = ?2, used = ?3, info = ?4",
+                    (key, info.name, time.time(), rows.to_json(info)),
+                )
+                (id,) = sql.execute("SELECT id FROM jobs WHERE key = ?", [key]).fetchone()
+            yield StoredJob(self._database, id)
+
+    def find(self, key: str) -> StoredJob | None:
+        with self._database.transaction(write=False) as sql:
+            row = sql.execute("SELECT id FROM jobs WHERE key = ?", [key]).fetchone()
+        return StoredJob(self._database, row[0]) if row else None
+
+    def jobs(self, name: str | None = None) -> list[StoredJob]:
+        """Return all jobs, or those of one name, the most recently tuned first."""
+        with self._database.transaction(write=False) as sql:
+            found = sql.execute("SELECT id FROM jobs WHERE ?1 IS NULL OR name = ?1 ORDER BY used DESC, id DESC", [name])
+            return [StoredJob(self._database, id) for (id,) in found]

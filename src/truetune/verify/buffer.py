@@ -1,0 +1,118 @@
+"""One array as the checker holds it: between guard zones, with its first values and its right ones."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from truetune.model.arguments import Layout, Role, Tolerance
+from truetune.model.dtypes import dtype_named
+from truetune.model.memory import Memory, Operand, Probe, Region, Test
+
+GUARD = 65536
+PASSES = (0, 1)
+_POISON = (0xFF, 0x40)  # repeated, these read as NaN and as a moderate value in every float type
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """An array to check. `initial` is bytes on the host, or memory on the device that is only ever read.
+
+    A `partial` output may keep some of its old values, so long as every config leaves the same ones.
+    """
+
+    name: str
+    role: Role
+    layout: Layout
+    initial: NDArray[Any] | Region | None = field(repr=False)
+    expected: NDArray[Any] | None = field(default=None, repr=False)
+    tolerance: Tolerance | None = None
+    partial: bool = False
+    misalignment: int = 0  # its address, modulo 256
+
+
+class Buffer:
+    def __init__(self, memory: Memory, spec: Spec, index: int) -> None:
+        self.memory, self.spec = memory, spec
+        self.name, self.role, self.layout = spec.name, spec.role, spec.layout
+        self.dtype = dtype_named(spec.layout.dtype)
+        size = spec.layout.nbytes
+        lead = GUARD + index * 1280 % 4096 + spec.misalignment  # staggered, so that arrays do not share cache sets
+        whole = memory.allocate(lead + size + GUARD)
+        self.data = whole.part(lead, size)
+        self.guards = whole.part(0, lead), whole.part(lead + size, GUARD)
+        # Each buffer's second guard value differs, or a copy that overruns both arrays would change nothing.
+        self._guard_bytes = _POISON[0], _POISON[1] + 1 + index % 8
+        self._poison = (0, 1) if self.dtype.kind == "b" else _POISON
+        self.initial = spec.initial if isinstance(spec.initial, Region) else None
+        if self.initial is None and spec.initial is not None:
+            self.initial = memory.allocate(size)
+        self.on_host = spec.expected
+        self.rtol = spec.tolerance.rtol if spec.tolerance else self.dtype.tolerance
+        self.atol = 0.0
+        if self.role.is_output:
+            self.earlier = memory.allocate(size)  # the output of another launch of the same variant
+            first = memory.allocate(size)
+            self.expected = first, (memory.allocate(size) if spec.partial and self.role is Role.OUT else first)
+        self.repair(thoroughly=True)
+        if spec.expected is not None:
+            self.fit_tolerance()
+
+    def repair(self, thoroughly: bool) -> None:
+        """Undo what a failed variant did to the array and, after a stray write, to the copies that judge it."""
+        if thoroughly and self.on_host is not None:
+            self.memory.upload(self.expected[0], self.on_host)
+        if self.initial is not None:
+            if thoroughly and not isinstance(self.spec.initial, Region | None):
+                self.memory.upload(self.initial, self.spec.initial)
+            self.memory.copy(self.data, self.initial)
+
+    def restore(self) -> None:
+        if self.initial is not None and self.role is not Role.IN:
+            self.memory.copy(self.data, self.initial)
+
+    def before(self, pass_: int) -> Operand:
+        """Return what the array holds when a pass starts."""
+        return self._poison[pass_] if self.role is Role.OUT or self.initial is None else self.initial
+
+    def prepare(self, pass_: int) -> None:
+        for guard in self.guards:
+            self.memory.fill(guard, self._guard_bytes[pass_])
+        if self.role is Role.OUT:
+            self.memory.fill(self.data, self._poison[pass_])
+        else:
+            self.restore()
+
+    def adopt(self, pass_: int) -> None:
+        """Take what was just written as the right output, unless a reference gave that."""
+        if self.spec.expected is not None or (pass_ and self.expected[0] is self.expected[1]):
+            return
+        self.memory.copy(self.expected[pass_], self.data)
+        if pass_ == 0:
+            self.fit_tolerance()
+            if not self.spec.partial:
+                self.on_host = self.memory.download(self.data)
+
+    def fit_tolerance(self) -> None:
+        """Set the absolute tolerance from the size of the expected values, so that sums may cancel."""
+        given = self.spec.tolerance.atol if self.spec.tolerance else None
+        if given is not None or self.dtype.kind != "f":
+            self.atol = given or 0.0
+            return
+        untouched = (self.expected[0], self.before(0)) if self.spec.partial else None
+        (squares,) = self.memory.scan([Probe(Test.SQUARES, self.dtype, self.expected[0], same=untouched)])
+        rms = (squares.value / max(squares.count, 1)) ** 0.5
+        self.atol = self.rtol * (rms if rms < float("inf") else 0.0) + (self.dtype.smallest if self.rtol else 0.0)
+
+    def guard_probes(self, pass_: int) -> list[Probe]:
+        return [Probe(Test.CHANGED, dtype_named("uint8"), guard, self._guard_bytes[pass_]) for guard in self.guards]
+
+    def change_probe(self) -> Probe:
+        return Probe(Test.CHANGED, self.dtype, self.data, self.before(0))
+
+    def kept_probe(self) -> Probe:
+        """Finds elements that kept their poison in both passes."""
+        return Probe(Test.KEPT, self.dtype, self.data, self._poison[1], same=(self.earlier, self._poison[0]))
+
+    def error_probe(self, got: Region, want: Region, skip: tuple[Region, Operand] | None = None) -> Probe:
+        return Probe(Test.BEYOND, self.dtype, got, want, skip, self.rtol, self.atol)

@@ -1,0 +1,73 @@
+"""The wording of what a check finds."""
+
+from truetune.model.arguments import Role
+from truetune.model.memory import Region, Tally
+from truetune.model.trial import Failure, Status
+from truetune.verify.buffer import Buffer
+from truetune.verify.values import decode
+
+
+def _extent(buffer: Buffer, tally: Tally) -> str:
+    total = buffer.layout.nbytes // buffer.dtype.size
+    return f"{tally.count:,} of {total:,} elements of {buffer.name}"
+
+
+def _place(buffer: Buffer, tally: Tally) -> str:
+    return buffer.name + buffer.layout.index_at(tally.first * buffer.dtype.size)
+
+
+def out_of_bounds(buffer: Buffer, after: bool, tally: Tally) -> Failure:
+    distance = tally.first if after else buffer.guards[0].size - tally.first
+    side = "past the end" if after else "before the start"
+    detail = f"it wrote {tally.count:,} bytes outside {buffer.name}, starting {distance:,} bytes {side}."
+    return Failure(Status.OUT_OF_BOUNDS, detail)
+
+
+def modified_input(buffer: Buffer, tally: Tally) -> Failure:
+    advice = f"If the kernel is meant to write {buffer.name}, pass it as tt.Out, tt.InOut or tt.Scratch."
+    detail = f"{_extent(buffer, tally)} were changed, starting at {_place(buffer, tally)}. {advice}"
+    return Failure(Status.MODIFIED_INPUT, detail)
+
+
+def unwritten(buffer: Buffer, tally: Tally) -> Failure:
+    advice = f"If the kernel is meant to write only part of {buffer.name}, pass it as tt.InOut."
+    detail = f"{_extent(buffer, tally)} were never written, starting at {_place(buffer, tally)}. {advice}"
+    return Failure(Status.UNWRITTEN, detail)
+
+
+def covers_less(buffer: Buffer, tally: Tally, by_adopted: bool) -> Failure:
+    detail = f"it leaves {_extent(buffer, tally)} unwritten that other configs write, from {_place(buffer, tally)}."
+    return Failure(Status.UNWRITTEN, detail, covers_more=by_adopted)
+
+
+def difference(buffer: Buffer, tally: Tally, got: Region, want: Region) -> str:
+    """Describe the first element that is outside the tolerance, with its error beside the limit."""
+    size = buffer.dtype.size
+    seen, right = (
+        decode(buffer.memory.download(side.part(tally.first * size, size)), buffer.dtype)[0].item()
+        for side in (got, want)
+    )
+    text = f"{_extent(buffer, tally)} differ, starting at {_place(buffer, tally)}: "
+    if buffer.dtype.kind != "f":
+        return f"{text}{seen} instead of {right}."
+    text += f"{seen:.{15 if size == 8 else 8}g} instead of {right:.{15 if size == 8 else 8}g}"
+    error, limit = abs(seen - right), buffer.rtol * abs(right) + buffer.atol
+    return f"{text} (error {error:.2g}, limit {limit:.2g})." if error < float("inf") else f"{text}."
+
+
+def unstable(difference: str) -> Failure:
+    return Failure(Status.UNSTABLE, f"its result varies between launches on the same input: {difference}")
+
+
+def reads_poison(buffer: Buffer, difference: str) -> Failure:
+    cause = "It reads memory outside its arrays."
+    if buffer.role is Role.OUT:
+        cause = (
+            f"It reads {buffer.name} before writing it, or reads outside its arrays. "
+            f"If it adds into {buffer.name}, pass zeros as tt.InOut."
+        )
+    return Failure(Status.WRONG, f"{difference} {cause}")
+
+
+def constant(buffer: Buffer) -> str:
+    return f"Every expected element of {buffer.name} is the same, so many wrong kernels would pass. Use varied inputs."

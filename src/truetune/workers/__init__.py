@@ -1,0 +1,1 @@
+"""Where requests run: the caller's thread, threads, or killable processes."""

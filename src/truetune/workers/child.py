@@ -1,0 +1,126 @@
+"""One worker process, seen from its parent."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from truetune.model.errors import InputError
+from truetune.model.trial import Failure, Status, VariantError
+from truetune.workers import wire
+
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from truetune.workers.serve import serve; serve(int(sys.argv[2]), int(sys.argv[3]))"
+)
+# Waits for a line that the parent never sends. Unlike a thread in the worker, it needs no interpreter lock;
+# unlike a parent-death signal, it reaches the worker's own children too.
+_REAPER = 'read -r _; kill -9 -"$0"; rm -rf -- "$1"'
+_START_LIMIT_S = 300
+_CAUSES = {
+    signal.SIGSEGV: "a segmentation fault",
+    signal.SIGBUS: "a bus error",
+    signal.SIGABRT: "an abort",
+    signal.SIGFPE: "an arithmetic fault",
+    signal.SIGILL: "an illegal instruction",
+}
+
+
+class Child:
+    """A fresh interpreter with its own process group, temporary folder and output file. It dies with its parent."""
+
+    def __init__(self, state: bytes, environment: Mapping[str, str], niceness: int) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="truetune-"))
+        self._output = open(self._folder / "output", "a+b", buffering=0)  # noqa: SIM115
+        self._channel, theirs = socket.socketpair()
+        paths = json.dumps([os.path.abspath(path) for path in sys.path])
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, paths, str(theirs.fileno()), str(niceness)],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **environment, "TMPDIR": str(self._folder), "PYTHONSAFEPATH": "1"},
+                start_new_session=True,
+            )
+        self._reaper = subprocess.Popen(
+            ["/bin/sh", "-c", _REAPER, str(self._process.pid), str(self._folder)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._ready = False
+        self._greeting = threading.Thread(target=self._greet, args=(state,), daemon=True)
+        self._greeting.start()
+
+    def _greet(self, state: bytes) -> None:
+        with contextlib.suppress(OSError):  # `ask` finds the worker dead
+            wire.send(self._channel, state)
+
+    def ask(self, request: bytes, limit_s: float | None) -> Any:
+        """Return the reply to a request. After a fatal `VariantError`, only `close` may be called."""
+        if not self._ready:
+            self._greeting.join()
+            try:
+                self._exchange(None, _START_LIMIT_S)
+            except VariantError as error:
+                raise InputError(f"a worker process did not start: {error.failure.detail}") from None
+            self._ready = True
+        self._output.truncate(0)
+        return self._exchange(request, limit_s)
+
+    def _exchange(self, request: bytes | None, limit_s: float | None) -> Any:
+        try:
+            self._channel.settimeout(limit_s)
+            if request is not None:
+                wire.send(self._channel, request)
+            succeeded, value = wire.receive(self._channel)
+        except TimeoutError:
+            raise VariantError(Failure(Status.TIMEOUT, "it ran past its limit.", limit_s), fatal=True) from None
+        except (EOFError, OSError):
+            raise VariantError(self._cause_of_death(), fatal=True) from None
+        if not succeeded:
+            raise value
+        return value
+
+    def _cause_of_death(self) -> Failure:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self.kill()
+        code = self._process.wait()
+        if code == -signal.SIGALRM:
+            return Failure(Status.TIMEOUT, "it ran past its limit.")
+        if code >= 0:
+            cause = f"it ended the process with exit status {code}"
+        else:
+            name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+            cause = f"it died of {_CAUSES.get(getattr(signal, name, signal.SIGKILL), 'a signal')} ({name})"
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 300))
+        said = self._output.read().decode(errors="replace").strip().splitlines()[-1:]
+        return Failure(Status.CRASHED, cause + "".join(f", after printing: {line}" for line in said) + ".")
+
+    def kill(self) -> None:
+        """End the process and all that it started. Safe from any thread."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self._reaper.kill()
+        self._reaper.communicate()
+        self._process.wait()
+        self._greeting.join()
+        self._channel.close()
+        self._output.close()
+        shutil.rmtree(self._folder, ignore_errors=True)

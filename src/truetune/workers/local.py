@@ -1,0 +1,40 @@
+"""This machine, as a source of workers."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from truetune.model.backend import Backend, Device
+from truetune.model.worker import Worker
+from truetune.workers.inline import InlineWorker, ThreadWorker
+from truetune.workers.process import ProcessWorker
+
+_BUILDER_NICENESS = 5  # the measuring worker and the loop must not queue behind compilers
+_BUILDER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}  # or importing NumPy starts a thread for each core
+
+
+def usable_cores() -> int:
+    """Return how many cores this process may use, within its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return cores
+
+
+class LocalCluster:
+    def devices(self, backend: Backend) -> list[Device]:
+        return backend.devices()
+
+    def builders(self, backend: Backend, state: Any, count: int | None) -> Worker:
+        size = count or usable_cores()
+        if not backend.traits.in_process:
+            return ProcessWorker(state, size, environment=_BUILDER_ENVIRONMENT, niceness=_BUILDER_NICENESS)
+        return InlineWorker(state, size) if backend.traits.instant else ThreadWorker(state, size)
+
+    def measurer(self, backend: Backend, state: Any, device: Device) -> Worker:
+        if backend.traits.in_process:
+            return InlineWorker(state)
+        return ProcessWorker(state, spare=backend.traits.spare)

@@ -1,0 +1,110 @@
+"""Requests run in processes that can be killed."""
+
+import queue
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from truetune.model.errors import InputError
+from truetune.model.trial import VariantError
+from truetune.workers.child import Child
+
+T = TypeVar("T")
+_Request = tuple[Future[Any], bytes, float | None]
+
+
+def pack(value: Any) -> bytes:
+    """Return a value pickled for a worker."""
+    try:
+        packed: bytes = cloudpickle.dumps(value)
+    except Exception as error:
+        raise InputError(
+            f"a function of the job cannot be sent to a worker: {error}. "
+            "Let it refer only to plain values and importable modules."
+        ) from None
+    return packed
+
+
+class ProcessWorker:
+    """Up to `size` processes, started as requests need them and replaced as they die.
+
+    With `spare`, each has a successor already started, so that a death costs no start-up time.
+    """
+
+    def __init__(
+        self, state: Any, size: int = 1, spare: bool = False, environment: Mapping[str, str] = {}, niceness: int = 0
+    ) -> None:
+        self.size = size
+        self._recipe = pack(state), environment, niceness
+        self._stock = 2 if spare else 1
+        self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._children: set[Child] = set()
+        self._pending = 0
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def submit(self, function: Callable[..., T], *arguments: Any, limit_s: float | None = None) -> Future[T]:
+        future: Future[T] = Future()
+        self._requests.put((future, pack((function, arguments)), limit_s))
+        with self._lock:
+            self._pending += 1
+            if len(self._threads) < min(self._pending, self.size):
+                self._threads.append(threading.Thread(target=self._attend, name="truetune", daemon=True))
+                self._threads[-1].start()
+        return future
+
+    def _attend(self) -> None:
+        mine: list[Child] = []
+        try:
+            while (request := self._requests.get()) and not self._closed:
+                self._answer(mine, *request)
+        finally:
+            for child in mine:
+                self._retire(child)
+
+    def _answer(self, mine: list[Child], future: Future[Any], payload: bytes, limit_s: float | None) -> None:
+        value, failure = None, None
+        try:
+            while len(mine) < self._stock:
+                mine.append(self._start())
+            value = mine[0].ask(payload, limit_s)
+        except Exception as error:
+            failure = error
+            if isinstance(error, VariantError) and error.fatal:
+                self._retire(mine.pop(0))
+        with self._lock:
+            self._pending -= 1
+        if failure:
+            future.set_exception(failure)
+        else:
+            future.set_result(value)
+
+    def _start(self) -> Child:
+        try:
+            child = Child(*self._recipe)
+        except OSError as error:
+            raise InputError(f"a worker process could not be started: {error}.") from None
+        with self._lock:
+            self._children.add(child)
+            if self._closed:
+                child.kill()
+        return child
+
+    def _retire(self, child: Child) -> None:
+        with self._lock:
+            self._children.discard(child)
+        child.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for child in self._children:
+                child.kill()
+        for _ in self._threads:
+            self._requests.put(None)
+        for thread in self._threads:
+            thread.join()

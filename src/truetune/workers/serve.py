@@ -1,0 +1,41 @@
+"""The program that a worker process runs."""
+
+import os
+import pickle
+import resource
+import socket
+import traceback
+from typing import Any
+
+from truetune.model.alarm import allow_alarms
+from truetune.model.errors import InputError
+from truetune.model.trial import VariantError
+from truetune.workers import wire
+
+
+def serve(descriptor: int, niceness: int) -> None:
+    """Take a state, then answer requests with `(succeeded, value)` until the parent goes."""
+    os.nice(niceness)
+    allow_alarms()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    channel = socket.socket(fileno=descriptor)
+    channel.set_inheritable(False)
+    state, ready = None, False
+    while True:
+        reply: tuple[bool, Any] = True, None
+        try:
+            message = wire.receive(channel)
+            if ready:
+                reply = True, message[0](state, *message[1])
+            else:
+                state, ready = message, True
+                getattr(state, "warm", lambda: None)()
+        except EOFError:
+            os._exit(0)
+        except (InputError, VariantError) as error:
+            reply = False, error
+        except (OSError, MemoryError, ImportError) as error:
+            reply = False, InputError(f"a worker could not go on: {type(error).__name__}: {error}")
+        except Exception:
+            reply = False, RuntimeError(f"a worker failed:\n{traceback.format_exc()}")
+        wire.send(channel, pickle.dumps(reply))
