@@ -1,0 +1,61 @@
+"""Refusing a launch that a device can never make. Only hard limits count: an estimate could drop the winner."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from truetune.model.errors import InputError, suggest
+from truetune.model.trial import Failure, Status
+from truetune.resources.devices import blocks_per_sm, limits
+
+_NEEDS = {
+    "threads": "threads a block",
+    "blocks": "blocks",
+    "shared_bytes": "bytes of shared memory a block",
+    "static_shared_bytes": "bytes of static shared memory a block",
+}
+
+
+def _over(need: int, what: str, limit: int) -> Failure:
+    return Failure(Status.SCREENED, f"it needs {need:,} {what}, and the device allows {limit:,}.")
+
+
+def over_limit(cc: str, needs: Mapping[str, Any]) -> Failure | None:
+    """Return why a launch with these needs cannot run, or None if it can or the device is not known."""
+    if not isinstance(needs, Mapping) or not all(isinstance(need, Integral) for need in needs.values()):
+        raise InputError(f'needs must return whole numbers by name, such as {{"threads": 256}}, not {needs!r}.')
+    for name in needs.keys() - _NEEDS.keys():
+        raise InputError(f"needs returns {name}, which is not a resource. {suggest(str(name), _NEEDS)}")
+    if not needs or (device := limits(cc)) is None:
+        return None
+    allowed = {
+        "threads": device.threads_per_block,
+        "blocks": device.grid[0] * device.grid[1] * device.grid[2],
+        "shared_bytes": device.shared_bytes_per_block,
+        "static_shared_bytes": device.static_shared_bytes_per_block,
+    }
+    return next(
+        (_over(need, _NEEDS[name], allowed[name]) for name, need in needs.items() if need > allowed[name]), None
+    )
+
+
+def launch_over_limit(
+    cc: str, grid: Sequence[int], block: Sequence[int], shared_bytes: int, registers: int = 0
+) -> Failure | None:
+    """Return why a launch of this shape cannot run. `registers` is the count for each thread, once it is known."""
+    threads = block[0] * block[1] * block[2]
+    if min(*grid, *block) < 1:
+        return Failure(Status.SCREENED, f"its grid {tuple(grid)} or its block {tuple(block)} is empty.")
+    failure, device = over_limit(cc, {"threads": threads, "shared_bytes": shared_bytes}), limits(cc)
+    if failure or device is None:
+        return failure
+    for what, extents, most in (("threads", block, device.block), ("blocks", grid, device.grid)):
+        for axis, extent, limit in zip("xyz", extents, most, strict=True):
+            if extent > limit:
+                return _over(extent, f"{what} along {axis}", limit)
+    if registers and not blocks_per_sm(cc, threads, registers, 0):
+        detail = (
+            f"{threads:,} threads of {registers} registers each do not fit a block's {device.registers_per_block:,}."
+        )
+        return Failure(Status.SCREENED, detail)
+    return None

@@ -1,0 +1,1 @@
+"""The one loop that joins a search, a backend, workers and a store."""

@@ -1,0 +1,94 @@
+"""The way in: every front end hands its job to `tune_each`."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+from truetune.model.backend import Device
+from truetune.model.errors import InputError
+from truetune.model.job import Job
+from truetune.model.options import Options
+from truetune.model.result import Progress, Result
+from truetune.model.search import Strategy, StrategyFactory
+from truetune.model.worker import Cluster
+from truetune.search import strategy_named
+from truetune.store import Store
+from truetune.tuner.cases import prepare_case
+from truetune.tuner.loop import run_job
+from truetune.tuner.problem import Problem
+from truetune.workers.local import LocalCluster
+
+
+def tune(
+    job: Job,
+    *,
+    budget: int | None = None,
+    time_limit: float | None = None,
+    strategy: str | StrategyFactory | Strategy = "auto",
+    seed: int | None = None,
+    db: str | os.PathLike[str] | None = None,
+    trial_timeout: float | None = None,
+    jobs: int | None = None,
+    devices: Sequence[int] | Literal["all"] | None = None,
+    max_slowdown: float | None = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> Result:
+    """Find the job's fastest correct config, and prove its gain over the default.
+
+    Args:
+        job: what to tune.
+        budget: the most distinct configs to try, counting failed and stored ones.
+        time_limit: seconds for the whole run. One config is always finished.
+        strategy: "auto", "exhaustive", "random", "evolution", "model", or a `Strategy` class of your own.
+        seed: makes the search's choices repeat.
+        db: the store. With it, a run resumes and reuses earlier trials; without, nothing is kept.
+        trial_timeout: the most seconds that one launch may take. By default, 30.
+        jobs: how many builds run at once. By default, one for each core.
+        devices: which GPUs to use, all of one model. By default, the first.
+        max_slowdown: bars a pick that takes this share longer than the default on any workload, such as 0.05.
+        progress: called with a `Progress` several times a second.
+
+    Raises:
+        InputError: the job or an option cannot be used. A bad variant is a trial's status, never an error.
+    """
+    options = Options(budget, time_limit, trial_timeout, strategy, seed, jobs, devices, max_slowdown, progress)
+    started, cluster = time.monotonic(), LocalCluster()
+    with Store(db) as store:
+        problem, *others = prepare(job, options, cluster)
+        if others:
+            models = " and ".join(each.devices[0].name for each in (problem, *others))
+            raise InputError(f"the devices are of different models ({models}). Call tune once for each model.")
+        return run_job(problem, store, cluster, started)
+
+
+def tune_each(job: Job, options: Options, store: Store, cluster: Cluster | None = None) -> Iterator[Result]:
+    """Tune a job on each model of device in turn."""
+    started, cluster = time.monotonic(), cluster or LocalCluster()
+    for problem in prepare(job, options, cluster):
+        yield run_job(problem, store, cluster, started)
+        started = time.monotonic()
+
+
+def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:
+    """Read the job's inputs and sources, and return it once for each model of device."""
+    if not isinstance(job, Job):
+        raise InputError(f"tune takes one tt.Job, not a {type(job).__name__}.")
+    if isinstance(options.strategy, str):
+        strategy_named(options.strategy)
+    cases = {workload.label: prepare_case(job, workload) for workload in job.workloads}
+    backend = job.kernel.backend(job, list(cases.values()))
+    by_model = defaultdict(list)
+    for device in _select(cluster.devices(backend), options.devices):
+        by_model[device.model].append(device)
+    return [Problem(job, backend, cases, devices, options) for devices in by_model.values()]
+
+
+def _select(found: list[Device], wanted: Sequence[int] | Literal["all"] | None) -> list[Device]:
+    if wanted is None or wanted == "all":
+        return found if wanted else found[:1]
+    if not isinstance(wanted, Sequence) or not wanted or any(index not in range(len(found)) for index in wanted):
+        known = ", ".join(f"{index} ({device.name})" for index, device in enumerate(found))
+        raise InputError(f'devices must be "all" or a list of these numbers: {known}. It is {wanted!r}.')
+    return [found[index] for index in dict.fromkeys(map(int, wanted))]

@@ -1,0 +1,112 @@
+"""Screening and building: from a config to an entry."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+
+from truetune.model.backend import Artifact, Variant
+from truetune.model.config import Config
+from truetune.model.digest import digest
+from truetune.model.trial import Failure, Status, VariantError
+from truetune.model.units import duration
+from truetune.model.worker import Worker
+from truetune.model.workload import Workload
+from truetune.tuner.entry import Entry
+from truetune.tuner.problem import Problem
+from truetune.tuner.remote import Builder
+from truetune.tuner.tasks import Scheduler, until, wait
+
+_KEPT = 256  # artifacts in memory; others come back from the build cache
+_PATIENCE = 10  # a build may take this many times the slowest that succeeded
+_SHORTEST_LIMIT_S = 5.0
+
+
+class Builds:
+    def __init__(self, problem: Problem, scheduler: Scheduler, start: Callable[[], Worker]) -> None:
+        self._problem, self._scheduler, self._start = problem, scheduler, start
+        self._worker = start()
+        self._artifacts: OrderedDict[str, Future[Artifact | Failure]] = OrderedDict()
+        self._slowest_s: float | None = None
+        self._running = 0
+        self.size = self._worker.size
+        self.count = 0
+        self.seconds = 0.0
+        timeout = problem.options.trial_timeout
+        self.least_limit_s = (
+            problem.backend.traits.build_limit_s if timeout is None else max(timeout, _SHORTEST_LIMIT_S)
+        )
+
+    async def entry(self, config: Config) -> Entry:
+        problem = self._problem
+        screened = {each.label: problem.screen(config, each) for each in problem.job.workloads}
+        started = {each: self._artifact(config, each) for each in problem.job.workloads if not screened[each.label]}
+        builds: dict[str, Variant | Failure] = {label: failure for label, failure in screened.items() if failure}
+        identity = []
+        for workload, future in started.items():
+            built = await wait(future)
+            if isinstance(built, Artifact):
+                launch = problem.backend.launch(config, workload)
+                identity.append((workload.label, built.digest, repr(launch)))
+                builds[workload.label] = problem.screen(config, workload, built) or Variant(config, built, launch)
+            else:
+                builds[workload.label] = built
+        return Entry(config, problem.signature(config), digest(sorted(identity))[:16] if identity else "", builds)
+
+    async def add_twins(self, entry: Entry) -> None:
+        entry.twinned = True
+        for label, variant in entry.builds.items():
+            if isinstance(variant, Variant):
+                try:
+                    twin = await wait(self._worker.submit(Builder.twin, variant, limit_s=self._limit_s()))
+                except VariantError:  # killing the worker remains
+                    continue
+                entry.builds[label] = replace(variant, twin=twin)
+
+    def _artifact(self, config: Config, workload: Workload) -> Future[Artifact | Failure]:
+        key = self._problem.build_key(config, workload)
+        if key not in self._artifacts:
+            self._artifacts[key] = self._scheduler.spawn(self._build(config, workload, key))
+            if len(self._artifacts) > _KEPT:
+                self._artifacts.popitem(last=False)
+        return self._artifacts[key]
+
+    def _limit_s(self) -> float:
+        return max(self.least_limit_s, _PATIENCE * (self._slowest_s or 0.0))
+
+    async def _build(self, config: Config, workload: Workload, key: str) -> Artifact | Failure:
+        worker, limit_s = self._worker, self._limit_s()
+        outcome = await self._attempt(config, workload, key, limit_s)
+        if isinstance(outcome, Failure) and outcome.status is Status.TIMEOUT:
+            # The limit may have been set before any build had shown how long they take.
+            await until(lambda: self._slowest_s is not None or not self._running)
+            fair_s = _PATIENCE * limit_s if self._slowest_s is None else self._limit_s()
+            if fair_s > 1.5 * limit_s and worker is self._worker:
+                outcome = await self._attempt(config, workload, key, fair_s)
+        return outcome
+
+    async def _attempt(self, config: Config, workload: Workload, key: str, limit_s: float) -> Artifact | Failure:
+        self._running += 1
+        try:
+            outcome, seconds = await wait(self._worker.submit(Builder.build, config, workload, key, limit_s=limit_s))
+        except VariantError as error:
+            if error.failure.status is Status.TIMEOUT:
+                return Failure(Status.TIMEOUT, f"the compiler ran past its limit of {duration(limit_s)}.", limit_s)
+            return Failure(Status.BUILD_FAILED, f"the compiler crashed: {error.failure.detail}")
+        finally:
+            self._running -= 1
+        self.count += 1
+        self.seconds += seconds
+        if isinstance(outcome, Artifact):
+            self._slowest_s = max(self._slowest_s or 0.0, seconds)
+        return outcome
+
+    def abandon(self) -> None:
+        """Stop the builds under way, so that they cannot disturb the timing that follows."""
+        if self._running:
+            self._artifacts = OrderedDict(item for item in self._artifacts.items() if item[1].done())
+            self._worker.close()
+            self._worker = self._start()
+
+    def close(self) -> None:
+        self._worker.close()

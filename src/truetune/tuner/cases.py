@@ -1,0 +1,122 @@
+"""From a job's `arguments` and `reference` to what a device is given."""
+
+import copy
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from truetune.model.arguments import Array, Case, Marked, Role, Scalar, Tolerance
+from truetune.model.calls import call, names_taken, resolve
+from truetune.model.digest import digest
+from truetune.model.errors import InputError, suggest
+from truetune.model.job import Job
+from truetune.model.workload import Workload
+from truetune.tuner.arrays import HostArray, in_memory_order, is_array, layout_of, to_host
+
+
+def prepare_case(job: Job, workload: Workload) -> Case:
+    """Call the job's functions for one workload, and copy what they return."""
+    given = {} if job.arguments is None else resolve(job.arguments, workload.values, "arguments")
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"arguments must give a dictionary of values in the kernel's order, not a {type(given).__name__}."
+        )
+    plain = {name: value.array if isinstance(value, Marked) else value for name, value in given.items()}
+    hosts = {name: to_host(value, f"the argument {name}") for name, value in plain.items() if is_array(value)}
+    arguments = {name: _argument(name, value, hosts.get(name)) for name, value in given.items()}
+    outputs = {name: each for name, each in arguments.items() if isinstance(each, Array) and each.role.is_output}
+    if job.reference and given:
+        for name, value in _reference_outputs(job, dict(workload.values) | plain, list(outputs)).items():
+            arguments[name] = replace(outputs[name], expected=expected_bytes(name, value, hosts[name]))
+    compared = {name: array.layout.dtype for name, array in outputs.items()}
+    return Case(
+        workload, tuple(arguments.values()), tolerances(job.tolerance, compared), job.compare, job.cache == "hot"
+    )
+
+
+def case_fingerprint(case: Case) -> str:
+    """Return a hash of the inputs and of what counts as right. The first values of scratch memory are left out."""
+    parts: list[Any] = [case.workload.label, case.tolerances, case.compare, case.hot]
+    for argument in case.arguments:
+        if isinstance(argument, Scalar):
+            parts += [argument.parameter, argument.value]
+        else:
+            contents = None if argument.role is Role.SCRATCH else argument.data, argument.expected
+            parts += [argument.parameter, argument.layout, *(each if each is None else each.data for each in contents)]
+    return digest(*parts)
+
+
+def _argument(name: str, value: Any, host: HostArray | None) -> Array | Scalar:
+    if host is None:
+        if not (value is None or isinstance(value, int | float | np.generic)):
+            kind = f"a {type(value).__name__}"
+            kind += f" of a {type(value.array).__name__}" if isinstance(value, Marked) else ""
+            raise InputError(f"the argument {name} is {kind}. Pass an array, or a number such as np.int32(n).")
+        return Scalar(name, value)
+    role = value.role if isinstance(value, Marked) else Role.IN
+    layout = layout_of(host, f"the argument {name}")
+    return Array(name, role, layout, None if role is Role.OUT else in_memory_order(host.values, host.values))
+
+
+def _reference_outputs(job: Job, values: Mapping[str, Any], outputs: list[str]) -> Mapping[str, Any]:
+    assert job.reference is not None
+    if not outputs:
+        raise InputError("the job has a reference but no output. Mark the arrays that the kernel writes as tt.Out.")
+    taken = {name: _protected(values[name]) for name in names_taken(job.reference, values, "reference")}
+    return named_outputs(call(job.reference, taken, "reference"), outputs)
+
+
+def named_outputs(returned: Any, outputs: list[str]) -> Mapping[str, Any]:
+    """Return what a reference gave, by output name. A bare array serves for an only output."""
+    if not isinstance(returned, Mapping) and returned is not None and len(outputs) == 1:
+        return {outputs[0]: returned}
+    if not isinstance(returned, Mapping) or not returned:
+        raise InputError(f"reference must return a dictionary with the right values of {', '.join(outputs)}.")
+    for name in returned.keys() - set(outputs):
+        raise InputError(f"reference returns {name}, which is not an output. {suggest(str(name), outputs)}")
+    return returned
+
+
+def _protected(value: Any) -> Any:
+    """Return a copy of an array, since a reference may work in place."""
+    try:
+        return copy.deepcopy(value) if is_array(value) else value
+    except (TypeError, ValueError, RuntimeError):
+        return value.clone() if hasattr(value, "clone") else value
+
+
+def expected_bytes(name: str, value: Any, output: HostArray) -> Any:
+    """Return a reference's values in the type and memory order of the output."""
+    given = to_host(value, f"the reference's {name}")
+    shape, wanted = given.values.shape, output.values.shape
+    reshaped = sum(extent > 1 for extent in shape) > 1 and sum(extent > 1 for extent in wanted) > 1
+    if given.values.size != output.values.size or (
+        reshaped and given.values.squeeze().shape != output.values.squeeze().shape
+    ):
+        raise InputError(f"reference returns {name} with shape {shape}, but the argument has shape {wanted}.")
+    return in_memory_order(given.converted(output.dtype, output.values.dtype).reshape(wanted), output.values)
+
+
+def tolerances(setting: Any, outputs: Mapping[str, str]) -> dict[str, Tolerance]:
+    """Return the tolerance of each output (name to type) that the setting covers."""
+    if setting is None:
+        return {}
+    if not isinstance(setting, Mapping) or setting.keys() <= {"rtol", "atol"}:
+        inexact = [name for name, dtype in outputs.items() if "float" in dtype or "complex" in dtype]
+        return dict.fromkeys(inexact, _tolerance(setting))
+    for name in setting.keys() - outputs.keys():
+        raise InputError(f"tolerance names {name}, which is not an output. {suggest(str(name), outputs)}")
+    return {name: _tolerance(each) for name, each in setting.items()}
+
+
+def _tolerance(setting: Any) -> Tolerance:
+    if isinstance(setting, Mapping) and setting and setting.keys() <= {"rtol", "atol"}:
+        setting = setting.get("rtol", 0), setting.get("atol", 0)
+    parts = list(setting) if isinstance(setting, tuple | list) else [setting]
+    if len(parts) not in (1, 2) or not all(isinstance(part, Real) and 0 <= float(part) < math.inf for part in parts):
+        raise InputError(f"a tolerance must be a relative error such as 1e-3, or a pair (rtol, atol), not {setting!r}.")
+    return Tolerance(*map(float, parts))

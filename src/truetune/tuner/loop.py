@@ -1,0 +1,216 @@
+"""One run of one job: baseline, heats, final."""
+
+import time
+from collections import Counter
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import cached_property
+from random import randrange
+
+from truetune.model.config import Config
+from truetune.model.digest import digest
+from truetune.model.errors import InputError
+from truetune.model.record import Pick, Record
+from truetune.model.result import Progress, Result
+from truetune.model.search import SearchContext, Strategy
+from truetune.model.trial import Status
+from truetune.model.worker import Cluster, WorkerGone
+from truetune.search import strategy_named
+from truetune.stats.summary import summarize
+from truetune.store import Store, StoredJob
+from truetune.tuner.baseline import Election
+from truetune.tuner.builds import Builds
+from truetune.tuner.deadlines import Deadlines
+from truetune.tuner.final import Final
+from truetune.tuner.heats import Heats, is_hopeless
+from truetune.tuner.hints import Hints
+from truetune.tuner.intake import Intake
+from truetune.tuner.lane import Lane
+from truetune.tuner.ledger import Ledger
+from truetune.tuner.problem import Problem
+from truetune.tuner.remote import Builder, Station
+from truetune.tuner.tasks import Scheduler, wait
+from truetune.tuner.track import Overruled, Track
+
+_PROGRESS_S = 0.1
+
+
+def run_job(problem: Problem, store: Store, cluster: Cluster, started: float) -> Result:
+    """Tune a job, going on from whatever the store holds for it. `started` is a `time.monotonic()`."""
+    with store.tuning(_stored_key(problem, store), problem.info) as stored:
+        measured: set[Config] = set()
+        while True:
+            with ExitStack() as workers:
+                run = Run(problem, store, stored, cluster, workers, started)
+                try:
+                    return run.result(run.execute(), measured)
+                except Overruled as overruled:
+                    run.ledger.start_over(overruled.failure)
+                    measured |= run.ledger.measured
+                    first = [overruled.entry.config, *problem.options.first]
+                    problem = replace(problem, options=replace(problem.options, first=first))
+
+
+def _stored_key(problem: Problem, store: Store) -> str:
+    """Return the job's key, passing over stored work whose stand-in baseline has since changed or left the space."""
+    key = problem.key
+    while (found := store.find(key)) and (baseline := found.baseline()):
+        if problem.offers(baseline.config) and baseline.signature == problem.signature(baseline.config):
+            break
+        key = digest(key)
+    return key
+
+
+class Run:
+    def __init__(
+        self, problem: Problem, store: Store, stored: StoredJob, cluster: Cluster, workers: ExitStack, started: float
+    ) -> None:
+        self._problem, self._store, self._cluster, self._workers = problem, store, cluster, workers
+        self._started, self._prepared, self._reported = started, time.monotonic(), 0.0
+        record = stored.record()
+        self._stored_pick = record.pick
+        self.ledger = Ledger(problem, stored, record, started)
+        self._scheduler = Scheduler()
+        builder, backend = Builder(problem.backend, problem.devices[0]), problem.backend
+        builds = Builds(problem, self._scheduler, lambda: cluster.builders(backend, builder, problem.options.jobs))
+        self._builds = workers.enter_context(closing(builds))
+        self._deadlines = Deadlines(problem, self.ledger, builds)
+        self._intake = Intake(problem, self._scheduler, self.ledger, builds, self._deadlines, started)
+        self._deaths = stored.unfinished_launches()
+        self._tracks: list[Track] = []
+        self._stage = ""
+
+    def execute(self) -> Pick:
+        stored = self._stored_pick
+        if stored and stored.request == self._request() and stored.basis == self._basis():
+            return stored
+        pick = self._scheduler.run(self._tune(), self._report)
+        self.ledger.stored.set_pick(pick)
+        return pick
+
+    def _request(self) -> str:
+        options = self._problem.options
+        strategy = options.strategy
+        name = strategy if isinstance(strategy, str) else getattr(strategy, "__name__", type(strategy).__name__)
+        settings = name, options.budget, options.trial_timeout, options.time_limit is None
+        return digest(self._problem.job.space.fingerprint(), settings)
+
+    def _basis(self) -> str:
+        trials = sorted((each.config.key, each.variant, each.status.value) for each in self.ledger.trials.values())
+        return digest(repr(trials), self._problem.info.weights, self._problem.options.max_slowdown)
+
+    @cached_property
+    def _strategy(self) -> Strategy:
+        problem, options = self._problem, self._problem.options
+        chosen = strategy_named(options.strategy) if isinstance(options.strategy, str) else options.strategy
+        if not isinstance(chosen, type) and hasattr(chosen, "ask"):
+            return chosen  # type: ignore[return-value]
+        if not callable(chosen):
+            raise InputError(f"strategy must be a name, or a class with ask and tell methods, not {chosen!r}.")
+        seed = randrange(2**31) if options.seed is None else int(options.seed)
+        hints = Hints(self._store, problem.info, self.ledger.stored.id)
+        context = SearchContext(
+            problem.job.space, seed, options.budget, options.time_limit, hints, self._intake.capacity
+        )
+        return chosen(context)
+
+    async def _tune(self) -> Pick:
+        problem, ledger, intake = self._problem, self.ledger, self._intake
+        again = self._forget_the_unfairly_stopped()
+        ledger.inform(self._strategy)
+        first = [*([] if problem.default is None else [problem.default]), *problem.options.first, *again]
+        intake.open(self._strategy, first, in_order=problem.adopts and problem.default is None)
+        if not intake.is_over:
+            await self._search()
+            if not intake.expired and (again := self._forget_the_unfairly_stopped()):
+                for config in again:
+                    intake.admit(config)
+                await self._search()
+        cut_short = intake.expired
+        self._builds.abandon()
+        pick = self._stored_pick
+        if pick is None or pick.basis != self._basis():
+            pick = await self._final()
+        search = getattr(self._strategy, "reason", type(self._strategy).__name__)
+        return replace(pick, search=search, basis=self._basis(), request="" if cut_short else self._request())
+
+    def _forget_the_unfairly_stopped(self) -> list[Config]:
+        """Return the configs that a limit or a cheap workload ruled out, and would not rule out now."""
+        ledger, limit, again = self.ledger, self._problem.options.max_slowdown, []
+        for trial in ledger.trials.values():
+            partial = trial.status is Status.OK and not ledger.board.is_complete(trial.variant)
+            if self._deadlines.was_too_tight(trial) or (partial and not is_hopeless(ledger, trial.variant, limit)):
+                again.append(trial.config)
+        ledger.forget(again)
+        return again
+
+    def _live_tracks(self) -> list[Track]:
+        problem = self._problem
+        for device in problem.devices[len(self._tracks) :]:
+            worker = self._cluster.measurer(problem.backend, Station(problem.backend, device), device)
+            lane = Lane(problem, device, self._workers.enter_context(closing(worker)), self._deadlines)
+            self._tracks.append(Track(problem, self.ledger, self._builds, self._deadlines, lane, self._deaths))
+        if live := [track for track in self._tracks if not track.lane.gone]:
+            return live
+        raise InputError("every device's worker was lost. Finished trials are in the store: run again to resume.")
+
+    async def _search(self) -> None:
+        first_workload = (self.ledger.baseline.workloads if self.ledger.baseline else list(self._problem.cases))[0]
+        for track in self._live_tracks():
+            track.lane.begin_opening(first_workload)
+        while self.ledger.baseline is None and not self._intake.is_over:
+            await Election(self._live_tracks()[0], self._intake).run()
+        self._intake.fill()
+        while not self._intake.is_over:
+            for heats in [self._scheduler.spawn(Heats(track, self._intake).run()) for track in self._live_tracks()]:
+                await wait(heats)
+
+    async def _final(self) -> Pick:
+        self._stage = "confirming"
+        while self.ledger.candidates:
+            track = self._live_tracks()[0]
+            try:
+                pick = await Final(track).run()
+            except WorkerGone:
+                track.lane.gone = True
+                continue
+            noticed = [warning for each in self._tracks for warning in each.lane.warnings]
+            return replace(pick, warnings=[*pick.warnings, *noticed, *self.ledger.warnings])
+        return Pick(None, "none")
+
+    def _report(self) -> None:
+        ledger, now, listener = self.ledger, time.monotonic(), self._problem.options.progress
+        if listener is None or now < self._reported + _PROGRESS_S:
+            return
+        self._reported, best, done = now, ledger.best, len(ledger.trials)
+        total = min((each for each in (self._problem.info.size, self._intake.capacity()) if each), default=None)
+        rate = len(ledger.measured) / (now - self._prepared)
+        progress = Progress(
+            job=self._problem.job.name,
+            done=done,
+            total=total and max(total, done),
+            failed=ledger.failed,
+            best=ledger.configs_of(best)[0] if best else None,
+            score=ledger.candidates[best] if best else None,
+            elapsed_s=now - self._started,
+            remaining_s=max(0, total - done) / rate if total and rate else None,
+            status=self._stage or getattr(self._strategy, "status", ""),
+            devices={device.label: ledger.by_device[device.label] for device in self._problem.devices},
+        )
+        listener(progress)
+
+    def result(self, pick: Pick, measured_before: set[Config]) -> Result:
+        ledger = self.ledger
+        result = summarize(Record(self._problem.info, ledger.baseline, pick=pick), ledger.in_order())
+        measured = len((ledger.measured | measured_before) & ledger.trials.keys())
+        on_devices: Counter[str] = Counter()
+        for track in self._tracks:
+            on_devices.update(track.lane.seconds)
+        seconds = {"prepare": self._prepared - self._started, "build": self._builds.seconds, **on_devices}
+        return replace(
+            result,
+            measured=measured,
+            reused=len(ledger.trials) - measured,
+            warnings=[*self._problem.backend.warnings, *result.warnings],
+            seconds=seconds | {"total": time.monotonic() - self._started},
+        )
