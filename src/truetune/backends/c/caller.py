@@ -1,0 +1,45 @@
+"""The function that calls a kernel from an array of pointers. The compiler checks and converts each argument."""
+
+from collections.abc import Sequence
+
+from truetune.model.arguments import Parameter, Role
+from truetune.model.errors import InputError
+
+ENTRY = "truetune_entry"
+PLACE = "<the job's arguments>"
+
+_SCALARS = {"float32": "float", "float64": "double", "float": "double", "int": "long long", "bool": "unsigned char"}
+_SCALARS |= {f"{sign}int{bits}": f"__{sign.upper()}INT{bits}_TYPE__" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_PREAMBLE = f"""
+#line 1 "{PLACE}"
+#ifdef __cplusplus
+struct truetune_pointer {{
+  void *truetune_address;
+  template <class truetune_type> operator truetune_type *() const {{ return (truetune_type *)truetune_address; }}
+}};
+#define TRUETUNE_POINTER(truetune_address) truetune_pointer{{truetune_address}}
+extern "C"
+#else
+#pragma GCC diagnostic error "-Wint-conversion"
+#pragma GCC diagnostic error "-Wimplicit-function-declaration"
+#define TRUETUNE_POINTER(truetune_address) truetune_address
+#endif
+__attribute__((visibility("default")))
+"""
+
+
+def caller(source: str, entry: str, parameters: Sequence[Parameter]) -> str:
+    """Return a translation unit that includes the kernel's source and exports `ENTRY`."""
+    arguments = ", ".join(_argument(parameter, f"truetune_arguments[{i}]") for i, parameter in enumerate(parameters))
+    body = f"(void)truetune_arguments; {entry}({arguments});"
+    return f'#include "{source}"\n{_PREAMBLE}void {ENTRY}(void **truetune_arguments) {{ {body} }}\n'
+
+
+def _argument(parameter: Parameter, slot: str) -> str:
+    if parameter.role is Role.CONSTANT:
+        raise InputError(f"the argument {parameter.name} is a tt.Constant, which only CUDA kernels take.")
+    if parameter.role or parameter.dtype == "NoneType":
+        return f"TRUETUNE_POINTER({slot})"
+    if parameter.dtype not in _SCALARS:
+        raise InputError(f"the argument {parameter.name} is a {parameter.dtype} scalar. Pass it in an array.")
+    return f"*({_SCALARS[parameter.dtype]} *){slot}"

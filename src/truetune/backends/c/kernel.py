@@ -1,0 +1,113 @@
+"""A C or C++ function, tuned on the CPU."""
+
+import platform
+import re
+import resource
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+
+from truetune.backends.c.caller import PLACE, caller
+from truetune.backends.c.compiler import Compiler
+from truetune.backends.compiled import Flags, Name, PathLike, SourceKernel, Unit, definitions
+from truetune.model.arguments import Case
+from truetune.model.backend import Artifact, Backend, Bench, Device, Traits
+from truetune.model.config import Config
+from truetune.model.digest import digest
+from truetune.model.errors import InputError
+from truetune.model.job import Job
+from truetune.model.trial import Failure, Status
+from truetune.model.workload import Workload
+
+
+class CKernel(SourceKernel):
+    """A function in a `.c` file, or in C++ under any other suffix. Parameters are macros.
+
+    Args:
+        path: the source file.
+        name: the function. In a template's arguments, as in `"blur<float, TILE>"`, parameters and workload
+            axes stand for their values.
+        flags: compiler flags, after `-O3`; or a function of the parameters and the workload that returns them.
+        include: folders to search for headers.
+        compiler: the command. By default `$CC` or `$CXX`, else the system's.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        name: Name,
+        *,
+        flags: Flags = (),
+        include: PathLike | Iterable[PathLike] = (),
+        compiler: str | None = None,
+    ) -> None:
+        super().__init__(path, name, flags, include)
+        self.compiler = compiler
+
+    def backend(self, job: Job, cases: Sequence[Case]) -> Backend:
+        return CBackend(self, job, cases)
+
+
+def this_cpu() -> Device:
+    name, features = platform.processor() or platform.machine(), ""
+    with suppress(OSError):
+        fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text().split("\n\n")[0], re.MULTILINE))
+        name, features = fields.get("model name", name), fields.get("flags") or fields.get("Features", "")
+    return Device(name, driver=digest(features)[:8])
+
+
+class CBackend:
+    def __init__(self, kernel: CKernel, job: Job, cases: Sequence[Case]) -> None:
+        self._unit = Unit(kernel, job, cases)
+        self._compiler = Compiler(kernel.compiler, cplusplus=kernel.path.suffix != ".c")
+        self._parameters = {case.workload.label: case.parameters for case in cases}
+        for parameters in self._parameters.values():
+            caller("", "", parameters)
+        self._harness = b""
+        self.warnings, self.short_names = self._unit.warnings, kernel.short_names()
+        self.traits = Traits(exclusive=True, verifies=self._unit.verifies, resolution=0.02, allowance_s=0.4)
+
+    def fingerprint(self) -> str:
+        return digest(self._unit.fingerprint(), self._compiler.fingerprint)
+
+    def devices(self) -> list[Device]:
+        return [this_cpu()]
+
+    def launch(self, config: Config, workload: Workload) -> None:
+        return None
+
+    def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
+        stack, _ = resource.getrlimit(resource.RLIMIT_STACK)
+        if built and 0 < stack < (frame := built.usage["stack_bytes"]):
+            return Failure(Status.SCREENED, f"it needs {frame:,} bytes of stack, and the system allows {stack:,}.")
+        return None
+
+    def build_key(self, config: Config, workload: Workload, device: Device) -> str:
+        return self._unit.build_key(config, workload) + caller("", "", self._parameters[workload.label])
+
+    def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
+        unit = self._unit
+        entry, main = unit.entry(config, workload), unit.sources.main
+        source = caller(main.name, entry, self._parameters[workload.label])
+        # Paths are relative to the snapshot's root, so that they are the same in every builder's binary.
+        flags = [f"-iquote.{main.parent}", *definitions(unit.macros(config))]
+        flags += [flag.spelled(".") for flag in unit.flags(config, workload)]
+        library = self._compiler.build(source, flags, unit.sources.unpack())
+        if library.code:
+            return Artifact(digest(library.code), library.code, {"stack_bytes": library.stack_bytes})
+        failure = unit.failure(library.log, ".")
+        if config == unit.sample and failure.detail.startswith(PLACE):
+            cause = failure.detail.partition("error: ")[2]
+            raise InputError(f"{entry} in {main.name} cannot be called with the job's arguments: {cause}.")
+        return failure
+
+    def warm(self, device: Device) -> None:
+        from truetune.backends.c.bench import harness_code
+
+        self._harness = self._harness or harness_code(self._compiler)
+
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Bench]:
+        from truetune.backends.c.bench import CBench
+
+        self.warm(device)
+        return nullcontext(CBench(self._harness, case))

@@ -1,0 +1,148 @@
+"""What C and CUDA kernels share: a source file whose parameters are macros."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from truetune.backends.flags import Flag, libraries, parse_flags, paths
+from truetune.backends.prototype import check_arguments, find_prototype
+from truetune.backends.sources import Sources, read_source
+from truetune.model.arguments import Case, Role
+from truetune.model.calls import resolve
+from truetune.model.config import Config
+from truetune.model.digest import digest
+from truetune.model.errors import InputError, suggest
+from truetune.model.job import Job
+from truetune.model.paths import locate
+from truetune.model.ranges import parse_ranges
+from truetune.model.space import Space
+from truetune.model.trial import Failure, Status
+from truetune.model.workload import Workload
+
+PathLike = str | os.PathLike[str]
+Flags = str | Sequence[str] | Callable[..., Sequence[str]]
+Name = str | Callable[..., str]
+
+_IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+
+class SourceKernel:
+    def __init__(self, path: PathLike, name: Name, flags: Flags, include: PathLike | Iterable[PathLike]) -> None:
+        self.path, self.base = locate(path), locate(".")
+        self.entry, self.flags = name, flags
+        self.name = name if isinstance(name, str) else self.path.stem
+        self.include = [locate(each) for each in ([include] if isinstance(include, str | os.PathLike) else include)]
+        read_source(self.path)
+        for folder in self.include:
+            if not folder.is_dir():
+                raise InputError(f"the include folder {folder} does not exist. Paths are relative to the job's file.")
+
+    def short_names(self) -> dict[str, str]:
+        return {each.macro: each.short for each in parse_ranges(self._text(), str(self.path))}
+
+    def space(self) -> Space:
+        ranges = parse_ranges(self._text(), str(self.path))
+        if not ranges:
+            raise InputError(f"the job has no space, and {self.path} has no %RANGE% lines. Give space=tt.Space(...).")
+        return Space({each.macro: each.values for each in ranges})
+
+    def _text(self) -> str:
+        return read_source(self.path).decode(errors="replace")
+
+
+class Unit:
+    """A kernel's sources as they were when the job began, and how each config is spelt to the compiler."""
+
+    def __init__(self, kernel: SourceKernel, job: Job, cases: Sequence[Case], settings: Sequence[Any] = ()) -> None:
+        """`settings` are the backend's other functions of the parameters, which count as uses of them."""
+        self.kernel = kernel
+        self.sample = next(iter(job.space)) if job.space.default is None else job.space.default
+        flags = [flag for case in cases for flag in self.flags(self.sample, case.workload)]
+        from_environment = [Path(each).absolute() for each in os.environ.get("CPATH", "").split(":") if each]
+        self.sources = Sources(kernel.path, paths(flags, "source"), [*paths(flags, "folder"), *from_environment])
+        self._fingerprint = digest(self.sources.fingerprint(), [path.read_bytes() for path in libraries(flags)])
+        code = self.sources.code()
+        self._parameters = list(job.space.parameters)
+        for name in self._parameters:
+            if not _IDENTIFIER.fullmatch(name):
+                raise InputError(f"the parameter {name!r} cannot be a macro. Use letters, digits and underscores.")
+        # A macro would overwrite the declaration of a template parameter of the same name.
+        declared = re.findall(r"\btemplate\s*<([^<>]*)>", code)
+        self._templated = {
+            name for each in declared for name in re.findall(r"[\w*&]\s+(\w+)\s*(?:=[^,]*)?(?:,|$)", each)
+        }
+        self.declared = {case.workload.label: self._check(code, case) for case in cases}
+        self.verifies = any(array.role.is_output for case in cases for array in case.arrays)
+        self.warnings = self._unused(code, [kernel.entry, kernel.flags, *settings])
+        if not self.verifies:
+            self.warnings.append("No argument is a tt.Out or tt.InOut, so no output was checked.")
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def flags(self, config: Config, workload: Workload) -> list[Flag]:
+        given = resolve(self.kernel.flags, config | workload.values, "flags")
+        return [
+            *(Flag("-I", folder, "folder") for folder in self.kernel.include),
+            *parse_flags(given, self.kernel.base),
+        ]
+
+    def entry(self, config: Config, workload: Workload) -> str:
+        """Return the kernel's name, with values in place of the parameters and axes among its template arguments."""
+        values = config | workload.values
+        name, bracket, arguments = str(resolve(self.kernel.entry, values, "name")).partition("<")
+        spelt = re.sub(r"\{(\w+)\}|(\w+)", lambda word: _spelling(values.get(word[1] or word[2], word[0])), arguments)
+        return name.strip() + bracket + spelt
+
+    def macros(self, config: Config) -> dict[str, str]:
+        return {name: _spelling(value) for name, value in config.items() if name not in self._templated}
+
+    def build_key(self, config: Config, workload: Workload) -> str:
+        flags = [
+            (flag.text, flag.path and os.path.relpath(flag.path, self.kernel.base))
+            for flag in self.flags(config, workload)
+        ]
+        return repr((sorted(self.macros(config).items()), self.entry(config, workload), flags))
+
+    def failure(self, log: str, root: str) -> Failure:
+        """Return a failed build, told by the first error in the compiler's output."""
+        lines = [
+            line.strip() for line in log.replace(f"{root}{self.kernel.path.parent}/", "").splitlines() if line.strip()
+        ]
+        errors = [line for line in lines if re.search(r"\berror\b|undefined reference|\bfatal\b", line)]
+        first = (errors or lines or ["the compiler failed without a message"])[0].replace(f"{root}/", "/")
+        return Failure(Status.BUILD_FAILED, first[:500])
+
+    def _check(self, code: str, case: Case) -> dict[str, str]:
+        """Refuse a missing kernel or a misfit argument list. Return the scalar types that the source declares."""
+        name = self.entry(self.sample, case.workload).partition("<")[0].rpartition("::")[2]
+        if not re.search(rf"(?<!\w){re.escape(name)}(?!\w)", code) and "##" not in code:
+            defined = re.findall(r"\bvoid\s+(?:__\w+\([^)]*\)\s*)*(\w+)\s*\(", code)
+            raise InputError(f"{self.kernel.path} has no kernel named {name}. {suggest(name, defined)}")
+        given = [each for each in case.parameters if each.role is not Role.CONSTANT]
+        if (declared := find_prototype(code, name)) is None:
+            return {}
+        check_arguments(given, declared, f"{name} in {self.kernel.path.name}")
+        pairs = zip(given, declared, strict=True)
+        return {argument.name: each.dtype for argument, each in pairs if each.dtype and not each.is_pointer}
+
+    def _unused(self, code: str, settings: Sequence[Any]) -> list[str]:
+        words = set(_IDENTIFIER.findall(code))
+        for setting in settings:
+            words |= set(getattr(getattr(setting, "__code__", None), "co_varnames", _IDENTIFIER.findall(str(setting))))
+        unused = {name: suggest(name, words - set(self._parameters)) for name in self._parameters if name not in words}
+        return [
+            f"{self.kernel.path.name} never mentions the parameter {name}, so it changes nothing."
+            + (f" {hint}" if hint.endswith("?") else "")
+            for name, hint in unused.items()
+        ]
+
+
+def _spelling(value: Any) -> str:
+    return str(int(value)) if isinstance(value, bool) else str(value)
+
+
+def definitions(macros: Mapping[str, str]) -> list[str]:
+    return [f"-D{name}={value}" for name, value in macros.items()]

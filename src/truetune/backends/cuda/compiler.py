@@ -1,0 +1,88 @@
+"""Building one variant of a CUDA kernel, and its deadline twin."""
+
+import functools
+import re
+import tempfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from truetune.backends.compiled import definitions
+from truetune.backends.cuda.headers import STAND_INS, header_folders
+from truetune.gpu import nvrtc
+from truetune.model.backend import Artifact
+from truetune.model.digest import digest
+
+_LIBRARY_HEAD = re.compile(rb"(?:\s*(?://.*|#include\s*<(?:cub|cuda|thrust)/.*>))*")
+_LIBRARY_MACROS = ("CUB_", "THRUST_", "CCCL_", "_", "LIBCUDACXX_", "NDEBUG")
+
+
+def compile_variant(
+    source: bytes, name: str, macros: Mapping[str, str], flags: Sequence[str], names: Sequence[str], precompile: bool
+) -> nvrtc.Compiled:
+    """Compile with the parameters defined after any opening includes of CCCL.
+
+    So a parameter cannot clash with a name inside CUB, and those headers can be precompiled.
+    """
+    options = (*flags, *(f"-I{folder}" for folder in header_folders()), "--ptxas-options=-v")
+    head = found[0] if (found := _LIBRARY_HEAD.match(source)) else b""
+    if b"#include" not in head or any(macro.startswith(_LIBRARY_MACROS) for macro in macros):
+        return nvrtc.compile_source(source, name, [*options, *definitions(macros)], names, STAND_INS)
+    opening = head + b"\n#pragma nv_hdrstop\n"
+    defined = "".join(f"#define {macro} {' '.join(value.splitlines())}\n" for macro, value in macros.items())
+    text = opening + defined.encode() + b"#line %d\n" % (head.count(b"\n") + 1) + source[len(head) :]
+    header = _precompiled(opening, name, options) if precompile else None
+    return nvrtc.compile_source(
+        text, name, [*options, *([f"--use-pch={header.name}/pch"] if header else [])], names, STAND_INS
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _precompiled(opening: bytes, name: str, options: tuple[str, ...]) -> "tempfile.TemporaryDirectory[str] | None":
+    """Return the folder of a precompiled header. Only the process that made one can use it."""
+    folder = tempfile.TemporaryDirectory(prefix="truetune-")
+    nvrtc.compile_source(opening, name, [*options, f"--create-pch={folder.name}/pch"], (), STAND_INS)
+    return folder if Path(folder.name, "pch").exists() else None
+
+
+def artifact_of(compiled: nvrtc.Compiled, entry: str) -> Artifact:
+    """Return the cubin with its PTX packed behind it, and the figures that the assembler printed."""
+    symbol = compiled.symbols[entry]
+    report = compiled.log.partition(f"Compiling entry function '{symbol}'")[2].partition("Compiling entry")[0]
+    figures = {
+        "registers": r"Used (\d+) reg",
+        "spill_bytes": r"(\d+) bytes spill stores",
+        "shared_bytes": r"(\d+) bytes smem",
+    }
+    usage = {name: int(found[1]) if (found := re.search(pattern, report)) else 0 for name, pattern in figures.items()}
+    details = {"symbol": symbol, "symbols": dict(compiled.symbols), "cubin_bytes": len(compiled.cubin)}
+    return Artifact(digest(compiled.cubin, symbol), compiled.cubin + zlib.compress(compiled.ptx, 1), usage, details)
+
+
+def build_twin(artifact: Artifact, threads: int) -> Artifact | None:
+    from truetune.backends.cuda.twin import instrument
+
+    ptx = zlib.decompress(artifact.code[artifact.details["cubin_bytes"] :]).decode()
+    guarded = instrument(ptx, artifact.details["symbol"], threads)
+    target = re.search(r"\.target\s+(\w+)", ptx)
+    cubin = _assemble(guarded.encode(), target[1]) if guarded and target else None
+    return Artifact(digest(cubin), cubin, details={**artifact.details, "cubin_bytes": len(cubin)}) if cubin else None
+
+
+def _assemble(ptx: bytes, target: str) -> bytes | None:
+    try:
+        from cuda.bindings import nvjitlink
+
+        handle = nvjitlink.create(2, [f"-arch={target}", "-no-cache"])
+    except Exception:  # without the library there are no twins, and killing the worker remains
+        return None
+    try:
+        nvjitlink.add_data(handle, nvjitlink.InputType.PTX, ptx + b"\0", len(ptx) + 1, "twin.ptx")
+        nvjitlink.complete(handle)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(handle))
+        nvjitlink.get_linked_cubin(handle, cubin)
+    except nvjitlink.nvJitLinkError:
+        return None
+    finally:
+        nvjitlink.destroy(handle)
+    return bytes(cubin)

@@ -1,0 +1,152 @@
+"""A CUDA C++ kernel."""
+
+import math
+import operator
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from truetune.backends.compiled import Flags, Name, PathLike, SourceKernel, Unit
+from truetune.backends.cuda.compiler import artifact_of, build_twin, compile_variant
+from truetune.backends.cuda.headers import header_versions
+from truetune.gpu import nvrtc
+from truetune.model.arguments import Case, Role
+from truetune.model.backend import Artifact, Backend, Bench, Device, Traits, Variant
+from truetune.model.calls import resolve
+from truetune.model.config import Config
+from truetune.model.digest import digest
+from truetune.model.errors import InputError
+from truetune.model.job import Job
+from truetune.model.trial import Failure
+from truetune.model.workload import Workload
+from truetune.resources.screen import launch_over_limit
+
+Shape = int | Sequence[int] | Callable[..., int | Sequence[int]]
+
+_BUILDS_TO_PRECOMPILE = 3  # for each core: a precompiled header costs one build, and saves over half of each
+
+
+class CudaKernel(SourceKernel):
+    """A `__global__` function, compiled by NVRTC. Parameters are macros.
+
+    `name`, `grid`, `block`, `shared_bytes` and `flags` are values, or functions of the parameters and workload
+    axes that they name.
+
+    Args:
+        path: the source file.
+        name: the kernel. In a template's arguments, as in `"scan<float, TILE>"`, parameters and workload axes
+            stand for their values.
+        grid: blocks, in one to three dimensions.
+        block: threads of a block, likewise.
+        shared_bytes: dynamic shared memory for each block.
+        flags: NVRTC's options.
+        include: folders to search for headers. CUDA's and CCCL's are always found.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        name: Name,
+        *,
+        grid: Shape,
+        block: Shape,
+        shared_bytes: int | Callable[..., int] = 0,
+        flags: Flags = (),
+        include: PathLike | Iterable[PathLike] = (),
+    ) -> None:
+        super().__init__(path, name, flags, include)
+        self.grid, self.block, self.shared_bytes = grid, block, shared_bytes
+
+    def backend(self, job: Job, cases: Sequence[Case]) -> Backend:
+        return CudaBackend(self, job, cases)
+
+
+class Geometry(NamedTuple):
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+
+
+def dimensions(given: Any, what: str) -> tuple[int, ...]:
+    """Return one to three whole numbers as three."""
+    try:
+        extents = tuple(map(operator.index, given if isinstance(given, Iterable) else [given]))
+    except TypeError:
+        extents = ()
+    if not 1 <= len(extents) <= 3:
+        raise InputError(f"{what} must be one to three whole numbers, not {given!r}. To divide, use // or math.ceil.")
+    return (*extents, 1, 1)[:3]
+
+
+def require_gpus() -> list[Device]:
+    from truetune.gpu.devices import find_gpus
+
+    if found := find_gpus():
+        return found
+    raise InputError("no NVIDIA GPU was found. Check the driver and CUDA_VISIBLE_DEVICES, or try --dry-run.")
+
+
+class CudaBackend:
+    def __init__(self, kernel: CudaKernel, job: Job, cases: Sequence[Case]) -> None:
+        self._kernel = kernel
+        self._unit = Unit(kernel, job, cases, [kernel.grid, kernel.block, kernel.shared_bytes])
+        self._constants = sorted(
+            {f"&{each.name}" for case in cases for each in case.arrays if each.role is Role.CONSTANT}
+        )
+        builds = job.space.size or math.inf
+        self._precompile = builds >= _BUILDS_TO_PRECOMPILE * (os.cpu_count() or 1) and not callable(kernel.flags)
+        self.warnings, self.short_names = self._unit.warnings, kernel.short_names()
+        self.traits = Traits(verifies=self._unit.verifies, spare=True, gpus=1)
+        self.launch(self._unit.sample, cases[0].workload)
+
+    def fingerprint(self) -> str:
+        return digest(self._unit.fingerprint(), nvrtc.version(), header_versions())
+
+    def devices(self) -> list[Device]:
+        return require_gpus()
+
+    def launch(self, config: Config, workload: Workload) -> Geometry:
+        kernel, values = self._kernel, config | workload.values
+        grid, block = (dimensions(resolve(getattr(kernel, each), values, each), each) for each in ("grid", "block"))
+        shared_bytes = resolve(kernel.shared_bytes, values, "shared_bytes")
+        if not hasattr(shared_bytes, "__index__") or shared_bytes < 0:
+            raise InputError(f"shared_bytes must be a whole number of bytes, not {shared_bytes!r}.")
+        return Geometry(grid, block, int(shared_bytes))
+
+    def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
+        grid, block, shared_bytes = self.launch(config, workload)
+        usage = built.usage if built else {"shared_bytes": 0, "registers": 0}
+        return launch_over_limit(device.arch, grid, block, shared_bytes + usage["shared_bytes"], usage["registers"])
+
+    def build_key(self, config: Config, workload: Workload, device: Device) -> str:
+        return self._unit.build_key(config, workload) + repr(self._constants)
+
+    def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
+        unit = self._unit
+        entry, main, root = unit.entry(config, workload), unit.sources.main, str(unit.sources.unpack())
+        flags = [f"-I{root}{main.parent}", *(flag.spelled(root) for flag in unit.flags(config, workload))]
+        if not any(flag.startswith(("-arch", "--gpu-architecture")) for flag in flags):
+            flags.append(f"-arch={nvrtc.architecture(device.arch)}")
+        source, names = unit.sources.files[main], [entry, *self._constants]
+        compiled = compile_variant(source, main.name, unit.macros(config), flags, names, self._precompile)
+        if compiled.cubin:
+            return artifact_of(compiled, entry)
+        failure = unit.failure(compiled.log, root)
+        if config == unit.sample and failure.detail.startswith(("__nv_name_map", "nvrtc: error")):
+            cause = failure.detail.partition("error: ")[2]
+            raise InputError(f"{main.name} cannot be built for {', '.join(names).replace('&', '')}: {cause}.")
+        return failure
+
+    def twin(self, variant: Variant, device: Device) -> Artifact | None:
+        return build_twin(variant.artifact, math.prod(variant.launch.block))
+
+    def warm(self, device: Device) -> None:
+        from truetune.backends.cuda.bench import workshop
+
+        workshop(device)
+
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Bench]:
+        from truetune.backends.cuda.bench import CudaBench
+
+        return nullcontext(CudaBench(device, case, self._unit.declared[case.workload.label]))

@@ -1,0 +1,97 @@
+"""Holding a job's arguments against the kernel's parameter list, where the source spells that plainly."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from truetune.model.arguments import Parameter
+from truetune.model.dtypes import DTYPES, dtype_named
+from truetune.model.errors import InputError
+
+_QUALIFIERS = {"const", "volatile", "restrict", "__restrict", "__restrict__", "__grid_constant__", "std"}
+_TYPES = {
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "__half": "float16",
+    "__nv_bfloat16": "bfloat16",
+    "bool": "bool",
+    "int": "int32",
+    "unsigned": "uint32",
+    "unsigned int": "uint32",
+    "long": "int64",
+    "long long": "int64",
+    "unsigned long": "uint64",
+    "unsigned long long": "uint64",
+    "size_t": "uint64",
+    "ptrdiff_t": "int64",
+    **{f"{name}_t": name for name in DTYPES if "int" in name},
+}
+
+
+@dataclass(frozen=True)
+class Declared:
+    """`dtype` is None for a type that only the compiler knows."""
+
+    text: str
+    name: str
+    is_pointer: bool
+    dtype: str | None
+
+
+def find_prototype(code: str, name: str) -> list[Declared] | None:
+    """Return the parameters of a function's one definition, or None if macros or overloads could hide them.
+
+    >>> [each.dtype for each in find_prototype("void f(const float *x, T y, size_t n) {}", "f")]
+    ['float32', None, 'uint64']
+    """
+    found = re.findall(rf"\b{re.escape(name)}\s*\(((?:[^(){{}};]|\([^()]*\))*)\)\s*(?:noexcept\s*)?\{{", code)
+    if len(found) != 1 or re.search(r"[#=<(]|\.\.\.", found[0]):
+        return None
+    texts = [] if found[0].strip() in ("", "void") else [" ".join(text.split()) for text in found[0].split(",")]
+    declared = []
+    for text in texts:
+        words = [word for word in re.findall(r"\w+", text.split("[")[0]) if word not in _QUALIFIERS]
+        if len(words) < 2:
+            return None
+        depth = text.count("*") + min(text.count("["), 1)
+        declared.append(Declared(text, words[-1], depth > 0, _TYPES.get(" ".join(words[:-1])) if depth < 2 else None))
+    return declared
+
+
+def check_arguments(given: Sequence[Parameter], declared: Sequence[Declared], place: str) -> None:
+    """Refuse arguments that cannot be what the kernel takes."""
+    names, listing = [each.name for each in given], ", ".join(each.text for each in declared)
+    if len(given) != len(declared):
+        raise InputError(
+            f"{place} takes {len(declared)} arguments ({listing}), but the job gives {len(given)} "
+            f"({', '.join(names) or 'none'}). Give one for each, in the kernel's order."
+        )
+    if sorted(names) == sorted(wanted := [each.name for each in declared]) and names != wanted:
+        raise InputError(f"{place} takes ({listing}), but the job gives ({', '.join(names)}). Use the kernel's order.")
+    for argument, parameter in zip(given, declared, strict=True):
+        if not _fits(argument, parameter):
+            kind = "an array" if argument.role else "a scalar"
+            raise InputError(
+                f"{place} takes {parameter.text}, but the argument {argument.name} is {kind} of type {argument.dtype}. "
+                f"Pass {'an array' if parameter.is_pointer else 'a scalar'} of type {parameter.dtype or 'to match'}."
+            )
+
+
+def _fits(argument: Parameter, parameter: Declared) -> bool:
+    if argument.role is None and parameter.is_pointer:
+        return argument.dtype == "NoneType"
+    if parameter.dtype is None:
+        return True
+    wanted, given = DTYPES[parameter.dtype], dtype_named(argument.dtype)
+    if argument.role is None:
+        is_float = argument.dtype == "float" or given.kind == "f"
+        return argument.dtype == "int" or is_float == (wanted.kind == "f")
+    if not parameter.is_pointer:
+        return False
+    if argument.dtype.startswith("void"):
+        return True
+    if wanted.kind == "f":
+        return given == wanted
+    packed = min(wanted.size, given.size) == 1 or given.size == 2  # bytes, or the bits of a short type
+    return packed or (given.kind != "f" and given.size == wanted.size)

@@ -1,0 +1,37 @@
+"""`truetune tune --dry-run`."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+
+from truetune.cli.errors import warn
+from truetune.cli.flags import Flags
+from truetune.cli.output import aside
+from truetune.cli.runner import options_from
+from truetune.model.job import Job
+from truetune.model.units import duration
+from truetune.tuner.preview import Preview, preview
+
+
+def show_previews(jobs: Iterable[Job], flags: Flags, arch: str | None) -> None:
+    for job in jobs:
+        with aside():
+            found = preview(job, options_from(flags), arch)
+        print(json.dumps(asdict(found)) if flags.json else "\n".join(_lines(found)))
+        for warning in found.warnings:
+            warn(warning)
+
+
+def _lines(found: Preview) -> list[str]:
+    size = f"{found.size:,} configs" if found.size else "too many configs to count"
+    among = "" if found.examined == found.size else f" of a sample of {found.examined:,}"
+    lines = [f"{found.job} for {found.device}: {size}", f"{found.screened:,}{among} screened before any build"]
+    lines += [f"  {each.count:,} such as {each.config.label}: {each.detail}" for each in found.reasons]
+    lines += [f"A sample build failed. {failure}" for failure in found.failures]
+    if found.build_s is not None:
+        lines.append(f"One build takes about {duration(found.build_s)}, and {found.jobs} run at a time.")
+    if found.estimated_s is not None:
+        lines.append(
+            f"Estimated time: {duration(found.estimated_s)} for {found.builds:,} builds, plus the kernel's own."
+        )
+    return lines

@@ -1,0 +1,57 @@
+"""What every tuning command does once it has its jobs."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+import typer
+
+from truetune.cli.errors import NO_PICK, warn
+from truetune.cli.flags import Flags
+from truetune.cli.output import aside, show_plainly
+from truetune.cli.progress import progress_display
+from truetune.model.errors import InputError
+from truetune.model.job import Job
+from truetune.model.options import Options
+from truetune.model.result import Result
+from truetune.store import Store
+from truetune.tuner.api import tune_each
+
+
+def run_jobs(jobs: Iterable[Job], flags: Flags, db: Path | None) -> None:
+    """Tune each job and print its result. Exits with status 1 if one of them has no pick."""
+    all_picked = True
+    with Store(db) as store:
+        for job in jobs:
+            with aside(), progress_display() as progress:
+                results = list(tune_each(job, options_from(flags, progress=progress), store))
+            for result in results:
+                show(result, flags.json)
+                all_picked &= result.best is not None
+    if not all_picked:
+        raise typer.Exit(NO_PICK)
+
+
+def options_from(flags: Flags, **more: Any) -> Options:
+    shared = ("budget", "time_limit", "trial_timeout", "strategy", "seed", "jobs", "max_slowdown")
+    return Options(devices=_devices(flags.devices), **{name: getattr(flags, name) for name in shared}, **more)
+
+
+def _devices(text: str | None) -> list[int] | Literal["all"] | None:
+    if text is None or text == "all":
+        return None if text is None else "all"
+    if not all(each.strip().isdecimal() for each in text.split(",")):
+        raise InputError(f"--devices must be all, or numbers such as 0,1,2, not {text!r}.")
+    return [int(each) for each in text.split(",")]
+
+
+def show(result: Result, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result.to_dict()), flush=True)
+    else:
+        from truetune.report.terminal import summary
+
+        show_plainly(summary(result))
+    for warning in result.warnings:
+        warn(warning)

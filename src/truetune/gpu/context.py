@@ -1,0 +1,53 @@
+"""What a process keeps for each GPU that it measures on."""
+
+import ctypes
+import functools
+import threading
+from typing import Any
+
+from truetune.gpu.devices import describe
+from truetune.gpu.driver import CudaError, cu, ok
+from truetune.gpu.support import support_code
+from truetune.model.backend import Device
+from truetune.model.errors import InputError
+
+
+class Gpu:
+    """A device's primary context, with our kernels loaded. One thread at a time may measure: it holds `lock`."""
+
+    def __init__(self, index: int) -> None:
+        self.device = describe(index)
+        self.lock = threading.RLock()
+        handle, attribute = ok(cu.cuDeviceGet(index)), cu.CUdevice_attribute
+        self.context = ok(cu.cuDevicePrimaryCtxRetain(handle))
+        ok(cu.cuCtxSetCurrent(self.context))
+        self.l2_bytes: int = ok(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, handle))
+        self.sms: int = ok(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle))
+        module = ok(cu.cuModuleLoadData(support_code(self.device.arch)))
+        self.kernels = {
+            name: ok(cu.cuModuleGetFunction(module, name.encode())) for name in ("gate", "spin", "watch", "scan")
+        }
+        self.flags_address = int(ok(cu.cuMemHostAlloc(64, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+        self.flags = (ctypes.c_uint64 * 8).from_address(self.flags_address)
+        self.flags[:] = [0] * 8
+        self.tick: float | None = None
+        self._events: list[Any] = []
+
+    def events(self, count: int) -> list[Any]:
+        self._events += [ok(cu.cuEventCreate(0)) for _ in range(count - len(self._events))]
+        return self._events[:count]
+
+
+_gpus = functools.cache(Gpu)
+
+
+def gpu_for(device: Device) -> Gpu:
+    """Return a device's `Gpu`, and make its context current in this thread."""
+    try:
+        ok(cu.cuInit(0))
+        matching = (index for index in range(ok(cu.cuDeviceGetCount())) if describe(index).uuid == device.uuid)
+        gpu = _gpus(next(matching, device.index))
+        ok(cu.cuCtxSetCurrent(gpu.context))
+    except CudaError as error:
+        raise InputError(f"GPU {device.index} ({device.name}) cannot be used: {error}.") from None
+    return gpu

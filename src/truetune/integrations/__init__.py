@@ -1,0 +1,1 @@
+"""Front ends inside other frameworks."""
