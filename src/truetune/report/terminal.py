@@ -30,6 +30,8 @@ def verdict_sentence(result: Result) -> str:
     if result.verdict == "faster" and result.speedup and result.interval:
         low, high = result.interval
         return f"faster: {result.speedup:.3f}x the default (interval {low:.3f} to {high:.3f})"
+    if result.speedup and not result.interval:  # from another tuner's file
+        return f"{result.verdict}: {result.speedup:.3f}x the baseline as recorded, which truetune has not confirmed"
     return {
         "keep_default": "keep_default: nothing beats the default by more than noise and one tick",
         "default_failed": "default_failed: the default does not work, and the pick is the fastest that does",

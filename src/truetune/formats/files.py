@@ -1,0 +1,143 @@
+"""Data files as text and JSON: gzipped or not, with or without a byte-order mark, whole or cut off."""
+
+import codecs
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from truetune.model.errors import InputError
+
+MAX_BYTES = 512 * 2**20  # after unpacking
+_CHUNK = 2**20
+_PUNCTUATION = re.compile(r"[\s,:]*")
+_TORN_WORD = re.compile(r"[\w.+\-\\]*")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name the file that an error comes from."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def read_text(path: Path, limit: int | None = None) -> str:
+    """Return a file's text, or its first `limit` bytes' worth. Of a cut-off gzip file, return what there is."""
+    data = _read_bytes(path, limit or MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise InputError(f"it holds more than {MAX_BYTES // 2**20} MiB. Split it.")
+    encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    try:
+        return codecs.getincrementaldecoder(encoding)().decode(data)  # a torn last character is dropped
+    except UnicodeDecodeError as error:
+        raise InputError(f"byte {error.start:,} is not UTF-8 text. Save the file in UTF-8.") from None
+
+
+def _read_bytes(path: Path, limit: int) -> bytes:
+    data = bytearray()
+    try:
+        with path.open("rb") as file, suppress(EOFError):
+            source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            while len(data) < limit and (chunk := source.read1(min(_CHUNK, limit - len(data)))):
+                data += chunk
+    except (zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"the gzip data is damaged ({error}). Copy the file again.") from None
+    except OSError as error:
+        raise InputError(f"cannot be read ({error.strerror}). Check the path.") from None
+    return bytes(data)
+
+
+def holds_json(path: Path) -> bool:
+    """Return whether a file starts as a JSON object or list does."""
+    try:
+        return re.match(r'\s*(\{\s*("|\}|$)|\[\s*[{\]])', read_text(path, 4096)) is not None
+    except InputError:
+        return False
+
+
+def read_json(path: Path, growing: tuple[str, ...] = ()) -> tuple[dict[str, Any], bool]:
+    """Return the object in a JSON file, and whether the file was cut off.
+
+    A file that ends inside one of the `growing` members gives the entries that are whole.
+    """
+    text = read_text(path).rstrip(" \t\r\n\0")
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        at_end = error.msg.startswith("Unterminated") or _TORN_WORD.fullmatch(text, error.pos)
+        if at_end and any(name in (salvaged := _salvage(text, growing)) for name in growing):
+            return salvaged, True
+        cause = "it is cut off" if at_end and text else f"it is not JSON: {error.msg}" if text else "it is empty"
+        raise InputError(f"{cause} (line {error.lineno}, column {error.colno}). Fix it, or copy it again.") from None
+    except (RecursionError, ValueError):
+        raise InputError("it nests too deeply, or has a number of thousands of digits. Check the file.") from None
+    if not isinstance(document, dict):
+        raise InputError("its JSON is not an object with named members. Check that it is the right file.")
+    return document, False
+
+
+def _salvage(text: str, growing: tuple[str, ...]) -> dict[str, Any]:
+    """Read the members of an object whose JSON is sound up to where it ends."""
+    document: dict[str, Any] = {}
+    decoder, position = json.JSONDecoder(), text.find("{") + 1
+
+    def peek() -> str:
+        nonlocal position
+        position = _PUNCTUATION.match(text, position).end()  # type: ignore[union-attr]
+        return text[position]
+
+    def take() -> Any:
+        nonlocal position
+        peek()
+        value, position = decoder.raw_decode(text, position)
+        return value
+
+    with suppress(json.JSONDecodeError, IndexError):
+        while isinstance(name := take(), str):
+            if name not in growing or peek() not in "[{":
+                document[name] = take()
+                continue
+            entries: Any = document.setdefault(name, [] if peek() == "[" else {})
+            position += 1
+            while peek() not in "]}":
+                entries.append(take()) if isinstance(entries, list) else entries.update({take(): take()})
+            position += 1
+    return document
+
+
+_KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number", float: "a number"}
+_REQUIRED: Any = object()
+
+
+def member(parent: Any, name: str, kind: type | tuple[type, ...], place: str, default: Any = _REQUIRED) -> Any:
+    """Return a member of a JSON object, refusing one that is missing or of another kind. Null counts as missing."""
+    if not isinstance(parent, dict):
+        raise InputError(f"{place} must be an object, not {brief(parent)}.")
+    value = parent.get(name)
+    if value is None and default is not _REQUIRED:
+        return default
+    if not isinstance(value, kind):
+        wanted = " or ".join(_KINDS[each] for each in (kind if isinstance(kind, tuple) else (kind,)))
+        found = f"{place} has no {name}" if value is None else f"{name} in {place} is {brief(value)}"
+        raise InputError(f"{found}. It must be {wanted}.")
+    return value
+
+
+def brief(value: Any) -> str:
+    """Return a value as JSON that fits in a message."""
+    text = json.dumps(value, default=str)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def values_of(found: dict[str, Any]) -> dict[str, Any]:
+    """Return named values fit for a config: a list or an object becomes its JSON."""
+    return {
+        name: json.dumps(value) if isinstance(value, list | dict) or value != value else value
+        for name, value in found.items()
+    }

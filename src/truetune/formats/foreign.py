@@ -1,0 +1,104 @@
+"""What another tuner measured, as one of our records."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+from truetune.formats.files import brief
+from truetune.model.config import Config
+from truetune.model.errors import InputError
+from truetune.model.record import Baseline, JobInfo, Pick, Record
+from truetune.model.trial import Round, Status, Trial
+
+CUT_OFF = "The file was cut off in mid-write. Its whole entries were read, and a torn last one, if any, was dropped."
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One entry of a file. `seconds` is the file's own figure, and `cost_s` what the entry took its tuner."""
+
+    config: Config
+    status: Status
+    seconds: float | None = None
+    samples: Sequence[float] = ()
+    detail: str = ""
+    cost_s: float = 0.0
+
+
+def is_time(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 1e-12 < value < 1e15
+
+
+def total(values: Iterable[Any]) -> float:
+    """Return the sum of the values that are times."""
+    return float(sum(filter(is_time, values)))
+
+
+def timed(config: Config, time: Any, samples: Iterable[Any], unit_s: float, place: str) -> Observation:
+    """Return an entry that ran. Without a time of its own, it takes the mean of its samples."""
+    seconds = [each * unit_s for each in samples if is_time(each)]
+    if is_time(time):
+        return Observation(config, Status.OK, time * unit_s, seconds)
+    if time is None and seconds:
+        return Observation(config, Status.OK, fmean(seconds), seconds)
+    raise InputError(f"{place} is not marked as failed, but its time is {brief(time)}. It must be a positive number.")
+
+
+def record_of(info: JobInfo, observations: Sequence[Observation], warnings: Sequence[str] = ()) -> Record:
+    """Return the record of one workload. Scores come from the file's own times, and samples are kept as evidence."""
+    (workload,), merged = info.workloads, _merged(observations)
+    trials = [
+        Trial(each.config, each.status, each.detail, elapsed_s=each.cost_s, variant=str(index))
+        for index, each in enumerate(merged)
+    ]
+    info = replace(info, parameters=_parameters(info.parameters, [each.config for each in merged]))
+    times = {str(index): each.seconds for index, each in enumerate(merged) if each.seconds}
+    if not times:
+        return Record(info, trials=trials, pick=Pick(None, "none", warnings=list(warnings)))
+    first, best = next(iter(times)), min(times, key=times.__getitem__)
+    said = [
+        f"The file names no default, so scores are speedups over its first config, {merged[int(first)].config.label}."
+    ]
+    samples = {str(index): each.samples for index, each in enumerate(merged) if each.samples}
+    rounds = [Round(workload, "", first, {variant: [time] for variant, time in times.items()})]
+    rounds += [Round(workload, "", first, samples, confirms=True)] if samples else []
+    pick = Pick(
+        merged[int(best)].config,
+        "keep_default" if best == first else "faster",
+        times[first] / times[best],
+        times={workload: times[best]},
+        default_times={workload: times[first]},
+        warnings=list(warnings),
+        search="another tuner's",
+    )
+    baseline = Baseline(merged[int(first)].config, first, [workload], "none", warnings=said)
+    return Record(info, baseline, trials, rounds, pick)
+
+
+def _merged(observations: Sequence[Observation]) -> list[Observation]:
+    """Return each config once, with the cost so far. Repeats are averaged, and a failure among them counts."""
+    repeats: dict[Config, list[Observation]] = {}
+    spent_s = 0.0
+    for each in observations:
+        spent_s += each.cost_s
+        repeats.setdefault(each.config, []).append(replace(each, cost_s=spent_s))
+    merged = []
+    for group in repeats.values():
+        if failed := [each for each in group if each.status is not Status.OK]:
+            merged.append(replace(failed[0], cost_s=group[0].cost_s))
+        else:
+            samples = [sample for each in group for sample in each.samples]
+            merged.append(replace(group[0], seconds=fmean(each.seconds or 0 for each in group), samples=samples))
+    return merged
+
+
+def _parameters(declared: Mapping[str, Sequence[Any]], configs: Sequence[Config]) -> dict[str, list[Any]]:
+    found = {name: dict.fromkeys(values) for name, values in declared.items()}
+    for config in configs:
+        for name, value in config.items():
+            found.setdefault(name, {})[value] = None
+    return {
+        name: sorted(values) if all(isinstance(value, int | float) for value in values) else list(values)
+        for name, values in found.items()
+    }

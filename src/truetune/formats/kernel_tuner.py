@@ -1,0 +1,51 @@
+"""Kernel Tuner's cache files."""
+
+from dataclasses import replace
+from typing import Any
+
+from truetune.formats.files import member, values_of
+from truetune.formats.foreign import Observation, record_of, timed, total
+from truetune.model.config import Config
+from truetune.model.errors import InputError
+from truetune.model.record import JobInfo, Record
+from truetune.model.trial import Status
+
+_FAILURES = {"InvalidConfig": Status.SCREENED, "CompilationFailedConfig": Status.BUILD_FAILED}
+_COSTS = ("compile_time", "verification_time", "benchmark_time", "strategy_time", "framework_time")
+_MILLISECOND = 1e-3
+
+
+def read_cache(document: dict[str, Any], name: str, device: str, warnings: list[str]) -> list[Record]:
+    """Return a cache's one job. `name` and `device` serve where the file gives none."""
+    declared = member(document, "tune_params", dict, "the cache", {})
+    names = [str(each) for each in member(document, "tune_params_keys", list, "the cache", list(declared))]
+    if not names:
+        raise InputError("the cache names no parameters. It needs tune_params_keys, as Kernel Tuner writes it.")
+    objective = member(document, "objective", str, "the cache", "time")
+    if objective != "time":
+        warnings = [*warnings, f"The cache was tuned for {objective}, but its configs are ranked by time here."]
+    parameters = {
+        each: [values_of({each: value})[each] for value in member(declared, each, list, "tune_params", [])]
+        for each in names
+    }
+    info = JobInfo(
+        member(document, "kernel_name", str, "the cache", name),
+        member(document, "device_name", str, "the cache", device),
+        parameters=parameters,
+    )
+    entries = member(document, "cache", dict, "the file")
+    found = [_observation(entry, names, objective, f'the entry "{key}"') for key, entry in entries.items()]
+    return [record_of(info, found, warnings)]
+
+
+def _observation(entry: Any, names: list[str], objective: str, place: str) -> Observation:
+    samples = member(entry, "times", list, place, [])
+    if missing := [name for name in names if name not in entry]:
+        raise InputError(f"{place} has no value for {missing[0]}. Fill it in, or remove the entry.")
+    config = Config(values_of({name: entry[name] for name in names}))
+    cost_s = total(map(entry.get, _COSTS)) * _MILLISECOND
+    named = [each for each in (entry.get(objective), entry.get("time")) if str(each).endswith("Config")]
+    if failure := entry.get("__error__") or next(iter(named), None):
+        status = _FAILURES.get(str(failure), Status.LAUNCH_FAILED)
+        return Observation(config, status, detail=f"Kernel Tuner recorded {failure}.", cost_s=cost_s)
+    return replace(timed(config, entry.get("time"), samples, _MILLISECOND, place), cost_s=cost_s)
