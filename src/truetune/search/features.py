@@ -14,9 +14,9 @@ from truetune.search.grid import Axis, Floats, Grid, Rows
 Singles = NDArray[np.float32]
 
 # Where each kind of feature starts: as an inverse squared length in `shape`, as a variance in `trend`.
-_PLACE, _FLAG, _IDENTITY, _ROUNDNESS, _CHOICE, _SIDE = 0.7, 0.2, 0.05, 0.1, 0.3, 0.1
+_PLACE, _FLAG, _IDENTITY, _ROUNDNESS, _CHOICE, _SIDE = 0.7, 0.35, 0.05, 0.1, 0.3, 0.1
 _TREND, _VALUE_TREND, _PAIR_TREND = 0.1, 0.03, 0.3
-_POWER_OF_TWO_BONUS = 0.6  # in standard deviations of the score
+_POWER_OF_TWO_BONUS = 0.5  # in standard deviations of the score
 _MAX_CODES = 32
 _MAX_PAIRS = 45
 _TABULATED = 4096

@@ -14,7 +14,6 @@ from truetune.search.grid import Floats
 _AMPLITUDE, _NOISE, _LEAST_NOISE = 1.0, 0.02, 1e-3
 _PRIOR_SPREAD = 1.5  # of a weight's logarithm
 _STEPS = 8
-_OPTIMISM = 1.5  # a fitted model is too sure of itself, and would miss optima that stand alone
 
 
 class Process:
@@ -104,8 +103,11 @@ class Posterior:
         covariance = self._process.covariance(self._process.scale(points), self._points)
         return np.asarray(covariance @ self._weights.astype(np.float32) + points.guess)
 
-    def gains(self, candidates: Points) -> Iterator[Floats]:
-        """Yield the candidates' expected improvement again and again, as if each earlier leader were running."""
+    def gains(self, candidates: Points, doubt: float) -> Iterator[Floats]:
+        """Yield the candidates' expected improvement again and again, as if each earlier leader were running.
+
+        `doubt` widens the model's uncertainty by that factor.
+        """
         process = self._process
         points = process.scale(candidates)
         covariance = process.covariance(points, self._points)
@@ -114,7 +116,7 @@ class Posterior:
         lead = mean - (mean.max() if self._best is None else self._best)
         updates, gone = np.zeros((0, len(mean)), np.float32), np.zeros(len(mean), bool)
         while not gone.all():
-            spread = _OPTIMISM * np.sqrt(np.maximum(variance, 1e-6))
+            spread = doubt * np.sqrt(np.maximum(variance, 1e-6))
             z = lead / spread
             gain = np.where(gone, -np.inf, lead * ndtr(z) + spread * np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
             yield gain

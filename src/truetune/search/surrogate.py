@@ -14,8 +14,9 @@ from truetune.search.history import History
 
 _TRAINED_ON = 300  # at most, which bounds the cost of a proposal
 _REFIT = 1.15  # the weights are learned again when the trials have grown by this factor
-_WARP, _BY_VALUE = 1.5, 0.4
+_WARP, _BY_VALUE = 1.5, 0.5
 _TRUST = 0.7  # how much of a related job's ranking is expected to carry over
+_DOUBT, _MOST_DOUBT, _STALL = 1.4, 3.0, 40
 _FIGURES = 3
 _LEAST_FIGURES = 8
 
@@ -41,7 +42,7 @@ class Surrogate:
                 self._fitted_at = len(history)
             known = len(rows) + len(running)
             posterior = Posterior(self._process, points.take(slice(known)), targets)
-            gains: Iterator[Floats] = posterior.gains(points.take(slice(known, None)))
+            gains: Iterator[Floats] = posterior.gains(points.take(slice(known, None)), _doubt(history))
             return [gain for _, gain in zip(range(count), gains, strict=False)]
 
     def _learn(self, hint: History) -> Posterior:
@@ -87,6 +88,13 @@ class Surrogate:
         solved = np.linalg.solve(built @ built.T + np.eye(len(built)), (logs - logs.mean(axis=0)) / logs.std(axis=0))
         figures[:, : logs.shape[1]] = plain @ (built.T @ solved)
         return figures
+
+
+def _doubt(history: History) -> float:
+    """Doubt the model more the longer it brings no progress: it is then sure of one peak, and blind to others."""
+    merits = history.merits
+    stalled = len(merits) - int((merits >= 0.98 * merits.max()).argmax()) if len(merits) else 0
+    return _DOUBT + (_MOST_DOUBT - _DOUBT) * min(stalled / _STALL, 1) ** 2
 
 
 def _targets(merits: Floats) -> Floats:
