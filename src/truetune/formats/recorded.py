@@ -1,0 +1,187 @@
+"""Recorded spaces: every config of a kernel, with what became of it on one device.
+
+The file is CSV, gzipped or not: a column for each parameter, then `time_ms` and, optionally, `status`.
+"""
+
+import codecs
+import csv
+import gzip
+import io
+import math
+import os
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from truetune.model.config import Config, Value
+from truetune.model.errors import InputError, suggest
+from truetune.model.trial import Status
+
+MAX_BYTES = 256 * 2**20  # after unpacking
+_TIME, _STATUS = "time_ms", "status"
+_SUFFIXES = re.compile(r"(\.(csv|tsv|txt|json|gz))+$", re.IGNORECASE)
+_INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
+_DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_COMMA_DECIMAL = re.compile(r"[+-]?[0-9]*,[0-9]+([eE][+-]?[0-9]+)?")
+_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+_NO_TIME = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
+
+_Line = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a config ended. `seconds` is None unless the status is `ok`."""
+
+    status: Status
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Recording:
+    """The configs of one kernel on one device, in the file's order. A config with no entry is outside the space."""
+
+    kernel: str
+    device: str
+    outcomes: Mapping[Config, Outcome]
+
+
+def read_recording(path: str | os.PathLike[str]) -> Recording:
+    """Read `KERNEL-DEVICE.csv` or `KERNEL-DEVICE.csv.gz`."""
+    path = Path(path)
+    try:
+        outcomes = _outcomes(_text(path))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return Recording(*names_in(path), outcomes)
+
+
+def names_in(path: Path) -> tuple[str, str]:
+    """Return the kernel and the device that a file is named for.
+
+    >>> names_in(Path("gemm-RTX_3090.csv.gz")), names_in(Path("scan.csv"))
+    (('gemm', 'RTX_3090'), ('scan', 'recorded'))
+    """
+    kernel, _, device = _SUFFIXES.sub("", path.name).partition("-")
+    return kernel or "kernel", device or "recorded"
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = (gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file).read(MAX_BYTES + 1)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"the gzip data is damaged or cut off ({error}). Copy the file again.") from None
+    except OSError as error:
+        raise InputError(f"cannot be read ({error.strerror}). Give the path of a recorded space.") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"it holds more than {MAX_BYTES // 2**20} MiB. Record fewer configs.")
+    try:
+        return data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"byte {error.start:,} is not UTF-8 text. Save the file as CSV in UTF-8.") from None
+
+
+def _outcomes(text: str) -> dict[Config, Outcome]:
+    header, lines, delimiter = _table(text)
+    columns = {name: _column(name, place, lines, delimiter) for place, name in enumerate(header) if name}
+    times, statuses = columns.pop(_TIME), columns.pop(_STATUS, [None] * len(lines))
+    if not columns:
+        raise InputError(f"the header names no parameter. Add a column for each, beside {_TIME}.")
+    leading = {name: column for name, column in columns.items() if header.index(name) < header.index(_TIME)}
+    if len(set(zip(*leading.values(), strict=True))) == len(set(zip(*columns.values(), strict=True))):
+        columns = leading  # what follows the time tells no two configs apart: it is remarks or other measurements
+    outcomes: dict[Config, Outcome] = {}
+    for (number, _), time, status, *values in zip(lines, times, statuses, *columns.values(), strict=True):
+        config = Config(zip(columns, values, strict=True))
+        if "" in values:
+            raise InputError(f"line {number} has no value for {list(columns)[values.index('')]}. Fill or remove it.")
+        outcome = _outcome(time, status, number)
+        if outcomes.setdefault(config, outcome) != outcome:
+            raise InputError(f"line {number} gives {config.label} a second, different outcome. Keep one row for it.")
+    return outcomes
+
+
+def _table(text: str) -> tuple[list[str], list[_Line], str]:
+    """Return the header, the rows under it with their line numbers, and the delimiter. Titles above are skipped."""
+    for delimiter in ",;\t|":
+        if any(_is_header(cells) for _, cells in _lines(text[:20_000], delimiter)):
+            break
+    else:
+        raise InputError(f"there is no header with a {_TIME} column. Expected one such as TILE,UNROLL,{_TIME},status.")
+    rest = _lines(text, delimiter)
+    cells = next(cells for _, cells in rest if _is_header(cells))
+    header = [name.lower() if name.lower() in (_TIME, _STATUS) else name for name in cells]
+    if repeated := [name for name in header if name and header.count(name) > 1]:
+        raise InputError(f"the header has two columns named {repeated[0]}. Rename or remove one.")
+    lines = [(number, _fitted(row, header, number)) for number, row in rest if row != cells]
+    if not lines:
+        raise InputError("there are no rows under the header. Add one for each config.")
+    return header, lines, delimiter
+
+
+def _is_header(cells: Sequence[str]) -> bool:
+    return _TIME in map(str.lower, cells)
+
+
+def _lines(text: str, delimiter: str) -> Iterator[_Line]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise InputError(f"line {reader.line_num} is not CSV ({error}). Look for a quote left open.") from None
+
+
+def _fitted(row: list[str], header: list[str], number: int) -> list[str]:
+    named = max(place for place, name in enumerate(header) if name) + 1
+    if len(row) < named or any(row[named:]):
+        raise InputError(
+            f"line {number} has {len(row)} fields, but the header has {named}. "
+            "Remove the line if it is cut off or no config, and quote any value that holds the delimiter."
+        )
+    return row
+
+
+def _column(name: str, place: int, lines: Sequence[_Line], delimiter: str) -> list[Value]:
+    """Return a column's values. Decimal commas are read as such unless they could as well group thousands."""
+    first_at = {row[place]: number for number, row in reversed(lines)}
+    commas = [cell for cell in first_at if _COMMA_DECIMAL.fullmatch(cell)]
+    points = any("." in cell and _DECIMAL.fullmatch(cell) for cell in first_at)
+    if commas and (points or (delimiter != ";" and all(map(_GROUPED.fullmatch, commas)))):
+        raise InputError(
+            f"line {first_at[commas[-1]]}: the comma in {name} {commas[-1]} could mark decimals or thousands. "
+            "Write numbers with one decimal mark and no thousands separators."
+        )
+    decimals = {cell: cell.replace(",", ".") for cell in commas}
+    values = {cell: _value(decimals.get(cell, cell)) for cell in first_at}
+    if all(isinstance(value, float) and value.is_integer() for value in values.values()):
+        values = {cell: int(value) for cell, value in values.items()}
+    return [values[row[place]] for _, row in lines]
+
+
+def _value(cell: str) -> Value:
+    if _INTEGER.fullmatch(cell):
+        return int(cell)
+    if _DECIMAL.fullmatch(cell) and math.isfinite(float(cell)):
+        return float(cell)
+    return {"true": True, "false": False}.get(cell.lower(), cell)
+
+
+def _outcome(time: Value, status: Value | None, number: int) -> Outcome:
+    missing = isinstance(time, str) and time.lower() in _NO_TIME
+    word = ("launch_failed" if missing else "ok") if status is None else str(status).lower()
+    try:
+        if Status(word) is not Status.OK:
+            return Outcome(Status(word))
+    except ValueError:
+        raise InputError(f"line {number}: {status!r} is not a status. {suggest(word, Status)}") from None
+    if isinstance(time, str | bool) or not 1e-12 < time < 1e12:
+        raise InputError(
+            f'line {number}: {_TIME} is "{time}", but a config that ran needs a positive number of milliseconds. '
+            "Correct it, or give the row a failed status."
+        )
+    return Outcome(Status.OK, time / 1000)
