@@ -1,8 +1,13 @@
+import functools
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from truetune.gpu.devices import find_gpus
+
+_gpus = functools.cache(find_gpus)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -15,3 +20,15 @@ def shared():
     if not path.is_dir():
         pytest.skip(f"needs the data folder {path}")
     return path
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_build_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRUETUNE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _gpus():
+        pytest.skip("needs an NVIDIA GPU")

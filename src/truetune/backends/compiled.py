@@ -101,7 +101,7 @@ class Unit:
 
     def build_key(self, config: Config, workload: Workload) -> str:
         flags = [
-            (flag.text, flag.path and os.path.relpath(flag.path, self.kernel.base))
+            (flag.text, flag.path and os.path.relpath(flag.path, self.kernel.path.parent))
             for flag in self.flags(config, workload)
         ]
         return repr((sorted(self.macros(config).items()), self.entry(config, workload), flags))

@@ -2,16 +2,17 @@
 
 from typing import Any
 
-import numpy as np
-
 from truetune.model.arguments import Scalar
 from truetune.model.dtypes import DTYPES
 from truetune.model.errors import InputError
-from truetune.verify.values import FOREIGN, encode
 
 
 def scalar_bytes(scalar: Scalar, declared: str | None, size: int = 8) -> bytes:
     """Convert to the type that the source declares. If that is unknown, a Python number takes `size` bytes."""
+    import numpy as np  # builders import this module, and need no NumPy
+
+    from truetune.verify.values import FOREIGN, encode
+
     value: Any = 0 if scalar.value is None else scalar.value
     if declared is None:
         if isinstance(value, np.generic):

@@ -10,7 +10,8 @@ from pathlib import Path
 from truetune.backends.c.caller import PLACE, caller
 from truetune.backends.c.compiler import Compiler
 from truetune.backends.compiled import Flags, Name, PathLike, SourceKernel, Unit, definitions
-from truetune.model.arguments import Case
+from truetune.backends.scalars import scalar_bytes
+from truetune.model.arguments import Case, Scalar
 from truetune.model.backend import Artifact, Backend, Bench, Device, Traits
 from truetune.model.config import Config
 from truetune.model.digest import digest
@@ -61,8 +62,11 @@ class CBackend:
         self._unit = Unit(kernel, job, cases)
         self._compiler = Compiler(kernel.compiler, cplusplus=kernel.path.suffix != ".c")
         self._parameters = {case.workload.label: case.parameters for case in cases}
-        for parameters in self._parameters.values():
-            caller("", "", parameters)
+        for case in cases:
+            caller("", "", case.parameters)
+            for each in case.arguments:
+                if isinstance(each, Scalar):
+                    scalar_bytes(each, self._unit.declared[case.workload.label].get(each.name))  # refuses an overflow
         self._harness = b""
         self.warnings, self.short_names = self._unit.warnings, kernel.short_names()
         self.traits = Traits(exclusive=True, verifies=self._unit.verifies, resolution=0.02, allowance_s=0.4)

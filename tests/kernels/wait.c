@@ -1,0 +1,22 @@
+// y = 2 x, in MICROS microseconds. TAG makes the binary differ.
+#include <time.h>
+
+#ifndef TAG
+#define TAG 0
+#endif
+const int tag = TAG;
+
+static double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1e6 + time.tv_nsec / 1e3;
+}
+
+void twice(float *y, const float *x, int n) {
+  const double start = now();
+  for (int i = 0; i < n; i++) y[i] = 2 * x[i];
+#ifdef EXTRA
+  EXTRA;
+#endif
+  while (now() - start < MICROS) {}
+}

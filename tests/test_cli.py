@@ -1,0 +1,166 @@
+"""The command line: its output, its exit status, and bad input."""
+
+import json
+import os
+import pty
+import sqlite3
+import subprocess
+from contextlib import closing, suppress
+
+import pytest
+from jobs import cli, cli_json, command, job_file, written
+from typer.testing import CliRunner
+
+from truetune.cli import app
+
+FAULTY = "tt.CKernel(KERNELS / 'faults.c', 'twice')"
+
+
+def test_the_demo_finds_a_faster_config_and_its_planted_bug(tmp_path):
+    result = cli_json("demo", cwd=tmp_path)
+
+    assert (result["verdict"], result["verified"]) == ("faster", "reference")
+    assert "unwritten" in {trial["status"] for trial in result["trials"]}
+    assert not any(tmp_path.iterdir())
+
+
+def test_json_is_one_line_for_each_job_whatever_the_job_and_its_kernel_print(tmp_path):
+    body = f"""
+        import os
+        print("chatter"), os.system("echo chatter")
+        talking = lambda: print("chatter") or doubling()
+        jobs = [doubling_job({FAULTY}, {{"MODE": [15, 0]}}, arguments=talking), waiting_job([1])]
+    """
+
+    done = cli("tune", job_file(tmp_path, body), "--json", cwd=tmp_path)
+
+    first, second = map(json.loads, done.stdout.splitlines())
+    assert first.keys() >= {"best", "verdict", "speedup", "interval", "ties", "verified", "measured", "reused", "times"}
+    assert second["trials"][0].items() >= {"config": {"MICROS": 1}, "status": "ok", "score": 1.0, "detail": ""}.items()
+
+
+def test_the_summary_counts_failures_by_cause_and_no_pick_is_status_1(tmp_path):
+    job = job_file(tmp_path, f"job = doubling_job({FAULTY}, {{'MODE': [9, 10, 8]}}, name='[bold]x')")
+
+    done = cli("tune", job, cwd=tmp_path)
+
+    assert done.returncode == 1
+    assert done.stdout.startswith("[bold]x on ")
+    assert "2 out_of_bounds  MODE=9: it wrote 4 bytes" in done.stdout
+    assert "\x1b" not in done.stdout + done.stderr
+
+
+def test_a_terminal_gets_a_live_bar_and_paths_start_from_the_job_file(tmp_path):
+    written(tmp_path / "sub" / "k.c", "void twice(float *y, float *x, int n) { while (n--) y[n] = K * x[n]; }")
+    job_file(tmp_path / "sub", "open('k.c'); job = doubling_job(tt.CKernel('k.c', 'twice'), {'K': [2, 3]})")
+    screen, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "CI": ""}
+    run = subprocess.Popen(
+        command("tune", "sub/job.py"), cwd=tmp_path, stdout=terminal, stderr=terminal, env=environment
+    )
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError):
+        while chunk := os.read(screen, 4096):
+            shown += chunk
+    os.close(screen)
+
+    assert run.wait() == 0
+    assert "━" in shown.decode() and "0/2" in shown.decode() and "1 wrong" in shown.decode()
+    assert (tmp_path / "truetune.db").exists()
+
+
+def arguments_with(change):
+    return f"job = waiting_job([1], arguments=lambda: doubling() | {change})"
+
+
+def kernel_of(source, name="k.c"):
+    return f"job = doubling_job(tt.CKernel(written(Path({name!r}), {source!r}), 'twice'), {{'A': [1]}})"
+
+
+BAD_JOBS = [
+    ("tt.Space({'UNROLL': [1]}, where=['UNROL > 0'])", "Did you mean UNROLL?"),
+    ("tt.Space({'A': [1]}, where=['A > 1'])", "empty"),
+    ("tt.Space({'A': [1]}, default={'A': 2})", "default"),
+    ("tt.CKernel('absent.c', 'f')", "absent.c cannot be read"),
+    ("tt.Job(tt.CKernel(KERNELS / 'wait.c', 'twice'))", "no %RANGE% lines"),
+    ("job = doubling_job(tt.CKernel(KERNELS / 'wait.c', 'twise'), {'MICROS': [1]})", "Did you mean twice?"),
+    ("job = doubling_job(tt.CKernel(KERNELS / 'wait.c', 'twice', compiler='nocc'), {'A': [1]})", "nocc was not found"),
+    (arguments_with("{'more': 1}"), "takes 3 arguments (float *y, const float *x, int n), but the job gives 4"),
+    (arguments_with("{'x': np.ones(1024)}"), "x is an array of type float64"),
+    (arguments_with("{'x': np.float32(1)}").replace("[1],", "[1], reference=None,"), "x is a scalar"),
+    (arguments_with("{'n': 1.5}"), "n is a scalar of type float"),
+    (arguments_with("{'n': 2**40}"), "does not fit"),
+    (arguments_with("{'n': 'many'}"), "n is a str"),
+    (arguments_with("{'x': np.ones(2048, 'f')[::2]}"), "strided view"),
+    ("job = waiting_job([1], arguments=lambda: dict(reversed(doubling().items())))", "Use the kernel's order"),
+    ("job = waiting_job([1], arguments=lambda size: 0, workloads={'sizes': [1]})", "Did you mean sizes?"),
+    ("job = waiting_job([1], arguments=lambda: 1 / 0)", "ZeroDivisionError: division by zero"),
+    ("job = waiting_job([1], reference=lambda x: {'z': x})", "reference returns z"),
+    ("job = waiting_job([1], reference=lambda x: {'y': x[:3]})", "shape (3,)"),
+    ("job = waiting_job([1], tolerance=-1)", "a tolerance must be"),
+    ("job = waiting_job([1], compare=lambda one: True)", "compare(actual, expected) raised TypeError"),
+    ("job = waiting_job([1], needs=lambda: {'thread': 1})", "Did you mean threads?"),
+    (kernel_of("#define LIST float *y\nvoid twice(LIST) {}"), "cannot be called with the job's arguments"),
+    (kernel_of("#define LIST int y, int x, int n\nvoid twice(LIST) {}", "k.cpp"), "cannot be called"),
+    ("job = (", "line 4"),
+    ("job = undefined", "line 4: NameError"),
+    ("job = 3", "must define `job`"),
+]
+
+
+@pytest.mark.parametrize(("body", "message"), BAD_JOBS)
+def test_a_bad_job_is_status_2_with_its_place_and_cause(tmp_path, body, message):
+    done = CliRunner().invoke(app, ["tune", str(job_file(tmp_path, body)), "--db", str(tmp_path / "t.db")])
+
+    assert (done.exit_code, done.stdout) == (2, ""), done.output
+    assert f"error: {tmp_path}/job.py: " in done.stderr
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--budget", "0"], "budget must be"),
+        (["--time-limit", "nan"], "time_limit must be"),
+        (["--strategy", "randm"], "Did you mean random?"),
+        (["--devices", "7"], "0 ("),
+        (["--devices", "first"], "--devices must be"),
+        (["--db", "."], "is a folder"),
+    ],
+)
+def test_a_bad_flag_is_status_2(tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+
+    done = CliRunner().invoke(app, ["tune", str(job_file(tmp_path, "job = waiting_job([1])")), *flags])
+
+    assert done.exit_code == 2
+    assert message in done.stderr
+
+
+def run_sql(path, statement):
+    with closing(sqlite3.connect(path)) as sql:
+        sql.executescript(statement)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda db: db.write_bytes(b"not a database" * 100), "damaged"),
+        (lambda db: db.write_bytes(db.read_bytes()[:9000]), "damaged"),
+        (lambda db: run_sql(db, "UPDATE rounds SET samples = '{'"), "damaged"),
+        (lambda db: run_sql(db, "PRAGMA user_version = 99"), "newer truetune"),
+        (lambda db: run_sql(db, "PRAGMA application_id = 0"), "another program's"),
+    ],
+)
+def test_an_unusable_store_is_refused_and_left_as_it_is(tmp_path, spoil, message):
+    db = tmp_path / "t.db"
+    arguments = ["tune", str(job_file(tmp_path, "job = waiting_job([1])")), "--db", str(db)]
+    assert CliRunner().invoke(app, arguments).exit_code == 0
+    spoil(db)
+    before = db.read_bytes()
+
+    done = CliRunner().invoke(app, arguments)
+
+    assert (done.exit_code, db.read_bytes()) == (2, before)
+    assert message in done.stderr

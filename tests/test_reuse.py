@@ -1,0 +1,187 @@
+"""The store answers what it can, and never what has changed."""
+
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from jobs import KERNELS, cli, cli_json, command, doubling, doubling_job, job_file, statuses, waiting_job, written
+
+import truetune as tt
+from truetune.backends.c import kernel as c_kernel
+from truetune.cache import BuildCache
+from truetune.model.backend import Artifact, Device
+
+
+def test_an_unchanged_rerun_measures_nothing_and_a_new_value_only_itself(tmp_path):
+    first, again, grown, shrunk = (
+        tt.tune(waiting_job(micros), db=tmp_path / "t.db")
+        for micros in ([400, 200], [400, 200], [400, 200, 100], [400, 200])
+    )
+
+    assert [(run.measured, run.reused) for run in (first, again, grown, shrunk)] == [(2, 0), (0, 2), (1, 2), (0, 2)]
+    assert (again.speedup, again.trials) == (first.speedup, first.trials)
+    assert (grown.best, shrunk.best) == ({"MICROS": 100}, {"MICROS": 200})
+    assert [path.name for path in tmp_path.iterdir()] == ["t.db"]
+
+
+def test_a_stand_in_baseline_that_leaves_the_space_is_never_picked(tmp_path):
+    kernel = tt.CKernel(KERNELS / "wait.c", "twice")
+    tt.tune(doubling_job(kernel, tt.Space({"MICROS": [100, 200, 400]})), db=tmp_path / "t.db")
+
+    result = tt.tune(doubling_job(kernel, tt.Space({"MICROS": [200, 400]})), db=tmp_path / "t.db")
+
+    assert result.best == {"MICROS": 200}
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder, self.options, self.flags = folder, {}, ["-Ilib", "-DCHOSEN=<computed.h>"]
+        text = '#include "near.h"\n#if MICROS > 1\n#include <far.h>\n#endif\n#include CHOSEN\n'
+        written(folder / "k.c", text + (KERNELS / "wait.c").read_text())
+        for header in ("near.h", "lib/far.h", "lib/computed.h"):
+            written(folder / header, "// empty\n")
+        written(folder / "cc", '#!/bin/sh\nexec cc "$@"\n').chmod(0o755)
+
+    def append(self, name):
+        with open(self.folder / name, "a") as file:
+            file.write("\n#\n")
+
+    def tune(self):
+        flags = [flag.replace("-Ilib", f"-I{self.folder}/lib") for flag in self.flags]
+        kernel = tt.CKernel(self.folder / "k.c", "twice", flags=flags, compiler=str(self.folder / "cc"))
+        return tt.tune(doubling_job(kernel, {"MICROS": [1]}, **self.options), db=self.folder / "t.db")
+
+
+def other_inputs():
+    return doubling() | {"x": np.ones(1024, np.float32).cumsum()}
+
+
+CPU = c_kernel.this_cpu()
+CHANGES = {
+    "source": lambda project, patch: project.append("k.c"),
+    "header": lambda project, patch: project.append("near.h"),
+    "conditional header": lambda project, patch: project.append("lib/far.h"),
+    "computed header": lambda project, patch: project.append("lib/computed.h"),
+    "compiler": lambda project, patch: project.append("cc"),
+    "flags": lambda project, patch: project.flags.append("-O1"),
+    "device": lambda project, patch: patch.setattr(c_kernel, "this_cpu", lambda: Device("another")),
+    "driver": lambda project, patch: patch.setattr(c_kernel, "this_cpu", lambda: Device(CPU.name, driver="newer")),
+    "inputs": lambda project, patch: project.options.update(arguments=other_inputs),
+    "reference": lambda project, patch: project.options.update(reference=lambda x: {"y": 3 * x}),
+    "tolerance": lambda project, patch: project.options.update(tolerance=0.1),
+    "compare": lambda project, patch: project.options.update(compare=np.array_equal),
+    "cache": lambda project, patch: project.options.update(cache="hot"),
+}
+
+
+@pytest.fixture(scope="module")
+def tuned_project(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("project"))
+    assert project.tune().best
+    return project.folder
+
+
+@pytest.mark.parametrize("change", ["nothing", *CHANGES])
+def test_a_change_that_matters_is_never_answered_from_old_trials(tuned_project, tmp_path, monkeypatch, change):
+    project = Project(tmp_path)
+    shutil.copy(tuned_project / "t.db", tmp_path)
+    CHANGES.get(change, lambda *_: None)(project, monkeypatch)
+
+    assert project.tune().reused == (change == "nothing")
+
+
+def stored_trials(db):
+    with suppress(sqlite3.Error), closing(sqlite3.connect(f"file:{db}?mode=ro", uri=True)) as sql:
+        return sql.execute("SELECT count(*) FROM trials").fetchone()[0]
+    return 0
+
+
+def processes_marked(mark):
+    found = []
+    for environment in Path("/proc").glob("[0-9]*/environ"):
+        with suppress(OSError):
+            found += [environment.parent.name] * (f"MARK={mark}".encode() in environment.read_bytes())
+    return found
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_stopped_run_loses_no_trial_and_leaves_nothing_behind(tmp_path, how, status):
+    gate = written(tmp_path / "hold", "")
+    hold = f'-DEXTRA=while (MICROS == 12 && !access("{gate}", 0)) {{}}'
+    job = job_file(tmp_path, f"job = waiting_job(list(range(1, 13)), flags=['-include', 'unistd.h', {hold!r}])")
+    (temporary := tmp_path / "tmp").mkdir()
+    environment = os.environ | {"MARK": str(tmp_path), "TMPDIR": str(temporary)}
+    run = subprocess.Popen(
+        command("tune", job, "--jobs", 1),
+        cwd=tmp_path,
+        env=environment,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    eventually(lambda: stored_trials(tmp_path / "truetune.db"))
+
+    run.send_signal(how)
+
+    assert b"Traceback" not in run.communicate()[1]
+    assert run.returncode == status
+    eventually(lambda: not processes_marked(tmp_path) and not any(temporary.iterdir()))
+    finished = stored_trials(tmp_path / "truetune.db")
+    gate.unlink()
+    resumed = cli_json("tune", job, cwd=tmp_path)
+    assert (resumed["reused"], resumed["measured"]) == (finished, 12 - finished)
+
+
+def test_a_config_that_keeps_taking_the_run_down_is_given_up(tmp_path):
+    fatal = "-DEXTRA=if (MICROS == 2) kill(getppid(), 9)"
+    flags = ["-include", "unistd.h", "-include", "signal.h", fatal]
+    job = job_file(tmp_path, f"job = waiting_job([1, 2], flags={flags!r})")
+
+    deaths = [cli("tune", job, cwd=tmp_path).returncode for _ in range(2)]
+    last = cli_json("tune", job, cwd=tmp_path)
+
+    assert deaths == [-9, -9]
+    assert [trial["status"] for trial in last["trials"]] == ["ok", "crashed"]
+
+
+def test_builds_are_cached_by_content_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRUETUNE_CACHE_DIR", str(tmp_path))
+    cold, warm = tt.tune(waiting_job([1, 2])), tt.tune(waiting_job([1, 2]))
+    for entry in tmp_path.glob("builds/*/*"):
+        entry.write_bytes(entry.read_bytes()[:-100])
+
+    damaged = tt.tune(waiting_job([1, 2]))
+
+    assert cold.seconds["build"] > warm.seconds["build"] == 0 < damaged.seconds["build"]
+    assert set(statuses(damaged, "MICROS").values()) == {"ok"}
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRUETUNE_CACHE_DIR", str(written(tmp_path / "a-file", "")))
+
+    assert tt.tune(waiting_job([300, 100])).best == {"MICROS": 100}
+
+
+def test_the_build_cache_keeps_to_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRUETUNE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRUETUNE_CACHE_MB", "1")
+    cache, keys = BuildCache(), [f"{index % 16:x}{index}" for index in range(400)]
+
+    for key in keys:
+        cache.put(key, Artifact(key, bytes(10_000)))
+
+    assert 2**19 < sum(entry.stat().st_size for entry in tmp_path.glob("builds/*/*")) <= 2**20
+    assert cache.get(keys[-1]).digest == keys[-1]
