@@ -9,6 +9,11 @@
 #ifndef UNROLL
 #define UNROLL BK
 #endif
+#ifdef BOUNDED  // spill registers, rather than need more than a block has
+#define BOUNDS __launch_bounds__(BX * BY)
+#else
+#define BOUNDS
+#endif
 
 constexpr int THREADS = BX * BY, BM = BY * TM, BN = BX * TN, UNROLLED = UNROLL;
 constexpr int RUN_M = TM < 4 ? TM : 4, RUN_N = TN < 4 ? TN : 4;  // a thread's elements come in runs of neighbours
@@ -18,7 +23,8 @@ struct __align__(4 * VECTOR) Vector { float at[VECTOR]; };
 __device__ int row_of(int i) { return i / RUN_M * RUN_M * BY + threadIdx.y * RUN_M + i % RUN_M; }
 __device__ int column_of(int j) { return j / RUN_N * RUN_N * BX + threadIdx.x * RUN_N + j % RUN_N; }
 
-extern "C" __global__ void gemm(float *__restrict__ c, const float *__restrict__ a, const float *__restrict__ b, int n) {
+extern "C" __global__ void BOUNDS
+gemm(float *__restrict__ c, const float *__restrict__ a, const float *__restrict__ b, int n) {
   __shared__ __align__(16) float a_tile[BK][BM + PAD];
   __shared__ __align__(16) float b_tile[BK][BN];
   const int thread = threadIdx.y * BX + threadIdx.x;

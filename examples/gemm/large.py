@@ -5,7 +5,7 @@ from job import job as small
 import truetune as tt
 
 job = tt.Job(
-    small.kernel,
+    tt.CudaKernel("gemm.cu", "gemm", grid=small.kernel.grid, block=small.kernel.block, flags=["-DBOUNDED"]),
     space=tt.Space(
         {
             "BX": [4, 8, 16, 32, 64],

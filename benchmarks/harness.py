@@ -1,0 +1,122 @@
+"""What the benchmarks share: running each tuner as a user would, and judging picks with the profiler."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+from truetune.cli.jobfile import jobs_in
+from truetune.model.backend import Artifact, Variant
+from truetune.model.config import Config
+from truetune.model.options import Options
+from truetune.tuner.api import prepare
+from truetune.tuner.remote import Builder
+from truetune.workers.local import LocalCluster, usable_cores
+
+HERE = Path(__file__).parent
+EXAMPLES = HERE.parent / "examples"
+
+
+def scratch():
+    return tempfile.TemporaryDirectory(prefix="truetune-benchmark-")
+
+
+def caches_in(folder):
+    """Return an environment in which every compiler's cache is in this folder."""
+    names = ("TRUETUNE_CACHE_DIR", "CUDA_CACHE_PATH", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+    return os.environ | {name: f"{folder}/{name.lower()}" for name in names}
+
+
+def timed(command, folder, environment=None):
+    """Run a program that prints JSON last. Return that, with the program's whole wall time as `wall`."""
+    start = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, *map(str, command)],
+        cwd=folder,
+        env=environment or caches_in(folder),
+        capture_output=True,
+        text=True,
+    )
+    wall = time.perf_counter() - start
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stdout[-1000:]}{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1]) | {"wall": wall}
+
+
+def ours(job, folder, *flags):
+    return timed(["-m", "truetune", "tune", job, "--json", *flags], folder)
+
+
+def kernel_tuner(job, folder, **settings):
+    return timed([HERE / "peer.py", job, json.dumps(settings)], folder)
+
+
+def problem_of(path):
+    with jobs_in(path) as (job,):
+        return prepare(job, Options(), LocalCluster())[0]
+
+
+def opened(path, configs):
+    """Return a bench in this process, and the variants of those configs that build and pass their check."""
+    problem = problem_of(path)
+    (workload,), device, backend = problem.job.workloads, problem.devices[0], problem.backend
+    builder = Builder(backend, device)
+
+    def variant(config):
+        built, _ = builder.build(config, workload, problem.build_key(config, workload))
+        usable = isinstance(built, Artifact) and not problem.screen(config, workload, built)
+        return Variant(config, built, backend.launch(config, workload)) if usable else None
+
+    configs = list(dict.fromkeys(map(Config, configs)))
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        variants = [variant(configs[0]), *threads.map(variant, configs[1:])]
+    bench = backend.open(device, problem.cases[workload.label]).__enter__()
+    return bench, [each for each in variants if each and hasattr(bench.check(each, 10), "seconds")]
+
+
+def device_durations(launches, name, repeats):
+    """Return each launch's median duration in seconds with a cold L2, by CUPTI's clock rather than by events."""
+    import torch
+
+    flush = torch.empty(128 << 20, dtype=torch.uint8, device="cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(repeats):
+            for launch in launches:
+                flush.zero_()
+                launch()
+        torch.cuda.synchronize()
+    events = profile.profiler.kineto_results.events()
+    spans = sorted(
+        (e.start_ns(), e.duration_ns()) for e in events if name in e.name() and "CUDA" in str(e.device_type())
+    )
+    assert len(spans) == repeats * len(launches), f"the profiler saw {len(spans)} launches of {name}"
+    return [median(span for _, span in spans[index :: len(launches)]) / 1e9 for index in range(len(launches))]
+
+
+def profiled(path, configs, name):
+    """Return the true time of each config of a CUDA job that works. Those near the best get more samples."""
+    bench, variants = opened(path, configs)
+
+    def measure(chosen, repeats):
+        modules = bench._modules.get([each.artifact for each in chosen])
+        launches = [bench._launch(module, each) for module, each in zip(modules, chosen, strict=True)]
+        return dict(zip((each.config for each in chosen), device_durations(launches, name, repeats), strict=True))
+
+    times = measure(variants, 3)
+    return times | measure([each for each in variants if times[each.config] < 1.15 * min(times.values())], 25)
+
+
+def run_works(works):
+    """Run the functions that the command line names, or all of them."""
+    by_name = {work.__name__: work for work in works}
+    for name in sys.argv[1:] or by_name:
+        if name not in by_name:
+            sys.exit(f"Choose among: {', '.join(by_name)}")
+        start = time.perf_counter()
+        by_name[name]()
+        print(f"[{name} took {time.perf_counter() - start:.0f} s on {usable_cores()} cores]", flush=True)

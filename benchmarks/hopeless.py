@@ -1,0 +1,82 @@
+"""What variants that cannot win cost. Usage: hopeless.py [slow] [peer] [fused]"""
+
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from statistics import mean
+
+from harness import EXAMPLES, HERE, kernel_tuner, ours, problem_of, profiled, run_works, scratch
+
+from truetune.model.backend import Artifact
+from truetune.model.config import Config
+from truetune.store import Store
+from truetune.tuner.lane import Lane
+from truetune.tuner.loop import run_job
+from truetune.workers.local import LocalCluster, usable_cores
+
+SLOW, FUSED = HERE / "jobs/slow.py", EXAMPLES / "fused/job.py"
+
+
+def seconds_on_each_slow_variant():
+    """Tune once more, noting how long the device was held for each check that timed out, a kill included."""
+    held, check = [], Lane.check
+
+    async def noting(lane, *arguments, **options):
+        start = time.perf_counter()
+        outcome = await check(lane, *arguments, **options)
+        held.extend([time.perf_counter() - start] * (getattr(outcome, "status", "") == "timeout"))
+        return outcome
+
+    Lane.check = noting
+    with Store() as store:
+        run_job(problem_of(SLOW), store, LocalCluster(), time.monotonic())
+    Lane.check = check
+    return held
+
+
+def slow():
+    with scratch() as folder:
+        mine = ours(SLOW, folder)
+    print(f"truetune: {mine['wall']:.2f} s {mine['seconds']}, {dict(Counter(t['status'] for t in mine['trials']))}")
+    held = seconds_on_each_slow_variant()
+    print(
+        f"{len(held)} slow variants: {mean(held) * 1e3:.1f} ms each (target 30): {[round(1e3 * s) for s in held]}",
+        flush=True,
+    )
+
+
+def peer():
+    with scratch() as folder:
+        mine = ours(SLOW, folder)
+    with scratch() as folder:
+        theirs = kernel_tuner(SLOW, folder, block_size_names=["THREADS"])
+    slowest = [trial["seconds"] for trial in theirs["trials"] if trial["config"]["REDUNDANT"]]
+    print(
+        f"Kernel Tuner: {theirs['wall']:.1f} s, truetune {mine['wall']:.2f} s; the slow ones take {mean(slowest):.2f} s"
+    )
+    print(f"wall time ratio {theirs['wall'] / mine['wall']:.1f} (target 25)", flush=True)
+    times = profiled(SLOW, [mine["best"], theirs["best"]], "iterate")
+    for name, pick in (("ours", mine["best"]), ("theirs", theirs["best"])):
+        print(f"{name}: {pick}, {times[Config(pick)] * 1e3:.4f} ms")
+    print(f"theirs is among our ties: {theirs['best'] in [mine['best'], *mine['ties']]}")
+
+
+def fused():
+    with scratch() as folder:
+        mine = ours(FUSED, folder)
+    print(f"truetune: {mine['wall']:.1f} s {mine['seconds']}, {dict(Counter(t['status'] for t in mine['trials']))}")
+    print(f"pick {mine['best']}, {mine['verdict']} {mine['speedup']}, verified {mine['verified']}")
+    problem = problem_of(FUSED)
+    (workload,), built = problem.job.workloads, [trial for trial in mine["trials"] if trial["usage"]]
+    exact = [problem._needs(Config(t["config"]), workload)["shared_bytes"] == t["usage"]["shared_bytes"] for t in built]
+    print(f"predicted shared memory equals the compiler's for {sum(exact)} of {len(exact)} built")
+    screened = [Config(trial["config"]) for trial in mine["trials"] if not trial["usage"]]
+    problem.backend._precompile = False
+    problem.backend._unit.sources.unpack()
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        forced = list(threads.map(lambda config: problem.backend.build(config, workload, problem.devices[0]), screened))
+    print(f"{len(screened)} builds saved; forced, {sum(isinstance(each, Artifact) for each in forced)} compile")
+
+
+if __name__ == "__main__":
+    run_works([slow, peer, fused])
