@@ -26,7 +26,7 @@ class Device:
     driver: str = ""
     index: int = 0
     uuid: str = ""
-    host: str = ""  # empty on this machine
+    alias: str = ""  # its name in a cluster, where each worker sees only its own GPU, at index 0
 
     @property
     def model(self) -> tuple[str, str, str]:
@@ -34,7 +34,7 @@ class Device:
 
     @property
     def label(self) -> str:
-        return f"{self.host}:{self.index}" if self.host else str(self.index)
+        return self.alias or str(self.index)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-from truetune.model.backend import Device
 from truetune.model.errors import InputError
 from truetune.model.job import Job
 from truetune.model.options import Options
@@ -80,15 +79,6 @@ def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:
     cases = {workload.label: prepare_case(job, workload) for workload in job.workloads}
     backend = job.kernel.backend(job, list(cases.values()))
     by_model = defaultdict(list)
-    for device in _select(cluster.devices(backend), options.devices):
+    for device in cluster.devices(backend, options.devices):
         by_model[device.model].append(device)
     return [Problem(job, backend, cases, devices, options) for devices in by_model.values()]
-
-
-def _select(found: list[Device], wanted: Sequence[int] | Literal["all"] | None) -> list[Device]:
-    if wanted is None or wanted == "all":
-        return found if wanted else found[:1]
-    if not isinstance(wanted, Sequence) or not wanted or any(index not in range(len(found)) for index in wanted):
-        known = ", ".join(f"{index} ({device.name})" for index, device in enumerate(found))
-        raise InputError(f'devices must be "all" or a list of these numbers: {known}. It is {wanted!r}.')
-    return [found[index] for index in dict.fromkeys(map(int, wanted))]

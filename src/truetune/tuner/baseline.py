@@ -31,8 +31,8 @@ class Election:
                 await self._consider(entry)
             if ledger.baseline is None:
                 await self._settle_without_agreement()
-        except WorkerGone:
-            self._track.lane.gone = True
+        except WorkerGone as error:
+            self._track.lose(error)
             self._held += [entry] if entry and entry.config not in ledger.trials else []
         self._intake.put_back(self._held)
 

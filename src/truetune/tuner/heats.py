@@ -33,9 +33,10 @@ class Heats:
         self._track, self._intake = track, intake
         self._ledger, self._lane, self._traits = track.ledger, track.lane, track.problem.backend.traits
         self._taken: list[Entry] = []
+        self._suspect: Entry | None = None  # has lost one worker, and now runs alone on one that was seen alive
 
     async def run(self) -> None:
-        while not self._intake.is_over:
+        while not self._intake.is_over and not self._lane.gone:
             await until(lambda: self._intake.has_work or self._intake.is_over)
             try:
                 if self._intake.has_work:
@@ -43,20 +44,18 @@ class Heats:
                     await self._heat()
             except WorkerGone as error:
                 self._hand_over(error)
-                return
             finally:
-                count, self._taken = len(self._taken), []
+                count, self._taken, self._suspect = len(self._taken), [], None
                 self._intake.racing -= count
             self._intake.fill()
 
     def _hand_over(self, error: WorkerGone) -> None:
         """Give this device's unfinished trials to the others. A config is blamed only when it loses a second."""
-        self._lane.gone = True
-        self._ledger.warnings.append(f"Device {self._lane.device.label} was lost, and its work moved: {error}")
+        self._track.lose(error)
         for entry in self._taken:
-            if entry.config not in self._ledger.trials and self._ledger.is_measuring(entry):
+            if entry.config not in self._ledger.trials and not self._ledger.is_waiting(entry):
                 entry.workers_lost += 1
-                if entry.workers_lost > 1 and len(self._taken) == 1:
+                if entry is self._suspect:
                     self._ledger.finish([entry], Failure(Status.CRASHED, "two workers were lost while running it."))
                 else:
                     self._intake.put_back([entry])
@@ -91,7 +90,14 @@ class Heats:
         field: list[Entry] = []
         closes = time.monotonic() + _GATHERING_S
         while len(field) < self._intake.share() and (entry := self._intake.take()):
+            if entry.workers_lost and field:
+                self._intake.racing -= 1
+                self._intake.put_back([entry])
+                break
             self._taken.append(entry)
+            if entry.workers_lost:  # this worker may have gone with the last, if they shared a machine
+                await self._lane.ping()
+                self._suspect = entry
             unbuilt = [each for each in self._track.baseline.workloads if isinstance(entry.builds[each], Failure)]
             if unbuilt:
                 await self._passes(entry, unbuilt[0])

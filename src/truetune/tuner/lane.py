@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from random import Random
 from typing import Any
 
@@ -52,6 +53,11 @@ class Lane:
             raise
         finally:
             self.seconds[stage] += time.perf_counter() - start
+
+    async def ping(self) -> None:
+        """Raise `WorkerGone` if the worker is."""
+        with suppress(VariantError):
+            await self._answer("load", time.perf_counter(), self._submit(Station.warm))
 
     def begin_opening(self, workload: str) -> None:
         """Start the worker and fill its buffers, while the first variants build."""

@@ -112,6 +112,10 @@ class Ledger:
         """Return whether an entry is itself the one measured for its variant."""
         return self._waiting.get(entry.variant, [None])[0] is entry
 
+    def is_waiting(self, entry: Entry) -> bool:
+        """Return whether an entry's trial ends with that of another, which is being measured."""
+        return entry in self._waiting.get(entry.variant, [])[1:]
+
     def finish(self, entries: Iterable[Entry], failure: Failure | None = None, device: str | None = None) -> None:
         """End the trials of these entries, and of those that wait for them."""
         outcome, trials = failure or Failure(Status.OK, ""), []

@@ -71,8 +71,9 @@ class Run:
         self._stored_pick = record.pick
         self.ledger = Ledger(problem, stored, record, started)
         self._scheduler = Scheduler()
-        builder, backend = Builder(problem.backend, problem.devices[0]), problem.backend
-        builds = Builds(problem, self._scheduler, lambda: cluster.builders(backend, builder, problem.options.jobs))
+        backend, device, jobs = problem.backend, problem.devices[0], problem.options.jobs
+        builder = Builder(backend, device)
+        builds = Builds(problem, self._scheduler, lambda: cluster.builders(backend, builder, device, jobs))
         self._builds = workers.enter_context(closing(builds))
         self._deadlines = Deadlines(problem, self.ledger, builds)
         self._intake = Intake(problem, self._scheduler, self.ledger, builds, self._deadlines, started)
@@ -171,8 +172,8 @@ class Run:
             track = self._live_tracks()[0]
             try:
                 pick = await Final(track).run()
-            except WorkerGone:
-                track.lane.gone = True
+            except WorkerGone as error:
+                track.lose(error)
                 continue
             noticed = [warning for each in self._tracks for warning in each.lane.warnings]
             return replace(pick, warnings=[*pick.warnings, *noticed, *self.ledger.warnings])

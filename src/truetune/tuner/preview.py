@@ -15,6 +15,7 @@ from truetune.model.job import Job
 from truetune.model.options import Options
 from truetune.model.search import SearchContext
 from truetune.model.trial import Failure, VariantError
+from truetune.model.worker import Choice, select
 from truetune.resources.devices import known_limits
 from truetune.search import strategy_named
 from truetune.tuner.api import prepare
@@ -54,7 +55,10 @@ class _Assumed(LocalCluster):
     def __init__(self, arch: str | None) -> None:
         self._arch = arch
 
-    def devices(self, backend: Backend) -> list[Device]:
+    def devices(self, backend: Backend, wanted: Choice) -> list[Device]:
+        return select(self._found(backend), wanted)
+
+    def _found(self, backend: Backend) -> list[Device]:
         try:
             if not (self._arch and backend.traits.gpus):
                 return backend.devices()
@@ -105,7 +109,7 @@ def _sample_builds(
 ) -> tuple[int, list[float], list[str]]:
     builder, workload = Builder(problem.backend, problem.devices[0]), problem.job.workloads[0]
     seconds, failures, start = [], [], time.monotonic()
-    with closing(cluster.builders(problem.backend, builder, problem.options.jobs)) as worker:
+    with closing(cluster.builders(problem.backend, builder, problem.devices[0], problem.options.jobs)) as worker:
         futures = [worker.submit(Builder.compile, config, workload, limit_s=_SAMPLE_LIMIT_S) for config in configs]
         for config, future in zip(configs, futures, strict=True):
             try:

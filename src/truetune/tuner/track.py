@@ -39,6 +39,10 @@ class Track:
         assert self.ledger.baseline is not None
         return self.ledger.baseline
 
+    def lose(self, error: Exception) -> None:
+        self.lane.gone = True
+        self.ledger.warnings.append(f"Device {self.lane.device.label} was lost, and its work moved: {error}")
+
     def placed(self, failure: Failure, workload: str) -> Failure:
         """Name the workload in a failure, where there are several."""
         several = len(self.problem.cases) > 1

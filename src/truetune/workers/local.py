@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.model.backend import Backend, Device
-from truetune.model.worker import Worker
+from truetune.model.worker import Choice, Worker, select
 from truetune.workers.inline import InlineWorker, ThreadWorker
 from truetune.workers.process import ProcessWorker
 
@@ -25,10 +25,12 @@ def usable_cores() -> int:
 
 
 class LocalCluster:
-    def devices(self, backend: Backend) -> list[Device]:
-        return backend.devices()
+    warnings = ()
 
-    def builders(self, backend: Backend, state: Any, count: int | None) -> Worker:
+    def devices(self, backend: Backend, wanted: Choice) -> list[Device]:
+        return select(backend.devices(), wanted)
+
+    def builders(self, backend: Backend, state: Any, device: Device, count: int | None) -> Worker:
         size = count or usable_cores()
         if not backend.traits.in_process:
             return ProcessWorker(state, size, environment=_BUILDER_ENVIRONMENT, niceness=_BUILDER_NICENESS)

@@ -33,8 +33,12 @@ class Compiler:
         if found is None:
             raise InputError(f"the compiler {self._command[0]} was not found. Install one, or set {variable}.")
         self._command[0] = os.path.abspath(found)
+        self.fingerprint = self.identify()
+
+    def identify(self) -> str:
+        """Return a hash of the compiler that the calling machine has, which in a cluster may not be `fingerprint`."""
         version = subprocess.run([*self._command, "--version"], capture_output=True, check=False).stdout
-        self.fingerprint = digest(self._command[1:], version, Path(found).read_bytes())
+        return digest(self._command[1:], version, Path(self._command[0]).read_bytes())
 
     def build(self, source: str, flags: Sequence[str], folder: Path | None = None) -> Library:
         """Compile a text into a shared library, working in `folder`."""

@@ -72,7 +72,7 @@ class CBackend:
         self.traits = Traits(exclusive=True, verifies=self._unit.verifies, resolution=0.02, allowance_s=0.4)
 
     def fingerprint(self) -> str:
-        return digest(self._unit.fingerprint(), self._compiler.fingerprint)
+        return digest(self._unit.fingerprint(), self._compiler.identify())
 
     def devices(self) -> list[Device]:
         return [this_cpu()]
