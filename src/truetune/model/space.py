@@ -164,6 +164,10 @@ class ListedSpace(Space):
         return len(self._places)
 
     def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
         return digest(repr(list(self._places)))
 
 

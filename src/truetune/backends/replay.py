@@ -1,0 +1,115 @@
+"""A backend that looks times up instead of measuring them, so that a search can be judged without a device."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from random import Random
+
+from truetune.model.arguments import Case
+from truetune.model.backend import Artifact, Bench, Device, Passed, Traits, Variant
+from truetune.model.config import Config
+from truetune.model.digest import digest
+from truetune.model.errors import InputError
+from truetune.model.job import Job
+from truetune.model.space import Space
+from truetune.model.trial import Failure, Status
+from truetune.model.workload import Workload
+
+_DETAIL = "so it was recorded."
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """How a replay departs from an instant, exact look-up."""
+
+    noise: float = 0.0  # the standard deviation of each sample, as a share of its time
+    seed: int | None = None  # of the noise
+    build_s: float = 0.0  # slept in each build
+    trial_s: float = 0.0  # slept in each config's check
+    devices: int = 1
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.noise <= 1:
+            raise InputError(f"noise must be a share from 0 to 1, such as 0.03 for 3%, not {self.noise}.")
+        for what, seconds in (("build", self.build_s), ("trial", self.trial_s)):
+            if not 0 <= seconds <= 20:
+                raise InputError(f"the {what} time must be from 0 to 20 seconds, not {seconds}.")
+        if not 1 <= self.devices <= 256:
+            raise InputError(f"the number of simulated devices must be from 1 to 256, not {self.devices}.")
+
+
+class Replay:
+    """Both the kernel and its backend. `outcomes` gives each config's seconds, or the status it failed with."""
+
+    warnings: Sequence[str] = ()
+
+    def __init__(
+        self, name: str, device: str, outcomes: Mapping[Config, float | Status], simulation: Simulation | None = None
+    ) -> None:
+        self.name, self._device, self._outcomes = name, device, outcomes
+        self._simulation = simulation = simulation or Simulation()
+        self._fingerprint = digest(repr(outcomes), simulation.noise)
+        instant = not (simulation.build_s or simulation.trial_s)  # and then exactly repeatable
+        self.traits = Traits(
+            exclusive=instant,  # a batch is asked for, tried and told before the next
+            in_process=instant,
+            instant=instant,
+            cached=False,
+            verifies=False,
+            depths=(1, 1, 24, 32) if simulation.noise else (1, 1, 5, 9),  # the search sees one sample of a config
+            heat_size=256 if instant else Traits.heat_size,
+            steady=True,
+            resolution=0.0,
+            allowance_s=None,
+        )
+
+    def space(self) -> Space:
+        return Space.of(self._outcomes)
+
+    def backend(self, job: Job, cases: Sequence[Case]) -> "Replay":
+        return self
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def devices(self) -> list[Device]:
+        return [Device(self._device, index=index) for index in range(self._simulation.devices)]
+
+    def launch(self, config: Config, workload: Workload) -> None:
+        return None
+
+    def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
+        return Failure(Status.SCREENED, _DETAIL) if self._outcomes[config] is Status.SCREENED else None
+
+    def build_key(self, config: Config, workload: Workload, device: Device) -> str:
+        return config.key
+
+    def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
+        if self._simulation.build_s:
+            time.sleep(self._simulation.build_s)
+        failed = self._outcomes[config] is Status.BUILD_FAILED
+        return Failure(Status.BUILD_FAILED, _DETAIL) if failed else Artifact(config.key)
+
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Bench]:
+        return nullcontext(_Lookup(self._outcomes, self._simulation, device))
+
+
+class _Lookup:
+    tick = 0.0
+
+    def __init__(self, outcomes: Mapping[Config, float | Status], simulation: Simulation, device: Device) -> None:
+        self._outcomes, self._simulation = outcomes, simulation
+        self._random = Random(None if simulation.seed is None else f"{simulation.seed} {device.label}")
+        self.warnings: list[str] = []
+
+    def check(self, variant: Variant, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        if self._simulation.trial_s:
+            time.sleep(self._simulation.trial_s)
+        outcome = self._outcomes[variant.config]
+        return Failure(outcome, _DETAIL) if isinstance(outcome, Status) else Passed(outcome, outcome)
+
+    def time(self, order: Sequence[Variant], limit_s: float) -> list[float]:
+        noise = self._simulation.noise
+        return [float(self._outcomes[each.config]) * math.exp(self._random.gauss(0, noise)) for each in order]

@@ -1,0 +1,34 @@
+"""`truetune replay`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from truetune.cli.flags import Flags, with_flags
+
+_IN_FLIGHT = 4
+
+
+@with_flags
+def replay(
+    file: Annotated[Path, Argument(help="A recorded space, named KERNEL-DEVICE.csv or KERNEL-DEVICE.csv.gz.")],
+    flags: Flags,
+    noise: Annotated[float, Option(metavar="SHARE", help="Vary each sample by about this much, such as 0.03.")] = 0.0,
+    build_time: Annotated[float, Option(metavar="SECONDS", help="Sleep this long in each build.")] = 0.0,
+    trial_time: Annotated[float, Option(metavar="SECONDS", help="Sleep this long in each trial.")] = 0.0,
+    simulated_devices: Annotated[int, Option(metavar="N", help="Share the trials among this many devices.")] = 1,
+) -> None:
+    """Run a search over a recorded space, with --jobs trials in flight (4 by default)."""
+    from truetune.backends.replay import Replay, Simulation
+    from truetune.cli.runner import run_jobs
+    from truetune.formats.recorded import read_recording
+    from truetune.model.job import Job
+
+    simulation = Simulation(noise, flags.seed, build_time, trial_time, simulated_devices)
+    recording = read_recording(file)
+    outcomes = {config: outcome.seconds or outcome.status for config, outcome in recording.outcomes.items()}
+    job = Job(Replay(recording.kernel, recording.device, outcomes, simulation))
+    jobs = _IN_FLIGHT if flags.jobs is None else flags.jobs
+    run_jobs([job], replace(flags, jobs=jobs, devices=flags.devices or "all"), flags.db)
