@@ -1,11 +1,15 @@
 """Spaces declared in a source file, by lines such as `// %RANGE% TUNE_THREADS tpb 128:1024:128`."""
 
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from truetune.model.config import Config
 from truetune.model.errors import InputError
+
+REGISTRY = "cccl_meta_bench.csv"
 
 _MARKED = re.compile(r"//\s*%RANGE%(.*)")
 _FIELDS = re.compile(r"\s+([A-Za-z_]\w*)\s+(\w+)\s+([-+]?\d{1,18}):([-+]?\d{1,18}):([-+]?\d{1,18})\s*", re.ASCII)
@@ -25,13 +29,42 @@ def parse_ranges(text: str, place: str) -> list[Range]:
     [1, 3, 5]
     """
     ranges: list[Range] = []
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text.lstrip("\ufeff")), 1):
-        if marked := _MARKED.match(line.replace("\xa0", " ").lstrip()):
-            try:
-                ranges.append(_parse(marked[1], ranges))
-            except InputError as error:
-                raise InputError(f"{place}, line {number}: {error}") from None
+    for number, line in _lines(text):
+        if marked := _MARKED.match(line):
+            ranges.append(_placed(marked[1], ranges, place, number))
     return ranges
+
+
+def parse_registry(text: str, place: str) -> dict[str, list[Range]]:
+    """Return the ranges of each benchmark in CCCL's `cccl_meta_bench.csv`.
+
+    >>> parse_registry("ctk_version,13.0\\nsum,TUNE_ITEMS|ipt=1:6:2", "")["sum"][0].short
+    'ipt'
+    """
+    benchmarks: dict[str, list[Range]] = {}
+    for number, line in _lines(text):
+        name, *fields = (field.strip() for field in line.split(","))
+        if name not in ("", "ctk_version", "cccl_revision"):
+            ranges = benchmarks[name] = []
+            for field in filter(None, fields):
+                ranges.append(_placed(" " + re.sub("[|=]", " ", field), ranges, place, number))
+    return benchmarks
+
+
+def count_variants(ranges: Iterable[Range]) -> int:
+    return math.prod(len(each.values) for each in ranges)
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    lines = re.split(r"\r\n|\r|\n", text.lstrip("\ufeff").replace("\xa0", " "))
+    return enumerate(map(str.strip, lines), 1)
+
+
+def _placed(text: str, earlier: Iterable[Range], place: str, number: int) -> Range:
+    try:
+        return _parse(text, earlier)
+    except InputError as error:
+        raise InputError(f"{place}, line {number}: {error}") from None
 
 
 def _parse(text: str, earlier: Iterable[Range]) -> Range:
@@ -57,3 +90,17 @@ def variant_name(config: Mapping[str, Any], short_names: Mapping[str, str]) -> s
     'bif_-12.tpb_256'
     """
     return ".".join(f"{short}_{config[macro]}" for macro, short in short_names.items() if macro in config) or "base"
+
+
+def variant_values(name: str) -> Config | None:
+    """Return the values in a variant's name by short name, or None if it is no such name.
+
+    >>> variant_values("bif_-12.vsp2_1"), variant_values("base"), variant_values("other")
+    ({'bif': -12, 'vsp2': 1}, {}, None)
+    """
+    parts = [] if name == "base" else [part.rpartition("_") for part in name.split(".")]
+    try:
+        values = Config({short: int(value) for short, _, value in parts})
+    except ValueError:
+        return None
+    return values if variant_name(values, {short: short for short in values}) == name else None

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -13,6 +14,7 @@ from truetune.model.errors import InputError, suggest
 
 MAX_WORKLOADS = 10_000
 ORDERED = "{io}"
+COMPILE_TIME = "{ct}"  # in a suite, each value of such an axis is a job of its own
 
 Weights = Mapping[str, Sequence[float]] | Sequence[float] | Callable[..., float]
 
@@ -37,6 +39,36 @@ def position_weight(index: int, count: int) -> float:
     [0.6, 0.910557, 0.98, 0.995528]
     """
     return float(1 - 0.4 * 0.0025 ** (index / count))
+
+
+def suite_job_name(benchmark: str, point: Mapping[str, str]) -> str:
+    """Return CCCL's name for a benchmark on one compile-time workload.
+
+    >>> suite_job_name("cub.bench.sum", {"T{ct}": "I8", "OffsetT{ct}": "I32"})
+    'cub.bench.sum[T{ct}=I8, OffsetT{ct}=I32]'
+    """
+    values = ", ".join(f"{name}={value}" for name, value in point.items())
+    return f"{benchmark}[{values}]" if values else benchmark
+
+
+def suite_workload(subbench: str | None, values: Mapping[str, str], declared: Mapping[str, Sequence[str]]) -> Workload:
+    """Return a state of an NVBench benchmark, weighed by where its values stand on the axes as declared.
+
+    `subbench` is None where the executable has only one.
+    """
+    weights = [_declared_weight(value, declared[name]) for name, value in values.items() if ORDERED in name]
+    return Workload(Config({} if subbench is None else {"bench": subbench}, **values), float(math.prod(weights)))
+
+
+def _declared_weight(value: str, declared: Sequence[str]) -> float:
+    """A value that is not declared weighs as the nearest number that is or, failing that, as the last value."""
+    index = len(declared) - 1
+    if value in declared:
+        index = declared.index(value)
+    else:
+        with suppress(ValueError):
+            index = min(range(len(declared)), key=lambda each: abs(float(declared[each]) - float(value)))
+    return position_weight(index, len(declared))
 
 
 def expand(axes: Mapping[str, Iterable[Any]], weights: Weights | None = None) -> tuple[Workload, ...]:
