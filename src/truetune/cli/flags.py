@@ -22,6 +22,10 @@ class Flags:
     db: Annotated[Path | None, Option(metavar="FILE", help="The store. tune and suite default to truetune.db.")] = None
     jobs: Annotated[int | None, Option(metavar="N", help="Builds at a time. [default: one for each core]")] = None
     devices: Annotated[str | None, Option(metavar="0,1|all", help="The GPUs to use. [default: the first]")] = None
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Use every device of the Ray cluster at HOST:PORT; local starts one."),
+    ] = None
     max_slowdown: Annotated[
         float | None, Option(metavar="SHARE", help="Bar a pick this much slower on any workload, such as 0.05.")
     ] = None

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,16 +18,18 @@ from truetune.model.job import Job
 from truetune.model.options import Options
 from truetune.model.result import Result
 from truetune.store import Store
-from truetune.tuner.api import tune_each
+from truetune.tuner.api import open_cluster, tune_each
 
 
 def run_jobs(jobs: Iterable[Job], flags: Flags, db: Path | None) -> None:
     """Tune each job and print its result. Exits with status 1 if one of them has no pick."""
-    all_picked = True
-    with Store(db) as store:
+    all_picked, options = True, options_from(flags)
+    with Store(db) as store, ExitStack() as connection:
+        with aside():  # Ray's processes inherit the streams
+            cluster = connection.enter_context(open_cluster(flags.ray))
         for job in jobs:
             with aside(), progress_display() as progress:
-                results = list(tune_each(job, options_from(flags, progress=progress), store))
+                results = list(tune_each(job, replace(options, progress=progress), store, cluster))
             for result in results:
                 show(result, flags.json)
                 all_picked &= result.best is not None

@@ -4,6 +4,8 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Literal
 
 from truetune.model.errors import InputError
@@ -33,6 +35,7 @@ def tune(
     devices: Sequence[int] | Literal["all"] | None = None,
     max_slowdown: float | None = None,
     progress: Callable[[Progress], None] | None = None,
+    ray: str | None = None,
 ) -> Result:
     """Find the job's fastest correct config, and prove its gain over the default.
 
@@ -45,29 +48,46 @@ def tune(
         db: the store. With it, a run resumes and reuses earlier trials; without, nothing is kept.
         trial_timeout: the most seconds that one launch may take. By default, 30.
         jobs: how many builds run at once. By default, one for each core.
-        devices: which GPUs to use, all of one model. By default, the first.
+        devices: which GPUs to use, all of one model. By default, the first; on Ray, all.
         max_slowdown: bars a pick that takes this share longer than the default on any workload, such as 0.05.
         progress: called with a `Progress` several times a second.
+        ray: the Ray cluster to run on: "HOST:PORT", "local" to start one, or "auto" for the one this program is in.
 
     Raises:
         InputError: the job or an option cannot be used. A bad variant is a trial's status, never an error.
     """
     options = Options(budget, time_limit, trial_timeout, strategy, seed, jobs, devices, max_slowdown, progress)
-    started, cluster = time.monotonic(), LocalCluster()
-    with Store(db) as store:
+    with Store(db) as store, open_cluster(ray) as cluster:
+        started = time.monotonic()
         problem, *others = prepare(job, options, cluster)
         if others:
             models = " and ".join(each.devices[0].name for each in (problem, *others))
-            raise InputError(f"the devices are of different models ({models}). Call tune once for each model.")
-        return run_job(problem, store, cluster, started)
+            raise InputError(f"the devices are of different models ({models}). Tune each model with its own devices=.")
+        return _run(problem, store, cluster, started)
+
+
+def open_cluster(ray: str | None) -> AbstractContextManager[Cluster]:
+    """Give the Ray cluster at an address or, without one, this machine."""
+    if ray is None:
+        return nullcontext(LocalCluster())
+    if not isinstance(ray, str):
+        raise InputError(f'ray must be an address such as "head:6379" or "local", not {ray!r}.')
+    from truetune.workers.ray.connection import ray_cluster
+
+    return ray_cluster(ray)
 
 
 def tune_each(job: Job, options: Options, store: Store, cluster: Cluster | None = None) -> Iterator[Result]:
     """Tune a job on each model of device in turn."""
     started, cluster = time.monotonic(), cluster or LocalCluster()
     for problem in prepare(job, options, cluster):
-        yield run_job(problem, store, cluster, started)
+        yield _run(problem, store, cluster, started)
         started = time.monotonic()
+
+
+def _run(problem: Problem, store: Store, cluster: Cluster, started: float) -> Result:
+    result = run_job(problem, store, cluster, started)
+    return replace(result, warnings=[*cluster.warnings, *result.warnings])
 
 
 def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:

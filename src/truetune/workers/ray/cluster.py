@@ -1,0 +1,140 @@
+"""Which of a cluster's nodes and devices a job uses."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from truetune.model.backend import Backend, Device
+from truetune.model.errors import InputError
+from truetune.model.worker import Choice, Worker, select
+from truetune.workers.ray import node
+from truetune.workers.ray.parcel import Packer
+from truetune.workers.ray.workers import Builders, Measurer, on_nodes
+
+_START_S = 60.0
+_ACTOR_THREADS = 8  # so that `stop` gets through while a request runs
+
+
+@dataclass(frozen=True)
+class _Node:
+    id: str
+    name: str
+    cpus: int
+    gpus: int
+
+
+@dataclass(frozen=True)
+class _Seat:
+    node: _Node
+    actor: Any
+
+
+class RayCluster:
+    """Needs a connection to Ray. Each call of `devices` looks at the cluster afresh."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self._fit: dict[_Node, list[Device]] = {}  # the nodes that can take part, with their devices other than GPUs
+        self._seats: dict[Device, _Seat] = {}
+
+    def devices(self, backend: Backend, wanted: Choice) -> list[Device]:
+        self.close()
+        self.warnings = []
+        parcel = ray.put(Packer()(backend))
+        self._fit = self._survey(parcel, backend.fingerprint())
+        self._seats = self._take_gpus(parcel) if backend.traits.gpus else self._take_processors()
+        if not self._seats:
+            kind = "GPU" if backend.traits.gpus else "CPU"
+            raise InputError(" ".join([f"the Ray cluster has no {kind} that can run this job.", *self.warnings]))
+        if not any(each.cpus for each in self._fit):
+            raise InputError(" ".join(["the Ray cluster has no CPU that can build this job.", *self.warnings]))
+        chosen = select(list(self._seats), "all" if wanted is None else wanted)
+        for device in self._seats.keys() - set(chosen):
+            ray.kill(self._seats.pop(device).actor)
+        return chosen
+
+    def _survey(self, parcel: Any, fingerprint: str) -> dict[_Node, list[Device]]:
+        task, code = ray.remote(num_cpus=0, max_retries=0)(node.survey), node.own_code()
+        asked = {each: task.options(**on_nodes([each.id])).remote(parcel, code, fingerprint) for each in _nodes()}
+        found = _replies(asked, f"it did not answer in {_START_S:.0f} s")
+        self.warnings += [
+            f"Node {each.name} was left out: {why}." for each, why in found.items() if isinstance(why, str)
+        ]
+        return {each: devices for each, devices in found.items() if not isinstance(devices, str)}
+
+    def _take_processors(self) -> dict[Device, _Seat]:
+        return {
+            replace(device, alias=each.name if len(devices) == 1 else f"{each.name}:{device.index}"): _seat(each, 0)
+            for each, devices in self._fit.items()
+            for device in devices
+        }
+
+    def _take_gpus(self, parcel: Any) -> dict[Device, _Seat]:
+        """Ask for every GPU, since Ray does not let an actor choose one, nor say beforehand which are free."""
+        seats = [_seat(each, 1) for each in self._fit for _ in range(each.gpus)]
+        asked = {seat: seat.actor.gpu.remote(parcel) for seat in seats}
+        taken = []
+        for seat, reply in _replies(asked, f"Ray did not hand it over in {_START_S:.0f} s, so it is in use").items():
+            if isinstance(reply, str):
+                self.warnings.append(f"A GPU of node {seat.node.name} was left out: {reply}.")
+                ray.kill(seat.actor)
+            else:
+                number, device = reply
+                order = seat.node.name, len(number), number
+                taken.append((order, replace(device, alias=f"{seat.node.name}:{number}"), seat))
+        return {device: seat for _, device, seat in sorted(taken, key=lambda each: each[0])}
+
+    def builders(self, backend: Backend, state: Any, device: Device, count: int | None) -> Worker:
+        """Code for a CPU is built only on its own model, as flags like `-march=native` describe the builder."""
+        nodes = [
+            each
+            for each, devices in self._fit.items()
+            if each.cpus and (backend.traits.gpus or any(other.model == device.model for other in devices))
+        ]
+        return Builders(state, backend.traits, count or sum(each.cpus for each in nodes), [each.id for each in nodes])
+
+    def measurer(self, backend: Backend, state: Any, device: Device) -> Worker:
+        seat = self._seats[device]
+        return Measurer(state, backend.traits, seat.actor, seat.node.id, device.label)
+
+    def close(self) -> None:
+        while self._seats:
+            ray.kill(self._seats.popitem()[1].actor)
+
+
+def _nodes() -> list[_Node]:
+    """Return the live nodes that offer a CPU or a GPU, by name."""
+    alive = [each for each in ray.nodes() if each["Alive"]]
+    names = Counter(each["NodeName"] for each in alive)
+    nodes = [
+        _Node(
+            each["NodeID"],
+            each["NodeName"] + (f"-{each['NodeID'][:6]}" if names[each["NodeName"]] > 1 else ""),
+            int(each["Resources"].get("CPU", 0)),
+            int(each["Resources"].get("GPU", 0)),
+        )
+        for each in alive
+    ]
+    return sorted((each for each in nodes if each.cpus or each.gpus), key=lambda each: each.name)
+
+
+def _seat(where: _Node, gpus: int) -> _Seat:
+    host = ray.remote(num_cpus=0, num_gpus=gpus, max_concurrency=_ACTOR_THREADS, **on_nodes([where.id]))(node.Host)
+    return _Seat(where, host.remote())
+
+
+def _replies(asked: Mapping[Any, Any], late: str) -> dict[Any, Any]:
+    """Return each reference's value, or in its place the reason why there is none."""
+    ready, _ = ray.wait(list(asked.values()), num_returns=len(asked), timeout=_START_S) if asked else ([], [])
+    return {key: _reply(reference) if reference in ready else late for key, reference in asked.items()}
+
+
+def _reply(reference: Any) -> Any:
+    try:
+        return ray.get(reference)
+    except RayError as error:
+        return str(error).strip().splitlines()[-1].rstrip(".")

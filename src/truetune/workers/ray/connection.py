@@ -1,0 +1,116 @@
+"""Reaching a Ray cluster, or starting one on this machine."""
+
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from importlib.util import find_spec
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from truetune.model.errors import InputError
+from truetune.model.worker import Cluster
+from truetune.workers.local import usable_cores
+
+_ANSWER_S = 4.0
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_HTTP2_SETTINGS = b"\x04"  # the type of a server's first frame, in its fourth byte
+_QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
+# Despite its name, the second keeps Ray on loopback on any system. Ray then does not look for a public address.
+_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@contextmanager
+def ray_cluster(address: str) -> Iterator[Cluster]:
+    """Give the cluster at `HOST:PORT`, a new one for "local", or for "auto" the one that the program runs in."""
+    if find_spec("ray") is None:
+        raise InputError("Ray is not installed. Install truetune with its extra: truetune[ray].")
+    with _connection(address):
+        from truetune.workers.ray.cluster import RayCluster
+
+        with closing(RayCluster()) as cluster:
+            yield cluster
+
+
+@contextmanager
+def _connection(address: str) -> Iterator[None]:
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        if address != "auto":
+            raise InputError(f'this program is already connected to Ray. Pass ray="auto", not {address!r}.')
+        yield
+        return
+    if address == "auto" and not (address := os.environ.get("RAY_ADDRESS", "")):
+        raise InputError('the Ray address "auto" needs RAY_ADDRESS to be set. Give HOST:PORT, or local.')
+    if address != "local":
+        _knock(address)
+    import ray
+
+    try:
+        _start() if address == "local" else _join(address)
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def kept_to_this_machine() -> Iterator[None]:
+    """Make the Ray nodes started in this block listen on loopback, and contact nothing else.
+
+    Ray has no setting for its API server, which asks cloud metadata services where it runs even with the dashboard
+    and usage statistics off. Nothing here needs that server.
+    """
+    with (
+        patch.dict(os.environ, _PRIVATE),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
+
+
+def _start() -> None:
+    with kept_to_this_machine():
+        _init("Ray could not be started", address="local", num_cpus=usable_cores(), include_dashboard=False)
+
+
+def _join(address: str) -> None:
+    advice = f"This machine must be one of its nodes: ray start --address={address} --num-cpus=0 --num-gpus=0"
+    _init(f"the Ray cluster at {address} could not be joined", advice, address=address)
+
+
+def _init(failure: str, advice: str = "", **settings: Any) -> None:
+    import ray
+
+    try:
+        ray.init(**settings, **_QUIET)
+    except Exception as error:
+        said = " ".join(str(error).split()).rstrip(".")
+        raise InputError(f"{failure}: {said}. {advice if isinstance(error, ConnectionError) else ''}".strip()) from None
+
+
+def _knock(address: str) -> None:
+    """Refuse an address where no gRPC server answers. Ray itself would keep trying for minutes."""
+    advice = "Give the address that `ray start --head` printed, or local to start a cluster on this machine."
+    try:
+        with socket.create_connection(_split(address), _ANSWER_S) as channel:
+            if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+                return
+            channel.sendall(_HTTP2_GREETING)
+            reply = channel.recv(9)
+    except (OSError, UnicodeError) as error:
+        cause = f"no answer in {_ANSWER_S:.0f} s" if isinstance(error, TimeoutError) else getattr(error, "strerror", "")
+        raise InputError(f"no Ray cluster answers at {address} ({cause or error}). {advice}") from None
+    if reply[3:4] != _HTTP2_SETTINGS:
+        raise InputError(f"what answers at {address} is not the head of a Ray cluster. {advice}")
+
+
+def _split(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and parts.netloc == address and "@" not in address:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise InputError(f"a Ray address must be HOST:PORT, such as head:6379, or local. It is {address!r}.")

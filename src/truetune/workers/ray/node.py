@@ -1,0 +1,113 @@
+"""What runs on a cluster's nodes.
+
+Ray's processes only host the local workers. So a variant that crashes or hangs keeps its exact status, and a Ray
+process that dies means that the node is in trouble.
+"""
+
+import functools
+import os
+import pickle
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from truetune.model.backend import Backend, Device, Traits
+from truetune.model.digest import digest
+from truetune.model.errors import InputError
+from truetune.model.trial import VariantError
+from truetune.model.worker import Worker
+from truetune.workers.inline import InlineWorker
+from truetune.workers.process import ProcessWorker
+from truetune.workers.ray.parcel import sealed
+
+Reply = tuple[bool, Any]  # whether it succeeded, and its value or exception
+
+_SHUTDOWN_S = 3.0
+_BUILDER_NICENESS = 4  # on top of Ray's own, so that measuring workers come first
+_builder: dict[str, Worker] = {}  # by its state's key. Ray reuses a process for many tasks, and so do we.
+
+
+@dataclass(frozen=True)
+class Request:
+    call: bytes  # a function and its arguments
+    limit_s: float | None
+
+
+@functools.cache
+def own_code() -> str:
+    """Return a hash of truetune's source, since pickles pass only between equal versions."""
+    package = Path(__file__).parents[2]
+    files = sorted(each for each in package.rglob("*") if each.suffix in (".py", ".c", ".cu"))
+    return digest(*(each.read_bytes() for each in files))
+
+
+def survey(parcel: bytes, code: str, fingerprint: str) -> list[Device] | str:
+    """Return this node's devices, GPUs apart, or the reason why it cannot take part in a job."""
+    if own_code() != code:
+        return "it has another version of truetune"
+    try:
+        backend: Backend = pickle.loads(parcel)
+        if backend.fingerprint() != fingerprint:
+            return "its compiler or libraries differ from this machine's"
+        return [] if backend.traits.gpus else backend.devices()
+    except (InputError, OSError, ImportError) as error:
+        return str(error).rstrip(".")
+
+
+def build(key: str, state: bytes, traits: Traits, request: Request) -> Reply:
+    if key not in _builder:
+        while _builder:
+            _builder.popitem()[1].close()
+        _builder[key] = _worker(state, traits, niceness=_BUILDER_NICENESS)
+    return _answer(_builder[key], request)
+
+
+class Host:
+    """An actor that holds one device for as long as a job runs."""
+
+    def __init__(self) -> None:
+        self._worker: Worker | None = None
+        with suppress(OSError):  # Ray's own setting would time an OpenMP kernel on one thread
+            if b"\0OMP_NUM_THREADS=" not in b"\0" + Path(f"/proc/{os.getppid()}/environ").read_bytes():
+                os.environ.pop("OMP_NUM_THREADS", None)
+
+    def gpu(self, parcel: bytes) -> tuple[str, Device] | str:
+        """Return Ray's name for the GPU that it gave this actor, and that GPU; or the reason why it is unusable."""
+        try:
+            return str(ray.get_gpu_ids()[0]), pickle.loads(parcel).devices()[0]
+        except InputError as error:
+            return str(error).rstrip(".")
+
+    def run(self, state: bytes | None, traits: Traits, request: Request) -> Reply:
+        """Answer a request. A worker's first brings its state."""
+        if state is not None:
+            self._worker = _worker(state, traits, spare=traits.spare)
+        assert self._worker is not None
+        return _answer(self._worker, request)
+
+    def stop(self) -> None:
+        if worker := self._worker:
+            self._worker = None
+            worker.close()
+
+
+def _worker(state: bytes, traits: Traits, **settings: Any) -> Worker:
+    return InlineWorker(pickle.loads(state)) if traits.in_process else ProcessWorker(sealed(state), **settings)
+
+
+def _call(state: Any, call: bytes) -> Any:
+    function, arguments = pickle.loads(call)
+    return function(state, *arguments)
+
+
+def _answer(worker: Worker, request: Request) -> Reply:
+    try:
+        return True, worker.submit(_call, request.call, limit_s=request.limit_s).result()
+    except Exception as error:
+        if isinstance(error, VariantError) and any(name in error.failure.detail for name in ("SIGKILL", "SIGTERM")):
+            time.sleep(_SHUTDOWN_S)  # if the node is going down, this process goes too, before it blames the config
+        return False, error

@@ -1,0 +1,125 @@
+"""The driver's handles on build tasks and measuring actors."""
+
+import uuid
+from collections.abc import Callable, Collection
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import ray
+from ray import exceptions
+
+from truetune.model.backend import Traits
+from truetune.model.errors import InputError
+from truetune.model.trial import Failure, Status, VariantError
+from truetune.model.worker import WorkerGone
+from truetune.workers.ray import node
+from truetune.workers.ray.parcel import Packer
+
+T = TypeVar("T")
+
+_POLL_S = 0.25
+_POLLS_TO_A_CENSUS = 20
+_STOP_S = 2.0
+_RETRIES = 2
+
+
+def on_nodes(ids: Collection[str]) -> dict[str, Any]:
+    """Return Ray's options that keep a task or actor to these nodes."""
+    return {"label_selector": {"ray.io/node-id": f"in({','.join(ids)})"}}
+
+
+class _Remote:
+    """Waits for each request in a thread, which keeps them in order and to `size` at a time."""
+
+    def __init__(self, state: Any, traits: Traits, size: int, nodes: Collection[str]) -> None:
+        self.size, self._traits, self._nodes = size, traits, nodes
+        self._pack = Packer()
+        self._state = self._pack(state)
+        self._threads = ThreadPoolExecutor(size, thread_name_prefix="truetune")
+        self._closed = False
+
+    def submit(self, function: Callable[..., T], *arguments: Any, limit_s: float | None = None) -> Future[T]:
+        return self._threads.submit(self._run, node.Request(self._pack((function, arguments)), limit_s))
+
+    def _run(self, request: node.Request) -> Any:
+        raise NotImplementedError
+
+    def _outcome(self, reference: Any, place: str) -> Any:
+        """Return or raise what a node replies. Raises `WorkerGone` once all nodes that might reply are dead."""
+        polls = 0
+        while not self._closed:
+            try:
+                succeeded, value = ray.get(reference, timeout=_POLL_S)
+            except exceptions.GetTimeoutError:
+                polls += 1
+                if polls % _POLLS_TO_A_CENSUS == 0 and not self._has_a_node():
+                    raise WorkerGone("its node left the cluster.") from None
+                continue
+            if succeeded:
+                return value
+            raise InputError(f"{place}: {value}") if isinstance(value, InputError) else value
+        raise CancelledError
+
+    def _has_a_node(self) -> bool:
+        return any(each["Alive"] and each["NodeID"] in self._nodes for each in ray.nodes())
+
+    def close(self) -> None:
+        self._closed = True
+        self._threads.shutdown(cancel_futures=True)
+
+
+class Builders(_Remote):
+    """Runs each request as a task on any of some nodes. Ray repeats it elsewhere if its node is lost."""
+
+    def __init__(self, state: Any, traits: Traits, size: int, nodes: Collection[str]) -> None:
+        super().__init__(state, traits, size, nodes)
+        self._task = ray.remote(num_cpus=1, max_retries=_RETRIES, **on_nodes(nodes))(node.build)
+        self._key, self._stored = uuid.uuid4().hex, ray.put(self._state)
+
+    def _run(self, request: node.Request) -> Any:
+        reference = self._task.remote(self._key, self._stored, self._traits, request)
+        try:
+            return self._outcome(reference, "on a node that builds")
+        except CancelledError:
+            ray.cancel(reference, force=True)
+            raise
+        except exceptions.RayTaskError:
+            raise
+        except (WorkerGone, exceptions.RayError):
+            if not self._has_a_node():
+                raise InputError(
+                    "every node that can build was lost. Finished trials are in the store: run again to resume."
+                ) from None
+            lost = Failure(Status.CRASHED, f"{_RETRIES + 1} builders in a row were lost while they ran it.")
+            raise VariantError(lost, fatal=True) from None
+
+
+class Measurer(_Remote):
+    """Runs requests in the actor that holds a device."""
+
+    def __init__(self, state: Any, traits: Traits, actor: Any, node_id: str, label: str) -> None:
+        super().__init__(state, traits, 1, [node_id])
+        self._actor, self._label = actor, label
+        self._started = False
+        self._gone: WorkerGone | None = None
+
+    def _run(self, request: node.Request) -> Any:
+        if self._gone is None:
+            state, self._started = None if self._started else self._state, True
+            try:
+                return self._outcome(self._actor.run.remote(state, self._traits, request), f"on {self._label}")
+            except WorkerGone as error:
+                self._gone = error
+            except exceptions.RayTaskError:
+                raise
+            except exceptions.RayError as error:
+                self._gone = WorkerGone(f"its Ray process or node stopped answering ({type(error).__name__}).")
+        raise self._gone
+
+    def close(self) -> None:
+        self._closed = True
+        stopped = self._actor.stop.remote()
+        super().close()
+        with suppress(exceptions.RayError):
+            ray.get(stopped, timeout=0 if self._gone else _STOP_S)
