@@ -1,7 +1,7 @@
 """What every tuning command does once it has its jobs."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from truetune.store import Store
 from truetune.tuner.api import open_cluster, tune_each
 
 
-def run_jobs(jobs: Iterable[Job], flags: Flags, db: Path | None) -> None:
+def run_jobs(jobs: Iterable[Job], flags: Flags, db: Path | None, after: Callable[[Result], None] | None = None) -> None:
     """Tune each job and print its result. Exits with status 1 if one of them has no pick."""
     all_picked, options = True, options_from(flags)
     with Store(db) as store, ExitStack() as connection:
@@ -32,6 +32,8 @@ def run_jobs(jobs: Iterable[Job], flags: Flags, db: Path | None) -> None:
                 results = list(tune_each(job, replace(options, progress=progress), store, cluster))
             for result in results:
                 show(result, flags.json)
+                if after and not flags.json:
+                    after(result)
                 all_picked &= result.best is not None
     if not all_picked:
         raise typer.Exit(NO_PICK)

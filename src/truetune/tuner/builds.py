@@ -32,10 +32,9 @@ class Builds:
         self.size = self._worker.size
         self.count = 0
         self.seconds = 0.0
-        timeout = problem.options.trial_timeout
-        self.least_limit_s = (
-            problem.backend.traits.build_limit_s if timeout is None else max(timeout, _SHORTEST_LIMIT_S)
-        )
+        timeout, traits = problem.options.trial_timeout, problem.backend.traits
+        own_limit = timeout is None or traits.has_base  # a suite's limit follows from the build of its base
+        self.least_limit_s = traits.build_limit_s if own_limit else max(timeout or 0.0, _SHORTEST_LIMIT_S)
 
     async def entry(self, config: Config) -> Entry:
         problem = self._problem

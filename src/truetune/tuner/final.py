@@ -78,9 +78,15 @@ class Final:
             for variant in self._contenders():
                 field[variant] = field.get(variant) or await self._track.recall(variant)
             times = await self._time([entry for entry in field.values() if entry is not self._base], race.FINAL)
-            if times is None or not self._ranking() or self._ranking()[0] in times:
+            if times is None or not self._ranking() or self._is_settled(times):
                 break
         return times
+
+    def _is_settled(self, times: _Times) -> bool:
+        """Where samples are dear, an outsider earns another final only by a lead that luck does not explain."""
+        scores, top = self._ledger.candidates, self._ranking()[0]
+        timed = max((scores[variant] for variant in self._ranking() if variant in times), default=0.0)
+        return top in times or (self._traits.steady and scores[top] <= timed * (1 + race.margin(0, 0, 1)))
 
     def _run_off_pays(self, close: Sequence[str]) -> bool:
         samples = _RUN_OFF_DEPTH * self._traits.depths[race.FINAL]
