@@ -5,21 +5,19 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from importlib.metadata import files
 from pathlib import Path
 
 import pytest
+
+from truetune.backends.cuda.headers import header_folders
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
 
 
 def include_flags():
-    try:
-        header = next(path for path in files("nvidia-cuda-cccl") if path.match("cub/version.cuh"))
-    except ImportError:
+    if not any((folder / "cub").is_dir() for folder in header_folders()):
         pytest.skip("needs the CCCL headers")
-    cccl = Path(header.locate()).parents[1]
-    return [f"-I{cccl}", f"-I{cccl.parent}"]
+    return [f"-I{folder}" for folder in header_folders()]
 
 
 def to_ptx(source, *flags, arch="90"):

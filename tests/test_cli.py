@@ -46,7 +46,7 @@ def test_the_summary_counts_failures_by_cause_and_no_pick_is_status_1(tmp_path):
 
     assert done.returncode == 1
     assert done.stdout.startswith("[bold]x on ")
-    assert "2 out_of_bounds  MODE=9: it wrote 4 bytes" in done.stdout
+    assert "2 out_of_bounds  MODE=9: it wrote past the end" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
 
 

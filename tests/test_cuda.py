@@ -58,7 +58,7 @@ def test_an_example_gives_a_verified_pick(tmp_path, example):
         "tune", EXAMPLES / example / "job.py", "--budget", 32, "--strategy", "random", "--seed", 0, cwd=tmp_path
     )
 
-    assert {trial["status"] for trial in result["trials"]} == {"ok"}
+    assert {trial["status"] for trial in result["trials"]} <= {"ok", "screened"}
     assert (result["verdict"], result["verified"], result["warnings"]) == ("faster", "reference", [])
 
 
@@ -82,10 +82,10 @@ def test_device_arrays_are_read_and_never_changed(tmp_path, library):
 @gpu
 def test_an_argument_of_the_wrong_size_is_refused(tmp_path):
     source = written(tmp_path / "k.cu", "typedef int Count;" + TWICE.replace("uint32_t", "Count"))
-    kernel = tt.CudaKernel(source, "twice", grid=1, block=64, flags=["-DT=float"])
+    kernel = tt.CudaKernel(source, "twice", grid=1, block=64)
 
     with pytest.raises(tt.InputError, match="n has 8 bytes, but the kernel takes 4"):
-        tt.tune(doubling_job(kernel, {"K": [2]}, arguments=doubling(64) | {"n": np.int64(64)}))
+        tt.tune(doubling_job(kernel, {"K": [2], "T": ["float"]}, arguments=doubling(64) | {"n": np.int64(64)}))
 
 
 @gpu
@@ -118,3 +118,15 @@ def test_a_gpu_that_another_process_uses_is_warned_of():
         other.kill()
 
     assert any("Another process is using the GPU" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "__global__ void sample(float *y, cudaTextureObject_t t) { *y = tex1D<float>(t, 0); }"]
+)
+def test_a_parameter_may_share_a_name_with_the_compilers_own_headers(tmp_path, text):
+    written(tmp_path / "k.cu", TWICE + text)
+    job = job_file(
+        tmp_path, "job = doubling_job(tt.CudaKernel('k.cu', 'twice', grid=1, block=64), {'T': ['float'], 'K': [2]})"
+    )
+
+    assert cli_json("tune", job, "--dry-run", cwd=tmp_path)["failures"] == []

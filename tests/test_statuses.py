@@ -17,14 +17,15 @@ FAULTS = {
     6: ("screened", {"c": "bytes of stack", "cuda": "2,048 threads"}),
     7: ("unwritten", "512 of 1,024 elements of y were never written, starting at y[512]"),
     8: ("wrong", "1 of 1,024 elements of y differ, starting at y[5]"),
-    9: ("out_of_bounds", "4 bytes outside y, starting 0 bytes past the end"),
-    10: ("out_of_bounds", "starting 4 bytes before the start"),
+    9: ("out_of_bounds", "past the end of y, at element 1,024 of 1,024"),
+    10: ("out_of_bounds", "before the start of y, at element -1"),
     11: ("modified_input", "x[3]"),
     12: ("unstable", "varies between launches"),
     13: ("wrong", "pass zeros as tt.InOut"),
     14: ("wrong", "outside its arrays"),
     15: ("ok", ""),
     16: ("crashed", {"c": "exit status 0", "cuda": "the device stopped it"}),
+    17: ("crashed", {"c": "SIGILL", "cuda": "misaligned"}),
 }
 
 

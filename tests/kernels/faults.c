@@ -1,4 +1,5 @@
 // y = 2 x, with one fault for each value of MODE. Mode 0 is right.
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -29,4 +30,5 @@ void twice(float *y, float *x, int n) {
   if (MODE == 14) y[0] += 0 * x[n];
   if (MODE == 15) puts("{\"chatter\": 1}"), fflush(stdout);
   if (MODE == 16) exit(0);
+  if (MODE == 17) raise(SIGILL);
 }

@@ -27,4 +27,5 @@ twice(float *y, float *x, int n) {
   if (MODE == 14) y[0] += 0 * x[n];
   if (MODE == 15) printf("{\"chatter\": 1}\n");
   if (MODE == 16) __trap();
+  if (MODE == 17) *(volatile float *)((char *)y + n / 1024) = 0;
 }

@@ -30,6 +30,8 @@ class Gpu:
         self.flags_address = int(ok(cu.cuMemHostAlloc(64, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
         self.flags = (ctypes.c_uint64 * 8).from_address(self.flags_address)
         self.flags[:] = [0] * 8
+        self.side_stream = ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.side_event, self.sample_address = ok(cu.cuEventCreate(0)), int(ok(cu.cuMemAlloc(8)))
         self.tick: float | None = None
         self._events: list[Any] = []
 

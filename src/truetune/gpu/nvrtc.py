@@ -55,7 +55,7 @@ def compile_source(
         for expression in expressions:
             nvrtc.nvrtcAddNameExpression(program, expression.encode())
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        log = fetch("ProgramLog").replace(b"\0", b"").decode(errors="replace")
         if status:
             return Compiled(log or status.name)
         symbols = {each: nvrtc.nvrtcGetLoweredName(program, each.encode())[1].decode() for each in expressions}

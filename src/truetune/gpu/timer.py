@@ -7,8 +7,9 @@ from typing import Any
 from truetune.gpu.context import Gpu
 from truetune.gpu.driver import cu, ok
 from truetune.gpu.launch import Launch, word
-from truetune.model.alarm import alarm
+from truetune.model.alarm import alarm, is_killable
 from truetune.model.memory import Region
+from truetune.model.trial import Failure, Status, VariantError
 from truetune.stats.samples import timer_step
 
 Step = Callable[[], object]
@@ -16,7 +17,8 @@ Step = Callable[[], object]
 _DEPTH = 32  # launches behind one gate; many more would fill the driver's queue and block the host
 _PATIENCE_NS = 500_000_000
 _GRACE_S = 0.1  # a launch this near its end is cheaper to wait for than to kill
-_OPEN, _GAVE_UP = 0, 1
+_FAULT_S = 4.0
+_OPEN, _GAVE_UP, _COPIED = 0, 1, 3
 
 
 class Timer:
@@ -41,9 +43,18 @@ class Timer:
         began = time.perf_counter()
         self._between(start, launch, end)
         on_host = time.perf_counter() - began
-        with alarm(limit_s + _GRACE_S):
+        with alarm(limit_s + _GRACE_S + _FAULT_S):
+            if is_killable() and not _happens(end, limit_s + _GRACE_S) and self._context_is_alive():
+                raise VariantError(Failure(Status.TIMEOUT, "it ran past its limit."), fatal=True)
             ok(cu.cuEventSynchronize(end))
         return max(_seconds(start, end) - on_host, 0.0)
+
+    def _context_is_alive(self) -> bool:
+        """Tell a kernel that runs on from one that has faulted, which the driver takes a while to report."""
+        gpu = self._gpu
+        ok(cu.cuMemcpyDtoHAsync(gpu.flags_address + 8 * _COPIED, gpu.sample_address, 8, gpu.side_stream))
+        ok(cu.cuEventRecord(gpu.side_event, gpu.side_stream))
+        return _happens(gpu.side_event, _FAULT_S / 2)
 
     def time(self, launches: Sequence[Step], restore: Step, limit_s: float) -> list[float]:
         """Return the seconds of each launch. `restore` runs before each, outside the events."""
@@ -104,6 +115,19 @@ class Timer:
 
 def flush_bytes(gpu: Gpu) -> int:
     return 2 * gpu.l2_bytes
+
+
+def _happens(event: Any, within_s: float) -> bool:
+    """Wait for an event, without keeping a core from the compilers."""
+    start = time.perf_counter()
+    while (state := cu.cuEventQuery(event))[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+        waited = time.perf_counter() - start
+        if waited > within_s:
+            return False
+        if waited > 1e-4:
+            time.sleep(min(waited / 16, 0.01))
+    ok(state)
+    return True
 
 
 def _seconds(start: Any, end: Any) -> float:

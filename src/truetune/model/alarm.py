@@ -15,6 +15,10 @@ def allow_alarms() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
 
 
+def is_killable() -> bool:
+    return _killable
+
+
 @contextmanager
 def alarm(seconds: float) -> Iterator[None]:
     """End the worker if the block takes longer. Outside a worker, do nothing."""

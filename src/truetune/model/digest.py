@@ -24,6 +24,12 @@ def digest(*parts: Any) -> str:
     return hasher.hexdigest()[:32]
 
 
+def code_of(function: Any) -> Any:
+    """Return what stands for a function whose variables change from call to call: its code alone."""
+    inner = getattr(function, "func", function)
+    return getattr(inner, "__code__", None) or (inner and type(inner).__qualname__)
+
+
 def _feed(hasher: Any, value: Any, seen: dict[int, Any]) -> None:
     if value is None or isinstance(value, str | int | float | complex | range):
         hasher.update(f"{value!r};".encode(errors="backslashreplace"))

@@ -117,9 +117,9 @@ class Store:
         with exclusively(f"{self._path}-{key[:16]}.lock") if self._path else nullcontext():
             with self._database.transaction() as sql:
                 sql.execute(
-                    "INSERT INTO jobs (key, name, used, info) VALUES (?1, ?2, ?3, ?4)"
-                    " ON CONFLICT (key) DO UPDATE SET name = ?2, used = ?3, info = ?4",
-                    (key, info.name, time.time(), rows.to_json(info)),
+                    "INSERT INTO jobs (key, name, used, info) VALUES (:key, :name, :used, :info)"
+                    " ON CONFLICT (key) DO UPDATE SET name = :name, used = :used, info = :info",
+                    {"key": key, "name": info.name, "used": time.time(), "info": rows.to_json(info)},
                 )
                 (id,) = sql.execute("SELECT id FROM jobs WHERE key = ?", [key]).fetchone()
             yield StoredJob(self._database, id)
@@ -132,5 +132,7 @@ class Store:
     def jobs(self, name: str | None = None) -> list[StoredJob]:
         """Return all jobs, or those of one name, the most recently tuned first."""
         with self._database.transaction(write=False) as sql:
-            found = sql.execute("SELECT id FROM jobs WHERE ?1 IS NULL OR name = ?1 ORDER BY used DESC, id DESC", [name])
+            found = sql.execute(
+                "SELECT id FROM jobs WHERE ? IS NULL OR name = ? ORDER BY used DESC, id DESC", [name, name]
+            )
             return [StoredJob(self._database, id) for (id,) in found]

@@ -36,7 +36,7 @@ class Buffer:
         self.memory, self.spec = memory, spec
         self.name, self.role, self.layout = spec.name, spec.role, spec.layout
         self.dtype = dtype_named(spec.layout.dtype)
-        size = spec.layout.nbytes
+        size = spec.initial.size if isinstance(spec.initial, Region) else spec.layout.nbytes
         lead = GUARD + index * 1280 % 4096 + spec.misalignment  # staggered, so that arrays do not share cache sets
         whole = memory.allocate(lead + size + GUARD)
         self.data = whole.part(lead, size)

@@ -29,6 +29,7 @@ class Checker:
         self._outputs = [buffer for buffer in self.buffers.values() if buffer.role.is_output]
         self._changing = [buffer for buffer in self.buffers.values() if buffer.role in (Role.IN_OUT, Role.SCRATCH)]
         self._worst = 0.0
+        self.settle: Callable[[], object] = lambda: None  # runs once the outputs of a launch are no longer needed
         self.warnings: list[str] = []
         self._warn_of_constants()
 
@@ -60,6 +61,7 @@ class Checker:
             if error.fatal:
                 raise
             outcome = error.failure
+        self.settle()
         if isinstance(outcome, Failure):
             self.repair(thoroughly=outcome.status is Status.OUT_OF_BOUNDS)
         elif adopt:
@@ -83,6 +85,7 @@ class Checker:
         return Passed(min(seconds), seconds[0], self._worst)
 
     def _run(self, launch: Callable[[], float], pass_: int) -> float:
+        self.settle()
         buffers = list(self.buffers.values())
         for buffer in buffers:
             buffer.prepare(pass_)

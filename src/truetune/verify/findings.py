@@ -8,7 +8,7 @@ from truetune.verify.values import decode
 
 
 def _extent(buffer: Buffer, tally: Tally) -> str:
-    total = buffer.layout.nbytes // buffer.dtype.size
+    total = buffer.data.size // buffer.dtype.size
     return f"{tally.count:,} of {total:,} elements of {buffer.name}"
 
 
@@ -17,9 +17,9 @@ def _place(buffer: Buffer, tally: Tally) -> str:
 
 
 def out_of_bounds(buffer: Buffer, after: bool, tally: Tally) -> Failure:
-    distance = tally.first if after else buffer.guards[0].size - tally.first
-    side = "past the end" if after else "before the start"
-    detail = f"it wrote {tally.count:,} bytes outside {buffer.name}, starting {distance:,} bytes {side}."
+    byte = buffer.data.size + tally.first if after else tally.first - buffer.guards[0].size
+    size, side = buffer.layout.itemsize, "past the end" if after else "before the start"
+    detail = f"it wrote {side} of {buffer.name}, at element {byte // size:,} of {buffer.data.size // size:,}."
     return Failure(Status.OUT_OF_BOUNDS, detail)
 
 

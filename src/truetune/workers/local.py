@@ -11,7 +11,11 @@ from truetune.workers.inline import InlineWorker, ThreadWorker
 from truetune.workers.process import ProcessWorker
 
 _BUILDER_NICENESS = 5  # the measuring worker and the loop must not queue behind compilers
-_BUILDER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}  # or importing NumPy starts a thread for each core
+_BUILDER_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",  # or importing NumPy starts a thread for each core
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),  # a compiler keeps its heap from one build to the next
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+}
 
 
 def usable_cores() -> int:

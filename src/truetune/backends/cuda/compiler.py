@@ -13,28 +13,34 @@ from truetune.gpu import nvrtc
 from truetune.model.backend import Artifact
 from truetune.model.digest import digest
 
-_LIBRARY_HEAD = re.compile(rb"(?:\s*(?://.*|#include\s*<(?:cub|cuda|thrust)/.*>))*")
+_LIBRARY = (
+    rb"(?:cub|cuda|thrust)/.*|cuda_\w+\.h|mma\.h|cooperative_groups.*|c?(?:std\w+|math|float|limits|assert)(?:\.h)?"
+)
+_LIBRARY_HEAD = re.compile(rb"(?:\s*(?://.*|#include\s*<(?:%s)>))*" % _LIBRARY)
 _LIBRARY_MACROS = ("CUB_", "THRUST_", "CCCL_", "_", "LIBCUDACXX_", "NDEBUG")
 
 
 def compile_variant(
     source: bytes, name: str, macros: Mapping[str, str], flags: Sequence[str], names: Sequence[str], precompile: bool
 ) -> nvrtc.Compiled:
-    """Compile with the parameters defined after any opening includes of CCCL.
+    """Compile with the parameters defined after NVRTC's own header and any opening includes of CUDA's.
 
-    So a parameter cannot clash with a name inside CUB, and those headers can be precompiled.
+    So a parameter such as T cannot clash with a name inside those, and CCCL's headers can be precompiled.
     """
-    options = (*flags, *(f"-I{folder}" for folder in header_folders()), "--ptxas-options=-v")
+    forced = any(flag.startswith(("-include", "--pre-include")) for flag in flags)
+    early = {macro: value for macro, value in macros.items() if forced or macro.startswith(_LIBRARY_MACROS)}
+    options = (*flags, *definitions(early), *(f"-I{folder}" for folder in header_folders()), "--ptxas-options=-v")
     head = found[0] if (found := _LIBRARY_HEAD.match(source)) else b""
-    if b"#include" not in head or any(macro.startswith(_LIBRARY_MACROS) for macro in macros):
-        return nvrtc.compile_source(source, name, [*options, *definitions(macros)], names, STAND_INS)
-    opening = head + b"\n#pragma nv_hdrstop\n"
-    defined = "".join(f"#define {macro} {' '.join(value.splitlines())}\n" for macro, value in macros.items())
-    text = opening + defined.encode() + b"#line %d\n" % (head.count(b"\n") + 1) + source[len(head) :]
-    header = _precompiled(opening, name, options) if precompile else None
-    return nvrtc.compile_source(
-        text, name, [*options, *([f"--use-pch={header.name}/pch"] if header else [])], names, STAND_INS
+    opening, header = head + b"\n", None
+    if precompile and not early and re.search(rb"<(?:cub|cuda|thrust)/", head):
+        opening += b"#pragma nv_hdrstop\n"
+        header = _precompiled(opening, name, options)
+    late = "".join(
+        f"#define {macro} {' '.join(macros[macro].splitlines())}\n" for macro in macros if macro not in early
     )
+    text = opening + late.encode() + b"#line %d\n" % (head.count(b"\n") + 1) + source[len(head) :]
+    using = [f"--use-pch={header.name}/pch"] if header else []
+    return nvrtc.compile_source(text, name, [*options, *using], names, STAND_INS)
 
 
 @functools.lru_cache(maxsize=1)

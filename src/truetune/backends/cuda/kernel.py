@@ -96,6 +96,10 @@ class CudaBackend:
         )
         builds = job.space.size or math.inf
         self._precompile = builds >= _BUILDS_TO_PRECOMPILE * (os.cpu_count() or 1) and not callable(kernel.flags)
+        # NVRTC can skip its declarations of textures and the runtime, which are much of a small kernel's build.
+        self._plain = not re.search(
+            r"#\s*include\s*<|cuda[A-Z]|\b(?:tex|surf)\w*\s*[<(]|<<<", self._unit.sources.code()
+        )
         self.warnings, self.short_names = self._unit.warnings, kernel.short_names()
         self.traits = Traits(verifies=self._unit.verifies, spare=True, gpus=1)
         self.launch(self._unit.sample, cases[0].workload)
@@ -128,6 +132,7 @@ class CudaBackend:
         flags = [f"-I{root}{main.parent}", *(flag.spelled(root) for flag in unit.flags(config, workload))]
         if not any(flag.startswith(("-arch", "--gpu-architecture")) for flag in flags):
             flags.append(f"-arch={nvrtc.architecture(device.arch)}")
+        flags += ["-minimal"] * self._plain
         source, names = unit.sources.files[main], [entry, *self._constants]
         compiled = compile_variant(source, main.name, unit.macros(config), flags, names, self._precompile)
         if compiled.cubin:
