@@ -22,9 +22,10 @@ _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from truetune.workers.serve import serve; serve(int(sys.argv[2]), int(sys.argv[3]))"
 )
-# Waits for a line that the parent never sends. Unlike a thread in the worker, it needs no interpreter lock;
-# unlike a parent-death signal, it reaches the worker's own children too.
-_REAPER = 'read -r _; kill -9 -"$0"; rm -rf -- "$1"'
+# Waits for a line that a dead parent never sends. Unlike a thread in the worker, it needs no interpreter lock;
+# unlike a parent-death signal, it reaches the worker's own children too. It runs in a subshell, because a parent
+# under Ray has its direct children killed.
+_REAPER = '(read -r _ || { kill -9 -"$0"; rm -rf -- "$1"; }); :'
 _START_LIMIT_S = 300
 _CAUSES = {
     signal.SIGSEGV: "a segmentation fault",
@@ -117,8 +118,7 @@ class Child:
 
     def close(self) -> None:
         self.kill()
-        self._reaper.kill()
-        self._reaper.communicate()
+        self._reaper.communicate(b"\n")
         self._process.wait()
         self._greeting.join()
         self._channel.close()
