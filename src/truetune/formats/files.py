@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -135,9 +136,13 @@ def brief(value: Any) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
+def _is_infinite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
+
+
 def values_of(found: dict[str, Any]) -> dict[str, Any]:
     """Return named values fit for a config: a list or an object becomes its JSON."""
     return {
-        name: json.dumps(value) if isinstance(value, list | dict) or value != value else value
+        name: json.dumps(value) if isinstance(value, list | dict) or _is_infinite(value) else value
         for name, value in found.items()
     }
