@@ -104,8 +104,9 @@ def _results(record: Record) -> Iterator[dict[str, Any]]:
     latest = {(round.workload, variant): each for round in record.rounds for variant, each in round.samples.items()}
     verified = record.baseline is not None and record.baseline.verified != "none"
     for trial in scored_trials(record):
-        for label in trial.times if trial.status is Status.OK else info.workloads:
-            workload = info.workloads[label]
+        for label, workload in info.workloads.items():
+            if trial.status is Status.OK and label not in trial.times:
+                continue
             yield {
                 "configuration": trial.config | dict(workload if len(info.workloads) > 1 else {}),
                 "invalidity": _INVALIDITIES.get(trial.status, "correctness"),

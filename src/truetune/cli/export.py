@@ -1,0 +1,99 @@
+"""`truetune export`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from truetune.cli.errors import NO_PICK, warn
+from truetune.cli.results import DeviceName, JobName, Source, chosen_records, write_out
+from truetune.model.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from truetune.model.record import Record
+
+_FORMATS = {
+    "header": (".h", ".hh", ".hpp", ".cuh"),
+    "python": (".py",),
+    "t4": (".t4", ".t4.json"),
+    "json": (".json",),
+    "csv": (".csv",),
+}
+
+
+def export(
+    db: Source,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="[default: standard output]")] = None,
+    format: Annotated[
+        str | None, Option(metavar="NAME", help="header, python, json, csv or t4. [default: by suffix, else json]")
+    ] = None,
+    within: Annotated[float, Option(metavar="SHARE", help="How far behind a workload's best a config may be.")] = 0.02,
+    job: JobName = None,
+    device: DeviceName = None,
+) -> None:
+    """Write picks as a header, a Python module or JSON; or trials as CSV or T4."""
+    from truetune.formats.t4 import write_t4
+    from truetune.formats.trials_csv import write_csv
+
+    format = _format(format, output)
+    if not 0 <= within < 1:
+        raise InputError(f"--within is a share from 0 to below 1, such as 0.02 for 2%, not {within:g}.")
+    records = chosen_records(db, job, device)
+    if format in ("csv", "t4"):
+        write_out((write_csv if format == "csv" else write_t4)(records), output, db)
+    else:
+        write_out(_picks(records, format, within), output, db)
+
+
+def _format(given: str | None, output: Path | None) -> str:
+    if given is not None:
+        if given.lower() not in _FORMATS:
+            raise InputError(f"--format cannot be {given}. {suggest(given, _FORMATS)}")
+        return given.lower()
+    if output is None or str(output) == "-":
+        return "json"
+    for name, suffixes in _FORMATS.items():
+        if output.name.lower().endswith(suffixes):
+            return name
+    raise InputError(f"the suffix of {output} names no format. Give --format: {', '.join(_FORMATS)}.")
+
+
+def _picks(records: "list[Record]", format: str, within: float) -> str:
+    from truetune.formats.dispatch import dispatch
+    from truetune.formats.header import write_header
+    from truetune.formats.module import write_module
+    from truetune.formats.picks import write_picks
+    from truetune.stats.shipment import shipments
+
+    found = shipments(_shippable(records, dispatched=format != "json"), within)
+    if not found:
+        print("error: there is no pick to export. Finish a tuning, or export its trials as csv.", file=sys.stderr)
+        raise Exit(NO_PICK)
+    for each in found:
+        configs, workloads = len({pick.config for pick in each.picks}), len(each.picks)
+        counts = f"{configs} config{'s' * (configs > 1)} for {workloads} workload{'s' * (workloads > 1)}"
+        print(f"{each.name}: {counts}, at most {each.worst_loss:.1%} behind the best of each.", file=sys.stderr)
+    if format == "json":
+        return write_picks(found)
+    return (write_header if format == "header" else write_module)([dispatch(each) for each in found])
+
+
+def _shippable(records: "list[Record]", dispatched: bool) -> "list[Record]":
+    """Leave out, with a warning, what has no pick or cannot share a dispatch function with a later tuning."""
+    kept, shapes, devices = [], dict[str, object](), dict[tuple[str, str], str]()
+    for record in records:
+        info = record.info
+        place = f"{info.name} on {info.device} ({', '.join(info.workloads)})".removesuffix(" ()")
+        shape = set(info.parameters), set(next(iter(info.workloads.values())))
+        if record.pick is None or record.pick.best is None:
+            warn(f"{place} is left out: {'no config passed' if record.pick else 'its tuning was cut short'}.")
+        elif dispatched and shapes.setdefault(info.name, shape) != shape:
+            warn(f"{place} is left out: a later tuning has other parameters or workload axes.")
+        elif dispatched and (other := devices.setdefault((info.name, info.arch), info.device)) != info.device:
+            warn(f"{place} is left out: {other} has the same architecture, and was tuned later. Choose with --device.")
+        else:
+            kept.append(record)
+            if record.baseline and record.baseline.verified == "none":
+                warn(f"The outputs of {place} were never checked by truetune.")
+    return kept

@@ -1,0 +1,61 @@
+"""What `export` and `report` share: choosing records, and writing a file whole or not at all."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from truetune.model.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from truetune.model.record import Record
+
+Source = Annotated[Path, Argument(help="A store, or another tuner's results.")]
+JobName = Annotated[str | None, Option("--job", metavar="NAME", help="Only this job.")]
+DeviceName = Annotated[str | None, Option("--device", metavar="NAME", help="Only devices with this in their name.")]
+
+
+def chosen_records(path: Path, job: str | None, device: str | None) -> "list[Record]":
+    """Return the records that no later tuning has superseded."""
+    from truetune.formats.records import read_records
+    from truetune.stats.shipment import current
+
+    records = current(read_records(path))
+    if not records:
+        raise InputError(f"{path} holds no jobs. Tune one first.")
+    named = [record for record in records if job in (None, record.info.name)]
+    if not named:
+        raise InputError(f"{path} has no job named {job}. {suggest(job or '', (each.info.name for each in records))}")
+    found = [record for record in named if (device or "").lower() in record.info.device.lower()]
+    if not found:
+        raise InputError(f"{path} has no device like {device}. {suggest(device or '', (r.info.device for r in named))}")
+    return found
+
+
+def write_out(text: str, output: Path | None, source: Path) -> None:
+    """Write to a file, or to standard output if there is none."""
+    data = text.encode(errors="replace")
+    if output is None or str(output) == "-":
+        sys.stdout.buffer.write(data)
+        sys.stdout.flush()
+        return
+    if output.is_dir():
+        raise InputError(f"{output} is a folder. Name a file in it.")
+    if output.exists() and output.samefile(source):
+        raise InputError(f"{output} is the file being read. Choose another for -o.")
+    if output.exists() and not output.is_file():  # a device or a pipe
+        output.write_bytes(data)
+        return
+    target = output.resolve()
+    draft = target.with_name(f".truetune-{os.getpid()}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(data)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{output} cannot be written: {error.strerror}. Choose another file.") from None

@@ -1,0 +1,40 @@
+"""Stores with exact, made-up times, and the command line in this process."""
+
+from typer.testing import CliRunner
+
+from truetune.cli import app
+from truetune.model.config import Config
+from truetune.model.record import Baseline, JobInfo, Pick
+from truetune.model.trial import Round, Status, Trial
+from truetune.model.workload import Workload
+from truetune.store import Store
+
+HOSTILE = "=1+1 \"*/ </script><img src=x onerror=alert(1)> ''' $\\frac$ ??/\n#error µ\\"
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def add_job(path, rows, workloads=({},), name="k", device="GPU", arch="", usage=None, finished=True):
+    """Store `rows` of (config, a time for each workload or a status). The first is the default."""
+    values = {Workload(Config(each)).label: each for each in workloads}
+    configs = [Config(config) for config, _ in rows]
+    times = {str(i): dict(zip(values, row, strict=True)) for i, (_, row) in enumerate(rows) if isinstance(row, list)}
+    parameters = {key: list(dict.fromkeys(config[key] for config in configs)) for key in configs[0]}
+    info = JobInfo(name, device, arch, parameters, len(rows), configs[0], dict.fromkeys(values, 1.0), values)
+    base = next(iter(times))
+    scores = {each: sum(times[base][w] / times[each][w] for w in values) / len(values) for each in times}
+    best = max(scores, key=scores.get)
+    with Store(path) as store, store.tuning(str(len(store.jobs())), info) as job:
+        job.set_baseline(Baseline(configs[int(base)], base, list(values), "reference"))
+        for i, (config, (_, row)) in enumerate(zip(configs, rows, strict=True)):
+            status, detail = (Status.OK, "") if str(i) in times else (Status(row), name)
+            job.add_trials([(i, Trial(config, status, detail, usage=usage or {}, elapsed_s=i + 1, variant=str(i)))])
+        for label in values:
+            job.add_round(Round(label, "0", base, {variant: [each[label]] * 3 for variant, each in times.items()}))
+        verdict = "default_failed" if base != "0" else "keep_default" if best == "0" else "faster"
+        gain = scores[best]
+        if finished:
+            job.set_pick(Pick(configs[int(best)], verdict, gain, (gain, gain), (), times[best], times[base]))
+    return path
