@@ -1,0 +1,60 @@
+"""`truetune check`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from truetune.cli.errors import NO_PICK, warn
+from truetune.cli.flags import DEFAULT_STORE, Flags
+from truetune.model.units import duration
+
+if TYPE_CHECKING:
+    from truetune.tuner.recheck import Checked
+
+
+def check(
+    job: Annotated[Path, Argument(help="The job file that was tuned.")],
+    db: Annotated[Path, Option(metavar="FILE", help="The store with its pick, which is only read.")] = DEFAULT_STORE,
+    trial_timeout: Annotated[float | None, Option(metavar="SECONDS", help="For one launch. [default: 30]")] = None,
+    jobs: Annotated[int | None, Option(metavar="N", help="Builds at a time.")] = None,
+    devices: Annotated[str | None, Option(metavar="0,1|all", help="One GPU of each model is used.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each job, and nothing else.")] = False,
+) -> None:
+    """Check that the stored pick is still right and fast. Exits with 1 if not."""
+    from truetune.cli.jobfile import jobs_in
+    from truetune.cli.output import aside
+    from truetune.cli.runner import options_from
+    from truetune.store import Store
+    from truetune.tuner.recheck import check_each
+
+    options, sound = options_from(Flags(trial_timeout=trial_timeout, jobs=jobs, devices=devices)), True
+    with Store(db, read_only=True) as store, jobs_in(job) as defined:
+        for each in defined:
+            with aside():
+                found = list(check_each(each, options, store))
+            for checked in found:
+                ok = checked.status == "ok"
+                print(json.dumps({"ok": ok} | asdict(checked)) if as_json else _describe(checked), flush=True)
+                for warning in checked.warnings:
+                    warn(warning)
+                sound &= ok
+    if not sound:
+        raise Exit(NO_PICK)
+
+
+def _describe(checked: "Checked") -> str:
+    lines = [
+        f"{checked.job} on {checked.device}: {'ok' if checked.status == 'ok' else f'FAILED ({checked.status})'}",
+        f"  {checked.pick.label}: {checked.detail}",
+    ]
+    for label, seconds in checked.times.items():
+        then = f", {duration(checked.stored_times[label])} when tuned" if label in checked.stored_times else ""
+        lines.append(f"  {label or 'time'}: {duration(seconds)}{then}")
+    if checked.changed:
+        lines.append("  The source, compiler, driver or inputs have changed since the tuning.")
+    if checked.status != "ok":
+        lines.append("  Fix the kernel, or run truetune tune for a new pick.")
+    return "\n".join(lines)
