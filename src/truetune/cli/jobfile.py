@@ -11,16 +11,27 @@ from typing import Any
 
 from truetune.cli.errors import placed
 from truetune.cli.output import aside
+from truetune.formats.files import holds_json
 from truetune.model.errors import InputError
 from truetune.model.job import Job
+
+
+def is_t1(path: Path) -> bool:
+    return path.is_file() and (path.suffix.lower() == ".json" or holds_json(path))
 
 
 @contextmanager
 def jobs_in(path: Path) -> Iterator[list[Job]]:
     """Give the jobs that a file defines. Inside the block, paths and imports start from that file's folder."""
     if not path.is_file():
-        raise InputError(f"{path} is not a file. Give a Python file that defines `job`.")
+        raise InputError(f"{path} is not a file. Give a Python file that defines `job`, or a T1 job in JSON.")
     file = Path(os.path.abspath(path))
+    if is_t1(file):
+        from truetune.cli.t1job import job_from
+
+        with placed(path):
+            yield [job_from(file)]
+        return
     sys.path.insert(0, str(file.parent))
     try:
         with chdir(file.parent), placed(path):

@@ -11,18 +11,23 @@ from truetune.model.errors import InputError
 
 @with_flags
 def tune(
-    job: Annotated[Path, Argument(help="A Python file that defines `job`, or a list `jobs`.")],
+    job: Annotated[Path, Argument(help="A Python file that defines `job` or a list `jobs`; or a T1 job.")],
     flags: Flags,
     dry_run: Annotated[bool, Option("--dry-run", help="Only show the space, what is screened, and the time.")] = False,
     arch: Annotated[str | None, Option(metavar="sm_90", help="The GPU to assume in a dry run.")] = None,
 ) -> None:
     """Tune a job file."""
-    from truetune.cli.jobfile import jobs_in
+    from truetune.cli.jobfile import is_t1, jobs_in
 
     if arch and not dry_run:
         raise InputError("--arch goes with --dry-run. A tuning builds for the GPU that it runs on.")
     db = (flags.db or DEFAULT_STORE).absolute()
+    from_t1 = is_t1(job)
     with jobs_in(job) as jobs:
+        if from_t1:
+            from truetune.cli.t1job import budgeted
+
+            flags = budgeted(flags, job, jobs[0])
         if dry_run:
             from truetune.cli.preview import show_previews
 

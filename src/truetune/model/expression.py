@@ -2,7 +2,7 @@
 
 import ast
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from truetune.model.errors import InputError
@@ -10,6 +10,8 @@ from truetune.model.errors import InputError
 MAX_LENGTH = 10_000
 MAX_DEPTH = 100
 MAX_BITS = 4096
+MAX_WORK = 2_000_000  # values made or read, in one run of an expression that builds lists
+_WORK = "work left"  # no name can be spelt so
 
 Scope = Mapping[str, Any]
 _Step = Callable[[Scope], Any]
@@ -34,10 +36,60 @@ def _numeric(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return apply
 
 
+def _product(left: Any, right: Any) -> Any:
+    product = left * right
+    if type(product) is int and product.bit_length() > 2 * MAX_BITS:
+        raise OverflowError(f"a product has more than {2 * MAX_BITS} bits")
+    return product
+
+
+def _range(*bounds: int) -> tuple[int, ...]:
+    values = range(*bounds)
+    if values[MAX_WORK // _words(max(map(abs, bounds))) :]:
+        raise OverflowError(f"a range has too many values (the limit is {MAX_WORK:,})")
+    return tuple(values)
+
+
+def _words(value: Any) -> int:
+    """Return a measure of what it costs to make or read a value."""
+    if isinstance(value, tuple | str):
+        return 1 + len(value)
+    return 1 + value.bit_length() // 64 if isinstance(value, int) else 1
+
+
+def _metered(step: _Step) -> _Step:
+    def run(scope: Scope) -> Any:
+        value, left = step(scope), scope[_WORK]
+        left[0] -= _words(value)
+        if left[0] < 0:
+            raise OverflowError(f"it takes more than {MAX_WORK:,} steps")
+        return value
+
+    return run
+
+
+def _single(value: Any) -> Any:
+    if isinstance(value, tuple):  # lists that share their parts can be of any size at no cost
+        raise TypeError("a comprehension can neither make nor go through a list of lists")
+    return value
+
+
+def _scopes(scope: dict[str, Any], loops: Sequence[tuple[str, _Step, list[_Step]]]) -> Iterator[Scope]:
+    """Yield the scope for each turn of a comprehension's nested loops."""
+    if not loops:
+        yield scope
+        return
+    name, values, tests = loops[0]
+    for value in values(scope):
+        scope[name] = _single(value)
+        if all(test(scope) for test in tests):
+            yield from _scopes(scope, loops[1:])
+
+
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
-    ast.Mult: _numeric(operator.mul),
+    ast.Mult: _numeric(_product),
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: _numeric(operator.mod),
@@ -59,7 +111,18 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.In: lambda item, items: item in items,
     ast.NotIn: lambda item, items: item not in items,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {"abs": abs, "int": int, "max": max, "min": min}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "abs": abs,
+    "float": float,
+    "int": int,
+    "len": len,
+    "list": tuple,
+    "max": max,
+    "min": min,
+    "pow": _power,
+    "range": _range,
+    "sum": sum,
+}
 
 
 class Expression:
@@ -68,6 +131,11 @@ class Expression:
     >>> rule = Expression("TILE % UNROLL == 0 and 4 <= TILE < 64")
     >>> sorted(rule.names), rule({"TILE": 8, "UNROLL": 3})
     (['TILE', 'UNROLL'], False)
+
+    Lists, ranges and comprehensions give tuples, and raise `OverflowError` past a limit on the work.
+
+    >>> Expression("[1] + [2**i for i in range(1, n) if i != 2]")({"n": 5})
+    (1, 2, 8, 16)
     """
 
     def __init__(self, text: str) -> None:
@@ -79,26 +147,44 @@ class Expression:
             tree = ast.parse(text.strip(), mode="eval")
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise InputError(f'"{text}" is not a Python expression: {getattr(error, "msg", error)}.') from None
-        self._run = self._translate(tree.body, 0)
+        self._builds_lists = any(
+            isinstance(node, ast.comprehension) or (isinstance(node, ast.Name) and node.id == "range")
+            for node in ast.walk(tree)
+        )
+        self._run = self._step(tree.body, 0, frozenset())
 
     def __call__(self, scope: Scope) -> Any:
-        return self._run(scope)
+        return self._run({**scope, _WORK: [MAX_WORK]} if self._builds_lists else scope)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Expression, (self.text,)
 
-    def _translate(self, node: ast.expr, depth: int) -> _Step:
+    def _step(self, node: ast.expr, depth: int, bound: frozenset[str]) -> _Step:
         if depth > MAX_DEPTH:
             raise InputError(f'the expression "{self.text[:40]}..." nests more than {MAX_DEPTH} deep.')
+        step = self._translate(node, depth, bound)
+        return _metered(step) if self._builds_lists else step
 
+    def _comprehension(self, node: ast.ListComp | ast.GeneratorExp, depth: int, bound: frozenset[str]) -> _Step:
+        loops = []
+        for loop in node.generators:
+            assert isinstance(loop.target, ast.Name)
+            depth += 1
+            values = self._step(loop.iter, depth, bound)
+            bound |= {loop.target.id}
+            loops.append((loop.target.id, values, [self._step(test, depth, bound) for test in loop.ifs]))
+        element = self._step(node.elt, depth, bound)
+        return lambda scope: tuple(_single(element(each)) for each in _scopes(dict(scope), loops))
+
+    def _translate(self, node: ast.expr, depth: int, bound: frozenset[str]) -> _Step:
         def inner(child: ast.expr) -> _Step:
-            return self._translate(child, depth + 1)
+            return self._step(child, depth + 1, bound)
 
         match node:
             case ast.Constant(value=int() | float() | str() as value):
                 return lambda scope: value
             case ast.Name(id=name):
-                self.names.add(name)
+                self.names.update({name} - bound)
                 return operator.itemgetter(name)
             case ast.Tuple(elts=items) | ast.List(elts=items) | ast.Set(elts=items):
                 steps = [inner(item) for item in items]
@@ -122,7 +208,14 @@ class Expression:
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _FUNCTIONS:
                 function, steps = _FUNCTIONS[name], [inner(argument) for argument in arguments]
                 return lambda scope: function(*(step(scope) for step in steps))
+            case ast.Subscript():
+                container, index = inner(node.value), inner(node.slice)
+                return lambda scope: container(scope)[index(scope)]
+            case ast.ListComp() | ast.GeneratorExp() if all(
+                isinstance(loop.target, ast.Name) and not loop.is_async for loop in node.generators
+            ):
+                return self._comprehension(node, depth, bound)
         raise InputError(
-            f'"{self.text}" uses {ast.unparse(node)}, which an expression may not. '
-            f"Use arithmetic, comparisons, and, or, not, and {', '.join(_FUNCTIONS)}."
+            f'"{self.text}" uses {ast.get_source_segment(self.text.strip(), node)}, which an expression may not. '
+            f"Use arithmetic, comparisons, and, or, not, lists, and {', '.join(_FUNCTIONS)}."
         )

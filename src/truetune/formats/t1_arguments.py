@@ -1,0 +1,121 @@
+"""The arguments of a T1 job, and its reference outputs."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truetune.formats.files import brief, member
+from truetune.formats.t1 import KERNEL, Formula, problem_size
+from truetune.model.arguments import Constant, InOut
+from truetune.model.errors import InputError, suggest
+from truetune.model.space import Space
+
+MAX_BYTES = 16 * 2**30  # of all arrays together
+_MOST_GENERATED = 2**22
+
+_TYPES = {name: (name, 1) for name in ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))}
+_TYPES |= {"int": ("int32", 1), "uint": ("uint32", 1)}
+_TYPES |= {  # float16 is a vector of 16 floats
+    f"{name}{lanes if lanes > 1 else ''}": (dtype, lanes)
+    for name, dtype in (("half", "float16"), ("float", "float32"), ("double", "float64"))
+    for lanes in (1, 2, 4, 8, 16)
+}
+_METHODS = ("SideBySideComparison", "SideBySideRelativeComparison", "AbsoluteDifference")
+
+
+def find(name: str, job: Path, what: str) -> Path:
+    """Return a file that a job names: beside the job, in the working folder, or one folder up."""
+    for folder in (job.parent, Path.cwd(), job.parent.parent):
+        if "\0" not in name and (folder / name).is_file():
+            return folder / name
+    raise InputError(f"the {what} {name} is not beside the job, in the working folder or one folder up. Put it there.")
+
+
+def _choice(entry: Any, name: str, choices: Collection[str], place: str, *default: str) -> str:
+    word: str = member(entry, name, str, place, *default)
+    if word not in choices:
+        raise InputError(f"{name} of {place} is {brief(word)}, which truetune does not take. {suggest(word, choices)}")
+    return word
+
+
+class Arguments:
+    """`values` are in the kernel's order. Outputs are `InOut`, since T1 fills them and allows partial writes."""
+
+    def __init__(self, kernel: dict[str, Any], space: Space, job: Path) -> None:
+        self._job, self._bytes = job, 0
+        self._scope = {**space.parameters, "ProblemSize": problem_size(kernel)}
+        self.values: dict[str, Any] = {}
+        self.expected: dict[str, Any] = {}
+        self.tolerances: dict[str, tuple[float, float]] = {}
+        self.shared_bytes = Formula(kernel.get("SharedMemory") or 0, self._scope, "SharedMemory").count(self._scope)
+        for number, entry in enumerate(member(kernel, "Arguments", list, KERNEL, []), 1):
+            self._add(entry, member(entry, "Name", str, f"argument {number}", f"argument_{number}"))
+        for number, entry in enumerate(member(kernel, "ReferenceArguments", list, KERNEL, []), 1):
+            self._expect(entry, f"reference argument {number}")
+
+    def _add(self, entry: dict[str, Any], name: str) -> None:
+        place = f"the argument {name}"
+        if name in self.values:
+            raise InputError(f"{place} is declared twice. Rename one.")
+        dtype, lanes = _TYPES[_choice(entry, "Type", _TYPES, place)]
+        memory = _choice(entry, "MemoryType", ("Scalar", "Vector", "Symbol", "Local"), place)
+        if memory == "Scalar":
+            if lanes > 1:
+                raise InputError(f"{place} is a scalar of a vector type. Pass its parts one by one.")
+            self.values[name] = self._filled(entry, dtype, 1, place)[0]
+            return
+        size = member(entry, "Size", (int, float, str), place, *[1] * (memory == "Symbol"))
+        count = lanes * Formula(size, self._scope, f"Size of {name}").count(self._scope)
+        if memory == "Local":
+            self.shared_bytes += count * np.dtype(dtype).itemsize
+            return
+        array = self._filled(entry, dtype, count, place)
+        access = _choice(entry, "AccessType", ("ReadOnly", "WriteOnly", "ReadWrite"), place, "ReadWrite")
+        if memory == "Symbol" or entry.get("MemType") == "Constant":
+            if memory == "Vector":  # Kernel Tuner passes it as an argument too
+                self.values[f"{name} (argument)"] = array
+            self.values[name] = Constant(array)
+        else:
+            self.values[name] = InOut(array) if access != "ReadOnly" or entry.get("Output") else array
+
+    def _expect(self, entry: Any, place: str) -> None:
+        outputs = {name: value.array for name, value in self.values.items() if isinstance(value, InOut)}
+        name = _choice(entry, "TargetName", outputs, place)
+        self.expected[name] = self._filled(entry, outputs[name].dtype.name, outputs[name].size, place)
+        if (limit := member(entry, "ValidationThreshold", (int, float), place, None)) is not None:
+            method = _choice(entry, "ValidationMethod", _METHODS, place, _METHODS[0])
+            share = max(1, outputs[name].size) if method == "AbsoluteDifference" else 1  # that limit is on the sum
+            self.tolerances[name] = (limit, 0) if "Relative" in method else (0, limit / share)
+
+    def _filled(self, entry: Mapping[str, Any], dtype: str, count: int, place: str) -> Any:
+        self._bytes += count * np.dtype(dtype).itemsize
+        if self._bytes > MAX_BYTES:
+            raise InputError(f"with {place}, the arrays take more than {MAX_BYTES // 2**30} GiB. Check its Size.")
+        fill = _choice(entry, "FillType", ("Constant", "Random", "Generator", "BinaryRaw"), place, "Constant")
+        if fill == "Random":
+            return _random(abs(member(entry, "RandomSeed", int, place, len(self.values))), dtype, count)
+        if fill == "BinaryRaw":
+            path = find(member(entry, "DataSource", str, place), self._job, "DataSource")
+            if (size := path.stat().st_size) != count * np.dtype(dtype).itemsize:
+                raise InputError(f"{path.name} has {size:,} bytes, but {place} is {count:,} values of {dtype}.")
+            return np.fromfile(path, dtype)
+        if fill == "Generator" and count > _MOST_GENERATED:
+            raise InputError(f"{place} has over {_MOST_GENERATED:,} values to generate. Give them as BinaryRaw.")
+        if fill == "Constant":
+            values = member(entry, "FillValue", (int, float), place, 0)
+        else:
+            formula = Formula(member(entry, "DataSource", str, place), ["i"], f"DataSource of {place}")
+            values = [formula({"i": i}) for i in range(count)]
+        try:
+            return np.full(count, np.array(values, dtype))
+        except (OverflowError, TypeError, ValueError) as error:
+            raise InputError(f"the values of {place} do not fit {dtype}: {error}.") from None
+
+
+def _random(seed: int, dtype: str, count: int) -> Any:
+    random = np.random.default_rng(seed)
+    if dtype.startswith("float"):
+        return random.standard_normal(count, np.float64 if dtype == "float64" else np.float32).astype(dtype, copy=False)
+    return random.integers(0, 2 if dtype == "bool" else 100, count, np.uint8).astype(dtype)
