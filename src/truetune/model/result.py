@@ -2,10 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from html import escape
+from importlib import import_module
 from typing import Any
 
 from truetune.model.config import Config
 from truetune.model.trial import Trial
+from truetune.model.units import duration
+
+_TRIALS_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,42 @@ class Result:
             "warnings": list(self.warnings),
             "trials": [trial.to_dict() for trial in self.trials],
         }
+
+    def to_frame(self) -> Any:
+        """Return the trials as a pandas data frame, in the order tried: parameters, outcome, times and usage."""
+        try:
+            pandas = import_module("pandas")
+        except ImportError:
+            raise ImportError("to_frame needs pandas: pip install pandas. to_dict needs nothing.") from None
+        return pandas.DataFrame([_row(trial) for trial in self.trials])
+
+    def _repr_html_(self) -> str:
+        gain = f", {self.speedup:.3f}x" if self.speedup else ""
+        gain += " (interval {:.3f} to {:.3f})".format(*self.interval) if self.interval else ""
+        passed = [trial for trial in self.trials if trial.score is not None]
+        passed.sort(key=lambda trial: (trial.config != self.best, trial.partial, -(trial.score or 0)))
+        lines = [
+            f"verdict: {self.verdict}{gain}",
+            f"pick: {'none' if self.best is None else self.best.label}",
+            f"verified: {self.verified}; {len(passed):,} of {len(self.trials):,} configs passed",
+            *(f"warning: {warning}" for warning in self.warnings),
+        ]
+        rows = [["config", "score", *(label or "time" for label in self.times)]] * bool(passed)
+        for trial in passed[:_TRIALS_SHOWN]:
+            times = [duration(trial.times[label]) if label in trial.times else "" for label in self.times]
+            rows.append([trial.config.label, f"{trial.score:.3f}", *times])
+        table = "".join(
+            "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+            for tag, row in zip(["th", *["td"] * _TRIALS_SHOWN], rows, strict=False)
+        )
+        title = escape(f"{self.job} on {self.device}")
+        return f"<div><p><b>{title}</b><br>{'<br>'.join(map(escape, lines))}</p><table>{table}</table></div>"
+
+
+def _row(trial: Trial) -> dict[str, Any]:
+    own = {"status": trial.status.value, "score": trial.score, "partial": trial.partial, "detail": trial.detail}
+    own |= {f"seconds {label}".strip(): seconds for label, seconds in trial.times.items()} | dict(trial.usage)
+    return {f"parameter {name}" if name in own else name: value for name, value in trial.config.items()} | own
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from truetune.model.trial import Status
 from truetune.model.units import duration
 
 _TIES_SHOWN = 4
-_VERIFIED = {
+VERIFIED = {
     "reference": "against the reference",
     "default": "against the default's output",
     "agreement": "against the output on which two configs agree",
@@ -32,6 +32,8 @@ def verdict_sentence(result: Result) -> str:
         return f"faster: {result.speedup:.3f}x the default (interval {low:.3f} to {high:.3f})"
     if result.speedup and not result.interval:  # from another tuner's file
         return f"{result.verdict}: {result.speedup:.3f}x the baseline as recorded, which truetune has not confirmed"
+    if result.best is None and any(trial.status is Status.OK for trial in result.trials):
+        return "none: the tuning was cut short before it confirmed a pick"
     return {
         "keep_default": "keep_default: nothing beats the default by more than noise and one tick",
         "default_failed": "default_failed: the default does not work, and the pick is the fastest that does",
@@ -51,7 +53,7 @@ def _rows(result: Result) -> list[tuple[str, str]]:
     rows = [("verdict", verdict_sentence(result))]
     if result.best is not None:
         error = f"; worst error {result.error:.0%} of the tolerance" if result.verified != "none" else ""
-        rows += [("pick", result.best.label), *_times(result), ("verified", _VERIFIED[result.verified] + error)]
+        rows += [("pick", result.best.label), *_times(result), ("verified", VERIFIED[result.verified] + error)]
         usage = next((trial.usage for trial in result.trials if trial.config == result.best), {})
         rows += [("uses", ", ".join(f"{value:,} {name.replace('_', ' ')}" for name, value in usage.items()))] * bool(
             usage

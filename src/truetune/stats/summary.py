@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from truetune.model.record import Pick, Record
+from truetune.model.record import JobInfo, Pick, Record
 from truetune.model.result import Result
 from truetune.model.trial import Trial
 from truetune.stats.score import scored_trials
@@ -14,7 +14,9 @@ def summarize(record: Record, trials: Sequence[Trial] | None = None) -> Result:
     """Return a record's result. `trials` are its scored trials, where the caller has them already."""
     pick, baseline = record.pick or Pick(None, "none"), record.baseline
     tick = baseline.tick if baseline else 0.0
+    trials = scored_trials(record) if trials is None else list(trials)
     warnings = [*(baseline.warnings if baseline else ()), *pick.warnings, *_too_short(pick.times, tick)]
+    warnings += _at_an_edge(record.info, pick, trials)
     return Result(
         job=record.info.name,
         device=record.info.device,
@@ -30,7 +32,7 @@ def summarize(record: Record, trials: Sequence[Trial] | None = None) -> Result:
         tick=tick,
         search=pick.search,
         warnings=list(dict.fromkeys(warnings)),
-        trials=scored_trials(record) if trials is None else list(trials),
+        trials=trials,
         reused=len(record.trials),
     )
 
@@ -40,3 +42,22 @@ def _too_short(times: Mapping[str, float], tick: float) -> list[str]:
         return []
     ticks = max(times.values()) / tick
     return [f"The kernel lasts only {ticks:.0f} timer ticks, too short to rank close configs. Use a larger workload."]
+
+
+def _at_an_edge(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[str]:
+    """Warn where the pick has the last of three or more numbers, and the others that were tried do worse."""
+    edges = []
+    for name, value in (pick.best or {}).items():
+        tried = {trial.config[name] for trial in trials if trial.score is not None and name in trial.config}
+        values = {*info.parameters.get(name, ()), *tried}
+        ordered = len(values) >= 3 and all(type(each) in (int, float) for each in values)
+        if not ordered or len(tried) < 2 or any(tie.get(name) != value for tie in pick.ties):
+            continue
+        if value == max(values):
+            edges.append(f"{name}={value} is the largest")
+        elif value == min(values) and value not in (0, 1):  # no count or size goes lower
+            edges.append(f"{name}={value} is the smallest")
+    said = (
+        f"The pick is at the edge of the space: {', '.join(edges)} of its values. A wider range may hold a faster one."
+    )
+    return [said] if edges else []

@@ -1,0 +1,27 @@
+"""`truetune report`."""
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from truetune.cli.results import DeviceName, JobName, Source, chosen_records, write_out
+from truetune.model.errors import InputError
+
+
+def report(
+    db: Source,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write.")] = Path("report.html"),
+    job: JobName = None,
+    device: DeviceName = None,
+) -> None:
+    """Write a report as one HTML file that works offline."""
+    records = chosen_records(db, job, device)
+    if find_spec("matplotlib") is None:
+        raise InputError("the report is drawn with matplotlib. Install truetune with its extra: truetune[report].")
+    from truetune.report.page import page
+
+    write_out(page(records), output, db)
+    print(f"Wrote {output}.", file=sys.stderr)

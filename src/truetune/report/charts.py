@@ -1,0 +1,187 @@
+"""The report's charts, as SVG to put inside a page."""
+
+import io
+import itertools
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from matplotlib import style
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+
+from truetune.model.config import Config
+from truetune.model.trial import Trial
+from truetune.model.units import duration
+from truetune.stats.verdict import Gain
+
+_PICK, _OTHER, _FAINT, _BAD, _INK = "#0f766e", "#64748b", "#a5b4c8", "#c2410c", "#334155"
+_STYLE = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#cbd5e1",
+    "axes.axisbelow": True,
+    "grid.color": "#eef2f6",
+    "legend.frameon": False,
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"), _INK),
+    **dict.fromkeys(("xtick.color", "ytick.color"), "#cbd5e1"),
+}
+_HALF, _WHOLE, _HEIGHT = 5.6, 11.6, 3.0  # inches
+_MOST_MARKS = 1500  # more are drawn as one picture
+_MOST_LABELS = 16
+_TIMES = FuncFormatter(lambda value, _: f"{value:.4g}x")
+_SECONDS = FuncFormatter(lambda value, _: duration(value))
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Draw inside this, so that the user's own settings neither apply nor change."""
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
+        yield
+
+
+def _canvas(height: float = _HEIGHT, width: float = _HALF) -> tuple[Figure, Any]:
+    figure = Figure((width, height), layout="constrained")
+    return figure, figure.subplots()
+
+
+def _svg(figure: Figure) -> str:
+    text = io.StringIO()
+    figure.savefig(text, format="svg", dpi=160, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return "<svg" + text.getvalue().partition("<svg")[2]
+
+
+def _short(value: Any, most: int = 24) -> str:
+    text = "".join(each if each.isprintable() else " " for each in str(value))
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def progress(trials: Sequence[Trial]) -> str:
+    """Plot the best score so far, against tuning time where that is known."""
+    timed = all(trial.elapsed_s for trial in trials)
+    places = [trial.elapsed_s if timed else number for number, trial in enumerate(trials, 1)]
+    points = sorted(
+        (x, trial.score) for x, trial in zip(places, trials, strict=True) if trial.score and not trial.partial
+    )
+    xs, scores = zip(*points, strict=True)
+    best = list(itertools.accumulate(scores, max))
+    figure, axes = _canvas()
+    axes.scatter(xs, scores, s=10, color=_FAINT, linewidths=0, label="a config", rasterized=len(xs) > _MOST_MARKS)
+    axes.step([*xs, max(places)], [*best, best[-1]], where="post", color=_PICK, linewidth=2, label="best so far")
+    axes.axhline(1, color=_OTHER, linewidth=0.8, linestyle="--", label="baseline")
+    axes.set(xlabel="tuning time (s)" if timed else "configs tried", ylabel="speedup", xlim=(0, None), ylim=(0, None))
+    axes.yaxis.set_major_formatter(_TIMES)
+    axes.grid(axis="y")
+    figure.legend(loc="outside upper right", ncols=3)
+    return _svg(figure)
+
+
+def finalists(scores: Sequence[Gain], picked: int | None) -> str:
+    """Plot scores with their intervals, numbered as in the table of finalists."""
+    figure, axes = _canvas()
+    for row, each in enumerate(scores):
+        spread = [[max(0.0, each.value - each.low)], [max(0.0, each.high - each.value)]]
+        axes.errorbar(each.value, row, xerr=spread, fmt="o", capsize=3, color=_PICK if row == picked else _OTHER)
+    labels = [f"{'pick  ' * (row == picked)}#{row + 1}" for row in range(len(scores))]
+    axes.set(yticks=range(len(scores)), yticklabels=labels, xlabel="speedup", ylim=(len(scores) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter(_TIMES)
+    axes.xaxis.set_major_locator(MaxNLocator(6))
+    axes.grid(axis="x")
+    return _svg(figure)
+
+
+def _bars(values: Mapping[str, float], color: str, form: str) -> tuple[Figure, Any]:
+    figure, axes = _canvas(0.9 + 0.26 * len(values))
+    bars = axes.barh(range(len(values)), list(values.values()), height=0.62, color=color)
+    axes.bar_label(bars, [form.format(value) for value in values.values()], padding=3)
+    axes.set(yticks=range(len(values)), yticklabels=list(map(_short, values)), ylim=(len(values) - 0.4, -0.6))
+    axes.set_xlim(0, 1.15 * (max(values.values()) or 1))
+    return figure, axes
+
+
+def workloads(picked: Mapping[str, float], best: Mapping[str, float]) -> str:
+    """Plot the pick's speedup on each workload, beside the best that any config reached there."""
+    figure, axes = _bars({label or "the workload": each for label, each in picked.items()}, _PICK, "")
+    tops = [max(best[label], each) for label, each in picked.items()]
+    axes.scatter([best[label] for label in picked], range(len(picked)), marker="D", s=22, color=_BAD, zorder=3)
+    for row, (each, top) in enumerate(zip(picked.values(), tops, strict=True)):
+        axes.annotate(f"{each:.2f}x", (top, row), (8, 0), textcoords="offset points", va="center")
+    axes.axvline(1, color=_INK, linewidth=0.8, linestyle="--")
+    axes.set(xlim=(0, 1.18 * max(tops)), xlabel="speedup")
+    axes.xaxis.set_major_formatter(_TIMES)
+    return _svg(figure)
+
+
+def importance(shares: Mapping[str, float]) -> str:
+    figure, axes = _bars(shares, _PICK, "{:.0%}")
+    figure.set_figheight(max(_HEIGHT, figure.get_figheight()) if len(shares) > 1 else figure.get_figheight())
+    axes.set_xlabel("share of the variance explained")
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return _svg(figure)
+
+
+def failures(counts: Mapping[str, int]) -> str:
+    figure, axes = _bars(counts, _BAD, "{:,}")
+    axes.set_xlabel("configs")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return _svg(figure)
+
+
+def _ordered(trials: Sequence[Trial], name: str) -> dict[Any, int]:
+    values = {trial.config.get(name) for trial in trials}
+    ordered = sorted(values, key=lambda value: (0, value, "") if isinstance(value, int | float) else (1, 0, str(value)))
+    return {value: place for place, value in enumerate(ordered)}
+
+
+def heat_map(trials: Sequence[Trial], across: str, up: str, pick: Config | None) -> str:
+    """Plot the best score seen for each pair of values of two parameters."""
+    columns, rows = _ordered(trials, across), _ordered(trials, up)
+    cells = np.full((len(rows), len(columns)), np.nan)
+    for trial in trials:
+        cell = rows[trial.config.get(up)], columns[trial.config.get(across)]
+        cells[cell] = np.fmax(cells[cell], trial.score or np.nan)
+    figure, axes = _canvas()
+    many = cells.size > _MOST_MARKS
+    mesh = axes.pcolormesh(cells, cmap="YlGnBu", edgecolors="white", linewidth=0 if many else 0.8, rasterized=many)
+    figure.colorbar(mesh, format=_TIMES, label="best speedup").ax.spines[:].set_visible(False)
+    for axis, name, values in ((axes.xaxis, across, columns), (axes.yaxis, up, rows)):
+        step = math.ceil(len(values) / (_MOST_LABELS if name == up else _MOST_LABELS // 2))
+        axis.set_ticks(np.arange(len(values))[::step] + 0.5, [_short(value, 9) for value in values][::step])
+        axis.set_label_text(_short(name, 40))
+    if len(columns) <= 8 and len(rows) <= 12:
+        for row, column in np.argwhere(~np.isnan(cells)):
+            color = "white" if mesh.norm(cells[row, column]) > 0.55 else _INK
+            axes.text(column + 0.5, row + 0.5, f"{cells[row, column]:.2f}", ha="center", va="center", color=color)
+    if pick and pick.get(across) in columns and pick.get(up) in rows:
+        x, y = columns[pick.get(across)], rows[pick.get(up)]
+        axes.plot([x, x + 1, x + 1, x, x], [y, y, y + 1, y + 1, y], color=_BAD, linewidth=2, clip_on=False)
+    axes.spines[:].set_visible(False)
+    return _svg(figure)
+
+
+def usage(trials: Sequence[Trial], names: Sequence[str], workload: str, pick: Config | None) -> str:
+    """Plot each of the compiler's figures against the time on one workload."""
+    figure = Figure((_WHOLE, _HEIGHT), layout="constrained")
+    for axes, name in zip(figure.subplots(1, len(names), sharey=True, squeeze=False)[0], names, strict=True):
+        known = [trial for trial in trials if name in trial.usage]
+        for shown, color, size in ((known, _FAINT, 14), ([each for each in known if each.config == pick], _PICK, 60)):
+            xs, ys = [each.usage[name] for each in shown], [each.times[workload] for each in shown]
+            axes.scatter(xs, ys, s=size, color=color, linewidths=0, rasterized=len(xs) > _MOST_MARKS)
+        axes.set_xlabel(_short(name.replace("_", " "), 40))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        axes.grid(axis="y")
+    times = [trial.times[workload] for trial in trials]
+    if (spread := max(times) / min(times)) > 5:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if spread < 300 else (1,)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_major_formatter(_SECONDS)
+    return _svg(figure)

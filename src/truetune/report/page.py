@@ -1,0 +1,183 @@
+"""The HTML report: one file, with no script and nothing to fetch."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from importlib.resources import files
+from typing import Any
+
+from truetune.model.record import Record
+from truetune.model.result import Result
+from truetune.model.trial import Status, Trial
+from truetune.model.units import duration
+from truetune.report import charts
+from truetune.report.terminal import VERIFIED, verdict_sentence
+from truetune.stats.insight import importance, score_interval
+from truetune.stats.score import rank
+from truetune.stats.summary import summarize
+
+_FINALISTS = 8
+_MOST_BARS = 40
+_MOST_PANELS = 4
+_FIRST_PANELS = ("registers", "spill_bytes", "occupancy_percent")
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+def page(records: Sequence[Record]) -> str:
+    results = [summarize(record) for record in records]
+    titles = [_title(record) for record in records]
+    with charts.styled():
+        articles = [
+            f'<article id="job-{number}">{_header(title, result)}{"".join(_sections(record, result))}</article>'
+            for number, (title, record, result) in enumerate(zip(titles, records, results, strict=True))
+        ]
+    links = [
+        f'<a href="#job-{number}">{escape(title)}</a>: {escape(verdict_sentence(result))}'
+        for number, (title, result) in enumerate(zip(titles, results, strict=True))
+    ]
+    several = len(records) > 1
+    nav = f"<nav>{'<br>'.join(links)}</nav>" if several else ""
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f"<title>truetune: {escape(f'{len(records)} jobs' if several else titles[0])}</title>"
+        f"<style>{files('truetune.report').joinpath('page.css').read_text()}</style></head><body>"
+        f"{nav}{''.join(articles)}</body></html>\n"
+    )
+
+
+def _title(record: Record) -> str:
+    info = record.info
+    only = next(iter(info.weights)) if len(info.weights) == 1 else ""
+    return f"{info.name} on {info.device}{only and ', '}{only}"
+
+
+def _header(title: str, result: Result) -> str:
+    facts = {}
+    if result.best is not None:
+        facts = {"pick": result.best.label, "time": _times(result), "verified": VERIFIED[result.verified]}
+    passed = sum(trial.status is Status.OK for trial in result.trials)
+    facts["trials"] = f"{len(result.trials):,} tried, {passed:,} passed"
+    facts["trials"] += f", {len(result.ties):,} tied with the pick" * bool(result.ties)
+    listed = "".join(f"<dt>{name}</dt><dd>{escape(text)}</dd>" for name, text in facts.items())
+    warnings = "".join(f'<p class="warning">{escape(warning)}</p>' for warning in result.warnings)
+    return (
+        f'<header class="{escape(result.verdict)}"><h1>{escape(title)}</h1>'
+        f'<p class="verdict">{escape(verdict_sentence(result))}</p><dl>{listed}</dl>{warnings}</header>'
+    )
+
+
+def _times(result: Result) -> str:
+    parts = []
+    for label, seconds in list(result.times.items())[:_FINALISTS]:
+        default = result.default_times.get(label) if result.verdict == "faster" else None
+        parts.append(f"{label}{label and ': '}{duration(seconds)}" + (f", from {duration(default)}" if default else ""))
+    return "; ".join(parts) + "; …" * (len(result.times) > _FINALISTS)
+
+
+def _section(title: str, note: str, body: str = "", wide: bool = False) -> str:
+    opening = '<section class="wide">' if wide else "<section>"
+    return f'{opening}<h2>{escape(title)}</h2><p class="note">{escape(note)}</p>{body}</section>'
+
+
+def _table(header: Iterable[Any], rows: Iterable[Iterable[Any]]) -> str:
+    def row(tag: str, cells: Iterable[Any]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+
+    return f"<table>{row('th', header)}{''.join(row('td', cells) for cells in rows)}</table>"
+
+
+def _sections(record: Record, result: Result) -> Iterator[str]:
+    ranked = sorted((trial for trial in result.trials if trial.score and not trial.partial), key=rank)
+    if ranked:
+        yield _section("Best so far", "Each config's score, and the best up to then.", charts.progress(result.trials))
+        chart, table = _finalists(record, result, ranked)
+        yield chart
+        yield from _parameters(result)
+        yield table
+        yield _workloads(result, ranked)
+    chart, table = _failures(result)
+    yield chart
+    yield from [_usage(result, ranked)] if ranked else []
+    yield table
+
+
+def _finalists(record: Record, result: Result, ranked: Sequence[Trial]) -> tuple[str, str]:
+    distinct = {trial.variant: trial for trial in reversed(ranked)}
+    distinct |= {trial.variant: trial for trial in ranked if trial.config == result.best}
+    ordered = sorted(distinct.values(), key=rank)
+    shown = ordered[:_FINALISTS] + [trial for trial in ordered[_FINALISTS:] if trial.config == result.best]
+    scores = [score_interval(record, trial) for trial in shown]
+    picked = next((row for row, trial in enumerate(shown) if trial.config == result.best), None)
+    names = [name for name, values in record.info.parameters.items() if len(values) > 1]
+    rows = [
+        [
+            f"#{row + 1} {'pick' if row == picked else 'tie' if trial.config in result.ties else ''}",
+            *(trial.config.get(name, "") for name in names),
+            f"{each.value:.3f}x",
+            f"{each.low:.3f} to {each.high:.3f}" if each.low < each.high else "",
+        ]
+        for row, (trial, each) in enumerate(zip(shown, scores, strict=True))
+    ]
+    note = "With intervals for noise and one tick." + " The verdict is from a fresh run after this race." * bool(
+        result.interval
+    )
+    table = _table(["", *names, "speedup", "interval"], rows)
+    return (
+        _section("Finalists", note, charts.finalists(scores, picked)),
+        _section("The finalists' configs", "Configs that build to the same code are listed once.", table, wide=True),
+    )
+
+
+def _parameters(result: Result) -> Iterator[str]:
+    shares = dict(list(importance(result.trials).items())[:_MOST_BARS])
+    if shares:
+        note = "Each by itself, over the configs that passed."
+        yield _section("Which parameters matter", note, charts.importance(shares))
+    if len(shares) > 1:
+        across, up, *_ = shares
+        chart = charts.heat_map([trial for trial in result.trials if trial.config], across, up, result.best)
+        yield _section(f"{across} and {up}", "The pick is framed. A blank was not tried, or failed.", chart)
+
+
+def _workloads(result: Result, ranked: Sequence[Trial]) -> str:
+    shown = next((trial for trial in ranked if trial.config == result.best), ranked[0])
+    confirmed = {label: seconds / result.times[label] for label, seconds in result.default_times.items()}
+    labels = list(shown.speedups)[:_MOST_BARS]
+    picked = {label: confirmed.get(label, shown.speedups[label]) for label in labels}
+    lead = {
+        label: max(each.speedups.get(label, 0.0) for each in result.trials) / shown.speedups[label] for label in labels
+    }
+    best = {label: picked[label] * lead[label] for label in labels}
+    note = f"Bars: the {'pick' if shown.config == result.best else 'leader'}. Diamonds: the best config for each."
+    note += f" The first {_MOST_BARS} are shown." * (len(shown.speedups) > _MOST_BARS)
+    return _section("Speedup on each workload", note, charts.workloads(picked, best))
+
+
+def _usage(result: Result, ranked: Sequence[Trial]) -> str:
+    known = dict.fromkeys(name for trial in ranked for name in trial.usage)
+    names = sorted(known, key=lambda name: name not in _FIRST_PANELS)[:_MOST_PANELS]
+    if not names:
+        return ""
+    workload = max(ranked[0].times, key=ranked[0].times.__getitem__)
+    note = f"The time of each config{workload and ' on '}{workload}. The large dot is the pick."
+    return _section("Resources against time", note, charts.usage(ranked, names, workload, result.best), wide=True)
+
+
+def _failures(result: Result) -> tuple[str, str]:
+    by_cause = defaultdict(list)
+    for trial in result.trials:
+        if trial.status is not Status.OK:
+            by_cause[trial.status.value].append(trial)
+    if not by_cause:
+        return _section("Failures by cause", "No config failed."), ""
+    causes = sorted(by_cause.items(), key=lambda each: -len(each[1]))
+    chart = charts.failures({cause: len(trials) for cause, trials in causes})
+    rows = [[cause, f"{len(trials):,}", trials[0].config.label, trials[0].detail] for cause, trials in causes]
+    return (
+        _section("Failures by cause", "None of these can be picked.", chart),
+        _section(
+            "Why they failed", "The first of each kind.", _table(["cause", "configs", "first", "why"], rows), True
+        ),
+    )

@@ -1,0 +1,45 @@
+"""What a job's trials say beyond the pick."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+from truetune.model.record import Record
+from truetune.model.trial import Trial
+from truetune.stats.samples import center
+from truetune.stats.score import score
+from truetune.stats.verdict import Gain, median_interval
+
+
+def importance(trials: Sequence[Trial]) -> dict[str, float]:
+    """Return, for each parameter that varies, the share of the variance in score that it explains alone.
+
+    The measure is omega squared, which takes off what a parameter with many values would explain by chance.
+    """
+    scored = [(trial.config, trial.score) for trial in trials if trial.score and trial.config]
+    if len(scored) < 2:
+        return {}
+    mean = fmean(value for _, value in scored)
+    total, shares = sum((value - mean) ** 2 for _, value in scored), {}
+    for name in scored[0][0]:
+        groups = defaultdict(list)
+        for config, value in scored:
+            groups[config.get(name)].append(value)
+        if len(groups) > 1:
+            between = sum(len(group) * (fmean(group) - mean) ** 2 for group in groups.values())
+            within = (total - between) / max(len(scored) - len(groups), 1)
+            shares[name] = max(0.0, (between - (len(groups) - 1) * within) / (total + within)) if total else 0.0
+    return dict(sorted(shares.items(), key=lambda each: -each[1]))
+
+
+def score_interval(record: Record, trial: Trial) -> Gain:
+    """Return a trial's score, with the interval of its median time and one tick, from its latest samples."""
+    assert record.baseline and trial.score
+    tick, low, high = record.baseline.tick, dict(trial.speedups), dict(trial.speedups)
+    for round in sorted(record.rounds, key=lambda round: not round.confirms):  # those that gave the score come last
+        samples = round.samples.get(trial.variant, ())
+        if len(samples) > 1 and round.workload in trial.speedups:
+            (fast, slow), time = median_interval(samples), center(samples)
+            low[round.workload] = trial.speedups[round.workload] * time / (max(slow, time) + tick)
+            high[round.workload] = trial.speedups[round.workload] * time / max(min(fast, time) - tick, time / 2)
+    return Gain(trial.score, score(low, record.info.weights), score(high, record.info.weights))
