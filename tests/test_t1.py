@@ -88,7 +88,7 @@ def test_a_t1_job_is_tuned_with_its_outputs_checked_and_can_be_checked_later(tmp
 
 def test_reference_arguments_overrule_the_default_within_their_threshold(tmp_path):
     job = c_job("[7, 0, 8]")
-    job["ConfigurationSpace"]["TuningParameters"][0]["Default"] = [7]
+    job["ConfigurationSpace"]["TuningParameters"][0]["Default"] = ["7"]
     np.arange(1000, dtype=np.float32).tofile(tmp_path / "x.bin")
     kernel = job["KernelSpecification"]
     kernel["Arguments"][1] |= {"FillType": "BinaryRaw", "DataSource": "x.bin"}

@@ -22,7 +22,7 @@ def read_cache(document: dict[str, Any], name: str, device: str, warnings: list[
     if not names:
         raise InputError("the cache names no parameters. It needs tune_params_keys, as Kernel Tuner writes it.")
     objective = member(document, "objective", str, "the cache", "time")
-    if objective != "time":
+    if objective.strip().lower() != "time":
         warnings = [*warnings, f"The cache was tuned for {objective}, but its configs are ranked by time here."]
     parameters = {
         each: [values_of({each: value})[each] for value in member(declared, each, list, "tune_params", [])]

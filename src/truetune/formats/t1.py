@@ -64,8 +64,9 @@ def space_of(document: dict[str, Any]) -> tuple[Space, list[str]]:
             raise InputError(f"the parameter {name} is declared twice. Keep one.")
         values = parameters[name] = _values(each, name)
         given = values[0] if len(values) == 1 else each.get("Default")
-        if given is not None:
-            default[name] = given[0] if isinstance(given, list) and len(given) == 1 else given
+        given = given[0] if isinstance(given, list) and len(given) == 1 else given
+        if given is not None:  # like the values, it may be written in a string
+            default[name] = given if given in values else next((v for v in values if str(v) == given), given)
     conditions = enumerate(member(document[_SPACE], "Conditions", list, _SPACE, []), 1)
     space = Space(parameters, [member(each, "Expression", str, f"condition {number}") for number, each in conditions])
     if all(len(parameters[name]) == 1 for name in default) and len(default) < len(parameters):

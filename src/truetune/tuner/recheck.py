@@ -218,6 +218,7 @@ class _Recheck:
         for attempt in range(_LOSSES):
             if attempt:
                 witness = self._track.lane.witness
+                self._track.lane.worker.close()
                 self._track = self._new_track()
                 self._track.lane.witness = witness
             await self._time([self._entries[config] for config in (*suspects, self._pick)])
