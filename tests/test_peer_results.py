@@ -46,7 +46,7 @@ def test_real_files_give_their_known_counts_and_best(shared, kind):
 
     assert Counter(trial.status for trial in result.trials) == {"ok": 135, "build_failed": 6, "launch_failed": 7}
     assert result.times[""] == pytest.approx(0.791648e-3)
-    assert (result.verified, result.interval) == ("none", None)
+    assert (result.verdict, result.verified, result.interval) == ("unconfirmed", "none", None)
 
 
 def test_a_recorded_space_is_read_through_the_same_door(shared):

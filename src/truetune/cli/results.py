@@ -19,10 +19,14 @@ DeviceName = Annotated[str | None, Option("--device", metavar="NAME", help="Only
 
 def chosen_records(path: Path, job: str | None, device: str | None) -> "list[Record]":
     """Return the records that no later tuning has superseded."""
+    from truetune.formats.cccl import is_cccl_database
+    from truetune.formats.foreign import with_best_as_pick
     from truetune.formats.records import read_records
     from truetune.stats.shipment import current
 
     records = current(read_records(path))
+    if is_cccl_database(path):
+        records = [with_best_as_pick(record) for record in records]
     if not records:
         raise InputError(f"{path} holds no jobs. Tune one first.")
     named = [record for record in records if job in (None, record.info.name)]

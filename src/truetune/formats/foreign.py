@@ -10,6 +10,7 @@ from truetune.model.config import Config
 from truetune.model.errors import InputError
 from truetune.model.record import Baseline, JobInfo, Pick, Record
 from truetune.model.trial import Round, Status, Trial
+from truetune.stats.score import rank, scored_trials
 
 CUT_OFF = "The file was cut off in mid-write. Its whole entries were read, and a torn last one, if any, was dropped."
 
@@ -55,25 +56,26 @@ def record_of(info: JobInfo, observations: Sequence[Observation], warnings: Sequ
     info = replace(info, parameters=_parameters(info.parameters, [each.config for each in merged]))
     times = {str(index): each.seconds for index, each in enumerate(merged) if each.seconds}
     if not times:
-        return Record(info, trials=trials, pick=Pick(None, "none", warnings=list(warnings)))
-    first, best = next(iter(times)), min(times, key=times.__getitem__)
+        return with_best_as_pick(Record(info, trials=trials), warnings)
+    first = next(iter(times))
     said = [
         f"The file names no default, so scores are speedups over its first config, {merged[int(first)].config.label}."
     ]
     samples = {str(index): each.samples for index, each in enumerate(merged) if each.samples}
     rounds = [Round(workload, "", first, {variant: [time] for variant, time in times.items()})]
     rounds += [Round(workload, "", first, samples, confirms=True)] if samples else []
-    pick = Pick(
-        merged[int(best)].config,
-        "keep_default" if best == first else "faster",
-        times[first] / times[best],
-        times={workload: times[best]},
-        default_times={workload: times[first]},
-        warnings=list(warnings),
-        search="another tuner's",
-    )
     baseline = Baseline(merged[int(first)].config, first, [workload], "none", warnings=said)
-    return Record(info, baseline, trials, rounds, pick)
+    return with_best_as_pick(Record(info, baseline, trials, rounds), warnings)
+
+
+def with_best_as_pick(record: Record, warnings: Sequence[str] = ()) -> Record:
+    """Give another tuner's record its best config as the pick, with a verdict that claims no more."""
+    scored = [trial for trial in scored_trials(record) if trial.score is not None]
+    if not scored or record.baseline is None:
+        return replace(record, pick=Pick(None, "none", warnings=list(warnings)))
+    best, base = min(scored, key=rank), next(each for each in scored if each.variant == record.baseline.variant)
+    pick = Pick(best.config, "unconfirmed", best.score, times=best.times, default_times=base.times)
+    return replace(record, pick=replace(pick, warnings=list(warnings)))
 
 
 def _merged(observations: Sequence[Observation]) -> list[Observation]:

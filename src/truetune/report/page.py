@@ -71,7 +71,7 @@ def _header(title: str, result: Result) -> str:
 def _times(result: Result) -> str:
     parts = []
     for label, seconds in list(result.times.items())[:_FINALISTS]:
-        default = result.default_times.get(label) if result.verdict == "faster" else None
+        default = result.default_times.get(label) if result.verdict != "keep_default" else None
         parts.append(f"{label}{label and ': '}{duration(seconds)}" + (f", from {duration(default)}" if default else ""))
     return "; ".join(parts) + "; …" * (len(result.times) > _FINALISTS)
 

@@ -30,8 +30,8 @@ def verdict_sentence(result: Result) -> str:
     if result.verdict == "faster" and result.speedup and result.interval:
         low, high = result.interval
         return f"faster: {result.speedup:.3f}x the default (interval {low:.3f} to {high:.3f})"
-    if result.speedup and not result.interval:  # from another tuner's file
-        return f"{result.verdict}: {result.speedup:.3f}x the baseline as recorded, which truetune has not confirmed"
+    if result.verdict == "unconfirmed" and result.speedup:
+        return f"unconfirmed: {result.speedup:.3f}x the baseline, by the recorded times"
     if result.best is None and any(trial.status is Status.OK for trial in result.trials):
         return "none: the tuning was cut short before it confirmed a pick"
     return {
