@@ -1,9 +1,12 @@
 """The HTML report, the warning at the edge of a range, and a result in a notebook."""
 
+import json
 import os
 import re
 import shutil
+import sqlite3
 import subprocess
+from contextlib import closing
 from html import unescape
 
 import pytest
@@ -132,3 +135,15 @@ def test_a_result_converts_to_a_data_frame(tmp_path):
     assert list(frame["status"]) == ["ok", "ok", "wrong"]
     best = frame.loc[frame["score"].idxmax()]
     assert list(best[["T", "parameter score", "seconds n=5", "registers"]]) == [2, 7, 1.0, 32]
+
+
+def test_cccls_database_is_reported_and_exported_with_base_as_the_fallback(tmp_path):
+    with closing(sqlite3.connect(db := tmp_path / "cccl.db")) as sql, sql:
+        sql.execute("CREATE TABLE subbenches AS SELECT 'sum' AS algorithm, 'base' AS bench")
+        sql.execute('CREATE TABLE "sum.base" (ctk, cccl, gpu, variant, center, "Elements{io}")')
+        times = {"base": 4.0, "ipt_2.tpb_64": 2.0, "ipt_4.tpb_128": 8.0}
+        sql.executemany("""INSERT INTO "sum.base" VALUES ('13', 'r', 'H100', ?, ?, '16')""", times.items())
+
+    assert "unconfirmed: 2.000x the baseline" in report(db)
+    assert json.loads(run("export", db).stdout)["jobs"][0]["picks"][0]["config"] == {"ipt": 2, "tpb": 64}
+    assert "sum_ipt[] = {0 /* not set */, 2};" in run("export", db, "--format", "header").stdout
