@@ -134,6 +134,15 @@ def test_jobs_of_one_name_merge_and_a_later_tuning_replaces_an_earlier(tmp_path)
     assert sorted(each.config["B"] for each in read_picks(exported(db, "p.json"))) == [2, 4, 8]
 
 
+def test_a_suites_axes_dispatch_as_sizes_even_where_its_benchmarks_differ_in_them(tmp_path):
+    workloads = [{"bench": "a", "N{io}[pow2]": "10"}, {"bench": "a", "N{io}[pow2]": "20"}, {"bench": "b", "Mode": "x"}]
+
+    pick = module(add_job(tmp_path / "t.db", ROWS, workloads), "--within", 0)["pick"]
+
+    assert [pick("a", N=n, Mode=None)["TILE"] for n in (2**14, 2**16)] == [2, 4]
+    assert [pick("b", 0, mode)["TILE"] for mode in "xy"] == [8, 1]
+
+
 def test_a_default_that_failed_is_not_the_fallback(tmp_path):
     db = add_job(tmp_path / "t.db", [({"T": 1}, "wrong"), ({"T": 2}, [2.0]), ({"T": 3}, [1.0])], arch="9.0")
 

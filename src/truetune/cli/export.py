@@ -85,7 +85,7 @@ def _shippable(records: "list[Record]", dispatched: bool) -> "list[Record]":
     for record in records:
         info = record.info
         place = f"{info.name} on {info.device} ({', '.join(info.workloads)})".removesuffix(" ()")
-        shape = set(info.parameters), set(next(iter(info.workloads.values())))
+        shape = set(info.parameters), {axis for values in info.workloads.values() for axis in values}
         if record.pick is None or record.pick.best is None:
             warn(f"{place} is left out: {'no config passed' if record.pick else 'its tuning was cut short'}.")
         elif dispatched and shapes.setdefault(info.name, shape) != shape:

@@ -47,15 +47,24 @@ def dispatch(shipment: Shipment) -> Dispatch:
     configs = list(dict.fromkeys([shipment.fallback, *(pick.config for pick in picks)]))
     inputs = [Input(None, int, False)] * any(pick.arch for pick in picks)
     columns: list[list[Any]] = [[arch_number(pick.arch) for pick in picks]] * len(inputs)
-    for axis in picks[0].workload:
-        values = [pick.workload[axis] for pick in picks]
-        kind = kind_of(values)
+    for axis in dict.fromkeys(axis for pick in picks for axis in pick.workload):
+        values = _sizes(axis, {i: pick.workload[axis] for i, pick in enumerate(picks) if axis in pick.workload})
+        kind = kind_of(list(values.values()))
         inputs.append(Input(axis, kind, kind in (int, float)))
-        columns.append([kind(value) for value in values])
+        columns.append([kind(values[i]) if i in values else None for i in range(len(picks))])
     points = [(tuple(column[i] for column in columns), configs.index(pick.config)) for i, pick in enumerate(picks)]
     order = sorted(range(len(inputs)), key=lambda index: inputs[index].ordered)
     devices = list(dict.fromkeys(pick.device for pick in picks))
     return Dispatch(shipment.name, configs, inputs, _tree(points, inputs, order), devices)
+
+
+def _sizes(axis: str, values: dict[int, Any]) -> dict[int, Any]:
+    """Return NVBench's sizes as numbers. It gives them as text, and as exponents on a `[pow2]` axis."""
+    exponents = axis.endswith("[pow2]")
+    digits = r"[0-5]?[0-9]" if exponents else r"0|[1-9][0-9]{0,17}"
+    if not all(isinstance(value, str) and re.fullmatch(digits, value) for value in values.values()):
+        return values
+    return {key: 2 ** int(value) if exponents else int(value) for key, value in values.items()}
 
 
 def arch_number(arch: str) -> int:
@@ -85,12 +94,16 @@ def _tree(points: Sequence[_Point], inputs: Sequence[Input], order: Sequence[int
     index, groups = order[0], dict[Any, list[_Point]]()
     for point in points:
         groups.setdefault(point[0][index], []).append(point)
+    lacking = groups.pop(None, [])  # the benchmarks of one executable can have different axes
+    rest = _tree(lacking, inputs, order[1:]) if lacking else 0
+    if not groups:
+        return rest
     below = [(value, _tree(groups[value], inputs, order[1:])) for value in sorted(groups)]
     if inputs[index].ordered:
         cases = [(_between(low, high), tree) for (low, tree), (high, above) in pairwise(below) if tree != above]
         otherwise = below[-1][1]
     else:
-        cases, otherwise = [(value, tree) for value, tree in below if tree != 0], 0
+        cases, otherwise = [(value, tree) for value, tree in below if tree != rest], rest
     return Branch(index, cases, otherwise) if cases else otherwise
 
 
@@ -114,7 +127,7 @@ def identifiers(names: Iterable[str], reserved: Iterable[str] = ()) -> list[str]
     """
     taken, found = {name.upper() for name in reserved}, []
     for name in names:
-        plain = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
+        plain = re.sub(r"(\{io\}|\[pow2\]|[^A-Za-z0-9])+", "_", name).strip("_")
         plain = spelt = plain if plain[:1].isalpha() else f"x{plain}"
         count = 1
         while spelt.upper() in taken or keyword.iskeyword(spelt):
