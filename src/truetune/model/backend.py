@@ -64,6 +64,7 @@ class Passed:
     seconds: float
     first_s: float = 0.0
     error: float = 0.0  # the worst error seen, as a share of the tolerance
+    also_ran: Sequence[str] = ()  # workloads that the same run measured, so that skipping them saves nothing
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,8 @@ class Heats:
         field = await self._race(await self._gather(first), first)
         for workload in others:
             limit = self._track.problem.options.max_slowdown
-            hopeless = [entry for entry in field if is_hopeless(self._ledger, entry.variant, limit)]
+            unpaid = [entry for entry in field if all(workload not in each.also_ran for each in entry.passed.values())]
+            hopeless = [entry for entry in unpaid if is_hopeless(self._ledger, entry.variant, limit)]
             self._ledger.finish(hopeless, device=self._lane.device.label)
             field = [entry for entry in field if entry not in hopeless and await self._passes(entry, workload)]
             field = await self._race(field, workload)
