@@ -69,8 +69,9 @@ class Trial:
     signature: str = ""  # changes when the config would be built or launched differently
 
     def to_dict(self) -> dict[str, Any]:
-        shown = {name: value for name, value in vars(self).items() if name not in ("variant", "signature")}
-        return shown | {"config": dict(self.config), "status": self.status.value}
+        shown = dict(vars(self), config=dict(self.config), status=str(self.status))
+        del shown["variant"], shown["signature"]
+        return shown
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ def center(samples: Sequence[float]) -> float:
     >>> center([1.0, 2.0, 90.0]), center([4.0, 4.0, 4.0, 4.0, 5.0, 5.0, 5.0, 90.0])
     (2.0, 4.5)
     """
+    if len(samples) in (1, 3):  # most are, and `analyze` may read a million
+        return max(sorted(samples)[len(samples) // 2], _SHORTEST)
     cut = (len(samples) + 1) // 4
     middle = sorted(samples)[cut : len(samples) - cut]
     return max(sum(middle) / len(middle), _SHORTEST)

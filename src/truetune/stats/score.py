@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 
 from truetune.model.record import Baseline, Record
 from truetune.model.trial import Round, Status, Trial
@@ -17,8 +16,12 @@ def score(speedups: Mapping[str, float], weights: Mapping[str, float]) -> float:
     >>> score({"small": 1.0, "large": 2.0}, {"small": 1.0, "large": 3.0, "skipped": 5.0})
     1.75
     """
-    total = sum(weight * speedups[name] for name, weight in weights.items() if name in speedups)
-    return total / sum(weight for name, weight in weights.items() if name in speedups)
+    total = divisor = 0.0
+    for name, weight in weights.items():
+        if name in speedups:
+            total += weight * speedups[name]
+            divisor += weight
+    return total / divisor
 
 
 def loses_too_much(speedups: Mapping[str, float], max_slowdown: float | None) -> bool:
@@ -38,22 +41,23 @@ class Scoreboard:
         self.speedups: dict[str, dict[str, float]] = defaultdict(dict)
         self.times: dict[str, dict[str, float]] = defaultdict(dict)
         self._greatest: dict[str, float] = {}
-        self._on_device: dict[tuple[str, str, str], tuple[float, float]] = {}
+        self._on_device: dict[tuple[str, str], dict[str, tuple[float, float]]] = defaultdict(dict)
 
     def add(self, round: Round) -> None:
         if round.confirms or round.workload not in self.weights:
             return
         times = {variant: center(samples) for variant, samples in round.samples.items()}
-        elsewhere = 1.0, self.times[self.baseline].get(round.workload, 0.0)
-        anchor_speedup, anchor_time = self._on_device.get((round.device, round.workload, round.anchor), elsewhere)
+        workload, here = round.workload, self._on_device[round.device, round.workload]
+        anchor_speedup, anchor_time = here.get(round.anchor, (1.0, self.times[self.baseline].get(workload, 0.0)))
         anchor_time = times.get(round.anchor, anchor_time)
         for variant, time in times.items():
             speedup = 1.0 if variant == self.baseline else anchor_speedup * (anchor_time / time)
-            self._on_device[round.device, round.workload, variant] = speedup, time
+            here[variant] = speedup, time
             if variant != round.anchor or variant == self.baseline:
-                self.speedups[variant][round.workload] = speedup
-                self.times[variant][round.workload] = time
-                self._greatest[round.workload] = max(speedup, self._greatest.get(round.workload, 1.0))
+                self.speedups[variant][workload] = speedup
+                self.times[variant][workload] = time
+                if speedup > self._greatest.get(workload, 1.0):
+                    self._greatest[workload] = speedup
 
     def score(self, variant: str) -> float | None:
         speedups = self.speedups.get(variant)
@@ -64,7 +68,7 @@ class Scoreboard:
 
     def time_on(self, device: str, workload: str, variant: str) -> float | None:
         """Return the variant's latest time on one device."""
-        known = self._on_device.get((device, workload, variant))
+        known = self._on_device[device, workload].get(variant)
         return None if known is None else known[1]
 
     def hope(self, variant: str) -> float:
@@ -74,15 +78,18 @@ class Scoreboard:
 
     def scored(self, trial: Trial) -> Trial:
         """Return the trial with its score, speedups and times filled in."""
-        if trial.status is not Status.OK or not self.speedups.get(trial.variant):
+        speedups = self.speedups.get(trial.variant)
+        if trial.status is not Status.OK or not speedups:
             return trial
-        return replace(
-            trial,
-            score=self.score(trial.variant),
-            partial=not self.is_complete(trial.variant),
-            speedups=dict(self.speedups[trial.variant]),
+        scored = object.__new__(Trial)  # `replace` would take a third of the time of `analyze`
+        vars(scored).update(
+            vars(trial),
+            score=score(speedups, self.weights),
+            partial=len(speedups) < len(self.weights),
+            speedups=dict(speedups),
             times=dict(self.times[trial.variant]),
         )
+        return scored
 
 
 def scoreboard(record: Record) -> Scoreboard | None:

@@ -7,6 +7,9 @@ from truetune.model.config import Config
 from truetune.model.record import Baseline, JobInfo, Pick
 from truetune.model.trial import Round, Status, Trial
 
+_decode = json.JSONDecoder().raw_decode  # twice as fast as `loads` on a short text
+_STATUSES = {status.value: status for status in Status}
+
 
 def to_json(value: JobInfo | Baseline | Pick) -> str:
     return json.dumps(vars(value), default=lambda other: getattr(other, "__name__", str(other)))
@@ -45,10 +48,10 @@ def trial_row(trial: Trial) -> tuple[Any, ...]:
 def trial_from(row: tuple[Any, ...], names: list[str]) -> Trial:
     """`names` gives the order of the parameters, which a config's key does not keep."""
     key, status, detail, variant, signature, usage, limit_s, elapsed_s = row
-    values = json.loads(key)
+    values, _ = _decode(key)
     return Trial(
         Config({name: values[name] for name in names if name in values}, **values),
-        Status(status),
+        _STATUSES[status],
         detail,
         usage={} if usage == "{}" else json.loads(usage),
         limit_s=limit_s,
