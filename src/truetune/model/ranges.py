@@ -13,6 +13,8 @@ REGISTRY = "cccl_meta_bench.csv"
 
 _MARKED = re.compile(r"//\s*%RANGE%(.*)")
 _FIELDS = re.compile(r"\s+([A-Za-z_]\w*)\s+(\w+)\s+([-+]?\d{1,18}):([-+]?\d{1,18}):([-+]?\d{1,18})\s*", re.ASCII)
+_VALUE = re.compile(r"(\w+)_(-?\d{1,18})(?:\.|$)", re.ASCII)
+_VARIANT = re.compile(f"(?:{_VALUE.pattern})+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -98,9 +100,6 @@ def variant_values(name: str) -> Config | None:
     >>> variant_values("bif_-12.vsp2_1"), variant_values("base"), variant_values("other")
     ({'bif': -12, 'vsp2': 1}, {}, None)
     """
-    parts = [] if name == "base" else [part.rpartition("_") for part in name.split(".")]
-    try:
-        values = Config({short: int(value) for short, _, value in parts})
-    except ValueError:
-        return None
-    return values if variant_name(values, {short: short for short in values}) == name else None
+    if not _VARIANT.fullmatch(name):
+        return Config() if name == "base" else None
+    return Config({short: int(value) for short, value in _VALUE.findall(name)})

@@ -80,6 +80,8 @@ def expand(axes: Mapping[str, Iterable[Any]], weights: Weights | None = None) ->
     if math.prod(map(len, declared.values())) > MAX_WORKLOADS:
         raise InputError(f"the workload axes make more than {MAX_WORKLOADS:,} combinations. Keep the ones that matter.")
     names = [name.replace(ORDERED, "") for name in declared]
+    for name in (name for name in names if names.count(name) > 1):
+        raise InputError(f"{name} is a workload axis twice, with and without {ORDERED}. Keep one.")
     points = [Config(zip(names, values, strict=True)) for values in itertools.product(*declared.values())]
     if callable(weights):
         given = [call(weights, point, "weights") for point in points]
@@ -94,6 +96,8 @@ def expand(axes: Mapping[str, Iterable[Any]], weights: Weights | None = None) ->
 
 
 def _values(name: str, values: Iterable[Any]) -> list[Any]:
+    if not isinstance(name, str):
+        raise InputError(f"a workload axis's name must be a string, not {name!r}.")
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise InputError(f"the workload axis {name} must be a list of values, such as [{values!r}].")
     listed = list(itertools.islice(values, MAX_WORKLOADS + 1))

@@ -1,0 +1,51 @@
+"""`truetune analyze`."""
+
+import gc
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from truetune.cli.flags import DEFAULT_STORE
+from truetune.model.errors import InputError
+
+
+def analyze(
+    files: Annotated[
+        list[Path] | None, Argument(help="Stores, or other tuners' results. [default: truetune.db]", show_default=False)
+    ] = None,
+    top: Annotated[int | None, Option(metavar="N", help="Trials for each job. [default: 7, or all as JSON]")] = None,
+    pattern: Annotated[str, Option("-R", metavar="REGEX", help="The jobs whose names start with a match.")] = "",
+    as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each job, and nothing else.")] = False,
+) -> None:
+    """Rank the stored trials of each job."""
+    if top is not None and top < 1:
+        raise InputError(f"--top must be at least 1, not {top}.")
+    gc.disable()  # records hold no cycles, and looking for some among a million objects would double the time
+    try:
+        _show(files or [DEFAULT_STORE], top, pattern, as_json)
+    finally:
+        gc.enable()
+
+
+def _show(files: list[Path], top: int | None, pattern: str, as_json: bool) -> None:
+    from truetune.cli.errors import warn
+    from truetune.cli.output import show_plainly
+    from truetune.formats.records import read_records
+    from truetune.model.names import matching
+    from truetune.report.ranking import DEFAULT_TOP, analysis, as_dict, ranking
+
+    records = [record for file in files for record in read_records(file)]
+    if not records:
+        raise InputError(f"there are no results in {', '.join(map(str, files))}. Tune a job first.")
+    chosen = set(matching(pattern, [record.info.name for record in records], "job"))
+    for index, record in enumerate(each for each in records if each.info.name in chosen):
+        result = analysis(record)
+        if as_json:
+            print(json.dumps(as_dict(result, record.info, top), check_circular=False), flush=True)
+        else:
+            print(end="\n" if index else "")
+            show_plainly(ranking(result, record.info, top or DEFAULT_TOP))
+        for warning in result.warnings:
+            warn(warning)

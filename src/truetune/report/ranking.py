@@ -1,0 +1,131 @@
+"""A job's variants, best first, in the columns of CCCL's tables."""
+
+import heapq
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from truetune.model.config import Config
+from truetune.model.ranges import variant_name
+from truetune.model.record import JobInfo, Record
+from truetune.model.result import Result
+from truetune.model.trial import Status, Trial
+from truetune.report.terminal import verdict_sentence
+from truetune.stats.score import loses_too_much, rank
+from truetune.stats.summary import summarize
+
+UNCONFIRMED = "unconfirmed"
+DEFAULT_TOP = 7
+_TIES_SHOWN = 10
+_BASE = Config()
+
+
+def analysis(record: Record) -> Result:
+    """Return a record's result. Where no pick was confirmed, the best score stands in, and the verdict says so."""
+    result = summarize(record)
+    if record.pick is not None:
+        return result
+    eligible = (
+        trial
+        for trial in result.trials
+        if trial.score is not None and not trial.partial
+        if not loses_too_much(trial.speedups, record.info.max_slowdown)
+    )
+    best = min(eligible, key=rank, default=None)
+    if best is None:
+        return result
+    default = next((each for each in result.trials if each.config == record.info.default and each.score), None)
+    return replace(
+        result,
+        best=best.config,
+        verdict=UNCONFIRMED,
+        speedup=best.score if default else None,
+        times=best.times,
+        default_times=default.times if default else {},
+    )
+
+
+def as_dict(result: Result, info: JobInfo, top: int | None) -> dict[str, Any]:
+    """Return a result as `analyze --json` prints it."""
+    trials = sorted(result.trials, key=rank)[:top]
+    shown = replace(result, trials=trials).to_dict()
+    for fields in shown["trials"] if info.short_names else ():
+        fields["variant"] = _name(fields["config"], info.short_names)
+    return shown | {"coverage": {"tried": _tried(result, info), "size": info.size}}
+
+
+def ranking(result: Result, info: JobInfo, top: int) -> RenderableType:
+    """Return a job's table, with its verdict and coverage."""
+    notes = Table.grid(padding=(0, 2))
+    notes.add_column(style="dim", no_wrap=True)
+    notes.add_column(overflow="fold")
+    for name, text in _notes(result, info):
+        notes.add_row(Text(name), Text(text))
+    return Group(Text(f"{result.job}:", style="bold"), table(result, info.short_names, top, info.default), notes)
+
+
+def table(
+    result: Result, short_names: Mapping[str, str], top: int = DEFAULT_TOP, default: Config | None = _BASE
+) -> Table:
+    """Return the best `top` trials, and the default's and the pick's wherever they rank."""
+    trials = heapq.nsmallest(top, result.trials, key=rank)
+    wanted = default, result.best
+    always = (trial for trial in result.trials if trial.config in wanted and trial not in trials)
+    rows = Table(box=None, pad_edge=False)
+    rows.add_column("variant", overflow="fold")
+    for name in ("score", "mins", "means", "maxs"):
+        rows.add_column(name, justify="right", no_wrap=True)
+    rows.add_column("")
+    for trial in [*trials, *sorted(always, key=rank)]:
+        figures = ["-"] * 4 if trial.score is None else [f"{each:.6f}" for each in (trial.score, *_spread(trial))]
+        rows.add_row(*map(Text, (_name(trial.config, short_names), *figures, _remark(trial, result, default))))
+    return rows
+
+
+def _name(config: Mapping[str, Any], short_names: Mapping[str, str]) -> str:
+    return variant_name(config, short_names) if config.keys() <= short_names.keys() else Config(config).label
+
+
+def _spread(trial: Trial) -> tuple[float, ...]:
+    speedups = trial.speedups.values()
+    return min(speedups), sum(speedups) / len(speedups), max(speedups)
+
+
+def _remark(trial: Trial, result: Result, default: Config | None) -> str:
+    remarks = {
+        "base": bool(default) and trial.config == default,
+        "pick": trial.config == result.best and result.verdict != UNCONFIRMED,
+        "tie": trial.config in result.ties,
+        "partial": trial.partial,
+        trial.status.value: trial.status is not Status.OK,
+    }
+    return ", ".join(remark for remark, holds in remarks.items() if holds)
+
+
+def _tried(result: Result, info: JobInfo) -> int:
+    return sum(bool(trial.config) or not info.parameters for trial in result.trials)  # base is outside the space
+
+
+def _notes(result: Result, info: JobInfo) -> list[tuple[str, str]]:
+    verdict = verdict_sentence(result)
+    if result.verdict == UNCONFIRMED:
+        verdict = "unconfirmed: no fresh run has confirmed the best score, so it has no interval"
+    ties = [_name(tie, info.short_names) for tie in result.ties[:_TIES_SHOWN]]
+    ties += [f"and {len(result.ties) - _TIES_SHOWN:,} more"] * (len(result.ties) > _TIES_SHOWN)
+    notes = [("device", result.device), ("verdict", verdict), *[("ties", ", ".join(ties))] * bool(ties)]
+    if result.best is not None and all(trial.config != info.default or not trial.score for trial in result.trials):
+        unit = next((trial.config for trial in result.trials if trial.score == 1), None)
+        notes += [("scores", f"speedups over {_name(unit, info.short_names)}, for want of a default")] if unit else []
+    return [*notes, ("verified", result.verified), ("coverage", _coverage(result, info))]
+
+
+def _coverage(result: Result, info: JobInfo) -> str:
+    tried = _tried(result, info)
+    share = f"{tried:,} of {info.size:,} ({tried / info.size:.1%})" if info.size else f"{tried:,} of an unknown number"
+    failures = Counter(trial.status for trial in result.trials if trial.status is not Status.OK)
+    return ", ".join([share, *(f"{count:,} {status}" for status, count in failures.most_common())])
