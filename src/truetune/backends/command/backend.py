@@ -1,0 +1,141 @@
+"""Building a command's configs, and knowing when stored times of them are stale."""
+
+import hashlib
+import io
+import os
+import shutil
+import tarfile
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from truetune.backends.c.kernel import this_cpu
+from truetune.backends.command.bench import CommandBench
+from truetune.backends.command.kernel import Command
+from truetune.backends.command.outputs import tolerance_from
+from truetune.backends.command.templates import BUILD, SCRATCH, fill, names_in
+from truetune.backends.programs import run_program
+from truetune.backends.sources import SUFFIXES, Sources
+from truetune.model.arguments import Case
+from truetune.model.backend import Artifact, Bench, Device, Traits
+from truetune.model.config import Config
+from truetune.model.digest import digest
+from truetune.model.errors import InputError, suggest
+from truetune.model.job import Job
+from truetune.model.trial import Failure
+from truetune.model.workload import Workload
+
+_FOLDERS = {BUILD: "{build}", SCRATCH: "{scratch}"}  # they differ every time, so keys keep their placeholders
+
+
+class CommandBackend:
+    def __init__(self, command: Command, job: Job) -> None:
+        self._command, self._tolerance = command, tolerance_from(job.tolerance)
+        self._hashes: dict[Path, str] = {}
+        self.warnings = [] if command.output else ["The command has no output=, so no output was checked."]
+        self._check_placeholders(job)
+        for words in (command.build, command.run):
+            if words and not names_in(words[:1]) and self._program(fill(words[0], {})) is None:
+                raise InputError(f"{words[0]} is not an executable in {command.folder} or on the PATH.")
+        self.traits = Traits(
+            exclusive=True,
+            cached=False,  # nothing says what a build reads
+            verifies=command.output is not None,
+            resolution=0.02,
+            allowance_s=1.0,
+            build_limit_s=300.0,
+        )
+
+    def _check_placeholders(self, job: Job) -> None:
+        command, given = self._command, [*job.space.parameters, *job.workloads[0].values]
+        used = names_in([*command.run, *command.build, *command.env.values()])
+        for name in _FOLDERS.keys() & given:
+            raise InputError(
+                f"{{{name}}} stands for a folder, so no parameter or axis can be called {name}. Rename it."
+            )
+        for name in sorted((used | names_in([command.output or ""])) - {*given, *_FOLDERS}):
+            hint = suggest(name, [*given, *_FOLDERS])
+            raise InputError(f"the command uses {{{name}}}, which is not a parameter or a workload axis. {hint}")
+        self.warnings += [
+            f"The command never uses {{{name}}}, so it changes nothing. Pass it as an argument or in env=."
+            for name in given
+            if name not in used
+        ]
+
+    def fingerprint(self) -> str:
+        command = self._command
+        files = [self._hash(file) for source in command.sources for file in _files_under(source)]
+        pattern = command.pattern and command.pattern.pattern
+        return digest(pattern, command.unit_s, command.output, self._tolerance, files)
+
+    def devices(self) -> list[Device]:
+        return [this_cpu()]
+
+    def launch(self, config: Config, workload: Workload) -> Any:
+        return self._described(self._command.run, config | workload.values)
+
+    def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
+        return None
+
+    def build_key(self, config: Config, workload: Workload, device: Device) -> str:
+        return repr(self._described(self._command.build, config | workload.values)) if self._command.build else ""
+
+    def _described(self, templates: list[str], given: Mapping[str, Any]) -> tuple[Any, ...]:
+        """Return a command's arguments and environment, with a hash of each file that they name."""
+        command, values = self._command, {**given, **_FOLDERS}
+        words = [fill(each, values) for each in templates]
+        named = [self._program(words[0]), *(command.folder / word.rpartition("=")[2] for word in words[1:])]
+        written = command.output and command.folder / fill(command.output, values)
+        files = [self._hash(path) for path in named if path and path != written]
+        return words, {name: fill(each, values) for name, each in command.env.items()}, files
+
+    def _program(self, word: str) -> Path | None:
+        path = self._command.env.get("PATH")
+        found = shutil.which(self._command.folder / word if os.sep in word else word, path=path)
+        return Path(found) if found else None
+
+    def _hash(self, path: Path) -> str:
+        """Return a hash of a file as it was when first asked for, with all that it includes if it is C."""
+        if path not in self._hashes:
+            self._hashes[path] = ""
+            if os.path.isfile(path) and path.suffix in SUFFIXES:
+                self._hashes[path] = Sources(path, [], [self._command.folder]).fingerprint()
+            elif os.path.isfile(path) and os.access(path, os.R_OK):
+                with path.open("rb") as file:
+                    self._hashes[path] = hashlib.file_digest(file, "sha256").hexdigest()
+        return self._hashes[path]
+
+    def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
+        command = self._command
+        if not command.build:
+            return Artifact("")
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as scratch:
+            values = {**config, **workload.values, BUILD: folder, SCRATCH: scratch}
+            env = {name: fill(each, values) for name, each in command.env.items()}
+            ending = run_program([fill(each, values) for each in command.build], command.folder, env=env)
+            if failure := ending.build_failure():
+                return failure
+            code = _packed(Path(folder))
+        return Artifact(digest(code), code)
+
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Bench]:
+        return nullcontext(CommandBench(self._command, case, self._tolerance))
+
+
+def _files_under(source: Path) -> Iterable[Path]:
+    def walk() -> Iterator[Path]:
+        for parent, folders, names in os.walk(source):
+            folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
+            yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+    return sorted(walk()) if source.is_dir() else [source]
+
+
+def _packed(folder: Path) -> bytes:
+    """Return a folder as an archive that is equal for equal files, so that equal builds are measured once."""
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
+        tar.add(folder, ".", filter=lambda member: member.replace(mtime=0))
+    return archive.getvalue()

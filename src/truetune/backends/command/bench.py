@@ -1,0 +1,96 @@
+"""Running a command: one run is one sample."""
+
+import io
+import math
+import tarfile
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from truetune.backends.command.kernel import STDOUT, Command
+from truetune.backends.command.outputs import difference, judged_by
+from truetune.backends.command.templates import BUILD, SCRATCH, fill
+from truetune.backends.programs import Ending, run_program
+from truetune.backends.unpacked import Unpacked
+from truetune.model.arguments import Case, Tolerance
+from truetune.model.backend import Passed, Variant
+from truetune.model.trial import Failure, Status, VariantError
+
+
+@dataclass(frozen=True)
+class _Run:
+    seconds: float
+    wall_s: float
+    output: bytes
+
+
+class CommandBench:
+    tick = 0.0
+
+    def __init__(self, command: Command, case: Case, tolerance: Tolerance | None) -> None:
+        self._command, self._case, self._tolerance = command, case, tolerance
+        self._builds = Unpacked(_unpack)
+        self._expected: bytes | None = None
+        self.warnings: list[str] = []
+
+    def check(self, variant: Variant, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        run = self._run(variant, limit_s)
+        if self._command.output and adopt:
+            self._expected = run.output
+            if not run.output.strip():
+                self.warnings.append("The output is empty, so comparing it proves nothing.")
+        elif self._expected is not None and (detail := self._difference(run.output, self._expected)):
+            return Failure(Status.WRONG, detail)
+        return Passed(run.seconds, run.wall_s)
+
+    def time(self, order: Sequence[Variant], limit_s: float) -> list[float]:
+        return [self._run(variant, limit_s).seconds for variant in order]
+
+    def _difference(self, actual: bytes, expected: bytes) -> str | None:
+        compare = self._case.compare
+        return judged_by(compare, actual, expected) if compare else difference(actual, expected, self._tolerance)
+
+    def _run(self, variant: Variant, limit_s: float) -> _Run:
+        command = self._command
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            folders = {BUILD: self._builds.folder(variant.artifact), SCRATCH: scratch}
+            values = {**variant.config, **self._case.workload.values, **folders}
+            file = command.folder / fill(command.output, values) if command.output not in (None, STDOUT) else None
+            before = _stamp(file)
+            env = {name: fill(each, values) for name, each in command.env.items()}
+            ending = run_program([fill(each, values) for each in command.run], command.folder, limit_s, env)
+            if ending.failure:
+                raise VariantError(ending.failure)
+            if file and _stamp(file) in (None, before):
+                raise VariantError(Failure(Status.UNWRITTEN, f"it did not write {command.output}."))
+            printed = command.pattern.sub(b"", ending.stdout) if command.pattern else ending.stdout
+            return _Run(self._seconds(ending), ending.seconds, file.read_bytes() if file else printed)
+
+    def _seconds(self, ending: Ending) -> float:
+        pattern = self._command.pattern
+        if pattern is None:
+            return ending.seconds
+        found = pattern.findall(ending.stdout) or pattern.findall(ending.stderr)
+        if not found:
+            detail = f"it printed nothing that matches the time pattern {pattern.pattern.decode()}"
+            raise VariantError(Failure(Status.LAUNCH_FAILED, detail))
+        try:
+            seconds = float(found[-1]) * self._command.unit_s
+        except ValueError:
+            seconds = math.nan
+        if not 0 < seconds < math.inf:
+            detail = f"it printed the time {found[-1].decode(errors='replace')!r}, which is not a positive number."
+            raise VariantError(Failure(Status.LAUNCH_FAILED, detail))
+        return seconds
+
+
+def _stamp(file: Path | None) -> tuple[int, int] | None:
+    """Return what changes when a file is written, so that an earlier run's output cannot pass for this one's."""
+    return (file.stat().st_ino, file.stat().st_ctime_ns) if file and file.is_file() else None
+
+
+def _unpack(code: bytes, folder: Path) -> None:
+    if code:
+        with tarfile.open(fileobj=io.BytesIO(code)) as tar:
+            tar.extractall(folder, filter="data")

@@ -1,0 +1,67 @@
+"""Comparing a program's output with the default's."""
+
+import math
+import re
+from collections.abc import Callable
+from itertools import zip_longest
+from numbers import Real
+from typing import Any
+
+from truetune.model.arguments import Tolerance
+from truetune.model.calls import explain
+from truetune.model.errors import InputError
+
+_NUMBER = re.compile(rb"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
+_SHOWN = 60
+
+
+def tolerance_from(setting: Any) -> Tolerance | None:
+    if setting is None:
+        return None
+    parts = setting if isinstance(setting, tuple | list) else [setting]
+    if len(parts) in (1, 2) and all(isinstance(part, Real) and 0 <= float(part) < math.inf for part in parts):
+        return Tolerance(*map(float, parts))
+    raise InputError(f"a command's tolerance must be a relative error or a pair (rtol, atol), not {setting!r}.")
+
+
+def judged_by(compare: Callable[[Any, Any], Any], actual: bytes, expected: bytes) -> str | None:
+    """Return why a user's function refuses an output, or None."""
+    try:
+        accepted = compare(actual, expected)
+    except AssertionError as error:
+        return f"compare refused its output: {str(error).strip() or 'an assertion failed'}"
+    except Exception as error:
+        raise InputError(f"compare raised {explain(error)}") from error
+    return None if accepted is None or accepted else "compare refused its output."
+
+
+def difference(actual: bytes, expected: bytes, tolerance: Tolerance | None) -> str | None:
+    """Return the first difference that matters, or None. With a tolerance, the numbers in the text may differ a little.
+
+    >>> difference(b"sum 1.0001", b"sum 1.0", Tolerance(1e-3)) is None
+    True
+    >>> difference(b"a\\nb", b"a\\nc", None)
+    "line 2 of its output is 'b', where the default's is 'c'."
+    """
+    if actual == expected:
+        return None
+    for number, (ours, theirs) in enumerate(zip_longest(actual.split(b"\n"), expected.split(b"\n")), 1):
+        if ours != theirs and not (tolerance and ours and theirs and _is_close(ours, theirs, tolerance)):
+            return f"line {number} of its output is {_shown(ours)}, where the default's is {_shown(theirs)}."
+    return None
+
+
+def _is_close(actual: bytes, expected: bytes, tolerance: Tolerance) -> bool:
+    ours, theirs = _NUMBER.split(actual), _NUMBER.split(expected)
+    if [text.split() for text in ours[::2]] != [text.split() for text in theirs[::2]]:
+        return False
+    return all(
+        a == b or abs(float(a) - float(b)) <= tolerance.rtol * abs(float(b)) + (tolerance.atol or 0.0) < math.inf
+        for a, b in zip(ours[1::2], theirs[1::2], strict=True)
+    )
+
+
+def _shown(line: bytes | None) -> str:
+    if line is None:
+        return "missing"
+    return repr(line[:_SHOWN].decode(errors="replace") + "..." * (len(line) > _SHOWN))
