@@ -1,0 +1,150 @@
+"""`truetune suite` against a serial build-then-run loop with NVBench's entropy criterion, as CCCL's script runs.
+
+    python benchmarks/suite.py [--state FILE] [--pause-after SECONDS]
+
+Both sides tune examples/suite on one type, with the same compile command and no cached build. The serial side
+takes minutes, so it can pause: the same command with the same --state goes on. Needs a GPU, nvcc and cuda-bench.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from harness import EXAMPLES, caches_in, scratch
+
+from truetune.backends.nvbench.protocol import EXECUTABLE, unpack
+from truetune.backends.nvbench.sources import SourceFolder
+from truetune.model.backend import Artifact
+from truetune.model.ranges import variant_name
+from truetune.model.space import Space
+from truetune.model.workload import position_weight
+from truetune.workers.local import usable_cores
+
+FOLDER, NAME, AXIS, TYPE = EXAMPLES.resolve() / "suite", "scan", "T{ct}=U32", "uint32_t"
+JUDGING_RUNS = 3
+
+
+def say(text):
+    print(text, flush=True)
+
+
+class Serial:
+    def __init__(self):
+        project = SourceFolder(FOLDER)
+        ranges, self.recipe = project.ranges(NAME), project.recipe(NAME, "variant")
+        self.shorts = {each.macro: each.short for each in ranges}
+        configs = list(Space({each.macro: each.values for each in ranges}))
+        random.Random(0).shuffle(configs)
+        self.configs = {variant_name(config, self.shorts): config for config in [{}, *configs]}
+
+    def build(self, name):
+        built = self.recipe.build({"TUNE_BASE": 1} if name == "base" else {**self.configs[name], "TUNE_T": TYPE})
+        return built if isinstance(built, Artifact) else None
+
+    def run(self, built):
+        """Return the median time of each state, or None if the run fails or skips one."""
+        flags = ["-a", AXIS, "--jsonbin", "result.json", "--stopping-criterion", "entropy", "-d", "0", "-b", "base"]
+        with scratch() as folder:
+            unpack(built.code, Path(folder))
+            if subprocess.run([f"./{EXECUTABLE}", *flags], cwd=folder, stdout=subprocess.DEVNULL).returncode:
+                return None
+            (benchmark,) = json.loads(Path(folder, "result.json").read_text())["benchmarks"]
+            files = [
+                entry["value"]
+                for state in benchmark["states"]
+                for summary in state["summaries"] or ()
+                if not state["is_skipped"] and summary["tag"] == "nv/json/bin:nv/cold/sample_times"
+                for entry in summary["data"]
+                if entry["name"] == "filename"
+            ]
+            times = [float(np.median(np.fromfile(Path(folder, file), "<f4"))) for file in files]
+        return times if len(times) == len(benchmark["states"]) else None
+
+    def step(self, name):
+        start = time.perf_counter()
+        built = self.build(name)
+        between = time.perf_counter()
+        times = built and self.run(built)
+        return {"build_s": between - start, "run_s": time.perf_counter() - between, "times": times}
+
+
+def score(times, base):
+    weights = [position_weight(index, len(base)) for index in range(len(base))]
+    return float(np.average(np.divide(base, times), weights=weights)) if times else 0.0
+
+
+def ours(serial):
+    command = [sys.executable, "-m", "truetune", "suite", FOLDER, "-a", AXIS, "--json", "--seed", "0"]
+    with scratch() as folder:
+        start = time.perf_counter()
+        done = subprocess.run(command, cwd=folder, env=caches_in(folder), stdout=subprocess.PIPE, check=True)
+        wall = time.perf_counter() - start
+    result = json.loads(done.stdout)
+    kept = {name: result[name] for name in ("device", "verdict", "speedup", "interval", "seconds", "measured")}
+    passed = sum(trial["status"] == "ok" for trial in result["trials"])
+    return kept | {"wall": wall, "passed": passed, "pick": variant_name(result["best"], serial.shorts)}
+
+
+def judge(serial, picks):
+    """Return each pick's score from fresh, alternating runs: the best of a table was also lucky."""
+    names = list(dict.fromkeys(["base", *picks]))
+    with ThreadPoolExecutor() as pool:
+        built = dict(zip(names, pool.map(serial.build, names), strict=True))
+    passes = [{name: serial.run(built[name]) for name in names} for _ in range(JUDGING_RUNS)]
+    return [median(score(times[name], times["base"]) for times in passes) for name in picks]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--state", type=Path, help="keeps the finished steps")
+    parser.add_argument("--pause-after", type=float, default=float("inf"), metavar="SECONDS")
+    options, started, serial = parser.parse_args(), time.monotonic(), Serial()
+    state = json.loads(options.state.read_text()) if options.state and options.state.exists() else {}
+    if "ours" not in state:
+        warm_up = serial.step("base")  # neither side should be the first to read the toolkit from disk
+        say(f"warm-up, not counted: {warm_up}")
+        if not warm_up["times"]:
+            sys.exit("base does not build or run.")
+        state = {"ours": ours(serial), "serial": {}}
+    mine, steps = state["ours"], state["serial"]
+    say(f"truetune on {usable_cores()} cores: {json.dumps(mine)}")
+    for name in [name for name in serial.configs if name not in steps]:
+        if options.state:
+            options.state.write_text(json.dumps(state))
+        if time.monotonic() - started > options.pause_after:
+            say(f"paused after {len(steps)} of {len(serial.configs)} serial steps.")
+            return
+        step = steps[name] = serial.step(name)
+        spent = sum(each["build_s"] + each["run_s"] for each in steps.values())
+        projected = spent / len(steps) * len(serial.configs) / mine["wall"]
+        say(
+            f"serial {len(steps)}/{len(serial.configs)} {name}: {score(step['times'], steps['base']['times']):.4f}, "
+            f"build {step['build_s']:.1f} s, run {step['run_s']:.1f} s; total {spent:.0f} s, projected {projected:.1f}x"
+        )
+    if options.state:
+        options.state.write_text(json.dumps(state))
+    report(serial, mine, steps)
+
+
+def report(serial, mine, steps):
+    wall = sum(step["build_s"] + step["run_s"] for step in steps.values())
+    table = {name: score(step["times"], steps["base"]["times"]) for name, step in steps.items()}
+    picks = [mine["pick"], max(table, key=table.get)]
+    say(f"wall time: serial {wall:.0f} s, truetune {mine['wall']:.1f} s: {wall / mine['wall']:.1f} times less")
+    for how, scores in (
+        ("in the serial table", lambda: map(table.get, picks)),
+        ("afresh", lambda: judge(serial, picks)),
+    ):
+        own, theirs = scores()
+        say(f"scores {how}: truetune {picks[0]} {own:.4f}, serial {picks[1]} {theirs:.4f}: {own / theirs - 1:+.2%}")
+
+
+if __name__ == "__main__":
+    main()

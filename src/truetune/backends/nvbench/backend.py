@@ -1,0 +1,82 @@
+"""One benchmark on one compile-time workload, as the loop sees it."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+
+from truetune.backends.nvbench.bench import Session, StateBench
+from truetune.backends.nvbench.protocol import list_devices
+from truetune.backends.nvbench.recipe import Inputs, Recipe
+from truetune.model.arguments import Case
+from truetune.model.backend import Artifact, Backend, Bench, Device, Traits
+from truetune.model.config import Config
+from truetune.model.digest import digest
+from truetune.model.job import Job
+from truetune.model.ranges import Range
+from truetune.model.space import Space
+from truetune.model.trial import Failure
+from truetune.model.workload import Workload
+
+_OVER_BASE_BUILD, _OVER_BASE_RUN = 10, 50  # CCCL's limits
+_SHORTEST_BUILD_LIMIT_S = 10.0
+
+
+@dataclass
+class Tuning:
+    """Both the kernel of a job and its backend. `macros` fix the compile-time workload."""
+
+    name: str
+    ranges: Sequence[Range]
+    recipe: Recipe
+    inputs: Inputs
+    base: Artifact
+    macros: Mapping[str, str]
+    states: Mapping[str, Sequence[str]]  # the arguments that select each workload, by label
+    warnings: Sequence[str] = ()
+    _sessions: dict[int, Session] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.short_names = {each.macro: each.short for each in self.ranges}
+        self.traits = Traits(
+            verifies=False,
+            has_base=True,
+            steady=True,
+            depths=(1, 1, 2, 6),  # a sample is a process; six pairs are the fewest that give a 95% interval
+            allowance_s=1.0,
+            patience=_OVER_BASE_RUN,
+            build_limit_s=max(_SHORTEST_BUILD_LIMIT_S, _OVER_BASE_BUILD * self.base.details["build_s"]),
+            gpus=1,
+        )
+
+    def space(self) -> Space:
+        return Space({each.macro: each.values for each in self.ranges})
+
+    def backend(self, job: Job, cases: Sequence[Case]) -> Backend:
+        return self
+
+    def fingerprint(self) -> str:
+        return digest(self.inputs.fingerprint, self.macros)
+
+    def devices(self) -> list[Device]:
+        return list_devices(self.base)
+
+    def launch(self, config: Config, workload: Workload) -> Sequence[str]:
+        return self.states[workload.label]
+
+    def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
+        return None
+
+    def build_key(self, config: Config, workload: Workload, device: Device) -> str:
+        return config.key
+
+    def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
+        if not config:
+            return self.base
+        outcome = self.recipe.build({**config, **self.macros})
+        self.inputs.refuse_if_edited()
+        return outcome
+
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Bench]:
+        if device.index not in self._sessions:
+            self._sessions[device.index] = Session(device.index, self.states)
+        return nullcontext(StateBench(self._sessions[device.index], case.workload.label))

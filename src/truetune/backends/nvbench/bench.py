@@ -1,0 +1,112 @@
+"""Measuring with few processes, since each pays for CUDA's start-up.
+
+One run measures a bundle of workloads. The readings wait in a queue for each variant and workload, and a reading
+that becomes a sample leaves its queue: so one run is one observation of each workload, and never two.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from truetune.backends.nvbench.protocol import EXECUTABLE, Reading, measure, unpack
+from truetune.backends.unpacked import Unpacked
+from truetune.model.backend import Passed, Variant
+from truetune.model.trial import Failure, VariantError
+
+_FEWEST, _MOST, _SAMPLING_S = 12, 100, 0.02  # launches behind one reading: fewer, where they are slow
+_LAUNCH_S = 2e-4  # NVBench's own work around a launch
+_BUNDLE_S = 1.0  # about one start-up: past this, a run that a hopeless variant can be spared is worth a process
+
+
+def _launches(seconds: float) -> int:
+    return max(_FEWEST, min(_MOST, int(_SAMPLING_S / seconds))) if seconds else _MOST
+
+
+class Session:
+    """The runs on one device, shared by the benches of all workloads. `states` holds each one's arguments."""
+
+    def __init__(self, device: int, states: Mapping[str, Sequence[str]]) -> None:
+        self._device, self._states = device, states
+        self._executables = Unpacked(unpack)
+        self._unspent: dict[tuple[str, str], deque[Reading]] = defaultdict(deque)
+        self._seconds: dict[str, float] = {}  # as first read, by base; so bundles stay the same
+        self._untried = dict.fromkeys(states)
+
+    def peek(self, variant: Variant, workload: str, limit_s: float) -> Reading:
+        """Return a reading, and keep it for `take`."""
+        unspent = self._unspent[variant.artifact.digest, workload]
+        if not unspent:
+            self._run(variant, workload, limit_s)
+        return unspent[0]
+
+    def unspent(self, variant: Variant) -> list[str]:
+        """Return the workloads on which a variant has a reading waiting."""
+        return [each for each in self._states if self._unspent.get((variant.artifact.digest, each))]
+
+    def take(self, order: Sequence[Variant], workload: str, limit_s: float) -> list[float]:
+        for key, count in Counter(variant.artifact.digest for variant in order).items():
+            while len(self._unspent[key, workload]) > count:  # left by a round that broke off
+                self._unspent[key, workload].popleft()
+        samples = []
+        for variant in order:
+            samples.append(self.peek(variant, workload, limit_s).seconds)
+            self._unspent[variant.artifact.digest, workload].popleft()
+        return samples
+
+    def _run(self, variant: Variant, workload: str, limit_s: float) -> None:
+        exploring = not variant.config and workload in self._untried
+        bundle = list(self._untried) if exploring else self._bundle_of(workload)
+        # A CUDA error spoils the states after it, so the one that is asked for goes first.
+        bundle = [workload, *(each for each in bundle if each != workload)]
+        for each in bundle:
+            self._untried.pop(each, None)
+        try:
+            outcomes = self._measure(variant, bundle, limit_s)
+        except VariantError as error:
+            if len(bundle) > 1 and not exploring:
+                detail = f"or on another of the {len(bundle)} workloads in that run, {error.failure.detail}"
+                raise VariantError(replace(error.failure, detail=detail)) from None
+            if len(bundle) == 1:
+                raise
+            bundle, outcomes = [workload], self._measure(variant, [workload], limit_s)  # base may fail on just one
+        for each, outcome in zip(bundle, outcomes, strict=True):
+            if isinstance(outcome, Reading):
+                self._seconds.setdefault(each, outcome.seconds)
+                self._unspent[variant.artifact.digest, each].append(outcome)
+        if isinstance(outcomes[0], Failure):
+            raise VariantError(outcomes[0])
+
+    def _measure(self, variant: Variant, bundle: Sequence[str], limit_s: float) -> list[Reading | Failure]:
+        requests = [(self._states[each], _launches(self._seconds.get(each, 0.0))) for each in bundle]
+        return measure(self._executables.folder(variant.artifact) / EXECUTABLE, self._device, requests, limit_s)
+
+    def _bundle_of(self, workload: str) -> list[str]:
+        """Return the workloads that run together with this one: those that base has run, packed cheapest first."""
+        bundle: list[str] = []
+        total_s = 0.0
+        for each, seconds in sorted(self._seconds.items(), key=lambda item: item[1]):
+            cost_s = _launches(seconds) * (seconds + _LAUNCH_S)
+            if total_s + cost_s > _BUNDLE_S:
+                if workload in bundle:
+                    break
+                bundle, total_s = [], 0.0
+            bundle.append(each)
+            total_s += cost_s
+        return bundle if workload in bundle else [workload]
+
+
+class StateBench:
+    """One workload's view of a session. NVBench compares no output, so a check only shows that a variant runs."""
+
+    tick = 0.0
+
+    def __init__(self, session: Session, workload: str) -> None:
+        self._session, self._workload = session, workload
+        self.warnings: list[str] = []
+
+    def check(self, variant: Variant, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        reading = self._session.peek(variant, self._workload, limit_s)
+        return Passed(reading.seconds, reading.wall_s, also_ran=self._session.unspent(variant))
+
+    def time(self, order: Sequence[Variant], limit_s: float) -> list[float]:
+        return self._session.take(order, self._workload, limit_s)

@@ -1,0 +1,119 @@
+"""What an NVBench executable is asked, and what it answers."""
+
+import json
+import math
+import struct
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from truetune.backends.nvbench.axes import Axis, Subbench
+from truetune.backends.programs import run_program
+from truetune.model.backend import Artifact, Device
+from truetune.model.errors import InputError
+from truetune.model.trial import Failure, Status, VariantError
+
+EXECUTABLE = "benchmark"
+_RESULTS = "results.json"
+_SAMPLES_TAG = "nv/json/bin:nv/cold/sample_times"
+_LISTING_LIMIT_S = 300
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OSError, struct.error)
+# Every release has this criterion. With no noise too great and no time too short, only --min-samples decides.
+_BY_COUNT = ["--stopping-criterion", "stdrel", "--min-time", "0", "--max-noise", "1000", "--timeout", "2"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One state's median time in one run, and how long that whole process took."""
+
+    seconds: float
+    wall_s: float
+
+
+def unpack(code: bytes, folder: Path) -> None:
+    (folder / EXECUTABLE).write_bytes(code)
+    (folder / EXECUTABLE).chmod(0o700)
+
+
+@contextmanager
+def _listing(base: Artifact, flag: str) -> Iterator[Any]:
+    with tempfile.TemporaryDirectory(prefix="truetune-") as folder:
+        unpack(base.code, Path(folder))
+        ending = run_program([str(Path(folder, EXECUTABLE)), flag], Path(folder), _LISTING_LIMIT_S)
+    if ending.failure:
+        raise InputError(f"base cannot answer {flag}: {ending.failure.detail} NVBench needs an NVIDIA GPU and driver.")
+    try:
+        text = ending.stdout.decode(errors="replace")
+        yield json.JSONDecoder().raw_decode(text, text.index("{"))[0]
+    except _MALFORMED:
+        raise InputError(f"base does not answer {flag} as NVBench does. Does it register a benchmark?") from None
+
+
+def list_subbenches(base: Artifact) -> list[Subbench]:
+    with _listing(base, "--jsonlist-benches") as answer:
+        return [Subbench(each["name"], list(map(_axis, each["axes"] or ()))) for each in answer["benchmarks"]]
+
+
+def _axis(listed: Mapping[str, Any]) -> Axis:
+    def spelling(value: Mapping[str, Any]) -> str:
+        return str(value.get("value", value["description"] or value["input_string"]))
+
+    name = listed["name"] + (f"[{listed['flags']}]" if listed["flags"] else "")
+    return Axis(name, listed["type"], {value["input_string"]: spelling(value) for value in listed["values"]})
+
+
+def list_devices(base: Artifact) -> list[Device]:
+    with _listing(base, "--jsonlist-devices") as answer:
+        devices = [
+            Device(each["name"], f"{each['sm_version'] // 100}.{each['sm_version'] % 100 // 10}", index=each["id"])
+            for each in answer["devices"] or ()
+        ]
+    if not devices:
+        raise InputError("NVBench sees no GPU. Check the driver and CUDA_VISIBLE_DEVICES.")
+    return devices
+
+
+def measure(
+    executable: Path, device: int, requests: Sequence[tuple[Sequence[str], int]], limit_s: float
+) -> list[Reading | Failure]:
+    """Measure several states in one process. A request is a state's arguments, and how many samples to take.
+
+    Raises:
+        VariantError: the process as a whole failed.
+    """
+    arguments = [word for state, count in requests for word in (*state, "--min-samples", str(count))]
+    command = [str(executable), "--jsonbin", _RESULTS, "-q", "-d", str(device), *_BY_COUNT]
+    with tempfile.TemporaryDirectory() as folder:
+        ending = run_program([*command, "--no-batch", *arguments], Path(folder), limit_s)
+        if ending.failure and "`--no-batch`" in ending.log:  # an older release
+            ending = run_program([*command, *arguments], Path(folder), limit_s)
+        if ending.failure:
+            raise VariantError(ending.failure)
+        try:
+            benchmarks = json.loads(Path(folder, _RESULTS).read_bytes())["benchmarks"]
+            pairs = zip(benchmarks, requests, strict=True)
+            return [_reading(each["states"], Path(folder), ending.seconds) for each, _ in pairs]
+        except _MALFORMED as error:
+            detail = f"it ended without readable results ({type(error).__name__})."
+            raise VariantError(Failure(Status.CRASHED, detail)) from None
+
+
+def _reading(states: Sequence[Mapping[str, Any]], folder: Path, wall_s: float) -> Reading | Failure:
+    (state,) = states
+    if state["is_skipped"]:
+        reason = " ".join(str(state.get("skip_reason")).split())[:400].rstrip(".")
+        return Failure(Status.LAUNCH_FAILED, f"NVBench skipped it: {reason}.")
+    tagged = [summary for summary in state["summaries"] or () if summary["tag"] == _SAMPLES_TAG]
+    data = {entry["name"]: entry["value"] for summary in tagged for entry in summary.get("data") or ()}
+    if not int(data.get("size", 0)):
+        return Failure(
+            Status.LAUNCH_FAILED, "NVBench kept no GPU samples of it. Is the GPU throttled, or the disk full?"
+        )
+    seconds = median(struct.unpack(f"<{data['size']}f", (folder / data["filename"]).read_bytes()))
+    if not 0 < seconds < math.inf:
+        return Failure(Status.LAUNCH_FAILED, f"NVBench gave it a time of {seconds} s.")
+    return Reading(seconds, wall_s)

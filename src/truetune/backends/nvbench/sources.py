@@ -1,0 +1,74 @@
+"""A folder of annotated `.cu` files, built with nvcc against the NVBench of the `cuda-bench` wheel."""
+
+import os
+import re
+import shutil
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+
+from truetune.backends.nvbench.recipe import Recipe, Step
+from truetune.backends.programs import run_program
+from truetune.backends.sources import read_source
+from truetune.gpu.devices import find_gpus
+from truetune.model.errors import InputError
+from truetune.model.ranges import Range, parse_ranges
+
+NATIVE = "-arch=native"
+_HEADER = "truetune.variant.h"
+
+
+def ranges_in(source: Path) -> list[Range]:
+    return parse_ranges(read_source(source).decode(errors="replace"), str(source))
+
+
+class SourceFolder:
+    """`reduce/sum.cu` is the benchmark `reduce.sum`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, Path] = {}
+        for parent, children, names in os.walk(folder):
+            children[:] = [name for name in children if not name.startswith(".") and name != "CMakeFiles"]
+            for path in (Path(parent, name) for name in names if name.endswith(".cu") and not name.startswith(".")):
+                name = ".".join(path.relative_to(folder).with_suffix("").parts)
+                if self._files.setdefault(name, path) != path:
+                    raise InputError(f"{path} and {self._files[name]} would both be called {name}. Rename one.")
+
+    def names(self) -> list[str]:
+        return list(self._files)
+
+    def ranges(self, name: str) -> list[Range]:
+        return ranges_in(self._files[name])
+
+    def prepare(self, name: str) -> None:
+        return None
+
+    def recipe(self, name: str, kind: str) -> Recipe:
+        nvcc, nvbench = self._toolchain
+        words = [nvcc, "-std=c++17", "-O3", "--extended-lambda", *self._architectures, "-include", _HEADER]
+        words += [f"-I{self._folder}", f"-I{nvbench}/include", str(self._files[name]), "-o", name]
+        words += [f"{nvbench}/lib/libnvbench_main.a", f"-L{nvbench}/lib", "-lnvbench"]
+        # NVBench needs a library of the driver's, which a machine that only builds may lack.
+        words += ["-Xlinker", f"-rpath={nvbench}/lib", "-Xlinker", "--allow-shlib-undefined"]
+        return Recipe([Step(self._folder, words)], _HEADER)
+
+    @cached_property
+    def _architectures(self) -> list[str]:
+        """`native` starts the driver in every build, so it serves only where the GPUs cannot be asked."""
+        found = sorted({device.arch.replace(".", "") for device in find_gpus()})
+        return [f"-gencode=arch=compute_{each},code=sm_{each}" for each in found] or [NATIVE]
+
+    @cached_property
+    def _toolchain(self) -> tuple[str, Path]:
+        nvcc = shutil.which(os.environ.get("CUDACXX") or "nvcc")
+        release = nvcc and re.search(r"release (\d+)\.", run_program([nvcc, "--version"], limit_s=60).log)
+        if not nvcc or not release:
+            raise InputError("nvcc was not found. Put the CUDA toolkit on the PATH, or set CUDACXX.")
+        try:
+            nvbench = Path(str(metadata.distribution("cuda-bench").locate_file(f"cuda/bench/cu{release[1]}/nvbench")))
+        except metadata.PackageNotFoundError:
+            raise InputError("NVBench was not found. Install it with: pip install --no-deps cuda-bench") from None
+        if not nvbench.is_dir():
+            raise InputError(f"the installed cuda-bench has no NVBench for CUDA {release[1]}. Upgrade it.")
+        return os.path.abspath(nvcc), nvbench.absolute()

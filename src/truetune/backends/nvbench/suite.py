@@ -1,0 +1,107 @@
+"""From a folder to jobs: one for each benchmark and compile-time workload."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+from truetune.backends.nvbench import axes
+from truetune.backends.nvbench.backend import Tuning
+from truetune.backends.nvbench.cmake import CACHE, BuildFolder
+from truetune.backends.nvbench.protocol import list_subbenches
+from truetune.backends.nvbench.recipe import BASE_MACROS, Inputs, Recipe
+from truetune.backends.nvbench.sources import NATIVE, SourceFolder
+from truetune.cache import BuildCache
+from truetune.model.backend import Artifact
+from truetune.model.digest import digest
+from truetune.model.errors import InputError
+from truetune.model.job import Job
+from truetune.model.names import matching
+from truetune.model.ranges import REGISTRY, Range
+from truetune.model.trial import Failure
+from truetune.model.workload import suite_job_name
+
+
+class Project(Protocol):
+    def names(self) -> list[str]: ...
+
+    def ranges(self, name: str) -> list[Range]:
+        """Builds nothing."""
+
+    def prepare(self, name: str) -> Artifact | None:
+        """Build what the recipes need. Return base, if it was built on the way."""
+
+    def recipe(self, name: str, kind: str) -> Recipe:
+        """`kind` is "base" or "variant"."""
+
+
+class Benchmark:
+    """Its base is built when its axes are first needed."""
+
+    def __init__(self, project: Project, name: str, announce: Callable[[str], None]) -> None:
+        self._project, self.name, self._announce = project, name, announce
+        self.ranges = project.ranges(name)
+
+    @cached_property
+    def base(self) -> Artifact:
+        self._announce(f"{self.name}: building base")
+        built = self._project.prepare(self.name)
+        recipe, cache = self._project.recipe(self.name, "base"), BuildCache()
+        key = digest("base", Inputs(recipe).fingerprint)
+        keeps = not any(NATIVE in step.words for step in recipe.steps)  # the cache may serve another GPU too
+        outcome = built or (keeps and cache.get(key)) or recipe.build(BASE_MACROS)
+        if isinstance(outcome, Failure):
+            raise InputError(f"base does not build: {outcome.detail}")
+        if keeps:
+            cache.put(key, outcome)
+        return outcome
+
+    @cached_property
+    def subbenches(self) -> list[axes.Subbench]:
+        return list_subbenches(self.base)
+
+    def axis_names(self) -> set[str]:
+        return {axis.name for subbench in self.subbenches for axis in subbench.axes}
+
+    def jobs(self, overrides: axes.Overrides) -> list[Job]:
+        compile_time = axes.compile_time_axes(self.subbenches)
+        recipe = self._project.recipe(self.name, "variant")
+        inputs, jobs = Inputs(recipe), []
+        for point in axes.points(compile_time, overrides):
+            states = axes.states(self.subbenches, point, overrides)
+            name, macros = suite_job_name(self.name, point), axes.macros_for(compile_time, point)
+            arguments = {state.workload.label: state.arguments for state in states}
+            tuning = Tuning(name, self.ranges, recipe, inputs, self.base, macros, arguments)
+            jobs.append(Job(tuning, workloads=[state.workload for state in states]))
+        return jobs
+
+
+def find_benchmarks(
+    folder: Path,
+    pattern: str = "",
+    shards: int = 1,
+    shard: int = 0,
+    announce: Callable[[str], None] = lambda text: None,
+) -> list[Benchmark]:
+    """Return one shard of the benchmarks whose names start with a match of `pattern`, sorted by name."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give a CMake build folder, or a folder of annotated .cu files.")
+    if not 0 <= shard < shards:
+        raise InputError(f"--run-shard counts from 0 and must be below --num-shards. They are {shard} and {shards}.")
+    folder = folder.resolve()
+    is_configured = (folder / CACHE).exists() or (folder / REGISTRY).exists()
+    project: Project = BuildFolder(folder) if is_configured else SourceFolder(folder)
+    if not (names := sorted(project.names())):
+        raise InputError(f"{folder} has no benchmarks: no .cu file, and no entry in a {REGISTRY}.")
+    return [Benchmark(project, name, announce) for name in _shard(matching(pattern, names, "benchmark"), shards, shard)]
+
+
+def _shard(names: Sequence[str], shards: int, shard: int) -> Sequence[str]:
+    """Split as `numpy.array_split` does: the first shards get one more.
+
+    >>> [_shard("abcde", 3, index) for index in range(3)]
+    ['ab', 'cd', 'e']
+    """
+    size, extra = divmod(len(names), shards)
+    start = shard * size + min(shard, extra)
+    return names[start : start + size + (shard < extra)]
