@@ -7,6 +7,9 @@ import pytest
 from jobs import KERNELS, job_file
 from stores import run
 
+from truetune.model.trial import Round
+from truetune.store import Store
+
 SOURCE = (KERNELS / "wait.c").read_text()
 JOB = "job = doubling_job(tt.CKernel('k.c', 'twice'), {{'MICROS': {micros}}}, {options})"
 MICROS = [2000, 200, 900, 1100, 1300, 1500]
@@ -69,6 +72,22 @@ def test_the_last_pick_is_judged_after_the_source_changes(tuned, extra, status, 
 
     assert (found["status"], found["pick"], found["changed"]) == (status, {"MICROS": 200}, True)
     assert said in found["detail"]
+
+
+def test_a_lead_that_a_noisy_tuning_could_not_rule_out_is_no_loss(tuned):
+    with Store(tuned / "t.db") as store:
+        (job,) = store.jobs()
+        record = job.record()
+        samples = {trial.variant: [trial.config["MICROS"] * 1e-6] * 9 for trial in record.trials}
+        pick = next(trial.variant for trial in record.trials if trial.config == record.pick.best)
+        samples[pick] = [2e-4] * 7 + [1.0] * 2
+        job.add_round(Round("", "0", record.baseline.variant, samples))
+    write(tuned, "while (MICROS == 200 && now() - start < 12000) {}")
+
+    found = check(tuned)
+
+    assert found["ok"]
+    assert any("when it was tuned" in warning for warning in found["warnings"])
 
 
 def test_a_default_that_broke_is_only_a_warning(tuned):

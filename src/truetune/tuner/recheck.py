@@ -14,6 +14,7 @@ from truetune.model.trial import Failure, Status
 from truetune.model.units import duration
 from truetune.model.worker import Cluster
 from truetune.stats import race
+from truetune.stats.insight import score_interval
 from truetune.stats.samples import center, noise
 from truetune.stats.score import loses_too_much, rank, scored_trials
 from truetune.stats.verdict import Gain, gain
@@ -95,9 +96,8 @@ def _has_pick(record: Record) -> bool:
 
 
 def _standings(problem: Problem, record: Record, pick: Config) -> dict[Config, float]:
-    """Return the default, the pick and its nearest rivals, each with its stored score over the pick's."""
+    """Return the default, the pick and its nearest rivals, each with the most it may have led the pick by when tuned."""
     passed = [trial for trial in sorted(scored_trials(record), key=rank) if trial.score and not trial.partial]
-    scores = {trial.config: trial.score or 1.0 for trial in passed}
     taken = {trial.variant for trial in passed if trial.config in (pick, problem.default)}
     rivals: list[Config] = []
     for trial in passed:
@@ -107,7 +107,9 @@ def _standings(problem: Problem, record: Record, pick: Config) -> dict[Config, f
             rivals.append(trial.config)
     failed_before = record.pick and record.pick.verdict == "default_failed" and problem.default == record.info.default
     default = [] if problem.default is None or failed_before else [problem.default]
-    return {config: scores.get(config, 0.0) / scores.get(pick, 1.0) for config in (*default, pick, *rivals)}
+    field = [*default, pick, *rivals]
+    scores = {trial.config: score_interval(record, trial) for trial in passed if trial.config in field}
+    return {each: scores[each].high / scores[pick].low if scores.keys() >= {each, pick} else 1.0 for each in field}
 
 
 class _Recheck:
@@ -237,7 +239,7 @@ class _Recheck:
                 self._times.setdefault(variant, {})[workload] = samples
 
     def _win(self, config: Config) -> Gain | None:
-        """Return a config's gain over the pick, if it is beyond noise, a tick and any lead it had when tuned."""
+        """Return a config's gain over the pick, if it is beyond noise, a tick and any lead that the tuning left open."""
         board, old = self._ledger.board, self._old
         rival, pick = (self._times.get(self._entries[each].variant, {}) for each in (config, self._pick))
         if self._ledger.has_failed(self._entries[config].variant) or not rival or rival.keys() != pick.keys():
