@@ -9,6 +9,9 @@ from truetune.gpu.devices import find_gpus
 
 _gpus = functools.cache(find_gpus)
 
+if not _gpus():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

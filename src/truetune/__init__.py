@@ -22,6 +22,11 @@ _HOMES = {
     "Space": "model.space",
     "Strategy": "model.search",
     "Trial": "model.trial",
+    "TritonKernel": "backends.triton.kernel",
+    "TuningError": "integrations.triton",
+    "TuningWarning": "integrations.triton",
+    "autotune": "integrations.triton",
+    "patch_triton": "integrations.triton",
     "regret": "stats.samples",
     "tune": "tuner.api",
 }
@@ -30,6 +35,11 @@ if TYPE_CHECKING:
     from truetune import resources as resources
     from truetune.backends.c.kernel import CKernel as CKernel
     from truetune.backends.cuda.kernel import CudaKernel as CudaKernel
+    from truetune.backends.triton.kernel import TritonKernel as TritonKernel
+    from truetune.integrations.triton import TuningError as TuningError
+    from truetune.integrations.triton import TuningWarning as TuningWarning
+    from truetune.integrations.triton import autotune as autotune
+    from truetune.integrations.triton import patch_triton as patch_triton
     from truetune.model.arguments import Constant as Constant
     from truetune.model.arguments import InOut as InOut
     from truetune.model.arguments import Out as Out

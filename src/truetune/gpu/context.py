@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import threading
 from typing import Any
 
 from truetune.gpu.devices import describe
@@ -13,11 +12,10 @@ from truetune.model.errors import InputError
 
 
 class Gpu:
-    """A device's primary context, with our kernels loaded. One thread at a time may measure: it holds `lock`."""
+    """A device's primary context, with our kernels loaded. One thread at a time may measure."""
 
     def __init__(self, index: int) -> None:
         self.device = describe(index)
-        self.lock = threading.RLock()
         handle, attribute = ok(cu.cuDeviceGet(index)), cu.CUdevice_attribute
         self.context = ok(cu.cuDevicePrimaryCtxRetain(handle))
         ok(cu.cuCtxSetCurrent(self.context))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -139,6 +139,11 @@ class Case:
     @property
     def arrays(self) -> list[Array]:
         return [argument for argument in self.arguments if isinstance(argument, Array)]
+
+    def without_data(self) -> Case:
+        """Return the types and shapes alone, which is all that a builder needs."""
+        bare = (replace(each, data=None, expected=None) if isinstance(each, Array) else each for each in self.arguments)
+        return Case(self.workload, tuple(bare))
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:

@@ -124,6 +124,12 @@ class Store:
                 (id,) = sql.execute("SELECT id FROM jobs WHERE key = ?", [key]).fetchone()
             yield StoredJob(self._database, id)
 
+    def discard(self, job: StoredJob) -> None:
+        with self._database.transaction() as sql:
+            for table in ("trials", "rounds", "picks", "starts"):
+                sql.execute(f"DELETE FROM {table} WHERE job = ?", [job.id])
+            sql.execute("DELETE FROM jobs WHERE id = ?", [job.id])
+
     def find(self, key: str) -> StoredJob | None:
         with self._database.transaction(write=False) as sql:
             row = sql.execute("SELECT id FROM jobs WHERE key = ?", [key]).fetchone()

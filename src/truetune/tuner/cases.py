@@ -1,21 +1,20 @@
 """From a job's `arguments` and `reference` to what a device is given."""
 
 import copy
-import math
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from truetune.model.arguments import Array, Case, Marked, Role, Scalar, Tolerance
+from truetune.model.arguments import Array, Case, Marked, Role, Scalar
 from truetune.model.calls import call, names_taken, resolve
 from truetune.model.digest import digest
-from truetune.model.errors import InputError, suggest
+from truetune.model.errors import InputError
 from truetune.model.job import Job
 from truetune.model.workload import Workload
 from truetune.tuner.arrays import HostArray, in_memory_order, is_array, layout_of, to_host
+from truetune.verify.tolerance import named_outputs, tolerances
 
 
 def prepare_case(job: Job, workload: Workload) -> Case:
@@ -70,17 +69,6 @@ def _reference_outputs(job: Job, values: Mapping[str, Any], outputs: list[str]) 
     return named_outputs(call(job.reference, taken, "reference"), outputs)
 
 
-def named_outputs(returned: Any, outputs: list[str]) -> Mapping[str, Any]:
-    """Return what a reference gave, by output name. A bare array serves for an only output."""
-    if not isinstance(returned, Mapping) and returned is not None and len(outputs) == 1:
-        return {outputs[0]: returned}
-    if not isinstance(returned, Mapping) or not returned:
-        raise InputError(f"reference must return a dictionary with the right values of {', '.join(outputs)}.")
-    for name in returned.keys() - set(outputs):
-        raise InputError(f"reference returns {name}, which is not an output. {suggest(str(name), outputs)}")
-    return returned
-
-
 def _protected(value: Any) -> Any:
     """Return a copy of an array, since a reference may work in place."""
     try:
@@ -99,24 +87,3 @@ def expected_bytes(name: str, value: Any, output: HostArray) -> Any:
     ):
         raise InputError(f"reference returns {name} with shape {shape}, but the argument has shape {wanted}.")
     return in_memory_order(given.converted(output.dtype, output.values.dtype).reshape(wanted), output.values)
-
-
-def tolerances(setting: Any, outputs: Mapping[str, str]) -> dict[str, Tolerance]:
-    """Return the tolerance of each output (name to type) that the setting covers."""
-    if setting is None:
-        return {}
-    if not isinstance(setting, Mapping) or setting.keys() <= {"rtol", "atol"}:
-        inexact = [name for name, dtype in outputs.items() if "float" in dtype or "complex" in dtype]
-        return dict.fromkeys(inexact, _tolerance(setting))
-    for name in setting.keys() - outputs.keys():
-        raise InputError(f"tolerance names {name}, which is not an output. {suggest(str(name), outputs)}")
-    return {name: _tolerance(each) for name, each in setting.items()}
-
-
-def _tolerance(setting: Any) -> Tolerance:
-    if isinstance(setting, Mapping) and setting and setting.keys() <= {"rtol", "atol"}:
-        setting = setting.get("rtol", 0), setting.get("atol", 0)
-    parts = list(setting) if isinstance(setting, tuple | list) else [setting]
-    if len(parts) not in (1, 2) or not all(isinstance(part, Real) and 0 <= float(part) < math.inf for part in parts):
-        raise InputError(f"a tolerance must be a relative error such as 1e-3, or a pair (rtol, atol), not {setting!r}.")
-    return Tolerance(*map(float, parts))

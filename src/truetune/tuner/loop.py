@@ -51,6 +51,10 @@ def run_job(problem: Problem, store: Store, cluster: Cluster, started: float) ->
                     problem = replace(problem, options=replace(problem.options, first=first))
 
 
+def find_stored(problem: Problem, store: Store) -> StoredJob | None:
+    return store.find(_stored_key(problem, store))
+
+
 def _stored_key(problem: Problem, store: Store) -> str:
     """Return the job's key, passing over stored work whose stand-in baseline has since changed or left the space."""
     key = problem.key

@@ -29,12 +29,13 @@ class Spec:
     tolerance: Tolerance | None = None
     partial: bool = False
     misalignment: int = 0  # its address, modulo 256
+    shown: str = ""  # what messages call it, if not its name
 
 
 class Buffer:
     def __init__(self, memory: Memory, spec: Spec, index: int) -> None:
         self.memory, self.spec = memory, spec
-        self.name, self.role, self.layout = spec.name, spec.role, spec.layout
+        self.name, self.role, self.layout = spec.shown or spec.name, spec.role, spec.layout
         self.dtype = dtype_named(spec.layout.dtype)
         size = spec.initial.size if isinstance(spec.initial, Region) else spec.layout.nbytes
         lead = GUARD + index * 1280 % 4096 + spec.misalignment  # staggered, so that arrays do not share cache sets

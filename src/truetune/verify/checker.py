@@ -42,6 +42,13 @@ class Checker:
         ]
         return cls(memory, specs, case.compare)
 
+    def allow(self, rtol: float) -> None:
+        """Loosen the float outputs that have no tolerance of their own to that of a kernel's coarsest arithmetic."""
+        for buffer in self._outputs:
+            loosened = max(buffer.dtype.tolerance, rtol)
+            if buffer.spec.tolerance is None and buffer.dtype.kind == "f" and loosened != buffer.rtol:
+                buffer.rtol, buffer.atol = loosened, buffer.atol * loosened / buffer.rtol
+
     def restore(self) -> None:
         """Put back what a launch changes and the next one reads."""
         for buffer in self._changing:

@@ -1,0 +1,83 @@
+"""Compiling one config, and naming what goes wrong with a Triton kernel."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import triton
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import OutOfResources
+
+from truetune.backends.triton.platform import interpreting, synchronize
+from truetune.model.backend import Artifact
+from truetune.model.digest import code_of, digest
+from truetune.model.errors import InputError
+from truetune.model.trial import Failure, Status, VariantError
+
+
+def innermost(kernel: Any) -> Any:
+    """Return the function that `triton.jit` made, from under any heuristics."""
+    while hasattr(kernel.fn, "arg_names"):
+        kernel = kernel.fn
+    return kernel
+
+
+def kernel_fingerprint(kernel: Any) -> str:
+    """Return a hash of the kernel, the functions that it calls, its heuristics, Triton and Triton's settings."""
+    from triton._C.libtriton import get_cache_invalidating_env_vars
+    from triton.runtime.cache import triton_key
+
+    heuristics, inner = [], kernel
+    while hasattr(inner.fn, "arg_names"):
+        heuristics += [(name, code_of(rule)) for name, rule in getattr(inner, "values", {}).items()]
+        inner = inner.fn
+    if interpreting():
+        return digest(heuristics, triton.__version__, _interpreted_sources(inner.fn, set()))
+    return digest(heuristics, triton_key(), inner.cache_key, sorted(get_cache_invalidating_env_vars().items()))
+
+
+def _interpreted_sources(function: Any, seen: set[Any]) -> list[Any]:
+    seen.add(function)
+    used = [function.__globals__.get(name) for name in function.__code__.co_names]
+    used += [cell.cell_contents for cell in function.__closure__ or ()]
+    called = [each.fn for each in used if hasattr(each, "arg_names")]
+    constants = [repr(each) for each in used if isinstance(each, int | float | triton.language.constexpr)]
+    return [function.__code__, constants, *(_interpreted_sources(each, seen) for each in called if each not in seen)]
+
+
+def artifact_of(compiled: Any, code: bytes = b"", details: Mapping[str, Any] = {}) -> Artifact:
+    metadata = compiled.metadata
+    usage = {"shared_bytes": metadata.shared}
+    if hasattr(compiled, "n_regs"):
+        usage |= {"registers": compiled.n_regs, "spill_bytes": 4 * compiled.n_spills}
+        usage["threads"] = metadata.num_warps * metadata.warp_size
+    return Artifact(digest(compiled.kernel, compiled.packed_metadata, metadata.shared), code, usage, details)
+
+
+def failure_of(error: BaseException, status: Status) -> Failure:
+    """Return a failure told by its root cause: Triton wraps an error in source excerpts, call by call."""
+    while isinstance(error, CompilationError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, OutOfResources):
+        return Failure(
+            Status.SCREENED, f"it needs {error.required:,} of {error.name}, and the device allows {error.limit:,}."
+        )
+    message = getattr(error, "error_message", None) or str(error).strip()
+    return Failure(status, f"{type(error).__name__}: {' '.join(message.split())[:400]}")
+
+
+@contextmanager
+def as_variant_failure(device: Any) -> Iterator[None]:
+    """Turn whatever a launch raises into a variant's failure: a crash if the device did not survive it."""
+    try:
+        yield
+    except (VariantError, InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        try:
+            synchronize(device)
+        except RuntimeError:
+            cause = str(error).strip().splitlines()[0]
+            raise VariantError(Failure(Status.CRASHED, f"the device stopped it: {cause}."), fatal=True) from None
+        raise VariantError(failure_of(error, Status.LAUNCH_FAILED)) from None

@@ -1,0 +1,148 @@
+"""A Triton kernel in a job file, built and launched in workers."""
+
+import inspect
+import os
+import pickle
+import runpy
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from truetune.backends.cuda.kernel import Shape, dimensions, require_gpus
+from truetune.model.arguments import Case, Role
+from truetune.model.backend import Artifact, Backend, Bench, Device, Traits
+from truetune.model.calls import explain, resolve
+from truetune.model.config import Config
+from truetune.model.digest import digest
+from truetune.model.errors import InputError, suggest
+from truetune.model.job import Job
+from truetune.model.paths import locate
+from truetune.model.space import Space
+from truetune.model.trial import Failure
+from truetune.model.workload import Workload
+from truetune.resources.screen import launch_over_limit
+
+LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+
+
+class TritonKernel:
+    """A `triton.jit` function. Parameters are its `constexpr` arguments, and options such as `num_warps`.
+
+    The job's `arguments` are passed by name, arrays as torch tensors.
+
+    Args:
+        kernel: the function, with or without heuristics; or the path of the Python file that defines it.
+        name: with a path, the function's name.
+        grid: one to three numbers, or a function of the parameters and workload axes that it names.
+    """
+
+    def __init__(self, kernel: Any, name: str | None = None, *, grid: Shape) -> None:
+        if isinstance(kernel, str | os.PathLike):
+            kernel = _defined_in(kernel, name)
+        if hasattr(kernel, "configs"):
+            kernel = kernel.fn
+        if not hasattr(kernel, "arg_names"):
+            raise InputError(f"TritonKernel takes a function made by triton.jit, not {kernel!r}.")
+        self.kernel, self.grid = kernel, grid
+        while not inspect.isfunction(kernel):
+            kernel = kernel.fn
+        self.name: str = name or kernel.__name__
+
+    def space(self) -> Space:
+        raise InputError("a job with a Triton kernel needs space=tt.Space(...).")
+
+    def backend(self, job: Job, cases: Sequence[Case]) -> Backend:
+        return TritonBackend(self, job, cases)
+
+
+def _defined_in(path: str | os.PathLike[str], name: str | None) -> Any:
+    file = locate(path)
+    try:
+        defined = runpy.run_path(str(file))
+    except Exception as error:
+        raise InputError(f"{file} cannot be run: {explain(error)}") from None
+    kernels = {key: value for key, value in defined.items() if hasattr(value, "arg_names")}
+    if name not in kernels:
+        raise InputError(f"{file} has no Triton kernel named {name}. {suggest(str(name), kernels)}")
+    return kernels[name]
+
+
+class TritonBackend:
+    def __init__(self, kernel: TritonKernel, job: Job, cases: Sequence[Case]) -> None:
+        from truetune.backends.triton.compiling import kernel_fingerprint
+        from truetune.backends.triton.platform import interpreting
+        from truetune.backends.triton.transport import dumps
+
+        self._packed, self._loaded = dumps(kernel.kernel), None
+        self._grid: Shape | Callable[..., Any] = kernel.grid
+        self._fingerprint, self._interpreted = kernel_fingerprint(kernel.kernel), interpreting()
+        self._names = list(kernel.kernel.arg_names)
+        self._shapes = {case.workload.label: case.without_data() for case in cases}
+        _check_names(kernel, job, cases[0])
+        verifies = any(array.role.is_output for case in cases for array in case.arrays)
+        self.warnings = [] if verifies else ["No argument is a tt.Out or tt.InOut, so no output was checked."]
+        if self._interpreted:
+            self.traits = Traits(cached=False, verifies=verifies, depths=(2, 3, 5, 9), resolution=0.02, allowance_s=2.0)
+        else:  # a successor needs seconds to import torch, so a slow variant is better waited for
+            self.traits = Traits(
+                cached=False, verifies=verifies, spare=True, gpus=1, allowance_s=1.0, build_limit_s=120
+            )
+
+    def _kernel(self) -> Any:
+        self._loaded = self._loaded or pickle.loads(self._packed)
+        return self._loaded
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def devices(self) -> list[Device]:
+        return [Device("Triton's interpreter")] if self._interpreted else require_gpus()
+
+    def launch(self, config: Config, workload: Workload) -> tuple[int, ...]:
+        return dimensions(resolve(self._grid, config | workload.values, "grid"), "grid")
+
+    def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
+        block, shared_bytes = (
+            (32 * (config.get("num_warps") or 4), 1, 1),
+            built.usage.get("shared_bytes", 0) if built else 0,
+        )
+        return launch_over_limit(device.arch, self.launch(config, workload), block, shared_bytes)
+
+    def build_key(self, config: Config, workload: Workload, device: Device) -> str:
+        return config.key + workload.label
+
+    def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
+        if self._interpreted:
+            return Artifact(digest(config.key))
+        from truetune.backends.triton.remote import compile_for
+
+        return compile_for(device, self._kernel(), self._shapes[workload.label], self._settings(config))
+
+    def _settings(self, config: Config) -> dict[str, Any]:
+        return {name: value for name, value in config.items() if name in self._names or name in LAUNCH_OPTIONS}
+
+    def warm(self, device: Device) -> None:
+        from truetune.backends.triton.remote import use_device
+
+        use_device(device)
+
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Bench]:
+        from truetune.backends.triton.remote import open_bench
+
+        return open_bench(device, self._kernel(), case, self._settings)
+
+
+def _check_names(kernel: TritonKernel, job: Job, case: Case) -> None:
+    takes, inner, given = kernel.kernel.arg_names, kernel.kernel, {each.name for each in case.arguments}
+    for each in case.parameters:
+        if each.name not in takes or each.role is Role.CONSTANT:
+            raise InputError(f"{kernel.name} has no argument {each.name}. {suggest(each.name, takes)}")
+    used = getattr(getattr(kernel.grid, "__code__", None), "co_varnames", ())
+    for name in job.space.parameters:
+        if name not in (*takes, *LAUNCH_OPTIONS, *used):
+            raise InputError(f"{kernel.name} has no argument {name}. {suggest(name, [*takes, *LAUNCH_OPTIONS])}")
+    while not inspect.isfunction(inner):
+        given, inner = given | set(getattr(inner, "values", ())), inner.fn
+    for name, parameter in inspect.signature(inner).parameters.items():
+        if name not in given and name not in job.space.parameters and parameter.default is parameter.empty:
+            raise InputError(f"{kernel.name} takes {name}, which is neither among the arguments nor a parameter.")

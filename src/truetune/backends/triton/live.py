@@ -1,0 +1,170 @@
+"""The backend of the decorator: one call of a kernel, compiled on threads and launched in the caller's."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton
+
+from truetune.backends.triton.access import Access, read_access
+from truetune.backends.triton.bench import LiveBench
+from truetune.backends.triton.compiling import artifact_of, failure_of, innermost, kernel_fingerprint
+from truetune.backends.triton.platform import TorchMemory, describe, has_gate, instruments, interpreting, synchronize
+from truetune.backends.triton.request import Launch, Request
+from truetune.model.arguments import Case
+from truetune.model.backend import Artifact, Backend, Bench, Device, Traits
+from truetune.model.config import Config
+from truetune.model.digest import code_of, digest
+from truetune.model.job import Job
+from truetune.model.memory import Region
+from truetune.model.space import Space
+from truetune.model.trial import Failure, Status
+from truetune.model.workload import Workload
+
+
+class DeviceLost(Exception):
+    """A config faulted, and this process can launch nothing more."""
+
+
+class LiveKernel:
+    """Is its own backend. `vetter` gives a context manager for a function that tries a config in a worker first."""
+
+    warnings = ()
+
+    def __init__(self, name: str, request: Request, vetter: Any = None) -> None:
+        self.name, self._request, self._vetter = name, request, vetter
+        self._access = Access()
+        self.samples: dict[Config, list[float]] = defaultdict(list)
+        self._throwaway: dict[str, Region] | None = None
+        self._lock, self._launcher_lock = threading.Lock(), threading.Lock()
+        self._has_launcher = self._opened = False
+        self._stream = None if interpreting() else torch.get_device_module(request.device).current_stream()
+        self.traits = Traits(
+            exclusive=True,  # compilers on threads would keep the interpreter's lock from the launches
+            in_process=True,
+            instant=interpreting(),
+            cached=False,
+            partial_writes=request.checks.reference is None,
+            heat_size=128,
+            allowance_s=None,
+        )
+        if request.do_bench:
+            self.traits = replace(self.traits, steady=True, depths=(1, 1, 1, 1))
+        elif interpreting():
+            self.traits = replace(self.traits, depths=(2, 3, 5, 9), resolution=0.02)
+
+    def space(self) -> Space:
+        return Space({})
+
+    def backend(self, job: Job, cases: Sequence[Case]) -> Backend:
+        return self
+
+    def fingerprint(self) -> str:
+        request, call = self._request, self._request.call
+        named = dict(zip(call.names, call.args, strict=False)) | dict(call.kwargs)
+        annotations = innermost(request.kernel).fn.__annotations__
+        constants = [
+            (name, getattr(value, "cache_key", None) or getattr(value, "__name__", None) or repr(value))
+            for name, value in sorted(named.items())
+            if name not in request.key_names and (value is None or "constexpr" in str(annotations.get(name)))
+        ]
+        grid = named.get("grid")
+        functions = (
+            request.checks.reference,
+            request.pre_hook,
+            request.post_hook,
+            request.do_bench,
+            callable(grid) and grid,
+        )
+        settings = request.checks.tolerance, request.checks.scratch, request.zeroed, has_gate(request.device)
+        return digest(kernel_fingerprint(request.kernel), constants, [code_of(each) for each in functions], settings)
+
+    def devices(self) -> list[Device]:
+        return [describe(self._request.device)]
+
+    def launch(self, config: Config, workload: Workload) -> Any:
+        given = self._request.configs(config)  # a grid or a hook may use what the binary does not
+        return [config.get(name) for name in sorted(given.kwargs)], digest(code_of(given.pre_hook))
+
+    def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
+        return None
+
+    def build_key(self, config: Config, workload: Workload, device: Device) -> str:
+        return config.key
+
+    def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
+        try:
+            artifact, access = self._trace(config) if interpreting() else self._compile(config)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return failure_of(error, Status.BUILD_FAILED)
+        with self._lock:
+            self._access |= access
+        return artifact
+
+    def fits(self, config: Any) -> bool:
+        """Return whether a `triton.Config` compiles and loads. One with a hook is taken on trust, as that may write."""
+        call = self._request.call
+        try:
+            if not (interpreting() or config.pre_hook):
+                Launch(self._request.kernel, config, call.args, {**call.kwargs, "warmup": True})()._init_handles()
+        except triton.TritonError:
+            return False
+        return True
+
+    def _compile(self, config: Config) -> tuple[Artifact, Access]:
+        request, module = self._request, torch.get_device_module(self._request.device)
+        module.set_device(request.device)
+        with module.stream(self._stream):
+            given, args, kwargs = request.configs(config), request.call.args, request.call.kwargs
+            if given.pre_hook:  # it may set a descriptor's block shape, which the build needs, or write to a tensor
+                with self._lock:
+                    self._throwaway = self._throwaway or request.call.copies(TorchMemory(request.device))
+                args, kwargs = request.call.on(self._throwaway)
+            compiled = Launch(request.kernel, given, args, {**kwargs, "warmup": True})()
+            if not self._has_launcher:
+                with self._launcher_lock:  # the first load has a C compiler build the launcher that all will share
+                    compiled._init_handles()
+                    self._has_launcher = True
+            compiled._init_handles()
+        return artifact_of(compiled), read_access(compiled.asm.get("ttir", ""), len(request.call.pointers))
+
+    def _trace(self, config: Config) -> tuple[Artifact, Access]:
+        from truetune.backends.triton.trace import trace_access
+
+        request = self._request
+        regions = request.call.copies(TorchMemory(request.device))
+        launch = Launch(request.kernel, request.configs(config), *request.call.on(regions))
+        return Artifact(digest(config.key)), trace_access(launch, request.call, regions)
+
+    def prime(self) -> None:
+        """Do once, before the threads start, what each of them would otherwise do at the same time."""
+        if interpreting():
+            return
+        device = self._request.device
+        synchronize(device)  # an earlier fault must not be blamed on a config
+        _, _, _, backend, _ = innermost(self._request.kernel).device_caches[
+            triton.runtime.driver.active.get_current_device()
+        ]
+        backend.hash()
+
+    @contextmanager
+    def open(self, device: Device, case: Case) -> Iterator[Bench]:
+        if self._opened:
+            raise DeviceLost
+        request = self._request
+        with ExitStack() as stack:
+            memory, timer = stack.enter_context(instruments(request.device, do_bench=request.do_bench))
+            bench = stack.enter_context(closing(LiveBench(request, memory, timer, lambda: self._access, self.samples)))
+            if self._vetter:
+                bench.vet = stack.enter_context(self._vetter(request))
+            self._opened = True
+            try:
+                yield bench
+            finally:
+                self._opened, self._throwaway = False, None

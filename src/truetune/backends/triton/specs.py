@@ -1,0 +1,47 @@
+"""How each tensor of a call is checked, given what the kernel does with it."""
+
+
+from truetune.backends.triton.access import Access
+from truetune.backends.triton.call import Span, view
+from truetune.backends.triton.request import Request
+from truetune.model.arguments import Role, Tolerance
+from truetune.model.dtypes import dtype_named
+from truetune.model.memory import Memory, Region
+from truetune.verify.buffer import Spec
+from truetune.verify.tolerance import tolerances
+
+
+def specs_for(request: Request, access: Access, memory: Memory) -> list[Spec]:
+    names = [name for name, _ in request.call.pointers]
+    types = {names[i]: layout.dtype for span in request.call.spans for i, layout in span.members.items()}
+    given = tolerances(request.checks.tolerance, types)
+    specs = []
+    for span in request.call.spans:
+        zeroed = [index for index in span.members if names[index] in request.zeroed]
+        written = [index for index in span.members if index in access.writes]
+        main = (written or list(span.members))[0]
+        role = Role.IN if not written else Role.IN_OUT if zeroed or access.reads & span.members.keys() else Role.OUT
+        if written and all(names[index] in request.checks.scratch for index in written):
+            role = Role.SCRATCH
+        layout = span.members[main]
+        tolerance = given.get(names[main]) or _tolerance(layout.dtype, access)
+        initial = _zeroed(span, zeroed, memory) if zeroed else span.live
+        specs.append(
+            Spec(span.name, role, layout, initial, None, tolerance, True, span.live.address % 256, names[main])
+        )
+    return specs
+
+
+def _tolerance(name: str, access: Access) -> Tolerance:
+    dtype = dtype_named(name)
+    if dtype.kind == "f":
+        return Tolerance(max(dtype.tolerance, access.rtol))
+    return Tolerance(0.0, 1.0 if access.quantizes and dtype.size == 1 and dtype.kind != "b" else 0.0)
+
+
+def _zeroed(span: Span, members: list[int], memory: Memory) -> Region:
+    region = memory.allocate(span.live.size)
+    memory.copy(region, span.live)
+    for index in members:
+        view(region, span.members[index]).zero_()
+    return region

@@ -1,0 +1,15 @@
+"""`@tt.autotune`, a drop-in for `triton.autotune`."""
+
+from truetune.model.errors import InputError
+
+try:
+    import torch
+    import triton
+except ImportError as error:
+    raise InputError(f"tt.autotune needs torch and Triton ({error}). Install truetune[triton].") from None
+
+from truetune.integrations.triton.decorator import autotune, patch_triton
+from truetune.integrations.triton.outcome import TuningError, TuningWarning
+
+__all__ = ["TuningError", "TuningWarning", "autotune", "patch_triton"]
+del torch, triton

@@ -1,0 +1,126 @@
+"""Kernels for the tests of Triton. They run on a GPU where there is one, and else on Triton's interpreter."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+triton = pytest.importorskip("triton")
+tl = triton.language
+
+DEVICE = "cpu" if triton.knobs.runtime.interpret else "cuda"
+
+
+def rand(*shape, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
+
+
+def configs(name, *values, **options):
+    return [triton.Config({name: value}, **options) for value in values]
+
+
+def blocks_of(n):
+    return lambda meta: (triton.cdiv(n, meta["BLOCK"]),)
+
+
+@triton.jit
+def lanes(BLOCK: tl.constexpr):
+    return tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def add(out, x, y, n, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK != 32, "32 is not supported")
+    i = lanes(BLOCK)
+    total = tl.load(x + i, i < n)
+    if y is not None:
+        total += tl.load(y + i, i < n)
+    tl.store(out + i, total, i < n)
+
+
+@triton.jit
+def add_half(out, x, y, OFFSET: tl.constexpr):
+    i = OFFSET + tl.arange(0, 512)
+    tl.store(out + i, tl.load(x + i) + tl.load(y + i))
+
+
+@triton.jit
+def increment(x, n, BLOCK: tl.constexpr):
+    i = lanes(BLOCK)
+    tl.store(x + i, tl.load(x + i, i < n) + 1, i < n)
+
+
+@triton.jit
+def accumulate(total, x, n, BLOCK: tl.constexpr):
+    i = lanes(BLOCK)
+    tl.atomic_add(total, tl.sum(tl.load(x + i, i < n, 0)))
+
+
+@triton.jit
+def partial_sums(total, parts, x, n, BLOCK: tl.constexpr):
+    part = tl.sum(tl.load(x + lanes(BLOCK)))
+    tl.store(parts + tl.program_id(0), part)
+    tl.atomic_add(total, part)
+
+
+@triton.jit
+def strided_double(out, x, out_stride, x_stride, n, BLOCK: tl.constexpr):
+    i = lanes(BLOCK)
+    tl.store(out + i * out_stride, 2 * tl.load(x + i * x_stride, i < n), i < n)
+
+
+@triton.jit
+def faulty(out, x, n, BLOCK: tl.constexpr):
+    i = lanes(BLOCK)
+    values = tl.load(x + i, i < n)
+    if BLOCK == 64:
+        values += 1
+    if BLOCK == 256:
+        out += 2**45
+    tl.store(out + i, values, i < n)
+
+
+@triton.jit
+def through_table(table, n, BLOCK: tl.constexpr):
+    i = lanes(BLOCK)
+    x = tl.load(table).to(tl.pointer_type(tl.float32))
+    tl.store(x + i, tl.load(x + i, i < n) + 1, i < n)
+
+
+@triton.jit
+def described_double(out, x, BLOCK: tl.constexpr):
+    row = tl.program_id(0) * BLOCK
+    out.store([row, 0], 2 * x.load([row, 0]))
+
+
+@triton.jit
+def matmul(c, a, b, N: tl.constexpr, K: tl.constexpr, STEP: tl.constexpr, SPLIT: tl.constexpr):
+    i, k = tl.arange(0, N), tl.program_id(0) * STEP + tl.arange(0, STEP)
+    left, right = a + i[:, None] * K + k[None, :], b + k[:, None] * N + i[None, :]
+    total = tl.zeros((N, N), tl.float32)
+    for _ in range(0, K, STEP * SPLIT):
+        total = tl.dot(tl.load(left), tl.load(right), total)
+        left += STEP * SPLIT
+        right += STEP * SPLIT * N
+    if SPLIT == 1:
+        tl.store(c + i[:, None] * N + i[None, :], total.to(c.dtype.element_ty))
+    else:
+        tl.atomic_add(c + i[:, None] * N + i[None, :], total.to(c.dtype.element_ty))
+
+
+@triton.jit
+def winding(first, second, third, fourth, n):
+    i = 0
+    source, target = first, second
+    while i < n:
+        tl.store(target, tl.load(source))
+        source += 1
+        target += 1
+        i += 1
+    if n > 3:
+        chosen = third + tl.load(source).to(tl.int32)
+    else:
+        chosen = third
+    tl.store(chosen, tl.load(source))
+    block = tl.make_block_ptr(fourth, (n,), (1,), (0,), (16,), (0,))
+    for _ in range(n):
+        tl.store(block, tl.zeros((16,), tl.float32))
+        block = tl.advance(block, (16,))
