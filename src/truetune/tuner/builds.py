@@ -1,9 +1,11 @@
 """Screening and building: from a config to an entry."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import Any
 
 from truetune.model.backend import Artifact, Variant
 from truetune.model.config import Config
@@ -12,6 +14,7 @@ from truetune.model.trial import Failure, Status, VariantError
 from truetune.model.units import duration
 from truetune.model.worker import Worker
 from truetune.model.workload import Workload
+from truetune.resources.devices import blocks_per_sm, limits
 from truetune.tuner.entry import Entry
 from truetune.tuner.problem import Problem
 from truetune.tuner.remote import Builder
@@ -20,6 +23,17 @@ from truetune.tuner.tasks import Scheduler, until, wait
 _KEPT = 256  # artifacts in memory; others come back from the build cache
 _PATIENCE = 10  # a build may take this many times the slowest that succeeded
 _SHORTEST_LIMIT_S = 5.0
+
+
+def _with_occupancy(built: Artifact, launch: Any, arch: str) -> Artifact:
+    """Add the share of an SM's threads that a launch can keep resident, where its block is known."""
+    usage, device = built.usage, limits(arch)
+    threads = math.prod(launch.block) if hasattr(launch, "block") else usage.get("threads", 0)
+    if device is None or threads < 1 or "registers" not in usage:
+        return built
+    shared_bytes = usage.get("shared_bytes", 0) + getattr(launch, "shared_bytes", 0)
+    resident = blocks_per_sm(arch, threads, usage["registers"], shared_bytes) * 32 * math.ceil(threads / 32)
+    return replace(built, usage={**usage, "occupancy_percent": round(100 * resident / device.threads_per_sm)})
 
 
 class Builds:
@@ -47,6 +61,7 @@ class Builds:
             if isinstance(built, Artifact):
                 launch = problem.backend.launch(config, workload)
                 identity.append((workload.label, built.digest, repr(launch)))
+                built = _with_occupancy(built, launch, problem.devices[0].arch)
                 builds[workload.label] = problem.screen(config, workload, built) or Variant(config, built, launch)
             else:
                 builds[workload.label] = built
