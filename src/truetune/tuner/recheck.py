@@ -96,7 +96,7 @@ def _has_pick(record: Record) -> bool:
 
 
 def _standings(problem: Problem, record: Record, pick: Config) -> dict[Config, float]:
-    """Return the default, the pick and its nearest rivals, each with the most it may have led the pick by when tuned."""
+    """Return the default, the pick and its nearest rivals, each with its greatest possible lead when tuned."""
     passed = [trial for trial in sorted(scored_trials(record), key=rank) if trial.score and not trial.partial]
     taken = {trial.variant for trial in passed if trial.config in (pick, problem.default)}
     rivals: list[Config] = []
@@ -239,7 +239,7 @@ class _Recheck:
                 self._times.setdefault(variant, {})[workload] = samples
 
     def _win(self, config: Config) -> Gain | None:
-        """Return a config's gain over the pick, if it is beyond noise, a tick and any lead that the tuning left open."""
+        """Return a config's gain over the pick, if beyond noise, a tick and any lead that the tuning left open."""
         board, old = self._ledger.board, self._old
         rival, pick = (self._times.get(self._entries[each].variant, {}) for each in (config, self._pick))
         if self._ledger.has_failed(self._entries[config].variant) or not rival or rival.keys() != pick.keys():
