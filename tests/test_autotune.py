@@ -131,12 +131,24 @@ def test_tilings_that_round_differently_and_split_k_are_no_alarm(dtype):
     torch.testing.assert_close(c.double(), a.double() @ b.double(), atol=1, rtol=0.02)
 
 
-def test_scratch_names_what_may_differ_between_configs():
+def test_a_sum_split_over_another_number_of_blocks_is_no_alarm_unless_part_is_missing():
     total, parts, x = torch.zeros(1, device=DEVICE), torch.zeros(8, device=DEVICE), torch.ones(N, device=DEVICE)
 
-    tuned(kernels.partial_sums, scratch=["parts"])[blocks_of(N)](total, parts, x, N)
+    tuned(kernels.partial_sums)[blocks_of(N)](total, parts, x, N)
 
     assert total.item() == parts.sum().item() == N
+    with pytest.warns(tt.TuningWarning, match="parts differ"):
+        tuned(kernels.partial_sums, scratch=["total"])[lambda meta: (2 + (meta["BLOCK"] == 128),)](total, parts, x, N)
+
+
+def test_scratch_names_what_may_differ_between_configs():
+    parts, x = torch.zeros(8, device=DEVICE), torch.ones(N, device=DEVICE)
+
+    tuned(kernels.block_maxima, scratch=["parts"])[blocks_of(N)](parts, x, N)
+
+    assert parts.max().item() == 1
+    with pytest.warns(tt.TuningWarning, match="parts"):
+        tuned(kernels.block_maxima)[blocks_of(N)](torch.zeros_like(parts), x, N)
 
 
 def test_strided_views_of_one_storage_give_the_result_of_one_plain_launch():

@@ -78,7 +78,7 @@ calls = {
     "split": (matmul, 3, (half, half, half, 32, 64, 16, 2)),
     "winding": (winding, 4, (f, f, f, f, 9)),
 }
-found = {n: read_access(k.run(*args, grid=(1,), warmup=True).asm["ttir"], count) for n, (k, count, args) in calls.items()}
+found = {n: read_access(k.run(*a, grid=(1,), warmup=True).asm["ttir"], count) for n, (k, count, a) in calls.items()}
 print(json.dumps({name: [sorted(each.reads), sorted(each.writes), each.rtol] for name, each in found.items()}))
 """
 

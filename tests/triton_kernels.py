@@ -62,6 +62,11 @@ def partial_sums(total, parts, x, n, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def block_maxima(parts, x, n, BLOCK: tl.constexpr):
+    tl.store(parts + tl.program_id(0), tl.max(tl.load(x + lanes(BLOCK))))
+
+
+@triton.jit
 def strided_double(out, x, out_stride, x_stride, n, BLOCK: tl.constexpr):
     i = lanes(BLOCK)
     tl.store(out + i * out_stride, 2 * tl.load(x + i * x_stride, i < n), i < n)
@@ -116,6 +121,7 @@ def winding(first, second, third, fourth, n):
         target += 1
         i += 1
     if n > 3:
+        source += 1
         chosen = third + tl.load(source).to(tl.int32)
     else:
         chosen = third

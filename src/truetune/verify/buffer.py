@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from truetune.model.arguments import Layout, Role, Tolerance
 from truetune.model.dtypes import dtype_named
 from truetune.model.memory import Memory, Operand, Probe, Region, Test
+from truetune.verify.values import decode
 
 GUARD = 65536
 PASSES = (0, 1)
@@ -30,6 +32,7 @@ class Spec:
     partial: bool = False
     misalignment: int = 0  # its address, modulo 256
     shown: str = ""  # what messages call it, if not its name
+    slots: bool = False  # each block writes single values, so configs may split one total in different ways
 
 
 class Buffer:
@@ -104,6 +107,17 @@ class Buffer:
         (squares,) = self.memory.scan([Probe(Test.SQUARES, self.dtype, self.expected[0], same=untouched)])
         rms = (squares.value / max(squares.count, 1)) ** 0.5
         self.atol = self.rtol * (rms if rms < float("inf") else 0.0) + (self.dtype.smallest if self.rtol else 0.0)
+
+    def splits_same_total(self, want: Region, pass_: int) -> bool:
+        """Return whether the output holds the same sum as `want`, in another number of parts."""
+        if not self.spec.slots:
+            return False
+        before, unsigned = self.before(pass_), f"u{self.dtype.size}"
+        old = self.memory.download(before) if isinstance(before, Region) else np.full(want.size, before, np.uint8)
+        sides = (self.memory.download(side).view(unsigned) for side in (self.data, want))
+        got, right = (decode(bits[bits != old.view(unsigned)], self.dtype).astype(np.float64) for bits in sides)
+        with np.errstate(all="ignore"):
+            return len(got) != len(right) and bool(abs(got.sum() - right.sum()) <= self.rtol * np.abs(right).sum())
 
     def guard_probes(self, pass_: int) -> list[Probe]:
         return [Probe(Test.CHANGED, dtype_named("uint8"), guard, self._guard_bytes[pass_]) for guard in self.guards]

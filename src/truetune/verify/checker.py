@@ -28,7 +28,7 @@ class Checker:
         self._inputs = [buffer for buffer in self.buffers.values() if buffer.role is Role.IN]
         self._outputs = [buffer for buffer in self.buffers.values() if buffer.role.is_output]
         self._changing = [buffer for buffer in self.buffers.values() if buffer.role in (Role.IN_OUT, Role.SCRATCH)]
-        self._worst = 0.0
+        self._worst, self._pass = 0.0, 0
         self.settle: Callable[[], object] = lambda: None  # runs once the outputs of a launch are no longer needed
         self.warnings: list[str] = []
         self._warn_of_constants()
@@ -93,6 +93,7 @@ class Checker:
 
     def _run(self, launch: Callable[[], float], pass_: int) -> float:
         self.settle()
+        self._pass = pass_
         buffers = list(self.buffers.values())
         for buffer in buffers:
             buffer.prepare(pass_)
@@ -116,9 +117,10 @@ class Checker:
             return next(((b, said) for b, want in wanted if (said := self._objection(self._compare, b, want))), None)
         tallies = self._memory.scan([buffer.error_probe(buffer.data, want) for buffer, want in wanted])
         for (buffer, want), tally in zip(wanted, tallies, strict=True):
-            if tally.count:
+            if not tally.count:
+                self._worst = max(self._worst, tally.value)
+            elif not buffer.splits_same_total(want, self._pass):
                 return buffer, findings.difference(buffer, tally, buffer.data, want)
-            self._worst = max(self._worst, tally.value)
         return None
 
     def _objection(self, compare: Callable[[Any, Any], Any], buffer: Buffer, want: Region) -> str:

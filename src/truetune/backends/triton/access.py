@@ -33,10 +33,11 @@ class Access:
     writes: frozenset[int] = frozenset()
     rtol: float = 0.0  # what the coarsest arithmetic inside may cost a float result
     quantizes: bool = False  # it rounds floats to integers, which may then differ by one
+    tiled: frozenset[int] = frozenset()  # written a block at a time; the others get single values
 
     def __or__(self, other: "Access") -> "Access":
         both = self.reads | other.reads, self.writes | other.writes
-        return Access(*both, max(self.rtol, other.rtol), self.quantizes or other.quantizes)
+        return Access(*both, max(self.rtol, other.rtol), self.quantizes or other.quantizes, self.tiled | other.tiled)
 
 
 def read_access(ir: str, pointers: int) -> Access:
@@ -46,15 +47,16 @@ def read_access(ir: str, pointers: int) -> Access:
     header, _, body = ir.partition("tt.func public")[2].partition("\n")
     roots = re.findall(r"(%[\w.$-]+): !tt\.(?:ptr|tensordesc)<", header)
     if len(roots) != pointers or not body:
-        return Access(frozenset(range(pointers)), frozenset(range(pointers)), rtol, quantizes)
+        every = frozenset(range(pointers))
+        return Access(every, every, rtol, quantizes, every)
     flow = _Flow(body.partition("tt.func")[0].splitlines())
-    reads, writes = set(), set()
     derived = {index: flow.reached_from({root}) for index, root in enumerate(roots)}
     derived[FOREIGN] = flow.reached_from(flow.from_integers.difference(*derived.values()))
-    for index, values in derived.items():
-        reads |= {index} if values & flow.read else set()
-        writes |= {index} if values & flow.written else set()
-    return Access(frozenset(reads), frozenset(writes), rtol, quantizes)
+    reads, writes, tiled = (
+        frozenset(index for index, values in derived.items() if values & used)
+        for used in (flow.read, flow.written, flow.tiled)
+    )
+    return Access(reads, writes, rtol, quantizes, tiled)
 
 
 class _Flow:
@@ -64,6 +66,7 @@ class _Flow:
         self._feeds: dict[str, set[str]] = defaultdict(set)
         self.read: set[str] = set()
         self.written: set[str] = set()
+        self.tiled: set[str] = set()
         self.from_integers: set[str] = set()
         self._regions: list[tuple[str, list[str], list[str]]] = []  # each open operation, its results and arguments
         for line in lines:
@@ -113,6 +116,7 @@ class _Flow:
         elif name in _READS + _WRITES + _BOTH:
             self.read.update(operands[:1] if name not in _WRITES else ())
             self.written.update(operands[:1] if name not in _READS else ())
+            self.tiled.update(operands[:1] if name not in _READS and "tensor<" in rest else ())
         else:
             if name in _OPAQUE:
                 self.read.update(operands)

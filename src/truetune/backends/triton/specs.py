@@ -1,6 +1,5 @@
 """How each tensor of a call is checked, given what the kernel does with it."""
 
-
 from truetune.backends.triton.access import Access
 from truetune.backends.triton.call import Span, view
 from truetune.backends.triton.request import Request
@@ -26,9 +25,9 @@ def specs_for(request: Request, access: Access, memory: Memory) -> list[Spec]:
         layout = span.members[main]
         tolerance = given.get(names[main]) or _tolerance(layout.dtype, access)
         initial = _zeroed(span, zeroed, memory) if zeroed else span.live
-        specs.append(
-            Spec(span.name, role, layout, initial, None, tolerance, True, span.live.address % 256, names[main])
-        )
+        slots = access.tiled.isdisjoint(span.members)
+        shift = span.live.address % 256
+        specs.append(Spec(span.name, role, layout, initial, None, tolerance, True, shift, names[main], slots))
     return specs
 
 

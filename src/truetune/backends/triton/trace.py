@@ -26,6 +26,7 @@ def trace_access(launch: Callable[[], object], call: Call, regions: Mapping[str,
 
     reads: set[int] = set()
     writes: set[int] = set()
+    tiled: set[int] = set()
     floats = {layout.dtype for span in call.spans for layout in span.members.values() if layout.dtype in DTYPES}
 
     def watched(name: str, original: Any) -> Any:
@@ -47,6 +48,7 @@ def trace_access(launch: Callable[[], object], call: Call, regions: Mapping[str,
                 if inside.any():
                     reads.update(span.members if is_read else ())
                     writes.update(span.members if is_write else ())
+                    tiled.update(span.members if is_write and addresses.size > 1 else ())
             if is_write and (active & ~known).any():
                 writes.update([FOREIGN] if (active & ~near).any() else ())
                 raise _Stray
@@ -65,7 +67,7 @@ def trace_access(launch: Callable[[], object], call: Call, regions: Mapping[str,
         for name in _OPERATIONS:
             delattr(builder, name)
     rtol = max((DTYPES[name].tolerance for name in floats if DTYPES[name].size == 2), default=0.0)
-    return Access(frozenset(reads), frozenset(writes), rtol)
+    return Access(frozenset(reads), frozenset(writes), rtol, tiled=frozenset(tiled))
 
 
 class _Stray(Exception):

@@ -193,9 +193,7 @@ def autotune(
         for name in set(checks.scratch) - set(kernel.arg_names):
             raise InputError(f"scratch names {name}, which is not an argument of {tuner.base_fn.__name__}. {arguments}")
         if unknown := [name for name in key if name not in kernel.arg_names]:
-            warn(
-                f"key names {', '.join(unknown)}, which {tuner.base_fn.__name__} does not take. {arguments}"
-            )
+            warn(f"key names {', '.join(unknown)}, which {tuner.base_fn.__name__} does not take. {arguments}")
         return tuner
 
     return decorate

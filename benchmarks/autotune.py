@@ -1,0 +1,128 @@
+"""`tt.autotune` beside `triton.autotune`. Usage: autotune.py [first_call] [picks] [host]
+
+All runs share one process, in which each tuner has first tuned another kernel. Each run gets a new `triton.jit`
+function and an empty store.
+"""
+
+import os
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import contextmanager
+from functools import cache, partial
+
+import torch
+import triton
+from harness import device_durations, run_works, scratch
+from triton_cases import CASES, silu_case
+
+import truetune as tt
+
+FOLDER = scratch()
+RUNS, BUSY = 10, 64
+
+
+def first_call_of(tuner, case, kernel=None):
+    """Return the seconds of a first call, and the tuned kernel."""
+    os.environ["TRUETUNE_DB"] = f"{FOLDER.name}/{uuid.uuid4()}.db"
+    tuned = tuner(case.configs, case.key)(kernel or triton.jit(case.function))
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    tuned[case.grid](*case.arguments)
+    torch.cuda.synchronize()
+    return time.perf_counter() - start, tuned
+
+
+def use_cache(name):
+    os.environ["TRITON_CACHE_DIR"] = f"{FOLDER.name}/{name}"
+
+
+@cache
+def start_both():
+    os.environ["TRUETUNE_CACHE_DIR"] = f"{FOLDER.name}/truetune"
+    use_cache("start")
+    case = silu_case(1000)
+    case = case._replace(configs=case.configs[:2])
+    first_call_of(triton.autotune, case)
+    start = time.perf_counter()
+    first_call_of(tt.autotune, case)
+    first, (second, _) = time.perf_counter() - start, first_call_of(tt.autotune, case)
+    print(
+        f"{torch.cuda.get_device_name()}; our start in a process, with an empty cache: {first - second:.2f} s"
+    )
+
+
+def first_call():
+    start_both()
+    for name, make in CASES.items():
+        case, seconds = make(), {}
+        for side, tuner in (("triton", triton.autotune), ("ours", tt.autotune)):
+            use_cache(f"{side} {name}")
+            seconds[side] = [first_call_of(tuner, case)[0] for _ in ("cold", "warm")]
+        pairs = zip(("cold", "warm"), seconds["triton"], seconds["ours"], strict=True)
+        figures = "; ".join(
+            f"{state} {theirs:.2f} s / {ours:.3f} s = {theirs / ours:.1f}x" for state, theirs, ours in pairs
+        )
+        print(f"{name}, {len(case.configs)} configs: {figures}", flush=True)
+
+
+@contextmanager
+def busy_host():
+    spin = "import time\nend = time.time() + 300\nwhile time.time() < end: pass"
+    spinners = [subprocess.Popen([sys.executable, "-S", "-c", spin]) for _ in range(BUSY)]
+    try:
+        yield
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
+
+
+def true_times(case, kernel, tuned):
+    working = [config for config in case.configs if tuned.configs_timings[config][0] < float("inf")]
+    launches = [partial(kernel[case.grid], *case.arguments, **config.all_kwargs()) for config in working]
+    return dict(zip(working, device_durations(launches, kernel.__name__, 40), strict=True))
+
+
+def picks():
+    start_both()
+    cases, chosen = {}, {}
+    for name, make in CASES.items():
+        use_cache(f"ours {name}")
+        case = make()
+        kernel = triton.jit(case.function)
+        runs = [first_call_of(tt.autotune, case, kernel)[1] for _ in range(RUNS)]
+        assert not any(trial.status == "wrong" for run in runs for trial in run.result.trials)
+        cases[name], chosen[name, "idle"] = (case, kernel, runs[0]), [run.best_config for run in runs]
+    with busy_host():
+        for name, (case, kernel, _) in cases.items():
+            chosen[name, "busy"] = [first_call_of(tt.autotune, case, kernel)[1].best_config for _ in range(RUNS)]
+        case, kernel, _ = cases["SiLU"]
+        chosen["SiLU", "busy, Triton's"] = [first_call_of(triton.autotune, case, kernel)[1].best_config]
+    times = {name: true_times(*cases[name]) for name in cases}
+    for (name, state), configs in chosen.items():
+        best, picked = min(times[name].values()), [times[name][config] for config in configs]
+        close = sum(each <= max(1.03 * best, best + 1e-7) for each in picked)
+        print(
+            f"{name}, {state}: {close} of {len(picked)} close; best {best * 1e6:.2f} us, worst {max(picked) / best:.3f}x"
+        )
+
+
+def host():
+    start_both()
+    case = silu_case(1000)
+    case = case._replace(configs=case.configs[:2])
+    kernels, best = [first_call_of(tuner, case)[1] for tuner in (triton.autotune, tt.autotune)], [1.0, 1.0]
+    for _ in range(10):
+        for index, kernel in enumerate(kernels):
+            start = time.perf_counter()
+            for _ in range(500):
+                kernel[case.grid](*case.arguments)
+            best[index] = min(best[index], (time.perf_counter() - start) / 500)
+            torch.cuda.synchronize()
+    print(f"host time for each call: Triton {best[0] * 1e6:.2f} us, ours {best[1] * 1e6:.2f} us")
+
+
+if __name__ == "__main__":
+    run_works([first_call, host, picks])
