@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from stores import run
 
 import truetune as tt
 from truetune.formats.records import read_records
@@ -88,6 +89,16 @@ def test_a_cut_off_gzip_of_t4_gives_its_first_results(tmp_path):
 
     assert 100 < len(result.trials) < 500
     assert [trial.config["x"] for trial in result.trials] == list(range(len(result.trials)))
+
+
+@pytest.mark.parametrize("text", [CACHE, CACHE[:-20], T4], ids=["cache", "cut", "t4"])
+def test_replay_searches_them_too(tmp_path, text):
+    (tmp_path / "k.gz").write_bytes(gzip.compress(text.encode()))
+
+    done = run("replay", tmp_path / "k.gz", "--json")
+
+    assert json.loads(done.stdout).items() >= {"best": {"x": 3}, "times": {"": 0.0015}}.items()
+    assert ("cut off" in done.stderr) == (text not in (CACHE, T4))
 
 
 def test_t4_units_are_honoured_and_repeats_are_averaged(tmp_path):
