@@ -40,7 +40,7 @@ def proposals(space):
 
 
 def giants():
-    print("\n| Rules | CPU s to the first proposals | To 20 trials | Peak MB |", flush=True)
+    print("\n| Rules | CPU s to the first proposals | To the model's first | Peak MB |", flush=True)
     for name in GIANTS:
         subprocess.run([sys.executable, __file__, name], check=True)
 
@@ -50,7 +50,7 @@ def _giant(name):
     space = tt.Space(dict.fromkeys(NAMES, range(1, 11)), GIANTS[name])
     auto = strategy_named("auto")(tt.SearchContext(space))
     asked, first_s, done = auto.ask(4), time.process_time(), 0
-    while done < 20:
+    while done < 4:
         for config in asked:
             auto.tell(config, 1 / sum(config.values()))
         done, asked = done + len(asked), auto.ask(4)

@@ -216,3 +216,35 @@ def test_evolution_counts_its_generations():
     drive(evolution, bowl, 40)
 
     assert evolution.status == "generation 3"
+
+
+def test_compiler_figures_steer_the_model_only_if_they_vary():
+    def next_asked(usage):
+        model = start("model", BOWL)
+        for config in start("random", BOWL).ask(20):
+            model.observe(config, usage(config))
+            model.tell(config, bowl(config))
+        return model.ask(16)
+
+    blind = next_asked(lambda config: {})
+
+    assert next_asked(lambda config: {"registers": 32}) == blind
+    assert next_asked(lambda config: {"registers": config["A"] * config["B"], "spill_bytes": 0}) != blind
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "A / 2 > B or A ^ B == 3",
+        "(A > 0) + (B > 0) == 1",
+        "not A % 3 and -B < 1",
+        "B != 0 and A // B == -2",
+        "min(A, B) in (0, 2) or 2**abs(A) > 8",
+        "(A if B else 1) & 1",
+        "0 < A - B < 3 or A == 4",
+    ],
+)
+def test_sampling_reads_a_rule_as_the_space_does(rule):
+    space = tt.Space({"A": range(-4, 5), "B": range(-2, 3)}, rule)
+
+    assert set(start("random", space).ask(99)) == set(space)

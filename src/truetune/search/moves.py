@@ -6,7 +6,7 @@ from truetune.search.grid import Rows
 from truetune.search.pool import Pool
 
 _REPAIRS = 3
-_ROUND, _EXTREME = 3.0, 2.0  # an opener's log odds rise by this for each power of two, and each first or last value
+_ROUND, _EXTREME = 3.0, 3.0  # an opener's log odds rise by this for each power of two, and each first or last value
 
 
 def openers(pool: Pool, count: int) -> Rows:

@@ -28,6 +28,7 @@ class Pool:
         self._places = {} if self.table is None else {key: place for place, key in enumerate(keys_of(self.table))}
         self.free = np.ones(len(self._places), bool)  # which rows of the table are not taken
         self.scarce = False  # whether the last sample ran short, so that the next may be slow
+        self._given_up = False
         self._stragglers: Iterator[Config] = iter(space)
 
     def take(self, row: Rows) -> Config:
@@ -95,10 +96,11 @@ class Pool:
         if not walkers or self.grid.space.size is not None:  # the space is nearly used up
             unseen = (self.fresh(self.grid.rows([config])) for config in self._stragglers)
             return np.vstack([self.grid.rows([]), *islice(filter(len, unseen), 1)])
-        for _ in range(_HUNTS):
+        for _ in range(0 if self._given_up else _HUNTS):
             hunters = [source for source in walkers if source.lost] or walkers
             if any([source.hunt() for source in hunters]) and len(rows := self._draw(2048)):  # noqa: C419
                 return rows
+        self._given_up = True
         if not self._taken:
             raise InputError(
                 "no config that keeps the rules was found in ten million draws. If there is one, give it as the "
