@@ -118,9 +118,6 @@ def _notes(result: Result, info: JobInfo) -> list[tuple[str, str]]:
     ties = [_name(tie, info.short_names) for tie in result.ties[:_TIES_SHOWN]]
     ties += [f"and {len(result.ties) - _TIES_SHOWN:,} more"] * (len(result.ties) > _TIES_SHOWN)
     notes = [("device", result.device), ("verdict", verdict), *[("ties", ", ".join(ties))] * bool(ties)]
-    if result.best is not None and all(trial.config != info.default or not trial.score for trial in result.trials):
-        unit = next((trial.config for trial in result.trials if trial.score == 1), None)
-        notes += [("scores", f"speedups over {_name(unit, info.short_names)}, for want of a default")] if unit else []
     return [*notes, ("verified", result.verified), ("coverage", _coverage(result, info))]
 
 
