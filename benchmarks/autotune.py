@@ -48,9 +48,7 @@ def start_both():
     start = time.perf_counter()
     first_call_of(tt.autotune, case)
     first, (second, _) = time.perf_counter() - start, first_call_of(tt.autotune, case)
-    print(
-        f"{torch.cuda.get_device_name()}; our start in a process, with an empty cache: {first - second:.2f} s"
-    )
+    print(f"{torch.cuda.get_device_name()}; our start in a process, with an empty cache: {first - second:.2f} s")
 
 
 def first_call():
@@ -105,7 +103,7 @@ def picks():
         best, picked = min(times[name].values()), [times[name][config] for config in configs]
         close = sum(each <= max(1.03 * best, best + 1e-7) for each in picked)
         print(
-            f"{name}, {state}: {close} of {len(picked)} close; best {best * 1e6:.2f} us, worst {max(picked) / best:.3f}x"
+            f"{name}, {state}: {close}/{len(picked)} close; best {best * 1e6:.2f} us, worst {max(picked) / best:.3f}x"
         )
 
 

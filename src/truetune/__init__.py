@@ -34,6 +34,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from truetune import resources as resources
     from truetune.backends.c.kernel import CKernel as CKernel
+    from truetune.backends.command import Command as Command
     from truetune.backends.cuda.kernel import CudaKernel as CudaKernel
     from truetune.backends.triton.kernel import TritonKernel as TritonKernel
     from truetune.integrations.triton import TuningError as TuningError

@@ -1,6 +1,7 @@
 """Screening and building: from a config to an entry."""
 
 import math
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from truetune.model.units import duration
 from truetune.model.worker import Worker
 from truetune.model.workload import Workload
 from truetune.resources.devices import blocks_per_sm, limits
+from truetune.tuner.backlog import Backlog
 from truetune.tuner.entry import Entry
 from truetune.tuner.problem import Problem
 from truetune.tuner.remote import Builder
@@ -44,11 +46,16 @@ class Builds:
         self._slowest_s: float | None = None
         self._running = 0
         self.size = self._worker.size
+        self._backlog = self._new_backlog()
         self.count = 0
         self.seconds = 0.0
         timeout, traits = problem.options.trial_timeout, problem.backend.traits
         own_limit = timeout is None or traits.has_base  # a suite's limit follows from the build of its base
         self.least_limit_s = traits.build_limit_s if own_limit else max(timeout or 0.0, _SHORTEST_LIMIT_S)
+
+    def _new_backlog(self) -> Backlog:
+        # In this process, the caller's thread may be too busy to hand out turns.
+        return Backlog(sys.maxsize if self._problem.backend.traits.in_process else self.size + self.size // 2 + 1)
 
     async def entry(self, config: Config) -> Entry:
         problem = self._problem
@@ -101,6 +108,8 @@ class Builds:
 
     async def _attempt(self, config: Config, workload: Workload, key: str, limit_s: float) -> Artifact | Failure:
         self._running += 1
+        backlog, seconds = self._backlog, 0.0
+        await backlog.enter(config)
         try:
             outcome, seconds = await wait(self._worker.submit(Builder.build, config, workload, key, limit_s=limit_s))
         except VariantError as error:
@@ -109,6 +118,8 @@ class Builds:
             return Failure(Status.BUILD_FAILED, f"the compiler crashed: {error.failure.detail}")
         finally:
             self._running -= 1
+            if backlog is self._backlog:
+                backlog.leave(config, seconds)
         self.count += 1
         self.seconds += seconds
         if isinstance(outcome, Artifact):
@@ -120,7 +131,7 @@ class Builds:
         if self._running:
             self._artifacts = OrderedDict(item for item in self._artifacts.items() if item[1].done())
             self._worker.close()
-            self._worker = self._start()
+            self._worker, self._backlog = self._start(), self._new_backlog()
 
     def close(self) -> None:
         self._worker.close()

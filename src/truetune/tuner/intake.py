@@ -92,7 +92,8 @@ class Intake:
         elif adaptive:  # each result that a proposal has not seen makes it worse
             room = size - self.building if waiting < max(size, 2 * len(self._problem.devices)) else 0
         else:
-            room = 2 * size - self.building if waiting < _BACKLOG else 0
+            ahead = 2 * size if self._closes else 8 * size  # with no hurry, the builders can choose their order
+            room = ahead - self.building if waiting < _BACKLOG else 0
         if self._in_order and adaptive and self._ledger.baseline is None:
             room = min(room, 2 - len(self._queue))
         if (budget := self._problem.options.budget) is not None:

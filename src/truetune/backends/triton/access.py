@@ -1,5 +1,6 @@
 """What a Triton kernel does with each pointer, since Triton has no `Out`. Read from its IR."""
 
+import functools
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -40,6 +41,7 @@ class Access:
         return Access(*both, max(self.rtol, other.rtol), self.quantizes or other.quantizes, self.tiled | other.tiled)
 
 
+@functools.lru_cache(maxsize=32)  # configs that differ only in warps or stages share their IR
 def read_access(ir: str, pointers: int) -> Access:
     """Follow each pointer to the loads, stores and atomics that it reaches. What is unclear is read and written."""
     rtol = max((rtol for pattern, rtol in _ROUNDINGS if re.search(pattern, ir)), default=0.0)
@@ -49,7 +51,7 @@ def read_access(ir: str, pointers: int) -> Access:
     if len(roots) != pointers or not body:
         every = frozenset(range(pointers))
         return Access(every, every, rtol, quantizes, every)
-    flow = _Flow(body.partition("tt.func")[0].splitlines())
+    flow = _Flow(body.partition("tt.func")[0].partition("\n#loc")[0].splitlines())
     derived = {index: flow.reached_from({root}) for index, root in enumerate(roots)}
     derived[FOREIGN] = flow.reached_from(flow.from_integers.difference(*derived.values()))
     reads, writes, tiled = (
@@ -70,7 +72,8 @@ class _Flow:
         self.from_integers: set[str] = set()
         self._regions: list[tuple[str, list[str], list[str]]] = []  # each open operation, its results and arguments
         for line in lines:
-            self._take(_NOISE.sub("", line).strip())
+            if "arith.constant" not in line:
+                self._take(_NOISE.sub("", line).strip())
 
     def reached_from(self, roots: set[str]) -> set[str]:
         reached, pending = set(roots), list(roots)

@@ -25,6 +25,8 @@ from truetune.model.space import Space
 from truetune.model.trial import Failure, Status
 from truetune.model.workload import Workload
 
+_HEAD_START_S = 0.08  # for the first config, so that the launcher is built while the others compile
+
 
 class DeviceLost(Exception):
     """A config faulted, and this process can launch nothing more."""
@@ -41,6 +43,7 @@ class LiveKernel:
         self.samples: dict[Config, list[float]] = defaultdict(list)
         self._throwaway: dict[str, Region] | None = None
         self._lock, self._launcher_lock = threading.Lock(), threading.Lock()
+        self._first, self._compiled_one = threading.Lock(), threading.Event()
         self._has_launcher = self._opened = False
         self._stream = None if interpreting() else torch.get_device_module(request.device).current_stream()
         self.traits = Traits(
@@ -120,6 +123,8 @@ class LiveKernel:
     def _compile(self, config: Config) -> tuple[Artifact, Access]:
         request, module = self._request, torch.get_device_module(self._request.device)
         module.set_device(request.device)
+        if not self._first.acquire(blocking=False):
+            self._compiled_one.wait(_HEAD_START_S)
         with module.stream(self._stream):
             given, args, kwargs = request.configs(config), request.call.args, request.call.kwargs
             if given.pre_hook:  # it may set a descriptor's block shape, which the build needs, or write to a tensor
@@ -127,6 +132,7 @@ class LiveKernel:
                     self._throwaway = self._throwaway or request.call.copies(TorchMemory(request.device))
                 args, kwargs = request.call.on(self._throwaway)
             compiled = Launch(request.kernel, given, args, {**kwargs, "warmup": True})()
+            self._compiled_one.set()
             if not self._has_launcher:
                 with self._launcher_lock:  # the first load has a C compiler build the launcher that all will share
                     compiled._init_handles()
