@@ -1,7 +1,7 @@
 """The performance model: a Gaussian process over a job's trials, helped by related jobs and compiler figures."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -110,14 +110,10 @@ def _standard(values: Floats) -> Floats:
 
 @cache
 def _controller() -> Any:
-    try:
-        from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped, unused-ignore]
-    except ImportError:
-        return None
     return ThreadpoolController()
 
 
 def _one_thread() -> AbstractContextManager[Any]:
     """Keep BLAS on one thread. The matrices are small, and the other cores belong to the compilers."""
-    controller = _controller()
-    return controller.limit(limits=1, user_api="blas") if controller else nullcontext()
+    limited: AbstractContextManager[Any] = _controller().limit(limits=1, user_api="blas")
+    return limited

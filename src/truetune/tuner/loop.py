@@ -124,9 +124,7 @@ class Run:
         again = self._forget_the_unfairly_stopped()
         ledger.inform(self._strategy)
         first = [*([] if problem.default is None else [problem.default]), *problem.options.first, *again]
-        walkable = (
-            problem.info.size is not None
-        )  # in a vast space with tight rules, the first config may be out of reach
+        walkable = problem.info.size is not None  # in a vast, tight space the first config may be out of reach
         intake.open(self._strategy, first, in_order=problem.adopts and problem.default is None and walkable)
         if not intake.is_over:
             await self._search()
