@@ -107,15 +107,23 @@ def _bars(values: Mapping[str, float], color: str, form: str) -> tuple[Figure, A
     return figure, axes
 
 
+def _distinctions(labels: Sequence[str]) -> list[str]:
+    """Return labels without the words that all of them share."""
+    shared = set.intersection(*(set(label.split()) for label in labels))
+    return [" ".join(word for word in label.split() if word not in shared) or label or "all" for label in labels]
+
+
 def workloads(picked: Mapping[str, float], best: Mapping[str, float]) -> str:
     """Plot the pick's speedup on each workload, beside the best that any config reached there."""
-    figure, axes = _bars({label or "the workload": each for label, each in picked.items()}, _PICK, "")
+    figure, axes = _bars(picked, _PICK, "")
+    axes.set_yticklabels([_short(label, 36) for label in _distinctions(list(picked))])
     tops = [max(best[label], each) for label, each in picked.items()]
     axes.scatter([best[label] for label in picked], range(len(picked)), marker="D", s=22, color=_BAD, zorder=3)
     for row, (each, top) in enumerate(zip(picked.values(), tops, strict=True)):
-        axes.annotate(f"{each:.2f}x", (top, row), (8, 0), textcoords="offset points", va="center")
+        said = f"{each:.2f}x" + f", best {top:.2f}x" * (top > 1.005 * each)
+        axes.annotate(said, (top, row), (8, 0), textcoords="offset points", va="center")
     axes.axvline(1, color=_INK, linewidth=0.8, linestyle="--")
-    axes.set(xlim=(0, 1.18 * max(tops)), xlabel="speedup")
+    axes.set(xlim=(0, 1.4 * max(tops)), xlabel="speedup")
     axes.xaxis.set_major_formatter(_TIMES)
     return _svg(figure)
 
@@ -179,7 +187,7 @@ def usage(trials: Sequence[Trial], names: Sequence[str], workload: str, pick: Co
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         axes.grid(axis="y")
     times = [trial.times[workload] for trial in trials]
-    if (spread := max(times) / min(times)) > 5:
+    if (spread := max(times) / min(times)) > 20:
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if spread < 300 else (1,)))
         axes.yaxis.set_minor_formatter(NullFormatter())

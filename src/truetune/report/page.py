@@ -73,7 +73,7 @@ def _times(result: Result) -> str:
     for label, seconds in list(result.times.items())[:_FINALISTS]:
         default = result.default_times.get(label) if result.verdict != "keep_default" else None
         parts.append(f"{label}{label and ': '}{duration(seconds)}" + (f", from {duration(default)}" if default else ""))
-    return "; ".join(parts) + "; …" * (len(result.times) > _FINALISTS)
+    return "\n".join(parts) + "\n…" * (len(result.times) > _FINALISTS)
 
 
 def _section(title: str, note: str, body: str = "", wide: bool = False) -> str:

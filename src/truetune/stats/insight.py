@@ -20,15 +20,19 @@ def importance(trials: Sequence[Trial]) -> dict[str, float]:
     if len(scored) < 2:
         return {}
     mean = fmean(value for _, value in scored)
-    total, shares = sum((value - mean) ** 2 for _, value in scored), {}
+    total, effects = sum((value - mean) ** 2 for _, value in scored), {}
     for name in scored[0][0]:
         groups = defaultdict(list)
         for config, value in scored:
             groups[config.get(name)].append(value)
         if len(groups) > 1:
-            between = sum(len(group) * (fmean(group) - mean) ** 2 for group in groups.values())
-            within = (total - between) / max(len(scored) - len(groups), 1)
-            shares[name] = max(0.0, (between - (len(groups) - 1) * within) / (total + within)) if total else 0.0
+            effects[name] = sum(len(group) * (fmean(group) - mean) ** 2 for group in groups.values()), len(groups)
+    # Chance is judged by what the strongest parameter leaves, or its effect would drown the others'.
+    chance = min(((total - between) / max(len(scored) - count, 1) for between, count in effects.values()), default=0)
+    shares = {
+        name: max(0.0, (between - (count - 1) * chance) / (total + chance)) if total else 0.0
+        for name, (between, count) in effects.items()
+    }
     return dict(sorted(shares.items(), key=lambda each: -each[1]))
 
 
