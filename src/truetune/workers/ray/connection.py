@@ -84,7 +84,9 @@ def _init(failure: str, advice: str = "", **settings: Any) -> None:
     import ray
 
     try:
-        ray.init(**settings, **_QUIET)
+        # Whatever Ray's settings, this listener would print to standard output at any time.
+        with patch("ray._private.worker.listen_error_messages", lambda *_: None, create=True):
+            ray.init(**settings, **_QUIET)
     except Exception as error:
         said = " ".join(str(error).split()).rstrip(".")
         raise InputError(f"{failure}: {said}. {advice if isinstance(error, ConnectionError) else ''}".strip()) from None
