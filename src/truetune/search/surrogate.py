@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from truetune.search.features import Encoder, Points
 from truetune.search.gaussian import Posterior, Process
