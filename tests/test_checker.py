@@ -130,3 +130,29 @@ def test_bfloat16_arrays_keep_their_memory_order(tmp_path, library):
     result = tt.tune(doubling_job(kernel, {"STEP": [128, 160]}, arguments=arguments, reference=lambda: 2 * values.T))
 
     assert statuses(result, "STEP") == {128: "ok", 160: "wrong"}
+
+
+def test_structs_are_compared_field_by_field_and_their_padding_not_at_all(tmp_path):
+    source = """
+        typedef struct { char kind; struct { double at[2]; } inner; } Hit;
+        void k(Hit *y, const double *x) {
+          for (int i = 0; i < 8; i++) {
+            if (MODE != 2 || i != 5) y[i].kind = i;
+            y[i].inner.at[0] = x[i] * (1 + (MODE == 1 && i == 3 ? 1e-6 : 1e-15));
+            y[i].inner.at[1] = 1;
+          }
+        }"""
+    hit, x = np.dtype([("kind", "i1"), ("inner", [("at", "f8", 2)])], align=True), np.arange(1.0, 9)
+
+    def job(padding):
+        right = np.full(8 * hit.itemsize, padding, np.uint8).view(hit)
+        right["kind"], right["inner"]["at"] = range(8), np.stack([x, np.ones(8)], axis=1)
+        kernel, arguments = tt.CKernel(written(tmp_path / "k.c", source), "k"), {"y": tt.Out(right), "x": x}
+        return tt.Job(kernel, tt.Space({"MODE": [0, 1, 2]}), arguments=arguments, reference=lambda: right)
+
+    first, again = (tt.tune(job(padding), db=tmp_path / "t.db") for padding in (1, 2))
+
+    assert [trial.status for trial in first.trials] == ["ok", "wrong", "unwritten"]
+    assert "1 of 8 elements of y differ, starting at y[3].inner.at: 4.00000" in first.trials[1].detail
+    assert "1 of 8 elements of y were never written, starting at y[5]." in first.trials[2].detail
+    assert again.measured == 0

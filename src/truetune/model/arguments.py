@@ -64,6 +64,7 @@ class Layout:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
+    record: Any = None  # the NumPy type of an array of structs
 
     @property
     def nbytes(self) -> int:

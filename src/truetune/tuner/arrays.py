@@ -13,6 +13,7 @@ from truetune.model.dtypes import DTYPES
 from truetune.model.errors import InputError
 from truetune.model.memory import Region
 from truetune.verify.host import bytes_of
+from truetune.verify.records import clear_padding
 from truetune.verify.values import FOREIGN, decode, encode
 
 _DLPACK_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}
@@ -115,11 +116,15 @@ def layout_of(array: HostArray, what: str) -> Layout:
     moving = [axis for axis, extent in enumerate(values.shape) if extent > 1]
     if values.size and any(values.strides[axis] != dense.strides[axis] for axis in moving):
         raise InputError(f"{what} is a strided view, but a kernel gets only a pointer. Pass a contiguous copy.")
-    return Layout(array.dtype, values.itemsize, values.shape, tuple(step // values.itemsize for step in dense.strides))
+    strides = tuple(step // values.itemsize for step in dense.strides)
+    return Layout(array.dtype, values.itemsize, values.shape, strides, 0, values.dtype if values.dtype.names else None)
 
 
 def in_memory_order(values: NDArray[Any], like: NDArray[Any]) -> NDArray[np.uint8]:
     """Return a copy of the values as bytes, laid out as `like` is."""
     copy = np.empty_like(like)
     copy[...] = values
-    return copy.ravel("K").view(np.uint8)
+    data = copy.ravel("K").view(np.uint8)
+    if like.dtype.names:
+        clear_padding(data, like.dtype)
+    return data

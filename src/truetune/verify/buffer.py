@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from truetune.model.arguments import Layout, Role, Tolerance
 from truetune.model.dtypes import dtype_named
-from truetune.model.memory import Memory, Operand, Probe, Region, Test
+from truetune.model.memory import Memory, Operand, Probe, Region, Tally, Test
+from truetune.verify.records import with_whole_field
 from truetune.verify.values import decode
 
 GUARD = 65536
@@ -52,7 +53,8 @@ class Buffer:
         if self.initial is None and spec.initial is not None:
             self.initial = memory.allocate(size)
         self.on_host = spec.expected
-        self.rtol = spec.tolerance.rtol if spec.tolerance else self.dtype.tolerance
+        self._tolerance = None if spec.layout.dtype.startswith("void") else spec.tolerance  # raw bytes match exactly
+        self.rtol = self._tolerance.rtol if self._tolerance else self.dtype.tolerance
         self.atol = 0.0
         if self.role.is_output:
             self.earlier = memory.allocate(size)  # the output of another launch of the same variant
@@ -99,7 +101,7 @@ class Buffer:
 
     def fit_tolerance(self) -> None:
         """Set the absolute tolerance from the size of the expected values, so that sums may cancel."""
-        given = self.spec.tolerance.atol if self.spec.tolerance else None
+        given = self._tolerance.atol if self._tolerance else None
         if given is not None or self.dtype.kind != "f":
             self.atol = given or 0.0
             return
@@ -128,6 +130,12 @@ class Buffer:
     def kept_probe(self) -> Probe:
         """Finds elements that kept their poison in both passes."""
         return Probe(Test.KEPT, self.dtype, self.data, self._poison[1], same=(self.earlier, self._poison[0]))
+
+    def kept_records(self) -> Tally:
+        """Count the bytes of the structs with a field that kept its poison in both passes. Padding may."""
+        first, second = self.memory.download(self.earlier), self.memory.download(self.data)
+        kept = with_whole_field((first == self._poison[0]) & (second == self._poison[1]), self.layout.record)
+        return Tally(int(kept.sum()) * self.layout.itemsize, int(kept.argmax()) * self.layout.itemsize, 0.0)
 
     def error_probe(self, got: Region, want: Region, skip: tuple[Region, Operand] | None = None) -> Probe:
         return Probe(Test.BEYOND, self.dtype, got, want, skip, self.rtol, self.atol)

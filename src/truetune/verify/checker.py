@@ -11,7 +11,7 @@ from truetune.model.calls import explain
 from truetune.model.errors import InputError
 from truetune.model.memory import Memory, Region
 from truetune.model.trial import Failure, Status, VariantError
-from truetune.verify import findings
+from truetune.verify import findings, records
 from truetune.verify.buffer import PASSES, Buffer, Spec
 from truetune.verify.values import as_array
 
@@ -119,9 +119,20 @@ class Checker:
         for (buffer, want), tally in zip(wanted, tallies, strict=True):
             if not tally.count:
                 self._worst = max(self._worst, tally.value)
+            elif buffer.layout.record is not None:
+                if said := self._field_difference(buffer, want):
+                    return buffer, said
             elif not buffer.splits_same_total(want, self._pass):
                 return buffer, findings.difference(buffer, tally, buffer.data, want)
         return None
+
+    def _field_difference(self, buffer: Buffer, want: Region) -> str:
+        sides = self._memory.download(buffer.data), self._memory.download(want)
+        for field, got, right, share in records.errors(buffer.layout.record, *sides, buffer.spec.tolerance):
+            if (share > 1).any():
+                return findings.field_difference(buffer, field, got, right, share > 1)
+            self._worst = max(self._worst, float(share.max()))
+        return ""
 
     def _objection(self, compare: Callable[[Any, Any], Any], buffer: Buffer, want: Region) -> str:
         actual, expected = (as_array(self._memory.download(side), buffer.layout) for side in (buffer.data, want))
@@ -137,9 +148,12 @@ class Checker:
     def _unwritten(self) -> Failure | None:
         whole = [buffer for buffer in self._outputs if buffer.role is Role.OUT and not buffer.spec.partial]
         tallies = self._memory.scan([buffer.kept_probe() for buffer in whole])
-        return next(
-            (findings.unwritten(b, tally) for b, tally in zip(whole, tallies, strict=True) if tally.count), None
-        )
+        for buffer, tally in zip(whole, tallies, strict=True):
+            if tally.count and buffer.layout.record is not None:
+                tally = buffer.kept_records()
+            if tally.count:
+                return findings.unwritten(buffer, tally)
+        return None
 
     def _other_coverage(self) -> Failure | None:
         """Recognise a variant that differs from the adopted one only in how much of the outputs it writes."""

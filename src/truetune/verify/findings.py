@@ -1,5 +1,10 @@
 """The wording of what a check finds."""
 
+import math
+from typing import Any
+
+from numpy.typing import NDArray
+
 from truetune.model.arguments import Role
 from truetune.model.memory import Region, Tally
 from truetune.model.trial import Failure, Status
@@ -8,8 +13,9 @@ from truetune.verify.values import decode
 
 
 def _extent(buffer: Buffer, tally: Tally) -> str:
-    total = buffer.data.size // buffer.dtype.size
-    return f"{tally.count:,} of {total:,} elements of {buffer.name}"
+    size = buffer.dtype.size if buffer.layout.record is None else buffer.layout.itemsize
+    count = math.ceil(tally.count * buffer.dtype.size / size)
+    return f"{count:,} of {buffer.data.size // size:,} elements of {buffer.name}"
 
 
 def _place(buffer: Buffer, tally: Tally) -> str:
@@ -53,6 +59,14 @@ def difference(buffer: Buffer, tally: Tally, got: Region, want: Region) -> str:
     text += f"{seen:.{15 if size == 8 else 8}g} instead of {right:.{15 if size == 8 else 8}g}"
     error, limit = abs(seen - right), buffer.rtol * abs(right) + buffer.atol
     return f"{text} (error {error:.2g}, limit {limit:.2g})." if error < float("inf") else f"{text}."
+
+
+def field_difference(buffer: Buffer, field: str, got: NDArray[Any], want: NDArray[Any], wrong: NDArray[Any]) -> str:
+    """Each array has a row for each struct, and a column for each of the field's values."""
+    size, rows, first = buffer.layout.itemsize, wrong.any(axis=1), wrong.argmax()
+    tally = Tally(int(rows.sum()) * size, int(rows.argmax()) * size, 0.0)
+    values = f"{got.flat[first]!s} instead of {want.flat[first]!s}"
+    return f"{_extent(buffer, tally)} differ, starting at {_place(buffer, tally)}{field}: {values}."
 
 
 def unstable(difference: str) -> Failure:

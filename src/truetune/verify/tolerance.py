@@ -25,7 +25,9 @@ def tolerances(setting: Any, outputs: Mapping[str, str]) -> dict[str, Tolerance]
     if setting is None:
         return {}
     if not isinstance(setting, Mapping) or setting.keys() <= {"rtol", "atol"}:
-        inexact = [name for name, dtype in outputs.items() if "float" in dtype or "complex" in dtype]
+        inexact = [
+            name for name, dtype in outputs.items() if any(kind in dtype for kind in ("float", "complex", "void"))
+        ]
         return dict.fromkeys(inexact, _tolerance(setting))
     for name in setting.keys() - outputs.keys():
         raise InputError(f"tolerance names {name}, which is not an output. {suggest(str(name), outputs)}")

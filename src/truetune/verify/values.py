@@ -47,6 +47,8 @@ def as_array(data: NDArray[Any], layout: Layout) -> NDArray[Any]:
     """Return bytes in memory order as the array that a user knows."""
     if layout.dtype in DTYPES:
         flat = decode(data, DTYPES[layout.dtype])
+    elif layout.record is not None:
+        flat = data.view(layout.record)
     else:
         flat = data.view(layout.dtype if layout.dtype.startswith("complex") else f"V{layout.itemsize}")
     strides = [stride * flat.itemsize for stride in layout.strides]
