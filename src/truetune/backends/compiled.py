@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,14 @@ from truetune.backends.flags import Flag, libraries, parse_flags, paths
 from truetune.backends.prototype import check_arguments, find_prototype
 from truetune.backends.sources import Sources, read_source
 from truetune.model.arguments import Case, Role
-from truetune.model.calls import resolve
+from truetune.model.calls import names_taken, resolve
 from truetune.model.config import Config
 from truetune.model.digest import digest
 from truetune.model.errors import InputError, suggest
 from truetune.model.job import Job
 from truetune.model.paths import locate
 from truetune.model.ranges import parse_ranges
+from truetune.model.rules import TooMuchWorkError, Walk, clauses_of
 from truetune.model.space import Space
 from truetune.model.trial import Failure, Status
 from truetune.model.workload import Workload
@@ -26,6 +28,9 @@ Flags = str | Sequence[str] | Callable[..., Sequence[str]]
 Name = str | Callable[..., str]
 
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
+_VALUES_TRIED = 256
+_WALK = 600_000  # about a fifth of a second
 
 
 class SourceKernel:
@@ -58,9 +63,11 @@ class Unit:
     def __init__(self, kernel: SourceKernel, job: Job, cases: Sequence[Case], settings: Sequence[Any] = ()) -> None:
         """`settings` are the backend's other functions of the parameters, which count as uses of them."""
         self.kernel = kernel
-        self.sample = next(iter(job.space)) if job.space.default is None else job.space.default
+        self.sample = _sample_of(job.space)
         flags = [flag for case in cases for flag in self.flags(self.sample, case.workload)]
-        from_environment = [Path(each).absolute() for each in os.environ.get("CPATH", "").split(":") if each]
+        flags = list(dict.fromkeys([*flags, *self._flags_of_other_configs(job.space, cases[0].workload)]))
+        searched = (each for name in _SEARCH_PATHS for each in os.environ.get(name, "").split(":"))
+        from_environment = [Path(each).absolute() for each in searched if each]
         self.sources = Sources(kernel.path, paths(flags, "source"), [*paths(flags, "folder"), *from_environment])
         self._fingerprint = digest(self.sources.fingerprint(), [path.read_bytes() for path in libraries(flags)])
         code = self.sources.code()
@@ -88,6 +95,16 @@ class Unit:
             *(Flag("-I", folder, "folder") for folder in self.kernel.include),
             *parse_flags(given, self.kernel.base),
         ]
+
+    def _flags_of_other_configs(self, space: Space, workload: Workload) -> Iterator[Flag]:
+        """Vary each parameter that the flags depend on, to find the files that only some configs use."""
+        if not callable(self.kernel.flags):
+            return
+        for name in names_taken(self.kernel.flags, self.sample | workload.values, "flags"):
+            for value in space.parameters.get(name, ())[:_VALUES_TRIED]:
+                with suppress(InputError):  # the rules may leave this config out
+                    flags = self.flags(Config(self.sample | {name: value}), workload)
+                    yield from (flag for flag in flags if flag.path is None or flag.path.exists())
 
     def entry(self, config: Config, workload: Workload) -> str:
         """Return the kernel's name, with values in place of the parameters and axes among its template arguments."""
@@ -138,6 +155,19 @@ class Unit:
             + (f" {hint}" if hint.endswith("?") else "")
             for name, hint in unused.items()
         ]
+
+
+def _sample_of(space: Space) -> Config:
+    """Return the default, else the first config or, where tight rules put that out of reach, the first values."""
+    if space.default is not None:
+        return space.default
+    if space.size is not None:
+        return next(iter(space))
+    clauses = [clause for rule in space.where for clause in clauses_of(rule, space.parameters)]
+    with suppress(TooMuchWorkError):
+        for first in Walk(space.parameters, clauses, _WALK):
+            return Config(first)
+    return Config({name: values[0] for name, values in space.parameters.items()})
 
 
 def _spelling(value: Any) -> str:

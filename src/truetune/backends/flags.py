@@ -10,9 +10,10 @@ from typing import Any
 from truetune.backends.sources import SUFFIXES
 from truetune.model.errors import InputError
 
-_FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "--include-path=")
-_FILE_FLAGS = ("-include", "--pre-include=")
+_FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path=")
+_FILE_FLAGS = ("-include", "-imacros", "--pre-include=")
 _LIBRARY_SUFFIXES = (".a", ".o", ".so")
+_WITH_VALUE = ("-D", "-U", "-l")  # the next word, which is no path
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,19 @@ class Flag:
 def parse_flags(given: Any, base: Path) -> list[Flag]:
     """Return flags with their paths made absolute. A string is split as a shell would, and never run by one."""
     try:
-        words = iter(shlex.split(given) if isinstance(given, str) else [os.fspath(word) for word in given])
+        words = iter(shlex.split(given) if isinstance(given, str) else [os.fsdecode(word) for word in given])
     except (TypeError, ValueError):
         raise InputError(f'flags must be a list of strings, such as ["-O2"], not {given!r}.') from None
     flags = []
     for word in words:
         prefix = next((each for each in (*_FOLDER_FLAGS, *_FILE_FLAGS, "-L") if word.startswith(each)), None)
         if prefix:
-            path = Path(os.path.normpath(base / (word.removeprefix(prefix) or next(words, ""))))
+            name = word.removeprefix(prefix) or next(words, "")
+            path = Path(os.path.normpath(base / name))
             kind = "folder" if prefix in _FOLDER_FLAGS else "libraries" if prefix == "-L" else "source"
-            flags.append(Flag(prefix, path, kind) if path.exists() or kind != "source" else Flag(prefix + path.name))
+            flags.append(Flag(prefix, path, kind) if os.path.exists(path) or kind != "source" else Flag(prefix + name))
+        elif word in _WITH_VALUE:
+            flags.append(Flag(word + next(words, "")))
         elif not word.startswith("-") and word.endswith(SUFFIXES + _LIBRARY_SUFFIXES):
             flags.append(
                 Flag("", Path(os.path.normpath(base / word)), "source" if word.endswith(SUFFIXES) else "library")
@@ -59,5 +63,6 @@ def paths(flags: Iterable[Flag], kind: str) -> list[Path]:
 def libraries(flags: list[Flag]) -> list[Path]:
     """Return the user's own libraries that the flags link."""
     names = [f"lib{flag.text[2:]}{suffix}" for flag in flags if flag.text.startswith("-l") for suffix in (".a", ".so")]
+    names += [flag.text[3:] for flag in flags if flag.text.startswith("-l:")]
     named = [folder / name for folder in paths(flags, "libraries") for name in names]
     return [path for path in (*paths(flags, "library"), *named) if path.is_file()]

@@ -15,9 +15,9 @@ from truetune.model.digest import digest
 from truetune.model.errors import InputError
 
 _INCLUDE = re.compile(
-    rb'(?:#\s*(?:include|include_next|embed)|__has_include\s*\()\s*(?:["<]([^">\n]+)[">]|([A-Za-z_]))'
+    r'(?:#\s*(?:include|include_next|embed)\b|__has_include\s*\()\s*(?:["<]([^">\n]+)[">]|([A-Za-z_]))'
 )
-_COMMENT = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.DOTALL)
+_COMMENT = re.compile(r"""//(?:\\\r?\n|[^\n])*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|'\\?"'|<[\w./-]+>)""", re.DOTALL)
 SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def", ".c", ".cc", ".cpp", ".cxx", ".cu")
 _MOST_NEARBY, _DEEPEST = 2000, 3
 
@@ -36,14 +36,16 @@ class Sources:
     def __init__(self, main: Path, others: Iterable[Path], folders: Sequence[Path]) -> None:
         self.main, self._folders = main, folders
         self.files: dict[Path, bytes] = {}
+        self._code: list[str] = []
         self._root: tempfile.TemporaryDirectory[str] | None = None
         pending, computed = [*others, main], False
         while pending:
             path = pending.pop()
             if path not in self.files:
                 self.files[path] = read_source(path)
-                for name, by_macro in _INCLUDE.findall(self.files[path]):
-                    pending += self._find(os.fsdecode(name), path.parent) if name else []
+                self._code.append(without_comments(os.fsdecode(self.files[path])))
+                for name, by_macro in _INCLUDE.findall(re.sub(r"\\\r?\n", "", self._code[-1])):
+                    pending += self._find(name, path.parent) if name else []
                     if by_macro and not computed:  # it could name any file nearby
                         computed = True
                         pending += [each for folder in (main.parent, *folders) for each in _sources_in(folder)]
@@ -54,11 +56,12 @@ class Sources:
 
     def fingerprint(self) -> str:
         """Return a hash that survives moving the whole project."""
-        return digest(sorted((os.path.relpath(path, self.main.parent), data) for path, data in self.files.items()))
+        files = sorted((os.path.relpath(path, self.main.parent), data) for path, data in self.files.items())
+        return digest(self.main.name, files)
 
     def code(self) -> str:
         """Return all the text, without comments."""
-        return "\n".join(without_comments(data.decode(errors="replace")) for data in self.files.values())
+        return "\n".join(self._code)
 
     def unpack(self) -> Path:
         """Write the snapshot once for this process, and return the folder that stands for the root."""

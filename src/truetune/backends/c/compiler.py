@@ -15,6 +15,7 @@ from truetune.model.errors import InputError
 
 # Without -Bsymbolic, a kernel named like a function of the C library would call that one instead.
 _SHARED = ["-shared", "-fPIC", "-pipe", "-fstack-usage", *(["-Wl,-Bsymbolic"] if sys.platform == "linux" else [])]
+_NO_ROOM = ("No space left on device", "Disk quota exceeded", "File size limit exceeded", "File too large")
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Compiler:
             )
             log = done.stdout.decode(errors="replace")
             if done.returncode or not library.exists():
-                if "No space left on device" in log:
+                if any(cause in log for cause in _NO_ROOM):
                     raise InputError(f"the disk of {tempfile.gettempdir()} is full. Free some space, or set TMPDIR.")
                 return Library(log or f"the compiler ended with status {done.returncode}")
             rows = [
