@@ -40,6 +40,42 @@ def test_a_stand_in_baseline_that_leaves_the_space_is_never_picked(tmp_path):
     assert result.best == {"MICROS": 200}
 
 
+@pytest.mark.parametrize("sizes", [[1024], [8, 1024]], ids=["failed", "lost a workload"])
+def test_a_default_that_timed_out_is_the_baseline_once_it_has_time(tmp_path, sizes):
+    slow_once = ["-include", "unistd.h", "-DEXTRA=static int warm; if (MICROS == 900 && n > 8 && !warm++) usleep(3e5)"]
+    job = waiting_job([900, 100], flags=slow_once, workloads={"n": sizes})
+
+    hasty, patient = (tt.tune(job, db=tmp_path / "t.db", trial_timeout=seconds) for seconds in (0.2, 20))
+
+    assert "n=1024" not in hasty.default_times
+    assert "n=1024" in patient.default_times
+    assert statuses(patient, "MICROS") == {900: "ok", 100: "ok"}
+
+
+@pytest.mark.parametrize("budget", [1, 2])
+def test_a_budget_too_small_for_agreement_does_not_settle_who_is_right(tmp_path, budget):
+    kernel = tt.CKernel(KERNELS / "wait.c", "twice", flags=["-DEXTRA=y[0] += MICROS == 1"])
+    job = doubling_job(kernel, tt.Space({"MICROS": [1, 2, 3]}), reference=None)
+    assert tt.tune(job, db=tmp_path / "t.db", budget=budget).verified == "none"
+
+    result = tt.tune(job, db=tmp_path / "t.db")
+
+    assert (statuses(result, "MICROS"), result.verified) == ({1: "wrong", 2: "ok", 3: "ok"}, "agreement")
+
+
+def test_a_job_of_which_nothing_compiled_is_built_again(tmp_path):
+    installed = tmp_path / "installed"
+    compiler = written(
+        tmp_path / "cc", f'#!/bin/sh\ncase "$*" in *MICROS*) test -e "{installed}" || exit 1; esac\nexec cc "$@"\n'
+    )
+    compiler.chmod(0o755)
+    job = doubling_job(tt.CKernel(KERNELS / "wait.c", "twice", compiler=str(compiler)), {"MICROS": [1]})
+    assert tt.tune(job, db=tmp_path / "t.db").best is None
+    installed.touch()
+
+    assert tt.tune(job, db=tmp_path / "t.db").best == {"MICROS": 1}
+
+
 class Project:
     def __init__(self, folder):
         self.folder, self.options, self.flags = folder, {}, ["-Ilib", "-DCHOSEN=<computed.h>"]

@@ -11,6 +11,9 @@ import pytest
 from jobs import KERNELS, doubling, doubling_job, job_file, statuses, waiting_job, written
 
 import truetune as tt
+from truetune.backends.replay import Replay
+from truetune.model.config import Config
+from truetune.model.trial import Status
 
 WAIT = tt.CKernel(KERNELS / "wait.c", "twice")
 
@@ -214,3 +217,46 @@ def test_progress_counts_trials_and_names_the_best():
     tt.tune(waiting_job([300, 100]), progress=watch)
 
     assert (seen[0].done, seen[-1].done, seen[-1].total, seen[-1].best) == (0, 2, 2, {"MICROS": 100})
+
+
+def test_a_time_limit_ends_a_search_in_which_nothing_passes():
+    outcomes = {Config(P=value): Status.WRONG for value in range(2000)}
+
+    result = tt.tune(tt.Job(Replay("k", "d", outcomes)), time_limit=1e-6, strategy="exhaustive")
+
+    assert result.verdict == "none"
+    assert 1 < result.measured < 100
+
+
+def test_a_vast_tight_space_needs_no_default():
+    parameters = {"TAG": range(1, 33), **{f"A{index}": range(1, 33) for index in range(11)}}
+    space = tt.Space(parameters, where=" + ".join(parameters) + " == 300")
+    job = doubling_job(tt.CKernel(KERNELS / "wait.c", "twice", flags=["-DMICROS=1"]), space)
+
+    assert tt.tune(job, budget=1, strategy="random", seed=0).best in space
+
+
+def test_a_failed_default_is_not_launched_again_under_another_name(tmp_path):
+    log = tmp_path / "launches"
+    crash = f'-DEXTRA=if (MICROS == 1) {{ write(open("{log}", O_WRONLY | O_APPEND), "x", 1); _exit(1); }}'
+    kernel = tt.CKernel(KERNELS / "wait.c", "twice", flags=["-include", "fcntl.h", "-include", "unistd.h", crash])
+    log.touch()
+
+    result = tt.tune(doubling_job(kernel, {"MICROS": [1], "IDLE": [1, 2, 3]}))
+
+    assert [trial.status for trial in result.trials] == ["crashed"] * 3
+    assert log.read_text() == "x"
+
+
+def test_a_parameter_may_choose_the_source_and_a_scalar_may_fill_64_bits(tmp_path):
+    for name in "ab":
+        written(tmp_path / f"{name}.c", f"int one(void) {{ return 1; }} int {name};")
+    source = written(tmp_path / "k.c", "int one(void); void k(unsigned long *y, unsigned long s) { *y = s + one(); }")
+    job = tt.Job(
+        tt.CKernel(source, "k", flags=lambda PART: [tmp_path / f"{PART}.c"]),
+        tt.Space({"PART": ["a", "b"]}),
+        arguments={"y": tt.Out(np.empty((), np.uint64)), "s": 2**63},
+        reference=lambda s: np.uint64(s + 1),
+    )
+
+    assert statuses(tt.tune(job), "PART") == {"a": "ok", "b": "ok"}

@@ -36,6 +36,7 @@ class Baseline:
     first_s: Mapping[str, float] = field(default_factory=dict)  # what its first launch took, by workload
     signature: str = ""
     warnings: Sequence[str] = ()
+    dropped_at_s: float | None = None  # the limit that it ran into on a dropped workload
 
 
 @dataclass(frozen=True)

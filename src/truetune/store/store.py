@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from sqlite3 import Connection
 from typing import Self
 
 from truetune.model.config import Config
@@ -46,10 +47,13 @@ class StoredJob:
     def add_trials(self, trials: Iterable[tuple[int, Trial]]) -> None:
         """Store trials, each with its position in the order tried. A config's new trial replaces its old one."""
         with self._database.transaction() as sql:
-            sql.executemany(
-                f"REPLACE INTO trials (job, position, {rows.TRIAL_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                [(self.id, position, *rows.trial_row(trial)) for position, trial in trials],
-            )
+            self._write(sql, trials)
+
+    def _write(self, sql: Connection, trials: Iterable[tuple[int, Trial]]) -> None:
+        sql.executemany(
+            f"REPLACE INTO trials (job, position, {rows.TRIAL_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            [(self.id, position, *rows.trial_row(trial)) for position, trial in trials],
+        )
 
     def positions(self) -> list[int]:
         """Return the position of each trial in the record."""
@@ -75,7 +79,7 @@ class StoredJob:
             for table in ("trials", "rounds", "picks"):
                 sql.execute(f"DELETE FROM {table} WHERE job = ?", [self.id])
             sql.execute("UPDATE jobs SET baseline = NULL WHERE id = ?", [self.id])
-        self.add_trials(keep)
+            self._write(sql, keep)
 
     @contextmanager
     def launching(self, config: Config) -> Iterator[None]:
@@ -102,7 +106,7 @@ class Store:
     """A store file, or one in memory if `path` is None. A `read_only` store never changes its file."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None, read_only: bool = False) -> None:
-        self._path = None if path is None or path == ":memory:" else Path(path).resolve()
+        self._path = None if path is None or path == ":memory:" else Path(path).expanduser().resolve()
         self._database = Database(self._path, read_only)
 
     def __enter__(self) -> Self:

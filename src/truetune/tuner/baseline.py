@@ -37,7 +37,9 @@ class Election:
         self._intake.put_back(self._held)
 
     async def _consider(self, entry: Entry) -> None:
-        problem = self._problem
+        problem, ledger = self._problem, self._track.ledger
+        if ledger.has_failed(entry.variant) and ledger.shares_a_trial(entry):
+            return
         trusted = not problem.adopts or (entry.config == problem.default and not problem.backend.traits.partial_writes)
         for witness in [each for each in self._witnesses()[:_WITNESSES] if each.variant != entry.variant]:
             failure = await self._compare(entry, witness)
@@ -120,6 +122,7 @@ class Election:
             lane.tick,
             {workload: passed.first_s for workload, passed in entry.passed.items()},
             entry.signature,
+            dropped_at_s=min((each.limit_s for each in self._dropped.values() if each.limit_s), default=None),
         )
         self._held.remove(entry)
         lane.witness = lane.leader = entry

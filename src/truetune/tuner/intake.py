@@ -19,6 +19,8 @@ from truetune.tuner.tasks import Scheduler, until
 _BACKLOG = 128  # built variants that may wait for a device
 _SEARCH_SHARE = 0.9  # of a time limit; the rest is for the final
 _MOST_REPEATS = 1000
+_IN_ORDER = 64  # configs; if these give no baseline, their corner of the space is a bad one
+_OVERTIME = 16  # configs that may be tried for a baseline whatever the time
 
 
 class Intake:
@@ -40,6 +42,7 @@ class Intake:
         self._in_order: Iterator[Config] | None = None
         self._strategy: Strategy | None = None
         self._dry_at = -1  # how many trials had ended when the strategy last had nothing to offer
+        self._nominated = 0
         self.building = 0
         self.racing = 0  # entries that a device has taken
 
@@ -47,13 +50,15 @@ class Intake:
         """Start with `first`. With `in_order`, go on in space order until there is a baseline."""
         self._strategy = strategy
         self._first.extend(first)
-        self._in_order = iter(self._problem.job.space) if in_order else None
+        self._in_order = islice(self._problem.job.space, _IN_ORDER) if in_order else None
         self.fill()
 
     @property
     def expired(self) -> bool:
-        """Whether the time is up. A run goes on until it has one config to offer."""
-        return self._closes is not None and self._ledger.baseline is not None and time.monotonic() > self._closes
+        """Whether the time is up. A run goes on until it has one config to offer, or has tried many in vain."""
+        if self._closes is None or (self._ledger.baseline is None and self._nominated < _OVERTIME):
+            return False
+        return time.monotonic() > self._closes
 
     @property
     def is_over(self) -> bool:
@@ -104,8 +109,8 @@ class Intake:
         assert self._strategy is not None
         if self._first:
             return [self._first.popleft()]
-        if self._in_order and self._ledger.baseline is None:
-            return list(islice(self._in_order, count))
+        if self._in_order and self._ledger.baseline is None and (following := list(islice(self._in_order, count))):
+            return following
         if self._dry_at == len(self._ledger.measured):
             return []
         asked = [Config(config) for config in self._strategy.ask(count)[:count]]
@@ -151,12 +156,15 @@ class Intake:
         return min(self._problem.backend.traits.heat_size, math.ceil(built / len(self._problem.devices)))
 
     async def next_in_order(self) -> Entry | None:
-        """Return the entry that was admitted first, once it is built; None if no config is left."""
+        """Return the entry that was admitted first, once it is built; None if no config or no time is left."""
         self.fill()
         if not self._queue:
             return None
         config = next(iter(self._queue))
-        await until(lambda: self._queue[config] and self.has_work)
+        await until(lambda: (self._queue[config] and self.has_work) or self.expired)
+        if self.expired:
+            return None
+        self._nominated += 1
         return self._queue.pop(config)
 
     def put_back(self, entries: Iterable[Entry]) -> None:

@@ -151,11 +151,13 @@ class Ledger:
             self._enter(trial)
         self._save(trials)
 
-    def start_over(self, failure: Failure) -> None:
-        """Fail the baseline and all that agreed with it, and forget the verdicts that rested on it."""
-        for variant in {trial.variant for trial in self.trials.values() if trial.status is Status.OK}:
-            self.disqualify(variant, failure)
-        kept = [each for each in self.trials.values() if each.status.never_finished or each.detail == failure.detail]
+    def start_over(self, failure: Failure | None = None) -> None:
+        """Forget the baseline and the verdicts that rested on it. A `failure` goes to it and all that agreed."""
+        kept = [each for each in self.trials.values() if each.status.never_finished]
+        if failure:
+            for variant in {trial.variant for trial in self.trials.values() if trial.status is Status.OK}:
+                self.disqualify(variant, failure)
+            kept += [each for each in self.trials.values() if each.detail == failure.detail]
         self.stored.start_over((self._positions[trial.config], trial) for trial in kept)
 
     def set_baseline(self, baseline: Baseline, entry: Entry, rounds: Iterable[Round], device: str) -> None:

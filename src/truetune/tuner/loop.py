@@ -42,6 +42,9 @@ def run_job(problem: Problem, store: Store, cluster: Cluster, started: float) ->
         while True:
             with ExitStack() as workers:
                 run = Run(problem, store, stored, cluster, workers, started)
+                if run.doubts_the_baseline():
+                    run.ledger.start_over()
+                    continue
                 try:
                     return run.result(run.execute(), measured)
                 except Overruled as overruled:
@@ -86,12 +89,33 @@ class Run:
         self._stage = ""
 
     def execute(self) -> Pick:
-        stored = self._stored_pick
-        if stored and stored.request == self._request() and stored.basis == self._basis():
-            return stored
+        if (answer := self._stored_answer()) and not self._nothing_built():
+            return answer
         pick = self._scheduler.run(self._tune(), self._report)
         self.ledger.stored.set_pick(pick)
         return pick
+
+    def _stored_answer(self) -> Pick | None:
+        stored = self._stored_pick
+        return stored if stored and stored.request == self._request() and stored.basis == self._basis() else None
+
+    def _nothing_built(self) -> bool:
+        """Return whether a whole run compiled nothing. The cause may be one that no hash covers: a missing library."""
+        statuses = {trial.status for trial in self.ledger.trials.values()} - {Status.SCREENED}
+        return bool(self._stored_pick and self._stored_pick.request) and statuses == {Status.BUILD_FAILED}
+
+    def doubts_the_baseline(self) -> bool:
+        """Return whether the stored baseline was a makeshift, which more time or more configs may now improve on."""
+        problem, baseline, longest_s = self._problem, self.ledger.baseline, self._deadlines.longest_s
+        if baseline is None:
+            return False
+        default = None if problem.default in (None, baseline.config) else self.ledger.trials.get(problem.default)
+        if default and default.status is Status.TIMEOUT:
+            least_s = longest_s if default.variant else self._builds.least_limit_s
+            if (default.limit_s or least_s) < least_s:
+                return True
+        unwitnessed = problem.adopts and baseline.verified == "none"
+        return (baseline.dropped_at_s or longest_s) < longest_s or (unwitnessed and not self._stored_answer())
 
     def _request(self) -> str:
         options = self._problem.options
@@ -121,7 +145,7 @@ class Run:
 
     async def _tune(self) -> Pick:
         problem, ledger, intake = self._problem, self.ledger, self._intake
-        again = self._forget_the_unfairly_stopped()
+        again = [*self._forget_the_disputed(), *self._forget_the_unfairly_stopped()]
         ledger.inform(self._strategy)
         first = [*([] if problem.default is None else [problem.default]), *problem.options.first, *again]
         walkable = problem.info.size is not None  # in a vast, tight space the first config may be out of reach
@@ -139,6 +163,14 @@ class Run:
             pick = await self._final()
         search = getattr(self._strategy, "reason", type(self._strategy).__name__)
         return replace(pick, search=search, basis=self._basis(), request="" if cut_short else self._request())
+
+    def _forget_the_disputed(self) -> list[Config]:
+        """Return the configs that failed for want of another that agreed with them, or of any build that worked."""
+        ledger, undecided = self.ledger, self._problem.adopts and self.ledger.baseline is None
+        doubtful = Status.BUILD_FAILED if self._nothing_built() else Status.WRONG if undecided else None
+        again = [trial.config for trial in ledger.trials.values() if trial.status is doubtful]
+        ledger.forget(again)
+        return again
 
     def _forget_the_unfairly_stopped(self) -> list[Config]:
         """Return the configs that a limit or a cheap workload ruled out, and would not rule out now."""
