@@ -49,4 +49,7 @@ def assemble(ptx, *flags):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
         command = [ptxas, "-v", f"-arch={arch}", *flags, "kernel.ptx"]
-        return subprocess.run(command, cwd=folder, text=True, capture_output=True)
+        done = subprocess.run(command, cwd=folder, text=True, capture_output=True)
+    if "Unsupported .version" in done.stderr:
+        pytest.skip("needs a CUDA toolkit as new as NVRTC")
+    return done

@@ -58,7 +58,7 @@ class LiveKernel:
         if request.do_bench:
             self.traits = replace(self.traits, steady=True, depths=(1, 1, 1, 1))
         elif interpreting():
-            self.traits = replace(self.traits, depths=(2, 3, 5, 9), resolution=0.02)
+            self.traits = replace(self.traits, steady=True, depths=(2, 2, 3, 5), resolution=0.02)
 
     def space(self) -> Space:
         return Space({})
