@@ -5,15 +5,17 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from jobs import KERNELS, doubling, doubling_job, job_file, statuses, waiting_job, written
+from jobs import KERNELS, doubling, doubling_job, first_is_default, job_file, statuses, waiting_job, written
 
 import truetune as tt
 from truetune.backends.replay import Replay
 from truetune.model.config import Config
-from truetune.model.trial import Status
+from truetune.model.trial import Failure, Status
 
 WAIT = tt.CKernel(KERNELS / "wait.c", "twice")
 
@@ -260,3 +262,28 @@ def test_a_parameter_may_choose_the_source_and_a_scalar_may_fill_64_bits(tmp_pat
     )
 
     assert statuses(tt.tune(job), "PART") == {"a": "ok", "b": "ok"}
+
+
+@pytest.mark.parametrize("max_slowdown", [None, 0.05])
+def test_a_config_dropped_for_a_leader_that_then_fails_gets_its_turn(max_slowdown):
+    class Fickle(Replay):
+        """P=1 is far ahead, until it is checked again."""
+
+        def open(self, device, case):
+            bench, checked = super().open(device, case).enter_result, set()
+
+            def check(variant, *limits, first=bench.check):
+                again = variant.config in checked and variant.config["P"] == 1
+                checked.add(variant.config)
+                return Failure(Status.CRASHED, "late") if again else first(variant, *limits)
+
+            bench.check = check
+            return nullcontext(bench)
+
+    kernel = Fickle("k", "d", {Config(P=1): 1.0, Config(P=2): 100.0})
+    kernel.traits = replace(kernel.traits, steady=False)
+    job = tt.Job(kernel, first_is_default({"P": [1, 2]}), workloads={"n": [1, 2]}, weights=[9, 1])
+
+    result = tt.tune(job, max_slowdown=max_slowdown)
+
+    assert (result.verdict, result.best) == ("default_failed", {"P": 2})

@@ -18,7 +18,7 @@ from truetune.model.errors import InputError, suggest
 from truetune.model.job import Job
 from truetune.model.paths import locate
 from truetune.model.ranges import parse_ranges
-from truetune.model.rules import TooMuchWorkError, Walk, clauses_of
+from truetune.model.reach import first_configs
 from truetune.model.space import Space
 from truetune.model.trial import Failure, Status
 from truetune.model.workload import Workload
@@ -30,7 +30,6 @@ Name = str | Callable[..., str]
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 _VALUES_TRIED = 256
-_WALK = 600_000  # about a fifth of a second
 
 
 class SourceKernel:
@@ -161,13 +160,8 @@ def _sample_of(space: Space) -> Config:
     """Return the default, else the first config or, where tight rules put that out of reach, the first values."""
     if space.default is not None:
         return space.default
-    if space.size is not None:
-        return next(iter(space))
-    clauses = [clause for rule in space.where for clause in clauses_of(rule, space.parameters)]
-    with suppress(TooMuchWorkError):
-        for first in Walk(space.parameters, clauses, _WALK):
-            return Config(first)
-    return Config({name: values[0] for name, values in space.parameters.items()})
+    first = first_configs(space, 1)
+    return first[0] if first else Config({name: values[0] for name, values in space.parameters.items()})
 
 
 def _spelling(value: Any) -> str:

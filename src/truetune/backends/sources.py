@@ -17,7 +17,7 @@ from truetune.model.errors import InputError
 _INCLUDE = re.compile(
     r'(?:#\s*(?:include|include_next|embed)\b|__has_include\s*\()\s*(?:["<]([^">\n]+)[">]|([A-Za-z_]))'
 )
-_COMMENT = re.compile(r"""//(?:\\\r?\n|[^\n])*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|'\\?"'|<[\w./-]+>)""", re.DOTALL)
+_COMMENT = re.compile(r"""//(?:[^\n]*\\\r?\n)*[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|'\\?"')""", re.DOTALL)
 SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def", ".c", ".cc", ".cpp", ".cxx", ".cu")
 _MOST_NEARBY, _DEEPEST = 2000, 3
 

@@ -17,11 +17,11 @@ _GATHERING_S = 0.25  # a heat takes no more entries after this, so that trials e
 _FAR_BEHIND = 2  # a variant this many times slower than the leader gets one sample
 
 
-def is_hopeless(ledger: Ledger, variant: str, max_slowdown: float | None) -> bool:
+def is_hopeless(ledger: Ledger, variant: str) -> bool:
     """Return whether the workloads run so far already rule a variant out."""
     board = ledger.board
     doubt = 1 + max(race.margin(ledger.noise(each), 0, 1) for each in board.weights)
-    if loses_too_much({name: speedup * doubt for name, speedup in board.speedups[variant].items()}, max_slowdown):
+    if loses_too_much({name: each * doubt for name, each in board.speedups[variant].items()}, ledger.max_slowdown):
         return True
     return ledger.best is not None and board.hope(variant) < ledger.candidates[ledger.best]
 
@@ -79,9 +79,8 @@ class Heats:
         first, *others = self._track.baseline.workloads
         field = await self._race(await self._gather(first), first)
         for workload in others:
-            limit = self._track.problem.options.max_slowdown
             unpaid = [entry for entry in field if all(workload not in each.also_ran for each in entry.passed.values())]
-            hopeless = [entry for entry in unpaid if is_hopeless(self._ledger, entry.variant, limit)]
+            hopeless = [entry for entry in unpaid if is_hopeless(self._ledger, entry.variant)]
             self._ledger.finish(hopeless, device=self._lane.device.label)
             field = [entry for entry in field if entry not in hopeless and await self._passes(entry, workload)]
             field = await self._race(field, workload)

@@ -55,6 +55,13 @@ class Ledger:
             self._best = max(self.candidates, key=self.candidates.__getitem__)
         return self._best
 
+    @property
+    def max_slowdown(self) -> float | None:
+        """The limit in force: none once the config that it refers to has failed."""
+        base, problem = self.baseline, self._problem
+        stands = base and problem.default in (None, base.config) and not self.has_failed(base.variant)
+        return problem.options.max_slowdown if stands else None
+
     def noise(self, workload: str) -> float:
         return self._noise.get(workload, 0.0)
 
@@ -186,7 +193,9 @@ class Ledger:
         self.failed += trial.status is not Status.OK
         if trial.variant:
             self._configs[trial.variant].append(trial.config)
-            self._rank(trial.variant)
+            lifts_the_limit = trial.status is not Status.OK and self.baseline and trial.variant == self.baseline.variant
+            for variant in list(self._configs) if lifts_the_limit else [trial.variant]:
+                self._rank(variant)
 
     def _save(self, trials: Sequence[Trial]) -> None:
         self.stored.add_trials((self._positions[trial.config], trial) for trial in trials)
@@ -195,9 +204,9 @@ class Ledger:
 
     def _rank(self, variant: str) -> None:
         board, score = self._board, None
-        if board and not self.has_failed(variant) and board.is_complete(variant):
+        if board and self._configs[variant] and not self.has_failed(variant) and board.is_complete(variant):
             barred = loses_too_much(board.speedups[variant], self._problem.options.max_slowdown)
-            score = None if barred and self._default_passed() else board.score(variant)
+            score = None if barred and self.max_slowdown is not None else board.score(variant)
         if score is None:
             self.candidates.pop(variant, None)
         else:
@@ -206,10 +215,6 @@ class Ledger:
             self._best = None
         elif self._best and score is not None and score > self.candidates[self._best]:
             self._best = variant
-
-    def _default_passed(self) -> bool:
-        default = None if self._problem.default is None else self.trials.get(self._problem.default)
-        return default is None or default.status is Status.OK
 
     def _tell(self, trial: Trial) -> None:
         if self._strategy is None or (self._problem.backend.traits.has_base and not trial.config):

@@ -152,17 +152,27 @@ class Run:
         intake.open(self._strategy, first, in_order=problem.adopts and problem.default is None and walkable)
         if not intake.is_over:
             await self._search()
-            if not intake.expired and (again := self._forget_the_unfairly_stopped()):
-                for config in again:
-                    intake.admit(config)
-                await self._search()
+            await self._give_second_chances()
         cut_short = intake.expired
         self._builds.abandon()
         pick = self._stored_pick
         if pick is None or pick.basis != self._basis():
-            pick = await self._final()
+            failed, pick = ledger.failed, await self._final()
+            # A finalist that fails may be the one that others were dropped for.
+            while ledger.failed > failed and await self._give_second_chances():
+                self._builds.abandon()
+                failed, pick = ledger.failed, await self._final()
+            cut_short |= ledger.failed > failed and intake.expired
         search = getattr(self._strategy, "reason", type(self._strategy).__name__)
         return replace(pick, search=search, basis=self._basis(), request="" if cut_short else self._request())
+
+    async def _give_second_chances(self) -> bool:
+        again = [] if self._intake.expired else self._forget_the_unfairly_stopped()
+        for config in again:
+            self._intake.admit(config)
+        if again:
+            await self._search()
+        return bool(again)
 
     def _forget_the_disputed(self) -> list[Config]:
         """Return the configs that failed for want of another that agreed with them, or of any build that worked."""
@@ -174,10 +184,10 @@ class Run:
 
     def _forget_the_unfairly_stopped(self) -> list[Config]:
         """Return the configs that a limit or a cheap workload ruled out, and would not rule out now."""
-        ledger, limit, again = self.ledger, self._problem.options.max_slowdown, []
+        ledger, again = self.ledger, []
         for trial in ledger.trials.values():
             partial = trial.status is Status.OK and not ledger.board.is_complete(trial.variant)
-            if self._deadlines.was_too_tight(trial) or (partial and not is_hopeless(ledger, trial.variant, limit)):
+            if self._deadlines.was_too_tight(trial) or (partial and not is_hopeless(ledger, trial.variant)):
                 again.append(trial.config)
         ledger.forget(again)
         return again

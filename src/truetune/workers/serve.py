@@ -1,5 +1,6 @@
 """The program that a worker process runs."""
 
+import errno
 import os
 import pickle
 import resource
@@ -35,7 +36,9 @@ def serve(descriptor: int, niceness: int) -> None:
         except (InputError, VariantError) as error:
             reply = False, error
         except (OSError, MemoryError, ImportError) as error:
-            reply = False, InputError(f"a worker could not go on: {type(error).__name__}: {error}")
+            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            advice = f". Free some space in {os.path.dirname(os.environ['TMPDIR'])}, or set TMPDIR." if full else ""
+            reply = False, InputError(f"a worker could not go on: {type(error).__name__}: {error}{advice}")
         except Exception:
             reply = False, RuntimeError(f"a worker failed:\n{traceback.format_exc()}")
         wire.send(channel, pickle.dumps(reply))
