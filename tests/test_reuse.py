@@ -15,8 +15,15 @@ from jobs import KERNELS, cli, cli_json, command, doubling, doubling_job, job_fi
 
 import truetune as tt
 from truetune.backends.c import kernel as c_kernel
+from truetune.backends.replay import Replay
 from truetune.cache import BuildCache
 from truetune.model.backend import Artifact, Device
+from truetune.model.config import Config
+from truetune.model.options import Options
+from truetune.stats.score import scored_trials
+from truetune.store import Store
+from truetune.tuner.api import prepare
+from truetune.workers.local import LocalCluster
 
 
 def test_an_unchanged_rerun_measures_nothing_and_a_new_value_only_itself(tmp_path):
@@ -131,6 +138,27 @@ def test_a_change_that_matters_is_never_answered_from_old_trials(tuned_project, 
     CHANGES.get(change, lambda *_: None)(project, monkeypatch)
 
     assert project.tune().reused == (change == "nothing")
+
+
+def test_only_an_openmp_kernel_is_another_job_with_other_threads(monkeypatch):
+    def keys(flags):
+        for threads in "12":
+            monkeypatch.setenv("OMP_NUM_THREADS", threads)
+            yield prepare(waiting_job([1], flags=flags), Options(), LocalCluster())[0].key
+
+    assert (len(set(keys(["-fopenmp"]))), len(set(keys([])))) == (2, 1)
+
+
+def test_a_store_of_the_first_format_is_still_read_and_written(tmp_path):
+    db = shutil.copy(Path(__file__).parent / "data" / "format-1.db", tmp_path)
+    assert tt.tune(tt.Job(Replay("new", "d", {Config(P=1): 1.0})), db=db).best == {"P": 1}
+
+    with Store(db, read_only=True) as store:
+        (record,) = [job.record() for job in store.jobs("twice")]
+
+    assert [trial.status for trial in record.trials] == ["ok", "ok", "wrong"]
+    assert (record.pick.verdict, record.pick.best) == ("faster", {"MICROS": 100})
+    assert scored_trials(record)[1].score > 2
 
 
 def stored_trials(db):

@@ -287,3 +287,14 @@ def test_a_config_dropped_for_a_leader_that_then_fails_gets_its_turn(max_slowdow
     result = tt.tune(job, max_slowdown=max_slowdown)
 
     assert (result.verdict, result.best) == ("default_failed", {"P": 2})
+
+
+def test_a_kernel_may_link_its_own_shared_library_and_make_warnings_errors(tmp_path):
+    one = written(tmp_path / "one.c", "int one(void) { return 1; }")
+    subprocess.run(["cc", "-shared", "-fPIC", one, "-o", tmp_path / "libone.so"], check=True)
+    source = written(tmp_path / "k.c", "int one(void); static void k(int *y, int n) { *y = n + P * one(); }")
+    flags = [f"-L{tmp_path}", "-lone", "-Werror", "-Wall", "-Wconversion", "-Wmissing-prototypes"]
+    arguments = {"y": tt.Out(np.empty(1, np.int32)), "n": 2}
+    job = tt.Job(tt.CKernel(source, "k", flags=flags), tt.Space({"P": [1]}), arguments=arguments, reference=lambda: 3)
+
+    assert statuses(tt.tune(job), "P") == {1: "ok"}

@@ -68,7 +68,8 @@ class Unit:
         searched = (each for name in _SEARCH_PATHS for each in os.environ.get(name, "").split(":"))
         from_environment = [Path(each).absolute() for each in searched if each]
         self.sources = Sources(kernel.path, paths(flags, "source"), [*paths(flags, "folder"), *from_environment])
-        self._fingerprint = digest(self.sources.fingerprint(), [path.read_bytes() for path in libraries(flags)])
+        self.libraries = libraries(flags)
+        self._fingerprint = digest(self.sources.fingerprint(), [path.read_bytes() for path in self.libraries])
         code = self.sources.code()
         self._parameters = list(job.space.parameters)
         for name in self._parameters:

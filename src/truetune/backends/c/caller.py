@@ -10,9 +10,14 @@ PLACE = "<the job's arguments>"
 
 _SCALARS = {"float32": "float", "float64": "double", "float": "double", "int": "long long", "bool": "unsigned char"}
 _SCALARS |= {f"{sign}int{bits}": f"__{sign.upper()}INT{bits}_TYPE__" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+# The user's -Werror is meant for the user's code.
+_QUIET = ("missing-declarations", "conversion", "sign-conversion", "float-conversion", "cast-align", "unused-result")
+_IGNORED = "\n".join(f'#pragma GCC diagnostic ignored "-W{name}"' for name in _QUIET)
 _PREAMBLE = f"""
 #line 1 "{PLACE}"
+{_IGNORED}
 #ifdef __cplusplus
+#pragma GCC diagnostic ignored "-Wold-style-cast"
 struct truetune_pointer {{
   void *truetune_address;
   template <class truetune_type> operator truetune_type *() const {{ return (truetune_type *)truetune_address; }}
@@ -20,6 +25,7 @@ struct truetune_pointer {{
 #define TRUETUNE_POINTER(truetune_address) truetune_pointer{{truetune_address}}
 extern "C"
 #else
+#pragma GCC diagnostic ignored "-Wmissing-prototypes"
 #pragma GCC diagnostic error "-Wint-conversion"
 #pragma GCC diagnostic error "-Wimplicit-function-declaration"
 #define TRUETUNE_POINTER(truetune_address) truetune_address

@@ -1,5 +1,6 @@
 """A C or C++ function, tuned on the CPU."""
 
+import os
 import platform
 import re
 import resource
@@ -57,6 +58,11 @@ def this_cpu() -> Device:
     return Device(name, driver=digest(features)[:8])
 
 
+def _openmp_settings() -> object:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores, sorted(item for item in os.environ.items() if item[0].startswith(("OMP_", "GOMP_", "KMP_")))
+
+
 class CBackend:
     def __init__(self, kernel: CKernel, job: Job, cases: Sequence[Case]) -> None:
         self._unit = Unit(kernel, job, cases)
@@ -68,11 +74,15 @@ class CBackend:
                 if isinstance(each, Scalar):
                     scalar_bytes(each, self._unit.declared[case.workload.label].get(each.name))  # refuses an overflow
         self._harness = b""
+        threaded = any("openmp" in flag.text for flag in self._unit.flags(self._unit.sample, cases[0].workload))
+        self._threading = _openmp_settings() if threaded else None
+        folders = sorted({str(path.parent) for path in self._unit.libraries if ".so" in path.suffixes})
+        self._run_paths = [word for folder in folders for word in ("-Xlinker", "-rpath", "-Xlinker", folder)]
         self.warnings, self.short_names = self._unit.warnings, kernel.short_names()
         self.traits = Traits(exclusive=True, verifies=self._unit.verifies, resolution=0.02, allowance_s=0.4)
 
     def fingerprint(self) -> str:
-        return digest(self._unit.fingerprint(), self._compiler.identify())
+        return digest(self._unit.fingerprint(), self._compiler.identify(), self._threading, self._run_paths)
 
     def devices(self) -> list[Device]:
         return [this_cpu()]
@@ -96,7 +106,7 @@ class CBackend:
         # Paths are relative to the snapshot's root, so that they are the same in every builder's binary.
         flags = [f"-iquote.{main.parent}", *definitions(unit.macros(config))]
         flags += [flag.spelled(".") for flag in unit.flags(config, workload)]
-        library = self._compiler.build(source, flags, unit.sources.unpack())
+        library = self._compiler.build(source, flags + self._run_paths, unit.sources.unpack())
         if library.code:
             return Artifact(digest(library.code), library.code, {"stack_bytes": library.stack_bytes})
         failure = unit.failure(library.log, ".")
