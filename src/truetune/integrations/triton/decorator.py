@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import torch
@@ -22,7 +21,10 @@ from truetune.integrations.triton.settings import Settings, next_power_of_two, t
 from truetune.model.config import Config
 from truetune.model.errors import InputError, suggest
 from truetune.model.options import Options
+from truetune.model.reach import first_configs
+from truetune.model.search import SearchContext
 from truetune.model.space import Space
+from truetune.search import strategy_named
 
 _MOST_LISTED = 512  # of a larger space, `configs` holds only so many, for pruning and for torch.compile
 _INTERPRETER = threading.RLock()  # it keeps its state in globals, so its launches take turns
@@ -200,7 +202,10 @@ def autotune(
 
 
 def _listed(space: Space) -> list[Any]:
-    configs = dict.fromkeys([*([] if space.default is None else [space.default]), *islice(space, _MOST_LISTED)])
+    first = first_configs(space, _MOST_LISTED)
+    if len(first) < 2 and space.size is None:  # Triton tunes only what lists two
+        first += strategy_named("random")(SearchContext(space)).ask(2)
+    configs = dict.fromkeys([*([] if space.default is None else [space.default]), *first])
     return [to_triton(config) for config in configs]
 
 
