@@ -76,7 +76,7 @@ calls = {
     "described": (described_double, 2, (described, described, 16)),
     "tf32": (matmul, 3, (f, f, f, 32, 64, 16, 1)),
     "split": (matmul, 3, (half, half, half, 32, 64, 16, 2)),
-    "winding": (winding, 4, (f, f, f, f, 9)),
+    "winding": (winding, 4, (f, f, f, f, 9, triton.__version__.startswith("3.6"))),
 }
 found = {n: read_access(k.run(*a, grid=(1,), warmup=True).asm["ttir"], count) for n, (k, count, a) in calls.items()}
 print(json.dumps({name: [sorted(each.reads), sorted(each.writes), each.rtol] for name, each in found.items()}))

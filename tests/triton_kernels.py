@@ -112,7 +112,7 @@ def matmul(c, a, b, N: tl.constexpr, K: tl.constexpr, STEP: tl.constexpr, SPLIT:
 
 
 @triton.jit
-def winding(first, second, third, fourth, n):
+def winding(first, second, third, fourth, n, BLOCKS: tl.constexpr):
     i = 0
     source, target = first, second
     while i < n:
@@ -126,7 +126,10 @@ def winding(first, second, third, fourth, n):
     else:
         chosen = third
     tl.store(chosen, tl.load(source))
-    block = tl.make_block_ptr(fourth, (n,), (1,), (0,), (16,), (0,))
-    for _ in range(n):
-        tl.store(block, tl.zeros((16,), tl.float32))
-        block = tl.advance(block, (16,))
+    if BLOCKS:
+        block = tl.make_block_ptr(fourth, (n,), (1,), (0,), (16,), (0,))
+        for _ in range(n):
+            tl.store(block, tl.zeros((16,), tl.float32))
+            block = tl.advance(block, (16,))
+    else:
+        tl.store(fourth, 0)

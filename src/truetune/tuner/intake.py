@@ -95,7 +95,7 @@ class Intake:
         if traits.exclusive:
             room = 0 if self._queue or self.racing else size if adaptive else max(4 * size, traits.heat_size)
         elif adaptive:  # each result that a proposal has not seen makes it worse
-            room = size - self.building if waiting < max(size, 2 * len(self._problem.devices)) else 0
+            room = size - self.building - max(0, waiting - max(size // 2, len(self._problem.devices)))
         else:
             ahead = 2 * size if self._closes else 8 * size  # with no hurry, the builders can choose their order
             room = ahead - self.building if waiting < _BACKLOG else 0

@@ -189,7 +189,8 @@ def autotune(
     def decorate(kernel: Any) -> Any:
         hooks = pre_hook, post_hook, prune_configs_by
         timing = warmup, rep, use_cuda_graph, do_bench, cache_results
-        tuner = Autotuner(kernel, kernel.arg_names, listed, key, reset_to_zero, restore_value, *hooks, *timing)
+        tuner = Autotuner(kernel, kernel.arg_names, listed, [], reset_to_zero, restore_value, *hooks, *timing)
+        tuner.keys = key  # only now, since a later Triton refuses a name that 3.6 ignores
         tuner._truetune = _State(tuner, settings)
         arguments = f"Its arguments are: {', '.join(kernel.arg_names)}."
         for name in set(checks.scratch) - set(kernel.arg_names):
