@@ -60,9 +60,9 @@ def failure_of(error: BaseException, status: Status) -> Failure:
     while isinstance(error, CompilationError) and error.__cause__:
         error = error.__cause__
     if isinstance(error, OutOfResources):
-        return Failure(
-            Status.SCREENED, f"it needs {error.required:,} of {error.name}, and the device allows {error.limit:,}."
-        )
+        what = {"shared memory": "bytes of shared memory", "tensor memory": "columns of tensor memory"}
+        needed = f"{error.required:,} {what.get(error.name, error.name)}"
+        return Failure(Status.SCREENED, f"it needs {needed}, and the device allows {error.limit:,}.")
     message = getattr(error, "error_message", None) or str(error).strip()
     return Failure(status, f"{type(error).__name__}: {' '.join(message.split())[:400]}")
 
