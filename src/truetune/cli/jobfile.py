@@ -9,10 +9,9 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
-from truetune.cli.errors import placed
 from truetune.cli.output import aside
 from truetune.formats.files import holds_json
-from truetune.model.errors import InputError
+from truetune.model.errors import InputError, placed
 from truetune.model.job import Job
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from truetune.cli.errors import placed, warn
+from truetune.cli.errors import warn
 from truetune.cli.flags import DEFAULT_STORE, Flags, with_flags
-from truetune.model.errors import InputError, suggest
+from truetune.model.errors import InputError, placed, suggest
 
 if TYPE_CHECKING:
     from truetune.backends.nvbench.axes import Overrides

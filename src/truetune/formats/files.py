@@ -6,8 +6,7 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +16,6 @@ MAX_BYTES = 512 * 2**20  # after unpacking
 _CHUNK = 2**20
 _PUNCTUATION = re.compile(r"[\s,:]*")
 _TORN_WORD = re.compile(r"[\w.+\-\\]*")
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Name the file that an error comes from."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def read_text(path: Path, limit: int | None = None) -> str:

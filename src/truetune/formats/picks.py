@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from truetune.formats.files import brief, member, read_json, reading, values_of
+from truetune.formats.files import brief, member, read_json, values_of
 from truetune.model.config import Config
-from truetune.model.errors import InputError
+from truetune.model.errors import InputError, placed
 from truetune.stats.shipment import Shipment
 from truetune.stats.shipment import ShippedPick as ShippedPick
 
@@ -33,7 +33,7 @@ def write_picks(shipments: Sequence[Shipment]) -> str:
 
 def read_picks(path: str | os.PathLike[str]) -> list[ShippedPick]:
     """Return the picks in a file that `truetune export` wrote."""
-    with reading(Path(path)):
+    with placed(Path(path)):
         document, _ = read_json(Path(path))
         if document.get("format") != _FORMAT:
             raise InputError("it is not a file of picks. Write one with: truetune export truetune.db -o picks.json")

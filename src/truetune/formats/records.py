@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 
 from truetune.formats.cccl import is_cccl_database, read_cccl
-from truetune.formats.files import holds_json, read_json, read_text, reading
+from truetune.formats.files import holds_json, read_json, read_text
 from truetune.formats.foreign import CUT_OFF, Observation, record_of
 from truetune.formats.kernel_tuner import read_cache
 from truetune.formats.recorded import Outcome, Recording, names_in, read_recording
 from truetune.formats.t4 import read_t4
-from truetune.model.errors import InputError
+from truetune.model.errors import InputError, placed
 from truetune.model.record import JobInfo, Record
 from truetune.stats.score import scored_trials
 from truetune.store import Store
@@ -21,7 +21,7 @@ _HEAD = 20_000
 def read_records(path: Path) -> list[Record]:
     """Return the jobs in a file, the most recently tuned first. Its content tells its kind, and is never changed."""
     if _is_json(path):
-        with reading(path):
+        with placed(path):
             return _from_json(path)
     if _is_csv(path):
         found = read_recording(path)
@@ -40,7 +40,7 @@ def read_replayable(path: Path) -> tuple[Recording, list[str]]:
     """Return the one search space in a recorded CSV, a T4 file or a Kernel Tuner cache, with warnings."""
     if not _is_json(path):
         return read_recording(path), []
-    with reading(path):
+    with placed(path):
         record, *others = _from_json(path)
         if others:
             raise InputError(f"it holds {len(others) + 1} jobs or workloads, and a replay takes one. Give one of them.")

@@ -1,11 +1,21 @@
 """The one way to refuse bad input. A bad variant is not an error: it is a `Failure`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
 class InputError(ValueError):
     """A job, file or option cannot be used. The message gives the place, the fact and the way out."""
+
+
+@contextmanager
+def placed(place: object) -> Iterator[None]:
+    """Name the file that an error comes from."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
