@@ -5,11 +5,8 @@ function and an empty store.
 """
 
 import os
-import subprocess
-import sys
 import time
 import uuid
-from contextlib import contextmanager
 from functools import cache, partial
 
 import torch
@@ -18,9 +15,10 @@ from harness import device_durations, run_works, scratch
 from triton_cases import CASES, silu_case
 
 import truetune as tt
+from truetune.integrations.audit.load import busy_host
 
 FOLDER = scratch()
-RUNS, BUSY = 10, 64
+RUNS, BUSY_PER_CORE = 10, 4
 
 
 def first_call_of(tuner, case, kernel=None):
@@ -65,18 +63,6 @@ def first_call():
         print(f"{name}, {len(case.configs)} configs: {figures}", flush=True)
 
 
-@contextmanager
-def busy_host():
-    spin = "import time\nend = time.time() + 300\nwhile time.time() < end: pass"
-    spinners = [subprocess.Popen([sys.executable, "-S", "-c", spin]) for _ in range(BUSY)]
-    try:
-        yield
-    finally:
-        for spinner in spinners:
-            spinner.kill()
-            spinner.wait()
-
-
 def true_times(case, kernel, tuned):
     working = [config for config in case.configs if tuned.configs_timings[config][0] < float("inf")]
     launches = [partial(kernel[case.grid], *case.arguments, **config.all_kwargs()) for config in working]
@@ -93,7 +79,7 @@ def picks():
         runs = [first_call_of(tt.autotune, case, kernel)[1] for _ in range(RUNS)]
         assert not any(trial.status == "wrong" for run in runs for trial in run.result.trials)
         cases[name], chosen[name, "idle"] = (case, kernel, runs[0]), [run.best_config for run in runs]
-    with busy_host():
+    with busy_host(BUSY_PER_CORE):
         for name, (case, kernel, _) in cases.items():
             chosen[name, "busy"] = [first_call_of(tt.autotune, case, kernel)[1].best_config for _ in range(RUNS)]
         case, kernel, _ = cases["SiLU"]

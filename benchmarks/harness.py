@@ -83,19 +83,19 @@ def device_durations(launches, name, repeats):
     """Return each launch's median duration in seconds with a cold L2, by CUPTI's clock rather than by events."""
     import torch
 
+    from truetune.integrations.audit.profiler import device_activity
+
     flush = torch.empty(128 << 20, dtype=torch.uint8, device="cuda")
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+
+    def work():
         for _ in range(repeats):
             for launch in launches:
                 flush.zero_()
                 launch()
-        torch.cuda.synchronize()
-    events = profile.profiler.kineto_results.events()
-    spans = sorted(
-        (e.start_ns(), e.duration_ns()) for e in events if name in e.name() and "CUDA" in str(e.device_type())
-    )
+
+    spans = [seconds for each, seconds in device_activity(flush.device, work) if name in each]
     assert len(spans) == repeats * len(launches), f"the profiler saw {len(spans)} launches of {name}"
-    return [median(span for _, span in spans[index :: len(launches)]) / 1e9 for index in range(len(launches))]
+    return [median(spans[index :: len(launches)]) for index in range(len(launches))]
 
 
 def profiled(path, configs, name):

@@ -1,18 +1,19 @@
 """`truetune suite` against a serial build-then-run loop with NVBench's entropy criterion, as CCCL's script runs.
 
-    python benchmarks/suite.py [--state FILE] [--pause-after SECONDS]
+    python benchmarks/suite.py [--state FOLDER] [--builds-only] [--pause-after SECONDS]
 
-Both sides tune examples/suite on one type, with the same compile command and no cached build. The serial side
-takes minutes, so it can pause: the same command with the same --state goes on. Needs a GPU, nvcc and cuda-bench.
+Both sides tune examples/suite on one type, with the same compile command and no cached build. The serial side's time
+is the sum of its steps, so it can be taken in parts: the same --state goes on, and its builds, which use one core and
+no GPU, can be made beforehand. Needs a GPU, nvcc and cuda-bench.
 """
 
 import argparse
 import json
+import pickle
 import random
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -36,7 +37,8 @@ def say(text):
 
 
 class Serial:
-    def __init__(self):
+    def __init__(self, folder):
+        self.folder = folder
         project = SourceFolder(FOLDER)
         ranges, self.recipe = project.ranges(NAME), project.recipe(NAME, "variant")
         self.shorts = {each.macro: each.short for each in ranges}
@@ -67,12 +69,23 @@ class Serial:
             times = [float(np.median(np.fromfile(Path(folder, file), "<f4"))) for file in files]
         return times if len(times) == len(benchmark["states"]) else None
 
+    def remembered(self, name, work):
+        """Return what `work` gives and the seconds that it took, from the state's folder if it is there."""
+        path = self.folder / f"{name}.pickle"
+        if not path.exists():
+            start = time.perf_counter()
+            outcome = work()
+            path.with_suffix(".part").write_bytes(pickle.dumps((outcome, time.perf_counter() - start)))
+            path.with_suffix(".part").rename(path)
+        return pickle.loads(path.read_bytes())
+
+    def built(self, name):
+        return self.remembered(f"build {name}", lambda: self.build(name))
+
     def step(self, name):
-        start = time.perf_counter()
-        built = self.build(name)
-        between = time.perf_counter()
-        times = built and self.run(built)
-        return {"build_s": between - start, "run_s": time.perf_counter() - between, "times": times}
+        built, build_s = self.built(name)
+        times, run_s = self.remembered(f"run {name}", lambda: built and self.run(built))
+        return {"build_s": build_s, "run_s": run_s, "times": times}
 
 
 def score(times, base):
@@ -95,48 +108,39 @@ def ours(serial):
 def judge(serial, picks):
     """Return each pick's score from fresh, alternating runs: the best of a table was also lucky."""
     names = list(dict.fromkeys(["base", *picks]))
-    with ThreadPoolExecutor() as pool:
-        built = dict(zip(names, pool.map(serial.build, names), strict=True))
-    passes = [{name: serial.run(built[name]) for name in names} for _ in range(JUDGING_RUNS)]
+    passes = [{name: serial.run(serial.built(name)[0]) for name in names} for _ in range(JUDGING_RUNS)]
     return [median(score(times[name], times["base"]) for times in passes) for name in picks]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--state", type=Path, help="keeps the finished steps")
+    parser.add_argument("--builds-only", action="store_true", help="make the serial side's builds, and stop")
     parser.add_argument("--pause-after", type=float, default=float("inf"), metavar="SECONDS")
-    options, started, serial = parser.parse_args(), time.monotonic(), Serial()
-    state = json.loads(options.state.read_text()) if options.state and options.state.exists() else {}
-    if "ours" not in state:
-        warm_up = serial.step("base")  # neither side should be the first to read the toolkit from disk
-        say(f"warm-up, not counted: {warm_up}")
-        if not warm_up["times"]:
-            sys.exit("base does not build or run.")
-        state = {"ours": ours(serial), "serial": {}}
-    mine, steps = state["ours"], state["serial"]
-    say(f"truetune on {usable_cores()} cores: {json.dumps(mine)}")
-    for name in [name for name in serial.configs if name not in steps]:
-        if options.state:
-            options.state.write_text(json.dumps(state))
+    options, started, temporary = parser.parse_args(), time.monotonic(), scratch()
+    serial, steps = Serial(options.state or Path(temporary.name)), {}
+    serial.folder.mkdir(exist_ok=True)
+    serial.remembered("warm-up", lambda: bool(serial.build("base")))  # neither side is first to read the toolkit
+    if not options.builds_only:
+        mine, _ = serial.remembered("ours", lambda: ours(serial))
+        say(f"truetune on {usable_cores()} cores: {json.dumps(mine)}")
+    for name in serial.configs:
         if time.monotonic() - started > options.pause_after:
-            say(f"paused after {len(steps)} of {len(serial.configs)} serial steps.")
-            return
-        step = steps[name] = serial.step(name)
-        spent = sum(each["build_s"] + each["run_s"] for each in steps.values())
-        projected = spent / len(steps) * len(serial.configs) / mine["wall"]
-        say(
-            f"serial {len(steps)}/{len(serial.configs)} {name}: {score(step['times'], steps['base']['times']):.4f}, "
-            f"build {step['build_s']:.1f} s, run {step['run_s']:.1f} s; total {spent:.0f} s, projected {projected:.1f}x"
-        )
-    if options.state:
-        options.state.write_text(json.dumps(state))
-    report(serial, mine, steps)
+            sys.exit(f"paused before {name}.")
+        steps[name] = serial.built(name)[1] if options.builds_only else serial.step(name)
+        say(f"serial {len(steps)}/{len(serial.configs)} {name}: {steps[name]}")
+    if not options.builds_only:
+        report(serial, mine, steps)
 
 
 def report(serial, mine, steps):
     wall = sum(step["build_s"] + step["run_s"] for step in steps.values())
     table = {name: score(step["times"], steps["base"]["times"]) for name, step in steps.items()}
     picks = [mine["pick"], max(table, key=table.get)]
+    builds = [step["build_s"] for step in steps.values()]
+    say(
+        f"serial builds: {sum(builds):.0f} s; least {min(builds):.1f}, median {median(builds):.1f}, most {max(builds):.1f}"
+    )
     say(f"wall time: serial {wall:.0f} s, truetune {mine['wall']:.1f} s: {wall / mine['wall']:.1f} times less")
     for how, scores in (
         ("in the serial table", lambda: map(table.get, picks)),

@@ -25,7 +25,9 @@ _HOMES = {
     "TritonKernel": "backends.triton.kernel",
     "TuningError": "integrations.triton",
     "TuningWarning": "integrations.triton",
+    "audit": "integrations.audit",
     "autotune": "integrations.triton",
+    "patch_inductor": "integrations.inductor",
     "patch_triton": "integrations.triton",
     "regret": "stats.samples",
     "tune": "tuner.api",
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
     from truetune.backends.command import Command as Command
     from truetune.backends.cuda.kernel import CudaKernel as CudaKernel
     from truetune.backends.triton.kernel import TritonKernel as TritonKernel
+    from truetune.integrations.audit import audit as audit
+    from truetune.integrations.inductor import patch_inductor as patch_inductor
     from truetune.integrations.triton import TuningError as TuningError
     from truetune.integrations.triton import TuningWarning as TuningWarning
     from truetune.integrations.triton import autotune as autotune

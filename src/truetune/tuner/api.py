@@ -21,6 +21,8 @@ from truetune.tuner.loop import run_job
 from truetune.tuner.problem import Problem
 from truetune.workers.local import LocalCluster
 
+observers: list[Callable[[Problem, Result], None]] = []  # told of each tuning on this machine's devices
+
 
 def tune(
     job: Job,
@@ -87,6 +89,8 @@ def tune_each(job: Job, options: Options, store: Store, cluster: Cluster | None 
 
 def _run(problem: Problem, store: Store, cluster: Cluster, started: float) -> Result:
     result = run_job(problem, store, cluster, started)
+    for observer in observers if isinstance(cluster, LocalCluster) else ():
+        observer(problem, result)
     return replace(result, warnings=[*cluster.warnings, *result.warnings])
 
 

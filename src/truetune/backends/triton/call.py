@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from truetune.model.arguments import Layout
-from truetune.model.memory import Region
+from truetune.model.memory import Memory, Region
 
 _WHOLE_BYTES, _WHOLE_SHARE = 64 << 20, 4  # of a larger storage, only the part in view is copied
 
@@ -59,6 +59,11 @@ class Span:
     live: Region
     members: dict[int, Layout] = field(default_factory=dict)
 
+    def blank(self, memory: Memory) -> Region:
+        """Return room for a copy, as aligned as the original."""
+        shift = self.live.address % 256
+        return memory.allocate(shift + self.live.size).part(shift, self.live.size)
+
 
 class Call:
     def __init__(self, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any], device: Any) -> None:
@@ -106,11 +111,8 @@ class Call:
         numbers = iter(range(len(self.pointers)))
         return self.mapped(lambda _, tensor: moved.get(next(numbers), tensor))
 
-    def copies(self, memory: Any) -> dict[str, Region]:
-        """Return a copy of each span, as aligned as the original."""
-        regions = {}
+    def copies(self, memory: Memory) -> dict[str, Region]:
+        regions = {span.name: span.blank(memory) for span in self.spans}
         for span in self.spans:
-            shift = span.live.address % 256
-            regions[span.name] = memory.allocate(shift + span.live.size).part(shift, span.live.size)
             memory.copy(regions[span.name], span.live)
         return regions

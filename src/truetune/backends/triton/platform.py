@@ -20,7 +20,7 @@ from truetune.verify.host import HostMemory
 
 Step = Callable[[], object]
 
-_FLUSH_BYTES = 256 << 20  # more than any device's last cache; clearing it also gives the host time to queue a launch
+FLUSH_BYTES = 256 << 20  # more than any device's last cache; clearing it also gives the host time to queue a launch
 _measuring = threading.RLock()
 
 
@@ -136,7 +136,7 @@ class EventTimer(HostTimer):
 
     def __init__(self, device: Any, hot: bool) -> None:
         super().__init__(device)
-        self._flush = None if hot else torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
+        self._flush = None if hot else torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=device)
         scrap = torch.empty(1 << 22, dtype=torch.uint8, device=device)
         scrap.zero_()
         self.tick = timer_step(self.time([scrap[: index << 16].zero_ for index in range(1, 65)], lambda: None, 10))

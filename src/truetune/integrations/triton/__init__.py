@@ -6,7 +6,7 @@ try:
     import torch
     import triton
 except ImportError as error:
-    raise InputError(f"tt.autotune needs torch and Triton ({error}). Install truetune[triton].") from None
+    raise InputError(f"this part of truetune needs torch and Triton ({error}). Install truetune[triton].") from None
 
 from truetune.integrations.triton.decorator import autotune, patch_triton
 from truetune.integrations.triton.outcome import TuningError, TuningWarning

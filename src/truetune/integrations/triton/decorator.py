@@ -14,6 +14,7 @@ from triton.runtime.autotuner import Autotuner as TritonsAutotuner
 
 from truetune.backends.triton.platform import current_device, interpreting
 from truetune.backends.triton.request import Checks
+from truetune.integrations.audit.record import is_auditing
 from truetune.integrations.triton.choosing import Choice
 from truetune.integrations.triton.configs import to_triton
 from truetune.integrations.triton.outcome import warn
@@ -101,6 +102,11 @@ def _choose(tuner: Any, state: _State, key: Any, named: dict[str, Any], args: An
                 state.untuned[key], state.calls[key] = config, state.calls.get(key, 0)
             else:
                 tuner.cache[key] = state.picks[choice.workload] = config
+            if result and is_auditing():
+                from truetune.integrations.audit.autotuners import enter_pick
+
+                seconds = result.seconds.get("time", 0.0)
+                enter_pick("truetune", tuner, tuner.configs_timings, config, args, kwargs, seconds)
             if triton.knobs.autotuning.print:
                 _print(tuner, key, config)
         else:

@@ -1,0 +1,74 @@
+"""Auditing the picks of `triton.autotune` and `tt.autotune`."""
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from time import perf_counter
+from typing import Any
+from unittest.mock import patch
+
+from triton.runtime.autotuner import Autotuner
+
+from truetune.backends.triton.call import Call
+from truetune.backends.triton.platform import current_device
+from truetune.backends.triton.request import Launch
+from truetune.integrations.audit.retiming import examine
+from truetune.integrations.field import Field, on_copies
+
+_here = threading.local()
+
+
+def enter_pick(
+    kind: str, tuner: Any, timings: Mapping[Any, Any], pick: Any, args: Sequence[Any], kwargs: Any, seconds: float
+) -> None:
+    """Time the configs that ran, on copies of the call's tensors. `timings` is infinite for the others."""
+    device = current_device()
+    call = Call(tuner.arg_names, args, {**kwargs, "warmup": False}, device)
+    copies, keywords, renew = on_copies(call, device, tuner.arg_names)
+    usable = [config for config, each in timings.items() if _first(each) < math.inf]
+    launches = {config: Launch(tuner.fn, config, copies, keywords) for config in usable}
+    if pick not in launches:
+        return
+
+    def restore() -> None:
+        renew()
+        tuner.pre_hook(launches[pick].named, reset_only=True)
+
+    for launch in launches.values():
+        restore()
+        launch()
+    field = Field(device, launches, restore, lambda config: " ".join(map("{0[0]}={0[1]}".format, _settings(config))))
+    examine(field).enter(kind, tuner.base_fn.__name__, pick, seconds)
+
+
+def _settings(config: Any) -> list[tuple[str, Any]]:
+    return [(name, value) for name, value in config.all_kwargs().items() if (name, value) != ("num_ctas", 1)]
+
+
+def _first(timing: Any) -> float:
+    return float(timing[0] if isinstance(timing, Sequence) else timing)
+
+
+def watch_triton() -> ExitStack:
+    """Triton prunes, times each config that is left and takes the least. So the last timing settles the pick."""
+    prune, bench = Autotuner.prune_configs, Autotuner._bench
+
+    def pruning(tuner: Any, kwargs: Any) -> Any:
+        configs = prune(tuner, kwargs)
+        _here.left, _here.timings, _here.start = len(configs), {}, perf_counter()
+        return configs
+
+    def timing(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+        timings = getattr(_here, "timings", {})
+        found = timings[config] = bench(tuner, *args, config=config, **kwargs)
+        _here.left = getattr(_here, "left", 0) - 1
+        if _here.left == 0:
+            pick = min(timings, key=timings.__getitem__)
+            enter_pick("triton", tuner, timings, pick, args, kwargs, perf_counter() - _here.start)
+        return found
+
+    undo = ExitStack()
+    undo.enter_context(patch.object(Autotuner, "prune_configs", pruning))
+    undo.enter_context(patch.object(Autotuner, "_bench", timing))
+    return undo

@@ -1,0 +1,56 @@
+"""Timing a field of launches in this process, by other means than any tuner's."""
+
+import functools
+import itertools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from truetune.backends.triton.platform import FLUSH_BYTES, instruments
+from truetune.integrations.audit.profiler import device_activity
+from truetune.integrations.audit.record import Evidence
+from truetune.integrations.audit.rounds import retime
+from truetune.integrations.field import Field
+from truetune.model.errors import InputError
+
+_ATTEMPTS = 3  # the profiler now and then drops a record
+_MARK = "FillFunctor<c10::complex<double>"  # the kernel that flushes the cache, which no candidate is taken to run
+
+
+def examine(field: Field) -> Evidence:
+    on_host = field.device.type == "cpu"
+    with instruments(field.device, hot=True) as (_, timer):  # no tuner of ours measures meanwhile
+        times = retime(field.launches, functools.partial(_by_clock if on_host else _by_profiler, field))
+        return Evidence(times, timer.tick, field.label)
+
+
+def _by_clock(field: Field, order: Sequence[Any]) -> list[float]:
+    samples = []
+    for key in order:
+        field.restore()
+        start = time.perf_counter()
+        field.launches[key]()
+        samples.append(time.perf_counter() - start)
+    return samples
+
+
+def _by_profiler(field: Field, order: Sequence[Any]) -> list[float]:
+    """Return the time for which each launch keeps the device busy, from a cold cache. Flushes stand on both sides."""
+    flush = torch.empty(FLUSH_BYTES // 32, dtype=torch.complex128, device=field.device)
+
+    def work() -> None:
+        for key in order:
+            field.restore()
+            flush.fill_(1)
+            field.launches[key]()
+            flush[:4096].fill_(1)
+
+    for _ in range(_ATTEMPTS):
+        activity = device_activity(field.device, work)
+        marks = [index for index, (name, _) in enumerate(activity) if _MARK in name]
+        if len(marks) == 2 * len(order):
+            spans = itertools.islice(itertools.pairwise(marks), 0, None, 2)
+            return [sum(seconds for _, seconds in activity[start + 1 : end]) for start, end in spans]
+    raise InputError(f"torch's profiler saw {len(marks) // 2} of {len(order)} launches, so no pick can be audited.")

@@ -1,0 +1,40 @@
+"""The candidates of another tuner's pick, ready to launch."""
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from truetune.backends.triton.call import Call, view
+from truetune.backends.triton.platform import Step, TorchMemory
+from truetune.model.arguments import Layout
+from truetune.model.memory import Region
+
+
+@dataclass(frozen=True)
+class Field:
+    """Each launch has run once. `restore` puts back what a launch changes, and `label` names a candidate."""
+
+    device: Any
+    launches: Mapping[Any, Step]
+    restore: Step = lambda: None
+    label: Callable[[Any], str] = str
+
+
+def on_copies(call: Call, device: Any, changed: Container[str]) -> tuple[list[Any], dict[str, Any], Step]:
+    """Return a call's arguments with copies in place of those that a launch changes, and a step that renews them."""
+    memory, regions, pairs = TorchMemory(device), {span.name: span.live for span in call.spans}, []
+    for span in call.spans:
+        if any(call.pointers[index][0] in changed for index in span.members):
+            regions[span.name] = span.blank(memory)
+            pairs.append((_bytes(regions[span.name]), _bytes(span.live)))
+
+    def restore() -> None:
+        for target, source in pairs:
+            target.copy_(source)
+
+    restore()
+    return *call.on(regions), restore
+
+
+def _bytes(region: Region) -> Any:
+    return view(region, Layout("uint8", 1, (region.size,), (1,), 0))

@@ -1,0 +1,90 @@
+"""Getting hold of Inductor's candidates. Its own code prepares each one, and hands it to a timer that only keeps it."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from truetune.backends.triton.call import Call
+from truetune.backends.triton.platform import Step
+from truetune.integrations.field import Field, on_copies
+
+_here = threading.local()
+
+
+class Kept(float):
+    """Stands where Inductor expects a time, and carries the launch that was to be timed."""
+
+    launch: Step
+
+
+def is_collecting() -> bool:
+    return getattr(_here, "collecting", False)
+
+
+def keep(launch: Step) -> Kept:
+    with collecting(False):
+        launch()  # an error must reach Inductor, which knows those that cost only the candidate
+    kept = Kept(1.0)
+    kept.launch = launch
+    return kept
+
+
+def collecting(on: bool = True) -> AbstractContextManager[Any]:
+    return patch.dict(vars(_here), collecting=on)
+
+
+def _launches(timings: Mapping[Any, float]) -> dict[Any, Step]:
+    return {key: each.launch for key, each in timings.items() if isinstance(each, Kept)}
+
+
+def of_kernel(
+    tuner: Any, launchers: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Field, dict[Any, float]]:
+    """Return a Triton kernel's launchers on copies of what they change, and Inductor's timings of those it skips."""
+    device = torch.device(tuner.device_props.type)
+    if device.type != "cpu":
+        device = torch.device(device.type, torch.get_device_module(device).current_device())
+    names, zeroed = list(tuner.fn.arg_names), set(tuner.reset_to_zero_arg_names or ())
+    copies, keywords, renew = on_copies(Call(names, args, kwargs, device), device, {*tuner.mutated_arg_names, *zeroed})
+    named = dict(zip(names, copies, strict=False)) | keywords
+
+    def restore() -> None:
+        renew()
+        for name in zeroed & named.keys():
+            named[name].zero_()
+
+    plain = object.__new__(type(tuner))  # one that copies and zeroes nothing between the timer's events
+    vars(plain).update(vars(tuner), mutated_arg_names=[], reset_to_zero_arg_names=[], optimize_mem=False)
+    timings = {}
+    with collecting():
+        for launcher in launchers:
+            restore()
+            timings[launcher] = plain.bench(launcher, *copies, **keywords)
+    return Field(device, _launches(timings), restore, lambda launcher: str(launcher.config)), timings
+
+
+@contextmanager
+def of_template(
+    benchmark: Callable[[], Mapping[Any, float]], choices: Sequence[Any], tensors: Any
+) -> Iterator[tuple[Field, Mapping[Any, float]]]:
+    """Give the choices for one operation, and Inductor's timings of those that fail. They stay loaded until the end."""
+    with ExitStack() as loaded:
+        for request in [each.bmreq for each in choices if hasattr(getattr(each, "bmreq", None), "cleanup_run_fn")]:
+            loaded.callback(request.cleanup_run_fn)
+            loaded.enter_context(patch.object(request, "cleanup_run_fn", lambda: None))
+        with collecting():
+            timings = benchmark()
+        output = tensors.get_benchmark_tensors().unpack()[1]
+        label = lambda choice: f"{choice.name} {choice.description}".strip()  # noqa: E731
+        yield Field(output.device, _launches(timings), label=label), timings
+
+
+def operation_name(choices: Sequence[Any], tensors: Any) -> str:
+    """Return a name such as "mm(64x256, 256x768)"."""
+    shapes = ("x".join(map(str, each.shape)) for each in tensors.get_benchmark_tensors().unpack()[0])
+    return f"{re.sub(r'^(triton|cpp)_|_[0-9]+$', '', choices[0].name)}({', '.join(shapes)})"
