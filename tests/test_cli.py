@@ -8,9 +8,10 @@ import subprocess
 from contextlib import closing, suppress
 
 import pytest
-from jobs import cli, cli_json, command, job_file, written
+from jobs import KERNELS, cli, cli_json, command, job_file, written
 from typer.testing import CliRunner
 
+import truetune as tt
 from truetune.cli import app
 
 FAULTY = "tt.CKernel(KERNELS / 'faults.c', 'twice')"
@@ -103,6 +104,19 @@ BAD_JOBS = [
     ("job = waiting_job([1], needs=lambda: {'thread': 1})", "Did you mean threads?"),
     (kernel_of("#define LIST float *y\nvoid twice(LIST) {}"), "cannot be called with the job's arguments"),
     (kernel_of("#define LIST int y, int x, int n\nvoid twice(LIST) {}", "k.cpp"), "cannot be called"),
+    (arguments_with("{'y': np.zeros(1024, 'f')}"), "reference returns y, but that argument is not an output. Mark it"),
+    (arguments_with("{'y': np.zeros(1024, 'f')}").replace("[1],", "[1], reference=lambda x: x,"), "but no output"),
+    (arguments_with("{'x': tt.Out(np.zeros(1024, 'f'))}"), "const float *x, which it cannot write"),
+    (arguments_with("{'y': tt.InOut(1024)}"), "tt.InOut takes an array, such as np.zeros(n), but y has an int"),
+    (arguments_with("{'x': __import__('scipy.sparse').sparse.eye(3)}"), "Pass its parts"),
+    ("job = waiting_job([1], arguments=lambda: None)", "in the kernel's order, not None."),
+    ("tt.CKernel(KERNELS / 'src' / 'wait.cu', 'twice')", f"Did you mean {KERNELS}/wait.c?"),
+    ("tt.CKernel('twice', KERNELS / 'wait.c')", "its file first and its name second"),
+    ("tt.CKernel((KERNELS / 'wait.c').read_text(), 'twice')", "Save the code in a file"),
+    ("tt.CKernel('a' * 5000, 'twice')", "cannot be read: File name too long"),
+    ("tt.Ckernel", "Did you mean CKernel?"),
+    ("waiting_job([1], workload={})", "Did you mean workloads?"),
+    ("mine = waiting_job([1])", "Add the line: job = mine"),
     ("job = (", "line 4"),
     ("job = undefined", "line 4: NameError"),
     ("job = 3", "must define `job`"),
@@ -136,6 +150,53 @@ def test_a_bad_flag_is_status_2(tmp_path, monkeypatch, flags, message):
 
     assert done.exit_code == 2
     assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [("job", "Did you mean job.py?"), ("k.cu", "k.cu is a kernel, not a job"), ("t.db", "A store goes after --db")],
+)
+def test_a_file_that_is_no_job_is_named_for_what_it_is(tmp_path, monkeypatch, given, message):
+    monkeypatch.chdir(tmp_path)
+    job_file(tmp_path, "job = waiting_job([1])"), written(tmp_path / "k.cu", "void f() {}"), run_sql("t.db", "VACUUM")
+
+    done = CliRunner().invoke(app, ["tune", given])
+
+    assert done.exit_code == 2
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("start", "dtype", "warning"),
+    [
+        ("#define A 4\n", "u1", "its own #define A"),
+        ("", "i8", "the raw bytes of the int64 array x. Convert that with .astype(np.uint8)"),
+        ("#ifndef A\n#define A 4\n#endif\n", "u1", ""),
+    ],
+)
+def test_a_job_that_runs_but_not_as_meant_draws_one_warning(tmp_path, start, dtype, warning):
+    written(tmp_path / "k.c", start + "void f(int *y, const unsigned char *x) { *y = A * *x; }")
+    body = f"""
+        arguments = {{"y": tt.Out(np.zeros(1, "i4")), "x": np.ones(8, {dtype!r})}}
+        job = tt.Job(tt.CKernel("k.c", "f"), tt.Space({{"A": [1]}}), workloads={{"n": [1, 2]}}, arguments=arguments)
+    """
+
+    done = CliRunner().invoke(app, ["tune", str(job_file(tmp_path, body)), "--dry-run", "--json"])
+
+    assert [warning in each for each in json.loads(done.stdout)["warnings"]] == [True] * bool(warning)
+
+
+def test_the_version_and_a_help_with_whole_sentences_are_shown():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"truetune {tt.__version__}\n"
+    assert "CSV or T4." in " ".join(CliRunner().invoke(app, ["-h"]).stdout.split())
+
+
+def test_running_out_of_memory_is_said_in_words(tmp_path):
+    job = job_file(tmp_path, "job = waiting_job([1])\ndef fail(*_): raise MemoryError\njob.kernel.backend = fail")
+
+    done = CliRunner().invoke(app, ["tune", str(job), "--dry-run"])
+
+    assert (done.exit_code, done.stderr) == (2, "error: out of memory\n")
 
 
 def run_sql(path, statement):

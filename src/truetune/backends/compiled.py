@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.backends.flags import Flag, libraries, parse_flags, paths
+from truetune.backends.parameter_use import IDENTIFIER, idle_parameters
 from truetune.backends.prototype import check_arguments, find_prototype
 from truetune.backends.sources import Sources, read_source
 from truetune.model.arguments import Case, Role
@@ -27,14 +28,17 @@ PathLike = str | os.PathLike[str]
 Flags = str | Sequence[str] | Callable[..., Sequence[str]]
 Name = str | Callable[..., str]
 
-_IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 _VALUES_TRIED = 256
 
 
 class SourceKernel:
     def __init__(self, path: PathLike, name: Name, flags: Flags, include: PathLike | Iterable[PathLike]) -> None:
+        if not isinstance(path, str | os.PathLike) or re.search(r"\)\s*\{.*\}", str(path), re.DOTALL):
+            raise InputError("a kernel's first argument is the path of its source. Save the code in a file.")
         self.path, self.base = locate(path), locate(".")
+        if isinstance(name, os.PathLike | str) and not os.path.exists(self.path) and os.path.isfile(locate(name)):
+            raise InputError(f"a kernel takes its file first and its name second, not ({str(path)!r}, {str(name)!r}).")
         self.entry, self.flags = name, flags
         self.name = name if isinstance(name, str) else self.path.stem
         self.include = [locate(each) for each in ([include] if isinstance(include, str | os.PathLike) else include)]
@@ -71,18 +75,19 @@ class Unit:
         self.libraries = libraries(flags)
         self._fingerprint = digest(self.sources.fingerprint(), [path.read_bytes() for path in self.libraries])
         code = self.sources.code()
-        self._parameters = list(job.space.parameters)
-        for name in self._parameters:
-            if not _IDENTIFIER.fullmatch(name):
+        for name in job.space.parameters:
+            if not IDENTIFIER.fullmatch(name):
                 raise InputError(f"the parameter {name!r} cannot be a macro. Use letters, digits and underscores.")
         # A macro would overwrite the declaration of a template parameter of the same name.
         declared = re.findall(r"\btemplate\s*<([^<>]*)>", code)
         self._templated = {
             name for each in declared for name in re.findall(r"[\w*&]\s+(\w+)\s*(?:=[^,]*)?(?:,|$)", each)
         }
+        self.warnings = list(
+            idle_parameters(self.sources, job.space.parameters, [kernel.entry, kernel.flags, *settings])
+        )
         self.declared = {case.workload.label: self._check(code, case) for case in cases}
         self.verifies = any(array.role.is_output for case in cases for array in case.arrays)
-        self.warnings = self._unused(code, [kernel.entry, kernel.flags, *settings])
         if not self.verifies:
             self.warnings.append("No argument is a tt.Out or tt.InOut, so no output was checked.")
 
@@ -141,20 +146,10 @@ class Unit:
         given = [each for each in case.parameters if each.role is not Role.CONSTANT]
         if (declared := find_prototype(code, name)) is None:
             return {}
-        check_arguments(given, declared, f"{name} in {self.kernel.path.name}")
+        doubts = check_arguments(given, declared, f"{name} in {self.kernel.path.name}")
+        self.warnings += [each for each in doubts if each not in self.warnings]
         pairs = zip(given, declared, strict=True)
         return {argument.name: each.dtype for argument, each in pairs if each.dtype and not each.is_pointer}
-
-    def _unused(self, code: str, settings: Sequence[Any]) -> list[str]:
-        words = set(_IDENTIFIER.findall(code))
-        for setting in settings:
-            words |= set(getattr(getattr(setting, "__code__", None), "co_varnames", _IDENTIFIER.findall(str(setting))))
-        unused = {name: suggest(name, words - set(self._parameters)) for name in self._parameters if name not in words}
-        return [
-            f"{self.kernel.path.name} never mentions the parameter {name}, so it changes nothing."
-            + (f" {hint}" if hint.endswith("?") else "")
-            for name, hint in unused.items()
-        ]
 
 
 def _sample_of(space: Space) -> Config:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from truetune.model.arguments import Parameter
+from truetune.model.arguments import Parameter, Role
 from truetune.model.dtypes import DTYPES, dtype_named
 from truetune.model.errors import InputError
 
@@ -16,6 +16,10 @@ _TYPES = {
     "__half": "float16",
     "__nv_bfloat16": "bfloat16",
     "bool": "bool",
+    "signed char": "int8",
+    "unsigned char": "uint8",
+    "short": "int16",
+    "unsigned short": "uint16",
     "int": "int32",
     "unsigned": "uint32",
     "unsigned int": "uint32",
@@ -38,6 +42,11 @@ class Declared:
     is_pointer: bool
     dtype: str | None
 
+    @property
+    def points_to_const(self) -> bool:
+        pointee, *stars = re.split(r"[*\[]", self.text)
+        return len(stars) == 1 and "const" in pointee.split()
+
 
 def find_prototype(code: str, name: str) -> list[Declared] | None:
     """Return the parameters of a function's one definition, or None if macros or overloads could hide them.
@@ -59,8 +68,8 @@ def find_prototype(code: str, name: str) -> list[Declared] | None:
     return declared
 
 
-def check_arguments(given: Sequence[Parameter], declared: Sequence[Declared], place: str) -> None:
-    """Refuse arguments that cannot be what the kernel takes."""
+def check_arguments(given: Sequence[Parameter], declared: Sequence[Declared], place: str) -> list[str]:
+    """Refuse arguments that cannot be what the kernel takes. Return warnings of those that may not be."""
     names, listing = [each.name for each in given], ", ".join(each.text for each in declared)
     if len(given) != len(declared):
         raise InputError(
@@ -69,6 +78,7 @@ def check_arguments(given: Sequence[Parameter], declared: Sequence[Declared], pl
         )
     if sorted(names) == sorted(wanted := [each.name for each in declared]) and names != wanted:
         raise InputError(f"{place} takes ({listing}), but the job gives ({', '.join(names)}). Use the kernel's order.")
+    warnings = []
     for argument, parameter in zip(given, declared, strict=True):
         if not _fits(argument, parameter):
             kind = "an array" if argument.role else "a scalar"
@@ -76,6 +86,23 @@ def check_arguments(given: Sequence[Parameter], declared: Sequence[Declared], pl
                 f"{place} takes {parameter.text}, but the argument {argument.name} is {kind} of type {argument.dtype}. "
                 f"Pass {'an array' if parameter.is_pointer else 'a scalar'} of type {parameter.dtype or 'to match'}."
             )
+        if argument.role is Role.OUT and parameter.points_to_const:
+            raise InputError(
+                f"{place} takes {parameter.text}, which it cannot write, but the argument {argument.name} is a tt.Out. "
+                "Pass an input as a bare array."
+            )
+        if _is_reinterpreted(argument, parameter):
+            warnings.append(
+                f"{place} takes {parameter.text}, so it gets the raw bytes of the {argument.dtype} array "
+                f"{argument.name}. Convert that with .astype(np.{parameter.dtype}) or, if you mean the bytes, .view."
+            )
+    return warnings
+
+
+def _is_reinterpreted(argument: Parameter, parameter: Declared) -> bool:
+    if argument.role in (None, Role.SCRATCH) or parameter.dtype is None or argument.dtype.startswith("void"):
+        return False
+    return DTYPES[parameter.dtype].size != dtype_named(argument.dtype).size
 
 
 def _fits(argument: Parameter, parameter: Declared) -> bool:

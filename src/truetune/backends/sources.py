@@ -13,6 +13,7 @@ from pathlib import Path
 
 from truetune.model.digest import digest
 from truetune.model.errors import InputError
+from truetune.model.paths import similar_file
 
 _INCLUDE = re.compile(
     r'(?:#\s*(?:include|include_next|embed)\b|__has_include\s*\()\s*(?:["<]([^">\n]+)[">]|([A-Za-z_]))'
@@ -26,7 +27,9 @@ def read_source(path: Path) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Paths are relative to the job's file.") from None
+        hint = isinstance(error, FileNotFoundError) and similar_file(path)
+        hint = hint or " Paths are relative to the job's file."
+        raise InputError(f"{path} cannot be read: {error.strerror}.{hint}") from None
     if data.startswith((b"\xff\xfe", b"\xfe\xff")):
         return data.decode("utf-16", errors="replace").encode()
     return data.removeprefix(b"\xef\xbb\xbf")

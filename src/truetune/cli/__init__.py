@@ -1,10 +1,11 @@
 """The `truetune` command. Each command's module imports the heavy parts only when it runs."""
 
 from importlib import import_module
-from importlib.util import find_spec
+from typing import Annotated
 
 import typer
 
+from truetune import __version__
 from truetune.cli.errors import guarded
 
 _COMMANDS = ("demo", "tune", "suite", "replay", "analyze", "report", "export", "check")  # each in its own module
@@ -15,11 +16,27 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 for name in _COMMANDS:
-    if find_spec(f"{__name__}.{name}"):
-        app.command(name)(guarded(getattr(import_module(f"{__name__}.{name}"), name)))
+    command = getattr(import_module(f"{__name__}.{name}"), name)
+    app.command(name, short_help=command.__doc__)(guarded(command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"truetune {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except (InputError, OSError, MemoryError) as error:
-            print(f"error: {error or 'out of memory'}", file=sys.stderr)
+            print(f"error: {str(error) or 'out of memory'}", file=sys.stderr)
             raise typer.Exit(BAD_INPUT) from None
         except KeyboardInterrupt:
             print("Interrupted. With a store, the same command goes on from the finished trials.", file=sys.stderr)

@@ -1,6 +1,8 @@
 """Running a job file."""
 
+import inspect
 import os
+import re
 import runpy
 import sys
 import traceback
@@ -9,10 +11,15 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
+import truetune
+from truetune.backends.sources import SUFFIXES
 from truetune.cli.output import aside
 from truetune.formats.files import holds_json
-from truetune.model.errors import InputError, placed
+from truetune.model.errors import InputError, nearest, placed, suggest
 from truetune.model.job import Job
+from truetune.model.paths import similar_file
+
+_WANTED = "Give a Python file that defines `job`, or a T1 job in JSON."
 
 
 def is_t1(path: Path) -> bool:
@@ -23,7 +30,12 @@ def is_t1(path: Path) -> bool:
 def jobs_in(path: Path) -> Iterator[list[Job]]:
     """Give the jobs that a file defines. Inside the block, paths and imports start from that file's folder."""
     if not path.is_file():
-        raise InputError(f"{path} is not a file. Give a Python file that defines `job`, or a T1 job in JSON.")
+        hint = not path.is_dir() and similar_file(path)
+        raise InputError(f"{path} is not a file.{hint or f' {_WANTED}'}")
+    if path.suffix in SUFFIXES:
+        raise InputError(f"{path} is a kernel, not a job. {_WANTED} It names the kernel, its space and its arguments.")
+    if not is_t1(path) and b"\0" in path.read_bytes():
+        raise InputError(f"{path} is not text. {_WANTED} A store goes after --db.")
     file = Path(os.path.abspath(path))
     if is_t1(file):
         from truetune.cli.t1job import job_from
@@ -49,9 +61,23 @@ def _run(file: Path) -> list[Job]:
         raise InputError(f"line {error.lineno} of {Path(error.filename or file).name}: {error.msg}.") from None
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
-        raise InputError(f"{''.join(f'line {n}: ' for n in lines[-1:])}{type(error).__name__}: {error}") from None
+        place = "".join(f"line {number}: " for number in lines[-1:])
+        raise InputError(f"{place}{type(error).__name__}: {error}{_respelling(error)}") from None
     found: Any = defined.get("jobs", defined.get("job"))
     jobs = list(found) if isinstance(found, list | tuple) else [found]
     if not jobs or not all(isinstance(job, Job) for job in jobs):
-        raise InputError("it must define `job`, a tt.Job, or `jobs`, a list of them.")
+        others = [name for name, value in defined.items() if isinstance(value, Job) and name != "job"]
+        hint = f" Add the line: job = {others[0]}" if others and found is None else ""
+        raise InputError(f"it must define `job`, a tt.Job, or `jobs`, a list of them.{hint}")
     return jobs
+
+
+def _respelling(error: BaseException) -> str:
+    """Return a hint for a misspelt name or keyword of ours."""
+    if isinstance(error, AttributeError) and error.obj is truetune and error.name:
+        hint = nearest(error.name, dir(truetune))
+        return hint and f".{hint}"
+    keyword = re.fullmatch(r"(\w+)\.__init__\(\) got an unexpected keyword argument '(\w+)'", str(error))
+    if keyword and keyword[1] in dir(truetune):
+        return f". {suggest(keyword[2], inspect.signature(getattr(truetune, keyword[1])).parameters)}"
+    return ""

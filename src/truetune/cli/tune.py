@@ -18,7 +18,9 @@ def tune(
 ) -> None:
     """Tune a job file."""
     from truetune.cli.jobfile import is_t1, jobs_in
+    from truetune.cli.runner import options_from, run_jobs
 
+    options_from(flags)  # so that a bad flag is not blamed on the job's file
     if arch and not dry_run:
         raise InputError("--arch goes with --dry-run. A tuning builds for the GPU that it runs on.")
     db = (flags.db or DEFAULT_STORE).absolute()
@@ -33,6 +35,4 @@ def tune(
 
             show_previews(jobs, flags, arch)
         else:
-            from truetune.cli.runner import run_jobs
-
             run_jobs(jobs, flags, db)

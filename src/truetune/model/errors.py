@@ -24,7 +24,21 @@ def suggest(name: str, known: Iterable[str]) -> str:
     >>> suggest("UNROL", ["TILE", "UNROLL"])
     'Did you mean UNROLL?'
     """
+    names = list(dict.fromkeys(known))
+    return nearest(name, names).strip() or (f"The choices are: {', '.join(names)}." if names else "There are none.")
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """Return a sentence, with a space before it, that offers a known name close to this one; or nothing."""
     names = {other.lower(): other for other in known}
-    if close := get_close_matches(name.lower(), names, n=1):
-        return f"Did you mean {names[close[0]]}?"
-    return f"The choices are: {', '.join(names.values())}." if names else "There are none."
+    return "".join(f" Did you mean {names[close]}?" for close in get_close_matches(name.lower(), names, n=1))
+
+
+def kind_of(value: object) -> str:
+    """Return what a message calls a value of the wrong type.
+
+    >>> kind_of([]), kind_of(1), kind_of(None)
+    ('a list', 'an int', 'None')
+    """
+    name = type(value).__name__
+    return "None" if value is None else f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from truetune.model.backend import Kernel
-from truetune.model.errors import InputError
+from truetune.model.errors import InputError, kind_of
 from truetune.model.space import Space
 from truetune.model.workload import Weights, Workload, expand
 
@@ -55,7 +55,7 @@ class Job:
             raise InputError(f'cache must be "cold" or "hot", not {cache!r}.')
         for what, function in (("reference", reference), ("compare", compare), ("needs", needs)):
             if function is not None and not callable(function):
-                raise InputError(f"{what} must be a function, not a {type(function).__name__}.")
+                raise InputError(f"{what} must be a function, not {kind_of(function)}.")
         self.kernel = kernel
         self.space = kernel.space() if space is None else space
         self.workloads = _workloads(workloads, weights)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from difflib import get_close_matches
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
@@ -24,4 +25,14 @@ def locate(path: str | os.PathLike[str]) -> Path:
             folders.append(Path(file).absolute().parent if file else Path.cwd())
         frame = frame.f_back
     candidates = [Path(os.path.normpath(folder / Path(path).expanduser())) for folder in (*folders, Path.cwd())]
-    return next((candidate for candidate in candidates if candidate.exists()), candidates[0])
+    return next((candidate for candidate in candidates if os.path.exists(candidate)), candidates[0])
+
+
+def similar_file(path: Path) -> str:
+    """Return a sentence that offers a file like a missing one, from the nearest folder that exists; or nothing."""
+    folder = next((each for each in path.parents if os.path.isdir(each)), path.parent)
+    try:
+        names = [each.name for each in os.scandir(folder) if each.is_file()]
+    except OSError:
+        return ""
+    return "".join(f" Did you mean {folder / name}?" for name in get_close_matches(path.name, names, n=1))

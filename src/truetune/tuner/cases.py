@@ -1,7 +1,7 @@
 """From a job's `arguments` and `reference` to what a device is given."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from truetune.model.arguments import Array, Case, Marked, Role, Scalar
 from truetune.model.calls import call, names_taken, resolve
 from truetune.model.digest import digest
-from truetune.model.errors import InputError
+from truetune.model.errors import InputError, kind_of
 from truetune.model.job import Job
 from truetune.model.workload import Workload
 from truetune.tuner.arrays import HostArray, in_memory_order, is_array, layout_of, to_host
@@ -21,15 +21,13 @@ def prepare_case(job: Job, workload: Workload) -> Case:
     """Call the job's functions for one workload, and copy what they return."""
     given = {} if job.arguments is None else resolve(job.arguments, workload.values, "arguments")
     if not isinstance(given, Mapping):
-        raise InputError(
-            f"arguments must give a dictionary of values in the kernel's order, not a {type(given).__name__}."
-        )
+        raise InputError(f"arguments must return a dictionary of values in the kernel's order, not {kind_of(given)}.")
     plain = {name: value.array if isinstance(value, Marked) else value for name, value in given.items()}
     hosts = {name: to_host(value, f"the argument {name}") for name, value in plain.items() if is_array(value)}
     arguments = {name: _argument(name, value, hosts.get(name)) for name, value in given.items()}
     outputs = {name: each for name, each in arguments.items() if isinstance(each, Array) and each.role.is_output}
     if job.reference and given:
-        for name, value in _reference_outputs(job, dict(workload.values) | plain, list(outputs)).items():
+        for name, value in _reference_outputs(job, dict(workload.values) | plain, list(outputs), hosts).items():
             arguments[name] = replace(outputs[name], expected=expected_bytes(name, value, hosts[name]))
     compared = {name: array.layout.dtype for name, array in outputs.items()}
     return Case(
@@ -51,22 +49,32 @@ def case_fingerprint(case: Case) -> str:
 
 def _argument(name: str, value: Any, host: HostArray | None) -> Array | Scalar:
     if host is None:
+        if isinstance(value, Marked):
+            marker = f"tt.{type(value).__name__}"
+            raise InputError(f"{marker} takes an array, such as np.zeros(n), but {name} has {kind_of(value.array)}.")
         if not (value is None or isinstance(value, int | float | np.generic)):
-            kind = f"a {type(value).__name__}"
-            kind += f" of a {type(value.array).__name__}" if isinstance(value, Marked) else ""
-            raise InputError(f"the argument {name} is {kind}. Pass an array, or a number such as np.int32(n).")
+            way = (
+                "its parts, such as indptr, indices and data" if hasattr(value, "nnz") else "a NumPy array or a number"
+            )
+            raise InputError(f"the argument {name} is {kind_of(value)}. Pass {way}.")
         return Scalar(name, value)
     role = value.role if isinstance(value, Marked) else Role.IN
     layout = layout_of(host, f"the argument {name}")
     return Array(name, role, layout, None if role is Role.OUT else in_memory_order(host.values, host.values))
 
 
-def _reference_outputs(job: Job, values: Mapping[str, Any], outputs: list[str]) -> Mapping[str, Any]:
+def _reference_outputs(
+    job: Job, values: Mapping[str, Any], outputs: list[str], arrays: Collection[str]
+) -> Mapping[str, Any]:
     assert job.reference is not None
-    if not outputs:
-        raise InputError("the job has a reference but no output. Mark the arrays that the kernel writes as tt.Out.")
     taken = {name: _protected(values[name]) for name in names_taken(job.reference, values, "reference")}
-    return named_outputs(call(job.reference, taken, "reference"), outputs)
+    returned, advice = call(job.reference, taken, "reference"), "tt.Out, or as tt.InOut if the kernel also reads it"
+    for name in returned if isinstance(returned, Mapping) else ():
+        if name in arrays and name not in outputs:
+            raise InputError(f"reference returns {name}, but that argument is not an output. Mark it as {advice}.")
+    if not outputs:
+        raise InputError(f"the job has a reference but no output. Mark each array that is written as {advice}.")
+    return named_outputs(returned, outputs)
 
 
 def _protected(value: Any) -> Any:
