@@ -99,6 +99,15 @@ def test_json_has_the_results_fields_with_trials_best_first(tmp_path):
     assert len(jobs_in(tmp_path / "db", "--top", 1)[0]["trials"]) == 1
 
 
+def test_json_of_many_trials_is_one_line_with_each_once(tmp_path):
+    rows = [("base", 1, "1"), *((f"x_{x}.y_-1", 1 / x, "1") for x in range(2, 601)), ("x_1.odd", 2, "1")]
+
+    (job,) = jobs_in(write_cccl(tmp_path / "db", {"base": rows}, axes=["N"]))
+
+    expected = [*({"x": x, "y": -1} for x in range(600, 1, -1)), {}, {"variant": "x_1.odd"}]
+    assert [trial["config"] for trial in job["trials"]] == expected
+
+
 def test_an_interrupted_job_shows_its_best_so_far_as_unconfirmed(tmp_path):
     class Interrupted(Tabled):
         def run(self, variant, column):

@@ -1,7 +1,7 @@
 """`truetune analyze`."""
 
 import gc
-import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -34,7 +34,7 @@ def _show(files: list[Path], top: int | None, pattern: str, as_json: bool) -> No
     from truetune.cli.output import show_plainly
     from truetune.formats.records import read_records
     from truetune.model.names import matching
-    from truetune.report.ranking import DEFAULT_TOP, analysis, as_dict, ranking
+    from truetune.report.ranking import DEFAULT_TOP, analysis, json_pieces, ranking
 
     records = [record for file in files for record in read_records(file)]
     if not records:
@@ -43,7 +43,8 @@ def _show(files: list[Path], top: int | None, pattern: str, as_json: bool) -> No
     for index, record in enumerate(each for each in records if each.info.name in chosen):
         result = analysis(record)
         if as_json:
-            print(json.dumps(as_dict(result, record.info, top), check_circular=False), flush=True)
+            sys.stdout.writelines(json_pieces(result, record.info, top))
+            sys.stdout.flush()
         else:
             print(end="\n" if index else "")
             show_plainly(ranking(result, record.info, top or DEFAULT_TOP))

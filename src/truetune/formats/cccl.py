@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from truetune.model.config import Config
@@ -15,11 +16,14 @@ from truetune.model.ranges import REGISTRY, count_variants, parse_registry, vari
 from truetune.model.record import Baseline, JobInfo, Record
 from truetune.model.trial import Round, Status, Trial
 from truetune.model.workload import COMPILE_TIME, Workload, suite_job_name, suite_workload
+from truetune.stats.score import altered
 
 _NOT_AXES = ("ctk", "cccl", "gpu", "variant", "elapsed", "center", "bw", "samples")
 _ENDINGS = (("builds", "424242", Status.BUILD_FAILED), ("runs", "42", Status.CRASHED))  # table, its timeout code
+_PASSED = Trial(Config(), Status.OK)
 
 _State = tuple[str, Config]  # a subbench, and the values of its runtime axes
+_Centers = dict[str, tuple[float]]
 
 
 @dataclass(frozen=True)
@@ -32,10 +36,10 @@ class _Job:
 
 @dataclass
 class _Rows:
-    """One job's median times, by state and then variant, both in row order."""
+    """One job's median times, each as a lone sample, by state and then variant, both in row order."""
 
-    centers: dict[_State, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
-    variants: dict[str, None] = field(default_factory=dict)
+    centers: dict[_State, _Centers] = field(default_factory=lambda: defaultdict(dict))
+    variants: dict[str, str] = field(default_factory=dict)  # each name to itself, so that its rows share one string
 
 
 def is_cccl_database(path: Path) -> bool:
@@ -103,19 +107,19 @@ def _read_table(connection: sqlite3.Connection, table: str, subbench: str, jobs:
     columns = [row[1] for row in connection.execute(f"PRAGMA table_info({_quoted(table)})")]
     axes = [name for name in columns if name not in _NOT_AXES]
     chosen = ", ".join(["variant, center, ctk, cccl, gpu", *map(_quoted, axes)])
-    places: dict[tuple[str, ...], tuple[dict[str, None], dict[str, float]]] = {}
+    places: dict[tuple[str, ...], tuple[dict[str, str], _Centers]] = {}
     for row in connection.execute(f"SELECT {chosen} FROM {_quoted(table)} ORDER BY rowid"):
-        variant, center, place = str(row[0]), row[1], row[2:]
-        if place not in places:
+        if (found := places.get(place := row[2:])) is None:
             ctk, revision, gpu, *values = map(str, place)
             point = Config(each for each in zip(axes, values, strict=True) if COMPILE_TIME in each[0])
             state = Config(each for each in zip(axes, values, strict=True) if COMPILE_TIME not in each[0])
             rows = jobs[_Job(ctk, revision, gpu, point)]
-            places[place] = rows.variants, rows.centers[subbench, state]
-        variants, centers = places[place]
-        variants[variant] = None
-        if isinstance(center, float | int) and 0 < center < math.inf:
-            centers[variant] = center
+            found = places[place] = rows.variants, rows.centers[subbench, state]
+        variants, centers = found
+        name, center = str(row[0]), row[1]
+        variant = variants.setdefault(name, name)
+        if isinstance(center, (float, int)) and 0 < center < math.inf:
+            centers[variant] = (center,)
 
 
 def _failures(connection: sqlite3.Connection, tables: set[str]) -> dict[tuple[str, str, str], dict[str, Trial]]:
@@ -166,17 +170,23 @@ def _record(name: str, device: str, rows: _Rows, failed: Mapping[str, Trial], si
         workloads={workload.label: workload.values for workload in workloads.values()},
         short_names={short: short for short in parameters},
     )
-    rounds = [
-        Round(label, "0", "base", {variant: [center] for variant, center in centers.items()})
-        for label, centers in measured.items()
-    ]
+    rounds = [Round(label, "0", "base", centers) for label, centers in measured.items()]
     return Record(info, Baseline(Config(), "base", list(measured), "none") if measured else None, trials, rounds)
 
 
-def _trial(variant: str, measured: Mapping[str, Mapping[str, float]]) -> Trial:
-    config = variant_values(variant)
-    config = Config(variant=variant) if config is None else config
+def _trial(variant: str, measured: Mapping[str, _Centers]) -> Trial:
+    try:
+        config = Config(map(_value, variant.split(".")))
+    except ValueError:
+        config = Config() if variant == "base" else Config(variant=variant)
     for label, centers in measured.items():
         if variant not in centers:
             return Trial(config, Status.LAUNCH_FAILED, f"it has no time on {label or 'its workload'}, unlike base.")
-    return Trial(config, Status.OK, variant=variant)
+    return altered(_PASSED, config=config, variant=variant)
+
+
+@lru_cache(maxsize=4096)
+def _value(part: str) -> tuple[str, int]:
+    """Return the short name and value in a part of a variant's name, such as `tpb_256`, or raise `ValueError`."""
+    (value,) = (variant_values(part) or {}).items()
+    return value

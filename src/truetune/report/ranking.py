@@ -1,8 +1,9 @@
 """A job's variants, best first, in the columns of CCCL's tables."""
 
 import heapq
+import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,8 @@ UNCONFIRMED = "unconfirmed"
 DEFAULT_TOP = 7
 _TIES_SHOWN = 10
 _BASE = Config()
+_PIECE = 200  # trials
+_encode = json.JSONEncoder(check_circular=False).encode
 
 
 def analysis(record: Record) -> Result:
@@ -30,12 +33,9 @@ def analysis(record: Record) -> Result:
     result = summarize(record)
     if record.pick is not None:
         return result
-    eligible = (
-        trial
-        for trial in result.trials
-        if trial.score is not None and not trial.partial
-        if not loses_too_much(trial.speedups, record.info.max_slowdown)
-    )
+    limit, eligible = record.info.max_slowdown, [each for each in result.trials if each.score and not each.partial]
+    if limit is not None:
+        eligible = [trial for trial in eligible if not loses_too_much(trial.speedups, limit)]
     best = min(eligible, key=rank, default=None)
     if best is None:
         return result
@@ -50,13 +50,18 @@ def analysis(record: Record) -> Result:
     )
 
 
-def as_dict(result: Result, info: JobInfo, top: int | None) -> dict[str, Any]:
-    """Return a result as `analyze --json` prints it."""
+def json_pieces(result: Result, info: JobInfo, top: int | None) -> Iterator[str]:
+    """Yield the line that `analyze --json` prints, some trials at a time: the whole may take hundreds of megabytes."""
+    head = replace(result, trials=()).to_dict() | {"coverage": {"tried": _tried(result, info), "size": info.size}}
+    del head["trials"]
+    yield _encode(head)[:-1] + ', "trials": ['
     trials = sorted(result.trials, key=rank)[:top]
-    shown = replace(result, trials=trials).to_dict()
-    for fields in shown["trials"] if info.short_names else ():
-        fields["variant"] = _name(fields["config"], info.short_names)
-    return shown | {"coverage": {"tried": _tried(result, info), "size": info.size}}
+    for start in range(0, len(trials), _PIECE):
+        shown = [trial.to_dict() for trial in trials[start : start + _PIECE]]
+        for fields in shown if info.short_names else ():
+            fields["variant"] = _name(fields["config"], info.short_names)
+        yield ", " * bool(start) + _encode(shown)[1:-1]
+    yield "]}\n"
 
 
 def ranking(result: Result, info: JobInfo, top: int) -> RenderableType:

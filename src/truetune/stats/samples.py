@@ -14,11 +14,15 @@ def center(samples: Sequence[float]) -> float:
     >>> center([1.0, 2.0, 90.0]), center([4.0, 4.0, 4.0, 4.0, 5.0, 5.0, 5.0, 90.0])
     (2.0, 4.5)
     """
-    if len(samples) in (1, 3):  # most are, and `analyze` may read a million
-        return max(sorted(samples)[len(samples) // 2], _SHORTEST)
-    cut = (len(samples) + 1) // 4
-    middle = sorted(samples)[cut : len(samples) - cut]
-    return max(sum(middle) / len(middle), _SHORTEST)
+    count = len(samples)
+    if count == 1:  # most have one or three, and `analyze` may read a million
+        value = samples[0]
+    elif count == 3:
+        value = sorted(samples)[1]
+    else:
+        cut = (count + 1) // 4
+        value = sum(sorted(samples)[cut : count - cut]) / (count - 2 * cut)
+    return _SHORTEST if value < _SHORTEST else value
 
 
 def noise(groups: Iterable[Sequence[float]]) -> float | None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 from truetune.model.record import Baseline, Record
 from truetune.model.trial import Round, Status, Trial
@@ -46,18 +47,22 @@ class Scoreboard:
     def add(self, round: Round) -> None:
         if round.confirms or round.workload not in self.weights:
             return
-        times = {variant: center(samples) for variant, samples in round.samples.items()}
-        workload, here = round.workload, self._on_device[round.device, round.workload]
-        anchor_speedup, anchor_time = here.get(round.anchor, (1.0, self.times[self.baseline].get(workload, 0.0)))
-        anchor_time = times.get(round.anchor, anchor_time)
-        for variant, time in times.items():
-            speedup = 1.0 if variant == self.baseline else anchor_speedup * (anchor_time / time)
+        workload, anchor, here = round.workload, round.anchor, self._on_device[round.device, round.workload]
+        baseline, speedups, times = self.baseline, self.speedups, self.times
+        anchor_speedup, anchor_time = here.get(anchor, (1.0, times[baseline].get(workload, 0.0)))
+        if anchor in round.samples:
+            anchor_time = center(round.samples[anchor])
+        greatest = self._greatest.get(workload, 1.0)
+        for variant, samples in round.samples.items():
+            time = center(samples)
+            speedup = 1.0 if variant == baseline else anchor_speedup * (anchor_time / time)
             here[variant] = speedup, time
-            if variant != round.anchor or variant == self.baseline:
-                self.speedups[variant][workload] = speedup
-                self.times[variant][workload] = time
-                if speedup > self._greatest.get(workload, 1.0):
-                    self._greatest[workload] = speedup
+            if variant != anchor or variant == baseline:
+                speedups[variant][workload] = speedup
+                times[variant][workload] = time
+                if speedup > greatest:
+                    greatest = speedup
+        self._greatest[workload] = greatest
 
     def score(self, variant: str) -> float | None:
         speedups = self.speedups.get(variant)
@@ -77,19 +82,19 @@ class Scoreboard:
         return score(unrun | self.speedups.get(variant, {}), self.weights)
 
     def scored(self, trial: Trial) -> Trial:
-        """Return the trial with its score, speedups and times filled in."""
+        """Return the trial with its score, and with the board's own speedups and times: add no round after this."""
         speedups = self.speedups.get(trial.variant)
         if trial.status is not Status.OK or not speedups:
             return trial
-        scored = object.__new__(Trial)  # `replace` would take a third of the time of `analyze`
-        vars(scored).update(
-            vars(trial),
-            score=score(speedups, self.weights),
-            partial=len(speedups) < len(self.weights),
-            speedups=dict(speedups),
-            times=dict(self.times[trial.variant]),
-        )
-        return scored
+        partial, times = len(speedups) < len(self.weights), self.times[trial.variant]
+        return altered(trial, score=score(speedups, self.weights), partial=partial, speedups=speedups, times=times)
+
+
+def altered(trial: Trial, **changes: Any) -> Trial:
+    """Do as `dataclasses.replace` does, in a fraction of its time, which counts on a million trials."""
+    copy = object.__new__(Trial)
+    object.__setattr__(copy, "__dict__", vars(trial) | changes)
+    return copy
 
 
 def scoreboard(record: Record) -> Scoreboard | None:

@@ -1,6 +1,7 @@
 """Records as rows and JSON, and back."""
 
 import json
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from truetune.model.config import Config
@@ -45,20 +46,25 @@ def trial_row(trial: Trial) -> tuple[Any, ...]:
     return (*text, trial.limit_s, trial.elapsed_s)
 
 
-def trial_from(row: tuple[Any, ...], names: list[str]) -> Trial:
+def trials_from(rows: Iterable[tuple[Any, ...]], names: Iterable[str]) -> Iterator[Trial]:
     """`names` gives the order of the parameters, which a config's key does not keep."""
-    key, status, detail, variant, signature, usage, limit_s, elapsed_s = row
-    values, _ = _decode(key)
-    return Trial(
-        Config({name: values[name] for name in names if name in values}, **values),
-        _STATUSES[status],
-        detail,
-        usage={} if usage == "{}" else json.loads(usage),
-        limit_s=limit_s,
-        elapsed_s=elapsed_s,
-        variant=variant,
-        signature=signature,
-    )
+    order, blank = dict.fromkeys(names), vars(Trial(Config(), Status.OK))
+    for key, status, detail, variant, signature, usage, limit_s, elapsed_s in rows:
+        values, _ = _decode(key)
+        present = order if order.keys() == values.keys() else {name: None for name in order if name in values}
+        trial = object.__new__(Trial)  # a frozen class's `__init__` is slow, and a store may hold a million
+        vars(trial).update(
+            blank,
+            config=Config(present, **values),
+            status=_STATUSES[status],
+            detail=detail,
+            usage={} if usage == "{}" else _decode(usage)[0],
+            limit_s=limit_s,
+            elapsed_s=elapsed_s,
+            variant=variant,
+            signature=signature,
+        )
+        yield trial
 
 
 ROUND_COLUMNS = "workload, device, anchor, samples, confirms"

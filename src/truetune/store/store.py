@@ -27,14 +27,13 @@ class StoredJob:
         with self._database.transaction(write=False) as sql:
             info_text, baseline = sql.execute("SELECT info, baseline FROM jobs WHERE id = ?", [self.id]).fetchone()
             info = rows.info_from(info_text)
-            names = list(info.parameters)
             trials = sql.execute(f"SELECT {rows.TRIAL_COLUMNS} FROM trials WHERE job = ? ORDER BY position", [self.id])
             rounds = sql.execute(f"SELECT {rows.ROUND_COLUMNS} FROM rounds WHERE job = ? ORDER BY id", [self.id])
             pick = sql.execute("SELECT pick FROM picks WHERE job = ?", [self.id]).fetchone()
             return Record(
                 info,
                 baseline and rows.baseline_from(baseline),
-                [rows.trial_from(row, names) for row in trials],
+                list(rows.trials_from(trials, info.parameters)),
                 [rows.round_from(row) for row in rounds],
                 pick and rows.pick_from(pick[0]),
             )
