@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sqlite3
 from contextlib import closing
 
@@ -176,10 +177,12 @@ def test_bad_input_is_refused(cccl, tmp_path):
     with closing(sqlite3.connect(cccl)) as sql:
         sql.execute(f'ALTER TABLE "{SUM}.base" DROP COLUMN center')
     empty = write_cccl(tmp_path / "empty", {})
+    os.mkfifo(tmp_path / "fifo")
 
     for arguments, message in [
         ([tmp_path / "missing"], "missing"),
         ([tmp_path / "text"], "text"),
+        ([tmp_path / "fifo"], "is a pipe"),
         ([cccl], "cannot be read as CCCL's results"),
         ([empty], "there are no results"),
         ([empty, "--top", 0], "--top must be at least 1"),

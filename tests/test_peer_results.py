@@ -64,6 +64,7 @@ def test_a_recorded_space_is_read_through_the_same_door(shared):
         lambda text: gzip.compress(text.encode()),
         lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace('"name": "time"', '"name": " Time "').encode(),
     ],
 )
 def test_how_a_file_was_saved_changes_nothing(tmp_path, text, save):

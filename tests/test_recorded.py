@@ -29,6 +29,7 @@ def read(folder, data, name="scan-A100-SXM.csv"):
         CLEAN.replace("8,", "8.0,").replace("16,", "16.0,"),
         CLEAN.replace("status", "status,gflops").replace("ok", "ok,31").replace("failed", "failed,0"),
         GERMAN,
+        CLEAN.replace("0.5", "\uff10\uff0e\uff15"),
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
@@ -52,6 +53,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         (CLEAN.replace("1.5", "1,5"), "line 2 has 7 fields"),
         (CLEAN.replace("1.5", '"1,500"'), "line 2: the comma in time_ms 1,500"),
         (GERMAN.replace("2,25", "2.250"), "the comma in SCALE"),
+        (GERMAN.replace("16;", "1.024;"), "line 3: the point in TILE 1.024"),
+        (CLEAN.replace("0.5", "#DIV/0!"), "line 2: SCALE is #DIV/0!, a spreadsheet's error"),
+        ("A,time_ms,workload,job,device\n1,1,n=1,k,D\n1,2,n=2,k,D\n", "it holds 2 workloads"),
         (CLEAN.replace("1.5", "-1"), 'line 2: time_ms is "-1"'),
         (CLEAN.replace("1.5", ""), 'line 2: time_ms is ""'),
         (CLEAN.replace("rows", ""), "line 2 has no value for MODE"),
@@ -64,6 +68,22 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, data, message):
     with pytest.raises(tt.InputError, match=f"scan-A100-SXM.csv: .*{message}"):
         read(tmp_path, data)
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        ("1\xa0024", 1024),
+        ("1 250,75", 1250.75),
+        ("\u22124", -4),
+        ("'-O3", "-O3"),
+        ("128 256", "128 256"),
+        ("2²", "2²"),
+        ("'a'", "'a'"),
+    ],
+)
+def test_a_spreadsheets_spelling_gives_the_value_and_other_text_stays(tmp_path, cell, value):
+    assert list(read(tmp_path, f"A;time_ms\n{cell};1,5\n").outcomes) == [{"A": value}]
 
 
 def test_a_missing_file_is_refused(tmp_path):

@@ -10,6 +10,7 @@ import io
 import math
 import os
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,13 @@ _INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _COMMA_DECIMAL = re.compile(r"[+-]?[0-9]*,[0-9]+([eE][+-]?[0-9]+)?")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+_POINT_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}(\.[0-9]{3})+")
+_SPACE_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}( [0-9]{3})+([.,][0-9]+)?")
+_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|#+)")
+_ESCAPED_FORMULA = re.compile(r"'\s*[=+\-@]")
+_PROBLEM = ("workload", "job", "device")  # columns of our own export
 _NO_TIME = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
+_AMBIGUOUS = "could mark decimals or thousands. Write numbers with one decimal mark and no thousands separators."
 
 _Line = tuple[int, list[str]]
 
@@ -86,6 +93,8 @@ def _text(path: Path) -> str:
 
 def _outcomes(text: str) -> dict[Config, Outcome]:
     header, lines, delimiter = _table(text)
+    _refuse_several_problems(header, lines)
+    _refuse_grouping_points(header, lines)
     columns = {name: _column(name, place, lines, delimiter) for place, name in enumerate(header) if name}
     times, statuses = columns.pop(_TIME), columns.pop(_STATUS, [None] * len(lines))
     if not columns:
@@ -98,10 +107,31 @@ def _outcomes(text: str) -> dict[Config, Outcome]:
         config = Config(zip(columns, values, strict=True))
         if "" in values:
             raise InputError(f"line {number} has no value for {list(columns)[values.index('')]}. Fill or remove it.")
+        for name, value in config.items():
+            if isinstance(value, str) and _SPREADSHEET_ERROR.fullmatch(value):
+                raise InputError(f"line {number}: {name} is {value}, a spreadsheet's error. Put the value there.")
         outcome = _outcome(time, status, number)
         if outcomes.setdefault(config, outcome) != outcome:
             raise InputError(f"line {number} gives {config.label} a second, different outcome. Keep one row for it.")
     return outcomes
+
+
+def _refuse_several_problems(header: Sequence[str], lines: Sequence[_Line]) -> None:
+    for name in _PROBLEM if set(_PROBLEM) <= set(header[header.index(_TIME) :]) else ():
+        if (count := len({row[header.index(name)] for _, row in lines})) > 1:
+            raise InputError(
+                f"it holds {count:,} {name}s, and a recorded space has one. Keep one's rows, or analyze the store."
+            )
+
+
+def _refuse_grouping_points(header: Sequence[str], lines: Sequence[_Line]) -> None:
+    """Where times have decimal commas, 1.024 in another column may be a thousand."""
+    time_at = header.index(_TIME)
+    if any(_COMMA_DECIMAL.fullmatch(row[time_at]) for _, row in lines):
+        for number, row in lines:
+            for name, cell in zip(header[:time_at], row, strict=False):
+                if _POINT_GROUPED.fullmatch(cell):
+                    raise InputError(f"line {number}: the point in {name} {cell} {_AMBIGUOUS}")
 
 
 def _table(text: str) -> tuple[list[str], list[_Line], str]:
@@ -130,10 +160,23 @@ def _lines(text: str, delimiter: str) -> Iterator[_Line]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
+            if any(cells := list(map(_plain, row))):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise InputError(f"line {reader.line_num} is not CSV ({error}). Look for a quote left open.") from None
+
+
+def _plain(cell: str) -> str:
+    """Return a cell with its number in ASCII and without spaces, or its text without the guard against formulas."""
+    cell = cell.strip()
+    if cell.isascii() and " " not in cell and "'" not in cell:
+        return cell
+    number = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
+    if _SPACE_GROUPED.fullmatch(number) and (not cell.isascii() or not number.replace(" ", "").isdecimal()):
+        return number.replace(" ", "")  # with plain spaces, 128 256 may be a pair
+    if _DECIMAL.fullmatch(number) and sum(map(str.isdecimal, cell)) == sum(map(str.isdecimal, number)):  # not 2²
+        return number
+    return cell[1:] if _ESCAPED_FORMULA.match(cell) else cell
 
 
 def _fitted(row: list[str], header: list[str], number: int) -> list[str]:
@@ -152,10 +195,7 @@ def _column(name: str, place: int, lines: Sequence[_Line], delimiter: str) -> li
     commas = [cell for cell in first_at if _COMMA_DECIMAL.fullmatch(cell)]
     points = any("." in cell and _DECIMAL.fullmatch(cell) for cell in first_at)
     if commas and (points or (delimiter != ";" and all(map(_GROUPED.fullmatch, commas)))):
-        raise InputError(
-            f"line {first_at[commas[-1]]}: the comma in {name} {commas[-1]} could mark decimals or thousands. "
-            "Write numbers with one decimal mark and no thousands separators."
-        )
+        raise InputError(f"line {first_at[commas[-1]]}: the comma in {name} {commas[-1]} {_AMBIGUOUS}")
     decimals = {cell: cell.replace(",", ".") for cell in commas}
     values = {cell: _value(decimals.get(cell, cell)) for cell in first_at}
     if all(isinstance(value, float) and value.is_integer() for value in values.values()):

@@ -20,6 +20,8 @@ _HEAD = 20_000
 
 def read_records(path: Path) -> list[Record]:
     """Return the jobs in a file, the most recently tuned first. Its content tells its kind, and is never changed."""
+    if path.is_fifo():
+        raise InputError(f"{path} is a pipe. Save it to a file and give that; a gzipped one is read as it is.")
     if _is_json(path):
         with placed(path):
             return _from_json(path)

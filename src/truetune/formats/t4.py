@@ -83,8 +83,8 @@ def _observation(result: Any, workload: Config, unit_s: float, place: str) -> Ob
 def _time_measurement(result: dict[str, Any], place: str) -> dict[str, Any]:
     """Return the measurement called `time` or, failing that, an objective that is one."""
     listed = member(result, "measurements", list, place, [])
-    named = {member(each, "name", str, f"a measurement of {place}", "").lower(): each for each in listed}
-    objectives = [str(each).lower() for each in member(result, "objectives", list, place, [])]
+    named = {member(each, "name", str, f"a measurement of {place}", "").strip().lower(): each for each in listed}
+    objectives = [str(each).strip().lower() for each in member(result, "objectives", list, place, [])]
     timelike = [
         name
         for name in objectives
