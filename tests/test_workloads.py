@@ -149,9 +149,11 @@ def test_a_variant_that_fails_a_workload_of_the_default_has_no_score_and_ranks_l
 def test_max_slowdown_bars_a_pick_that_loses_on_one_workload_also_after_the_fact(tmp_path):
     job = Tabled([[1.0, 2.0], [1.3, 0.5], [1.04, 1.5]]).job()
 
-    picks = [tt.tune(job, max_slowdown=limit, db=tmp_path / "db").best["V"] for limit in (0.05, None, 0.01, 0.5)]
+    results = [tt.tune(job, max_slowdown=limit, db=tmp_path / "db") for limit in (0.05, None, 0.01, 0.5)]
 
-    assert picks == [2, 1, 0, 1]
+    assert [result.best["V"] for result in results] == [2, 1, 0, 1]
+    reason = "V=1 has the best score, 2.773, but takes 30.0% longer than the default on n=0."
+    assert [reason in " ".join(result.warnings) for result in results] == [False, False, True, False]
 
 
 def test_a_variant_that_is_hopeless_on_the_cheap_workloads_never_runs_the_dear_one(tmp_path):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from truetune.model.record import JobInfo, Pick, Record
 from truetune.model.result import Result
 from truetune.model.trial import Trial
-from truetune.stats.score import scored_trials
+from truetune.stats.score import loses_too_much, rank, scored_trials
 
 _FEWEST_TICKS = 50  # below this, one tick is over 2% of the time
 
@@ -16,7 +16,7 @@ def summarize(record: Record, trials: Sequence[Trial] | None = None) -> Result:
     tick = baseline.tick if baseline else 0.0
     trials = scored_trials(record) if trials is None else list(trials)
     warnings = [*(baseline.warnings if baseline else ()), *pick.warnings, *_too_short(pick.times, tick)]
-    warnings += _at_an_edge(record.info, pick, trials)
+    warnings += [*_barred(record.info, pick, trials), *_at_an_edge(record.info, pick, trials)]
     return Result(
         job=record.info.name,
         device=record.info.device,
@@ -42,6 +42,20 @@ def _too_short(times: Mapping[str, float], tick: float) -> list[str]:
         return []
     ticks = max(times.values()) / tick
     return [f"The kernel lasts only {ticks:.0f} timer ticks, too short to rank close configs. Use a larger workload."]
+
+
+def _barred(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[str]:
+    """Say why the best score is not the pick, where the limit on slowdown is the reason."""
+    if info.max_slowdown is None or pick.verdict not in ("faster", "keep_default") or not trials:
+        return []
+    top = min(trials, key=rank)
+    if top.config == pick.best or not loses_too_much(top.speedups, info.max_slowdown):
+        return []
+    label, speedup = min(top.speedups.items(), key=lambda each: each[1])
+    return [
+        f"{top.config.label} has the best score, {top.score:.3f}, but takes {1 / speedup - 1:.1%} longer than the "
+        f"default on {label}. The greatest slowdown allowed is {info.max_slowdown:.1%}."
+    ]
 
 
 def _at_an_edge(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[str]:
