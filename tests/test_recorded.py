@@ -52,7 +52,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         (CLEAN + "32,1", "line 4 has 2 fields"),
         (CLEAN.replace("1.5", "1,5"), "line 2 has 7 fields"),
         (CLEAN.replace("1.5", '"1,500"'), "line 2: the comma in time_ms 1,500"),
-        (GERMAN.replace("2,25", "2.250"), "the comma in SCALE"),
+        (GERMAN.replace("2,25", "2.25"), "the comma in SCALE"),
         (GERMAN.replace("16;", "1.024;"), "line 3: the point in TILE 1.024"),
         (CLEAN.replace("0.5", "#DIV/0!"), "line 2: SCALE is #DIV/0!, a spreadsheet's error"),
         ("A,time_ms,workload,job,device\n1,1,n=1,k,D\n1,2,n=2,k,D\n", "it holds 2 workloads"),
