@@ -7,6 +7,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from stores import add_job
 from tables import Tabled
 from typer.testing import CliRunner
 
@@ -121,6 +122,16 @@ def test_an_interrupted_job_shows_its_best_so_far_as_unconfirmed(tmp_path):
 
     (job,) = jobs_in(tmp_path / "db")
     assert (job["verdict"], job["best"], job["speedup"], job["interval"]) == ("unconfirmed", {"V": 1}, 2.0, None)
+
+
+def test_tables_of_one_name_say_which_workload_each_is_for_and_which_is_superseded(tmp_path):
+    for n in (1, 2, 1):
+        db = add_job(tmp_path / "db", [({"T": 1}, [1.0])], [{"n": n}])
+
+    notes = [row for row in rows_of(analyze(db)) if row.startswith(("workload", "superseded"))]
+
+    assert notes == ["workload n=1", "workload n=2", "workload n=1", "superseded by a later tuning, shown above"]
+    assert [job["superseded"] for job in jobs_in(db, db)] == [False, False, True] * 2
 
 
 def test_a_job_in_which_nothing_passed_has_no_best(tmp_path):

@@ -35,18 +35,22 @@ def _show(files: list[Path], top: int | None, pattern: str, as_json: bool) -> No
     from truetune.formats.records import read_records
     from truetune.model.names import matching
     from truetune.report.ranking import DEFAULT_TOP, analysis, json_pieces, ranking
+    from truetune.stats.shipment import own_workloads
 
-    records = [record for file in files for record in read_records(file)]
-    if not records:
+    jobs = []  # each record, and whether a later tuning in its file has taken its place
+    for records in map(read_records, files):
+        for record, own in zip(records, own_workloads(records), strict=True):
+            jobs.append((record, bool(record.info.workloads) and not own))
+    if not jobs:
         raise InputError(f"there are no results in {', '.join(map(str, files))}. Tune a job first.")
-    chosen = set(matching(pattern, [record.info.name for record in records], "job"))
-    for index, record in enumerate(each for each in records if each.info.name in chosen):
+    chosen = set(matching(pattern, [record.info.name for record, _ in jobs], "job"))
+    for index, (record, superseded) in enumerate(job for job in jobs if job[0].info.name in chosen):
         result = analysis(record)
         if as_json:
-            sys.stdout.writelines(json_pieces(result, record.info, top))
+            sys.stdout.writelines(json_pieces(result, record.info, top, superseded))
             sys.stdout.flush()
         else:
             print(end="\n" if index else "")
-            show_plainly(ranking(result, record.info, top or DEFAULT_TOP))
+            show_plainly(ranking(result, record.info, top or DEFAULT_TOP, superseded))
         for warning in result.warnings:
             warn(warning)

@@ -50,9 +50,10 @@ def analysis(record: Record) -> Result:
     )
 
 
-def json_pieces(result: Result, info: JobInfo, top: int | None) -> Iterator[str]:
+def json_pieces(result: Result, info: JobInfo, top: int | None, superseded: bool) -> Iterator[str]:
     """Yield the line that `analyze --json` prints, some trials at a time: the whole may take hundreds of megabytes."""
-    head = replace(result, trials=()).to_dict() | {"coverage": {"tried": _tried(result, info), "size": info.size}}
+    coverage = {"tried": _tried(result, info), "size": info.size}
+    head = replace(result, trials=()).to_dict() | {"coverage": coverage, "superseded": superseded}
     del head["trials"]
     yield _encode(head)[:-1] + ', "trials": ['
     trials = sorted(result.trials, key=rank)[:top]
@@ -64,13 +65,15 @@ def json_pieces(result: Result, info: JobInfo, top: int | None) -> Iterator[str]
     yield "]}\n"
 
 
-def ranking(result: Result, info: JobInfo, top: int) -> RenderableType:
+def ranking(result: Result, info: JobInfo, top: int, superseded: bool) -> RenderableType:
     """Return a job's table, with its verdict and coverage."""
     notes = Table.grid(padding=(0, 2))
     notes.add_column(style="dim", no_wrap=True)
     notes.add_column(overflow="fold")
     for name, text in _notes(result, info):
         notes.add_row(Text(name), Text(text))
+    if superseded:
+        notes.add_row("superseded", "by a later tuning, shown above")
     return Group(Text(f"{result.job}:", style="bold"), table(result, info.short_names, top, info.default), notes)
 
 
@@ -122,7 +125,8 @@ def _notes(result: Result, info: JobInfo) -> list[tuple[str, str]]:
         verdict = "unconfirmed: no fresh run has confirmed the best score, so it has no interval"
     ties = [_name(tie, info.short_names) for tie in result.ties[:_TIES_SHOWN]]
     ties += [f"and {len(result.ties) - _TIES_SHOWN:,} more"] * (len(result.ties) > _TIES_SHOWN)
-    notes = [("device", result.device), ("verdict", verdict), *[("ties", ", ".join(ties))] * bool(ties)]
+    only = [("workload", label) for label in info.weights if label] if len(info.weights) == 1 else []
+    notes = [("device", result.device), *only, ("verdict", verdict), *[("ties", ", ".join(ties))] * bool(ties)]
     return [*notes, ("verified", result.verified), ("coverage", _coverage(result, info))]
 
 

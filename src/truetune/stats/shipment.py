@@ -1,6 +1,6 @@
 """From records to the configs worth shipping."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,16 +34,18 @@ class Shipment:
 
 
 def current(records: Sequence[Record]) -> list[Record]:
-    """Return what is not superseded: each workload of a name and device belongs to its most recent record."""
+    """Return what is not superseded, each record with only the workloads that are still its own."""
+    owned = zip(records, own_workloads(records), strict=True)
+    return [replace(record, info=replace(record.info, workloads=own)) for record, own in owned if own]
+
+
+def own_workloads(records: Sequence[Record]) -> Iterator[dict[str, Mapping[str, Any]]]:
+    """Yield each record's workloads: each workload of a name and device belongs to its first, most recent, record."""
     seen: set[tuple[str, str, str]] = set()
-    kept = []
-    for record in records:
-        info = record.info
+    for info in (record.info for record in records):
         own = {label: values for label, values in info.workloads.items() if (info.name, info.device, label) not in seen}
         seen.update((info.name, info.device, label) for label in own)
-        if own:
-            kept.append(replace(record, info=replace(info, workloads=own)))
-    return kept
+        yield own
 
 
 def shipments(records: Sequence[Record], within: float) -> list[Shipment]:
