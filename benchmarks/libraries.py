@@ -74,12 +74,13 @@ def main(first, *names):
     for make in [each for each in (dyt, mlp, gla, delta_rule) if not names or each.__name__ in names]:
         torch.manual_seed(0)
         operator, inputs = make()
-        cold, _, _ = run(first, operator, inputs)
+        cold, _, said = run(first, operator, inputs)
+        print(f"{make.__name__}: {first} cold {cold:.1f} s", *said, sep="\n", flush=True)
         (theirs, expected, _), (ours, results, alarms) = (run(side, operator, inputs) for side in ("triton", "ours"))
         error = max(
             ((a.float() - b.float()).norm() / b.float().norm()).item() for a, b in zip(results, expected, strict=True)
         )
-        print(f"{make.__name__}: {first} cold {cold:.1f} s; compiled, Triton {theirs:.2f} s and ours {ours:.2f} s")
+        print(f"  compiled: Triton {theirs:.2f} s and ours {ours:.2f} s")
         print(f"  results differ by {error:.1e} at most; {len(alarms)} warnings", *alarms, sep="\n", flush=True)
 
 

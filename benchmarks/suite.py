@@ -138,9 +138,7 @@ def report(serial, mine, steps):
     table = {name: score(step["times"], steps["base"]["times"]) for name, step in steps.items()}
     picks = [mine["pick"], max(table, key=table.get)]
     builds = [step["build_s"] for step in steps.values()]
-    say(
-        f"serial builds: {sum(builds):.0f} s; least {min(builds):.1f}, median {median(builds):.1f}, most {max(builds):.1f}"
-    )
+    say(f"serial builds: {sum(builds):.0f} s; {min(builds):.1f} to {max(builds):.1f}, median {median(builds):.1f}")
     say(f"wall time: serial {wall:.0f} s, truetune {mine['wall']:.1f} s: {wall / mine['wall']:.1f} times less")
     for how, scores in (
         ("in the serial table", lambda: map(table.get, picks)),

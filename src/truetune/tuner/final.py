@@ -1,5 +1,6 @@
 """The end of the race: the finalists, the pick, and a fresh proof of its gain."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ from truetune.tuner.track import Track
 
 _FINALISTS = 20
 _FINAL_S = 2.0  # fewer finalists, where one round of them all would take longer
-_RUN_OFF, _RUN_OFF_DEPTH, _RUN_OFF_S = 5, 3, 0.25  # the closest few get three times the samples, if that is cheap
+_RUN_OFF, _RUN_OFF_DEPTH, _RUN_OFF_S = 5, 3, 0.25  # the closest few get three times the samples, if cheap and needed
 _RECHECKS, _RECHECK_S = 4, 0.02
 _FINALS = _PROOFS = 3  # at most
 _NOISY = 0.1
@@ -91,7 +92,8 @@ class Final:
     def _run_off_pays(self, close: Sequence[str]) -> bool:
         samples = _RUN_OFF_DEPTH * self._traits.depths[race.FINAL]
         cost = samples * sum(map(self._seconds, close[:_RUN_OFF]))
-        return len(close) > 1 and not self._traits.steady and cost < _RUN_OFF_S
+        doubt = max(map(self._ledger.noise, self._workloads)) / math.sqrt(self._traits.depths[race.FINAL])
+        return len(close) > 1 and not self._traits.steady and cost < _RUN_OFF_S and doubt > self._traits.resolution
 
     async def _time(self, entries: Sequence[Entry], stage: int, factor: int = 1) -> _Times | None:
         """Time entries beside the baseline on every workload. Return None if one of them failed."""

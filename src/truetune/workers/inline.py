@@ -26,11 +26,11 @@ class InlineWorker:
 
 
 class ThreadWorker:
-    """Runs requests on threads that share one state."""
+    """Runs requests on threads that share one state. With `waiting` more threads, the state must keep to `size`."""
 
-    def __init__(self, state: Any, size: int) -> None:
+    def __init__(self, state: Any, size: int, waiting: int = 0) -> None:
         self._state, self.size = state, size
-        self._threads = ThreadPoolExecutor(size, thread_name_prefix="truetune")
+        self._threads = ThreadPoolExecutor(size + waiting, thread_name_prefix="truetune")
 
     def submit(self, function: Callable[..., T], *arguments: Any, limit_s: float | None = None) -> Future[T]:
         return self._threads.submit(function, self._state, *arguments)

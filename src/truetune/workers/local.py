@@ -38,7 +38,7 @@ class LocalCluster:
         size = count or usable_cores()
         if not backend.traits.in_process:
             return ProcessWorker(state, size, environment=_BUILDER_ENVIRONMENT, niceness=_BUILDER_NICENESS)
-        return InlineWorker(state, size) if backend.traits.instant else ThreadWorker(state, size)
+        return InlineWorker(state, size) if backend.traits.instant else ThreadWorker(state, size, waiting=3 * size)
 
     def measurer(self, backend: Backend, state: Any, device: Device) -> Worker:
         if backend.traits.in_process:

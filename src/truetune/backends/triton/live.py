@@ -15,6 +15,7 @@ from truetune.backends.triton.bench import LiveBench
 from truetune.backends.triton.compiling import artifact_of, failure_of, innermost, kernel_fingerprint
 from truetune.backends.triton.platform import TorchMemory, describe, has_gate, instruments, interpreting, synchronize
 from truetune.backends.triton.request import Launch, Request
+from truetune.backends.triton.turns import Turns
 from truetune.model.arguments import Case
 from truetune.model.backend import Artifact, Backend, Bench, Device, Traits
 from truetune.model.config import Config
@@ -24,8 +25,6 @@ from truetune.model.memory import Region
 from truetune.model.space import Space
 from truetune.model.trial import Failure, Status
 from truetune.model.workload import Workload
-
-_HEAD_START_S = 0.08  # for the first config, so that the launcher is built while the others compile
 
 
 class DeviceLost(Exception):
@@ -37,13 +36,13 @@ class LiveKernel:
 
     warnings = ()
 
-    def __init__(self, name: str, request: Request, vetter: Any = None) -> None:
+    def __init__(self, name: str, request: Request, cores: int, vetter: Any = None) -> None:
         self.name, self._request, self._vetter = name, request, vetter
         self._access = Access()
         self.samples: dict[Config, list[float]] = defaultdict(list)
         self._throwaway: dict[str, Region] | None = None
         self._lock, self._launcher_lock = threading.Lock(), threading.Lock()
-        self._first, self._compiled_one = threading.Lock(), threading.Event()
+        self._turns = Turns(cores)
         self._has_launcher = self._opened = False
         self._stream = None if interpreting() else torch.get_device_module(request.device).current_stream()
         self.traits = Traits(
@@ -52,6 +51,7 @@ class LiveKernel:
             instant=interpreting(),
             cached=False,
             partial_writes=request.checks.reference is None,
+            depths=(2, 6, 16, 16),  # a caller is waiting, and wants the pick more than a narrow interval
             heat_size=128,
             allowance_s=None,
         )
@@ -121,24 +121,30 @@ class LiveKernel:
         return True
 
     def _compile(self, config: Config) -> tuple[Artifact, Access]:
-        request, module = self._request, torch.get_device_module(self._request.device)
-        module.set_device(request.device)
-        if not self._first.acquire(blocking=False):
-            self._compiled_one.wait(_HEAD_START_S)
-        with module.stream(self._stream):
-            given, args, kwargs = request.configs(config), request.call.args, request.call.kwargs
-            if given.pre_hook:  # it may set a descriptor's block shape, which the build needs, or write to a tensor
-                with self._lock:
-                    self._throwaway = self._throwaway or request.call.copies(TorchMemory(request.device))
-                args, kwargs = request.call.on(self._throwaway)
-            compiled = Launch(request.kernel, given, args, {**kwargs, "warmup": True})()
-            self._compiled_one.set()
-            if not self._has_launcher:
-                with self._launcher_lock:  # the first load has a C compiler build the launcher that all will share
-                    compiled._init_handles()
-                    self._has_launcher = True
-            compiled._init_handles()
-        return artifact_of(compiled), read_access(compiled.asm.get("ttir", ""), len(request.call.pointers))
+        with self._turns.take():
+            torch.get_device_module(self._request.device).set_device(self._request.device)
+            compiled = self._compiled(self._request.configs(config))
+            if self._has_launcher:
+                return self._load(compiled)
+        with self._launcher_lock:  # the first load has a C compiler build the launcher that all will share
+            loaded = self._load(compiled)
+            self._has_launcher = True
+        return loaded
+
+    def _compiled(self, config: Any) -> Any:
+        request = self._request
+        if not config.pre_hook:
+            return Launch(request.kernel, config, request.call.args, {**request.call.kwargs, "warmup": True})()
+        # The hook may set a descriptor's block shape, which the build needs, or write to a tensor.
+        with torch.get_device_module(request.device).stream(self._stream):
+            with self._lock:
+                self._throwaway = self._throwaway or request.call.copies(TorchMemory(request.device))
+            args, kwargs = request.call.on(self._throwaway)
+            return Launch(request.kernel, config, args, {**kwargs, "warmup": True})()
+
+    def _load(self, compiled: Any) -> tuple[Artifact, Access]:
+        compiled._init_handles()
+        return artifact_of(compiled), read_access(compiled.asm.get("ttir", ""), len(self._request.call.pointers))
 
     def _trace(self, config: Config) -> tuple[Artifact, Access]:
         from truetune.backends.triton.trace import trace_access

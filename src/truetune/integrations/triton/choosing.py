@@ -27,7 +27,7 @@ from truetune.model.workload import Workload
 from truetune.store import Store
 from truetune.tuner.api import prepare
 from truetune.tuner.loop import find_stored, run_job
-from truetune.workers.local import LocalCluster
+from truetune.workers.local import LocalCluster, usable_cores
 
 _NEIGHBOURS = 3
 
@@ -73,10 +73,10 @@ class Choice:
             hooked=any(config.pre_hook for config in self._configs),
         )
         if not checks.isolate:
-            return LiveKernel(self._name, request)
+            return LiveKernel(self._name, request, usable_cores())
         from truetune.integrations.triton.isolation import vetter
 
-        return LiveKernel(self._name, request, vetter)
+        return LiveKernel(self._name, request, usable_cores(), vetter)
 
     def known(self) -> Any | None:
         """Return the stored pick or else the shipped one, with no work on the device."""
