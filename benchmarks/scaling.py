@@ -9,6 +9,7 @@ saturation  The driver's processor time for each trial when nothing sleeps, whic
 
 import argparse
 import logging
+import math
 import tempfile
 import time
 from contextlib import contextmanager
@@ -43,9 +44,9 @@ class Threads(LocalCluster):
         return ThreadWorker(state, 1)
 
 
-def builders_for(devices):
-    """Builds take as long as trials, so a few more builders than devices keep them all fed."""
-    return devices + 1 + devices // 8
+def builders_for(devices, build_s=BUILD_S, trial_s=TRIAL_S):
+    """Return a few more builders than would just keep the devices fed."""
+    return math.ceil(devices * build_s / trial_s) + 1 + devices // 8
 
 
 def recorded(path):
@@ -89,10 +90,10 @@ def steady_rate(result):
 
 def speedup(arguments):
     job, _ = recorded(arguments.spaces / SPACE)
-    alone = None
-    for devices, budget in ((1, 20), (MANY, MANY * TRIALS_A_DEVICE)):
-        with ray_with(jobs := builders_for(devices), not arguments.without_ray) as ray:
-            result = tuned(job(build_s=BUILD_S, trial_s=TRIAL_S, devices=devices), jobs, ray, budget=budget)
+    alone, sleeps = None, {"build_s": arguments.build_s, "trial_s": arguments.trial_s}
+    for devices, budget in ((1, 20), (MANY, MANY * arguments.trials_a_device)):
+        with ray_with(jobs := builders_for(devices, **sleeps), not arguments.without_ray) as ray:
+            result = tuned(job(devices=devices, **sleeps), jobs, ray, budget=budget)
         steady, whole = steady_rate(result), result.measured / result.seconds["total"]
         alone = alone or steady
         print(
@@ -151,6 +152,9 @@ def main():
     parser.add_argument("spaces", type=Path)
     parser.add_argument("--only", type=lambda text: text.split(","), default=list(works))
     parser.add_argument("--without-ray", action="store_true", help="use this machine's worker processes")
+    parser.add_argument("--build-s", type=float, default=BUILD_S, help="for speedup")
+    parser.add_argument("--trial-s", type=float, default=TRIAL_S, help="for speedup")
+    parser.add_argument("--trials-a-device", type=int, default=TRIALS_A_DEVICE, help="for speedup")
     parser.add_argument("--budget", type=int, default=200, help="for quality")
     parser.add_argument("--seeds", type=int, default=5, help="for quality")
     arguments = parser.parse_args()

@@ -49,7 +49,6 @@ def private_environment(folder):
         "RAY_ENABLE_AUTO_CONNECT": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_worker_niceness": "0",  # or a busy machine starves them
         "RAY_TMPDIR": str(folder),
     }
 

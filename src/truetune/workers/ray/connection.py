@@ -21,6 +21,7 @@ _HTTP2_SETTINGS = b"\x04"  # the type of a server's first frame, in its fourth b
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 # Despite its name, the second keeps Ray on loopback on any system. Ray then does not look for a public address.
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_NICENESS = "RAY_worker_niceness"  # at Ray's own 15, any other process would come before a kernel that is being timed
 
 
 @contextmanager
@@ -57,13 +58,13 @@ def _connection(address: str) -> Iterator[None]:
 
 @contextmanager
 def kept_to_this_machine() -> Iterator[None]:
-    """Make the Ray nodes started in this block listen on loopback, and contact nothing else.
+    """Make the Ray nodes started in this block listen on loopback, contact nothing else, and keep our priority.
 
     Ray has no setting for its API server, which asks cloud metadata services where it runs even with the dashboard
     and usage statistics off. Nothing here needs that server.
     """
     with (
-        patch.dict(os.environ, _PRIVATE),
+        patch.dict(os.environ, _PRIVATE | {_NICENESS: os.environ.get(_NICENESS, "0")}),
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         patch("ray._private.node.Node.start_api_server"),
     ):

@@ -22,7 +22,7 @@ from truetune.model.trial import VariantError
 from truetune.model.worker import Worker
 from truetune.workers.inline import InlineWorker
 from truetune.workers.process import ProcessWorker
-from truetune.workers.ray.parcel import sealed
+from truetune.workers.ray.parcel import call_packed, sealed
 
 Reply = tuple[bool, Any]  # whether it succeeded, and its value or exception
 
@@ -99,14 +99,9 @@ def _worker(state: bytes, traits: Traits, **settings: Any) -> Worker:
     return InlineWorker(pickle.loads(state)) if traits.in_process else ProcessWorker(sealed(state), **settings)
 
 
-def _call(state: Any, call: bytes) -> Any:
-    function, arguments = pickle.loads(call)
-    return function(state, *arguments)
-
-
 def _answer(worker: Worker, request: Request) -> Reply:
     try:
-        return True, worker.submit(_call, request.call, limit_s=request.limit_s).result()
+        return True, worker.submit(call_packed, request.call, limit_s=request.limit_s).result()
     except Exception as error:
         if isinstance(error, VariantError) and any(name in error.failure.detail for name in ("SIGKILL", "SIGTERM")):
             time.sleep(_SHUTDOWN_S)  # if the node is going down, this process goes too, before it blames the config

@@ -1,4 +1,4 @@
-"""Values packed for another machine."""
+"""Values packed for another machine. The workers under Ray's processes import this, so it must not import Ray."""
 
 import pickle
 import sys
@@ -25,6 +25,12 @@ class _Sealed:
 def sealed(parcel: bytes) -> Any:
     """Return what pickles as the parcel's value, so that a process can pass it on unopened."""
     return _Sealed(parcel)
+
+
+def call_packed(state: Any, call: bytes) -> Any:
+    """Run a packed function with its arguments on a worker's state."""
+    function, arguments = pickle.loads(call)
+    return function(state, *arguments)
 
 
 class Packer:
