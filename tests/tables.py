@@ -7,10 +7,34 @@ from truetune.model.backend import Artifact, Device, Passed, Traits
 from truetune.model.trial import Failure, Status
 
 
-class Tabled:
+class Pretend:
+    """A kernel that is its own backend, and builds every config at once."""
+
+    warnings = ()
+
+    def backend(self, job, cases):
+        return self
+
+    def fingerprint(self):
+        return ""
+
+    def launch(self, config, workload):
+        return None
+
+    def screen(self, config, workload, device, built):
+        return None
+
+    def build_key(self, config, workload, device):
+        return config.key
+
+    def build(self, config, workload, device):
+        return Artifact(config.key)
+
+
+class Tabled(Pretend):
     """`seconds[V][n]` is the time of config V on workload n, or None if it crashes there. V=0 is the default."""
 
-    name, warnings = "tabled", ()
+    name = "tabled"
 
     def __init__(self, seconds, steady=False, jitter=lambda: 1):
         self._seconds, self._jitter, self.ran = seconds, jitter, set()
@@ -25,26 +49,8 @@ class Tabled:
     def space(self):
         return tt.Space({"V": range(len(self._seconds))}, default={"V": 0})
 
-    def backend(self, job, cases):
-        return self
-
-    def fingerprint(self):
-        return ""
-
     def devices(self):
         return [Device("table")]
-
-    def launch(self, config, workload):
-        return None
-
-    def screen(self, config, workload, device, built):
-        return None
-
-    def build_key(self, config, workload, device):
-        return config.key
-
-    def build(self, config, workload, device):
-        return Artifact(config.key)
 
     def open(self, device, case):
         return nullcontext(_Column(self, int(*case.workload.values.values())))

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
+from tables import Pretend
 
 import truetune as tt
 from truetune.model.backend import Artifact, Device, Passed, Traits
@@ -20,10 +21,10 @@ from truetune.workers.local import LocalCluster
 SIZES = [40, *range(10, 30)]  # the default first; neighbours differ by 4 to 10%
 
 
-class Machine:
-    """A kernel and its backend. A config takes N microseconds times its device's pace; on model B, 400 / N."""
+class Machine(Pretend):
+    """A config takes N microseconds times its device's pace; on model B, 400 / N."""
 
-    name, warnings = "machine", ()
+    name = "machine"
 
     def __init__(self, paces, models="", lost=lambda device, size: (), **traits):
         self.paces, self.models, self.lost = paces, models or "A" * len(paces), lost
@@ -33,23 +34,8 @@ class Machine:
     def space(self):
         return tt.Space({"N": SIZES}, default={"N": SIZES[0]})
 
-    def backend(self, job, cases):
-        return self
-
-    def fingerprint(self):
-        return ""
-
     def devices(self):
         return [Device(model, index=index) for index, model in enumerate(self.models)]
-
-    def launch(self, config, workload):
-        return None
-
-    def screen(self, config, workload, device, built):
-        return None
-
-    def build_key(self, config, workload, device):
-        return config.key
 
     def build(self, config, workload, device):
         return Failure(Status.BUILD_FAILED, "no.") if config["N"] == 29 else Artifact(config.key)

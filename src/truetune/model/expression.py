@@ -86,28 +86,32 @@ def _scopes(scope: dict[str, Any], loops: Sequence[tuple[str, _Step, list[_Step]
             yield from _scopes(scope, loops[1:])
 
 
-_OPERATORS: dict[type, Callable[..., Any]] = {
+PLAIN_OPERATORS: dict[type, Callable[..., Any]] = {  # these work on whole arrays of numbers too
     ast.Add: operator.add,
     ast.Sub: operator.sub,
-    ast.Mult: _numeric(_product),
+    ast.Mult: operator.mul,
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
-    ast.Mod: _numeric(operator.mod),
-    ast.Pow: _power,
-    ast.LShift: _shift,
-    ast.RShift: operator.rshift,
+    ast.Mod: operator.mod,
     ast.BitAnd: operator.and_,
     ast.BitOr: operator.or_,
     ast.BitXor: operator.xor,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Not: operator.not_,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
+}
+_OPERATORS: dict[type, Callable[..., Any]] = PLAIN_OPERATORS | {
+    ast.Mult: _numeric(_product),
+    ast.Mod: _numeric(operator.mod),
+    ast.Pow: _power,
+    ast.LShift: _shift,
+    ast.RShift: operator.rshift,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Not: operator.not_,
     ast.In: lambda item, items: item in items,
     ast.NotIn: lambda item, items: item not in items,
 }
