@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+
 import truetune as tt
 from truetune.search import strategy_named
 
@@ -39,24 +41,28 @@ def proposals(space):
             print(f"| {trials} | {batch} | {1000 * (time.process_time() - started) / done:.1f} |", flush=True)
 
 
-def giants():
-    print("\n| Rules | CPU s to the first proposals | To the model's first | Peak MB |", flush=True)
+def giants(seeds=range(9)):
+    """Print medians, since a blind draw that succeeds once in a million is a matter of luck."""
+    print("\n| Rules | CPU s to the first proposals | The slowest seed | For each later config | Peak MB |", flush=True)
     for name in GIANTS:
-        subprocess.run([sys.executable, __file__, name], check=True)
+        runs = [subprocess.check_output([sys.executable, __file__, name, str(seed)]).split() for seed in seeds]
+        first_s, later_s, peak = np.array(runs, float).T
+        print(f"| {name} | {np.median(first_s):.2f} | {first_s.max():.2f} | {later_s.mean():.2f} | {peak.max():.0f} |")
 
 
-def _giant(name):
-    """Times count from the start of the process, imports included."""
+def _giant(name, seed):
+    """The first time counts from the start of the process, imports included."""
     space = tt.Space(dict.fromkeys(NAMES, range(1, 11)), GIANTS[name])
-    auto = strategy_named("auto")(tt.SearchContext(space))
-    asked, first_s, done = auto.ask(4), time.process_time(), 0
-    while done < 4:
+    auto = strategy_named("auto")(tt.SearchContext(space, seed))
+    asked, first_s, told, later = auto.ask(4), time.process_time(), 0, 0
+    while told < 4:
         for config in asked:
             auto.tell(config, 1 / sum(config.values()))
-        done, asked = done + len(asked), auto.ask(4)
+        told, asked = told + len(asked), auto.ask(4)
+        later += len(asked)
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-    print(f"| {name} | {first_s:.2f} | {time.process_time():.2f} | {peak:.0f} |")
+    print(first_s, (time.process_time() - first_s) / later, peak)
 
 
 if __name__ == "__main__":
-    _giant(sys.argv[1])
+    _giant(sys.argv[1], int(sys.argv[2]))

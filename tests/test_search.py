@@ -161,6 +161,26 @@ def test_a_few_configs_among_billions_are_all_found():
     assert len(drive(start("model", space), rough)) == 3
 
 
+def test_configs_with_no_valid_neighbour_are_found_by_blind_draws():
+    order = list(NAMES)
+
+    def rare(**config):
+        first = config.pop("P0")  # a rule may do as it likes with its dictionary
+        return list(config) == order[1:] and hash((first, *(config[name] for name in order[1:]))) % 50_000 == 0
+
+    asked = drive(start("random", tt.Space(GIANT, rare)), rough, 12)
+
+    assert len(asked) >= 12
+    assert all(rare(**config) for config in asked)
+
+
+def test_a_function_that_fails_only_in_a_blind_draw_is_reported():
+    space = tt.Space(GIANT, lambda **config: 0 / (hash(tuple(config.values())) % 300_000))
+
+    with pytest.raises(tt.InputError, match="ZeroDivisionError"):
+        start("random", space).ask(1)
+
+
 def test_a_rule_that_fails_deep_in_a_giant_space_is_reported():
     space = tt.Space(GIANT, "(" + "+".join(NAMES) + ") // (P0 - 5) < 999")
 

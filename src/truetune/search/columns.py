@@ -6,35 +6,18 @@ import operator
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import reduce
-from itertools import repeat
+from itertools import product, repeat, starmap
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.model.expression import Expression
+from truetune.model.expression import PLAIN_OPERATORS, Expression
 from truetune.model.rules import Clause
 
 Columns = Mapping[str, NDArray[np.object_]]  # Python's own numbers, so that nothing overflows or rounds
 _Step = Callable[[Columns], Any]
-
-_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.BitAnd: operator.and_,
-    ast.BitOr: operator.or_,
-    ast.BitXor: operator.xor,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-}
 
 
 def column_test(clause: Clause, numeric: bool) -> Callable[[Columns], NDArray[np.bool_]]:
@@ -49,6 +32,34 @@ def column_test(clause: Clause, numeric: bool) -> Callable[[Columns], NDArray[np
     return test
 
 
+def pair_test(clause: Clause) -> Callable[[Columns, Columns], NDArray[np.bool_]] | None:
+    """Return a test of each config with each set of changes to it, if that is quicker than `column_test` on them all.
+
+    It is for a rule that takes a dictionary, since two dictionaries merge in a third of the time it takes to fill one.
+    """
+    rule = _on_a_dictionary(clause.test)
+
+    def test(configs: Columns, changes: Columns) -> NDArray[np.bool_]:
+        pairs = list(_configs(configs)), list(_configs(changes))
+        assert rule is not None
+        with suppress(Exception):
+            return np.fromiter(map(bool, map(rule, starmap(operator.or_, product(*pairs)))), bool)
+        return np.array([clause.verdict(a | b) is not False for a, b in product(*pairs)], dtype=bool)
+
+    return test if rule else None
+
+
+def _on_a_dictionary(rule: Any) -> Callable[[dict[str, Any]], Any] | None:
+    """Turn `f(**config)` into `f(config)`. Unpacking the keywords and packing them again costs more than most rules."""
+    if not isinstance(rule, FunctionType):
+        return None
+    code, starred = rule.__code__, inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+    if code.co_argcount or code.co_kwonlyargcount or code.co_flags & starred != inspect.CO_VARKEYWORDS:
+        return None
+    plain = code.replace(co_argcount=1, co_flags=code.co_flags & ~starred)
+    return FunctionType(plain, rule.__globals__, closure=rule.__closure__)
+
+
 def _configs(columns: Columns) -> "map[dict[str, Any]]":
     return map(
         dict, map(zip, repeat(tuple(columns)), zip(*(column.tolist() for column in columns.values()), strict=True))
@@ -60,6 +71,8 @@ def _quick_test(clause: Clause, numeric: bool) -> _Step:
     if isinstance(test, Expression):
         tree = ast.parse(test.text.strip(), mode="eval").body
         return _translate(tree) if numeric else _one_by_one(tree)
+    if rule := _on_a_dictionary(test):
+        return lambda columns: list(map(bool, map(rule, _configs(columns))))
     leading = list(inspect.signature(test, follow_wrapped=False).parameters.values())[: len(clause.names)]
     if tuple(item.name for item in leading if item.kind is item.POSITIONAL_OR_KEYWORD) == clause.names:
         return lambda columns: list(map(bool, map(test, *(columns[name].tolist() for name in clause.names))))
@@ -74,7 +87,7 @@ def _translate(node: ast.expr) -> _Step:
         case ast.Constant(value=int() | float() as value):
             return lambda columns: np.array([value], dtype=object)
         case ast.BinOp(left=a, op=op, right=b) | ast.Compare(left=a, ops=[op], comparators=[b]) if _numeric(node, op):
-            apply, left, right = _OPERATORS[type(op)], _translate(a), _translate(b)
+            apply, left, right = PLAIN_OPERATORS[type(op)], _translate(a), _translate(b)
             return lambda columns: apply(left(columns), right(columns)).astype(object, copy=False)
         case ast.BoolOp(op=joint, values=values) if all(isinstance(value, ast.Compare) for value in values):
             sides = [_translate(value) for value in values]
@@ -85,7 +98,7 @@ def _translate(node: ast.expr) -> _Step:
 
 def _numeric(node: ast.expr, op: ast.AST) -> bool:
     """`Expression` refuses to repeat a string or a list, which could fill the memory. So must this."""
-    return type(op) in _OPERATORS and not any(
+    return type(op) in PLAIN_OPERATORS and not any(
         isinstance(part, ast.List | ast.Tuple | ast.Set | ast.ListComp) or isinstance(getattr(part, "value", 0), str)
         for part in ast.walk(node)
     )

@@ -16,6 +16,7 @@ _LOOSE = 1 / 32  # at this share of valid rows, throwing the rest away is cheap
 _WALKERS = 256
 _BURN_IN = 100
 _HUNT = 2**14
+_FATHERS = 32  # rows of a hunt that share most of their values; with more, their luck would be shared too
 
 
 class Source(Protocol):
@@ -61,6 +62,11 @@ class Group:
         for column in self.columns:
             rows[column] = self.rng.integers(self.sizes[column], size=count)
         return rows.T
+
+    def blind(self) -> Rows:
+        """Return the valid rows among `_HUNT` random ones."""
+        rows = self.checks[0].crosses(self.uniform(_HUNT // _FATHERS), self.uniform(_FATHERS), self.rng)
+        return self.sift(self.uniform(_HUNT) if rows is None else rows)
 
     def skewed(self, count: int) -> Rows:
         """Return rows that each crowd around some rank, most often the lowest: tight rules are met there."""
@@ -138,7 +144,7 @@ class Walkers:
 
     def hunt(self) -> bool:
         """Look once more for rows that the walks may be unable to reach. Return whether any was found."""
-        found = self._group.sift(self._group.uniform(_HUNT))
+        found = self._group.blind()
         self._settle(found)
         return bool(len(found))
 

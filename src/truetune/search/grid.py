@@ -12,7 +12,7 @@ from truetune.model.errors import InputError
 from truetune.model.rules import Clause
 from truetune.model.space import ListedSpace, Space
 from truetune.model.values import index_of
-from truetune.search.columns import column_test
+from truetune.search.columns import Columns, column_test, pair_test
 
 Rows = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -63,6 +63,7 @@ class Check:
         self.columns = [names.index(name) for name in clause.names]
         self._axes = [axes[column] for column in self.columns]
         self._test = column_test(clause, all(axis.numeric for axis in self._axes))
+        self._pair_test = pair_test(clause)
         self._shape = [len(axis.values) for axis in self._axes]
         small = math.prod(self._shape) <= _REMEMBERED and len(self._shape) < 32
         self._known = np.full(math.prod(self._shape), -1, np.int8) if small else None
@@ -77,8 +78,26 @@ class Check:
         kept: Mask = self._known[cells] == 1
         return kept
 
+    def crosses(self, mothers: Rows, fathers: Rows, rng: np.random.Generator) -> Rows | None:
+        """Return the rows that pass, of each mother with some columns of each father; None if that saves no time."""
+        if self._pair_test is None or self._known is not None:
+            return None
+        places = rng.permutation(len(self.columns))[: len(self.columns) // 3 + 1].tolist()
+        given = [self.columns[place] for place in places]
+        changes = {
+            self._axes[place].name: self._axes[place].column(fathers[:, self.columns[place]]) for place in places
+        }
+        kept = self._pair_test(self._values([mothers[:, column] for column in self.columns]), changes)
+        mother, father = np.divmod(np.flatnonzero(kept), len(fathers))
+        rows = mothers[mother]
+        rows[:, given] = fathers[father][:, given]
+        return rows
+
     def _run(self, ranks: Sequence[Rows]) -> Mask:
-        return self._test({axis.name: axis.column(column) for axis, column in zip(self._axes, ranks, strict=True)})
+        return self._test(self._values(ranks))
+
+    def _values(self, ranks: Sequence[Rows]) -> Columns:
+        return {axis.name: axis.column(column) for axis, column in zip(self._axes, ranks, strict=True)}
 
 
 def keeps(checks: Iterable[Check], rows: Rows) -> Mask:
