@@ -166,7 +166,7 @@ def test_configs_with_no_valid_neighbour_are_found_by_blind_draws():
 
     def rare(**config):
         first = config.pop("P0")  # a rule may do as it likes with its dictionary
-        return list(config) == order[1:] and hash((first, *(config[name] for name in order[1:]))) % 50_000 == 0
+        return list(config) == order[1:] and hash((first, *(config[name] for name in order[1:]))) % 10_000 == 0
 
     asked = drive(start("random", tt.Space(GIANT, rare)), rough, 12)
 
