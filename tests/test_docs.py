@@ -7,6 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
+from jobs import KERNELS, doubling
+from stores import add_job, run
+
+import truetune as tt
+from truetune.cli import app
+from truetune.model.ranges import parse_ranges, variant_name
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,6 +34,101 @@ def test_a_pages_files_and_commands_work(page, tmp_path):
         command = [sys.executable, *([] if program == "python" else ["-m", program]), *arguments]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
+
+
+def fragments(page, language):
+    """Return the page's blocks in a language, but for whole files."""
+    text = NAMED_BLOCK.sub("", (ROOT / "docs" / page).read_text())
+    return re.findall(rf"(?s)```{language}\n(.*?)```", text)
+
+
+def names_after(page, **given):
+    """Run a page's Python fragments in order, with the names that its prose takes as given."""
+    names = {"tt": tt, **given}
+    for code in fragments(page, "python"):
+        exec(code, names)
+    return names
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    return tmp_path
+
+
+def kernel():
+    return tt.CKernel(KERNELS / "wait.c", "twice", flags=["-DMICROS=TILE"])
+
+
+def arguments(n=64):
+    return doubling(n)
+
+
+def command_fragments(folder):
+    (folder / "blur.c").write_text('#include <stdio.h>\nint main() { fprintf(stderr, "took %d ms", 128 / TILE); }')
+    result = tt.tune(names_after("command.md")["job"], budget=1)
+    assert list(result.times.values()) == pytest.approx([0.008, 0.008])
+
+
+def resources_fragments(folder):
+    names = names_after("resources.md")
+    needs, pairs = names["footprint"](names["operations"], 256), names["plan"](names["operations"], "9.0").pairs
+    (code,) = fragments("resources.md", "python")
+    assert f"items={needs.items}, separate_bytes={needs.separate_bytes}, reused_bytes={needs.reused_bytes}" in code
+    assert f"[{pairs[0]}, {pairs[1]}, ..., {pairs[-1]}]" in code
+    assert f"# {names['tight'].fits}, {names['tight'].splits}" in code
+
+
+def search_fragments(folder):
+    names = names_after("search.md", job=tt.Job(kernel(), tt.Space({"TILE": [1, 2]}), arguments=arguments))
+    assert (names["space"].size, names["result"].search) == (20, "largest tiles first")
+    (folder / "k-d.csv").write_text(fragments("search.md", "text")[0])
+    assert "1 build_failed" in run("replay", "k-d.csv").stdout
+
+
+def shipping_fragments(folder):
+    db = add_job(folder / "t.db", [({"TILE": 8}, [2.0]), ({"TILE": 64}, [1.0])], [{"n": 4096}], "gemm", arch="9.0")
+    run("export", db, "-o", "picks.h"), run("export", db, "-o", "picks.py")
+    include, body = fragments("shipping.md", "c")[0].split("\n", 1)
+    (folder / "main.c").write_text(f"{include}\nint main(void) {{ int n = 4096; {body} return tile; }}")
+    subprocess.run(["cc", "main.c", "-o", "main"], check=True)
+    assert subprocess.run(["./main"]).returncode == 64
+    assert names_after("shipping.md")["picks"].pick(arch=90, n=4096) == {"TILE": 64}
+
+
+def suite_fragments(folder):
+    ranges = parse_ranges(fragments("suite.md", "cpp")[0], "suite.md")
+    name = variant_name(
+        {ranges[0].macro: ranges[0].values[1], ranges[1].macro: ranges[1].values[2]},
+        {each.macro: each.short for each in ranges},
+    )
+    assert name == "tpb_256.ipt_9"
+
+
+def workloads_fragments(folder):
+    names = names_after("workloads.md", kernel=kernel(), space=tt.Space({"TILE": [1]}), arguments=arguments)
+    assert len(names["job"].workloads) == 6
+
+
+@pytest.mark.parametrize("page", [page.name for page in PAGES[1:] if fragments(page.name, "(?:python|c|cpp|cuda)")])
+def test_a_pages_fragments_of_code_run(page, folder):
+    """A page whose fragments need names or files has a function above, named for it."""
+    if setting := globals().get(page.replace(".md", "_fragments")):
+        setting(folder)
+        return
+    assert not fragments(page, "(?:c|cpp|cuda)"), "only Python runs without a function of its own"
+    if re.search(r"torch|triton", "".join(fragments(page, "python"))):
+        pytest.importorskip("torch"), pytest.importorskip("triton")
+    names_after(page)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_flag_that_follows_a_command_exists(page):
+    commands = typer.main.get_command(app).commands
+    for name, rest in re.findall(r"(?m)(?:^|`|\$ |^    )truetune ([a-z]+)\b([^`#\n]*)", page.read_text()):
+        flags = set(re.findall(r"[ \[](--?[a-zA-Z][\w-]*)", rest))
+        assert not flags or flags <= {flag for each in commands[name].params for flag in each.opts}, name + rest
 
 
 def anchors(page):

@@ -1,4 +1,4 @@
-"""Prototypes, flags and includes are read as a compiler reads them, and no text is a crash."""
+"""Sources, PTX and command lines are read as a compiler or a shell reads them, and no text is a crash."""
 
 import shlex
 import tempfile
@@ -9,10 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jobs import written
 
+from truetune.backends.command import outputs, templates
+from truetune.backends.cuda.statements import blank_noise, counter, functions
 from truetune.backends.flags import libraries, parse_flags, paths
+from truetune.backends.nvbench.axes import parse_overrides
+from truetune.backends.nvbench.cmake import _chain
+from truetune.backends.parameter_use import always_defined
 from truetune.backends.prototype import check_arguments, find_prototype
 from truetune.backends.sources import Sources, without_comments
-from truetune.model.arguments import Parameter, Role
+from truetune.model.arguments import Parameter, Role, Tolerance
 from truetune.model.errors import InputError
 
 BASE = Path("/no such földer")
@@ -112,3 +117,74 @@ def test_two_sources_that_could_include_each_other_are_not_confused(tmp_path):
     first, second = (written(tmp_path / name, f"#include CHOSEN\nint {name[0]};") for name in ("a.c", "b.c"))
 
     assert Sources(first, [], []).fingerprint() != Sources(second, [], []).fingerprint()
+
+
+CONDITIONALS = ["#if A\n{}\n#endif", " # ifndef M0\n{}\n#else\n#endif", "#ifdef B\n#if C\n#endif\n{}\n# endif"]
+
+
+@given(st.lists(st.sampled_from(["{}", "  {}", "{}\n#undef M#", *CONDITIONALS]), max_size=5))
+def test_only_a_macro_outside_every_conditional_is_always_defined(forms):
+    code = "\n".join(form.format(f"#define M{i} 1").replace("M#", f"M{i}") for i, form in enumerate(forms))
+
+    assert always_defined(code) == {f"M{i}" for i, form in enumerate(forms) if form.strip() == "{}"}
+
+
+words = st.text("a {}'\"\\$*é-", max_size=4)
+
+
+@given(st.lists(words, min_size=1, max_size=4), words)
+def test_a_template_keeps_its_words_and_a_value_stays_one_argument(given_words, value):
+    escaped = [word.replace("{", "{{").replace("}", "}}") for word in given_words]
+
+    parts = templates.split(shlex.join([*escaped, "-x={V}"]), "run")
+
+    assert [templates.fill(part, {"V": value}) for part in parts] == [*given_words, f"-x={value}"]
+    assert templates.names_in(parts) == {"V"}
+
+
+@given(st.lists(st.lists(words.filter(lambda word: "\\$" not in word), min_size=1, max_size=3), max_size=3))
+def test_a_build_tools_line_gives_back_its_commands(commands):
+    assert _chain(" && ".join(map(shlex.join, commands))) == commands
+
+
+@given(st.lists(st.floats(1e-30, 1e30), min_size=1, max_size=4), st.sampled_from(["e", "g", "E"]), st.data())
+def test_numbers_in_an_output_are_compared_by_value(numbers, style, data):
+    def printed(values, style):
+        return " ".join(f"x: {-value:.9{style}}" for value in values).encode()
+
+    wrong = list(numbers)
+    wrong[data.draw(st.integers(0, len(numbers) - 1))] *= 1.01
+
+    assert outputs.difference(printed(numbers, style), printed(numbers, "e"), Tolerance(1e-6)) is None
+    assert "line 1" in outputs.difference(printed(wrong, style), printed(numbers, "e"), Tolerance(1e-6))
+
+
+@given(st.lists(st.sampled_from(["1", "-2.5", "I32", "a b"]), min_size=1, max_size=4), st.text("=[],: a1", max_size=8))
+def test_an_axis_flag_gives_back_its_values_and_any_other_is_read_or_refused(values, text):
+    assert parse_overrides([f"N{{io}}[pow2] = [{', '.join(values)}]"]) == {"N{io}[pow2]": values}
+    with suppress(InputError):
+        assert all(name and all(found) for name, found in parse_overrides([text]).items())
+
+
+INSTRUCTIONS = {"add.s32 %r1, %r1, 1;": "add", "@!%p1 bra TOP;": "bra", "{ L: mov.b64 {%r1, %r2}, %rd1; }": "mov"}
+noise = st.sampled_from(["\n", " // } ret;\n", " /* { ; */ ", "\n.loc 1 2 3\n"])
+
+
+@given(st.lists(st.sampled_from(list(INSTRUCTIONS)), max_size=6), noise)
+def test_ptx_gives_back_its_instructions_and_loops_whatever_lies_between(lines, between):
+    ptx = between.join([".visible .entry k(.param .u64 p) {", "TOP:", *lines, "ret;", "}"])
+
+    found = functions(blank_noise(ptx))["k"].statements
+
+    assert [each.verb for each in found] == [*map(INSTRUCTIONS.get, lines), "ret"]
+    assert [each.loop_head for each in found] == [0 if each.verb == "bra" else None for each in found]
+    assert all(each.opcode in ptx[each.start : each.end] for each in found)
+
+
+@given(st.lists(st.sampled_from([*INSTRUCTIONS, "TOP:", "{", "}", ";", "@", '"', "/*", ".func f", "bra"]), max_size=12))
+def test_any_ptx_is_read_in_order_without_a_crash(parts):
+    for function in functions(blank_noise(".entry k() { TOP: " + " ".join(parts))).values():
+        found = function.statements
+        assert [each.start for each in found] == sorted(each.start for each in found)
+        loops = [found[each.loop_head : end + 1] for end, each in enumerate(found) if each.loop_head is not None]
+        assert not any(counter(loop) for loop in loops)  # none of them tests a bound
