@@ -1,8 +1,11 @@
 """Runs that are killed, share a store, fill a disk or go on for long. Each work asserts what must hold.
 
-python benchmarks/stress.py [killed] [crowded] [full_disk] [long]
+python benchmarks/stress.py [killed] [crowded] [full_disk] [read_only] [long] [leaks]
+
+`leaks` tunes a CUDA kernel if there is a GPU, and the others need none.
 """
 
+import ctypes
 import json
 import os
 import resource
@@ -11,11 +14,14 @@ import sqlite3
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from pathlib import Path
 from random import Random
 
 from harness import HERE, caches_in, run_works, scratch
+
+from truetune.gpu.devices import find_gpus
 
 KERNEL = HERE.parent / "tests" / "kernels" / "wait.c"
 JOB = """
@@ -30,6 +36,25 @@ job = tt.Job(
     name={name!r},
 )
 """
+# Each config has a launch of its own, so it is a variant of its own, and one in ten is a new build.
+CUDA_JOB = """
+import numpy as np
+import truetune as tt
+
+x = np.random.default_rng(0).random(1024, np.float32)
+job = tt.Job(
+    tt.CudaKernel("twice.cu", "twice", grid=lambda SPARE: 8 + SPARE, block=128),
+    tt.Space({{"TAG": range({tags}), "SPARE": range(10)}}, default={{"TAG": 0, "SPARE": 0}}),
+    arguments={{"y": tt.Out(x), "x": x, "n": 1024}},
+)
+"""
+CUDA_KERNEL = """
+__global__ void twice(float *y, const float *x, int n) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n && n > TAG - 5000) y[i] = 2 * x[i];
+}
+"""
+PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
 # Prints what the process still holds once the command has returned.
 COUNTING = """
 import json, os, resource, sys, threading, time
@@ -47,11 +72,12 @@ def job_in(folder, tags, name="job"):
     return path
 
 
-def start(folder, *arguments, program=("-m", "truetune"), file_limit=None):
+def start(folder, *arguments, program=("-m", "truetune"), file_limit=None, **variables):
     """Start a command whose temporary files, and whose processes, can be told by the folder."""
 
     def prepare():
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        ctypes.CDLL(None).prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE, 0, 0, 0)  # so that root too obeys permissions
         if file_limit:
             resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
 
@@ -59,7 +85,7 @@ def start(folder, *arguments, program=("-m", "truetune"), file_limit=None):
     return subprocess.Popen(
         [sys.executable, *program, *map(str, arguments), "--json"],
         cwd=folder,
-        env=caches_in(folder) | {"TMPDIR": f"{folder}/tmp"},
+        env=caches_in(folder) | {"TMPDIR": f"{folder}/tmp"} | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -79,17 +105,24 @@ def stored(folder):
     return set()
 
 
-def leftovers(folder):
-    found = list(Path(folder, "tmp").iterdir())
+def processes(folder):
     for environment in Path("/proc").glob("[0-9]*/environ"):
         with suppress(OSError):
-            found += [environment.parent] * (f"TMPDIR={folder}/".encode() in environment.read_bytes())
-    return found
+            if f"TMPDIR={folder}/".encode() in environment.read_bytes():
+                yield environment.parent
+
+
+def one_error(run):
+    said = run.communicate()[1]
+    *progress, error = said.splitlines()
+    assert run.returncode == 2 and error.startswith("error: "), said
+    assert all(line.startswith("job: ") for line in progress), said
+    return error
 
 
 def assert_nothing_left(folder):
     deadline = time.monotonic() + 10
-    while found := leftovers(folder):
+    while found := [*Path(folder, "tmp").iterdir(), *processes(folder)]:
         assert time.monotonic() < deadline, found
         time.sleep(0.05)
 
@@ -105,11 +138,13 @@ def killed(runs=30, tags=150):
     random, finished, stopped = Random(0), set(), 0
     with scratch() as folder:
         job = job_in(folder, tags)
-        for _ in range(runs):
+        for number in range(runs):
             run = start(folder, "tune", job)
-            run.stderr.readline()  # the first line of progress
+            early = number < runs // 5  # while it starts and makes the store
+            if not early:
+                run.stderr.readline()  # the first line of progress
             time.sleep(random.uniform(0, 1.5))
-            run.send_signal(random.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
+            run.send_signal(signal.SIGKILL if early else random.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
             said = run.communicate()[1]
             assert "Traceback" not in said, said
             assert_nothing_left(folder)
@@ -140,19 +175,35 @@ def full_disk(tags=20):
     for kilobytes in (1, 50, 150, 300):
         with scratch() as folder:
             job = job_in(folder, tags)
-            run = start(folder, "tune", job, file_limit=1024 * kilobytes)
-            said = run.communicate()[1]
-            assert run.returncode == 2 and "Traceback" not in said, said
+            error = one_error(start(folder, "tune", job, file_limit=1024 * kilobytes))
             assert_nothing_left(folder)
             finished, result = stored(folder), result_of(start(folder, "tune", job))
             assert_right(result, tags)
             assert result["reused"] == len(finished)
-        print(f"{kilobytes} kB: {len(finished)} trials kept; {said.splitlines()[-1]}")
+        print(f"{kilobytes} kB: {len(finished)} trials kept; {error}")
+
+
+def read_only(tags=5):
+    with scratch() as folder:
+        job, cache = job_in(folder, tags), Path(caches_in(folder)["TRUETUNE_CACHE_DIR"])
+        cache.mkdir(0o555)
+        assert_right(result_of(start(folder, "tune", job, "--db", "empty.db")), tags)
+        assert not any(cache.iterdir()), "the folder could be written after all"
+        error = one_error(start(folder, "tune", job, "--db", cache / "truetune.db"))
+        cache.chmod(0o755)
+        result_of(start(folder, "tune", job, "--db", "filling.db"))
+        subprocess.run(["chmod", "-R", "a-w", cache], check=True)
+        result = result_of(start(folder, "tune", job, "--db", "filled.db"))
+        assert_right(result, tags)
+        assert result["seconds"]["build"] == 0
+        assert_nothing_left(folder)
+    print(f"a read-only cache is done without if empty, and used if filled. A store in it: {error}")
 
 
 def long():
     random = Random(0)
     rows = [f"{a},{b},{random.uniform(1, 9):.4f},ok" for a in range(100) for b in range(100)]
+    costs = {}
     with scratch() as folder:
         space = Path(folder, "random-none.csv")
         space.write_text("\n".join(["A,B,time_ms,status", *rows]))
@@ -165,7 +216,59 @@ def long():
             assert_nothing_left(folder)
             size = os.path.getsize(f"{folder}/{budget}.db") / 2**20
             print(f"{budget:>6,} trials: {seconds:.2f} s of CPU, {megabytes:.0f} MB at most, a store of {size:.2f} MB")
+            costs[budget] = seconds, megabytes, size
+    for what, few, many in zip(("time", "memory", "store"), costs[1000], costs[10_000], strict=True):
+        assert many <= 10 * few, f"the {what} grows faster than the trials"
+
+
+def device_megabytes():
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return sum(map(int, subprocess.check_output(query).split()))
+
+
+def held(folder, on_gpu):
+    """Return what a run's processes hold now. Descriptors are those of the process with the most."""
+    descriptors, pages = [], []
+    for process in processes(folder):
+        with suppress(OSError):
+            descriptors.append(len(os.listdir(process / "fd")))
+            pages.append(int((process / "statm").read_text().split()[1]))
+    return {
+        "processes": len(pages),
+        "descriptors": max(descriptors, default=0),
+        "temporary files": sum(len(names) for _, _, names in os.walk(f"{folder}/tmp")),
+        "MB": sum(pages) * resource.getpagesize() >> 20,
+        "device MB": device_megabytes() if on_gpu else 0,
+    }
+
+
+def leaks():
+    """Real builds and launches. What a run holds at its peak must not grow with its trials."""
+    on_gpu, peaks = bool(find_gpus()), []
+    idle = device_megabytes() if on_gpu else 0
+    for trials in (1000, 10_000) if on_gpu else (300, 1500):
+        with scratch() as folder:
+            job = job_in(folder, trials // 2)
+            if on_gpu:
+                job.write_text(CUDA_JOB.format(tags=trials // 10))
+                Path(folder, "twice.cu").write_text(CUDA_KERNEL)
+            run, seen = start(folder, "tune", job, "--strategy", "exhaustive", TRUETUNE_CACHE_MB="1"), []
+            with ThreadPoolExecutor(1) as thread:
+                ending = thread.submit(result_of, run)
+                while not wait([ending], 0.25).done:
+                    seen.append(held(folder, on_gpu))
+            result = ending.result()
+            assert result["measured"] == trials
+            assert_nothing_left(folder)
+            cached = sum(file.stat().st_size for file in Path(folder).glob("truetune_cache_dir/builds/*/*")) / 2**20
+        peaks.append({name: max(each[name] for each in seen) for name in seen[0]})
+        stages = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in result["seconds"].items())
+        print(f"{trials:>6,} trials: {stages}; a cache of {cached:.2f} MB; at most {peaks[-1]}")
+        assert 0 < cached <= 1.05
+    few, many = peaks
+    assert all(many[name] <= 1.5 * few[name] + 8 for name in few)
+    assert not on_gpu or device_megabytes() <= idle + 8
 
 
 if __name__ == "__main__":
-    run_works([killed, crowded, full_disk, long])
+    run_works([killed, crowded, full_disk, read_only, long, leaks])
