@@ -3,8 +3,9 @@
 import heapq
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -56,11 +57,12 @@ def json_pieces(result: Result, info: JobInfo, top: int | None, superseded: bool
     head = replace(result, trials=()).to_dict() | {"coverage": coverage, "superseded": superseded}
     del head["trials"]
     yield _encode(head)[:-1] + ', "trials": ['
-    trials = sorted(result.trials, key=rank)[:top]
+    trials, name = sorted(result.trials, key=rank)[:top], _namer(info.short_names) if info.short_names else None
     for start in range(0, len(trials), _PIECE):
         shown = [trial.to_dict() for trial in trials[start : start + _PIECE]]
-        for fields in shown if info.short_names else ():
-            fields["variant"] = _name(fields["config"], info.short_names)
+        if name:
+            for fields in shown:
+                fields["variant"] = name(fields["config"])
         yield ", " * bool(start) + _encode(shown)[1:-1]
     yield "]}\n"
 
@@ -97,6 +99,13 @@ def table(
 
 def _name(config: Mapping[str, Any], short_names: Mapping[str, str]) -> str:
     return variant_name(config, short_names) if config.keys() <= short_names.keys() else Config(config).label
+
+
+def _namer(short_names: Mapping[str, str]) -> Callable[[Mapping[str, Any]], str]:
+    """Return `_name` for one job, made quick by a template."""
+    template, values = variant_name(dict.fromkeys(short_names, "%s"), short_names), itemgetter(*short_names)
+    macros = short_names.keys()
+    return lambda config: template % values(config) if config.keys() == macros else _name(config, short_names)
 
 
 def _spread(trial: Trial) -> tuple[float, ...]:
