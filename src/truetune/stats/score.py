@@ -1,7 +1,7 @@
 """The one score: the weighted mean, over workloads, of a variant's speedup over the baseline."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from truetune.model.record import Baseline, Record
@@ -34,9 +34,11 @@ class Scoreboard:
     """Turns rounds, in the order they were run, into scores.
 
     A variant's speedup on a workload comes from its latest round there, which is also its most careful one.
+    Where the `anchors` of all rounds are known beforehand, only their times are kept for each device.
     """
 
-    def __init__(self, baseline: Baseline, weights: Mapping[str, float]) -> None:
+    def __init__(self, baseline: Baseline, weights: Mapping[str, float], anchors: Container[str] | None = None) -> None:
+        self._anchors = anchors
         self.baseline = baseline.variant
         self.weights = {name: weight for name, weight in weights.items() if name in baseline.workloads}
         self.speedups: dict[str, dict[str, float]] = defaultdict(dict)
@@ -48,7 +50,7 @@ class Scoreboard:
         if round.confirms or round.workload not in self.weights:
             return
         workload, anchor, here = round.workload, round.anchor, self._on_device[round.device, round.workload]
-        baseline, speedups, times = self.baseline, self.speedups, self.times
+        baseline, anchors, speedups, times = self.baseline, self._anchors, self.speedups, self.times
         anchor_speedup, anchor_time = here.get(anchor, (1.0, times[baseline].get(workload, 0.0)))
         if anchor in round.samples:
             anchor_time = center(round.samples[anchor])
@@ -56,7 +58,8 @@ class Scoreboard:
         for variant, samples in round.samples.items():
             time = center(samples)
             speedup = 1.0 if variant == baseline else anchor_speedup * (anchor_time / time)
-            here[variant] = speedup, time
+            if anchors is None or variant in anchors:
+                here[variant] = speedup, time
             if variant != anchor or variant == baseline:
                 speedups[variant][workload] = speedup
                 times[variant][workload] = time
@@ -70,11 +73,6 @@ class Scoreboard:
 
     def is_complete(self, variant: str) -> bool:
         return len(self.speedups.get(variant, ())) == len(self.weights)
-
-    def time_on(self, device: str, workload: str, variant: str) -> float | None:
-        """Return the variant's latest time on one device."""
-        known = self._on_device[device, workload].get(variant)
-        return None if known is None else known[1]
 
     def hope(self, variant: str) -> float:
         """Return the most that a variant can plausibly score once it has run the remaining workloads."""
@@ -97,11 +95,12 @@ def altered(trial: Trial, **changes: Any) -> Trial:
     return copy
 
 
-def scoreboard(record: Record) -> Scoreboard | None:
-    """Return the scores of a record, or None if no config of it ever passed."""
+def scoreboard(record: Record, is_final: bool = False) -> Scoreboard | None:
+    """Return the scores of a record, or None if no config of it ever passed. A final one takes no more rounds."""
     if record.baseline is None:
         return None
-    board = Scoreboard(record.baseline, record.info.weights)
+    anchors = {round.anchor for round in record.rounds} if is_final else None
+    board = Scoreboard(record.baseline, record.info.weights, anchors)
     for round in record.rounds:
         board.add(round)
     return board
@@ -109,7 +108,7 @@ def scoreboard(record: Record) -> Scoreboard | None:
 
 def scored_trials(record: Record) -> list[Trial]:
     """Return a record's trials, in the order tried, with their scores."""
-    board = scoreboard(record)
+    board = scoreboard(record, is_final=True)
     return [board.scored(trial) for trial in record.trials] if board else list(record.trials)
 
 
