@@ -36,7 +36,7 @@ job = tt.Job(
     name={name!r},
 )
 """
-# Each config has a launch of its own, so it is a variant of its own, and one in ten is a new build.
+# Each config has a launch of its own, so it is a variant of its own, and one in ten is a new binary.
 CUDA_JOB = """
 import numpy as np
 import truetune as tt
