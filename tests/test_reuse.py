@@ -209,16 +209,47 @@ def test_a_stopped_run_loses_no_trial_and_leaves_nothing_behind(tmp_path, how, s
     assert (resumed["reused"], resumed["measured"]) == (finished, 12 - finished)
 
 
-def test_a_config_that_keeps_taking_the_run_down_is_given_up(tmp_path):
-    fatal = "-DEXTRA=if (MICROS == 2) kill(getppid(), 9)"
-    flags = ["-include", "unistd.h", "-include", "signal.h", fatal]
-    job = job_file(tmp_path, f"job = waiting_job([1, 2], flags={flags!r})")
+@pytest.mark.parametrize(("machine", "status"), [("machine_state", "ok"), ("lambda: str(os.getpid())", "crashed")])
+def test_a_config_is_given_up_if_the_machine_keeps_going_down_but_not_if_the_run_is_killed(tmp_path, machine, status):
+    gate = written(tmp_path / "fatal", "")
+    fatal = f'-DEXTRA=if (MICROS == 2 && !access("{gate}", 0)) kill(getppid(), 9)'
+    body = f"""
+        import os
+        from truetune.tuner import loop
+        from truetune.tuner.machine import machine_state
+        loop.machine_state = {machine}
+        job = waiting_job([1, 2], flags=["-include", "unistd.h", "-include", "signal.h", {fatal!r}])
+    """
+    job = job_file(tmp_path, body)
+
+    deaths = [cli("tune", job, cwd=tmp_path).returncode for _ in range(2)]
+    gate.unlink()
+    last = cli_json("tune", job, cwd=tmp_path)
+
+    assert deaths == [-9, -9]
+    assert [trial["status"] for trial in last["trials"]] == ["ok", status]
+
+
+def test_a_config_that_keeps_ending_the_callers_own_process_is_given_up(tmp_path):
+    body = """
+        import os
+        from truetune.backends.replay import Replay
+        from truetune.model.config import Config
+        from truetune.tuner.remote import Station
+
+        def check(self, workload, variant, *more, real=Station.check):
+            return os.kill(os.getpid(), 9) if variant.config["P"] == 2 else real(self, workload, variant, *more)
+
+        Station.check = check
+        job = tt.Job(Replay("k", "d", {Config(P=1): 1.0, Config(P=2): 0.5}))
+    """
+    job = job_file(tmp_path, body)
 
     deaths = [cli("tune", job, cwd=tmp_path).returncode for _ in range(2)]
     last = cli_json("tune", job, cwd=tmp_path)
 
     assert deaths == [-9, -9]
-    assert [trial["status"] for trial in last["trials"]] == ["ok", "crashed"]
+    assert {trial["config"]["P"]: trial["status"] for trial in last["trials"]} == {1: "ok", 2: "crashed"}
 
 
 def test_builds_are_cached_by_content_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):

@@ -9,8 +9,8 @@ from truetune.model.errors import InputError
 
 
 @contextmanager
-def exclusively(path: str) -> Iterator[None]:
-    """Wait for the lock file, hold it, and remove it."""
+def exclusively(path: str) -> Iterator[int]:
+    """Wait for the lock file, hold it, and remove it. Gives its descriptor."""
     while True:
         try:
             descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)
@@ -20,7 +20,7 @@ def exclusively(path: str) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             if os.fstat(descriptor).st_nlink:  # or else the last holder removed this file while we waited
                 try:
-                    yield
+                    yield descriptor
                 finally:
                     with suppress(OSError):
                         os.unlink(path)

@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Self
@@ -115,9 +115,12 @@ class Store:
         self._database.close()
 
     @contextmanager
-    def tuning(self, key: str, info: JobInfo) -> Iterator[StoredJob]:
-        """Create or update a job, and hold it: another tuner of the same job waits, then finds the work done."""
-        with exclusively(f"{self._path}-{key[:16]}.lock") if self._path else nullcontext():
+    def tuning(self, key: str, info: JobInfo, machine: str = "") -> Iterator[StoredJob]:
+        """Create or update a job, and hold it: another tuner of the same job waits, then finds the work done.
+
+        `machine` stays in the lock file of a tuner that dies. If the next gives the same, no launch was to blame.
+        """
+        with exclusively(f"{self._path}-{key[:16]}.lock") if self._path else nullcontext() as lock:
             with self._database.transaction() as sql:
                 sql.execute(
                     "INSERT INTO jobs (key, name, used, info) VALUES (:key, :name, :used, :info)"
@@ -125,6 +128,11 @@ class Store:
                     {"key": key, "name": info.name, "used": time.time(), "info": rows.to_json(info)},
                 )
                 (id,) = sql.execute("SELECT id FROM jobs WHERE key = ?", [key]).fetchone()
+                if lock is not None and machine and os.pread(lock, 256, 0) == machine.encode():
+                    sql.execute("DELETE FROM starts WHERE job = ?", [id])
+            if lock is not None:
+                with suppress(OSError):
+                    os.ftruncate(lock, os.pwrite(lock, machine.encode(), 0))
             yield StoredJob(self._database, id)
 
     def discard(self, job: StoredJob) -> None:

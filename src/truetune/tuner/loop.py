@@ -27,6 +27,7 @@ from truetune.tuner.hints import Hints
 from truetune.tuner.intake import Intake
 from truetune.tuner.lane import Lane
 from truetune.tuner.ledger import Ledger
+from truetune.tuner.machine import machine_state
 from truetune.tuner.problem import Problem
 from truetune.tuner.remote import Builder, Station
 from truetune.tuner.tasks import Scheduler, wait
@@ -37,7 +38,9 @@ _PROGRESS_S = 0.1
 
 def run_job(problem: Problem, store: Store, cluster: Cluster, started: float) -> Result:
     """Tune a job, going on from whatever the store holds for it. `started` is a `time.monotonic()`."""
-    with store.tuning(_stored_key(problem, store), problem.info) as stored:
+    # A variant in a worker can end the run only by taking the machine down. One in this process needs no such help.
+    machine = "" if problem.backend.traits.in_process else machine_state()
+    with store.tuning(_stored_key(problem, store), problem.info, machine) as stored:
         measured: set[Config] = set()
         while True:
             with ExitStack() as workers:

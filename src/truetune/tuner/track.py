@@ -15,7 +15,7 @@ from truetune.tuner.lane import Lane
 from truetune.tuner.ledger import Ledger
 from truetune.tuner.problem import Problem
 
-_DEATHS_TO_BLAME = 2  # once may be the user's kill -9
+_DEATHS_TO_BLAME = 2  # once may be a power cut
 
 
 class Overruled(Exception):
