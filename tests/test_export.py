@@ -258,3 +258,21 @@ def test_bad_options_are_refused_and_the_store_is_untouched(db, monkeypatch, fla
 def test_a_bad_file_of_picks_is_refused(tmp_path, text, said):
     with pytest.raises(tt.InputError, match=f"p.json: .*{said}"):
         read_picks(written(tmp_path / "p.json", text))
+
+
+@pytest.mark.parametrize("name", ["kernel.h", "job.py"])
+def test_an_export_replaces_an_earlier_one_but_never_a_users_source(db, name):
+    mine = written(db.parent / name, "mine")
+
+    done = run("export", db, "-o", mine)
+
+    assert (done.exit_code, mine.read_text()) == (2, "mine")
+    mine.unlink()
+    assert exported(db, name, "--device", "A100").read_text() != exported(db, name).read_text()
+
+
+def test_the_usual_store_needs_no_name_and_a_job_file_is_not_called_a_damaged_store(db, monkeypatch):
+    monkeypatch.chdir(db.rename(db.with_name("truetune.db")).parent)
+
+    assert json.loads(run("export").stdout)["jobs"]
+    assert "job.py holds no results" in run("export", written(db.with_name("job.py"), "job = 1")).stderr

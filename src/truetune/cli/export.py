@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from truetune.cli.errors import NO_PICK, warn
+from truetune.cli.flags import DEFAULT_STORE
 from truetune.cli.results import DeviceName, JobName, Source, chosen_records, write_out
 from truetune.model.errors import InputError, suggest
 
@@ -23,7 +24,7 @@ _FORMATS = {
 
 
 def export(
-    db: Source,
+    db: Source = DEFAULT_STORE,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="[default: standard output]")] = None,
     format: Annotated[
         str | None, Option(metavar="NAME", help="header, python, json, csv or t4. [default: by suffix, else json]")
@@ -39,11 +40,21 @@ def export(
     format = _format(format, output)
     if not 0 <= within < 1:
         raise InputError(f"--within is a share from 0 to below 1, such as 0.02 for 2%, not {within:g}.")
+    if output and format in ("header", "python") and _is_someones_source(output):
+        raise InputError(f"{output} was not written by truetune export. Choose another file for -o, or remove it.")
     records = chosen_records(db, job, device)
     if format in ("csv", "t4"):
         write_out((write_csv if format == "csv" else write_t4)(records), output, db)
     else:
         write_out(_picks(records, format, within), output, db)
+
+
+def _is_someones_source(path: Path) -> bool:
+    if not path.is_file() or str(path).startswith("/dev/"):
+        return False
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return bool(start.strip()) and b"Written by truetune export" not in start
 
 
 def _format(given: str | None, output: Path | None) -> str:

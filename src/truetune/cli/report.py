@@ -7,12 +7,13 @@ from typing import Annotated
 
 from typer import Option
 
+from truetune.cli.flags import DEFAULT_STORE
 from truetune.cli.results import DeviceName, JobName, Source, chosen_records, write_out
 from truetune.model.errors import InputError
 
 
 def report(
-    db: Source,
+    db: Source = DEFAULT_STORE,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write.")] = Path("report.html"),
     job: JobName = None,
     device: DeviceName = None,

@@ -34,6 +34,8 @@ def read_records(path: Path) -> list[Record]:
         return [record_of(JobInfo(found.kernel, found.device, size=len(rows)), rows)]
     if path.is_file() and is_cccl_database(path):
         return read_cccl(path)
+    if path.suffix == ".py" and _is_text(path):
+        raise InputError(f"{path} holds no results. Give the store that its tuning wrote, such as truetune.db.")
     with Store(path, read_only=True) as store:
         return [job.record() for job in store.jobs()]
 
