@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 from contextlib import closing, suppress
 
+import numpy as np
 import pytest
 from jobs import KERNELS, cli, cli_json, command, job_file, written
 from typer.testing import CliRunner
@@ -114,6 +115,7 @@ BAD_JOBS = [
     ("tt.CKernel('twice', KERNELS / 'wait.c')", "its file first and its name second"),
     ("tt.CKernel((KERNELS / 'wait.c').read_text(), 'twice')", "Save the code in a file"),
     ("tt.CKernel('a' * 5000, 'twice')", "cannot be read: File name too long"),
+    ("tt.Space({'A': [1]}, where=['A > 0 && A < 2'])", "Write and for &&"),
     ("tt.Ckernel", "Did you mean CKernel?"),
     ("waiting_job([1], workload={})", "Did you mean workloads?"),
     ("mine = waiting_job([1])", "Add the line: job = mine"),
@@ -184,6 +186,13 @@ def test_a_job_that_runs_but_not_as_meant_draws_one_warning(tmp_path, start, dty
     done = CliRunner().invoke(app, ["tune", str(job_file(tmp_path, body)), "--dry-run", "--json"])
 
     assert [warning in each for each in json.loads(done.stdout)["warnings"]] == [True] * bool(warning)
+
+
+def test_an_integer_accumulator_given_as_an_output_is_told_to_be_in_out(tmp_path):
+    source = written(tmp_path / "k.c", "void count(unsigned *bins) { bins[0] += A; }")
+    job = tt.Job(tt.CKernel(source, "count"), tt.Space({"A": [1]}), arguments={"bins": tt.Out(np.zeros(4, "u4"))})
+
+    assert "If the kernel adds into bins" in tt.tune(job).trials[0].detail
 
 
 def test_the_version_and_a_help_with_whole_sentences_are_shown():

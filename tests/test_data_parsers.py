@@ -156,7 +156,7 @@ T1 = {
         "GridDivX": ["A"],
         "SharedMemory": 0,
         "Arguments": [VECTOR | {"FillType": "Generator", "DataSource": "i"}, VECTOR | {"Name": "x", "FillValue": 1}],
-        "ReferenceArguments": [{"TargetName": "y", "FillType": "Random", "RandomSeed": 1}],
+        "ReferenceArguments": [{"TargetName": "y", "FillType": "Random", "RandomSeed": 1, "ValidationThreshold": 0.1}],
     },
 }
 

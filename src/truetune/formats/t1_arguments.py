@@ -85,6 +85,8 @@ class Arguments:
         name = _choice(entry, "TargetName", outputs, place)
         self.expected[name] = self._filled(entry, outputs[name].dtype.name, outputs[name].size, place)
         if (limit := member(entry, "ValidationThreshold", (int, float), place, None)) is not None:
+            if not 0 <= limit < 1e300:
+                raise InputError(f"the ValidationThreshold of {place} is {brief(limit)}. Give an error of 0 or more.")
             method = _choice(entry, "ValidationMethod", _METHODS, place, _METHODS[0])
             share = max(1, outputs[name].size) if method == "AbsoluteDifference" else 1  # that limit is on the sum
             self.tolerances[name] = (limit, 0) if "Relative" in method else (0, limit / share)

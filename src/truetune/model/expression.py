@@ -150,7 +150,8 @@ class Expression:
         try:
             tree = ast.parse(text.strip(), mode="eval")
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            raise InputError(f'"{text}" is not a Python expression: {getattr(error, "msg", error)}.') from None
+            hint = " Write and for &&, and or for ||." if "&&" in text or "||" in text else ""
+            raise InputError(f'"{text}" is not a Python expression: {getattr(error, "msg", error)}.{hint}') from None
         self._builds_lists = any(
             isinstance(node, ast.comprehension) or (isinstance(node, ast.Name) and node.id == "range")
             for node in ast.walk(tree)

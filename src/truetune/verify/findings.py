@@ -36,7 +36,7 @@ def modified_input(buffer: Buffer, tally: Tally) -> Failure:
 
 
 def unwritten(buffer: Buffer, tally: Tally) -> Failure:
-    advice = f"If the kernel is meant to write only part of {buffer.name}, pass it as tt.InOut."
+    advice = f"If the kernel adds into {buffer.name} or is meant to write only part of it, pass it as tt.InOut."
     detail = f"{_extent(buffer, tally)} were never written, starting at {_place(buffer, tally)}. {advice}"
     return Failure(Status.UNWRITTEN, detail)
 
