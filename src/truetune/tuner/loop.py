@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from random import randrange
@@ -19,18 +19,14 @@ from truetune.search import strategy_named
 from truetune.stats.summary import summarize
 from truetune.store import Store, StoredJob
 from truetune.tuner.baseline import Election
-from truetune.tuner.builds import Builds
-from truetune.tuner.deadlines import Deadlines
 from truetune.tuner.final import Final
 from truetune.tuner.heats import Heats, is_hopeless
 from truetune.tuner.hints import Hints
-from truetune.tuner.intake import Intake
-from truetune.tuner.lane import Lane
 from truetune.tuner.ledger import Ledger
 from truetune.tuner.machine import machine_state
 from truetune.tuner.problem import Problem
-from truetune.tuner.remote import Builder, Station
-from truetune.tuner.tasks import Scheduler, wait
+from truetune.tuner.rig import Rig
+from truetune.tuner.tasks import wait
 from truetune.tuner.track import Overruled, Track
 
 _PROGRESS_S = 0.1
@@ -75,18 +71,14 @@ class Run:
     def __init__(
         self, problem: Problem, store: Store, stored: StoredJob, cluster: Cluster, workers: ExitStack, started: float
     ) -> None:
-        self._problem, self._store, self._cluster, self._workers = problem, store, cluster, workers
+        self._problem, self._store = problem, store
         self._started, self._prepared, self._reported = started, time.monotonic(), 0.0
         record = stored.record()
         self._stored_pick = record.pick
         self.ledger = Ledger(problem, stored, record, started)
-        self._scheduler = Scheduler()
-        backend, device, jobs = problem.backend, problem.devices[0], problem.options.jobs
-        builder = Builder(backend, device)
-        builds = Builds(problem, self._scheduler, lambda: cluster.builders(backend, builder, device, jobs))
-        self._builds = workers.enter_context(closing(builds))
-        self._deadlines = Deadlines(problem, self.ledger, builds)
-        self._intake = Intake(problem, self._scheduler, self.ledger, builds, self._deadlines, started)
+        rig = self._rig = Rig(problem, self.ledger, cluster, workers, started)
+        self._scheduler, self._intake = rig.scheduler, rig.intake
+        self._builds, self._deadlines = rig.builds, rig.deadlines
         self._deaths = stored.unfinished_launches()
         self._tracks: list[Track] = []
         self._stage = ""
@@ -196,11 +188,8 @@ class Run:
         return again
 
     def _live_tracks(self) -> list[Track]:
-        problem = self._problem
-        for device in problem.devices[len(self._tracks) :]:
-            worker = self._cluster.measurer(problem.backend, Station(problem.backend, device), device)
-            lane = Lane(problem, device, self._workers.enter_context(closing(worker)), self._deadlines)
-            self._tracks.append(Track(problem, self.ledger, self._builds, self._deadlines, lane, self._deaths))
+        for device in self._problem.devices[len(self._tracks) :]:
+            self._tracks.append(self._rig.track(device, self._deaths))
         if live := [track for track in self._tracks if not track.lane.gone]:
             return live
         raise InputError("every device's worker was lost. Finished trials are in the store: run again to resume.")

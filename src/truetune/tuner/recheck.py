@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 from truetune.model.config import Config
@@ -21,16 +21,10 @@ from truetune.stats.verdict import Gain, gain
 from truetune.store import Store, StoredJob
 from truetune.tuner.api import prepare
 from truetune.tuner.baseline import Election
-from truetune.tuner.builds import Builds
-from truetune.tuner.deadlines import Deadlines
 from truetune.tuner.entry import Entry
-from truetune.tuner.intake import Intake
-from truetune.tuner.lane import Lane
 from truetune.tuner.ledger import Ledger
 from truetune.tuner.problem import Problem
-from truetune.tuner.remote import Builder, Station
-from truetune.tuner.tasks import Scheduler
-from truetune.tuner.track import Track
+from truetune.tuner.rig import Rig
 from truetune.workers.local import LocalCluster, usable_cores
 
 _RIVALS = 3
@@ -115,30 +109,19 @@ def _standings(problem: Problem, record: Record, pick: Config) -> dict[Config, f
 class _Recheck:
     def __init__(self, problem: Problem, old: Record, stored: StoredJob, cluster: Cluster, workers: ExitStack) -> None:
         assert old.pick and old.pick.best is not None
-        self._old, self._pick, self._cluster, self._workers = old, old.pick.best, cluster, workers
+        self._old, self._pick = old, old.pick.best
         self._standings = _standings(problem, old, self._pick)
         count, now = len(self._standings), time.monotonic()
-        problem = self._problem = replace(problem, options=replace(problem.options, budget=count))
-        self._scheduler, self._ledger = Scheduler(), Ledger(problem, stored, Record(problem.info), now)
-        backend, device, jobs = problem.backend, problem.devices[0], problem.options.jobs or min(count, usable_cores())
-        builds = Builds(
-            problem, self._scheduler, lambda: cluster.builders(backend, Builder(backend, device), device, jobs)
-        )
-        self._builds = workers.enter_context(closing(builds))
-        self._deadlines = Deadlines(problem, self._ledger, builds)
-        self._intake = Intake(problem, self._scheduler, self._ledger, builds, self._deadlines, now)
-        self._track = self._new_track()
+        options = replace(problem.options, budget=count, jobs=problem.options.jobs or min(count, usable_cores()))
+        problem = self._problem = replace(problem, options=options)
+        self._ledger = Ledger(problem, stored, Record(problem.info), now)
+        rig = self._rig = Rig(problem, self._ledger, cluster, workers, now)
+        self._deadlines, self._intake, self._track = rig.deadlines, rig.intake, rig.track(problem.devices[0], {})
         self._entries: dict[Config, Entry] = {}
         self._times: dict[str, dict[str, list[float]]] = {}  # of the latest rounds, by variant and then workload
 
-    def _new_track(self) -> Track:
-        problem, device = self._problem, self._problem.devices[0]
-        worker = self._cluster.measurer(problem.backend, Station(problem.backend, device), device)
-        lane = Lane(problem, device, self._workers.enter_context(closing(worker)), self._deadlines)
-        return Track(problem, self._ledger, self._builds, self._deadlines, lane, {})
-
     def run(self, checked: Checked) -> Checked:
-        status, detail = self._scheduler.run(self._judge())
+        status, detail = self._rig.scheduler.run(self._judge())
         entry, baseline = self._entries.get(self._pick), self._ledger.baseline
         times = {name: center(each) for name, each in self._times.get(entry.variant if entry else "", {}).items()}
         warnings = [*(baseline.warnings if baseline else ()), *self._track.lane.warnings]
@@ -221,7 +204,7 @@ class _Recheck:
             if attempt:
                 witness = self._track.lane.witness
                 self._track.lane.worker.close()
-                self._track = self._new_track()
+                self._track = self._rig.track(self._problem.devices[0], {})
                 self._track.lane.witness = witness
             await self._time([self._entries[config] for config in (*suspects, self._pick)])
             if self._failure(self._pick):
