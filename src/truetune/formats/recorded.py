@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truetune.model.config import Config, Value
-from truetune.model.errors import InputError, suggest
+from truetune.model.errors import InputError, placed, suggest
 from truetune.model.trial import Status
 
 MAX_BYTES = 256 * 2**20  # after unpacking
@@ -58,11 +58,8 @@ class Recording:
 def read_recording(path: str | os.PathLike[str]) -> Recording:
     """Read `KERNEL-DEVICE.csv` or `KERNEL-DEVICE.csv.gz`."""
     path = Path(path)
-    try:
-        outcomes = _outcomes(_text(path))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    return Recording(*names_in(path), outcomes)
+    with placed(path):
+        return Recording(*names_in(path), _outcomes(_text(path)))
 
 
 def names_in(path: Path) -> tuple[str, str]:

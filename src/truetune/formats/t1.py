@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.formats.files import brief, member, read_json
-from truetune.model.errors import InputError, suggest
+from truetune.model.errors import InputError, placed, suggest
 from truetune.model.expression import Expression
 from truetune.model.space import Space
 
@@ -31,10 +31,8 @@ class Formula:
 
     def __init__(self, given: Any, known: Collection[str], place: str) -> None:
         self._place = place
-        try:
+        with placed(place):
             self._expression = Expression(given if isinstance(given, str) else repr(given))
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
         for name in sorted(self._expression.names - set(known)):
             raise InputError(f"{place} uses {name}, which is not known there. {suggest(name, known)}")
 

@@ -3,16 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import numpy as np
-
 from truetune.model.arguments import Case, Role
 from truetune.model.backend import Passed
-from truetune.model.calls import explain
-from truetune.model.errors import InputError
 from truetune.model.memory import Memory, Region
 from truetune.model.trial import Failure, Status, VariantError
 from truetune.verify import findings, records
 from truetune.verify.buffer import PASSES, Buffer, Spec
+from truetune.verify.tolerance import objection
 from truetune.verify.values import as_array
 
 Launch = Callable[[float], float]  # runs the variant to its end within a limit, and returns its seconds
@@ -134,16 +131,9 @@ class Checker:
             self._worst = max(self._worst, float(share.max()))
         return ""
 
-    def _objection(self, compare: Callable[[Any, Any], Any], buffer: Buffer, want: Region) -> str:
+    def _objection(self, compare: Callable[[Any, Any], Any], buffer: Buffer, want: Region) -> str | None:
         actual, expected = (as_array(self._memory.download(side), buffer.layout) for side in (buffer.data, want))
-        try:
-            with np.errstate(all="ignore"):
-                answer = compare(actual, expected)
-        except AssertionError as error:
-            return f"compare rejected {buffer.name}: {' '.join(str(error).split())[:200] or 'an assertion failed'}."
-        except Exception as error:
-            raise InputError(f"compare(actual, expected) raised {explain(error)}") from None
-        return "" if answer is None or np.all(answer) else f"compare rejected {buffer.name}."
+        return objection(compare, actual, expected, buffer.name)
 
     def _unwritten(self) -> Failure | None:
         whole = [buffer for buffer in self._outputs if buffer.role is Role.OUT and not buffer.spec.partial]

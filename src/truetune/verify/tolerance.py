@@ -1,11 +1,12 @@
-"""What users say a right output is: a reference's answer, and a tolerance."""
+"""What users say a right output is: a reference's answer, a tolerance, or a comparison."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
 from truetune.model.arguments import Tolerance
+from truetune.model.calls import explain
 from truetune.model.errors import InputError, suggest
 
 
@@ -28,16 +29,30 @@ def tolerances(setting: Any, outputs: Mapping[str, str]) -> dict[str, Tolerance]
         inexact = [
             name for name, dtype in outputs.items() if any(kind in dtype for kind in ("float", "complex", "void"))
         ]
-        return dict.fromkeys(inexact, _tolerance(setting))
+        return dict.fromkeys(inexact, tolerance_from(setting))
     for name in setting.keys() - outputs.keys():
         raise InputError(f"tolerance names {name}, which is not an output. {suggest(str(name), outputs)}")
-    return {name: _tolerance(each) for name, each in setting.items()}
+    return {name: tolerance_from(each) for name, each in setting.items()}
 
 
-def _tolerance(setting: Any) -> Tolerance:
+def tolerance_from(setting: Any) -> Tolerance:
     if isinstance(setting, Mapping) and setting and setting.keys() <= {"rtol", "atol"}:
         setting = setting.get("rtol", 0), setting.get("atol", 0)
     parts = list(setting) if isinstance(setting, tuple | list) else [setting]
     if len(parts) not in (1, 2) or not all(isinstance(part, Real) and 0 <= float(part) < math.inf for part in parts):
         raise InputError(f"a tolerance must be a relative error such as 1e-3, or a pair (rtol, atol), not {setting!r}.")
     return Tolerance(*map(float, parts))
+
+
+def objection(compare: Callable[[Any, Any], Any], actual: Any, expected: Any, name: str) -> str | None:
+    """Return why a user's comparison rejects an output, or None."""
+    import numpy as np  # builders import this module, and need no NumPy
+
+    try:
+        with np.errstate(all="ignore"):
+            answer = compare(actual, expected)
+    except AssertionError as error:
+        return f"compare rejected {name}: {' '.join(str(error).split())[:200] or 'an assertion failed'}."
+    except Exception as error:
+        raise InputError(f"compare(actual, expected) raised {explain(error)}") from None
+    return None if answer is None or np.all(answer) else f"compare rejected {name}."

@@ -14,7 +14,6 @@ from typing import Any
 from truetune.backends.c.kernel import this_cpu
 from truetune.backends.command.bench import CommandBench
 from truetune.backends.command.kernel import Command
-from truetune.backends.command.outputs import tolerance_from
 from truetune.backends.command.templates import BUILD, SCRATCH, fill, names_in
 from truetune.backends.programs import run_program
 from truetune.backends.sources import SUFFIXES, Sources
@@ -26,13 +25,14 @@ from truetune.model.errors import InputError, suggest
 from truetune.model.job import Job
 from truetune.model.trial import Failure
 from truetune.model.workload import Workload
+from truetune.verify.tolerance import tolerance_from
 
 _FOLDERS = {BUILD: "{build}", SCRATCH: "{scratch}"}  # they differ every time, so keys keep their placeholders
 
 
 class CommandBackend:
     def __init__(self, command: Command, job: Job) -> None:
-        self._command, self._tolerance = command, tolerance_from(job.tolerance)
+        self._command, self._tolerance = command, None if job.tolerance is None else tolerance_from(job.tolerance)
         self._hashes: dict[Path, str] = {}
         self.warnings = [] if command.output else ["The command has no output=, so no output was checked."]
         self._check_placeholders(job)

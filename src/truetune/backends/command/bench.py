@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truetune.backends.command.kernel import STDOUT, Command
-from truetune.backends.command.outputs import difference, judged_by
+from truetune.backends.command.outputs import difference
 from truetune.backends.command.templates import BUILD, SCRATCH, fill
 from truetune.backends.programs import Ending, run_program
 from truetune.backends.unpacked import Unpacked
 from truetune.model.arguments import Case, Tolerance
 from truetune.model.backend import Passed, Variant
 from truetune.model.trial import Failure, Status, VariantError
+from truetune.verify.tolerance import objection
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,9 @@ class CommandBench:
 
     def _difference(self, actual: bytes, expected: bytes) -> str | None:
         compare = self._case.compare
-        return judged_by(compare, actual, expected) if compare else difference(actual, expected, self._tolerance)
+        if compare:
+            return objection(compare, actual, expected, "its output")
+        return difference(actual, expected, self._tolerance)
 
     def _run(self, variant: Variant, limit_s: float) -> _Run:
         command = self._command

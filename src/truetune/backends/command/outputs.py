@@ -2,37 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable
 from itertools import zip_longest
-from numbers import Real
-from typing import Any
 
 from truetune.model.arguments import Tolerance
-from truetune.model.calls import explain
-from truetune.model.errors import InputError
 
 _NUMBER = re.compile(rb"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
 _SHOWN = 60
-
-
-def tolerance_from(setting: Any) -> Tolerance | None:
-    if setting is None:
-        return None
-    parts = setting if isinstance(setting, tuple | list) else [setting]
-    if len(parts) in (1, 2) and all(isinstance(part, Real) and 0 <= float(part) < math.inf for part in parts):
-        return Tolerance(*map(float, parts))
-    raise InputError(f"a command's tolerance must be a relative error or a pair (rtol, atol), not {setting!r}.")
-
-
-def judged_by(compare: Callable[[Any, Any], Any], actual: bytes, expected: bytes) -> str | None:
-    """Return why a user's function refuses an output, or None."""
-    try:
-        accepted = compare(actual, expected)
-    except AssertionError as error:
-        return f"compare refused its output: {str(error).strip() or 'an assertion failed'}"
-    except Exception as error:
-        raise InputError(f"compare raised {explain(error)}") from error
-    return None if accepted is None or accepted else "compare refused its output."
 
 
 def difference(actual: bytes, expected: bytes, tolerance: Tolerance | None) -> str | None:
