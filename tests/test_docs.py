@@ -131,6 +131,12 @@ def test_every_flag_that_follows_a_command_exists(page):
         assert not flags or flags <= {flag for each in commands[name].params for flag in each.opts}, name + rest
 
 
+def test_the_manual_describes_every_public_name():
+    manual = "".join(page.read_text() for page in PAGES)
+
+    assert [name for name in dir(tt) if name[0] != "_" and not re.search(rf"(tt\.|`){name}\b", manual)] == []
+
+
 def anchors(page):
     return {
         re.sub(r"[^\w -]", "", title).replace(" ", "-").lower()
