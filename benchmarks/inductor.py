@@ -27,7 +27,7 @@ import truetune as tt
 from truetune.integrations.audit.load import busy_host
 from truetune.integrations.audit.profiler import device_activity
 
-OPTIONS = {"max_autotune": True, "fx_graph_cache": False, "autotune_local_cache": False}
+OPTIONS = {"max_autotune": True, "fx_graph_cache": False, "autotune_local_cache": False, "compile_threads": 1}
 BUSY_PER_CORE = 4
 
 
@@ -151,7 +151,7 @@ def int4_gemm():
 if __name__ == "__main__":
     with ExitStack() as stack:
         FOLDER, SPINNERS = stack.enter_context(scratch()), stack.enter_context(busy_host(BUSY_PER_CORE))
-        os.environ.update(caches_in(FOLDER))
+        os.environ.update(caches_in(FOLDER) | os.environ)
         torch._functorch.config.enable_autograd_cache = False
         signal_all(SPINNERS, signal.SIGSTOP)
         run_works([small_mlp, large_mlp, transformer, int4_gemm])

@@ -432,6 +432,24 @@ def test_without_the_gate_torchs_events_and_memory_serve(monkeypatch):
 
 
 @gpu
+@pytest.mark.parametrize("how", ["wrapped", "left by Triton"])
+def test_tritons_default_timer_gives_way_to_ours_wherever_it_hides(monkeypatch, how):
+    def refuse(*_, **__):
+        raise AssertionError("Triton's timer ran")
+
+    def wrapper(call, quantiles):
+        seen.append(triton.runtime.driver.active.get_benchmarker()(call, quantiles=quantiles))
+        return seen[-1]
+
+    monkeypatch.setattr(triton.testing, "do_bench", refuse)
+    seen, kernel = [], tuned(kernels.add, 16, 1024, do_bench=wrapper if how == "wrapped" else None)
+    assert kernel.do_bench in (wrapper, refuse)
+
+    assert added(kernel, 1 << 22) and kernel.best_config.kwargs == {"BLOCK": 1024}
+    assert bool(seen) == (how == "wrapped") and all(0 < low <= middle <= high for middle, low, high in seen)
+
+
+@gpu
 def test_torch_compile_accepts_it():
     kernel = tuned(kernels.add)
 

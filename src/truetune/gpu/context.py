@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from truetune.gpu.devices import describe
@@ -51,3 +53,15 @@ def gpu_for(device: Device) -> Gpu:
     except CudaError as error:
         raise InputError(f"GPU {device.index} ({device.name}) cannot be used: {error}.") from None
     return gpu
+
+
+@contextmanager
+def same_stack() -> Iterator[None]:
+    """Give back what the driver reserves for a variant that spills: a stack for each thread, or gigabytes."""
+    limit = cu.CUlimit.CU_LIMIT_STACK_SIZE
+    before = ok(cu.cuCtxGetLimit(limit))
+    try:
+        yield
+    finally:
+        if (cu.cuCtxGetLimit(limit)[1] or 0) > before:
+            cu.cuCtxSetLimit(limit, before)

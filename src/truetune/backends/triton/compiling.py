@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,23 @@ from truetune.model.backend import Artifact
 from truetune.model.digest import code_of, digest
 from truetune.model.errors import InputError
 from truetune.model.trial import Failure, Status, VariantError
+
+
+@dataclass
+class AbsentDriver:
+    """Lets Triton compile for a device that this process does not open."""
+
+    target: Any
+    device: int = 0
+
+    def get_current_device(self) -> int:
+        return self.device
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        return self.target
 
 
 def innermost(kernel: Any) -> Any:

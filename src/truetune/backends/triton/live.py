@@ -1,4 +1,4 @@
-"""The backend of the decorator: one call of a kernel, compiled on threads and launched in the caller's."""
+"""The backend of the decorator: one call of a kernel, launched in the caller's thread."""
 
 import threading
 from collections import defaultdict
@@ -12,16 +12,16 @@ import triton
 
 from truetune.backends.triton.access import Access, read_access
 from truetune.backends.triton.bench import LiveBench
+from truetune.backends.triton.compilers import Compilers
 from truetune.backends.triton.compiling import artifact_of, failure_of, innermost, kernel_fingerprint
 from truetune.backends.triton.platform import TorchMemory, describe, has_gate, instruments, interpreting, synchronize
 from truetune.backends.triton.request import Launch, Request
-from truetune.backends.triton.turns import Turns
+from truetune.backends.triton.users_timer import UsersTimer
 from truetune.model.arguments import Case
 from truetune.model.backend import Artifact, Backend, Bench, Device, Traits
 from truetune.model.config import Config
 from truetune.model.digest import code_of, digest
 from truetune.model.job import Job
-from truetune.model.memory import Region
 from truetune.model.space import Space
 from truetune.model.trial import Failure, Status
 from truetune.model.workload import Workload
@@ -32,19 +32,19 @@ class DeviceLost(Exception):
 
 
 class LiveKernel:
-    """Is its own backend. `vetter` gives a context manager for a function that tries a config in a worker first."""
+    """Is its own backend. `vetter` gives a context manager for a function that tries a config in a worker first.
+
+    `width` configs compile at once.
+    """
 
     warnings = ()
 
-    def __init__(self, name: str, request: Request, cores: int, vetter: Any = None) -> None:
+    def __init__(self, name: str, request: Request, width: int, vetter: Any = None) -> None:
         self.name, self._request, self._vetter = name, request, vetter
         self._access = Access()
         self.samples: dict[Config, list[float]] = defaultdict(list)
-        self._throwaway: dict[str, Region] | None = None
-        self._lock, self._launcher_lock = threading.Lock(), threading.Lock()
-        self._turns = Turns(cores)
-        self._has_launcher = self._opened = False
-        self._stream = None if interpreting() else torch.get_device_module(request.device).current_stream()
+        self._lock, self._opened = threading.Lock(), False
+        self._compilers = None if interpreting() else Compilers(request, width)
         self.traits = Traits(
             exclusive=True,  # compilers on threads would keep the interpreter's lock from the launches
             in_process=True,
@@ -101,7 +101,7 @@ class LiveKernel:
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         try:
-            artifact, access = self._trace(config) if interpreting() else self._compile(config)
+            artifact, access = self._compilers.load(config, self._read) if self._compilers else self._trace(config)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -120,30 +120,7 @@ class LiveKernel:
             return False
         return True
 
-    def _compile(self, config: Config) -> tuple[Artifact, Access]:
-        with self._turns.take():
-            torch.get_device_module(self._request.device).set_device(self._request.device)
-            compiled = self._compiled(self._request.configs(config))
-            if self._has_launcher:
-                return self._load(compiled)
-        with self._launcher_lock:  # the first load has a C compiler build the launcher that all will share
-            loaded = self._load(compiled)
-            self._has_launcher = True
-        return loaded
-
-    def _compiled(self, config: Any) -> Any:
-        request = self._request
-        if not config.pre_hook:
-            return Launch(request.kernel, config, request.call.args, {**request.call.kwargs, "warmup": True})()
-        # The hook may set a descriptor's block shape, which the build needs, or write to a tensor.
-        with torch.get_device_module(request.device).stream(self._stream):
-            with self._lock:
-                self._throwaway = self._throwaway or request.call.copies(TorchMemory(request.device))
-            args, kwargs = request.call.on(self._throwaway)
-            return Launch(request.kernel, config, args, {**kwargs, "warmup": True})()
-
-    def _load(self, compiled: Any) -> tuple[Artifact, Access]:
-        compiled._init_handles()
+    def _read(self, compiled: Any) -> tuple[Artifact, Access]:
         return artifact_of(compiled), read_access(compiled.asm.get("ttir", ""), len(self._request.call.pointers))
 
     def _trace(self, config: Config) -> tuple[Artifact, Access]:
@@ -154,16 +131,18 @@ class LiveKernel:
         launch = Launch(request.kernel, request.configs(config), *request.call.on(regions))
         return Artifact(digest(config.key)), trace_access(launch, request.call, regions)
 
-    def prime(self) -> None:
-        """Do once, before the threads start, what each of them would otherwise do at the same time."""
-        if interpreting():
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """Do once, before the threads start, what each would otherwise do at the same time. End with the compilers."""
+        if self._compilers is None:
+            yield
             return
-        device = self._request.device
-        synchronize(device)  # an earlier fault must not be blamed on a config
-        _, _, _, backend, _ = innermost(self._request.kernel).device_caches[
-            triton.runtime.driver.active.get_current_device()
-        ]
+        synchronize(self._request.device)  # an earlier fault must not be blamed on a config
+        caches = innermost(self._request.kernel).device_caches
+        _, _, _, backend, _ = caches[triton.runtime.driver.active.get_current_device()]
         backend.hash()
+        with closing(self._compilers):
+            yield
 
     @contextmanager
     def open(self, device: Device, case: Case) -> Iterator[Bench]:
@@ -171,7 +150,9 @@ class LiveKernel:
             raise DeviceLost
         request = self._request
         with ExitStack() as stack:
-            memory, timer = stack.enter_context(instruments(request.device, do_bench=request.do_bench))
+            memory, timer = stack.enter_context(instruments(request.device))
+            if request.do_bench:
+                timer = UsersTimer(request.do_bench, timer)
             bench = stack.enter_context(closing(LiveBench(request, memory, timer, lambda: self._access, self.samples)))
             if self._vetter:
                 bench.vet = stack.enter_context(self._vetter(request))
@@ -179,4 +160,4 @@ class LiveKernel:
             try:
                 yield bench
             finally:
-                self._opened, self._throwaway = False, None
+                self._opened = False

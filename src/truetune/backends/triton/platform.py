@@ -105,11 +105,11 @@ class Timing(Protocol):
 
 
 class HostTimer:
-    """Times by the wall clock or, given one, by the user's `do_bench`."""
+    """Times by the wall clock."""
 
-    def __init__(self, device: Any, do_bench: Callable[..., Any] | None = None) -> None:
-        self._device, self._do_bench = device, do_bench
-        self.tick = 0.0 if do_bench else time.get_clock_info("perf_counter").resolution
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self.tick = time.get_clock_info("perf_counter").resolution
         self.warnings: list[str] = []
 
     def once(self, launch: Step, limit_s: float) -> float:
@@ -120,15 +120,7 @@ class HostTimer:
             return time.perf_counter() - start
 
     def time(self, launches: Sequence[Step], restore: Step, limit_s: float) -> list[float]:
-        samples = []
-        for launch in launches:
-            restore()
-            if self._do_bench is None:
-                samples.append(self.once(launch, limit_s))
-            else:
-                quantiles = self._do_bench(launch, quantiles=(0.5, 0.2, 0.8))
-                samples.append(min(float(quantiles[0] if hasattr(quantiles, "__len__") else quantiles) / 1e3, 1e9))
-        return samples
+        return [(restore(), self.once(launch, limit_s))[1] for launch in launches]
 
 
 class EventTimer(HostTimer):
@@ -160,21 +152,19 @@ class EventTimer(HostTimer):
 
 
 @contextmanager
-def instruments(device: Any, hot: bool = False, do_bench: Any = None) -> Iterator[tuple[Memory, Timing]]:
+def instruments(device: Any, hot: bool = False) -> Iterator[tuple[Memory, Timing]]:
     """Give memory and a timer on the current stream. All their memory comes from torch, and goes back to it."""
     plain = TorchMemory(device)
     with _measuring:
         if not has_gate(device):
-            yield plain, HostTimer(device, do_bench) if do_bench or device.type == "cpu" else EventTimer(device, hot)
+            yield plain, HostTimer(device) if device.type == "cpu" else EventTimer(device, hot)
             return
-        from truetune.gpu.context import gpu_for
+        from truetune.gpu.context import gpu_for, same_stack
         from truetune.gpu.driver import cu
         from truetune.gpu.memory import DeviceMemory
         from truetune.gpu.timer import Timer, flush_bytes
 
         gpu, stream = gpu_for(describe(device)), cu.CUstream(torch.cuda.current_stream(device).cuda_stream)
-        flush = None if hot or do_bench else plain.allocate(flush_bytes(gpu))
-        yield (
-            DeviceMemory(gpu, stream, plain.allocate),
-            HostTimer(device, do_bench) if do_bench else Timer(gpu, stream, flush),
-        )
+        flush = None if hot else plain.allocate(flush_bytes(gpu))
+        with same_stack():
+            yield DeviceMemory(gpu, stream, plain.allocate), Timer(gpu, stream, flush)

@@ -4,7 +4,6 @@ import functools
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from triton.runtime.cache import get_cache_manager
 
 from truetune.backends.triton.access import read_access
 from truetune.backends.triton.call import view
-from truetune.backends.triton.compiling import artifact_of, as_variant_failure, failure_of
+from truetune.backends.triton.compiling import AbsentDriver, artifact_of, as_variant_failure, failure_of
 from truetune.backends.triton.platform import Timing, current_device, instruments, interpreting
 from truetune.model.arguments import Array, Case, Scalar
 from truetune.model.backend import Artifact, Bench, Device, Passed, Variant
@@ -24,22 +23,6 @@ from truetune.model.errors import InputError
 from truetune.model.memory import Memory
 from truetune.model.trial import Failure, Status
 from truetune.verify.checker import Checker
-
-
-@dataclass
-class _AbsentDriver:
-    """Lets Triton compile for a device that this process does not open."""
-
-    target: Any
-
-    def get_current_device(self) -> int:
-        return 0
-
-    def get_current_stream(self, device: int) -> int:
-        return 0
-
-    def get_current_target(self) -> Any:
-        return self.target
 
 
 def _arguments(case: Case, tensor: Callable[[Array], Any]) -> dict[str, Any]:
@@ -58,7 +41,7 @@ def compile_for(device: Device, kernel: Any, case: Case, settings: Mapping[str, 
         layout = array.layout
         return torch.empty_strided(layout.shape, layout.strides, dtype=getattr(torch, layout.dtype), device="meta")
 
-    triton.runtime.driver.set_active(_AbsentDriver(GPUTarget("cuda", int(device.arch.replace(".", "")), 32)))
+    triton.runtime.driver.set_active(AbsentDriver(GPUTarget("cuda", int(device.arch.replace(".", "")), 32)))
     try:
         compiled = kernel.run(grid=(1,), warmup=True, **_arguments(case, empty), **settings)
     except Exception as error:

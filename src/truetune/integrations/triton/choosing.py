@@ -9,6 +9,7 @@ from statistics import quantiles
 from typing import Any
 
 import torch
+import triton
 
 from truetune.backends.triton.bench import Untunable
 from truetune.backends.triton.call import Call
@@ -30,6 +31,12 @@ from truetune.tuner.loop import find_stored, run_job
 from truetune.workers.local import LocalCluster, usable_cores
 
 _NEIGHBOURS = 3
+
+
+def _own_timer(tuner: Any) -> Any:
+    """Return the user's `do_bench`. A tuner that Triton has run keeps Triton's default under the same name."""
+    chosen = vars(tuner).get("do_bench") or tuner._do_bench
+    return None if chosen is triton.testing.do_bench else chosen
 
 
 class Choice:
@@ -68,15 +75,16 @@ class Choice:
             zeroed=() if tuner.user_defined_pre_hook else tuner.reset_to_zero,
             pre_hook=tuner.pre_hook if tuner.user_defined_pre_hook else None,
             post_hook=tuner.post_hook if tuner.user_defined_post_hook else None,
-            do_bench=vars(tuner).get("do_bench") or tuner._do_bench,
+            do_bench=_own_timer(tuner),
             key_names=tuner.keys,
             hooked=any(config.pre_hook for config in self._configs),
         )
+        width = min(usable_cores(), self._menu.space.size or math.inf)
         if not checks.isolate:
-            return LiveKernel(self._name, request, usable_cores())
+            return LiveKernel(self._name, request, int(width))
         from truetune.integrations.triton.isolation import vetter
 
-        return LiveKernel(self._name, request, usable_cores(), vetter)
+        return LiveKernel(self._name, request, int(width), vetter)
 
     def known(self) -> Any | None:
         """Return the stored pick or else the shipped one, with no work on the device."""
@@ -109,8 +117,8 @@ class Choice:
         with self._open_store() as store:
             result, reason = None, ""
             try:
-                self._kernel.prime()
-                result = run_job(problem, store, LocalCluster(), self._started)
+                with self._kernel.building():
+                    result = run_job(problem, store, LocalCluster(), self._started)
             except torch.OutOfMemoryError:
                 reason, self.lacked_memory = "there is too little free memory for copies of its tensors", True
             except Untunable as error:
