@@ -47,15 +47,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", nargs="?", type=Path)
     parser.add_argument("--runs", type=int, default=100, help="checks of each tuning")
-    parser.add_argument("--seconds", type=float, help="start no check after this long (default: 35 on a GPU)")
+    parser.add_argument("--seconds", type=float, help="check a tuning for no longer (default: 35 on a GPU)")
     parser.add_argument("--tunings", type=int, default=1, help="how many to check, since each has its own luck")
     options, gpu = parser.parse_args(), bool(find_gpus())
     job = (options.job or EXAMPLES / ("gemm" if gpu else "matmul_c") / "job.py").resolve()
-    deadline, found = time.monotonic() + (options.seconds or (35 if gpu else float("inf"))), []
+    seconds, found = options.seconds or (35 if gpu else float("inf")), []
     for _ in range(options.tunings):
         with scratch() as folder:
             cost(job, folder)
-            found += verdicts(job, folder, options.runs, deadline)
+            found += verdicts(job, folder, options.runs, time.monotonic() + seconds)
     alarms = [each for each in found if each.status != "ok"]
     print(f"false alarms: {len(alarms)} in {len(found)} checks", *(each.detail for each in alarms), sep="\n  ")
 

@@ -76,6 +76,8 @@ def opened(path, configs):
     with ThreadPoolExecutor(usable_cores()) as threads:
         variants = [variant(configs[0]), *threads.map(variant, configs[1:])]
     bench = backend.open(device, problem.cases[workload.label]).__enter__()
+    if problem.adopts:
+        bench.check(variants[0], 10, adopt=True)
     return bench, [each for each in variants if each and hasattr(bench.check(each, 10), "seconds")]
 
 

@@ -1,7 +1,7 @@
-// Iterates a map on each element. With REDUNDANT, each thread also works through 339 results that it discards.
+// Iterates a map on each element. With REDUNDANT, each thread also works through 399 results that it discards.
 extern "C" __global__ void iterate(float *y, const float *x, int n) {
   const int first = blockIdx.x * THREADS * ITEMS + threadIdx.x;
-  for (int repeat = REDUNDANT ? 339 : 0; repeat >= 0; repeat--) {
+  for (int repeat = REDUNDANT ? 399 : 0; repeat >= 0; repeat--) {
     float values[ITEMS];
     for (int i = 0; i < ITEMS; i++) values[i] = x[(first + i * THREADS + repeat) % n];
 #pragma unroll 1

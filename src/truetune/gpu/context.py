@@ -1,8 +1,8 @@
 """What a process keeps for each GPU that it measures on."""
 
 import ctypes
-import functools
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,14 +16,14 @@ from truetune.model.errors import InputError
 class Gpu:
     """A device's primary context, with our kernels loaded. One thread at a time may measure."""
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, support: Future[bytes]) -> None:
         self.device = describe(index)
         handle, attribute = ok(cu.cuDeviceGet(index)), cu.CUdevice_attribute
         self.context = ok(cu.cuDevicePrimaryCtxRetain(handle))
         ok(cu.cuCtxSetCurrent(self.context))
         self.l2_bytes: int = ok(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, handle))
         self.sms: int = ok(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle))
-        module = ok(cu.cuModuleLoadData(support_code(self.device.arch)))
+        module = ok(cu.cuModuleLoadData(support.result()))
         self.kernels = {
             name: ok(cu.cuModuleGetFunction(module, name.encode())) for name in ("gate", "spin", "watch", "scan")
         }
@@ -40,19 +40,22 @@ class Gpu:
         return self._events[:count]
 
 
-_gpus = functools.cache(Gpu)
+_gpus: dict[Device, Gpu] = {}
 
 
 def gpu_for(device: Device) -> Gpu:
     """Return a device's `Gpu`, and make its context current in this thread."""
     try:
-        ok(cu.cuInit(0))
-        matching = (index for index in range(ok(cu.cuDeviceGetCount())) if describe(index).uuid == device.uuid)
-        gpu = _gpus(next(matching, device.index))
-        ok(cu.cuCtxSetCurrent(gpu.context))
+        if device not in _gpus:
+            with ThreadPoolExecutor(1) as compiler:  # starting the driver takes as long as building our kernels
+                support = compiler.submit(support_code, device.arch)
+                ok(cu.cuInit(0))
+                matching = (index for index in range(ok(cu.cuDeviceGetCount())) if describe(index).uuid == device.uuid)
+                _gpus[device] = Gpu(next(matching, device.index), support)
+        ok(cu.cuCtxSetCurrent(_gpus[device].context))
     except CudaError as error:
         raise InputError(f"GPU {device.index} ({device.name}) cannot be used: {error}.") from None
-    return gpu
+    return _gpus[device]
 
 
 @contextmanager

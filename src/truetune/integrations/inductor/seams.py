@@ -182,7 +182,8 @@ def _examine_launchers(tuner: Any, launchers: Sequence[Any], args: Any, kwargs: 
 
 
 def _kernel_name(tuner: Any) -> str:
-    return str(tuner.inductor_meta.get("kernel_name") or tuner.fn.__name__)
+    name = str(tuner.inductor_meta.get("kernel_name") or tuner.fn.__name__)
+    return "a trial fusion" if name.startswith("Placeholder.") else name
 
 
 @_by_itself
