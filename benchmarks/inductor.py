@@ -103,17 +103,26 @@ def compare(name, model, inputs):
         )
 
 
-def mlp(name, tokens, first, second, third):
+def mlp(tokens, first, second, third):
     layers = nn.Linear(first, second), nn.GELU(), nn.Linear(second, third), nn.LayerNorm(third), nn.GELU()
-    compare(name, nn.Sequential(*layers).cuda().half(), [half(tokens, first)])
+    return nn.Sequential(*layers).cuda().half(), [half(tokens, first)]
 
 
 def large_mlp():
-    mlp("large MLP", 4096, 512, 1536, 3072)
+    compare("large MLP", *mlp(4096, 512, 1536, 3072))
 
 
 def small_mlp():
-    mlp("small MLP", 64, 256, 768, 1536)
+    compare("small MLP", *mlp(64, 256, 768, 1536))
+
+
+@torch.no_grad()
+def unaudited():
+    """Stock's picks in a process that no profiler has yet slowed."""
+    model, inputs = mlp(64, 256, 768, 1536)
+    compiled = torch.compile(model, options=OPTIONS, fullgraph=True)
+    compiled(*inputs)
+    print(f"small MLP, idle, stock, with no audit: model {device_seconds(compiled, inputs) * 1e6:.1f} us")
 
 
 class Block(nn.Module):
@@ -154,4 +163,4 @@ if __name__ == "__main__":
         os.environ.update(caches_in(FOLDER) | os.environ)
         torch._functorch.config.enable_autograd_cache = False
         signal_all(SPINNERS, signal.SIGSTOP)
-        run_works([small_mlp, large_mlp, transformer, int4_gemm])
+        run_works([unaudited, small_mlp, large_mlp, transformer, int4_gemm])

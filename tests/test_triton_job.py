@@ -12,6 +12,9 @@ import triton_kernels as kernels
 from jobs import cli, job_file, statuses
 
 import truetune as tt
+from truetune.model.options import Options
+from truetune.tuner.api import prepare
+from truetune.workers.local import LocalCluster
 
 
 def copying(n=1024):
@@ -28,6 +31,18 @@ def test_a_triton_job_has_the_workers_isolation():
     found = statuses(result, "BLOCK")
     assert found.pop(100) in ("build_failed", "launch_failed")
     assert found == {128: "ok", 64: "wrong", 16: "unwritten", 256: "crashed", 512: "ok"}
+
+
+def test_too_little_device_memory_is_a_clear_error(monkeypatch):
+    def refuse(*_):
+        raise kernels.torch.OutOfMemoryError
+
+    monkeypatch.setattr("truetune.backends.triton.platform.TorchMemory.allocate", refuse)
+    job = tt.Job(tt.TritonKernel(kernels.faulty, grid=1), tt.Space({"BLOCK": [128]}), arguments=copying)
+    (problem,) = prepare(job, Options(), LocalCluster())
+
+    with pytest.raises(tt.InputError, match="too little free memory"):
+        problem.backend.open(problem.devices[0], problem.cases[""]).__enter__()
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import functools
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -72,8 +72,21 @@ def use_device(device: Device) -> Any:
 def open_bench(
     device: Device, kernel: Any, case: Case, settings: Callable[[Config], Mapping[str, Any]]
 ) -> Iterator[Bench]:
-    with instruments(use_device(device), hot=case.hot) as (memory, timer):
-        yield _Bench(kernel, case, settings, memory, timer)
+    with ExitStack() as stack:
+        with _in_memory():
+            memory, timer = stack.enter_context(instruments(use_device(device), hot=case.hot))
+            bench = _Bench(kernel, case, settings, memory, timer)
+        yield bench
+
+
+@contextmanager
+def _in_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise InputError(
+            "the device has too little free memory for copies of the job's arrays. Free some, or shrink them."
+        ) from None
 
 
 class _Bench:
@@ -98,13 +111,13 @@ class _Bench:
         return self._launches[variant.config]
 
     def check(self, variant: Variant, limit_s: float, adopt: bool = False) -> Passed | Failure:
-        with as_variant_failure(self._device):
+        with _in_memory(), as_variant_failure(self._device):
             launch = self._launch(variant)
             self._checker.allow(variant.artifact.details.get("rtol", 0.0))
             return self._checker.check(functools.partial(self._timer.once, launch), limit_s, adopt)
 
     def time(self, order: Sequence[Variant], limit_s: float) -> list[float]:
-        with as_variant_failure(self._device):
+        with _in_memory(), as_variant_failure(self._device):
             for variant in order:
                 if variant.config not in self._launches:  # its first launch must not wait behind a gate
                     self._checker.restore()

@@ -2,23 +2,16 @@
 
 import functools
 import threading
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from pkgutil import resolve_name
-from statistics import mean
-from time import perf_counter
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
-from truetune.integrations.audit.record import Evidence, is_auditing
-from truetune.integrations.audit.retiming import examine
-from truetune.integrations.field import Field
-from truetune.integrations.inductor import candidates, racing
+from truetune.integrations.inductor import wrappers
 from truetune.integrations.triton.outcome import warn
-from truetune.stats.samples import center
 
 _BENCHMARKING = "torch._inductor.runtime.benchmarking"
 _KERNEL = "torch._inductor.runtime.triton_heuristics:CachingAutotuner"
@@ -29,12 +22,16 @@ _ALSO_USED = (
     "torch._inductor.select_algorithm:BenchmarkTensors.unpack",
 )
 _KERNEL_FIELDS = "mutated_arg_names", "reset_to_zero_arg_names", "optimize_mem", "custom_kernel", "device_props"
-_SUMMARIES: dict[str, Callable[[list[float]], Any]] = {"all": list, "min": min, "max": max, "mean": mean}
+_WRAPPERS: dict[tuple[str, str], Callable[..., Any]] = {
+    (f"{_BENCHMARKING}:benchmarker", "benchmark_gpu"): wrappers.benchmark_gpu,
+    (f"{_BENCHMARKING}:benchmarker", "benchmark_cpu"): wrappers.benchmark_cpu,
+    (_KERNEL, "bench"): wrappers.bench,
+    (_KERNEL, "benchmark_all_configs"): wrappers.all_configs,
+    (_KERNEL, "coordinate_descent_tuning"): wrappers.descend,
+    (_SELECTOR, "benchmark_choices"): wrappers.all_choices,
+}
 
-_lock, _here = threading.Lock(), threading.local()
-_users: Counter[str] = Counter()
-_patches = ExitStack()
-_Original = Callable[..., Any]
+_lock, _patches = threading.Lock(), ExitStack()
 
 
 def patch_inductor() -> AbstractContextManager[Any]:
@@ -50,21 +47,21 @@ def step_in(purpose: str, consequence: str) -> ExitStack:
     """Patch Inductor until the returned stack is closed. One set of patches serves all users, in any order."""
     undo = ExitStack()
     with _lock:
-        if not _users.total():
+        if not wrappers.users.total():
             if missing := _missing():
                 warn(f"{consequence}, since torch {torch.__version__} has no {', '.join(missing)}.")
                 return undo
             for (owner, name), wrapper in _WRAPPERS.items():
                 _patches.enter_context(_wrapped(resolve_name(owner), name, wrapper))
-        _users[purpose] += 1
+        wrappers.users[purpose] += 1
     undo.callback(_step_out, purpose)
     return undo
 
 
 def _step_out(purpose: str) -> None:
     with _lock:
-        _users[purpose] -= 1
-        if not _users.total():
+        wrappers.users[purpose] -= 1
+        if not wrappers.users.total():
             _patches.close()
 
 
@@ -86,134 +83,5 @@ def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractCont
     return patch.object(owner, name, functools.partial(wrapper, original))
 
 
-def _with_self(self: Any, wrapper: Callable[..., Any], original: _Original, /, *args: Any, **kwargs: Any) -> Any:
+def _with_self(self: Any, wrapper: Callable[..., Any], original: Any, /, *args: Any, **kwargs: Any) -> Any:
     return wrapper(original, self, *args, **kwargs)
-
-
-def _by_itself(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark a tuning that may start while we collect: a choice can be a whole graph, with picks of its own."""
-
-    def alone(*args: Any, **kwargs: Any) -> Any:
-        with candidates.collecting(False):
-            return wrapper(*args, **kwargs)
-
-    return alone
-
-
-def _is_racing() -> bool:
-    return bool(_users["race"])
-
-
-def _noting(name: str, value: Any) -> AbstractContextManager[Any]:
-    return patch.dict(vars(_here), {name: value})
-
-
-def _benchmark_cpu(original: _Original, launch: Any, *args: Any, **options: Any) -> Any:
-    return candidates.keep(launch) if candidates.is_collecting() else original(launch, *args, **options)
-
-
-def _benchmark_gpu(original: _Original, launch: Any, *args: Any, **options: Any) -> Any:
-    """Time one nameless callable, as for padding and fusion, so that its time compares with those of a race."""
-    if not (_is_racing() or candidates.is_collecting()):
-        return original(launch, *args, **options)
-    if not options.get("is_vetted_benchmarking"):
-        resolve_name(_BENCHMARKING).may_ban_benchmarking()
-    if candidates.is_collecting():
-        return candidates.keep(launch)
-
-    def restore() -> None:
-        for tensor in options.get("grad_to_none") or ():
-            tensor.grad = None
-
-    launch()
-    device = torch.device(torch.accelerator.current_accelerator().type, torch.accelerator.current_device_index())
-    with suppress(torch.OutOfMemoryError):
-        (samples,) = racing.samples_of(Field(device, {0: launch}, restore)).values()
-        return _SUMMARIES.get(options.get("return_mode", ""), center)([1e3 * each for each in samples])
-    return original(launch, *args, **options)
-
-
-def _race_launchers(tuner: Any, launchers: Sequence[Any], args: Any, kwargs: Any) -> dict[Any, float]:
-    """Return nothing where memory is too short, since Inductor's own timing can keep its copies on the host."""
-    with suppress(torch.OutOfMemoryError):
-        field, timings = candidates.of_kernel(tuner, launchers, args, kwargs)
-        return timings | racing.milliseconds(field)
-    return {}
-
-
-def _bench(original: _Original, tuner: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
-    if candidates.is_collecting() or kwargs.get("with_profiler"):
-        return original(tuner, launcher, *args, **kwargs)
-    start, raced = perf_counter(), getattr(_here, "raced", None)
-    if raced is None:
-        raced = _race_launchers(tuner, [launcher], args, kwargs) if _is_racing() else {}
-    timing = raced[launcher] if launcher in raced else original(tuner, launcher, *args, **kwargs)
-    getattr(_here, "tried", {})[launcher] = perf_counter() - start
-    return timing
-
-
-@_by_itself
-def _all_configs(original: _Original, tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    evidence = _examine_launchers(tuner, tuner.launchers, args, kwargs)  # now, since Inductor unloads the losers
-    start = perf_counter()
-    with _noting("raced", _race_launchers(tuner, tuner.launchers, args, kwargs) if _is_racing() else {}):
-        timings = original(tuner, *args, **kwargs)
-    if evidence:
-        kind = "user" if tuner.custom_kernel else "generated"
-        evidence.enter(kind, _kernel_name(tuner), min(timings, key=timings.get), perf_counter() - start)
-    return timings
-
-
-@_by_itself
-def _descend(original: _Original, tuner: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
-    tried = {launcher: 0.0}
-    with _noting("tried", tried):
-        pick = original(tuner, launcher, *args, **kwargs)
-    launchers = list({str(each.config): each for each in [*tried, pick]}.values())
-    if evidence := _examine_launchers(tuner, launchers, args, kwargs):
-        evidence.enter("descent", _kernel_name(tuner), pick, sum(tried.values()))
-    return pick
-
-
-def _examine_launchers(tuner: Any, launchers: Sequence[Any], args: Any, kwargs: Any) -> Evidence | None:
-    if not is_auditing() or len(launchers) < 2:
-        return None
-    return examine(candidates.of_kernel(tuner, launchers, args, kwargs)[0])
-
-
-def _kernel_name(tuner: Any) -> str:
-    name = str(tuner.inductor_meta.get("kernel_name") or tuner.fn.__name__)
-    return "a trial fusion" if name.startswith("Placeholder.") else name
-
-
-@_by_itself
-def _choices(original: _Original, choices: Sequence[Any], tensors: Any, *args: Any, **options: Any) -> Any:
-    benchmark = functools.partial(original, choices, tensors, *args, **options)
-    if options.get("is_collective") or any(args):  # ranks must launch in step
-        return benchmark()
-    evidence = None
-    if is_auditing() and len(choices) > 1:
-        with candidates.of_template(benchmark, choices, tensors) as (field, _):
-            evidence = examine(field)
-    start = perf_counter()
-    timings = (_is_racing() and _race_choices(benchmark, choices, tensors)) or benchmark()
-    if evidence:
-        name = candidates.operation_name(choices, tensors)
-        evidence.enter("template", name, min(timings, key=timings.__getitem__), perf_counter() - start)
-    return timings
-
-
-def _race_choices(benchmark: _Original, choices: Sequence[Any], tensors: Any) -> Mapping[Any, float]:
-    with suppress(torch.OutOfMemoryError), candidates.of_template(benchmark, choices, tensors) as (field, timings):
-        return {**timings, **racing.milliseconds(field)}
-    return {}
-
-
-_WRAPPERS: dict[tuple[str, str], Callable[..., Any]] = {
-    (f"{_BENCHMARKING}:benchmarker", "benchmark_gpu"): _benchmark_gpu,
-    (f"{_BENCHMARKING}:benchmarker", "benchmark_cpu"): _benchmark_cpu,
-    (_KERNEL, "bench"): _bench,
-    (_KERNEL, "benchmark_all_configs"): _all_configs,
-    (_KERNEL, "coordinate_descent_tuning"): _descend,
-    (_SELECTOR, "benchmark_choices"): _choices,
-}
