@@ -1,8 +1,11 @@
 import math
 import zlib
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from tables import Tabled
 
 import truetune as tt
 from truetune.model.config import Config
@@ -193,6 +196,10 @@ def test_a_rule_that_fails_deep_in_a_giant_space_is_reported():
     [
         (500, {}, "exhaustive", "500 configs, few enough"),
         (501, {}, "model", "too many to try"),
+        (240, {"trial_cost": lambda: 3600}, "exhaustive", "240 configs, few enough"),
+        (2000, {"trial_cost": lambda: 0.1}, "exhaustive", "200 s at the measured 100 ms a trial, within 5 min"),
+        (241, {"trial_cost": lambda: 2}, "model", "estimated 482 s at the measured 2 s a trial, beyond 5 min"),
+        (900, {"budget": 900, "trial_cost": lambda: 60}, "exhaustive", "900 configs, within the budget"),
         (900, {"budget": 900}, "exhaustive", "within the budget of 900"),
         (90, {"budget": 89}, "model", "beyond the budget of 89"),
         (900, {"time_limit": 9, "capacity": lambda: 2000}, "exhaustive", "within the time limit of 9 s"),
@@ -217,6 +224,31 @@ def test_auto_changes_course_as_costs_are_measured_and_repeats_nothing():
 
     assert courses == ["model", "exhaustive", "model", "exhaustive"]
     assert sorted(asked, key=space.position) == list(space)
+
+
+def test_auto_gives_the_model_its_full_turn_when_trials_turn_out_dear():
+    cost = 0.01
+    auto = start("auto", tt.Space({"A": range(40), "B": range(40)}), trial_cost=lambda: cost)
+    drive(auto, lambda config: 1.0, 130)
+    cheap, cost = auto.status, 10
+
+    guided = drive(auto, lambda config: 1.0)
+
+    assert (cheap, auto.reason.split(":")[0]) == ("exhaustive", "model-guided search")
+    assert 120 <= len(guided) < 130
+
+
+@pytest.mark.parametrize(("size", "seconds", "choice"), [(600, 0.01, "exhaustive"), (300, 10, "model-guided")])
+def test_a_tuning_chooses_its_search_by_what_its_trials_take(monkeypatch, size, seconds, choice):
+    table = Tabled([[1.0]] * size)
+    table.traits = replace(table.traits, instant=False)
+    clock = SimpleNamespace(monotonic=lambda: seconds * len({value for value, _ in table.ran}))
+    monkeypatch.setattr("truetune.tuner.intake.time", clock)
+
+    result = tt.tune(table.job(), seed=0, jobs=4)
+
+    assert result.search.startswith(choice)
+    assert (len(result.trials) == size) == (choice == "exhaustive")
 
 
 def test_auto_stops_when_trials_no_longer_pay_and_a_rerun_asks_for_nothing():

@@ -42,6 +42,9 @@ class SearchContext:
 
     `capacity()` is how many distinct configs the whole run can afford within its budget and time limit, at
     the cost measured so far. It is None with neither limit, and before a cost is known.
+
+    `trial_cost()` is the mean wall time of the job's trials so far, in seconds, with builds and devices working
+    in parallel. It is None until several have ended, and in a replay that takes no time.
     """
 
     space: Space
@@ -50,6 +53,7 @@ class SearchContext:
     time_limit: float | None = None
     hints: Sequence[Mapping[Config, float | None]] = ()
     capacity: Callable[[], int | None] = lambda: None
+    trial_cost: Callable[[], float | None] = lambda: None
 
 
 StrategyFactory = Callable[[SearchContext], Strategy]

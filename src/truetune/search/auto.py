@@ -5,15 +5,20 @@ from typing import TYPE_CHECKING
 
 from truetune.model.config import Config
 from truetune.model.search import SearchContext
+from truetune.model.units import duration
 from truetune.search.exhaustive import Exhaustive
 
 if TYPE_CHECKING:
     from truetune.search.model import Model
 
-_SMALL = 500  # with no limit given, a space of this size is tried whole
-_MARGIN = 0.8  # the share of the time limit that an exhaustive search may expect to need when it starts
+_MARGIN = 0.8  # the share of a time limit that an exhaustive search may expect to need when it starts
 _GAIN = 1.01  # less than this is no progress
 _PATIENCE, _PATIENCE_PER_PARAMETER = 120, 12  # trials without progress
+
+# With no limit given, a space is tried whole:
+_FEW = 2 * _PATIENCE  # at any cost up to this size, as the model would try over half of it
+_AFFORDABLE_S = 300.0  # if its untried configs take no longer than this
+_SMALL = 500  # up to this size, while no cost is known
 
 
 class Auto:
@@ -25,12 +30,16 @@ class Auto:
         self._usage: dict[Config, Mapping[str, float]] = {}
         self._asked: set[Config] = set()
         self._whole = False  # whether every config is to be tried
+        self._unlimited = context.budget is None and context.time_limit is None
+        self._cost: float | None = None  # of a trial, when the choice last rested on it
+        self._guided_from = 0  # how many trials had ended when an exhaustive search was last given up
         self._choose()
 
     @property
     def adaptive(self) -> bool:
-        """Under a time limit the choice may yet change, so builds should not run far ahead."""
-        return not self._whole or self._context.time_limit is not None
+        """While the choice is likely to change, builds should not run far ahead."""
+        guessed = self._unlimited and self._cost is None and (self._size or 0) > _FEW
+        return not self._whole or guessed or self._context.time_limit is not None
 
     @property
     def status(self) -> str:
@@ -46,6 +55,9 @@ class Auto:
             limit = f"the time limit of {context.time_limit:g} s at the measured cost of a trial"
         else:
             limit = ""
+        if size is not None and self._cost is not None:
+            configs += f", an estimated {duration(size * self._cost)} at the measured {duration(self._cost)} a trial"
+            limit = f"{_AFFORDABLE_S / 60:g} minutes for the untried ones"
         if self._whole or len(self._scores) == size:
             return f"exhaustive: the space has {configs}, " + (f"within {limit}" if limit else "few enough to try all")
         warm = ", starting from related trials" if self._context.hints else ""
@@ -79,13 +91,21 @@ class Auto:
             self._model.observe(config, usage)
 
     def _choose(self) -> None:
-        context, size = self._context, self._size
+        context, size, was_whole = self._context, self._size, self._whole
         if size is None or (context.budget is not None and size > context.budget):
             self._whole = False
-        elif context.time_limit is None:
-            self._whole = context.budget is not None or size <= _SMALL
-        elif (capacity := context.capacity()) is not None:
-            self._whole = size <= capacity * (1 if self._whole or capacity == context.budget else _MARGIN)
+        elif context.time_limit is not None:
+            if (capacity := context.capacity()) is not None:
+                self._whole = size <= capacity * (1 if was_whole or capacity == context.budget else _MARGIN)
+        elif context.budget is not None or size <= _FEW:
+            self._whole = True
+        elif (cost := context.trial_cost()) is None:
+            self._whole = size <= _SMALL
+        else:
+            self._cost = cost
+            self._whole = (size - len(self._scores)) * cost <= _AFFORDABLE_S * (1 if was_whole else _MARGIN)
+        if was_whole and not self._whole:
+            self._guided_from = len(self._scores)
 
     def _started_model(self) -> "Model":
         if self._model is None:
@@ -102,13 +122,14 @@ class Auto:
         """Return how many trials in a row have made no progress if that is reason to stop, else 0.
 
         The wait is at least half as long as the progress took. Only trials count, so a rerun stops at once.
+        Those of an exhaustive search that was given up are no sign of what the model can find.
         """
-        if self._context.budget is not None or self._context.time_limit is not None:
+        if not self._unlimited:
             return 0
         scores = [score or 0.0 for score in self._scores.values()]
         best = max(scores, default=0.0)
         reached = next((place + 1 for place, score in enumerate(scores) if score * _GAIN >= best), 0)
         varied = sum(len(values) > 1 for values in self._context.space.parameters.values())
         patience = max(_PATIENCE, _PATIENCE_PER_PARAMETER * varied, reached // 2) if best else _SMALL
-        idle = len(scores) - reached
+        idle = len(scores) - max(reached, self._guided_from)
         return idle if idle >= patience else 0

@@ -37,6 +37,7 @@ class Intake:
         self._builds, self._deadlines = builds, deadlines
         limit = problem.options.time_limit
         self._opened, self._closes = time.monotonic(), None if limit is None else started + _SEARCH_SHARE * limit
+        self._earlier_s = max((trial.elapsed_s for trial in ledger.trials.values()), default=0.0)  # of stored trials
         self._queue: dict[Config, Entry | None] = {}  # in the order admitted; None while it builds
         self._first: deque[Config] = deque()
         self._in_order: Iterator[Config] | None = None
@@ -76,6 +77,13 @@ class Intake:
             return budget
         affordable = len(self._ledger.trials) + int(done * max(0.0, self._closes - now) / (now - self._opened))
         return affordable if budget is None else min(affordable, budget)
+
+    def trial_cost(self) -> float | None:
+        """Return the mean wall time of a trial, stored ones included, if that is known."""
+        done = len(self._ledger.trials)
+        if self._problem.backend.traits.instant or done < max(4, self._builds.size):
+            return None
+        return (self._earlier_s + time.monotonic() - self._opened) / done
 
     def fill(self) -> None:
         """Start as many builds as there is room for."""

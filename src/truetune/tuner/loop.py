@@ -133,10 +133,8 @@ class Run:
             raise InputError(f"strategy must be a name, or a class with ask and tell methods, not {chosen!r}.")
         seed = randrange(2**31) if options.seed is None else int(options.seed)
         hints = Hints(self._store, problem.info, self.ledger.stored.id)
-        context = SearchContext(
-            problem.job.space, seed, options.budget, options.time_limit, hints, self._intake.capacity
-        )
-        return chosen(context)
+        costs = self._intake.capacity, self._intake.trial_cost
+        return chosen(SearchContext(problem.job.space, seed, options.budget, options.time_limit, hints, *costs))
 
     async def _tune(self) -> Pick:
         problem, ledger, intake = self._problem, self.ledger, self._intake
