@@ -12,7 +12,7 @@ import subprocess
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs import waiting_job, written
+from jobs import KERNELS, doubling_job, first_is_default, waiting_job, written
 from stores import HOSTILE, add_job, run
 
 import truetune as tt
@@ -157,6 +157,28 @@ def test_a_stale_pick_is_not_shipped_when_the_latest_tuning_has_none(db):
 
     assert (done.exit_code, done.stdout) == (1, "")
     assert "cut short" in done.stderr
+
+
+@pytest.mark.parametrize("kind", ["c", "sh"])
+def test_a_workload_that_was_tuned_only_on_an_older_source_is_not_shipped(tmp_path, kind):
+    source = written(tmp_path / f"k.{kind}", (KERNELS / "wait.c").read_text() if kind == "c" else "echo took $1 s\n")
+
+    def tuned(n):
+        if kind == "c":
+            job = doubling_job(tt.CKernel(source, "twice"), {"MICROS": [10]}, workloads={"n": [n]})
+        else:
+            command = tt.Command(["sh", source, "{n}", "{A}"], time=r"took (\S+)")
+            job = tt.Job(command, first_is_default({"A": [1]}), workloads={"n": [n]})
+        tt.tune(job, db=tmp_path / "t.db")
+        done = run("export", tmp_path / "t.db")
+        sizes = sorted(pick["workload"]["n"] for pick in json.loads(done.stdout)["jobs"][0]["picks"])
+        return sizes, "(n=8) is left out: its source or compiler has changed" in done.stderr
+
+    tuned(8)
+    before = tuned(16)
+    source.write_text(source.read_text() + "\n\n")
+
+    assert (before, tuned(16)) == (([8, 16], False), ([16], True))
 
 
 def test_of_two_devices_with_one_architecture_the_later_is_dispatched(db):

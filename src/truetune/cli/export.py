@@ -8,7 +8,7 @@ from typer import Exit, Option
 
 from truetune.cli.errors import NO_PICK, warn
 from truetune.cli.flags import DEFAULT_STORE
-from truetune.cli.results import DeviceName, JobName, Source, chosen_records, write_out
+from truetune.cli.results import DeviceName, JobName, Source, chosen_records, place_of, write_out
 from truetune.model.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -94,8 +94,7 @@ def _shippable(records: "list[Record]", dispatched: bool) -> "list[Record]":
     """Leave out, with a warning, what has no pick or cannot share a dispatch function with a later tuning."""
     kept, shapes, devices = [], dict[str, object](), dict[tuple[str, str], str]()
     for record in records:
-        info = record.info
-        place = f"{info.name} on {info.device} ({', '.join(info.workloads)})".removesuffix(" ()")
+        info, place = record.info, place_of(record)
         shape = set(info.parameters), {axis for values in info.workloads.values() for axis in values}
         if record.pick is None or record.pick.best is None:
             warn(f"{place} is left out: {'no config passed' if record.pick else 'its tuning was cut short'}.")

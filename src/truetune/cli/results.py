@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from truetune.cli.errors import warn
 from truetune.model.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -18,11 +19,11 @@ DeviceName = Annotated[str | None, Option("--device", metavar="NAME", help="Only
 
 
 def chosen_records(path: Path, job: str | None, device: str | None) -> "list[Record]":
-    """Return the records that no later tuning has superseded."""
+    """Return the records that no later tuning has superseded, or shown to be of an older kernel."""
     from truetune.formats.cccl import is_cccl_database
     from truetune.formats.foreign import with_best_as_pick
     from truetune.formats.records import read_records
-    from truetune.stats.shipment import current
+    from truetune.stats.shipment import current, outdated
 
     records = current(read_records(path))
     if is_cccl_database(path):
@@ -35,7 +36,19 @@ def chosen_records(path: Path, job: str | None, device: str | None) -> "list[Rec
     found = [record for record in named if (device or "").lower() in record.info.device.lower()]
     if not found:
         raise InputError(f"{path} has no device like {device}. {suggest(device or '', (r.info.device for r in named))}")
-    return found
+    kept = []
+    for record, is_outdated in zip(found, outdated(found), strict=True):
+        if is_outdated:
+            warn(f"{place_of(record)} is left out: its source or compiler has changed since. Tune it again.")
+        else:
+            kept.append(record)
+    return kept
+
+
+def place_of(record: "Record") -> str:
+    """Return a record as a warning names it."""
+    info = record.info
+    return f"{info.name} on {info.device} ({', '.join(info.workloads)})".removesuffix(" ()")
 
 
 def write_out(text: str, output: Path | None, source: Path) -> None:

@@ -115,7 +115,10 @@ class Backend(Protocol):
         """About the job, such as a parameter that the source never uses."""
 
     def fingerprint(self) -> str:
-        """Return a hash of all that makes every stored trial stale, such as the source and the compiler."""
+        """Return a hash of all that makes every stored trial stale, such as the source and the compiler.
+
+        A backend whose hash varies with the workloads, or omits the source, also has `source_fingerprint()`.
+        """
 
     def devices(self) -> list[Device]:
         """Return the devices of the calling machine that can run this kernel."""

@@ -22,6 +22,7 @@ class JobInfo:
     workloads: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"": {}})
     max_slowdown: float | None = None
     short_names: Mapping[str, str] = field(default_factory=dict)  # of parameters declared by `%RANGE%` lines
+    source: str = ""  # a hash of the kernel's source and compiler, the same for all its workloads; empty if unknown
 
 
 @dataclass(frozen=True)

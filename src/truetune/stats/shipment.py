@@ -48,6 +48,13 @@ def own_workloads(records: Sequence[Record]) -> Iterator[dict[str, Mapping[str, 
         yield own
 
 
+def outdated(records: Sequence[Record]) -> list[bool]:
+    """Return, for each record, whether the latest tuning of its name and device had another source or compiler."""
+    latest = {(record.info.name, record.info.device): record.info.source for record in reversed(records)}
+    sources = ((record.info.source, latest[record.info.name, record.info.device]) for record in records)
+    return [bool(own and newest) and own != newest for own, newest in sources]
+
+
 def shipments(records: Sequence[Record], within: float) -> list[Shipment]:
     """Return, for each name, the fewest configs that come `within` a share of each workload's best."""
     by_name: dict[str, list[Record]] = {}

@@ -93,4 +93,5 @@ class Problem:
             workloads={workload.label: workload.values for workload in workloads},
             max_slowdown=self.options.max_slowdown,
             short_names=getattr(self.backend, "short_names", {}),
+            source=getattr(self.backend, "source_fingerprint", self.backend.fingerprint)(),
         )

@@ -70,6 +70,15 @@ class CommandBackend:
         pattern = command.pattern and command.pattern.pattern
         return digest(pattern, command.unit_s, command.output, self._tolerance, files)
 
+    def source_fingerprint(self) -> str:
+        """Return a hash of `sources`, and of the files that the commands name whatever the config and workload."""
+        command = self._command
+        fixed = [fill(word, {}) for word in (*command.build, *command.run) if not names_in([word])]
+        named = [self._program(word) or command.folder / word.rpartition("=")[2] for word in fixed]
+        files = [*named, *(file for source in command.sources for file in _files_under(source))]
+        written = command.output and command.folder / command.output
+        return digest([each for path in files if path != written and (each := self._hash(path))])
+
     def devices(self) -> list[Device]:
         return [this_cpu()]
 

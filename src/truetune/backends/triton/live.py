@@ -66,6 +66,9 @@ class LiveKernel:
     def backend(self, job: Job, cases: Sequence[Case]) -> Backend:
         return self
 
+    def source_fingerprint(self) -> str:
+        return kernel_fingerprint(self._request.kernel)
+
     def fingerprint(self) -> str:
         request, call = self._request, self._request.call
         named = dict(zip(call.names, call.args, strict=False)) | dict(call.kwargs)
