@@ -7,6 +7,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from jobs import cli
 from stores import add_job
 from tables import Tabled
 from typer.testing import CliRunner
@@ -181,6 +182,15 @@ def test_subbenches_share_one_score_and_versions_do_not(tmp_path):
     assert (round(old["speedup"], 6), new["speedup"]) == (1.174051, pytest.approx(3))
     assert new["device"].endswith("CUDA 13.0, CCCL v4")
     assert rows_of(analyze(tmp_path / "db"))[0] == odd["benchmark"] + ":"
+
+
+def test_a_terminal_that_lacks_a_letter_still_gets_the_table(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    add_job(tmp_path / "truetune.db", [({"MODE": "groß"}, [1.0])])
+
+    done = cli("analyze", cwd=tmp_path)
+
+    assert (done.returncode, "MODE=gro\\xdf" in done.stdout) == (0, True), done.stderr
 
 
 def test_bad_input_is_refused(cccl, tmp_path):

@@ -1,5 +1,7 @@
 """The `truetune` command. Each command's module imports the heavy parts only when it runs."""
 
+import io
+import sys
 from importlib import import_module
 from typing import Annotated
 
@@ -40,4 +42,6 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack µ, or a letter of a user's name
     app(prog_name="truetune")
