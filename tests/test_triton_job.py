@@ -79,9 +79,9 @@ from triton.backends.compiler import GPUTarget
 from triton.tools.tensor_descriptor import TensorDescriptor
 from triton_kernels import *
 from truetune.backends.triton.access import read_access
-from truetune.backends.triton.remote import _AbsentDriver
+from truetune.backends.triton.compiling import AbsentDriver
 
-triton.runtime.driver.set_active(_AbsentDriver(GPUTarget("cuda", 90, 32)))
+triton.runtime.driver.set_active(AbsentDriver(GPUTarget("cuda", 90, 32)))
 f, half = torch.empty(64, 32), torch.empty(64, 32).bfloat16()
 described = TensorDescriptor.from_tensor(f, [16, 32])
 calls = {
