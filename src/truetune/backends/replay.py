@@ -1,11 +1,14 @@
 """A backend that looks times up instead of measuring them, so that a search can be judged without a device."""
 
 import math
+import pickle
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from random import Random
+from typing import Any
 
 from truetune.model.arguments import Case
 from truetune.model.backend import Artifact, Bench, Device, Passed, Traits, Variant
@@ -64,6 +67,17 @@ class Replay:
             resolution=0.0,
             allowance_s=None,
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each simulated device gets a copy, and packing thousands of outcomes for each would hold up the start."""
+        return vars(self) | {"_outcomes": None, "_packed": self._packed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _outcomes=pickle.loads(state["_packed"]))
+
+    @cached_property
+    def _packed(self) -> bytes:
+        return pickle.dumps(dict(self._outcomes))
 
     def space(self) -> Space:
         return Space.of(self._outcomes)
