@@ -8,8 +8,8 @@ saturation  The driver's processor time for each trial when nothing sleeps, whic
 """
 
 import argparse
-import logging
 import math
+import os
 import tempfile
 import time
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ from truetune.store import Store
 from truetune.tuner.api import tune_each
 from truetune.workers.inline import ThreadWorker
 from truetune.workers.local import LocalCluster, usable_cores
-from truetune.workers.ray.connection import kept_to_this_machine
+from truetune.workers.ray.connection import _init, kept_to_this_machine
 
 MANY = 16
 SPACE = "dedispersion_milo-A100.csv.gz"  # no config of it fails, so every trial sleeps
@@ -69,7 +69,7 @@ def ray_with(cpus, wanted):
     import ray
 
     with kept_to_this_machine():
-        ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+        _init("Ray could not be started", address="local", num_cpus=cpus, include_dashboard=False)
     try:
         yield "auto"
     finally:
@@ -98,7 +98,8 @@ def speedup(arguments):
         alone = alone or steady
         print(
             f"{devices:2} devices: {result.measured} trials in {result.seconds['total']:.0f} s. Share of linear: "
-            f"{whole / alone / devices:.1%} over the whole run, {steady / alone / devices:.1%} in its middle",
+            f"{whole / alone / devices:.1%} over the whole run, {steady / alone / devices:.1%} in its middle "
+            f"(load {os.getloadavg()[1]:.1f})",
             flush=True,
         )
 

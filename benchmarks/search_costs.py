@@ -51,7 +51,7 @@ def giants(seeds=range(9)):
 
 
 def _giant(name, seed):
-    """The first time counts from the start of the process, imports included."""
+    """The first time counts from the start of the process, imports included. The second includes the model's start."""
     space = tt.Space(dict.fromkeys(NAMES, range(1, 11)), GIANTS[name])
     auto = strategy_named("auto")(tt.SearchContext(space, seed))
     asked, first_s, told, later = auto.ask(4), time.process_time(), 0, 0
