@@ -36,6 +36,14 @@ def test_equal_variants_keep_the_default_and_are_listed_as_ties():
     assert [tie["TAG"] for tie in result.ties] == [0, 1]
 
 
+def test_a_winner_whose_second_round_was_disturbed_still_reaches_the_final():
+    hiccup = "-DEXTRA=static int calls; if (MICROS == 300 && ++calls > 6 && calls < 12) while (now() - start < 3000)"
+
+    result = tt.tune(waiting_job([600, 300], flags=[hiccup]))
+
+    assert (result.verdict, result.best) == ("faster", {"MICROS": 300})
+
+
 def test_a_tie_goes_to_the_first_config_in_space_order():
     space = tt.Space({"MICROS": [900, 300], "TAG": [5, 3, 4]}, default={"MICROS": 900, "TAG": 4})
 

@@ -132,7 +132,8 @@ def importance(shares: Mapping[str, float]) -> str:
     figure, axes = _bars(shares, _PICK, "{:.0%}")
     figure.set_figheight(max(_HEIGHT, figure.get_figheight()) if len(shares) > 1 else figure.get_figheight())
     axes.set_xlabel("share of the variance explained")
-    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
     return _svg(figure)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
 from truetune.model.config import Config
 from truetune.model.record import Pick
@@ -58,7 +59,7 @@ class Final:
             6 if self._traits.steady else max(6, min(_FINALISTS, int(_FINAL_S / samples / self._seconds(ranking[0]))))
         )
         least = ledger.candidates[ranking[0]] / (1 + margin)
-        return [variant for variant in ranking[:most] if ledger.candidates[variant] >= least]
+        return list(islice((each for each in ranking if ledger.undisturbed_score(each, margin) >= least), most))
 
     async def _decide(self) -> Pick | None:
         field = {self._base.variant: self._base}

@@ -9,8 +9,8 @@ from truetune.model.config import Config
 from truetune.model.record import Baseline, Record
 from truetune.model.search import Strategy
 from truetune.model.trial import Failure, Round, Status, Trial
-from truetune.stats.samples import noise
-from truetune.stats.score import Scoreboard, loses_too_much, scoreboard
+from truetune.stats.samples import center, noise
+from truetune.stats.score import Scoreboard, loses_too_much, score, scoreboard
 from truetune.store import StoredJob
 from truetune.tuner.entry import Entry
 from truetune.tuner.problem import Problem
@@ -31,6 +31,7 @@ class Ledger:
         self.candidates: dict[str, float] = {}  # the score of each variant that may be picked
         self._best: str | None = None
         self._noise: dict[str, float] = {}
+        self._drag: dict[tuple[str, str], float] = {}  # by variant and workload: its time over its fastest sample
         self._expected: set[Config] = set()
         self.measured: set[Config] = set()
         self.failed = 0
@@ -40,6 +41,8 @@ class Ledger:
             judged = self.baseline is not None or trial.status is not Status.OK
             if judged and problem.offers(trial.config) and trial.signature == problem.signature(trial.config):
                 self._enter(trial)
+        for round in record.rounds:
+            self._learn_drag(round)
         for round in record.rounds[-16:]:
             self._learn_noise(round)
 
@@ -64,6 +67,14 @@ class Ledger:
 
     def noise(self, workload: str) -> float:
         return self._noise.get(workload, 0.0)
+
+    def undisturbed_score(self, variant: str, margin: float) -> float:
+        """Return the score with the fastest sample in place of each time that lies more than `margin` above it."""
+        speedups = dict(self.board.speedups[variant])
+        for workload in speedups:
+            if (drag := self._drag.get((variant, workload), 1.0)) > 1 + margin:
+                speedups[workload] *= drag
+        return score(speedups, self.board.weights)
 
     def configs_of(self, variant: str) -> Sequence[Config]:
         return self._configs[variant]
@@ -178,6 +189,7 @@ class Ledger:
         self.stored.add_round(round)
         self.board.add(round)
         self._learn_noise(round)
+        self._learn_drag(round)
         for variant in () if round.confirms else round.samples:
             if variant != round.anchor and self._configs[variant]:
                 self._rank(variant)
@@ -187,6 +199,10 @@ class Ledger:
     def _learn_noise(self, round: Round) -> None:
         if (seen := noise(round.samples.values())) is not None:
             self._noise[round.workload] = 0.7 * self._noise.get(round.workload, seen) + 0.3 * seen
+
+    def _learn_drag(self, round: Round) -> None:
+        for variant, samples in () if round.confirms else round.samples.items():
+            self._drag[variant, round.workload] = center(samples) / center([min(samples)])
 
     def _enter(self, trial: Trial) -> None:
         self.trials[trial.config] = trial
@@ -203,17 +219,17 @@ class Ledger:
             self._tell(trial)
 
     def _rank(self, variant: str) -> None:
-        board, score = self._board, None
+        board, merit = self._board, None
         if board and self._configs[variant] and not self.has_failed(variant) and board.is_complete(variant):
             barred = loses_too_much(board.speedups[variant], self._problem.options.max_slowdown)
-            score = None if barred and self.max_slowdown is not None else board.score(variant)
-        if score is None:
+            merit = None if barred and self.max_slowdown is not None else board.score(variant)
+        if merit is None:
             self.candidates.pop(variant, None)
         else:
-            self.candidates[variant] = score
+            self.candidates[variant] = merit
         if variant == self._best:
             self._best = None
-        elif self._best and score is not None and score > self.candidates[self._best]:
+        elif self._best and merit is not None and merit > self.candidates[self._best]:
             self._best = variant
 
     def _tell(self, trial: Trial) -> None:
