@@ -146,7 +146,7 @@ USERS_TESTS = """
     @pytest.mark.tuning_audit(busy=True)
     def check_busy(tuning_audit):
         assert len(Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()) >= 4
-        add(2, 1)
+        tuning_audit.picks.append(AuditedPick("triton", "at once", "a", {"a": 1, "b": 1}, 0, 0))
 
     def check_strict():
         x = rand(1024)
