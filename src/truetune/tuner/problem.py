@@ -44,8 +44,12 @@ class Problem:
         return self.backend.traits.verifies and (unreferenced or self.backend.traits.partial_writes)
 
     @cached_property
+    def _backend_fingerprint(self) -> str:
+        return self.backend.fingerprint()
+
+    @cached_property
     def fingerprint(self) -> str:
-        return digest(type(self.backend).__name__, self.backend.fingerprint(), self.devices[0].model)
+        return digest(type(self.backend).__name__, self._backend_fingerprint, self.devices[0].model)
 
     @cached_property
     def key(self) -> str:
@@ -93,5 +97,5 @@ class Problem:
             workloads={workload.label: workload.values for workload in workloads},
             max_slowdown=self.options.max_slowdown,
             short_names=getattr(self.backend, "short_names", {}),
-            source=getattr(self.backend, "source_fingerprint", self.backend.fingerprint)(),
+            source=getattr(self.backend, "source_fingerprint", lambda: self._backend_fingerprint)(),
         )
