@@ -87,3 +87,10 @@ class Round:
     anchor: str
     samples: Mapping[str, Sequence[float]]
     confirms: bool = False
+
+
+def altered(trial: Trial, **changes: Any) -> Trial:
+    """Do as `dataclasses.replace` does, in a fraction of its time, which counts on a million trials."""
+    copy = object.__new__(Trial)
+    object.__setattr__(copy, "__dict__", vars(trial) | changes)
+    return copy

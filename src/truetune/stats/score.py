@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Container, Mapping
-from typing import Any
 
 from truetune.model.record import Baseline, Record
-from truetune.model.trial import Round, Status, Trial
+from truetune.model.trial import Round, Status, Trial, altered
 from truetune.stats.samples import center
 
 _HEADROOM = 1.5  # on a workload not yet run, a variant might beat the best seen there by this much
@@ -86,13 +85,6 @@ class Scoreboard:
             return trial
         partial, times = len(speedups) < len(self.weights), self.times[trial.variant]
         return altered(trial, score=score(speedups, self.weights), partial=partial, speedups=speedups, times=times)
-
-
-def altered(trial: Trial, **changes: Any) -> Trial:
-    """Do as `dataclasses.replace` does, in a fraction of its time, which counts on a million trials."""
-    copy = object.__new__(Trial)
-    object.__setattr__(copy, "__dict__", vars(trial) | changes)
-    return copy
 
 
 def scoreboard(record: Record, is_final: bool = False) -> Scoreboard | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from truetune.model.config import Config
 from truetune.model.record import Baseline, JobInfo, Pick
-from truetune.model.trial import Round, Status, Trial
+from truetune.model.trial import Round, Status, Trial, altered
 
 _decode = json.JSONDecoder().raw_decode  # twice as fast as `loads` on a short text
 _STATUSES = {status.value: status for status in Status}
@@ -48,12 +48,11 @@ def trial_row(trial: Trial) -> tuple[Any, ...]:
 
 def trials_from(rows: Iterable[tuple[Any, ...]], names: Iterable[str]) -> Iterator[Trial]:
     """`names` gives the order of the parameters, which a config's key does not keep."""
-    order, blank = dict.fromkeys(names), vars(Trial(Config(), Status.OK))
+    order, blank = dict.fromkeys(names), Trial(Config(), Status.OK)
     for key, status, detail, variant, signature, usage, limit_s, elapsed_s in rows:
         values, _ = _decode(key)
         present = order if order.keys() == values.keys() else {name: None for name in order if name in values}
-        trial = object.__new__(Trial)  # a frozen class's `__init__` is slow, and a store may hold a million
-        vars(trial).update(
+        yield altered(
             blank,
             config=Config(present, **values),
             status=_STATUSES[status],
@@ -64,7 +63,6 @@ def trials_from(rows: Iterable[tuple[Any, ...]], names: Iterable[str]) -> Iterat
             variant=variant,
             signature=signature,
         )
-        yield trial
 
 
 ROUND_COLUMNS = "workload, device, anchor, samples, confirms"
