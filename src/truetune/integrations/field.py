@@ -4,10 +4,8 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from truetune.backends.triton.call import Call, view
-from truetune.backends.triton.platform import Step, TorchMemory
-from truetune.model.arguments import Layout
-from truetune.model.memory import Region
+from truetune.backends.triton.call import Call
+from truetune.backends.triton.platform import Step, TorchMemory, as_tensor
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ def on_copies(call: Call, device: Any, changed: Container[str]) -> tuple[list[An
     for span in call.spans:
         if any(call.pointers[index][0] in changed for index in span.members):
             regions[span.name] = span.blank(memory)
-            pairs.append((_bytes(regions[span.name]), _bytes(span.live)))
+            pairs.append((as_tensor(regions[span.name]), as_tensor(span.live)))
 
     def restore() -> None:
         for target, source in pairs:
@@ -34,7 +32,3 @@ def on_copies(call: Call, device: Any, changed: Container[str]) -> tuple[list[An
 
     restore()
     return *call.on(regions), restore
-
-
-def _bytes(region: Region) -> Any:
-    return view(region, Layout("uint8", 1, (region.size,), (1,), 0))

@@ -1,6 +1,6 @@
 """Who is timed how often, in what order, and who is out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from random import Random
 from typing import TypeVar
 
@@ -24,6 +24,18 @@ def interleave(counts: Mapping[K, int], random: Random) -> list[K]:
         present = [key for key, count in counts.items() if index * count % passes < count]
         order += random.sample(present, len(present))
     return order
+
+
+def grouped(order: Iterable[K], samples: Iterable[float]) -> dict[K, list[float]]:
+    """Return a round's samples by whose they are, each in the order taken.
+
+    >>> grouped("aba", [1.0, 2.0, 3.0])
+    {'a': [1.0, 3.0], 'b': [2.0]}
+    """
+    found: dict[K, list[float]] = {}
+    for key, seconds in zip(order, samples, strict=True):
+        found.setdefault(key, []).append(seconds)
+    return found
 
 
 def margin(noise: float, tick: float, seconds: float) -> float:

@@ -12,7 +12,7 @@ from truetune.model.backend import Device, Passed, Variant
 from truetune.model.errors import InputError
 from truetune.model.trial import Failure, Status, VariantError
 from truetune.model.worker import Worker
-from truetune.stats.race import interleave
+from truetune.stats.race import grouped, interleave
 from truetune.tuner.deadlines import Deadlines
 from truetune.tuner.entry import Entry
 from truetune.tuner.problem import Problem
@@ -148,7 +148,4 @@ class Lane:
         except VariantError as error:
             return self._deadlines.explain(error.failure, workload, limit_s)
         self.warnings += [warning for warning in warnings if warning not in self.warnings]
-        samples = defaultdict(list)
-        for entry, seconds in zip(order, times, strict=True):
-            samples[entry.variant].append(seconds)
-        return dict(samples)
+        return grouped((entry.variant for entry in order), times)

@@ -13,7 +13,7 @@ from triton.runtime.cache import get_cache_manager
 from truetune.backends.triton.compiling import AbsentDriver, innermost
 from truetune.backends.triton.forks import Forks, may_fork
 from truetune.backends.triton.platform import TorchMemory
-from truetune.backends.triton.request import Launch, Request
+from truetune.backends.triton.request import Request
 from truetune.backends.triton.turns import Turns
 from truetune.model.config import Config
 from truetune.model.memory import Region
@@ -28,7 +28,8 @@ class Compilers:
     def __init__(self, request: Request, width: int) -> None:
         self._request, self._width = request, width
         self._stream = torch.get_device_module(request.device).current_stream()
-        self._turns, self._forks = Turns(width), list[Forks]()
+        self._turns = Turns(width)
+        self._forks: Forks | None = None
         self._probes = _PROBES if width >= _FEWEST_FORKS and not triton.knobs.compilation.always_compile else 0
         self._throwaway: dict[str, Region] | None = None
         self._copying, self._forking, self._launcher = threading.Lock(), threading.Lock(), threading.Lock()
@@ -37,7 +38,7 @@ class Compilers:
     def load(self, config: Config, describe: Callable[[Any], Any]) -> Any:
         """Compile and load a config, from any thread, and return what `describe` makes of the compiled kernel."""
         torch.get_device_module(self._request.device).set_device(self._request.device)
-        for forks in self._forks_for(config):
+        if forks := self._forks_for(config):
             forks.run(config)
         with self._turns.take():
             compiled = self._compile(config)
@@ -52,30 +53,30 @@ class Compilers:
     def close(self) -> None:
         with self._forking:
             self._probes, self._throwaway = 0, None
-            while self._forks:
-                self._forks.pop().close()
+            if self._forks:
+                self._forks.close()
+                self._forks = None
 
     def _compile(self, config: Config) -> Any:
         request, given = self._request, self._request.configs(config)
         if not given.pre_hook:
-            return Launch(request.kernel, given, request.call.args, {**request.call.kwargs, "warmup": True})()
+            return request.compile(given)
         # The hook may set a descriptor's block shape, which the build needs, or write to a tensor.
         with torch.get_device_module(request.device).stream(self._stream):
             with self._copying:
                 regions = self._throwaway = self._throwaway or request.call.copies(TorchMemory(request.device))
-            args, kwargs = request.call.on(regions)
-            return Launch(request.kernel, given, args, {**kwargs, "warmup": True})()
+            return request.compile(given, request.call.on(regions))
 
-    def _forks_for(self, config: Config) -> list[Forks]:
+    def _forks_for(self, config: Config) -> Forks | None:
         """Fork at the first config that is not cached, which is before any thread of ours is in the compiler."""
         with self._forking:
             if self._probes and self._is_missing(config) and may_fork():
                 self._probes, driver = 0, triton.runtime.driver.active
                 absent = AbsentDriver(driver.get_current_target(), driver.get_current_device())
                 with suppress(OSError):
-                    self._forks.append(Forks(lambda config: self._compile_without_device(config, absent), self._width))
+                    self._forks = Forks(lambda config: self._compile_without_device(config, absent), self._width)
             self._probes = max(0, self._probes - 1)
-            return list(self._forks)
+            return self._forks
 
     def _is_missing(self, config: Config) -> bool:
         probe = _KeyOnly()
@@ -87,9 +88,8 @@ class Compilers:
         return not cache.get_group(f"{innermost(self._request.kernel).__name__[:150]}.json")
 
     def _compile_without_device(self, config: Config, driver: AbsentDriver) -> None:
-        request = self._request
         triton.runtime.driver.set_active(driver)
-        Launch(request.kernel, request.configs(config), request.call.args, {**request.call.kwargs, "warmup": True})()
+        self._request.compile(self._request.configs(config))
 
 
 class _KeyOnly(triton.AsyncCompileMode):  # type: ignore[misc]

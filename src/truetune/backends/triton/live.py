@@ -115,10 +115,9 @@ class LiveKernel:
 
     def fits(self, config: Any) -> bool:
         """Return whether a `triton.Config` compiles and loads. One with a hook is taken on trust, as that may write."""
-        call = self._request.call
         try:
             if not (interpreting() or config.pre_hook):
-                Launch(self._request.kernel, config, call.args, {**call.kwargs, "warmup": True})()._init_handles()
+                self._request.compile(config)._init_handles()
         except triton.TritonError:
             return False
         return True

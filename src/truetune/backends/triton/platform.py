@@ -55,6 +55,12 @@ def synchronize(device: Any) -> None:
         torch.get_device_module(device).synchronize(device)
 
 
+def as_tensor(region: Region) -> Any:
+    """Return the bytes of memory that torch owns."""
+    start = region.address - region.owner.data_ptr()
+    return region.owner[start : start + region.size]
+
+
 class TorchMemory:
     """Works on any device, but scans on the host."""
 
@@ -65,21 +71,17 @@ class TorchMemory:
         owner = torch.empty(size + 256, dtype=torch.uint8, device=self._device)
         return Region(-(-owner.data_ptr() // 256) * 256, size, owner)
 
-    def _bytes(self, region: Region) -> Any:
-        start = region.address - region.owner.data_ptr()
-        return region.owner[start : start + region.size]
-
     def fill(self, region: Region, byte: int) -> None:
-        self._bytes(region).fill_(byte)
+        as_tensor(region).fill_(byte)
 
     def copy(self, target: Region, source: Region) -> None:
-        self._bytes(target).copy_(self._bytes(source))
+        as_tensor(target).copy_(as_tensor(source))
 
     def upload(self, target: Region, data: Any) -> None:
-        self._bytes(target).copy_(torch.tensor(data))
+        as_tensor(target).copy_(torch.tensor(data))
 
     def download(self, region: Region) -> Any:
-        return self._bytes(region).to("cpu", copy=True).numpy()
+        return as_tensor(region).to("cpu", copy=True).numpy()
 
     def scan(self, probes: Sequence[Probe]) -> list[Tally]:
         return [tally for probe in probes for tally in HostMemory().scan([self._on_host(probe)])]
@@ -88,7 +90,7 @@ class TorchMemory:
         def fetch(operand: Operand) -> Any:
             if not isinstance(operand, Region):
                 return operand
-            tensor = self._bytes(operand).cpu()
+            tensor = as_tensor(operand).cpu()
             return Region(tensor.data_ptr(), operand.size, tensor)
 
         same = probe.same and (fetch(probe.same[0]), fetch(probe.same[1]))
@@ -120,7 +122,11 @@ class HostTimer:
             return time.perf_counter() - start
 
     def time(self, launches: Sequence[Step], restore: Step, limit_s: float) -> list[float]:
-        return [(restore(), self.once(launch, limit_s))[1] for launch in launches]
+        samples = []
+        for launch in launches:
+            restore()
+            samples.append(self.once(launch, limit_s))
+        return samples
 
 
 class EventTimer(HostTimer):

@@ -34,6 +34,11 @@ class Request:
     key_names: Sequence[str] = ()
     hooked: bool = False  # whether any config has a hook of its own
 
+    def compile(self, config: Any, arguments: tuple[Sequence[Any], Mapping[str, Any]] | None = None) -> Any:
+        """Compile a `triton.Config` for the call's arguments or for others, and launch nothing. Its hook runs."""
+        args, kwargs = arguments or (self.call.args, self.call.kwargs)
+        return Launch(self.kernel, config, args, {**kwargs, "warmup": True})()
+
 
 class Launch:
     """A launch of one config on given arguments, with the hooks that Triton would run around it."""

@@ -16,6 +16,11 @@ _QUANTILES = 0.5, 0.2, 0.8
 _SAMPLES = 12
 
 
+def median_of(answer: Any) -> float:
+    """Return the milliseconds in a `do_bench`'s answer: one number, or quantiles with the median first."""
+    return float(answer[0] if hasattr(answer, "__len__") and getattr(answer, "ndim", 1) > 0 else answer)
+
+
 class UsersTimer:
     """Libraries often pass one that only wraps the driver's default. Inside it, that default is our timer."""
 
@@ -34,7 +39,7 @@ class UsersTimer:
             restore()
             with self._as_default(restore, limit_s):
                 answer = self._do_bench(launch, quantiles=_QUANTILES)
-            samples.append(min(float(answer[0] if hasattr(answer, "__len__") else answer) / 1e3, 1e9))
+            samples.append(min(median_of(answer) / 1e3, 1e9))
         return samples
 
     @contextmanager

@@ -13,8 +13,10 @@ from triton.runtime.autotuner import Autotuner
 from truetune.backends.triton.call import Call
 from truetune.backends.triton.platform import current_device
 from truetune.backends.triton.request import Launch
+from truetune.backends.triton.users_timer import median_of
 from truetune.integrations.audit.retiming import examine
 from truetune.integrations.field import Field, on_copies
+from truetune.model.config import Config
 
 _here = threading.local()
 
@@ -26,7 +28,7 @@ def enter_pick(
     device = current_device()
     call = Call(tuner.arg_names, args, {**kwargs, "warmup": False}, device)
     copies, keywords, renew = on_copies(call, device, tuner.arg_names)
-    usable = [config for config, each in timings.items() if _first(each) < math.inf]
+    usable = [config for config, each in timings.items() if median_of(each) < math.inf]
     launches = {config: Launch(tuner.fn, config, copies, keywords) for config in usable}
     if pick not in launches:
         return
@@ -38,16 +40,11 @@ def enter_pick(
     for launch in launches.values():
         restore()
         launch()
-    field = Field(device, launches, restore, lambda config: " ".join(map("{0[0]}={0[1]}".format, _settings(config))))
-    examine(field).enter(kind, tuner.base_fn.__name__, pick, seconds)
+    examine(Field(device, launches, restore, _label)).enter(kind, tuner.base_fn.__name__, pick, seconds)
 
 
-def _settings(config: Any) -> list[tuple[str, Any]]:
-    return [(name, value) for name, value in config.all_kwargs().items() if (name, value) != ("num_ctas", 1)]
-
-
-def _first(timing: Any) -> float:
-    return float(timing[0] if isinstance(timing, Sequence) else timing)
+def _label(config: Any) -> str:
+    return Config(each for each in config.all_kwargs().items() if each != ("num_ctas", 1)).label
 
 
 def watch_triton() -> ExitStack:

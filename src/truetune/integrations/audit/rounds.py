@@ -17,13 +17,16 @@ def retime(
     candidates: Iterable[K], measure: Callable[[list[K]], Sequence[float]], depths: Sequence[int] = Traits.depths
 ) -> dict[K, float]:
     """Return each candidate's seconds. `measure` gives those of one launch of each entry of an order."""
-    times: dict[K, float] = {}
-    counts, random = dict.fromkeys(candidates, depths[race.HEAT]), Random(0)
-    for _ in range(2 * bool(counts)):
-        order, samples = race.interleave(counts, random), {key: list[float]() for key in counts}
-        for key, seconds in zip(order, measure(order), strict=True):
-            samples[key].append(seconds)
-        times |= {key: center(each) for key, each in samples.items()}
-        best = min(times.values())
-        counts = {key: race.depth(race.PROOF, depths, best) for key in times if times[key] < _FAR_BEHIND * best}
-    return times
+    random = Random(0)
+
+    def timed(keys: Sequence[K], count: int) -> dict[K, float]:
+        order = race.interleave(dict.fromkeys(keys, count), random)
+        samples = race.grouped(order, measure(order))
+        return {key: center(samples[key]) for key in keys}
+
+    if not (everyone := list(candidates)):
+        return {}
+    brief = timed(everyone, depths[race.HEAT])
+    best = min(brief.values())
+    close = [key for key in everyone if brief[key] < _FAR_BEHIND * best]
+    return brief | timed(close, race.depth(race.PROOF, depths, best))

@@ -23,7 +23,7 @@ _FEWEST_FOR_NOISE = 4  # differences between neighbouring samples
 def timer_on(device: Any) -> Iterator[Timing]:
     """Give the timer of the device's current stream."""
     current = nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
-    with current, instruments(device, hot=device.type == "cpu") as (_, timer):
+    with current, instruments(device) as (_, timer):
         yield timer
 
 
@@ -34,10 +34,9 @@ def samples_of(field: Field) -> dict[Any, list[float]]:
     with timer_on(field.device) as timer:
         for stage in (race.SECOND, race.FINAL, None):
             order = race.interleave(counts, random)
-            for key, seconds in zip(
-                order, timer.time([field.launches[key] for key in order], field.restore, _LIMIT_S), strict=True
-            ):
-                samples[key].append(seconds)
+            times = timer.time([field.launches[key] for key in order], field.restore, _LIMIT_S)
+            for key, new in race.grouped(order, times).items():
+                samples[key] += new
             running = {key: samples[key] for key in counts}
             best, spread = min(map(center, running.values())), noise(running.values()) or 0.0
             close = [key for key, each in running.items() if not race.clearly_slower(each, best, spread, timer.tick)]

@@ -79,12 +79,13 @@ class Choice:
             key_names=tuner.keys,
             hooked=any(config.pre_hook for config in self._configs),
         )
-        width = min(usable_cores(), self._menu.space.size or math.inf)
+        cores = usable_cores()
+        width = min(cores, self._menu.space.size or cores)
         if not checks.isolate:
-            return LiveKernel(self._name, request, int(width))
+            return LiveKernel(self._name, request, width)
         from truetune.integrations.triton.isolation import vetter
 
-        return LiveKernel(self._name, request, int(width), vetter)
+        return LiveKernel(self._name, request, width, vetter)
 
     def known(self) -> Any | None:
         """Return the stored pick or else the shipped one, with no work on the device."""
