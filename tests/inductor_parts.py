@@ -66,11 +66,10 @@ class Choice(ChoiceCaller):
 
     def __init__(self, micros):
         super().__init__(f"triton_mm_{micros}", [], None, "")
-        self.micros, self.bmreq, self.launches = micros, Request(), 0
+        self.micros, self.bmreq = micros, Request()
 
     def launch(self):
         assert self.bmreq.loaded
-        self.launches += 1
         if not self.micros:
             raise RuntimeError("too many resources")
         wait(self.micros)

@@ -5,13 +5,13 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 from jobs import written
+from ray_nodes import wait_until
 
 from truetune.backends.triton.forks import Forks
 from truetune.backends.triton.turns import Turns
@@ -49,10 +49,7 @@ def test_forks_share_the_work_survive_an_error_or_a_death_and_all_end(tmp_path):
     done = dict(map(int, path.name.split()) for path in tmp_path.iterdir())
     assert done.keys() == set(range(10)) - {5}  # the dead one's next turn is left to the caller
     assert len(set(done.values())) == 5 and os.getpid() not in done.values()
-    deadline = time.monotonic() + 20
-    while any(Path(f"/proc/{pid}").exists() for pid in done.values()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    wait_until(lambda: not any(Path(f"/proc/{pid}").exists() for pid in done.values()), 20)
 
 
 WITHOUT_A_DEVICE = """
