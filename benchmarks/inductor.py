@@ -160,7 +160,7 @@ def int4_gemm():
 if __name__ == "__main__":
     with ExitStack() as stack:
         FOLDER, SPINNERS = stack.enter_context(scratch()), stack.enter_context(busy_host(BUSY_PER_CORE))
-        os.environ.update(caches_in(FOLDER) | os.environ)
+        os.environ.update(caches_in(FOLDER))
         torch._functorch.config.enable_autograd_cache = False
         signal_all(SPINNERS, signal.SIGSTOP)
         run_works([unaudited, small_mlp, large_mlp, transformer, int4_gemm])

@@ -86,5 +86,5 @@ def main(first, *names):
 
 if __name__ == "__main__":
     with scratch() as folder:
-        os.environ.update(caches_in(folder) | os.environ)
+        os.environ.update(caches_in(folder))
         main(*sys.argv[1:])

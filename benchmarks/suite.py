@@ -120,7 +120,8 @@ def main():
     options, started, temporary = parser.parse_args(), time.monotonic(), scratch()
     serial, steps = Serial(options.state or Path(temporary.name)), {}
     serial.folder.mkdir(exist_ok=True)
-    serial.remembered("warm-up", lambda: bool(serial.build("base")))  # neither side is first to read the toolkit
+    if not serial.remembered("warm-up", lambda: bool(serial.build("base")))[0]:  # so neither side reads a cold disk
+        sys.exit("base does not build.")
     if not options.builds_only:
         mine, _ = serial.remembered("ours", lambda: ours(serial))
         say(f"truetune on {usable_cores()} cores: {json.dumps(mine)}")
