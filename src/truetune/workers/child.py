@@ -67,9 +67,9 @@ class Child:
 
     def _greet(self, state: bytes) -> None:
         with contextlib.suppress(OSError):  # `ask` finds the worker dead
-            wire.send(self._channel, state)
+            wire.send(self._channel, [state])
 
-    def ask(self, request: bytes, limit_s: float | None) -> Any:
+    def ask(self, request: wire.Message, limit_s: float | None) -> Any:
         """Return the reply to a request. After a fatal `VariantError`, only `close` may be called."""
         if not self._ready:
             self._greeting.join()
@@ -81,7 +81,7 @@ class Child:
         self._output.truncate(0)
         return self._exchange(request, limit_s)
 
-    def _exchange(self, request: bytes | None, limit_s: float | None) -> Any:
+    def _exchange(self, request: wire.Message | None, limit_s: float | None) -> Any:
         try:
             self._channel.settimeout(limit_s)
             if request is not None:

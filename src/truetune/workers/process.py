@@ -4,6 +4,7 @@ import queue
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from pickle import PickleBuffer
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -11,15 +12,16 @@ import cloudpickle
 from truetune.model.errors import InputError
 from truetune.model.trial import VariantError
 from truetune.workers.child import Child
+from truetune.workers.wire import Message
 
 T = TypeVar("T")
-_Request = tuple[Future[Any], bytes, float | None]
+_Request = tuple[Future[Any], Message, float | None]
 
 
-def pack(value: Any) -> bytes:
-    """Return a value pickled for a worker."""
+def pack(value: Any, set_aside: Callable[[PickleBuffer], None] | None = None) -> bytes:
+    """Return a value pickled for a worker. With `set_aside`, its arrays go there, uncopied."""
     try:
-        packed: bytes = cloudpickle.dumps(value)
+        packed: bytes = cloudpickle.dumps(value, buffer_callback=set_aside)
     except Exception as error:
         raise InputError(
             f"a function of the job cannot be sent to a worker: {error}. "
@@ -49,7 +51,9 @@ class ProcessWorker:
 
     def submit(self, function: Callable[..., T], *arguments: Any, limit_s: float | None = None) -> Future[T]:
         future: Future[T] = Future()
-        self._requests.put((future, pack((function, arguments)), limit_s))
+        arrays: list[memoryview] = []
+        call = pack((function, arguments), lambda array: arrays.append(array.raw()))
+        self._requests.put((future, [call, *arrays], limit_s))
         with self._lock:
             self._pending += 1
             if len(self._threads) < min(self._pending, self.size):
@@ -66,7 +70,7 @@ class ProcessWorker:
             for child in mine:
                 self._retire(child)
 
-    def _answer(self, mine: list[Child], future: Future[Any], payload: bytes, limit_s: float | None) -> None:
+    def _answer(self, mine: list[Child], future: Future[Any], payload: Message, limit_s: float | None) -> None:
         value, failure = None, None
         try:
             while len(mine) < self._stock:

@@ -41,4 +41,4 @@ def serve(descriptor: int, niceness: int) -> None:
             reply = False, InputError(f"a worker could not go on: {type(error).__name__}: {error}{advice}")
         except Exception:
             reply = False, RuntimeError(f"a worker failed:\n{traceback.format_exc()}")
-        wire.send(channel, pickle.dumps(reply))
+        wire.send(channel, [pickle.dumps(reply)])

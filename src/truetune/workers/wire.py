@@ -1,22 +1,27 @@
-"""Messages between a parent and its worker."""
+"""Messages between a parent and its worker: a pickle, then the arrays that it leaves out to spare copying them."""
 
 import pickle
 import socket
 import struct
+from collections.abc import Sequence
 from typing import Any
+
+Message = Sequence[bytes | memoryview]
 
 _SIZE = struct.Struct("Q")
 
 
-def send(channel: socket.socket, payload: bytes) -> None:
-    channel.sendall(_SIZE.pack(len(payload)))
-    channel.sendall(payload)
+def send(channel: socket.socket, message: Message) -> None:
+    channel.sendall(b"".join(map(_SIZE.pack, [len(message), *map(len, message)])))
+    for part in filter(len, message):
+        channel.sendall(part)
 
 
 def receive(channel: socket.socket) -> Any:
-    """Return the next message. Raises EOFError if the other side is gone."""
-    (size,) = _SIZE.unpack(_read(channel, _SIZE.size))
-    return pickle.loads(_read(channel, size))
+    """Return the next message's value. Raises EOFError if the other side is gone."""
+    (count,) = _SIZE.unpack(_read(channel, _SIZE.size))
+    pickled, *arrays = [_read(channel, size) for (size,) in _SIZE.iter_unpack(_read(channel, count * _SIZE.size))]
+    return pickle.loads(pickled, buffers=arrays)
 
 
 def _read(channel: socket.socket, size: int) -> bytearray:
