@@ -1,5 +1,6 @@
 """Whether a GPU is fit to be timed on: not throttled, and not shared."""
 
+import functools
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,17 +16,22 @@ _LOW_CLOCK = 0.75  # a power cap is normal under load, and matters only below th
 _WATCH_NS, _WATCH_EVERY_S, _LOST = 10_000_000, 2.0, 2
 
 
+@functools.cache
+def monitor(uuid: str) -> tuple[Any, Any]:
+    """Return NVML and its handle of a GPU. Without NVML, both are None and throttling goes unseen."""
+    with suppress(Exception):
+        import pynvml
+
+        pynvml.nvmlInit()
+        return pynvml, pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    return None, None
+
+
 class Health:
     def __init__(self, gpu: Gpu, stream: Any) -> None:
         self._gpu, self._stream = gpu, stream
         self._watched = 0.0
-        self._nvml: Any = None
-        with suppress(Exception):  # without NVML, throttling goes unseen
-            import pynvml
-
-            pynvml.nvmlInit()
-            self._handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.device.uuid)
-            self._nvml = pynvml
+        self._nvml, self._handle = monitor(gpu.device.uuid)
 
     def supervise(self, round: Callable[[], list[float]], warnings: list[str]) -> list[float]:
         """Run a round, once more if it was throttled, and warn of what may have spoilt it."""

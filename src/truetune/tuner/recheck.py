@@ -52,7 +52,7 @@ class Checked:
 
 def check_each(job: Job, options: Options, store: Store) -> Iterator[Checked]:
     """Check a job's last pick on each model of device. The store is only read."""
-    started, cluster = time.monotonic(), LocalCluster()
+    started, cluster = time.monotonic(), LocalCluster(spares=False)
     for problem in prepare(job, options, cluster):
         record, changed = _last_tuning(problem, store)
         assert record.pick and record.pick.best is not None

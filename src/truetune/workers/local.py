@@ -29,7 +29,12 @@ def usable_cores() -> int:
 
 
 class LocalCluster:
+    """Without `spares`, a run starts and ends sooner, and each death of a measuring worker costs a start."""
+
     warnings = ()
+
+    def __init__(self, spares: bool = True) -> None:
+        self._spares = spares
 
     def devices(self, backend: Backend, wanted: Choice) -> list[Device]:
         return select(backend.devices(), wanted)
@@ -43,4 +48,4 @@ class LocalCluster:
     def measurer(self, backend: Backend, state: Any, device: Device) -> Worker:
         if backend.traits.in_process:
             return InlineWorker(state)
-        return ProcessWorker(state, spare=backend.traits.spare)
+        return ProcessWorker(state, spare=self._spares and backend.traits.spare)

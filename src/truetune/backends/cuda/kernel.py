@@ -5,6 +5,7 @@ import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -148,8 +149,15 @@ class CudaBackend:
         return build_twin(variant.artifact, math.prod(variant.launch.block))
 
     def warm(self, device: Device) -> None:
-        from truetune.backends.cuda.bench import workshop
+        from truetune.gpu.context import gpu_for
+        from truetune.gpu.health import monitor
 
+        with ThreadPoolExecutor(1) as thread:  # the driver starts while NumPy and NVML load
+            starting = thread.submit(gpu_for, device)
+            from truetune.backends.cuda.bench import workshop
+
+            monitor(device.uuid)
+            starting.result()
         workshop(device)
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Bench]:
