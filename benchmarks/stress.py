@@ -72,7 +72,7 @@ def job_in(folder, tags, name="job"):
     return path
 
 
-def start(folder, *arguments, program=("-m", "truetune"), file_limit=None, **variables):
+def start(folder, *arguments, program=("-m", "truetune"), file_limit=None, stdout=subprocess.PIPE, **variables):
     """Start a command whose temporary files, and whose processes, can be told by the folder."""
 
     def prepare():
@@ -86,7 +86,7 @@ def start(folder, *arguments, program=("-m", "truetune"), file_limit=None, **var
         [sys.executable, *program, *map(str, arguments), "--json"],
         cwd=folder,
         env=caches_in(folder) | {"TMPDIR": f"{folder}/tmp"} | variables,
-        stdout=subprocess.PIPE,
+        stdout=stdout,
         stderr=subprocess.PIPE,
         text=True,
         preexec_fn=prepare,
@@ -134,12 +134,12 @@ def assert_right(result, tags):
     assert (result["verdict"], result["best"]["MICROS"]) == ("faster", 100)
 
 
-def killed(runs=30, tags=150):
+def killed(runs=30, tags=500):
     random, finished, stopped = Random(0), set(), 0
     with scratch() as folder:
         job = job_in(folder, tags)
         for number in range(runs):
-            run = start(folder, "tune", job)
+            run = start(folder, "tune", job, stdout=subprocess.DEVNULL)  # a result would fill a pipe, and block
             early = number < runs // 5  # while it starts and makes the store
             if not early:
                 run.stderr.readline()  # the first line of progress
