@@ -18,7 +18,7 @@ def read(folder, data, name="scan-A100-SXM.csv"):
     "data",
     [
         CLEAN,
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
@@ -61,7 +61,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         (CLEAN.replace("rows", ""), "line 2 has no value for MODE"),
         (CLEAN.replace("build_failed", "build_faild"), "Did you mean build_failed"),
         (CLEAN + "8,0.5,rows,true,9,ok", "line 4 gives .* a second, different outcome"),
-        (gzip.compress(CLEAN.encode())[:-12], "damaged or cut off"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "damaged or cut off"),
         (b"\x89PNG", "not UTF-8"),
     ],
 )
