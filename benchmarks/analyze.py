@@ -14,9 +14,9 @@ from random import Random
 
 from harness import scratch
 
-from truetune.model.config import Config
-from truetune.model.record import Baseline, JobInfo
-from truetune.model.trial import Round, Status, Trial
+from truetune.core.config import Config
+from truetune.core.record import Baseline, JobInfo
+from truetune.core.trial import Round, Status, Trial
 from truetune.store import Store
 
 SIZES, HEAT, REPEATS = (25_000, 50_000, 100_000), 16, 3

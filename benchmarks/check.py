@@ -12,10 +12,10 @@ from statistics import median
 from harness import EXAMPLES, caches_in, ours, scratch, timed
 
 from truetune.cli.jobfile import jobs_in
-from truetune.gpu.devices import find_gpus
-from truetune.model.options import Options
+from truetune.devices.cuda.devices import find_gpus
+from truetune.engine.check import check_each
+from truetune.engine.options import Options
 from truetune.store import Store
-from truetune.tuner.recheck import check_each
 from truetune.workers.local import usable_cores
 
 

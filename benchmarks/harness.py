@@ -11,11 +11,11 @@ from pathlib import Path
 from statistics import median
 
 from truetune.cli.jobfile import jobs_in
-from truetune.model.backend import Artifact, Variant
-from truetune.model.config import Config
-from truetune.model.options import Options
-from truetune.tuner.api import prepare
-from truetune.tuner.remote import Builder
+from truetune.core.backend import Artifact, Runnable
+from truetune.core.config import Config
+from truetune.engine.api import prepare
+from truetune.engine.options import Options
+from truetune.engine.remote import Builder
 from truetune.workers.local import LocalCluster, usable_cores
 
 HERE = Path(__file__).parent
@@ -70,7 +70,7 @@ def opened(path, configs):
     def variant(config):
         built, _ = builder.build(config, workload, problem.build_key(config, workload))
         usable = isinstance(built, Artifact) and not problem.screen(config, workload, built)
-        return Variant(config, built, backend.launch(config, workload)) if usable else None
+        return Runnable(config, built, backend.launch(config, workload)) if usable else None
 
     configs = list(dict.fromkeys(map(Config, configs)))
     with ThreadPoolExecutor(usable_cores()) as threads:

@@ -7,11 +7,11 @@ from statistics import mean
 
 from harness import EXAMPLES, HERE, kernel_tuner, ours, problem_of, profiled, run_works, scratch
 
-from truetune.model.backend import Artifact
-from truetune.model.config import Config
+from truetune.core.backend import Artifact
+from truetune.core.config import Config
+from truetune.engine.device import Lane
+from truetune.engine.run import run_job
 from truetune.store import Store
-from truetune.tuner.lane import Lane
-from truetune.tuner.loop import run_job
 from truetune.workers.local import LocalCluster, usable_cores
 
 SLOW, FUSED = HERE / "jobs/slow.py", EXAMPLES / "fused/job.py"

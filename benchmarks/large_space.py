@@ -7,7 +7,7 @@ import sys
 
 from harness import EXAMPLES, kernel_tuner, ours, profiled, scratch
 
-from truetune.model.config import Config
+from truetune.core.config import Config
 
 JOB = EXAMPLES / "gemm/large.py"
 OURS_S, THEIRS_S, SEEDS = 12, 120, 3

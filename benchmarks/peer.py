@@ -33,7 +33,7 @@ def main(path, settings):
     sys.modules["torch"] = None  # it would spend seconds importing torch, which it does not need here
     from kernel_tuner import tune_kernel
 
-    from truetune.model.calls import resolve
+    from truetune.core.calls import resolve
 
     with jobs_in(Path(path)) as (job,):
         kernel, values = job.kernel, job.workloads[0].values

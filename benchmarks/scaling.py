@@ -19,10 +19,10 @@ import numpy as np
 
 import truetune as tt
 from truetune.backends.replay import Replay, Simulation
+from truetune.engine.api import tune_each
+from truetune.engine.options import Options
 from truetune.formats.recorded import read_recording
-from truetune.model.options import Options
 from truetune.store import Store
-from truetune.tuner.api import tune_each
 from truetune.workers.inline import ThreadWorker
 from truetune.workers.local import LocalCluster, usable_cores
 from truetune.workers.ray.connection import _init, kept_to_this_machine

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from truetune.model.config import Config
+from truetune.core.config import Config
 
 KERNEL_TUNER = ("genetic_algorithm", "hybrid_vndx", "adaptive_tabu_greywolf")
 

@@ -21,7 +21,7 @@ from random import Random
 
 from harness import HERE, caches_in, run_works, scratch
 
-from truetune.gpu.devices import find_gpus
+from truetune.devices.cuda.devices import find_gpus
 
 KERNEL = HERE.parent / "tests" / "kernels" / "wait.c"
 JOB = """

@@ -22,10 +22,10 @@ from harness import EXAMPLES, caches_in, scratch
 
 from truetune.backends.nvbench.protocol import EXECUTABLE, unpack
 from truetune.backends.nvbench.sources import SourceFolder
-from truetune.model.backend import Artifact
-from truetune.model.ranges import variant_name
-from truetune.model.space import Space
-from truetune.model.workload import position_weight
+from truetune.core.backend import Artifact
+from truetune.core.workload import position_weight
+from truetune.space.ranges import variant_name
+from truetune.space.space import Space
 from truetune.workers.local import usable_cores
 
 FOLDER, NAME, AXIS, TYPE = EXAMPLES.resolve() / "suite", "scan", "T{ct}=U32", "uint32_t"

@@ -8,11 +8,11 @@ import numpy as np
 from harness import EXAMPLES, HERE, caches_in, kernel_tuner, opened, ours, problem_of, profiled, run_works, scratch
 
 import truetune as tt
-from truetune.model.config import Config
-from truetune.model.options import Options
+from truetune.core.config import Config
+from truetune.engine.api import tune_each
+from truetune.engine.options import Options
 from truetune.stats.samples import center
 from truetune.store import Store
-from truetune.tuner.api import tune_each
 from truetune.workers.inline import InlineWorker
 from truetune.workers.local import LocalCluster
 

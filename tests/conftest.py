@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from truetune.gpu.devices import find_gpus
+from truetune.devices.cuda.devices import find_gpus
 
 _gpus = functools.cache(find_gpus)
 

@@ -3,10 +3,10 @@
 from typer.testing import CliRunner
 
 from truetune.cli import app
-from truetune.model.config import Config
-from truetune.model.record import Baseline, JobInfo, Pick
-from truetune.model.trial import Round, Status, Trial
-from truetune.model.workload import Workload
+from truetune.core.config import Config
+from truetune.core.record import Baseline, JobInfo, Pick
+from truetune.core.trial import Round, Status, Trial
+from truetune.core.workload import Workload
 from truetune.store import Store
 
 HOSTILE = "=1+1 \"*/ </script><img src=x onerror=alert(1)> ''' $\\frac$ ??/\n#error µ\\"

@@ -3,8 +3,8 @@
 from contextlib import nullcontext
 
 import truetune as tt
-from truetune.model.backend import Artifact, Device, Passed, Traits
-from truetune.model.trial import Failure, Status
+from truetune.core.backend import Artifact, Device, Passed, Traits
+from truetune.core.trial import Failure, Status
 
 
 class Pretend:

@@ -10,27 +10,41 @@ import pytest
 import truetune
 
 ROOT = Path(truetune.__file__).parent
-LOW = {"model", "stats", "resources", "verify", "cache", "gpu"}
+BELOW_BACKENDS = {"core", "space", "stats", "resources", "verify", "cache", "workers", "inputs", "devices", "measure"}
 MAY_IMPORT = {
-    "model": set(),
-    **{name: {"model"} for name in ("stats", "search", "resources", "verify", "cache", "workers", "store")},
-    "gpu": {"model", "stats", "cache"},
-    "backends": LOW,
-    "tuner": LOW | {"search", "workers", "store"},
-    "formats": {"model", "stats", "store"},
-    "report": {"model", "stats", "store"},
+    "core": set(),
+    **{name: {"core"} for name in ("space", "stats", "resources", "verify", "cache", "workers", "store")},
+    "search": {"core", "space"},
+    "devices": {"core", "stats", "cache", "verify", "workers"},
+    "inputs": {"core", "space", "verify", "devices"},
+    "measure": {"core", "stats", "verify"},
+    "backends": BELOW_BACKENDS,
+    "engine": BELOW_BACKENDS - {"devices"} | {"search", "store"},
+    "formats": {"core", "space", "stats", "store"},
+    "ship": {"core", "stats", "formats"},
+    "report": {"core", "space", "stats", "store"},
 }
 FRONT_ENDS = {"cli", "demo", "integrations"}
 
 
-def imported_packages(path):
+MODULES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+}
+
+
+def imports(path):
+    """Yield the full name of everything that a file imports, also inside functions and for type checking."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("truetune."))
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def imported_packages(path):
+    return (name.split(".")[1] for name in imports(path) if name.startswith("truetune."))
 
 
 def test_every_package_has_a_rule():
@@ -50,5 +64,5 @@ def test_importing_truetune_loads_no_heavy_library():
 
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
 
-    assert "truetune.tuner.loop" in loaded
+    assert "truetune.engine.run" in loaded
     assert heavy.isdisjoint(loaded)

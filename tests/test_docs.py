@@ -13,7 +13,7 @@ from stores import add_job, run
 
 import truetune as tt
 from truetune.cli import app
-from truetune.model.ranges import parse_ranges, variant_name
+from truetune.space.ranges import parse_ranges, variant_name
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

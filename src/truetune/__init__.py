@@ -9,19 +9,19 @@ __version__ = "0.1.0"
 _HOMES = {
     "CKernel": "backends.c.kernel",
     "Command": "backends.command",
-    "Constant": "model.arguments",
+    "Constant": "core.arguments",
     "CudaKernel": "backends.cuda.kernel",
-    "InOut": "model.arguments",
-    "InputError": "model.errors",
-    "Job": "model.job",
-    "Out": "model.arguments",
-    "Progress": "model.result",
-    "Result": "model.result",
-    "Scratch": "model.arguments",
-    "SearchContext": "model.search",
-    "Space": "model.space",
-    "Strategy": "model.search",
-    "Trial": "model.trial",
+    "InOut": "core.arguments",
+    "InputError": "core.errors",
+    "Job": "inputs.job",
+    "Out": "core.arguments",
+    "Progress": "core.result",
+    "Result": "core.result",
+    "Scratch": "core.arguments",
+    "SearchContext": "search.strategy",
+    "Space": "space.space",
+    "Strategy": "search.strategy",
+    "Trial": "core.trial",
     "TritonKernel": "backends.triton.kernel",
     "TuningError": "integrations.triton",
     "TuningWarning": "integrations.triton",
@@ -30,7 +30,7 @@ _HOMES = {
     "patch_inductor": "integrations.inductor",
     "patch_triton": "integrations.triton",
     "regret": "stats.samples",
-    "tune": "tuner.api",
+    "tune": "engine.api",
 }
 
 if TYPE_CHECKING:
@@ -39,26 +39,26 @@ if TYPE_CHECKING:
     from truetune.backends.command import Command as Command
     from truetune.backends.cuda.kernel import CudaKernel as CudaKernel
     from truetune.backends.triton.kernel import TritonKernel as TritonKernel
+    from truetune.core.arguments import Constant as Constant
+    from truetune.core.arguments import InOut as InOut
+    from truetune.core.arguments import Out as Out
+    from truetune.core.arguments import Scratch as Scratch
+    from truetune.core.errors import InputError as InputError
+    from truetune.core.result import Progress as Progress
+    from truetune.core.result import Result as Result
+    from truetune.core.trial import Trial as Trial
+    from truetune.engine.api import tune as tune
+    from truetune.inputs.job import Job as Job
     from truetune.integrations.audit import audit as audit
     from truetune.integrations.inductor import patch_inductor as patch_inductor
     from truetune.integrations.triton import TuningError as TuningError
     from truetune.integrations.triton import TuningWarning as TuningWarning
     from truetune.integrations.triton import autotune as autotune
     from truetune.integrations.triton import patch_triton as patch_triton
-    from truetune.model.arguments import Constant as Constant
-    from truetune.model.arguments import InOut as InOut
-    from truetune.model.arguments import Out as Out
-    from truetune.model.arguments import Scratch as Scratch
-    from truetune.model.errors import InputError as InputError
-    from truetune.model.job import Job as Job
-    from truetune.model.result import Progress as Progress
-    from truetune.model.result import Result as Result
-    from truetune.model.search import SearchContext as SearchContext
-    from truetune.model.search import Strategy as Strategy
-    from truetune.model.space import Space as Space
-    from truetune.model.trial import Trial as Trial
+    from truetune.search.strategy import SearchContext as SearchContext
+    from truetune.search.strategy import Strategy as Strategy
+    from truetune.space.space import Space as Space
     from truetune.stats.samples import regret as regret
-    from truetune.tuner.api import tune as tune
 
 
 def __getattr__(name: str) -> Any:

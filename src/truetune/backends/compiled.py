@@ -11,18 +11,18 @@ from truetune.backends.flags import Flag, libraries, parse_flags, paths
 from truetune.backends.parameter_use import IDENTIFIER, idle_parameters
 from truetune.backends.prototype import check_arguments, find_prototype
 from truetune.backends.sources import Sources, read_source
-from truetune.model.arguments import Case, Role
-from truetune.model.calls import names_taken, resolve
-from truetune.model.config import Config
-from truetune.model.digest import digest
-from truetune.model.errors import InputError, suggest
-from truetune.model.job import Job
-from truetune.model.paths import locate
-from truetune.model.ranges import parse_ranges
-from truetune.model.reach import first_configs
-from truetune.model.space import Space
-from truetune.model.trial import Failure, Status
-from truetune.model.workload import Workload
+from truetune.core.arguments import Case, Role
+from truetune.core.calls import names_taken, resolve
+from truetune.core.config import Config
+from truetune.core.digest import digest
+from truetune.core.errors import InputError, suggest
+from truetune.core.paths import locate
+from truetune.core.trial import Failure, Status
+from truetune.core.workload import Workload
+from truetune.inputs.job import Job
+from truetune.space.ranges import parse_ranges
+from truetune.space.reach import first_configs
+from truetune.space.space import Space
 
 PathLike = str | os.PathLike[str]
 Flags = str | Sequence[str] | Callable[..., Sequence[str]]

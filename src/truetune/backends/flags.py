@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.backends.sources import SUFFIXES
-from truetune.model.errors import InputError
+from truetune.core.errors import InputError
 
 _FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path=")
 _FILE_FLAGS = ("-include", "-imacros", "--pre-include=")

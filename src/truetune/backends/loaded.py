@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
-from truetune.model.backend import Artifact
+from truetune.core.backend import Artifact
 
 T = TypeVar("T")
 _KEPT = 256

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from truetune.backends.sources import Sources, without_comments
-from truetune.model.errors import nearest
+from truetune.core.errors import nearest
 
 IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|ifn?def|endif|define|undef)\b[ \t]*(\w*)", re.MULTILINE)

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from truetune.model.arguments import Parameter, Role
-from truetune.model.dtypes import DTYPES, dtype_named
-from truetune.model.errors import InputError
+from truetune.core.arguments import Parameter, Role
+from truetune.core.dtypes import DTYPES, dtype_named
+from truetune.core.errors import InputError
 
 _QUALIFIERS = {"const", "volatile", "restrict", "__restrict", "__restrict__", "__grid_constant__", "std"}
 _TYPES = {

@@ -10,15 +10,15 @@ from functools import cached_property
 from random import Random
 from typing import Any
 
-from truetune.model.arguments import Case
-from truetune.model.backend import Artifact, Bench, Device, Passed, Traits, Variant
-from truetune.model.config import Config
-from truetune.model.digest import digest
-from truetune.model.errors import InputError
-from truetune.model.job import Job
-from truetune.model.space import Space
-from truetune.model.trial import Failure, Status
-from truetune.model.workload import Workload
+from truetune.core.arguments import Case
+from truetune.core.backend import Artifact, Device, Passed, Runnable, Runner, Traits
+from truetune.core.config import Config
+from truetune.core.digest import digest
+from truetune.core.errors import InputError
+from truetune.core.trial import Failure, Status
+from truetune.core.workload import Workload
+from truetune.inputs.job import Job
+from truetune.space.space import Space
 
 _DETAIL = "so it was recorded."
 
@@ -106,7 +106,7 @@ class Replay:
         failed = self._outcomes[config] is Status.BUILD_FAILED
         return Failure(Status.BUILD_FAILED, _DETAIL) if failed else Artifact(config.key)
 
-    def open(self, device: Device, case: Case) -> AbstractContextManager[Bench]:
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         return nullcontext(_Lookup(self._outcomes, self._simulation, device))
 
 
@@ -118,12 +118,12 @@ class _Lookup:
         self._random = Random(None if simulation.seed is None else f"{simulation.seed} {device.label}")
         self.warnings: list[str] = []
 
-    def check(self, variant: Variant, limit_s: float, adopt: bool = False) -> Passed | Failure:
+    def check(self, variant: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
         if self._simulation.trial_s:
             time.sleep(self._simulation.trial_s)
         outcome = self._outcomes[variant.config]
         return Failure(outcome, _DETAIL) if isinstance(outcome, Status) else Passed(outcome, outcome)
 
-    def time(self, order: Sequence[Variant], limit_s: float) -> list[float]:
+    def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         noise = self._simulation.noise
         return [float(self._outcomes[each.config]) * math.exp(self._random.gauss(0, noise)) for each in order]

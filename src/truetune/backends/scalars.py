@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from truetune.model.arguments import Scalar
-from truetune.model.dtypes import DTYPES
-from truetune.model.errors import InputError
+from truetune.core.arguments import Scalar
+from truetune.core.dtypes import DTYPES
+from truetune.core.errors import InputError
 
 
 def scalar_bytes(scalar: Scalar, declared: str | None, size: int = 8) -> bytes:

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from truetune.model.digest import digest
-from truetune.model.errors import InputError
-from truetune.model.paths import similar_file
+from truetune.core.digest import digest
+from truetune.core.errors import InputError
+from truetune.core.paths import similar_file
 
 _INCLUDE = re.compile(
     r'(?:#\s*(?:include|include_next|embed)\b|__has_include\s*\()\s*(?:["<]([^">\n]+)[">]|([A-Za-z_]))'

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 
-from truetune.model.backend import Artifact
+from truetune.core.backend import Artifact
 
 _KEPT = 64
 

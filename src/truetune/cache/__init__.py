@@ -7,9 +7,9 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from truetune.model.backend import Artifact
-from truetune.model.errors import InputError
-from truetune.model.paths import cache_folder
+from truetune.core.backend import Artifact
+from truetune.core.errors import InputError
+from truetune.core.paths import cache_folder
 
 _DEFAULT_LIMIT_MB = 2048
 _SHARDS = 16  # each holds its share of the limit, so that pruning looks at few files

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from truetune.cli.flags import DEFAULT_STORE
-from truetune.model.errors import InputError
+from truetune.core.errors import InputError
 
 
 def analyze(
@@ -32,10 +32,10 @@ def analyze(
 def _show(files: list[Path], top: int | None, pattern: str, as_json: bool) -> None:
     from truetune.cli.errors import warn
     from truetune.cli.output import show_plainly
+    from truetune.core.names import matching
     from truetune.formats.records import read_records
-    from truetune.model.names import matching
     from truetune.report.ranking import DEFAULT_TOP, analysis, json_pieces, ranking
-    from truetune.stats.shipment import own_workloads
+    from truetune.ship.shipment import own_workloads
 
     jobs = []  # each record, and whether a later tuning in its file has taken its place
     for records in map(read_records, files):

@@ -9,10 +9,10 @@ from typer import Argument, Exit, Option
 
 from truetune.cli.errors import NO_PICK, warn
 from truetune.cli.flags import DEFAULT_STORE, Flags
-from truetune.model.units import duration
+from truetune.core.units import duration
 
 if TYPE_CHECKING:
-    from truetune.tuner.recheck import Checked
+    from truetune.engine.check import Checked
 
 
 def check(
@@ -27,8 +27,8 @@ def check(
     from truetune.cli.jobfile import jobs_in
     from truetune.cli.output import aside
     from truetune.cli.runner import options_from
+    from truetune.engine.check import check_each
     from truetune.store import Store
-    from truetune.tuner.recheck import check_each
 
     options, sound = options_from(Flags(trial_timeout=trial_timeout, jobs=jobs, devices=devices)), True
     with Store(db, read_only=True) as store, jobs_in(job) as defined:

@@ -12,7 +12,7 @@ def demo(flags: Flags) -> None:
     """Tune a bundled kernel: in CUDA if there is a GPU, else in C."""
     from truetune.cli.runner import run_jobs
     from truetune.demo import c_job, cuda_job
-    from truetune.gpu.devices import find_gpus
+    from truetune.devices.cuda.devices import find_gpus
 
     on_gpu = find_spec("cuda") is not None and bool(find_gpus())
     if not on_gpu and Path("/dev/nvidiactl").exists() and find_spec("cuda") is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from truetune.model.errors import InputError
+from truetune.core.errors import InputError
 
 NO_PICK, BAD_INPUT, INTERRUPTED = 1, 2, 130
 

@@ -9,10 +9,10 @@ from typer import Exit, Option
 from truetune.cli.errors import NO_PICK, warn
 from truetune.cli.flags import DEFAULT_STORE
 from truetune.cli.results import DeviceName, JobName, Source, chosen_records, place_of, write_out
-from truetune.model.errors import InputError, suggest
+from truetune.core.errors import InputError, suggest
 
 if TYPE_CHECKING:
-    from truetune.model.record import Record
+    from truetune.core.record import Record
 
 _FORMATS = {
     "header": (".h", ".hh", ".hpp", ".cuh"),
@@ -71,11 +71,11 @@ def _format(given: str | None, output: Path | None) -> str:
 
 
 def _picks(records: "list[Record]", format: str, within: float) -> str:
-    from truetune.formats.dispatch import dispatch
-    from truetune.formats.header import write_header
-    from truetune.formats.module import write_module
-    from truetune.formats.picks import write_picks
-    from truetune.stats.shipment import shipments
+    from truetune.ship.dispatch import dispatch
+    from truetune.ship.header import write_header
+    from truetune.ship.module import write_module
+    from truetune.ship.picks import write_picks
+    from truetune.ship.shipment import shipments
 
     found = shipments(_shippable(records, dispatched=format != "json"), within)
     if not found:

@@ -14,10 +14,10 @@ from typing import Any
 import truetune
 from truetune.backends.sources import SUFFIXES
 from truetune.cli.output import aside
+from truetune.core.errors import InputError, nearest, placed, suggest
+from truetune.core.paths import similar_file
 from truetune.formats.files import holds_json
-from truetune.model.errors import InputError, nearest, placed, suggest
-from truetune.model.job import Job
-from truetune.model.paths import similar_file
+from truetune.inputs.job import Job
 
 _WANTED = "Give a Python file that defines `job`, or a T1 job in JSON."
 

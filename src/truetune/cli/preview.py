@@ -8,9 +8,9 @@ from truetune.cli.errors import warn
 from truetune.cli.flags import Flags
 from truetune.cli.output import aside
 from truetune.cli.runner import options_from
-from truetune.model.job import Job
-from truetune.model.units import duration
-from truetune.tuner.preview import Preview, preview
+from truetune.core.units import duration
+from truetune.engine.preview import Preview, preview
+from truetune.inputs.job import Job
 
 
 def show_previews(jobs: Iterable[Job], flags: Flags, arch: str | None) -> None:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from truetune.model.result import Progress
+from truetune.core.result import Progress
 
 _LINE_EVERY_S = 2.0
 

@@ -25,7 +25,7 @@ def replay(
     from truetune.backends.replay import Replay, Simulation
     from truetune.cli.runner import run_jobs
     from truetune.formats.records import read_replayable
-    from truetune.model.job import Job
+    from truetune.inputs.job import Job
 
     simulation = Simulation(noise, flags.seed, build_time, trial_time, simulated_devices)
     recording, warnings = read_replayable(file)

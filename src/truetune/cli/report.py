@@ -9,7 +9,7 @@ from typer import Option
 
 from truetune.cli.flags import DEFAULT_STORE
 from truetune.cli.results import DeviceName, JobName, Source, chosen_records, write_out
-from truetune.model.errors import InputError
+from truetune.core.errors import InputError
 
 
 def report(

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from truetune.cli.errors import warn
-from truetune.model.errors import InputError, suggest
+from truetune.core.errors import InputError, suggest
 
 if TYPE_CHECKING:
-    from truetune.model.record import Record
+    from truetune.core.record import Record
 
 Source = Annotated[Path, Argument(help="A store, or another tuner's results.")]
 JobName = Annotated[str | None, Option("--job", metavar="NAME", help="Only this job.")]
@@ -23,7 +23,7 @@ def chosen_records(path: Path, job: str | None, device: str | None) -> "list[Rec
     from truetune.formats.cccl import is_cccl_database
     from truetune.formats.foreign import with_best_as_pick
     from truetune.formats.records import read_records
-    from truetune.stats.shipment import current, outdated
+    from truetune.ship.shipment import current, outdated
 
     records = current(read_records(path))
     if is_cccl_database(path):

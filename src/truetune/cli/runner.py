@@ -13,12 +13,12 @@ from truetune.cli.errors import NO_PICK, warn
 from truetune.cli.flags import Flags
 from truetune.cli.output import aside, show_plainly
 from truetune.cli.progress import progress_display
-from truetune.model.errors import InputError
-from truetune.model.job import Job
-from truetune.model.options import Options
-from truetune.model.result import Result
+from truetune.core.errors import InputError
+from truetune.core.result import Result
+from truetune.engine.api import open_cluster, tune_each
+from truetune.engine.options import Options
+from truetune.inputs.job import Job
 from truetune.store import Store
-from truetune.tuner.api import open_cluster, tune_each
 
 
 def run_jobs(jobs: Iterable[Job], flags: Flags, db: Path | None, after: Callable[[Result], None] | None = None) -> None:

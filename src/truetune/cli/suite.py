@@ -10,13 +10,13 @@ from typer import Argument, Option
 
 from truetune.cli.errors import warn
 from truetune.cli.flags import DEFAULT_STORE, Flags, with_flags
-from truetune.model.errors import InputError, placed, suggest
+from truetune.core.errors import InputError, placed, suggest
 
 if TYPE_CHECKING:
     from truetune.backends.nvbench.axes import Overrides
     from truetune.backends.nvbench.suite import Benchmark
-    from truetune.model.job import Job
-    from truetune.model.result import Result
+    from truetune.core.result import Result
+    from truetune.inputs.job import Job
 
 
 @with_flags
@@ -46,7 +46,7 @@ def suite(
 
 
 def _list(benchmarks: Iterable["Benchmark"], as_json: bool) -> None:
-    from truetune.model.ranges import count_variants
+    from truetune.space.ranges import count_variants
 
     for benchmark in benchmarks:
         count = count_variants(benchmark.ranges) if benchmark.ranges else 0

@@ -7,13 +7,12 @@ from typing import Any
 
 from truetune.cli.errors import warn
 from truetune.cli.flags import Flags
+from truetune.core.errors import InputError
 from truetune.formats import t1
 from truetune.formats.files import member
 from truetune.formats.t1_arguments import Arguments, find
-from truetune.model.backend import Kernel
-from truetune.model.errors import InputError
-from truetune.model.job import Job
-from truetune.model.space import Space
+from truetune.inputs.job import Job, Kernel
+from truetune.space.space import Space
 
 
 def job_from(path: Path) -> Job:

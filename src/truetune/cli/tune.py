@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from truetune.cli.flags import DEFAULT_STORE, Flags, with_flags
-from truetune.model.errors import InputError
+from truetune.core.errors import InputError
 
 
 @with_flags

@@ -7,9 +7,9 @@ import numpy as np
 
 from truetune.backends.c.kernel import CKernel
 from truetune.backends.cuda.kernel import CudaKernel
-from truetune.model.arguments import Out
-from truetune.model.job import Job
-from truetune.model.space import Space
+from truetune.core.arguments import Out
+from truetune.inputs.job import Job
+from truetune.space.space import Space
 
 
 def _arguments(n: int) -> dict[str, Any]:

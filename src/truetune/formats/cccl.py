@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from truetune.model.config import Config
-from truetune.model.errors import InputError
-from truetune.model.ranges import REGISTRY, count_variants, parse_registry, variant_values
-from truetune.model.record import Baseline, JobInfo, Record
-from truetune.model.trial import Round, Status, Trial, altered
-from truetune.model.workload import COMPILE_TIME, Workload, suite_job_name, suite_workload
+from truetune.core.config import Config
+from truetune.core.errors import InputError
+from truetune.core.record import Baseline, JobInfo, Record
+from truetune.core.trial import Round, Status, Trial, altered
+from truetune.core.workload import COMPILE_TIME, Workload, suite_job_name, suite_workload
+from truetune.space.ranges import REGISTRY, count_variants, parse_registry, variant_values
 
 _NOT_AXES = ("ctk", "cccl", "gpu", "variant", "elapsed", "center", "bw", "samples")
 _ENDINGS = (("builds", "424242", Status.BUILD_FAILED), ("runs", "42", Status.CRASHED))  # table, its timeout code

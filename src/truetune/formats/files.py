@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from truetune.model.errors import InputError
+from truetune.core.errors import InputError
 
 MAX_BYTES = 512 * 2**20  # after unpacking
 _CHUNK = 2**20

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from truetune.core.config import Config
+from truetune.core.errors import InputError
+from truetune.core.record import Baseline, JobInfo, Pick, Record
+from truetune.core.trial import Round, Status, Trial
 from truetune.formats.files import brief
-from truetune.model.config import Config
-from truetune.model.errors import InputError
-from truetune.model.record import Baseline, JobInfo, Pick, Record
-from truetune.model.trial import Round, Status, Trial
 from truetune.stats.score import rank, scored_trials
 
 CUT_OFF = "The file was cut off in mid-write. Its whole entries were read, and a torn last one, if any, was dropped."

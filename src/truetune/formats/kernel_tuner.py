@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from truetune.core.config import Config
+from truetune.core.errors import InputError
+from truetune.core.record import JobInfo, Record
+from truetune.core.trial import Status
 from truetune.formats.files import member, values_of
 from truetune.formats.foreign import Observation, record_of, timed, total
-from truetune.model.config import Config
-from truetune.model.errors import InputError
-from truetune.model.record import JobInfo, Record
-from truetune.model.trial import Status
 
 _FAILURES = {"InvalidConfig": Status.SCREENED, "CompilationFailedConfig": Status.BUILD_FAILED}
 _COSTS = ("compile_time", "verification_time", "benchmark_time", "strategy_time", "framework_time")

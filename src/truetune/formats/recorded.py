@@ -16,9 +16,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from truetune.model.config import Config, Value
-from truetune.model.errors import InputError, placed, suggest
-from truetune.model.trial import Status
+from truetune.core.config import Config, Value
+from truetune.core.errors import InputError, placed, suggest
+from truetune.core.trial import Status
 
 MAX_BYTES = 256 * 2**20  # after unpacking
 _TIME, _STATUS = "time_ms", "status"

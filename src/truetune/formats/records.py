@@ -3,14 +3,14 @@
 import re
 from pathlib import Path
 
+from truetune.core.errors import InputError, placed
+from truetune.core.record import JobInfo, Record
 from truetune.formats.cccl import is_cccl_database, read_cccl
 from truetune.formats.files import holds_json, read_json, read_text
 from truetune.formats.foreign import CUT_OFF, Observation, record_of
 from truetune.formats.kernel_tuner import read_cache
 from truetune.formats.recorded import Outcome, Recording, names_in, read_recording
 from truetune.formats.t4 import read_t4
-from truetune.model.errors import InputError, placed
-from truetune.model.record import JobInfo, Record
 from truetune.stats.score import scored_trials
 from truetune.store import Store
 

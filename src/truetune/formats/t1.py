@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from truetune.core.errors import InputError, placed, suggest
 from truetune.formats.files import brief, member, read_json
-from truetune.model.errors import InputError, placed, suggest
-from truetune.model.expression import Expression
-from truetune.model.space import Space
+from truetune.space.expression import Expression
+from truetune.space.space import Space
 
 KERNEL = "KernelSpecification"
 _SPACE = "ConfigurationSpace"

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from truetune.core.arguments import Constant, InOut
+from truetune.core.errors import InputError, suggest
 from truetune.formats.files import brief, member
 from truetune.formats.t1 import KERNEL, Formula, problem_size
-from truetune.model.arguments import Constant, InOut
-from truetune.model.errors import InputError, suggest
-from truetune.model.space import Space
+from truetune.space.space import Space
 
 MAX_BYTES = 16 * 2**30  # of all arrays together
 _MOST_GENERATED = 2**22

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from truetune.core.config import Config
+from truetune.core.errors import InputError, suggest
+from truetune.core.record import JobInfo, Record
+from truetune.core.trial import Status, Trial
+from truetune.core.workload import Workload
 from truetune.formats.files import brief, member, values_of
 from truetune.formats.foreign import Observation, record_of, timed, total
-from truetune.model.config import Config
-from truetune.model.errors import InputError, suggest
-from truetune.model.record import JobInfo, Record
-from truetune.model.trial import Status, Trial
-from truetune.model.workload import Workload
 from truetune.stats.score import scored_trials
 
 _STATUSES = {

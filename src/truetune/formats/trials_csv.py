@@ -5,8 +5,8 @@ import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from truetune.model.record import Record
-from truetune.model.trial import Status
+from truetune.core.record import Record
+from truetune.core.trial import Status
 from truetune.stats.score import scored_trials
 
 _OWN = ("time_ms", "status", "speedup", "score", "partial", "pick", "workload", "job", "device", "detail")

@@ -13,9 +13,9 @@ from matplotlib import style
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
-from truetune.model.config import Config
-from truetune.model.trial import Trial
-from truetune.model.units import duration
+from truetune.core.config import Config
+from truetune.core.trial import Trial
+from truetune.core.units import duration
 from truetune.stats.verdict import Gain
 
 _PICK, _OTHER, _FAINT, _BAD, _INK = "#0f766e", "#64748b", "#a5b4c8", "#c2410c", "#334155"

@@ -6,10 +6,10 @@ from html import escape
 from importlib.resources import files
 from typing import Any
 
-from truetune.model.record import Record
-from truetune.model.result import Result
-from truetune.model.trial import Status, Trial
-from truetune.model.units import duration
+from truetune.core.record import Record
+from truetune.core.result import Result
+from truetune.core.trial import Status, Trial
+from truetune.core.units import duration
 from truetune.report import charts
 from truetune.report.terminal import VERIFIED, verdict_sentence
 from truetune.stats.insight import importance, score_interval

@@ -12,12 +12,12 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from truetune.model.config import Config
-from truetune.model.ranges import variant_name
-from truetune.model.record import JobInfo, Record
-from truetune.model.result import Result
-from truetune.model.trial import Status, Trial
+from truetune.core.config import Config
+from truetune.core.record import JobInfo, Record
+from truetune.core.result import Result
+from truetune.core.trial import Status, Trial
 from truetune.report.terminal import verdict_sentence
+from truetune.space.ranges import variant_name
 from truetune.stats.score import loses_too_much, rank
 from truetune.stats.summary import summarize
 

@@ -6,9 +6,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from truetune.model.result import Result
-from truetune.model.trial import Status
-from truetune.model.units import duration
+from truetune.core.result import Result
+from truetune.core.trial import Status
+from truetune.core.units import duration
 
 _TIES_SHOWN = 4
 VERIFIED = {

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Collection
 
-from truetune.model.errors import InputError, suggest
+from truetune.core.errors import InputError, suggest
 
 _SCALAR_BYTES = (1, 2, 4, 8, 16)
 

@@ -2,7 +2,7 @@
 
 from truetune.resources.checks import choice, scalar_bytes, whole
 from truetune.resources.devices import BLOCK_THREADS, WARP_THREADS
-from truetune.resources.layout import EMPTY, Layout, array, ceil_div, scalar, struct, union
+from truetune.resources.layout import EMPTY, TypeSize, array, ceil_div, scalar, struct, union
 
 SORT_ELEMENTS = 65_535  # a sort counts its keys in 16 bits
 
@@ -42,7 +42,7 @@ def reduce_bytes(threads: int, item_bytes: int, algorithm: str) -> int:
     return reduce_layout(threads, item_bytes, algorithm).size_bytes
 
 
-def radix_sort_layout(threads: int, items: int, key_bytes: int, value_bytes: int, radix_bits: int) -> Layout:
+def radix_sort_layout(threads: int, items: int, key_bytes: int, value_bytes: int, radix_bits: int) -> TypeSize:
     """Return a sort's storage: ranking keys and exchanging them take turns in it."""
     threads = whole("threads", threads, 1, BLOCK_THREADS)
     items = whole("items", items, 1)
@@ -52,24 +52,24 @@ def radix_sort_layout(threads: int, items: int, key_bytes: int, value_bytes: int
     rank = struct(counters, scan_layout(threads, 4, "warp_scans"), align_bytes=16)
     elements = threads * items
     padding_elements = elements // _BANKS if items > 4 and _is_power_of_two(items) else 0
-    exchange = struct(array(Layout(moved_bytes, 1), elements + padding_elements), align_bytes=16)
+    exchange = struct(array(TypeSize(moved_bytes, 1), elements + padding_elements), align_bytes=16)
     return union(rank, exchange)
 
 
-def scan_layout(threads: int, item_bytes: int, algorithm: str) -> Layout:
+def scan_layout(threads: int, item_bytes: int, algorithm: str) -> TypeSize:
     """Return a scan's storage. CUB rakes when asked for warp scans over a partial warp."""
     threads = whole("threads", threads, 1, BLOCK_THREADS)
     item = scalar(scalar_bytes("item_bytes", item_bytes))
     if choice("scan algorithm", algorithm, _SCANS) == "warp_scans" and threads % WARP_THREADS == 0:
         warps = threads // WARP_THREADS
         size_bytes = struct(array(item, warps), array(EMPTY, warps), item, align_bytes=32).size_bytes
-        return Layout(size_bytes, _WIDEST_WORD_BYTES)  # TempStorage is an array of words, so alignment stops there
+        return TypeSize(size_bytes, _WIDEST_WORD_BYTES)  # TempStorage is an array of words, so alignment stops there
     rakers, grid = _raking(threads, item)
     warp_scan = EMPTY if _is_power_of_two(rakers) else array(item, _warp_cells(rakers))
     return struct(warp_scan, grid, item)
 
 
-def reduce_layout(threads: int, item_bytes: int, algorithm: str) -> Layout:
+def reduce_layout(threads: int, item_bytes: int, algorithm: str) -> TypeSize:
     """Return a reduction's storage."""
     threads = whole("threads", threads, 1, BLOCK_THREADS)
     item = scalar(scalar_bytes("item_bytes", item_bytes))
@@ -84,7 +84,7 @@ def reduce_layout(threads: int, item_bytes: int, algorithm: str) -> Layout:
     return union(struct(EMPTY, others_grid), raking)
 
 
-def _raking(threads: int, item: Layout) -> tuple[int, Layout]:
+def _raking(threads: int, item: TypeSize) -> tuple[int, TypeSize]:
     """Return how many threads rake, and the grid that holds a segment for each."""
     segment_elements = ceil_div(threads, WARP_THREADS)
     rakers = ceil_div(threads, segment_elements)
@@ -93,7 +93,7 @@ def _raking(threads: int, item: Layout) -> tuple[int, Layout]:
     return rakers, struct(array(item, rakers * segment_elements), align_bytes=16)
 
 
-def _warp_reduce(lanes: int, item: Layout) -> Layout:
+def _warp_reduce(lanes: int, item: TypeSize) -> TypeSize:
     if _is_power_of_two(lanes):
         return EMPTY
     return struct(array(item, _warp_cells(lanes)), array(scalar(1), _warp_cells(lanes)))

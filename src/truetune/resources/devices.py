@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from truetune.model.errors import InputError
+from truetune.core.errors import InputError
 from truetune.resources.checks import whole
 from truetune.resources.layout import ceil_div, round_up
 

@@ -14,40 +14,40 @@ def round_up(count: int, step: int) -> int:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TypeSize:
     """A type's `sizeof` and `alignof`."""
 
     size_bytes: int
     align_bytes: int
 
 
-EMPTY = Layout(1, 1)
+EMPTY = TypeSize(1, 1)
 
 
-def scalar(size_bytes: int) -> Layout:
+def scalar(size_bytes: int) -> TypeSize:
     """Return the layout of a number, which is aligned to its size."""
-    return Layout(size_bytes, size_bytes)
+    return TypeSize(size_bytes, size_bytes)
 
 
-def array(element: Layout, elements: int) -> Layout:
+def array(element: TypeSize, elements: int) -> TypeSize:
     """Return the layout of `element[elements]`."""
-    return Layout(element.size_bytes * elements, element.align_bytes)
+    return TypeSize(element.size_bytes * elements, element.align_bytes)
 
 
-def struct(*members: Layout, align_bytes: int = 1) -> Layout:
+def struct(*members: TypeSize, align_bytes: int = 1) -> TypeSize:
     """Return the layout of members that follow each other.
 
     >>> struct(scalar(1), scalar(8), scalar(2))
-    Layout(size_bytes=24, align_bytes=8)
+    TypeSize(size_bytes=24, align_bytes=8)
     """
     end_bytes = 0
     for member in members:
         end_bytes = round_up(end_bytes, member.align_bytes) + member.size_bytes
         align_bytes = max(align_bytes, member.align_bytes)
-    return Layout(round_up(end_bytes, align_bytes), align_bytes)
+    return TypeSize(round_up(end_bytes, align_bytes), align_bytes)
 
 
-def union(*members: Layout) -> Layout:
+def union(*members: TypeSize) -> TypeSize:
     """Return the layout of members that overlap."""
     align_bytes = max(member.align_bytes for member in members)
-    return Layout(round_up(max(member.size_bytes for member in members), align_bytes), align_bytes)
+    return TypeSize(round_up(max(member.size_bytes for member in members), align_bytes), align_bytes)

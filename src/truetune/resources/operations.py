@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from truetune.resources.checks import whole
 from truetune.resources.cub import SORT_ELEMENTS, radix_sort_layout, reduce_layout, scan_layout
-from truetune.resources.layout import Layout
+from truetune.resources.layout import TypeSize
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Operation(ABC):
         self.layout(1, 1)  # refuses bad sizes where they were written
 
     @abstractmethod
-    def layout(self, threads: int, items: int) -> Layout:
+    def layout(self, threads: int, items: int) -> TypeSize:
         """Return the operation's shared memory."""
 
     def obstacle(self, threads: int, items: int) -> str:
@@ -42,7 +42,7 @@ class _Sort(Operation):
     index_bytes: int = 4
     radix_bits: int = 4
 
-    def layout(self, threads: int, items: int) -> Layout:
+    def layout(self, threads: int, items: int) -> TypeSize:
         index_bytes = whole("index_bytes", self.index_bytes, 0)
         return radix_sort_layout(threads, items, self.key_bytes, index_bytes, self.radix_bits)
 
@@ -75,7 +75,7 @@ class Scan(Operation):
     item_bytes: int = 4
     algorithm: str = "raking"
 
-    def layout(self, threads: int, items: int) -> Layout:
+    def layout(self, threads: int, items: int) -> TypeSize:
         return scan_layout(threads, self.item_bytes, self.algorithm)
 
 
@@ -86,5 +86,5 @@ class Reduce(Operation):
     item_bytes: int = 4
     algorithm: str = "warp_reductions"
 
-    def layout(self, threads: int, items: int) -> Layout:
+    def layout(self, threads: int, items: int) -> TypeSize:
         return reduce_layout(threads, self.item_bytes, self.algorithm)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from truetune.model.errors import InputError
+from truetune.core.errors import InputError
 from truetune.resources.checks import whole
 from truetune.resources.devices import BLOCK_THREADS, WARP_THREADS, known_limits
 from truetune.resources.layout import ceil_div, struct, union

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from truetune.model.errors import InputError, suggest
-from truetune.model.trial import Failure, Status
+from truetune.core.errors import InputError, suggest
+from truetune.core.trial import Failure, Status
 from truetune.resources.devices import blocks_per_sm, limits
 
 _NEEDS = {

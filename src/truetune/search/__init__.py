@@ -2,8 +2,8 @@
 
 from importlib import import_module
 
-from truetune.model.errors import InputError, suggest
-from truetune.model.search import StrategyFactory
+from truetune.core.errors import InputError, suggest
+from truetune.search.strategy import StrategyFactory
 
 STRATEGIES = {
     "auto": "auto:Auto",

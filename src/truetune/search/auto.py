@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from truetune.model.config import Config
-from truetune.model.search import SearchContext
-from truetune.model.units import duration
+from truetune.core.config import Config
+from truetune.core.units import duration
 from truetune.search.exhaustive import Exhaustive
+from truetune.search.strategy import SearchContext
 
 if TYPE_CHECKING:
     from truetune.search.model import Model

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.model.expression import PLAIN_OPERATORS, Expression
-from truetune.model.rules import Clause
+from truetune.space.expression import PLAIN_OPERATORS, Expression
+from truetune.space.rules import Clause
 
 Columns = Mapping[str, NDArray[np.object_]]  # Python's own numbers, so that nothing overflows or rounds
 _Step = Callable[[Columns], Any]

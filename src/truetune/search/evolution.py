@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from truetune.model.config import Config
-from truetune.model.search import SearchContext
+from truetune.core.config import Config
 from truetune.search.grid import Rows
 from truetune.search.history import History, borrow
 from truetune.search.moves import cross, mutate, openers, viable
 from truetune.search.pool import Pool
+from truetune.search.strategy import SearchContext
 
 _POPULATION = 16
 _CROSSOVER = 0.5

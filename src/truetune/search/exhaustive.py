@@ -2,8 +2,8 @@
 
 from itertools import islice
 
-from truetune.model.config import Config
-from truetune.model.search import SearchContext
+from truetune.core.config import Config
+from truetune.search.strategy import SearchContext
 
 
 class Exhaustive:

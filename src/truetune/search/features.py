@@ -34,7 +34,7 @@ class Points(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class WeightMap:
     """Which learned weight each column of `Points` has, and each weight's value before any trial."""
 
     shape: Rows
@@ -150,7 +150,7 @@ class Encoder:
             matrix[[a, b], column] = np.array([1, sign]) * 2 * np.pi / max(spans[a] + spans[b], 1e-3)
         return matrix
 
-    def _layout(self) -> Layout:
+    def _layout(self) -> WeightMap:
         priors: list[float] = []
 
         def weights(blocks: Sequence[tuple[float, int]]) -> Rows:
@@ -163,4 +163,4 @@ class Encoder:
         pairs = np.arange(self._pairs.shape[1]) + len(priors)
         priors += [_PAIR_TREND / max(sum(axis.ordered for axis in self._axes), 1)] * len(pairs)
         crowd = min(1, 10 / len(self._axes))  # with many parameters, each matters less
-        return Layout(layout[0], np.concatenate([layout[1], np.tile(pairs, 4)]), np.array(priors) * crowd)
+        return WeightMap(layout[0], np.concatenate([layout[1], np.tile(pairs, 4)]), np.array(priors) * crowd)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.linalg import lapack
 from scipy.special import ndtr
 
-from truetune.search.features import Layout, Points
+from truetune.search.features import Points, WeightMap
 from truetune.search.grid import Floats
 
 _AMPLITUDE, _NOISE, _LEAST_NOISE = 1.0, 0.02, 1e-3
@@ -19,7 +19,7 @@ _STEPS = 8
 class Process:
     """The kernel, with weights that say how much each feature matters."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: WeightMap) -> None:
         self._layout = layout
         self._prior = np.log([*layout.priors, _AMPLITUDE, _NOISE])
         self._logs = self._prior.copy()

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.model.config import Config
-from truetune.model.errors import InputError
-from truetune.model.rules import Clause
-from truetune.model.space import ListedSpace, Space
-from truetune.model.values import index_of
+from truetune.core.config import Config
+from truetune.core.errors import InputError
 from truetune.search.columns import Columns, column_test, pair_test
+from truetune.space.rules import Clause
+from truetune.space.space import ListedSpace, Space
+from truetune.space.values import index_of
 
 Rows = NDArray[np.int64]
 Mask = NDArray[np.bool_]

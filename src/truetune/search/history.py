@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from truetune.model.config import Config
+from truetune.core.config import Config
 from truetune.search.grid import Axis, Floats, Grid, Rows
 
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from truetune.model.config import Config
-from truetune.model.search import SearchContext
+from truetune.core.config import Config
 from truetune.search.grid import Rows
 from truetune.search.history import History, borrow, merit
 from truetune.search.moves import cross, mutate, openers, viable
 from truetune.search.pool import Pool
+from truetune.search.strategy import SearchContext
 
 if TYPE_CHECKING:
     from truetune.search.surrogate import Surrogate

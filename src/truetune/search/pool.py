@@ -6,11 +6,11 @@ from itertools import islice
 
 import numpy as np
 
-from truetune.model.config import Config
-from truetune.model.errors import InputError
-from truetune.model.space import Space
+from truetune.core.config import Config
+from truetune.core.errors import InputError
 from truetune.search.draws import Group, Source, Table, Walkers
 from truetune.search.grid import Grid, Mask, Rows, keeps, keys_of
+from truetune.space.space import Space
 
 _ENUMERATED = 100_000
 _HUNTS = 600  # about ten million rows

@@ -1,8 +1,8 @@
 """Configs drawn at random, each once."""
 
-from truetune.model.config import Config
-from truetune.model.search import SearchContext
+from truetune.core.config import Config
 from truetune.search.pool import Pool
+from truetune.search.strategy import SearchContext
 
 _DRAW = 256
 

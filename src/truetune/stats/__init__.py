@@ -1,1 +1,1 @@
-"""Pure functions of numbers: ticks, races, scores and verdicts."""
+"""Pure functions of numbers: ticks, scores and verdicts."""

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from truetune.model.record import Record
-from truetune.model.trial import Trial
+from truetune.core.record import Record
+from truetune.core.trial import Trial
 from truetune.stats.samples import center
 from truetune.stats.score import score
 from truetune.stats.verdict import Gain, median_interval

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Container, Mapping
 
-from truetune.model.record import Baseline, Record
-from truetune.model.trial import Round, Status, Trial, altered
+from truetune.core.record import Baseline, Record
+from truetune.core.trial import Round, Status, Trial, altered
 from truetune.stats.samples import center
 
 _HEADROOM = 1.5  # on a workload not yet run, a variant might beat the best seen there by this much

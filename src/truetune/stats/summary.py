@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from truetune.model.record import JobInfo, Pick, Record
-from truetune.model.result import Result
-from truetune.model.trial import Trial
+from truetune.core.record import JobInfo, Pick, Record
+from truetune.core.result import Result
+from truetune.core.trial import Trial
 from truetune.stats.score import loses_too_much, rank, scored_trials
 
 _FEWEST_TICKS = 50  # below this, one tick is over 2% of the time

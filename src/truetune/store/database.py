@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from truetune.model.errors import InputError
+from truetune.core.errors import InputError
 from truetune.store import schema
 
 _PATIENCE_S = 60

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from truetune.model.errors import InputError
+from truetune.core.errors import InputError
 
 
 @contextmanager

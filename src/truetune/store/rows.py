@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from truetune.model.config import Config
-from truetune.model.record import Baseline, JobInfo, Pick
-from truetune.model.trial import Round, Status, Trial, altered
+from truetune.core.config import Config
+from truetune.core.record import Baseline, JobInfo, Pick
+from truetune.core.trial import Round, Status, Trial, altered
 
 _decode = json.JSONDecoder().raw_decode  # twice as fast as `loads` on a short text
 _STATUSES = {status.value: status for status in Status}

@@ -2,7 +2,7 @@
 
 import sqlite3
 
-from truetune.model.errors import InputError
+from truetune.core.errors import InputError
 
 APPLICATION_ID = int.from_bytes(b"ttun", "big")
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Self
 
-from truetune.model.config import Config
-from truetune.model.record import Baseline, JobInfo, Pick, Record
-from truetune.model.trial import Round, Trial
+from truetune.core.config import Config
+from truetune.core.record import Baseline, JobInfo, Pick, Record
+from truetune.core.trial import Round, Trial
 from truetune.store import rows
 from truetune.store.database import Database
 from truetune.store.lock import exclusively

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.model.arguments import Layout, Role, Tolerance
-from truetune.model.dtypes import dtype_named
-from truetune.model.memory import Memory, Operand, Probe, Region, Tally, Test
+from truetune.core.arguments import Layout, Role, Tolerance
+from truetune.core.dtypes import dtype_named
+from truetune.core.memory import Memory, Operand, Probe, Region, Tally, Test
 from truetune.verify.records import with_whole_field
 from truetune.verify.values import decode
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from truetune.model.arguments import Case, Role
-from truetune.model.backend import Passed
-from truetune.model.memory import Memory, Region
-from truetune.model.trial import Failure, Status, VariantError
+from truetune.core.arguments import Case, Role
+from truetune.core.backend import Passed
+from truetune.core.memory import Memory, Region
+from truetune.core.trial import CandidateError, Failure, Status
 from truetune.verify import findings, records
 from truetune.verify.buffer import PASSES, Buffer, Spec
 from truetune.verify.tolerance import objection
 from truetune.verify.values import as_array
 
-Launch = Callable[[float], float]  # runs the variant to its end within a limit, and returns its seconds
+TimedLaunch = Callable[[float], float]  # runs the variant to its end within a limit, and returns its seconds
 _Difference = tuple[Buffer, str]
 
 
@@ -56,12 +56,12 @@ class Checker:
         for buffer in self.buffers.values():
             buffer.repair(thoroughly)
 
-    def check(self, launch: Launch, limit_s: float, adopt: bool = False) -> Passed | Failure:
+    def check(self, launch: TimedLaunch, limit_s: float, adopt: bool = False) -> Passed | Failure:
         """`limit_s` is for the first launch. A variant that kept to it is not cut off for a later hiccup."""
         limits = iter([limit_s])
         try:
             outcome = self._judge(lambda: launch(next(limits, 4 * limit_s + 1)), adopt)
-        except VariantError as error:
+        except CandidateError as error:
             if error.fatal:
                 raise
             outcome = error.failure
@@ -99,9 +99,9 @@ class Checker:
         tallies = self._memory.scan(probes + [buffer.change_probe() for buffer in self._inputs])
         for index, tally in enumerate(tallies):
             if tally.count and index < len(probes):
-                raise VariantError(findings.out_of_bounds(buffers[index // 2], bool(index % 2), tally))
+                raise CandidateError(findings.out_of_bounds(buffers[index // 2], bool(index % 2), tally))
             if tally.count:
-                raise VariantError(findings.modified_input(self._inputs[index - len(probes)], tally))
+                raise CandidateError(findings.modified_input(self._inputs[index - len(probes)], tally))
         return seconds
 
     def _keep_outputs(self) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from truetune.model.arguments import Role
-from truetune.model.memory import Region, Tally
-from truetune.model.trial import Failure, Status
+from truetune.core.arguments import Role
+from truetune.core.memory import Region, Tally
+from truetune.core.trial import Failure, Status
 from truetune.verify.buffer import Buffer
 from truetune.verify.values import decode
 

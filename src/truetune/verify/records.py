@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.model.arguments import Tolerance
-from truetune.model.dtypes import dtype_named
+from truetune.core.arguments import Tolerance
+from truetune.core.dtypes import dtype_named
 from truetune.verify.values import decode
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
-from truetune.model.arguments import Tolerance
-from truetune.model.calls import explain
-from truetune.model.errors import InputError, suggest
+from truetune.core.arguments import Tolerance
+from truetune.core.calls import explain
+from truetune.core.errors import InputError, suggest
 
 
 def named_outputs(returned: Any, outputs: list[str]) -> Mapping[str, Any]:

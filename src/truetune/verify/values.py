@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.model.arguments import Layout
-from truetune.model.dtypes import DTYPES, DType
+from truetune.core.arguments import Layout
+from truetune.core.dtypes import DTYPES, DType
 
 FOREIGN = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 

@@ -14,8 +14,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from truetune.model.errors import InputError
-from truetune.model.trial import Failure, Status, VariantError
+from truetune.core.errors import InputError
+from truetune.core.trial import CandidateError, Failure, Status
 from truetune.workers import wire
 
 _START = (
@@ -70,12 +70,12 @@ class Child:
             wire.send(self._channel, [state])
 
     def ask(self, request: wire.Message, limit_s: float | None) -> Any:
-        """Return the reply to a request. After a fatal `VariantError`, only `close` may be called."""
+        """Return the reply to a request. After a fatal `CandidateError`, only `close` may be called."""
         if not self._ready:
             self._greeting.join()
             try:
                 self._exchange(None, _START_LIMIT_S)
-            except VariantError as error:
+            except CandidateError as error:
                 raise InputError(f"a worker process did not start: {error.failure.detail}") from None
             self._ready = True
         self._output.truncate(0)
@@ -88,9 +88,9 @@ class Child:
                 wire.send(self._channel, request)
             succeeded, value = wire.receive(self._channel)
         except TimeoutError:
-            raise VariantError(Failure(Status.TIMEOUT, "it ran past its limit.", limit_s), fatal=True) from None
+            raise CandidateError(Failure(Status.TIMEOUT, "it ran past its limit.", limit_s), fatal=True) from None
         except (EOFError, OSError):
-            raise VariantError(self._cause_of_death(), fatal=True) from None
+            raise CandidateError(self._cause_of_death(), fatal=True) from None
         if not succeeded:
             raise value
         return value

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from truetune.model.backend import Backend, Device
-from truetune.model.worker import Choice, Worker, select
+from truetune.core.backend import Backend, Device
+from truetune.core.worker import Choice, Worker, select
 from truetune.workers.inline import InlineWorker, ThreadWorker
 from truetune.workers.process import ProcessWorker
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from truetune.model.errors import InputError
-from truetune.model.trial import VariantError
+from truetune.core.errors import InputError
+from truetune.core.trial import CandidateError
 from truetune.workers.child import Child
 from truetune.workers.wire import Message
 
@@ -78,7 +78,7 @@ class ProcessWorker:
             value = mine[0].ask(payload, limit_s)
         except Exception as error:
             failure = error
-            if isinstance(error, VariantError) and error.fatal:
+            if isinstance(error, CandidateError) and error.fatal:
                 self._retire(mine.pop(0))
         with self._lock:
             self._pending -= 1

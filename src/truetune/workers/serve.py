@@ -8,10 +8,10 @@ import socket
 import traceback
 from typing import Any
 
-from truetune.model.alarm import allow_alarms
-from truetune.model.errors import InputError
-from truetune.model.trial import VariantError
+from truetune.core.errors import InputError
+from truetune.core.trial import CandidateError
 from truetune.workers import wire
+from truetune.workers.alarm import allow_alarms
 
 
 def serve(descriptor: int, niceness: int) -> None:
@@ -33,7 +33,7 @@ def serve(descriptor: int, niceness: int) -> None:
                 getattr(state, "warm", lambda: None)()
         except EOFError:
             os._exit(0)
-        except (InputError, VariantError) as error:
+        except (InputError, CandidateError) as error:
             reply = False, error
         except (OSError, MemoryError, ImportError) as error:
             full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)

@@ -15,14 +15,14 @@ from truetune.backends.c.compiler import Compiler
 from truetune.backends.loaded import Loaded
 from truetune.backends.scalars import scalar_bytes
 from truetune.cache import BuildCache
-from truetune.model.alarm import alarm
-from truetune.model.arguments import Case, Scalar
-from truetune.model.backend import Artifact, Passed, Variant
-from truetune.model.digest import digest
-from truetune.model.errors import InputError
-from truetune.model.trial import Failure, Status, VariantError
+from truetune.core.arguments import Case, Scalar
+from truetune.core.backend import Artifact, Passed, Runnable
+from truetune.core.digest import digest
+from truetune.core.errors import InputError
+from truetune.core.trial import CandidateError, Failure, Status
+from truetune.devices.host.memory import HostMemory
 from truetune.verify.checker import Checker
-from truetune.verify.host import HostMemory
+from truetune.workers.alarm import alarm
 
 _BUSY_SHARE, _BUSY_AFTER_S = 0.2, 0.05
 
@@ -49,7 +49,7 @@ def _load(artifact: Artifact) -> ctypes.CDLL:
                 return ctypes.CDLL(file.name)
         except OSError as error:
             cause = str(error).removeprefix(f"{file.name}: ")
-            raise VariantError(Failure(Status.LAUNCH_FAILED, f"it cannot be loaded: {cause}.")) from None
+            raise CandidateError(Failure(Status.LAUNCH_FAILED, f"it cannot be loaded: {cause}.")) from None
 
 
 _libraries = Loaded(_load, lambda library: _ctypes.dlclose(library._handle))
@@ -95,11 +95,11 @@ class CBench:
         with alarm(limit_s):
             return float(self._harness.truetune_time(entry, self._arguments))
 
-    def check(self, variant: Variant, limit_s: float, adopt: bool = False) -> Passed | Failure:
+    def check(self, variant: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
         (library,) = _libraries.get([variant.artifact])
         return self._checker.check(functools.partial(self._launch, library), limit_s, adopt)
 
-    def time(self, order: Sequence[Variant], limit_s: float) -> list[float]:
+    def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         libraries, samples = _libraries.get([variant.artifact for variant in order]), []
         start, waited = time.perf_counter(), _waited_s()
         for library in libraries:

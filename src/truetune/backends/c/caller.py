@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from truetune.model.arguments import Parameter, Role
-from truetune.model.errors import InputError
+from truetune.core.arguments import Parameter, Role
+from truetune.core.errors import InputError
 
 ENTRY = "truetune_entry"
 PLACE = "<the job's arguments>"

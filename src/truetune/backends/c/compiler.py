@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from truetune.model.digest import digest
-from truetune.model.errors import InputError
+from truetune.core.digest import digest
+from truetune.core.errors import InputError
 
 # Without -Bsymbolic, a kernel named like a function of the C library would call that one instead.
 _SHARED = ["-shared", "-fPIC", "-pipe", "-fstack-usage", *(["-Wl,-Bsymbolic"] if sys.platform == "linux" else [])]

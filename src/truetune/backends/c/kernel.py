@@ -12,14 +12,14 @@ from truetune.backends.c.caller import PLACE, caller
 from truetune.backends.c.compiler import Compiler
 from truetune.backends.compiled import Flags, Name, PathLike, SourceKernel, Unit, definitions
 from truetune.backends.scalars import scalar_bytes
-from truetune.model.arguments import Case, Scalar
-from truetune.model.backend import Artifact, Backend, Bench, Device, Traits
-from truetune.model.config import Config
-from truetune.model.digest import digest
-from truetune.model.errors import InputError
-from truetune.model.job import Job
-from truetune.model.trial import Failure, Status
-from truetune.model.workload import Workload
+from truetune.core.arguments import Case, Scalar
+from truetune.core.backend import Artifact, Backend, Device, Runner, Traits
+from truetune.core.config import Config
+from truetune.core.digest import digest
+from truetune.core.errors import InputError
+from truetune.core.trial import Failure, Status
+from truetune.core.workload import Workload
+from truetune.inputs.job import Job
 
 
 class CKernel(SourceKernel):
@@ -120,7 +120,7 @@ class CBackend:
 
         self._harness = self._harness or harness_code(self._compiler)
 
-    def open(self, device: Device, case: Case) -> AbstractContextManager[Bench]:
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.c.bench import CBench
 
         self.warm(device)

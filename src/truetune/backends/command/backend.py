@@ -15,17 +15,17 @@ from truetune.backends.c.kernel import this_cpu
 from truetune.backends.command.bench import CommandBench
 from truetune.backends.command.kernel import Command
 from truetune.backends.command.templates import BUILD, SCRATCH, fill, names_in
-from truetune.backends.programs import run_program
 from truetune.backends.sources import SUFFIXES, Sources
-from truetune.model.arguments import Case
-from truetune.model.backend import Artifact, Bench, Device, Traits
-from truetune.model.config import Config
-from truetune.model.digest import digest
-from truetune.model.errors import InputError, suggest
-from truetune.model.job import Job
-from truetune.model.trial import Failure
-from truetune.model.workload import Workload
+from truetune.core.arguments import Case
+from truetune.core.backend import Artifact, Device, Runner, Traits
+from truetune.core.config import Config
+from truetune.core.digest import digest
+from truetune.core.errors import InputError, suggest
+from truetune.core.trial import Failure
+from truetune.core.workload import Workload
+from truetune.inputs.job import Job
 from truetune.verify.tolerance import tolerance_from
+from truetune.workers.programs import run_program
 
 _FOLDERS = {BUILD: "{build}", SCRATCH: "{scratch}"}  # they differ every time, so keys keep their placeholders
 
@@ -129,7 +129,7 @@ class CommandBackend:
             code = _packed(Path(folder))
         return Artifact(digest(code), code)
 
-    def open(self, device: Device, case: Case) -> AbstractContextManager[Bench]:
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         return nullcontext(CommandBench(self._command, case, self._tolerance))
 
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from truetune.backends.command.kernel import STDOUT, Command
 from truetune.backends.command.outputs import difference
 from truetune.backends.command.templates import BUILD, SCRATCH, fill
-from truetune.backends.programs import Ending, run_program
 from truetune.backends.unpacked import Unpacked
-from truetune.model.arguments import Case, Tolerance
-from truetune.model.backend import Passed, Variant
-from truetune.model.trial import Failure, Status, VariantError
+from truetune.core.arguments import Case, Tolerance
+from truetune.core.backend import Passed, Runnable
+from truetune.core.trial import CandidateError, Failure, Status
 from truetune.verify.tolerance import objection
+from truetune.workers.programs import Ending, run_program
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class CommandBench:
         self._expected: bytes | None = None
         self.warnings: list[str] = []
 
-    def check(self, variant: Variant, limit_s: float, adopt: bool = False) -> Passed | Failure:
+    def check(self, variant: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
         run = self._run(variant, limit_s)
         if self._command.output and adopt:
             self._expected = run.output
@@ -45,7 +45,7 @@ class CommandBench:
             return Failure(Status.WRONG, detail)
         return Passed(run.seconds, run.wall_s)
 
-    def time(self, order: Sequence[Variant], limit_s: float) -> list[float]:
+    def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         return [self._run(variant, limit_s).seconds for variant in order]
 
     def _difference(self, actual: bytes, expected: bytes) -> str | None:
@@ -54,7 +54,7 @@ class CommandBench:
             return objection(compare, actual, expected, "its output")
         return difference(actual, expected, self._tolerance)
 
-    def _run(self, variant: Variant, limit_s: float) -> _Run:
+    def _run(self, variant: Runnable, limit_s: float) -> _Run:
         command = self._command
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             folders = {BUILD: self._builds.folder(variant.artifact), SCRATCH: scratch}
@@ -64,9 +64,9 @@ class CommandBench:
             env = {name: fill(each, values) for name, each in command.env.items()}
             ending = run_program([fill(each, values) for each in command.run], command.folder, limit_s, env)
             if ending.failure:
-                raise VariantError(ending.failure)
+                raise CandidateError(ending.failure)
             if file and _stamp(file) in (None, before):
-                raise VariantError(Failure(Status.UNWRITTEN, f"it did not write {command.output}."))
+                raise CandidateError(Failure(Status.UNWRITTEN, f"it did not write {command.output}."))
             printed = command.pattern.sub(b"", ending.stdout) if command.pattern else ending.stdout
             return _Run(self._seconds(ending), ending.seconds, file.read_bytes() if file else printed)
 
@@ -77,14 +77,14 @@ class CommandBench:
         found = pattern.findall(ending.stdout) or pattern.findall(ending.stderr)
         if not found:
             detail = f"it printed nothing that matches the time pattern {pattern.pattern.decode()}"
-            raise VariantError(Failure(Status.LAUNCH_FAILED, detail))
+            raise CandidateError(Failure(Status.LAUNCH_FAILED, detail))
         try:
             seconds = float(found[-1]) * self._command.unit_s
         except ValueError:
             seconds = math.nan
         if not 0 < seconds < math.inf:
             detail = f"it printed the time {found[-1].decode(errors='replace')!r}, which is not a positive number."
-            raise VariantError(Failure(Status.LAUNCH_FAILED, detail))
+            raise CandidateError(Failure(Status.LAUNCH_FAILED, detail))
         return seconds
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Literal
 
 from truetune.backends.command.templates import BUILD, CommandLine, names_in, split
-from truetune.model.arguments import Case
-from truetune.model.backend import Backend
-from truetune.model.errors import InputError, suggest
-from truetune.model.job import Job
-from truetune.model.paths import locate
-from truetune.model.space import Space
+from truetune.core.arguments import Case
+from truetune.core.backend import Backend
+from truetune.core.errors import InputError, suggest
+from truetune.core.paths import locate
+from truetune.inputs.job import Job
+from truetune.space.space import Space
 
 STDOUT = "stdout"
 _UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}

@@ -4,7 +4,7 @@ import math
 import re
 from itertools import zip_longest
 
-from truetune.model.arguments import Tolerance
+from truetune.core.arguments import Tolerance
 
 _NUMBER = re.compile(rb"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
 _SHOWN = 60

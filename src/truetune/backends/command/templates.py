@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from truetune.model.errors import InputError
+from truetune.core.errors import InputError
 
 CommandLine = str | Sequence[str | os.PathLike[str]]
 BUILD, SCRATCH = "build", "scratch"

@@ -11,17 +11,17 @@ import numpy as np
 from truetune.backends.cuda.twin import DEADLINE_SYMBOL
 from truetune.backends.loaded import Loaded
 from truetune.backends.scalars import scalar_bytes
-from truetune.gpu.context import gpu_for
-from truetune.gpu.driver import as_variant_failure, cu, ok
-from truetune.gpu.health import Health
-from truetune.gpu.launch import Launch, word
-from truetune.gpu.memory import DeviceMemory
-from truetune.gpu.timer import Timer, flush_bytes
-from truetune.model.arguments import Case, Role, Scalar
-from truetune.model.backend import Artifact, Device, Passed, Variant
-from truetune.model.errors import InputError
-from truetune.model.memory import Region
-from truetune.model.trial import Failure, Status, VariantError
+from truetune.core.arguments import Case, Role, Scalar
+from truetune.core.backend import Artifact, Device, Passed, Runnable
+from truetune.core.errors import InputError
+from truetune.core.memory import Region
+from truetune.core.trial import CandidateError, Failure, Status
+from truetune.devices.cuda.context import gpu_for
+from truetune.devices.cuda.driver import as_candidate_failure, cu, ok
+from truetune.devices.cuda.health import Health
+from truetune.devices.cuda.launch import KernelLaunch, word
+from truetune.devices.cuda.memory import DeviceMemory
+from truetune.devices.cuda.timer import Timer, flush_bytes
 from truetune.verify.checker import Checker
 
 _OVERDUE = Failure(Status.TIMEOUT, "it ran past its limit.")
@@ -32,7 +32,7 @@ class Workshop:
 
     def __init__(self, device: Device) -> None:
         gpu, self.stream = gpu_for(device), cu.CUstream(0)
-        with as_variant_failure():
+        with as_candidate_failure():
             self.memory = DeviceMemory(gpu, self.stream)
             self.cold = Timer(gpu, self.stream, self.memory.allocate(flush_bytes(gpu)))
             self.hot = Timer(gpu, self.stream, None)
@@ -60,12 +60,12 @@ class CudaBench:
         self._timer = self._shop.hot if case.hot else self._shop.cold
         self._modules = Loaded(self._load, lambda module: cu.cuModuleUnload(module.handle))
         self._run_before: set[str] = set()
-        with as_variant_failure():
+        with as_candidate_failure():
             self._checker = Checker.for_case(self._shop.memory, case)
         self.tick, self.warnings = self._timer.tick, self._checker.warnings
 
-    def check(self, variant: Variant, limit_s: float, adopt: bool = False) -> Passed | Failure:
-        with as_variant_failure():
+    def check(self, variant: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        with as_candidate_failure():
             if variant.twin and self._is_overdue(variant, variant.twin, limit_s):
                 return _OVERDUE
             (module,) = self._modules.get([variant.artifact])
@@ -77,14 +77,14 @@ class CudaBench:
 
             def run(limit_s: float) -> float:
                 if (seconds := self._timer.once(launch, limit_s)) > limit_s:
-                    raise VariantError(_OVERDUE)
+                    raise CandidateError(_OVERDUE)
                 return seconds
 
             self._run_before.add(variant.artifact.digest)
             return self._checker.check(run, limit_s, adopt)
 
-    def time(self, order: Sequence[Variant], limit_s: float) -> list[float]:
-        with as_variant_failure():
+    def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
+        with as_candidate_failure():
             modules, launches = self._modules.get([variant.artifact for variant in order]), {}
             for variant, module in zip(order, modules, strict=True):
                 if variant.config not in launches:
@@ -100,7 +100,7 @@ class CudaBench:
         self.warnings += self._timer.warnings
         return samples
 
-    def _is_overdue(self, variant: Variant, twin: Artifact, limit_s: float) -> bool:
+    def _is_overdue(self, variant: Runnable, twin: Artifact, limit_s: float) -> bool:
         """Launch the twin, which stops itself at the limit. Its output and its time are never used."""
         module, memory = self._load(twin), self._shop.memory
         try:
@@ -128,7 +128,7 @@ class CudaBench:
                 variable = module.variable(details["symbols"][f"&{array.name}"])
                 if variable.size < array.data.size:
                     detail = f"its {array.name} holds {variable.size:,} bytes, but the job gives {array.data.size:,}."
-                    raise VariantError(Failure(Status.LAUNCH_FAILED, detail))
+                    raise CandidateError(Failure(Status.LAUNCH_FAILED, detail))
                 self._shop.memory.upload(variable.part(0, array.data.size), array.data)
         self._run_before.discard(artifact.digest)
         return module
@@ -150,9 +150,9 @@ class CudaBench:
                 return f"the argument {each.name} has {len(value)} bytes, but the kernel takes {size} there."
         return ""
 
-    def _launch(self, module: _Module, variant: Variant) -> Launch:
+    def _launch(self, module: _Module, variant: Runnable) -> KernelLaunch:
         grid, block, shared_bytes = variant.launch
         allowed = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         if shared_bytes > ok(cu.cuFuncGetAttribute(allowed, module.function)):
             ok(cu.cuFuncSetAttribute(module.function, allowed, shared_bytes))
-        return Launch(module.function, self._arguments(module), self._shop.stream, grid, block, shared_bytes)
+        return KernelLaunch(module.function, self._arguments(module), self._shop.stream, grid, block, shared_bytes)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from truetune.backends.compiled import definitions
 from truetune.backends.cuda.headers import STAND_INS, header_folders
-from truetune.gpu import nvrtc
-from truetune.model.backend import Artifact
-from truetune.model.digest import digest
+from truetune.core.backend import Artifact
+from truetune.core.digest import digest
+from truetune.devices.cuda import nvrtc
 
 _LIBRARY = (
     rb"(?:cub|cuda|thrust)/.*|cuda_\w+\.h|mma\.h|cooperative_groups.*|c?(?:std\w+|math|float|limits|assert)(?:\.h)?"

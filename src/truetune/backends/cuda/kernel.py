@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 from truetune.backends.compiled import Flags, Name, PathLike, SourceKernel, Unit
 from truetune.backends.cuda.compiler import artifact_of, build_twin, compile_variant
 from truetune.backends.cuda.headers import header_versions
-from truetune.gpu import nvrtc
-from truetune.model.arguments import Case, Role
-from truetune.model.backend import Artifact, Backend, Bench, Device, Traits, Variant
-from truetune.model.calls import resolve
-from truetune.model.config import Config
-from truetune.model.digest import digest
-from truetune.model.errors import InputError
-from truetune.model.job import Job
-from truetune.model.trial import Failure
-from truetune.model.workload import Workload
+from truetune.core.arguments import Case, Role
+from truetune.core.backend import Artifact, Backend, Device, Runnable, Runner, Traits
+from truetune.core.calls import resolve
+from truetune.core.config import Config
+from truetune.core.digest import digest
+from truetune.core.errors import InputError
+from truetune.core.trial import Failure
+from truetune.core.workload import Workload
+from truetune.devices.cuda import nvrtc
+from truetune.inputs.job import Job
 from truetune.resources.screen import launch_over_limit
 
 Shape = int | Sequence[int] | Callable[..., int | Sequence[int]]
@@ -82,7 +82,7 @@ def dimensions(given: Any, what: str) -> tuple[int, ...]:
 
 
 def require_gpus() -> list[Device]:
-    from truetune.gpu.devices import find_gpus
+    from truetune.devices.cuda.devices import find_gpus
 
     if found := find_gpus():
         return found
@@ -145,12 +145,12 @@ class CudaBackend:
             raise InputError(f"{main.name} cannot be built for {', '.join(names).replace('&', '')}: {cause}.")
         return failure
 
-    def twin(self, variant: Variant, device: Device) -> Artifact | None:
+    def twin(self, variant: Runnable, device: Device) -> Artifact | None:
         return build_twin(variant.artifact, math.prod(variant.launch.block))
 
     def warm(self, device: Device) -> None:
-        from truetune.gpu.context import gpu_for
-        from truetune.gpu.health import monitor
+        from truetune.devices.cuda.context import gpu_for
+        from truetune.devices.cuda.health import monitor
 
         with ThreadPoolExecutor(1) as thread:  # the driver starts while NumPy and NVML load
             starting = thread.submit(gpu_for, device)
@@ -160,7 +160,7 @@ class CudaBackend:
             starting.result()
         workshop(device)
 
-    def open(self, device: Device, case: Case) -> AbstractContextManager[Bench]:
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.cuda.bench import CudaBench
 
         return nullcontext(CudaBench(device, case, self._unit.declared[case.workload.label]))

@@ -19,7 +19,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from truetune.backends.cuda.statements import Counter, Function, Statement, blank_noise, counter, functions
-from truetune.model.errors import InputError, suggest
+from truetune.core.errors import InputError, suggest
 
 DEADLINE_SYMBOL = "truetune_deadline"
 

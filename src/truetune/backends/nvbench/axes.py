@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from truetune.model.errors import InputError, suggest
-from truetune.model.workload import COMPILE_TIME, MAX_WORKLOADS, Workload, suite_workload
+from truetune.core.errors import InputError, suggest
+from truetune.core.workload import COMPILE_TIME, MAX_WORKLOADS, Workload, suite_workload
 
 Overrides = Mapping[str, Sequence[str]]  # by an axis's full name
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from truetune.backends.nvbench.bench import Session, StateBench
 from truetune.backends.nvbench.protocol import list_devices
 from truetune.backends.nvbench.recipe import Inputs, Recipe
-from truetune.model.arguments import Case
-from truetune.model.backend import Artifact, Backend, Bench, Device, Traits
-from truetune.model.config import Config
-from truetune.model.digest import digest
-from truetune.model.job import Job
-from truetune.model.ranges import Range
-from truetune.model.space import Space
-from truetune.model.trial import Failure
-from truetune.model.workload import Workload
+from truetune.core.arguments import Case
+from truetune.core.backend import Artifact, Backend, Device, Runner, Traits
+from truetune.core.config import Config
+from truetune.core.digest import digest
+from truetune.core.trial import Failure
+from truetune.core.workload import Workload
+from truetune.inputs.job import Job
+from truetune.space.ranges import Range
+from truetune.space.space import Space
 
 _OVER_BASE_BUILD, _OVER_BASE_RUN = 10, 50  # CCCL's limits
 _SHORTEST_BUILD_LIMIT_S = 10.0
@@ -76,7 +76,7 @@ class Tuning:
         self.inputs.refuse_if_edited()
         return outcome
 
-    def open(self, device: Device, case: Case) -> AbstractContextManager[Bench]:
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         if device.index not in self._sessions:
             self._sessions[device.index] = Session(device.index, self.states)
         return nullcontext(StateBench(self._sessions[device.index], case.workload.label))

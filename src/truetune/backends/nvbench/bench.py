@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from truetune.backends.nvbench.protocol import EXECUTABLE, Reading, measure, unpack
 from truetune.backends.unpacked import Unpacked
-from truetune.model.backend import Passed, Variant
-from truetune.model.trial import Failure, VariantError
+from truetune.core.backend import Passed, Runnable
+from truetune.core.trial import CandidateError, Failure
 
 _FEWEST, _MOST, _SAMPLING_S = 12, 100, 0.02  # launches behind one reading: fewer, where they are slow
 _LAUNCH_S = 2e-4  # NVBench's own work around a launch
@@ -32,18 +32,18 @@ class Session:
         self._seconds: dict[str, float] = {}  # as first read, by base; so bundles stay the same
         self._untried = dict.fromkeys(states)
 
-    def peek(self, variant: Variant, workload: str, limit_s: float) -> Reading:
+    def peek(self, variant: Runnable, workload: str, limit_s: float) -> Reading:
         """Return a reading, and keep it for `take`."""
         unspent = self._unspent[variant.artifact.digest, workload]
         if not unspent:
             self._run(variant, workload, limit_s)
         return unspent[0]
 
-    def unspent(self, variant: Variant) -> list[str]:
+    def unspent(self, variant: Runnable) -> list[str]:
         """Return the workloads on which a variant has a reading waiting."""
         return [each for each in self._states if self._unspent.get((variant.artifact.digest, each))]
 
-    def take(self, order: Sequence[Variant], workload: str, limit_s: float) -> list[float]:
+    def take(self, order: Sequence[Runnable], workload: str, limit_s: float) -> list[float]:
         for key, count in Counter(variant.artifact.digest for variant in order).items():
             while len(self._unspent[key, workload]) > count:  # left by a round that broke off
                 self._unspent[key, workload].popleft()
@@ -53,7 +53,7 @@ class Session:
             self._unspent[variant.artifact.digest, workload].popleft()
         return samples
 
-    def _run(self, variant: Variant, workload: str, limit_s: float) -> None:
+    def _run(self, variant: Runnable, workload: str, limit_s: float) -> None:
         exploring = not variant.config and workload in self._untried
         bundle = list(self._untried) if exploring else self._bundle_of(workload)
         # A CUDA error spoils the states after it, so the one that is asked for goes first.
@@ -62,10 +62,10 @@ class Session:
             self._untried.pop(each, None)
         try:
             outcomes = self._measure(variant, bundle, limit_s)
-        except VariantError as error:
+        except CandidateError as error:
             if len(bundle) > 1 and not exploring:
                 detail = f"or on another of the {len(bundle)} workloads in that run, {error.failure.detail}"
-                raise VariantError(replace(error.failure, detail=detail)) from None
+                raise CandidateError(replace(error.failure, detail=detail)) from None
             if len(bundle) == 1:
                 raise
             bundle, outcomes = [workload], self._measure(variant, [workload], limit_s)  # base may fail on just one
@@ -74,9 +74,9 @@ class Session:
                 self._seconds.setdefault(each, outcome.seconds)
                 self._unspent[variant.artifact.digest, each].append(outcome)
         if isinstance(outcomes[0], Failure):
-            raise VariantError(outcomes[0])
+            raise CandidateError(outcomes[0])
 
-    def _measure(self, variant: Variant, bundle: Sequence[str], limit_s: float) -> list[Reading | Failure]:
+    def _measure(self, variant: Runnable, bundle: Sequence[str], limit_s: float) -> list[Reading | Failure]:
         requests = [(self._states[each], _launches(self._seconds.get(each, 0.0))) for each in bundle]
         return measure(self._executables.folder(variant.artifact) / EXECUTABLE, self._device, requests, limit_s)
 
@@ -104,9 +104,9 @@ class StateBench:
         self._session, self._workload = session, workload
         self.warnings: list[str] = []
 
-    def check(self, variant: Variant, limit_s: float, adopt: bool = False) -> Passed | Failure:
+    def check(self, variant: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
         reading = self._session.peek(variant, self._workload, limit_s)
         return Passed(reading.seconds, reading.wall_s, also_ran=self._session.unspent(variant))
 
-    def time(self, order: Sequence[Variant], limit_s: float) -> list[float]:
+    def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         return self._session.take(order, self._workload, limit_s)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from truetune.backends.nvbench.recipe import Recipe, Step, executable_artifact
 from truetune.backends.nvbench.sources import ranges_in
-from truetune.backends.programs import run_program
 from truetune.backends.sources import read_source
-from truetune.model.backend import Artifact
-from truetune.model.errors import InputError
-from truetune.model.ranges import REGISTRY, Range, parse_registry
+from truetune.core.backend import Artifact
+from truetune.core.errors import InputError
+from truetune.space.ranges import REGISTRY, Range, parse_registry
+from truetune.workers.programs import run_program
 
 CACHE = "CMakeCache.txt"
 

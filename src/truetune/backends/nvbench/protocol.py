@@ -12,10 +12,10 @@ from statistics import median
 from typing import Any
 
 from truetune.backends.nvbench.axes import Axis, Subbench
-from truetune.backends.programs import run_program
-from truetune.model.backend import Artifact, Device
-from truetune.model.errors import InputError
-from truetune.model.trial import Failure, Status, VariantError
+from truetune.core.backend import Artifact, Device
+from truetune.core.errors import InputError
+from truetune.core.trial import CandidateError, Failure, Status
+from truetune.workers.programs import run_program
 
 EXECUTABLE = "benchmark"
 _RESULTS = "results.json"
@@ -83,7 +83,7 @@ def measure(
     """Measure several states in one process. A request is a state's arguments, and how many samples to take.
 
     Raises:
-        VariantError: the process as a whole failed.
+        CandidateError: the process as a whole failed.
     """
     arguments = [word for state, count in requests for word in (*state, "--min-samples", str(count))]
     command = [str(executable), "--jsonbin", _RESULTS, "-q", "-d", str(device), *_BY_COUNT]
@@ -92,14 +92,14 @@ def measure(
         if ending.failure and "`--no-batch`" in ending.log:  # an older release
             ending = run_program([*command, *arguments], Path(folder), limit_s)
         if ending.failure:
-            raise VariantError(ending.failure)
+            raise CandidateError(ending.failure)
         try:
             benchmarks = json.loads(Path(folder, _RESULTS).read_bytes())["benchmarks"]
             pairs = zip(benchmarks, requests, strict=True)
             return [_reading(each["states"], Path(folder), ending.seconds) for each, _ in pairs]
         except _MALFORMED as error:
             detail = f"it ended without readable results ({type(error).__name__})."
-            raise VariantError(Failure(Status.CRASHED, detail)) from None
+            raise CandidateError(Failure(Status.CRASHED, detail)) from None
 
 
 def _reading(states: Sequence[Mapping[str, Any]], folder: Path, wall_s: float) -> Reading | Failure:

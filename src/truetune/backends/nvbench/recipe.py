@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from truetune.backends.programs import run_program
 from truetune.backends.sources import SUFFIXES, Sources
-from truetune.model.backend import Artifact
-from truetune.model.digest import digest
-from truetune.model.errors import InputError
-from truetune.model.trial import Failure, Status
+from truetune.core.backend import Artifact
+from truetune.core.digest import digest
+from truetune.core.errors import InputError
+from truetune.core.trial import Failure, Status
+from truetune.workers.programs import run_program
 
 BASE_MACROS = {"TUNE_BASE": "1"}
 _WRITES = ("-o", "-MF")

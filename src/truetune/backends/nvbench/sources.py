@@ -8,11 +8,11 @@ from importlib import metadata
 from pathlib import Path
 
 from truetune.backends.nvbench.recipe import Recipe, Step
-from truetune.backends.programs import run_program
 from truetune.backends.sources import read_source
-from truetune.gpu.devices import find_gpus
-from truetune.model.errors import InputError
-from truetune.model.ranges import Range, parse_ranges
+from truetune.core.errors import InputError
+from truetune.devices.cuda.devices import find_gpus
+from truetune.space.ranges import Range, parse_ranges
+from truetune.workers.programs import run_program
 
 NATIVE = "-arch=native"
 _HEADER = "truetune.variant.h"

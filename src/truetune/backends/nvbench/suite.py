@@ -12,14 +12,14 @@ from truetune.backends.nvbench.protocol import list_subbenches
 from truetune.backends.nvbench.recipe import BASE_MACROS, Inputs, Recipe
 from truetune.backends.nvbench.sources import NATIVE, SourceFolder
 from truetune.cache import BuildCache
-from truetune.model.backend import Artifact
-from truetune.model.digest import digest
-from truetune.model.errors import InputError
-from truetune.model.job import Job
-from truetune.model.names import matching
-from truetune.model.ranges import REGISTRY, Range
-from truetune.model.trial import Failure
-from truetune.model.workload import suite_job_name
+from truetune.core.backend import Artifact
+from truetune.core.digest import digest
+from truetune.core.errors import InputError
+from truetune.core.names import matching
+from truetune.core.trial import Failure
+from truetune.core.workload import suite_job_name
+from truetune.inputs.job import Job
+from truetune.space.ranges import REGISTRY, Range
 
 
 class Project(Protocol):

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from truetune.model.dtypes import DTYPES
+from truetune.core.dtypes import DTYPES
 
 FOREIGN = -1  # a pointer made from an integer, such as an entry of a table
 

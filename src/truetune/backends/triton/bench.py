@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from truetune.backends.triton.access import FOREIGN, Access
-from truetune.backends.triton.compiling import as_variant_failure
+from truetune.backends.triton.compiling import as_candidate_failure
 from truetune.backends.triton.platform import Timing
-from truetune.backends.triton.request import Launch, Request
+from truetune.backends.triton.request import HookedLaunch, Request
 from truetune.backends.triton.specs import specs_for
-from truetune.model.backend import Passed, Variant
-from truetune.model.calls import call
-from truetune.model.config import Config
-from truetune.model.errors import InputError
-from truetune.model.memory import Memory
-from truetune.model.trial import Failure, Status
+from truetune.core.backend import Passed, Runnable
+from truetune.core.calls import call
+from truetune.core.config import Config
+from truetune.core.errors import InputError
+from truetune.core.memory import Memory
+from truetune.core.trial import Failure, Status
 from truetune.verify.checker import Checker
 from truetune.verify.tolerance import named_outputs
 
@@ -37,24 +37,24 @@ class LiveBench:
         self._samples = samples
         self._request, self._memory, self._timer, self._access = request, memory, timer, access
         self.tick, self.warnings = timer.tick, timer.warnings
-        self.vet: Callable[[Variant, float], Failure | None] = lambda variant, limit_s: None
+        self.vet: Callable[[Runnable, float], Failure | None] = lambda variant, limit_s: None
         self._forced = Access()  # what hooks and the reference write, which the IR does not show
         self._fitted: Access | None = None
-        self._adopted: Variant | None = None
-        self._unsettled: Launch | None = None
-        self._launches: dict[Config, Launch] = {}
+        self._adopted: Runnable | None = None
+        self._unsettled: HookedLaunch | None = None
+        self._launches: dict[Config, HookedLaunch] = {}
         self._checker = Checker(memory, [])
 
     def close(self) -> None:
         """Let go of all memory at once, whoever still refers to the bench."""
         vars(self).clear()
 
-    def check(self, variant: Variant, limit_s: float, adopt: bool = False) -> Passed | Failure:
+    def check(self, variant: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
         if failure := self.vet(variant, limit_s):
             return failure
         self._fit(limit_s)
         referenced = self._request.checks.reference is not None
-        with as_variant_failure(self._request.device):
+        with as_candidate_failure(self._request.device):
             outcome = self._judge(variant, limit_s, adopt and not referenced)
         if isinstance(outcome, Passed):
             self._adopted = variant if adopt else self._adopted
@@ -67,9 +67,9 @@ class LiveBench:
             return Failure(Status.WRONG, "it writes elements that the reference leaves as they were.")
         return outcome
 
-    def time(self, order: Sequence[Variant], limit_s: float) -> list[float]:
+    def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         self._fit(limit_s)
-        with as_variant_failure(self._request.device):
+        with as_candidate_failure(self._request.device):
             for variant in order:
                 if variant.config not in self._launches:  # its first launch must not wait behind a gate
                     self._checker.restore()
@@ -110,25 +110,25 @@ class LiveBench:
         if expected:
             self._checker.check(lambda limit_s: self._write(expected), limit_s, adopt=True)
         elif self._adopted:
-            with as_variant_failure(self._request.device):
+            with as_candidate_failure(self._request.device):
                 self._judge(self._adopted, limit_s, adopt=True)
 
     def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
         return self._request.call.on({name: buffer.data for name, buffer in self._checker.buffers.items()})
 
-    def _launch(self, variant: Variant) -> Launch:
+    def _launch(self, variant: Runnable) -> HookedLaunch:
         if variant.config not in self._launches:
             request = self._request
             config = request.configs(variant.config)
             shared = next(iter(self._launches.values()), None)
             args, kwargs = shared.given if shared else self._arguments()
-            self._launches[variant.config] = Launch(request.kernel, config, args, kwargs, request.pre_hook)
+            self._launches[variant.config] = HookedLaunch(request.kernel, config, args, kwargs, request.pre_hook)
         return self._launches[variant.config]
 
-    def _judge(self, variant: Variant, limit_s: float, adopt: bool) -> Passed | Failure:
+    def _judge(self, variant: Runnable, limit_s: float, adopt: bool) -> Passed | Failure:
         return self._checker.check(functools.partial(self._run, self._launch(variant)), limit_s, adopt)
 
-    def _run(self, launch: Launch, limit_s: float) -> float:
+    def _run(self, launch: HookedLaunch, limit_s: float) -> float:
         try:
             seconds = self._timer.once(launch, limit_s)
         except Exception as error:
@@ -144,7 +144,7 @@ class LiveBench:
         if launch and self._request.post_hook:
             self._request.post_hook(launch.named, exception=None)
 
-    def _with_post_hook(self, launch: Launch) -> None:
+    def _with_post_hook(self, launch: HookedLaunch) -> None:
         launch()
         self._unsettled = launch
         self._settle()

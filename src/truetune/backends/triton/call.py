@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from truetune.model.arguments import Layout
-from truetune.model.memory import Memory, Region
+from truetune.core.arguments import Layout
+from truetune.core.memory import Memory, Region
 
 _WHOLE_BYTES, _WHOLE_SHARE = 64 << 20, 4  # of a larger storage, only the part in view is copied
 

@@ -11,12 +11,12 @@ import triton
 from triton.runtime.cache import get_cache_manager
 
 from truetune.backends.triton.compiling import AbsentDriver, innermost
-from truetune.backends.triton.forks import Forks, may_fork
 from truetune.backends.triton.platform import TorchMemory
 from truetune.backends.triton.request import Request
 from truetune.backends.triton.turns import Turns
-from truetune.model.config import Config
-from truetune.model.memory import Region
+from truetune.core.config import Config
+from truetune.core.memory import Region
+from truetune.workers.forks import Forks, may_fork
 
 _PROBES = 3  # if so many configs are in Triton's cache, the rest are taken to be
 _FEWEST_FORKS = 4  # fewer compile as fast on threads

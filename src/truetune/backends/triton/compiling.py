@@ -11,10 +11,10 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources
 
 from truetune.backends.triton.platform import interpreting, synchronize
-from truetune.model.backend import Artifact
-from truetune.model.digest import code_of, digest
-from truetune.model.errors import InputError
-from truetune.model.trial import Failure, Status, VariantError
+from truetune.core.backend import Artifact
+from truetune.core.digest import code_of, digest
+from truetune.core.errors import InputError
+from truetune.core.trial import CandidateError, Failure, Status
 
 
 @dataclass
@@ -86,16 +86,16 @@ def failure_of(error: BaseException, status: Status) -> Failure:
 
 
 @contextmanager
-def as_variant_failure(device: Any) -> Iterator[None]:
+def as_candidate_failure(device: Any) -> Iterator[None]:
     """Turn whatever a launch raises into a variant's failure: a crash if the device did not survive it."""
     try:
         yield
-    except (VariantError, InputError, torch.OutOfMemoryError):
+    except (CandidateError, InputError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         try:
             synchronize(device)
         except RuntimeError:
             cause = str(error).strip().splitlines()[0]
-            raise VariantError(Failure(Status.CRASHED, f"the device stopped it: {cause}."), fatal=True) from None
-        raise VariantError(failure_of(error, Status.LAUNCH_FAILED)) from None
+            raise CandidateError(Failure(Status.CRASHED, f"the device stopped it: {cause}."), fatal=True) from None
+        raise CandidateError(failure_of(error, Status.LAUNCH_FAILED)) from None

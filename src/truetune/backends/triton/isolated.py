@@ -3,7 +3,7 @@
 import pickle
 from typing import Any
 
-from truetune.model.alarm import alarm
+from truetune.workers.alarm import alarm
 
 
 def pack_call(request: Any) -> bytes:
@@ -43,16 +43,16 @@ class Rehearsal:
             self._regions[name] = self._memory.allocate(len(data) + 3 * GUARD).part(GUARD + shift, len(data))
 
     def launch(self, packed_config: bytes, limit_s: float) -> None:
-        from truetune.backends.triton.compiling import as_variant_failure
+        from truetune.backends.triton.compiling import as_candidate_failure
         from truetune.backends.triton.platform import synchronize
-        from truetune.backends.triton.request import Launch
+        from truetune.backends.triton.request import HookedLaunch
 
         for span in self._call.spans:
             self._memory.copy(self._regions[span.name], span.live)
-        launch = Launch(self._kernel, pickle.loads(packed_config), *self._call.on(self._regions), self._pre_hook)
+        launch = HookedLaunch(self._kernel, pickle.loads(packed_config), *self._call.on(self._regions), self._pre_hook)
         for name in self._zeroed:
             launch.named[name].zero_()
-        with as_variant_failure(self._device):
+        with as_candidate_failure(self._device):
             if self._device.type == "cpu":  # the interpreter runs the kernel inside the call
                 with alarm(limit_s):
                     launch()

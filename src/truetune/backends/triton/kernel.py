@@ -9,18 +9,18 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from truetune.backends.cuda.kernel import Shape, dimensions, require_gpus
-from truetune.model.arguments import Case, Role
-from truetune.model.backend import Artifact, Backend, Bench, Device, Traits
-from truetune.model.calls import explain, resolve
-from truetune.model.config import Config
-from truetune.model.digest import digest
-from truetune.model.errors import InputError, suggest
-from truetune.model.job import Job
-from truetune.model.paths import locate
-from truetune.model.space import Space
-from truetune.model.trial import Failure
-from truetune.model.workload import Workload
+from truetune.core.arguments import Case, Role
+from truetune.core.backend import Artifact, Backend, Device, Runner, Traits
+from truetune.core.calls import explain, resolve
+from truetune.core.config import Config
+from truetune.core.digest import digest
+from truetune.core.errors import InputError, suggest
+from truetune.core.paths import locate
+from truetune.core.trial import Failure
+from truetune.core.workload import Workload
+from truetune.inputs.job import Job
 from truetune.resources.screen import launch_over_limit
+from truetune.space.space import Space
 
 LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
@@ -126,7 +126,7 @@ class TritonBackend:
 
         use_device(device)
 
-    def open(self, device: Device, case: Case) -> AbstractContextManager[Bench]:
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.triton.remote import open_bench
 
         return open_bench(device, self._kernel(), case, self._settings)

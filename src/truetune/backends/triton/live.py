@@ -15,16 +15,16 @@ from truetune.backends.triton.bench import LiveBench
 from truetune.backends.triton.compilers import Compilers
 from truetune.backends.triton.compiling import artifact_of, failure_of, innermost, kernel_fingerprint
 from truetune.backends.triton.platform import TorchMemory, describe, has_gate, instruments, interpreting, synchronize
-from truetune.backends.triton.request import Launch, Request
+from truetune.backends.triton.request import HookedLaunch, Request
 from truetune.backends.triton.users_timer import UsersTimer
-from truetune.model.arguments import Case
-from truetune.model.backend import Artifact, Backend, Bench, Device, Traits
-from truetune.model.config import Config
-from truetune.model.digest import code_of, digest
-from truetune.model.job import Job
-from truetune.model.space import Space
-from truetune.model.trial import Failure, Status
-from truetune.model.workload import Workload
+from truetune.core.arguments import Case
+from truetune.core.backend import Artifact, Backend, Device, Runner, Traits
+from truetune.core.config import Config
+from truetune.core.digest import code_of, digest
+from truetune.core.trial import Failure, Status
+from truetune.core.workload import Workload
+from truetune.inputs.job import Job
+from truetune.space.space import Space
 
 
 class DeviceLost(Exception):
@@ -130,7 +130,7 @@ class LiveKernel:
 
         request = self._request
         regions = request.call.copies(TorchMemory(request.device))
-        launch = Launch(request.kernel, request.configs(config), *request.call.on(regions))
+        launch = HookedLaunch(request.kernel, request.configs(config), *request.call.on(regions))
         return Artifact(digest(config.key)), trace_access(launch, request.call, regions)
 
     @contextmanager
@@ -147,7 +147,7 @@ class LiveKernel:
             yield
 
     @contextmanager
-    def open(self, device: Device, case: Case) -> Iterator[Bench]:
+    def open(self, device: Device, case: Case) -> Iterator[Runner]:
         if self._opened:
             raise DeviceLost
         request = self._request

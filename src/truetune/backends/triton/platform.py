@@ -12,11 +12,11 @@ from typing import Any, Protocol
 import torch
 import triton
 
-from truetune.model.alarm import alarm
-from truetune.model.backend import Device
-from truetune.model.memory import Memory, Operand, Probe, Region, Tally
+from truetune.core.backend import Device
+from truetune.core.memory import Memory, Operand, Probe, Region, Tally
+from truetune.devices.host.memory import HostMemory
 from truetune.stats.samples import timer_step
-from truetune.verify.host import HostMemory
+from truetune.workers.alarm import alarm
 
 Step = Callable[[], object]
 
@@ -43,7 +43,7 @@ def describe(device: Any) -> Device:
     if device.type == "cpu":
         return Device("Triton's interpreter")
     if has_gate(device):
-        from truetune.gpu.devices import describe as describe_gpu
+        from truetune.devices.cuda.devices import describe as describe_gpu
 
         return describe_gpu(device.index)
     name = torch.get_device_module(device).get_device_name(device)
@@ -165,10 +165,10 @@ def instruments(device: Any, hot: bool = False) -> Iterator[tuple[Memory, Timing
         if not has_gate(device):
             yield plain, HostTimer(device) if device.type == "cpu" else EventTimer(device, hot)
             return
-        from truetune.gpu.context import gpu_for, same_stack
-        from truetune.gpu.driver import cu
-        from truetune.gpu.memory import DeviceMemory
-        from truetune.gpu.timer import Timer, flush_bytes
+        from truetune.devices.cuda.context import gpu_for, same_stack
+        from truetune.devices.cuda.driver import cu
+        from truetune.devices.cuda.memory import DeviceMemory
+        from truetune.devices.cuda.timer import Timer, flush_bytes
 
         gpu, stream = gpu_for(describe(device)), cu.CUstream(torch.cuda.current_stream(device).cuda_stream)
         flush = None if hot else plain.allocate(flush_bytes(gpu))

@@ -14,14 +14,14 @@ from triton.runtime.cache import get_cache_manager
 
 from truetune.backends.triton.access import read_access
 from truetune.backends.triton.call import view
-from truetune.backends.triton.compiling import AbsentDriver, artifact_of, as_variant_failure, failure_of
+from truetune.backends.triton.compiling import AbsentDriver, artifact_of, as_candidate_failure, failure_of
 from truetune.backends.triton.platform import Timing, current_device, instruments, interpreting
-from truetune.model.arguments import Array, Case, Scalar
-from truetune.model.backend import Artifact, Bench, Device, Passed, Variant
-from truetune.model.config import Config
-from truetune.model.errors import InputError
-from truetune.model.memory import Memory
-from truetune.model.trial import Failure, Status
+from truetune.core.arguments import Array, Case, Scalar
+from truetune.core.backend import Artifact, Device, Passed, Runnable, Runner
+from truetune.core.config import Config
+from truetune.core.errors import InputError
+from truetune.core.memory import Memory
+from truetune.core.trial import Failure, Status
 from truetune.verify.checker import Checker
 
 
@@ -71,7 +71,7 @@ def use_device(device: Device) -> Any:
 @contextmanager
 def open_bench(
     device: Device, kernel: Any, case: Case, settings: Callable[[Config], Mapping[str, Any]]
-) -> Iterator[Bench]:
+) -> Iterator[Runner]:
     with ExitStack() as stack:
         with _in_memory():
             memory, timer = stack.enter_context(instruments(use_device(device), hot=case.hot))
@@ -99,7 +99,7 @@ class _Bench:
         self._launches: dict[Config, Callable[[], Any]] = {}
         self.tick, self.warnings = timer.tick, self._checker.warnings
 
-    def _launch(self, variant: Variant) -> Callable[[], Any]:
+    def _launch(self, variant: Runnable) -> Callable[[], Any]:
         if variant.config not in self._launches:
             run = functools.partial(
                 self._kernel.run, grid=variant.launch, **self._arguments, **self._settings(variant.config)
@@ -110,14 +110,14 @@ class _Bench:
             self._launches[variant.config] = functools.partial(run, warmup=False)
         return self._launches[variant.config]
 
-    def check(self, variant: Variant, limit_s: float, adopt: bool = False) -> Passed | Failure:
-        with _in_memory(), as_variant_failure(self._device):
+    def check(self, variant: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        with _in_memory(), as_candidate_failure(self._device):
             launch = self._launch(variant)
             self._checker.allow(variant.artifact.details.get("rtol", 0.0))
             return self._checker.check(functools.partial(self._timer.once, launch), limit_s, adopt)
 
-    def time(self, order: Sequence[Variant], limit_s: float) -> list[float]:
-        with _in_memory(), as_variant_failure(self._device):
+    def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
+        with _in_memory(), as_candidate_failure(self._device):
             for variant in order:
                 if variant.config not in self._launches:  # its first launch must not wait behind a gate
                     self._checker.restore()

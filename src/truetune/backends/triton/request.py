@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from truetune.backends.triton.call import Call
-from truetune.model.config import Config
+from truetune.core.config import Config
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class Request:
     def compile(self, config: Any, arguments: tuple[Sequence[Any], Mapping[str, Any]] | None = None) -> Any:
         """Compile a `triton.Config` for the call's arguments or for others, and launch nothing. Its hook runs."""
         args, kwargs = arguments or (self.call.args, self.call.kwargs)
-        return Launch(self.kernel, config, args, {**kwargs, "warmup": True})()
+        return HookedLaunch(self.kernel, config, args, {**kwargs, "warmup": True})()
 
 
-class Launch:
+class HookedLaunch:
     """A launch of one config on given arguments, with the hooks that Triton would run around it."""
 
     def __init__(

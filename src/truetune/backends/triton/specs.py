@@ -3,9 +3,9 @@
 from truetune.backends.triton.access import Access
 from truetune.backends.triton.call import Span, view
 from truetune.backends.triton.request import Request
-from truetune.model.arguments import Role, Tolerance
-from truetune.model.dtypes import dtype_named
-from truetune.model.memory import Memory, Region
+from truetune.core.arguments import Role, Tolerance
+from truetune.core.dtypes import dtype_named
+from truetune.core.memory import Memory, Region
 from truetune.verify.buffer import Spec
 from truetune.verify.tolerance import tolerances
 

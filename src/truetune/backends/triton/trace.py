@@ -7,8 +7,8 @@ import numpy as np
 
 from truetune.backends.triton.access import FOREIGN, Access
 from truetune.backends.triton.call import Call
-from truetune.model.dtypes import DTYPES
-from truetune.model.memory import Region
+from truetune.core.dtypes import DTYPES
+from truetune.core.memory import Region
 from truetune.verify.buffer import GUARD
 
 # Each operation: where its pointers and its mask are among its arguments, and whether it reads and writes.

@@ -10,7 +10,7 @@ import numpy as np
 import triton
 
 from truetune.backends.triton.platform import Step, Timing, interpreting
-from truetune.stats import race
+from truetune.measure import race
 
 _QUANTILES = 0.5, 0.2, 0.8
 _SAMPLES = 12

@@ -21,7 +21,7 @@ def audit() -> Iterator[Audit]:
             watching.enter_context(watch_jobs())
         if outermost and find_spec("torch") and find_spec("triton"):
             from truetune.integrations.audit.autotuners import watch_triton
-            from truetune.integrations.inductor.seams import step_in
+            from truetune.integrations.inductor.patches import step_in
 
             watching.enter_context(watch_triton())
             watching.enter_context(step_in("audit", "Inductor's picks are not audited"))

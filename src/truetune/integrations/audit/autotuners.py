@@ -12,11 +12,11 @@ from triton.runtime.autotuner import Autotuner
 
 from truetune.backends.triton.call import Call
 from truetune.backends.triton.platform import current_device
-from truetune.backends.triton.request import Launch
+from truetune.backends.triton.request import HookedLaunch
 from truetune.backends.triton.users_timer import median_of
+from truetune.core.config import Config
 from truetune.integrations.audit.retiming import examine
-from truetune.integrations.field import Field, on_copies
-from truetune.model.config import Config
+from truetune.integrations.launches import Launches, on_copies
 
 _here = threading.local()
 
@@ -29,7 +29,7 @@ def enter_pick(
     call = Call(tuner.arg_names, args, {**kwargs, "warmup": False}, device)
     copies, keywords, renew = on_copies(call, device, tuner.arg_names)
     usable = [config for config, each in timings.items() if median_of(each) < math.inf]
-    launches = {config: Launch(tuner.fn, config, copies, keywords) for config in usable}
+    launches = {config: HookedLaunch(tuner.fn, config, copies, keywords) for config in usable}
     if pick not in launches:
         return
 
@@ -40,7 +40,7 @@ def enter_pick(
     for launch in launches.values():
         restore()
         launch()
-    examine(Field(device, launches, restore, _label)).enter(kind, tuner.base_fn.__name__, pick, seconds)
+    examine(Launches(device, launches, restore, _label)).enter(kind, tuner.base_fn.__name__, pick, seconds)
 
 
 def _label(config: Any) -> str:

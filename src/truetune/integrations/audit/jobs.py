@@ -7,17 +7,17 @@ from importlib import import_module
 from importlib.util import find_spec
 from statistics import mean
 
+from truetune.core.backend import Artifact, Runnable, Runner
+from truetune.core.config import Config
+from truetune.core.result import Result
+from truetune.core.trial import Status
+from truetune.core.workload import Workload
+from truetune.engine.api import observers
+from truetune.engine.problem import Problem
+from truetune.engine.remote import Builder
 from truetune.integrations.audit.record import Evidence
 from truetune.integrations.audit.rounds import retime
-from truetune.model.backend import Artifact, Bench, Variant
-from truetune.model.config import Config
-from truetune.model.result import Result
-from truetune.model.trial import Status
-from truetune.model.workload import Workload
 from truetune.stats.score import loses_too_much, score
-from truetune.tuner.api import observers
-from truetune.tuner.problem import Problem
-from truetune.tuner.remote import Builder
 from truetune.workers.local import LocalCluster
 
 _LIMIT_S = 600.0
@@ -59,7 +59,7 @@ def _enter(problem: Problem, result: Result) -> None:
     Evidence(overall, tick, lambda config: config.label).enter("truetune", result.job, result.best, seconds)
 
 
-def _build(problem: Problem, configs: Sequence[Config], workload: Workload) -> dict[Config, Variant]:
+def _build(problem: Problem, configs: Sequence[Config], workload: Workload) -> dict[Config, Runnable]:
     backend, device = problem.backend, problem.devices[0]
     with closing(LocalCluster().builders(backend, Builder(backend, device), device, problem.options.jobs)) as builders:
         builds = {
@@ -67,13 +67,13 @@ def _build(problem: Problem, configs: Sequence[Config], workload: Workload) -> d
             for each in configs
         }
         return {
-            config: Variant(config, built, backend.launch(config, workload))
+            config: Runnable(config, built, backend.launch(config, workload))
             for config, build in builds.items()
             if isinstance(built := build.result()[0], Artifact)
         }
 
 
-def _measure(problem: Problem, bench: Bench, variants: Mapping[Config, Variant], order: list[Config]) -> list[float]:
+def _measure(problem: Problem, bench: Runner, variants: Mapping[Config, Runnable], order: list[Config]) -> list[float]:
     """Take the profiler's durations where it sees the launches, and else the bench's fresh samples."""
     samples: list[float] = []
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from truetune.model.errors import InputError
+from truetune.core.errors import InputError
 
 
 def device_activity(device: Any, work: Callable[[], object]) -> list[tuple[str, float]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import mean
 from typing import Any
 
-from truetune.model.units import duration
+from truetune.core.units import duration
 from truetune.stats.samples import regret
 
 _open: list["Audit"] = []

@@ -1,4 +1,4 @@
-"""Timing a field of launches in this process, by other means than any tuner's."""
+"""Timing a launches of launches in this process, by other means than any tuner's."""
 
 import functools
 import itertools
@@ -9,46 +9,46 @@ from typing import Any
 import torch
 
 from truetune.backends.triton.platform import FLUSH_BYTES, instruments
+from truetune.core.errors import InputError
 from truetune.integrations.audit.profiler import device_activity
 from truetune.integrations.audit.record import Evidence
 from truetune.integrations.audit.rounds import retime
-from truetune.integrations.field import Field
-from truetune.model.errors import InputError
+from truetune.integrations.launches import Launches
 
 _ATTEMPTS = 3  # the profiler now and then drops a record
 _MARK = "FillFunctor<c10::complex<double>"  # the kernel that flushes the cache, which no candidate is taken to run
 
 
-def examine(field: Field) -> Evidence:
-    on_host = field.device.type == "cpu"
-    with instruments(field.device, hot=True) as (_, timer):  # no tuner of ours measures meanwhile
-        times = retime(field.launches, functools.partial(_by_clock if on_host else _by_profiler, field))
-        return Evidence(times, timer.tick, field.label)
+def examine(launches: Launches) -> Evidence:
+    on_host = launches.device.type == "cpu"
+    with instruments(launches.device, hot=True) as (_, timer):  # no tuner of ours measures meanwhile
+        times = retime(launches.each, functools.partial(_by_clock if on_host else _by_profiler, launches))
+        return Evidence(times, timer.tick, launches.label)
 
 
-def _by_clock(field: Field, order: Sequence[Any]) -> list[float]:
+def _by_clock(launches: Launches, order: Sequence[Any]) -> list[float]:
     samples = []
     for key in order:
-        field.restore()
+        launches.restore()
         start = time.perf_counter()
-        field.launches[key]()
+        launches.each[key]()
         samples.append(time.perf_counter() - start)
     return samples
 
 
-def _by_profiler(field: Field, order: Sequence[Any]) -> list[float]:
+def _by_profiler(launches: Launches, order: Sequence[Any]) -> list[float]:
     """Return the time for which each launch keeps the device busy, from a cold cache. Flushes stand on both sides."""
-    flush = torch.empty(FLUSH_BYTES // 32, dtype=torch.complex128, device=field.device)
+    flush = torch.empty(FLUSH_BYTES // 32, dtype=torch.complex128, device=launches.device)
 
     def work() -> None:
         for key in order:
-            field.restore()
+            launches.restore()
             flush.fill_(1)
-            field.launches[key]()
+            launches.each[key]()
             flush[:4096].fill_(1)
 
     for _ in range(_ATTEMPTS):
-        activity = device_activity(field.device, work)
+        activity = device_activity(launches.device, work)
         marks = [index for index, (name, _) in enumerate(activity) if _MARK in name]
         if len(marks) == 2 * len(order):
             spans = itertools.islice(itertools.pairwise(marks), 0, None, 2)

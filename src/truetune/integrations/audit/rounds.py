@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from random import Random
 from typing import TypeVar
 
-from truetune.model.backend import Traits
-from truetune.stats import race
+from truetune.core.backend import Traits
+from truetune.measure import race
 from truetune.stats.samples import center
 
 K = TypeVar("K")

@@ -11,7 +11,7 @@ import torch
 
 from truetune.backends.triton.call import Call
 from truetune.backends.triton.platform import Step
-from truetune.integrations.field import Field, on_copies
+from truetune.integrations.launches import Launches, on_copies
 
 _here = threading.local()
 
@@ -44,7 +44,7 @@ def _launches(timings: Mapping[Any, float]) -> dict[Any, Step]:
 
 def of_kernel(
     tuner: Any, launchers: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Field, dict[Any, float]]:
+) -> tuple[Launches, dict[Any, float]]:
     """Return a Triton kernel's launchers on copies of what they change, and Inductor's timings of those it skips."""
     device = torch.device(tuner.device_props.type)
     if device.type != "cpu":
@@ -65,13 +65,13 @@ def of_kernel(
         for launcher in launchers:
             restore()
             timings[launcher] = plain.bench(launcher, *copies, **keywords)
-    return Field(device, _launches(timings), restore, lambda launcher: str(launcher.config)), timings
+    return Launches(device, _launches(timings), restore, lambda launcher: str(launcher.config)), timings
 
 
 @contextmanager
 def of_template(
     benchmark: Callable[[], Mapping[Any, float]], choices: Sequence[Any], tensors: Any
-) -> Iterator[tuple[Field, Mapping[Any, float]]]:
+) -> Iterator[tuple[Launches, Mapping[Any, float]]]:
     """Give the choices for one operation, and Inductor's timings of those that fail. They stay loaded until the end."""
     with ExitStack() as loaded:
         for request in [each.bmreq for each in choices if hasattr(getattr(each, "bmreq", None), "cleanup_run_fn")]:
@@ -81,7 +81,7 @@ def of_template(
             timings = benchmark()
         output = tensors.get_benchmark_tensors().unpack()[1]
         label = lambda choice: f"{choice.name} {choice.description}".strip()  # noqa: E731
-        yield Field(output.device, _launches(timings), label=label), timings
+        yield Launches(output.device, _launches(timings), label=label), timings
 
 
 def operation_name(choices: Sequence[Any], tensors: Any) -> str:

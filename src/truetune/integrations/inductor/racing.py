@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from truetune.backends.triton.platform import Timing, instruments
-from truetune.integrations.field import Field
-from truetune.model.backend import Traits
-from truetune.stats import race
+from truetune.core.backend import Traits
+from truetune.integrations.launches import Launches
+from truetune.measure import race
 from truetune.stats.samples import center, noise
 
 _LIMIT_S = 30.0
@@ -27,14 +27,14 @@ def timer_on(device: Any) -> Iterator[Timing]:
         yield timer
 
 
-def samples_of(field: Field) -> dict[Any, list[float]]:
+def samples_of(launches: Launches) -> dict[Any, list[float]]:
     """Time the candidates in shuffled rounds. Clear losers drop out, and the rest stop once their times are sure."""
-    samples: dict[Any, list[float]] = {key: [] for key in field.launches}
+    samples: dict[Any, list[float]] = {key: [] for key in launches.each}
     counts, random = dict.fromkeys(samples, Traits.depths[race.HEAT]), Random(0)
-    with timer_on(field.device) as timer:
+    with timer_on(launches.device) as timer:
         for stage in (race.SECOND, race.FINAL, None):
             order = race.interleave(counts, random)
-            times = timer.time([field.launches[key] for key in order], field.restore, _LIMIT_S)
+            times = timer.time([launches.each[key] for key in order], launches.restore, _LIMIT_S)
             for key, new in race.grouped(order, times).items():
                 samples[key] += new
             running = {key: samples[key] for key in counts}
@@ -49,5 +49,5 @@ def samples_of(field: Field) -> dict[Any, list[float]]:
     return samples
 
 
-def milliseconds(field: Field) -> dict[Any, float]:
-    return {key: 1e3 * center(each) for key, each in samples_of(field).items()} if field.launches else {}
+def milliseconds(launches: Launches) -> dict[Any, float]:
+    return {key: 1e3 * center(each) for key, each in samples_of(launches).items()} if launches.each else {}

@@ -15,8 +15,8 @@ import torch
 
 from truetune.integrations.audit.record import Evidence, is_auditing
 from truetune.integrations.audit.retiming import examine
-from truetune.integrations.field import Field
 from truetune.integrations.inductor import candidates, racing
+from truetune.integrations.launches import Launches
 from truetune.stats.samples import center
 
 _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {"all": list, "min": min, "max": max, "mean": mean}
@@ -64,7 +64,7 @@ def benchmark_gpu(original: _Original, launch: Any, *args: Any, **options: Any) 
     launch()
     device = torch.device(torch.accelerator.current_accelerator().type, torch.accelerator.current_device_index())
     with suppress(torch.OutOfMemoryError):
-        (samples,) = racing.samples_of(Field(device, {0: launch}, restore)).values()
+        (samples,) = racing.samples_of(Launches(device, {0: launch}, restore)).values()
         return _SUMMARIES.get(options.get("return_mode", ""), center)([1e3 * each for each in samples])
     return original(launch, *args, **options)
 
@@ -72,8 +72,8 @@ def benchmark_gpu(original: _Original, launch: Any, *args: Any, **options: Any) 
 def _race_launchers(tuner: Any, launchers: Sequence[Any], args: Any, kwargs: Any) -> dict[Any, float]:
     """Return nothing where memory is too short, since Inductor's own timing can keep its copies on the host."""
     with suppress(torch.OutOfMemoryError):
-        field, timings = candidates.of_kernel(tuner, launchers, args, kwargs)
-        return timings | racing.milliseconds(field)
+        launches, timings = candidates.of_kernel(tuner, launchers, args, kwargs)
+        return timings | racing.milliseconds(launches)
     return {}
 
 
@@ -129,8 +129,8 @@ def all_choices(original: _Original, choices: Sequence[Any], tensors: Any, *args
         return benchmark()
     evidence = None
     if is_auditing() and len(choices) > 1:
-        with candidates.of_template(benchmark, choices, tensors) as (field, _):
-            evidence = examine(field)
+        with candidates.of_template(benchmark, choices, tensors) as (launches, _):
+            evidence = examine(launches)
     start = perf_counter()
     timings = (_is_racing() and _race_choices(benchmark, choices, tensors)) or benchmark()
     if evidence:
@@ -140,6 +140,6 @@ def all_choices(original: _Original, choices: Sequence[Any], tensors: Any, *args
 
 
 def _race_choices(benchmark: _Original, choices: Sequence[Any], tensors: Any) -> Mapping[Any, float]:
-    with suppress(torch.OutOfMemoryError), candidates.of_template(benchmark, choices, tensors) as (field, timings):
-        return {**timings, **racing.milliseconds(field)}
+    with suppress(torch.OutOfMemoryError), candidates.of_template(benchmark, choices, tensors) as (launches, timings):
+        return {**timings, **racing.milliseconds(launches)}
     return {}

@@ -1,6 +1,6 @@
 """`@tt.autotune`, a drop-in for `triton.autotune`."""
 
-from truetune.model.errors import InputError
+from truetune.core.errors import InputError
 
 try:
     import torch

@@ -16,18 +16,18 @@ from truetune.backends.triton.call import Call
 from truetune.backends.triton.live import DeviceLost, LiveKernel
 from truetune.backends.triton.platform import current_device
 from truetune.backends.triton.request import Checks, Request
-from truetune.integrations.triton.configs import Menu, plain
+from truetune.core.config import Config
+from truetune.core.errors import InputError
+from truetune.core.result import Result
+from truetune.core.trial import Status
+from truetune.core.workload import Workload
+from truetune.engine.api import prepare
+from truetune.engine.run import find_stored, run_job
+from truetune.inputs.job import Job
+from truetune.integrations.triton.configs import ConfigList, plain
 from truetune.integrations.triton.outcome import TuningError, listing, report, warn
 from truetune.integrations.triton.settings import Settings
-from truetune.model.config import Config
-from truetune.model.errors import InputError
-from truetune.model.job import Job
-from truetune.model.result import Result
-from truetune.model.trial import Status
-from truetune.model.workload import Workload
 from truetune.store import Store
-from truetune.tuner.api import prepare
-from truetune.tuner.loop import find_stored, run_job
 from truetune.workers.local import LocalCluster, usable_cores
 
 _NEIGHBOURS = 3
@@ -55,10 +55,10 @@ class Choice:
             tuner.nargs = None
         if conflicts := {name for config in self._configs for name in config.kwargs} & kwargs.keys():
             raise ValueError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))}. The configs set these too.")
-        self._menu = Menu(self._configs, tuner.configs, settings.space)
+        self._listed = ConfigList(self._configs, tuner.configs, settings.space)
         self._workload = Workload(Config({name: plain(value) for name, value in key.items()}))
         self._kernel = self._live_kernel(args, kwargs, settings.checks)
-        job = Job(self._kernel, self._menu.space, workloads=[self._workload], reference=settings.checks.reference)
+        job = Job(self._kernel, self._listed.space, workloads=[self._workload], reference=settings.checks.reference)
         options = settings.options
         if settings.space is None and options.strategy == "auto" and not (options.budget or options.time_limit):
             options = replace(options, strategy="exhaustive")
@@ -70,7 +70,7 @@ class Choice:
             kernel=tuner.fn,
             call=Call(tuner.arg_names, args, kwargs | {"warmup": False}, device),
             device=device,
-            configs=self._menu,
+            configs=self._listed,
             checks=checks,
             zeroed=() if tuner.user_defined_pre_hook else tuner.reset_to_zero,
             pre_hook=tuner.pre_hook if tuner.user_defined_pre_hook else None,
@@ -80,7 +80,7 @@ class Choice:
             hooked=any(config.pre_hook for config in self._configs),
         )
         cores = usable_cores()
-        width = min(cores, self._menu.space.size or cores)
+        width = min(cores, self._listed.space.size or cores)
         if not checks.isolate:
             return LiveKernel(self._name, request, width)
         from truetune.integrations.triton.isolation import vetter
@@ -104,7 +104,7 @@ class Choice:
             and (each.device == device.name or (each.arch and each.arch == device.arch))
         ]
         picks += [each.config for each in sorted(fitting, key=lambda each: each.device != device.name)]
-        return next((self._menu(pick) for pick in picks if pick is not None and pick in self._menu.space), None)
+        return next((self._listed(pick) for pick in picks if pick is not None and pick in self._listed.space), None)
 
     def default(self) -> Any:
         """Return the first config that fits the device."""
@@ -113,7 +113,7 @@ class Choice:
     def tune(self, earlier: Mapping[Config, Any]) -> tuple[Any, Result | None]:
         """Return the pick, with the result if there was a tuning. `earlier` holds this tuner's picks by workload."""
         nearest = sorted(earlier, key=self._distance)[:_NEIGHBOURS]
-        first = [config for each in nearest if (config := self._menu.describe(earlier[each])) in self._menu.space]
+        first = [config for each in nearest if (config := self._listed.describe(earlier[each])) in self._listed.space]
         problem = replace(self._problem, options=replace(self._problem.options, first=first))
         with self._open_store() as store:
             result, reason = None, ""
@@ -125,7 +125,7 @@ class Choice:
             except Untunable as error:
                 reason = str(error)
             except DeviceLost:
-                raise TuningError(self._epitaph(store)) from None
+                raise TuningError(self._fault_message(store)) from None
             finished = [trial for trial in result.trials if not trial.status.never_finished] if result else []
             if not finished and (stored := find_stored(problem, store)):
                 store.discard(stored)  # the cause may lie outside the kernel, and be mended
@@ -138,8 +138,8 @@ class Choice:
                 f"{self._name}: none of its {len(result.trials)} configs can run {listing(result.trials)}"
             )
         report(result, self._settings.is_strict)
-        by_order = min(finished, key=lambda trial: self._menu.space.position(trial.config))
-        return self._menu(by_order.config if result.best is None else result.best), result
+        by_order = min(finished, key=lambda trial: self._listed.space.position(trial.config))
+        return self._listed(by_order.config if result.best is None else result.best), result
 
     @property
     def workload(self) -> Config:
@@ -152,7 +152,7 @@ class Choice:
             samples = self._kernel.samples.get(trial.config) or list(trial.times.values())
             cuts = quantiles(samples, n=10, method="inclusive") if len(samples) > 1 else samples * 9
             passed = trial.status is Status.OK and cuts
-            found[self._menu(trial.config)] = [1e3 * cuts[index] if passed else math.inf for index in (4, 1, 7)]
+            found[self._listed(trial.config)] = [1e3 * cuts[index] if passed else math.inf for index in (4, 1, 7)]
         return found
 
     def _open_store(self) -> Store:
@@ -169,7 +169,7 @@ class Choice:
 
         return sum(apart(value, other.get(name)) for name, value in self.workload.items())
 
-    def _epitaph(self, store: Store) -> str:
+    def _fault_message(self, store: Store) -> str:
         stored = find_stored(self._problem, store)
         crashed = [trial for trial in stored.record().trials if trial.status is Status.CRASHED] if stored else []
         return (

@@ -7,9 +7,9 @@ from typing import Any
 import triton
 
 from truetune.backends.triton.kernel import LAUNCH_OPTIONS
-from truetune.model.config import Config
-from truetune.model.digest import code_of, digest
-from truetune.model.space import Space
+from truetune.core.config import Config
+from truetune.core.digest import code_of, digest
+from truetune.space.space import Space
 
 
 def plain(value: Any) -> Any:
@@ -29,7 +29,7 @@ def to_triton(config: Mapping[str, Any]) -> Any:
     return triton.Config({name: value for name, value in config.items() if name not in LAUNCH_OPTIONS}, **options)
 
 
-class Menu:
+class ConfigList:
     """The configs of one tuning, as a space and as Triton's objects."""
 
     def __init__(self, configs: Sequence[Any], everyone: Sequence[Any], space: Space | None = None) -> None:

@@ -14,18 +14,18 @@ from triton.runtime.autotuner import Autotuner as TritonsAutotuner
 
 from truetune.backends.triton.platform import current_device, interpreting
 from truetune.backends.triton.request import Checks
+from truetune.core.config import Config
+from truetune.core.errors import InputError, suggest
+from truetune.engine.options import Options
 from truetune.integrations.audit.record import is_auditing
 from truetune.integrations.triton.choosing import Choice
 from truetune.integrations.triton.configs import to_triton
 from truetune.integrations.triton.outcome import warn
 from truetune.integrations.triton.settings import Settings, next_power_of_two, tuning_is_on
-from truetune.model.config import Config
-from truetune.model.errors import InputError, suggest
-from truetune.model.options import Options
-from truetune.model.reach import first_configs
-from truetune.model.search import SearchContext
-from truetune.model.space import Space
 from truetune.search import strategy_named
+from truetune.search.strategy import SearchContext
+from truetune.space.reach import first_configs
+from truetune.space.space import Space
 
 _MOST_LISTED = 512  # of a larger space, `configs` holds only so many, for pruning and for torch.compile
 _INTERPRETER = threading.RLock()  # it keeps its state in globals, so its launches take turns

@@ -6,23 +6,23 @@ from contextlib import closing, contextmanager
 from truetune.backends.triton.isolated import Rehearsal, pack_call
 from truetune.backends.triton.request import Request
 from truetune.backends.triton.transport import dumps
-from truetune.model.backend import Variant
-from truetune.model.config import Config
-from truetune.model.errors import InputError
-from truetune.model.trial import Failure, VariantError
+from truetune.core.backend import Runnable
+from truetune.core.config import Config
+from truetune.core.errors import InputError
+from truetune.core.trial import CandidateError, Failure
 from truetune.workers.process import ProcessWorker
 
 
 @contextmanager
-def vetter(request: Request) -> Iterator[Callable[[Variant, float], Failure | None]]:
+def vetter(request: Request) -> Iterator[Callable[[Runnable, float], Failure | None]]:
     outcomes: dict[Config, Failure | None] = {}
 
-    def vet(variant: Variant, limit_s: float) -> Failure | None:
+    def vet(variant: Runnable, limit_s: float) -> Failure | None:
         if variant.config not in outcomes:
             try:
                 outcomes[variant.config] = None
                 worker.submit(Rehearsal.launch, dumps(request.configs(variant.config)), limit_s).result()
-            except VariantError as error:
+            except CandidateError as error:
                 outcomes[variant.config] = error.failure
         return outcomes[variant.config]
 

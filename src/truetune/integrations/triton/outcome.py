@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from triton.runtime.errors import AutotunerError
 
-from truetune.model.result import Result
-from truetune.model.trial import Status, Trial
+from truetune.core.result import Result
+from truetune.core.trial import Status, Trial
 
 _log = logging.getLogger("truetune")
 _SHOWN = 3

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from truetune.backends.triton.request import Checks
-from truetune.model.options import Options
-from truetune.model.paths import cache_folder
-from truetune.model.space import Space
-from truetune.stats.shipment import ShippedPick
+from truetune.core.paths import cache_folder
+from truetune.engine.options import Options
+from truetune.ship.shipment import ShippedPick
+from truetune.space.space import Space
 
 _NO = ("0", "off", "false", "no")
 
@@ -48,7 +48,7 @@ def tuning_is_on() -> bool:
 
 @functools.lru_cache(maxsize=8)
 def _read_picks(path: str) -> list[ShippedPick]:
-    from truetune.formats.picks import read_picks
+    from truetune.ship.picks import read_picks
 
     return read_picks(path)
 

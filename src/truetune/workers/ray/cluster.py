@@ -8,11 +8,11 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from truetune.model.backend import Backend, Device
-from truetune.model.errors import InputError
-from truetune.model.worker import Choice, Worker, select
+from truetune.core.backend import Backend, Device
+from truetune.core.errors import InputError
+from truetune.core.worker import Choice, Worker, select
 from truetune.workers.ray import node
-from truetune.workers.ray.parcel import Packer
+from truetune.workers.ray.packing import Packer
 from truetune.workers.ray.workers import Builders, Measurer, on_nodes
 
 _START_S = 60.0
@@ -44,9 +44,9 @@ class RayCluster:
     def devices(self, backend: Backend, wanted: Choice) -> list[Device]:
         self.close()
         self.warnings = []
-        parcel = ray.put(Packer()(backend))
-        self._fit = self._survey(parcel, backend.fingerprint())
-        self._seats = self._take_gpus(parcel) if backend.traits.gpus else self._take_processors()
+        packed = ray.put(Packer()(backend))
+        self._fit = self._survey(packed, backend.fingerprint())
+        self._seats = self._take_gpus(packed) if backend.traits.gpus else self._take_processors()
         if not self._seats:
             kind = "GPU" if backend.traits.gpus else "CPU"
             raise InputError(" ".join([f"the Ray cluster has no {kind} that can run this job.", *self.warnings]))
@@ -57,9 +57,9 @@ class RayCluster:
             ray.kill(self._seats.pop(device).actor)
         return chosen
 
-    def _survey(self, parcel: Any, fingerprint: str) -> dict[_Node, list[Device]]:
+    def _survey(self, packed: Any, fingerprint: str) -> dict[_Node, list[Device]]:
         task, code = ray.remote(num_cpus=0, max_retries=0)(node.survey), node.own_code()
-        asked = {each: task.options(**on_nodes([each.id])).remote(parcel, code, fingerprint) for each in _nodes()}
+        asked = {each: task.options(**on_nodes([each.id])).remote(packed, code, fingerprint) for each in _nodes()}
         found = _replies(asked, f"it did not answer in {_START_S:.0f} s")
         self.warnings += [
             f"Node {each.name} was left out: {why}." for each, why in found.items() if isinstance(why, str)
@@ -73,10 +73,10 @@ class RayCluster:
             for device in devices
         }
 
-    def _take_gpus(self, parcel: Any) -> dict[Device, _Seat]:
+    def _take_gpus(self, packed: Any) -> dict[Device, _Seat]:
         """Ask for every GPU, since Ray does not let an actor choose one, nor say beforehand which are free."""
         seats = [_seat(each, 1) for each in self._fit for _ in range(each.gpus)]
-        asked = {seat: seat.actor.gpu.remote(parcel) for seat in seats}
+        asked = {seat: seat.actor.gpu.remote(packed) for seat in seats}
         taken = []
         for seat, reply in _replies(asked, f"Ray did not hand it over in {_START_S:.0f} s, so it is in use").items():
             if isinstance(reply, str):

@@ -11,8 +11,8 @@ from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from truetune.model.errors import InputError
-from truetune.model.worker import Cluster
+from truetune.core.errors import InputError
+from truetune.core.worker import Cluster
 from truetune.workers.local import usable_cores
 
 _ANSWER_S = 4.0

@@ -15,14 +15,14 @@ from typing import Any
 
 import ray
 
-from truetune.model.backend import Backend, Device, Traits
-from truetune.model.digest import digest
-from truetune.model.errors import InputError
-from truetune.model.trial import VariantError
-from truetune.model.worker import Worker
+from truetune.core.backend import Backend, Device, Traits
+from truetune.core.digest import digest
+from truetune.core.errors import InputError
+from truetune.core.trial import CandidateError
+from truetune.core.worker import Worker
 from truetune.workers.inline import InlineWorker
 from truetune.workers.process import ProcessWorker
-from truetune.workers.ray.parcel import call_packed, sealed
+from truetune.workers.ray.packing import call_packed, sealed
 
 Reply = tuple[bool, Any]  # whether it succeeded, and its value or exception
 
@@ -45,12 +45,12 @@ def own_code() -> str:
     return digest(*(each.read_bytes() for each in files))
 
 
-def survey(parcel: bytes, code: str, fingerprint: str) -> list[Device] | str:
+def survey(packed: bytes, code: str, fingerprint: str) -> list[Device] | str:
     """Return this node's devices, GPUs apart, or the reason why it cannot take part in a job."""
     if own_code() != code:
         return "it has another version of truetune"
     try:
-        backend: Backend = pickle.loads(parcel)
+        backend: Backend = pickle.loads(packed)
         if backend.fingerprint() != fingerprint:
             return "its compiler or libraries differ from this machine's"
         return [] if backend.traits.gpus else backend.devices()
@@ -75,10 +75,10 @@ class Host:
             if b"\0OMP_NUM_THREADS=" not in b"\0" + Path(f"/proc/{os.getppid()}/environ").read_bytes():
                 os.environ.pop("OMP_NUM_THREADS", None)
 
-    def gpu(self, parcel: bytes) -> tuple[str, Device] | str:
+    def gpu(self, packed: bytes) -> tuple[str, Device] | str:
         """Return Ray's name for the GPU that it gave this actor, and that GPU; or the reason why it is unusable."""
         try:
-            return str(ray.get_gpu_ids()[0]), pickle.loads(parcel).devices()[0]
+            return str(ray.get_gpu_ids()[0]), pickle.loads(packed).devices()[0]
         except InputError as error:
             return str(error).rstrip(".")
 
@@ -103,6 +103,6 @@ def _answer(worker: Worker, request: Request) -> Reply:
     try:
         return True, worker.submit(call_packed, request.call, limit_s=request.limit_s).result()
     except Exception as error:
-        if isinstance(error, VariantError) and any(name in error.failure.detail for name in ("SIGKILL", "SIGTERM")):
+        if isinstance(error, CandidateError) and any(name in error.failure.detail for name in ("SIGKILL", "SIGTERM")):
             time.sleep(_SHUTDOWN_S)  # if the node is going down, this process goes too, before it blames the config
         return False, error

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 import ray
 from ray import exceptions
 
-from truetune.model.backend import Traits
-from truetune.model.errors import InputError
-from truetune.model.trial import Failure, Status, VariantError
-from truetune.model.worker import WorkerGone
+from truetune.core.backend import Traits
+from truetune.core.errors import InputError
+from truetune.core.trial import CandidateError, Failure, Status
+from truetune.core.worker import WorkerGone
 from truetune.workers.ray import node
-from truetune.workers.ray.parcel import Packer
+from truetune.workers.ray.packing import Packer
 
 T = TypeVar("T")
 
@@ -92,7 +92,7 @@ class Builders(_Remote):
                     "every node that can build was lost. Finished trials are in the store: run again to resume."
                 ) from None
             lost = Failure(Status.CRASHED, f"{_RETRIES + 1} builders in a row were lost while they ran it.")
-            raise VariantError(lost, fatal=True) from None
+            raise CandidateError(lost, fatal=True) from None
 
 
 class Measurer(_Remote):

@@ -1,0 +1,1 @@
+"""Plain data, the protocols that join the other packages, and their encodings."""

@@ -1,0 +1,151 @@
+"""A kernel's arguments: as users mark them, and as workers receive them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from truetune.core.workload import Workload
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Role(StrEnum):
+    IN = "in"
+    OUT = "out"
+    IN_OUT = "in_out"
+    SCRATCH = "scratch"
+    CONSTANT = "constant"
+
+    @property
+    def is_output(self) -> bool:
+        return self in (Role.OUT, Role.IN_OUT)
+
+
+@dataclass(frozen=True, eq=False)
+class Marked:
+    array: Any
+    role: ClassVar[Role]
+
+
+class Out(Marked):
+    """An array that the kernel must write whole, and must not read. Only its shape and type are used."""
+
+    role = Role.OUT
+
+
+class InOut(Marked):
+    """An array that the kernel reads and writes. Every launch starts from these values."""
+
+    role = Role.IN_OUT
+
+
+class Scratch(Marked):
+    """Working memory, which is not checked. Every launch starts from these values."""
+
+    role = Role.SCRATCH
+
+
+class Constant(Marked):
+    """Data for the `__constant__` variable of the same name. It takes no place in the argument list."""
+
+    role = Role.CONSTANT
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an array's elements lie in memory. Strides and offset count elements."""
+
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    record: Any = None  # the NumPy type of an array of structs
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes from the start of the memory to the end of the last element."""
+        reach = sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        return 0 if 0 in self.shape else (self.offset + reach + 1) * self.itemsize
+
+    def index_at(self, byte: int) -> str:
+        """Return the index of the element that holds a byte.
+
+        >>> Layout("float32", 4, (2, 3), (3, 1)).index_at(20)
+        '[1, 2]'
+        """
+        rest, index = byte // self.itemsize - self.offset, [0] * len(self.shape)
+        for axis in sorted(range(len(index)), key=lambda axis: -self.strides[axis]):
+            if self.shape[axis] > 1 and self.strides[axis]:
+                index[axis], rest = divmod(rest, self.strides[axis])
+        return str(index)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An argument's name and type, without its data. A scalar has no role; Python's are typed `int` or `float`."""
+
+    name: str
+    dtype: str
+    role: Role | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """`data` and `expected` are bytes in memory order. An `Out` has no data."""
+
+    name: str
+    role: Role
+    layout: Layout
+    data: NDArray[Any] | None
+    expected: NDArray[Any] | None = None
+
+    @property
+    def parameter(self) -> Parameter:
+        return Parameter(self.name, self.layout.dtype, self.role)
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    name: str
+    value: Any
+
+    @property
+    def parameter(self) -> Parameter:
+        return Parameter(self.name, str(getattr(self.value, "dtype", type(self.value).__name__)))
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element passes within `rtol * |expected| + atol`. Without `atol`, it is `rtol` times the output's RMS."""
+
+    rtol: float
+    atol: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """All that a device needs to check and time variants on one workload."""
+
+    workload: Workload
+    arguments: tuple[Array | Scalar, ...] = ()
+    tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
+    compare: Callable[[Any, Any], Any] | None = None
+    hot: bool = False
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [argument for argument in self.arguments if isinstance(argument, Array)]
+
+    def without_data(self) -> Case:
+        """Return the types and shapes alone, which is all that a builder needs."""
+        bare = (replace(each, data=None, expected=None) if isinstance(each, Array) else each for each in self.arguments)
+        return Case(self.workload, tuple(bare))
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return tuple(argument.parameter for argument in self.arguments)

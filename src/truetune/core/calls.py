@@ -1,0 +1,53 @@
+"""Calling users' functions with the values they name."""
+
+import functools
+import inspect
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType
+from typing import Any
+
+from truetune.core.errors import InputError, suggest
+
+
+@functools.lru_cache(maxsize=64)
+def _parameters(function: Callable[..., Any]) -> tuple[inspect.Parameter, ...]:
+    return tuple(inspect.signature(function).parameters.values())
+
+
+def names_taken(function: Callable[..., Any], known: Iterable[str], what: str) -> list[str]:
+    """Return which of `known` the function takes: those it names, or all if it has `**keywords`."""
+    known = list(known)
+    if not callable(function):
+        raise InputError(f"{what} must be a function, not {function!r}.")
+    parameters = (_parameters if isinstance(function, FunctionType) else _parameters.__wrapped__)(function)
+    for parameter in parameters:
+        named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        if named and parameter.name not in known and parameter.default is parameter.empty:
+            raise InputError(f"{what} takes {parameter.name}, which is not given. {suggest(parameter.name, known)}")
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return known
+    return [parameter.name for parameter in parameters if parameter.name in known]
+
+
+def call(function: Callable[..., Any], values: Mapping[str, Any], what: str) -> Any:
+    """Call a user's function with the values it names. Whatever it raises becomes an `InputError`."""
+    taken = {name: values[name] for name in names_taken(function, values, what)}
+    try:
+        return function(**taken)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{what} raised {explain(error)}") from error
+
+
+def resolve(setting: Any, values: Mapping[str, Any], what: str) -> Any:
+    """Return a setting that is either a value or a function of the parameters and the workload."""
+    return call(setting, values, what) if callable(setting) else setting
+
+
+def explain(error: BaseException) -> str:
+    """Return a caught exception as one line that names the user's file and line."""
+    frames = traceback.extract_tb(error.__traceback__)[1:2]
+    place = "".join(f" ({frame.filename}, line {frame.lineno})" for frame in frames)
+    return f"{type(error).__name__}: {error}{place}"

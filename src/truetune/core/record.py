@@ -1,0 +1,69 @@
+"""All that is known about a job: what the store keeps, and what other tuners' files are read into."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from truetune.core.config import Config
+from truetune.core.trial import Round, Trial
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    """A job as it was last tuned. `weights` and `workloads` are keyed by workload label."""
+
+    name: str
+    device: str
+    arch: str = ""
+    parameters: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # a very long axis keeps only its ends
+    size: int | None = None  # of the space
+    default: Config | None = None
+    weights: Mapping[str, float] = field(default_factory=lambda: {"": 1.0})
+    workloads: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"": {}})
+    max_slowdown: float | None = None
+    short_names: Mapping[str, str] = field(default_factory=dict)  # of parameters declared by `%RANGE%` lines
+    source: str = ""  # a hash of the kernel's source and compiler, the same for all its workloads; empty if unknown
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The config that scores 1: the default or, where that is missing or fails, a stand-in."""
+
+    config: Config
+    variant: str
+    workloads: Sequence[str]  # those that it can run, cheapest first; the others are dropped for all
+    verified: str
+    tick: float = 0.0
+    first_s: Mapping[str, float] = field(default_factory=dict)  # what its first launch took, by workload
+    signature: str = ""
+    warnings: Sequence[str] = ()
+    dropped_at_s: float | None = None  # the limit that it ran into on a dropped workload
+
+
+@dataclass(frozen=True)
+class Pick:
+    """A verdict, with the figures of its confirmation."""
+
+    best: Config | None
+    verdict: str
+    speedup: float | None = None
+    interval: tuple[float, float] | None = None
+    ties: Sequence[Config] = ()
+    times: Mapping[str, float] = field(default_factory=dict)
+    default_times: Mapping[str, float] = field(default_factory=dict)
+    error: float = 0.0
+    warnings: Sequence[str] = ()
+    search: str = ""
+    basis: str = ""  # a hash of the candidates it was chosen from
+    request: str = ""  # a hash of the options of a run that went to its end; such a run need not be repeated
+
+
+@dataclass(frozen=True)
+class Record:
+    """Trials are in the order tried, and carry no score: that comes from the rounds."""
+
+    info: JobInfo
+    baseline: Baseline | None = None
+    trials: Sequence[Trial] = ()
+    rounds: Sequence[Round] = ()
+    pick: Pick | None = None

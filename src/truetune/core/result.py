@@ -1,0 +1,97 @@
+"""What a tuning returns, and what it says on the way."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from html import escape
+from importlib import import_module
+from typing import Any
+
+from truetune.core.config import Config
+from truetune.core.trial import Trial
+from truetune.core.units import duration
+
+_TRIALS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Result:
+    """The pick and the evidence for it. Times are in seconds, keyed by workload label."""
+
+    job: str
+    device: str
+    best: Config | None
+    verdict: str
+    speedup: float | None
+    interval: tuple[float, float] | None
+    ties: Sequence[Config]
+    verified: str
+    error: float  # the pick's worst error, as a share of the tolerance
+    times: Mapping[str, float]
+    default_times: Mapping[str, float]
+    tick: float
+    search: str
+    warnings: Sequence[str]
+    trials: Sequence[Trial] = field(repr=False)
+    measured: int = 0
+    reused: int = 0
+    seconds: Mapping[str, float] = field(default_factory=dict)  # where this run's time went
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the result as `--json` prints it."""
+        return vars(self) | {
+            "best": None if self.best is None else dict(self.best),
+            "interval": self.interval and list(self.interval),
+            "ties": [dict(tie) for tie in self.ties],
+            "warnings": list(self.warnings),
+            "trials": [trial.to_dict() for trial in self.trials],
+        }
+
+    def to_frame(self) -> Any:
+        """Return the trials as a pandas data frame, in the order tried: parameters, outcome, times and usage."""
+        try:
+            pandas = import_module("pandas")
+        except ImportError:
+            raise ImportError("to_frame needs pandas: pip install pandas. to_dict needs nothing.") from None
+        return pandas.DataFrame([_row(trial) for trial in self.trials])
+
+    def _repr_html_(self) -> str:
+        gain = f", {self.speedup:.3f}x" if self.speedup else ""
+        gain += " (interval {:.3f} to {:.3f})".format(*self.interval) if self.interval else ""
+        passed = [trial for trial in self.trials if trial.score is not None]
+        passed.sort(key=lambda trial: (trial.config != self.best, trial.partial, -(trial.score or 0)))
+        lines = [
+            f"verdict: {self.verdict}{gain}",
+            f"pick: {'none' if self.best is None else self.best.label}",
+            f"verified: {self.verified}; {len(passed):,} of {len(self.trials):,} configs passed",
+            *(f"warning: {warning}" for warning in self.warnings),
+        ]
+        rows = [["config", "score", *(label or "time" for label in self.times)]] * bool(passed)
+        for trial in passed[:_TRIALS_SHOWN]:
+            times = [duration(trial.times[label]) if label in trial.times else "" for label in self.times]
+            rows.append([trial.config.label, f"{trial.score:.3f}", *times])
+        table = "".join(
+            "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+            for tag, row in zip(["th", *["td"] * _TRIALS_SHOWN], rows, strict=False)
+        )
+        title = escape(f"{self.job} on {self.device}")
+        return f"<div><p><b>{title}</b><br>{'<br>'.join(map(escape, lines))}</p><table>{table}</table></div>"
+
+
+def _row(trial: Trial) -> dict[str, Any]:
+    own = {"status": trial.status.value, "score": trial.score, "partial": trial.partial, "detail": trial.detail}
+    own |= {f"seconds {label}".strip(): seconds for label, seconds in trial.times.items()} | dict(trial.usage)
+    return {f"parameter {name}" if name in own else name: value for name, value in trial.config.items()} | own
+
+
+@dataclass(frozen=True)
+class Progress:
+    job: str
+    done: int
+    total: int | None
+    failed: int
+    best: Config | None
+    score: float | None
+    elapsed_s: float
+    remaining_s: float | None
+    status: str
+    devices: Mapping[str, int]  # trials ended in this run, by device label

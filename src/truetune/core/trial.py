@@ -1,0 +1,96 @@
+"""What became of a config, and the times it was measured at."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from truetune.core.config import Config
+
+
+class Status(StrEnum):
+    OK = "ok"
+    SCREENED = "screened"
+    BUILD_FAILED = "build_failed"
+    LAUNCH_FAILED = "launch_failed"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+    WRONG = "wrong"
+    UNWRITTEN = "unwritten"
+    OUT_OF_BOUNDS = "out_of_bounds"
+    MODIFIED_INPUT = "modified_input"
+    UNSTABLE = "unstable"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    @property
+    def never_finished(self) -> bool:
+        """Whether the variant gave no output to judge."""
+        return self in (Status.SCREENED, Status.BUILD_FAILED, Status.LAUNCH_FAILED, Status.CRASHED, Status.TIMEOUT)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a variant cannot be picked."""
+
+    status: Status
+    detail: str
+    limit_s: float | None = None  # the limit that a timeout ran into
+    covers_more: bool = False  # it matches the adopted output wherever that was written, and writes more
+
+
+class CandidateError(Exception):
+    """Carries a failure out of a launch. `fatal` means that the process can launch nothing more."""
+
+    def __init__(self, failure: Failure, fatal: bool = False) -> None:
+        super().__init__(failure, fatal)
+        self.failure, self.fatal = failure, fatal
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One config's outcome. `score` is its weighted mean speedup over the default, None if it failed.
+
+    A `partial` score covers only the cheap workloads. `times` (seconds) and `speedups` are keyed by workload label.
+    """
+
+    config: Config
+    status: Status
+    detail: str = ""
+    score: float | None = None
+    partial: bool = False
+    times: Mapping[str, float] = field(default_factory=dict)
+    speedups: Mapping[str, float] = field(default_factory=dict)
+    usage: Mapping[str, int] = field(default_factory=dict)  # the compiler's figures, such as registers
+    limit_s: float | None = None
+    elapsed_s: float = 0.0  # tuning time spent on the job, over all its runs, when this trial ended
+    variant: str = ""  # equal for configs with the same binary and launch, which share their samples
+    signature: str = ""  # changes when the config would be built or launched differently
+
+    def to_dict(self) -> dict[str, Any]:
+        shown = dict(vars(self), config=dict(self.config), status=str(self.status))
+        del shown["variant"], shown["signature"]
+        return shown
+
+
+@dataclass(frozen=True)
+class Round:
+    """Interleaved samples, in seconds, of some variants on one workload and one device.
+
+    They are scored against `anchor`: the baseline, or a variant that was timed beside it on this device.
+    A round that `confirms` a pick is kept as evidence and changes no score.
+    """
+
+    workload: str
+    device: str
+    anchor: str
+    samples: Mapping[str, Sequence[float]]
+    confirms: bool = False
+
+
+def altered(trial: Trial, **changes: Any) -> Trial:
+    """Do as `dataclasses.replace` does, in a fraction of its time, which counts on a million trials."""
+    copy = object.__new__(Trial)
+    object.__setattr__(copy, "__dict__", vars(trial) | changes)
+    return copy

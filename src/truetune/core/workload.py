@@ -1,0 +1,128 @@
+"""The sizes and types that a kernel must serve, and how much each counts."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from truetune.core.calls import call
+from truetune.core.config import Config
+from truetune.core.errors import InputError, suggest
+
+MAX_WORKLOADS = 10_000
+ORDERED = "{io}"
+COMPILE_TIME = "{ct}"  # in a suite, each value of such an axis is a job of its own
+
+Weights = Mapping[str, Sequence[float]] | Sequence[float] | Callable[..., float]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One value from each axis."""
+
+    values: Config = field(default_factory=Config)
+    weight: float = 1.0
+
+    @property
+    def label(self) -> str:
+        """Names the workload in results and in the store. Empty for a job without axes."""
+        return " ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in self.values.items())
+
+
+def position_weight(index: int, count: int) -> float:
+    """Return the weight of value `index` (from 0) on an `{io}` axis declared with `count` values.
+
+    >>> [round(position_weight(i, 4), 6) for i in range(4)]
+    [0.6, 0.910557, 0.98, 0.995528]
+    """
+    return float(1 - 0.4 * 0.0025 ** (index / count))
+
+
+def suite_job_name(benchmark: str, point: Mapping[str, str]) -> str:
+    """Return CCCL's name for a benchmark on one compile-time workload.
+
+    >>> suite_job_name("cub.bench.sum", {"T{ct}": "I8", "OffsetT{ct}": "I32"})
+    'cub.bench.sum[T{ct}=I8, OffsetT{ct}=I32]'
+    """
+    values = ", ".join(f"{name}={value}" for name, value in point.items())
+    return f"{benchmark}[{values}]" if values else benchmark
+
+
+def suite_workload(subbench: str | None, values: Mapping[str, str], declared: Mapping[str, Sequence[str]]) -> Workload:
+    """Return a state of an NVBench benchmark, weighed by where its values stand on the axes as declared.
+
+    `subbench` is None where the executable has only one.
+    """
+    weights = [_declared_weight(value, declared[name]) for name, value in values.items() if ORDERED in name]
+    return Workload(Config({} if subbench is None else {"bench": subbench}, **values), float(math.prod(weights)))
+
+
+def _declared_weight(value: str, declared: Sequence[str]) -> float:
+    """A value that is not declared weighs as the nearest number that is or, failing that, as the last value."""
+    index = len(declared) - 1
+    if value in declared:
+        index = declared.index(value)
+    else:
+        with suppress(ValueError):
+            index = min(range(len(declared)), key=lambda each: abs(float(declared[each]) - float(value)))
+    return position_weight(index, len(declared))
+
+
+def expand(axes: Mapping[str, Iterable[Any]], weights: Weights | None = None) -> tuple[Workload, ...]:
+    """Return every combination of the axes' values, with its weight.
+
+    `weights` is a list per axis, one list over all combinations, or a function of the axes.
+    """
+    declared = {name: _values(name, values) for name, values in axes.items()}
+    if math.prod(map(len, declared.values())) > MAX_WORKLOADS:
+        raise InputError(f"the workload axes make more than {MAX_WORKLOADS:,} combinations. Keep the ones that matter.")
+    names = [name.replace(ORDERED, "") for name in declared]
+    for name in (name for name in names if names.count(name) > 1):
+        raise InputError(f"{name} is a workload axis twice, with and without {ORDERED}. Keep one.")
+    points = [Config(zip(names, values, strict=True)) for values in itertools.product(*declared.values())]
+    if callable(weights):
+        given = [call(weights, point, "weights") for point in points]
+    elif weights is None or isinstance(weights, Mapping):
+        given = [math.prod(each) for each in itertools.product(*_axis_weights(declared, weights or {}))]
+    else:
+        given = list(weights)
+    workloads = tuple(map(Workload, points, _checked(given, len(points), "weights")))
+    if len({workload.label for workload in workloads}) < len(workloads):
+        raise InputError("a workload axis repeats a value. List each once.")
+    return workloads
+
+
+def _values(name: str, values: Iterable[Any]) -> list[Any]:
+    if not isinstance(name, str):
+        raise InputError(f"a workload axis's name must be a string, not {name!r}.")
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise InputError(f"the workload axis {name} must be a list of values, such as [{values!r}].")
+    listed = list(itertools.islice(values, MAX_WORKLOADS + 1))
+    if not listed:
+        raise InputError(f"the workload axis {name} has no values.")
+    return [
+        value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value for value in listed
+    ]
+
+
+def _axis_weights(axes: Mapping[str, list[Any]], weights: Mapping[str, Sequence[float]]) -> Iterable[Sequence[float]]:
+    plain = {name.replace(ORDERED, ""): name for name in axes}
+    given = {name.replace(ORDERED, ""): each for name, each in weights.items()}
+    for name in given.keys() - plain.keys():
+        raise InputError(f"weights names {name}, which is not a workload axis. {suggest(name, plain)}")
+    for name, full in plain.items():
+        count = len(axes[full])
+        if name in given:
+            yield _checked(given[name], count, f"the weights of {name}")
+        else:
+            yield [position_weight(i, count) if ORDERED in full else 1.0 for i in range(count)]
+
+
+def _checked(weights: Any, count: int, what: str) -> list[float]:
+    listed = list(weights) if isinstance(weights, Iterable) else [weights]
+    if len(listed) != count or not all(isinstance(each, Real) and 0 < float(each) < math.inf for each in listed):
+        raise InputError(f"{what} must be {count} positive numbers, not {weights!r}.")
+    return [float(each) for each in listed]

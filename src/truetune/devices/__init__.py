@@ -1,0 +1,1 @@
+"""One folder for each kind of device: its memory, its timer and its health."""

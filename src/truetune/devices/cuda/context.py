@@ -1,0 +1,70 @@
+"""What a process keeps for each GPU that it measures on."""
+
+import ctypes
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from truetune.core.backend import Device
+from truetune.core.errors import InputError
+from truetune.devices.cuda.devices import describe
+from truetune.devices.cuda.driver import CudaError, cu, ok
+from truetune.devices.cuda.support import support_code
+
+
+class Gpu:
+    """A device's primary context, with our kernels loaded. One thread at a time may measure."""
+
+    def __init__(self, index: int, support: Future[bytes]) -> None:
+        self.device = describe(index)
+        handle, attribute = ok(cu.cuDeviceGet(index)), cu.CUdevice_attribute
+        self.context = ok(cu.cuDevicePrimaryCtxRetain(handle))
+        ok(cu.cuCtxSetCurrent(self.context))
+        self.l2_bytes: int = ok(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, handle))
+        self.sms: int = ok(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle))
+        module = ok(cu.cuModuleLoadData(support.result()))
+        self.kernels = {
+            name: ok(cu.cuModuleGetFunction(module, name.encode())) for name in ("gate", "spin", "watch", "scan")
+        }
+        self.flags_address = int(ok(cu.cuMemHostAlloc(64, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+        self.flags = (ctypes.c_uint64 * 8).from_address(self.flags_address)
+        self.flags[:] = [0] * 8
+        self.side_stream = ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.side_event, self.sample_address = ok(cu.cuEventCreate(0)), int(ok(cu.cuMemAlloc(8)))
+        self.tick: float | None = None
+        self._events: list[Any] = []
+
+    def events(self, count: int) -> list[Any]:
+        self._events += [ok(cu.cuEventCreate(0)) for _ in range(count - len(self._events))]
+        return self._events[:count]
+
+
+_gpus: dict[Device, Gpu] = {}
+
+
+def gpu_for(device: Device) -> Gpu:
+    """Return a device's `Gpu`, and make its context current in this thread."""
+    try:
+        if device not in _gpus:
+            with ThreadPoolExecutor(1) as compiler:  # starting the driver takes as long as building our kernels
+                support = compiler.submit(support_code, device.arch)
+                ok(cu.cuInit(0))
+                matching = (index for index in range(ok(cu.cuDeviceGetCount())) if describe(index).uuid == device.uuid)
+                _gpus[device] = Gpu(next(matching, device.index), support)
+        ok(cu.cuCtxSetCurrent(_gpus[device].context))
+    except CudaError as error:
+        raise InputError(f"GPU {device.index} ({device.name}) cannot be used: {error}.") from None
+    return _gpus[device]
+
+
+@contextmanager
+def same_stack() -> Iterator[None]:
+    """Give back what the driver reserves for a variant that spills: a stack for each thread, or gigabytes."""
+    limit = cu.CUlimit.CU_LIMIT_STACK_SIZE
+    before = ok(cu.cuCtxGetLimit(limit))
+    try:
+        yield
+    finally:
+        if (cu.cuCtxGetLimit(limit)[1] or 0) > before:
+            cu.cuCtxSetLimit(limit, before)

@@ -1,0 +1,35 @@
+"""A kernel launch, prepared once and repeated cheaply."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+from truetune.devices.cuda.driver import cu, ok
+
+ONE = (1, 1, 1)
+
+
+class KernelLaunch:
+    """`arguments` are the bytes of each parameter."""
+
+    def __init__(
+        self,
+        function: Any,
+        arguments: Sequence[bytes],
+        stream: Any,
+        grid: Sequence[int] = ONE,
+        block: Sequence[int] = ONE,
+        shared_bytes: int = 0,
+    ) -> None:
+        self._values = [ctypes.create_string_buffer(argument, len(argument)) for argument in arguments]
+        self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._values))
+        table = ctypes.addressof(self._pointers) if arguments else 0
+        self._call = function, *grid, *block, shared_bytes, stream, table, 0
+
+    def __call__(self) -> None:
+        ok(cu.cuLaunchKernel(*self._call))
+
+
+def word(value: int) -> bytes:
+    """Return an address or a 64-bit count as a parameter."""
+    return value.to_bytes(8, "little")

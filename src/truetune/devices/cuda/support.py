@@ -1,0 +1,23 @@
+"""Building the kernels that time and check all others."""
+
+import functools
+from importlib.resources import files
+
+from truetune.cache import BuildCache
+from truetune.core.backend import Artifact
+from truetune.core.digest import digest
+from truetune.core.errors import InputError
+from truetune.devices.cuda import nvrtc
+
+
+@functools.cache
+def support_code(cc: str) -> bytes:
+    source = files(__package__).joinpath("kernels.cu").read_bytes()
+    key, cache = digest(source, cc), BuildCache()
+    if found := cache.get(key):
+        return found.code
+    compiled = nvrtc.compile_source(source, "kernels.cu", [f"-arch={nvrtc.architecture(cc)}"])
+    if not compiled.cubin:
+        raise InputError(f"this NVRTC cannot build for compute capability {cc}: {compiled.log.strip()}")
+    cache.put(key, Artifact(key, compiled.cubin))
+    return compiled.cubin

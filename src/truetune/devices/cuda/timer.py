@@ -1,0 +1,134 @@
+"""Timing launches with events, behind a gate so that the host's pace cannot show."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from truetune.core.memory import Region
+from truetune.core.trial import CandidateError, Failure, Status
+from truetune.devices.cuda.context import Gpu
+from truetune.devices.cuda.driver import cu, ok
+from truetune.devices.cuda.launch import KernelLaunch, word
+from truetune.stats.samples import timer_step
+from truetune.workers.alarm import alarm, is_killable
+
+Step = Callable[[], object]
+
+_DEPTH = 32  # launches behind one gate; many more would fill the driver's queue and block the host
+_PATIENCE_NS = 500_000_000
+_GRACE_S = 0.1  # a launch this near its end is cheaper to wait for than to kill
+_FAULT_S = 4.0
+_OPEN, _GAVE_UP, _COPIED = 0, 1, 3
+
+
+class Timer:
+    """Everything it times must have run once already: loading code behind a shut gate would block.
+
+    With `flush` memory, each launch starts with a cold L2 cache; without, it follows a launch of itself.
+    """
+
+    def __init__(self, gpu: Gpu, stream: Any, flush: Region | None) -> None:
+        self._gpu, self._stream, self._flush = gpu, stream, flush
+        self._depth = _DEPTH
+        self.warnings: list[str] = []
+        if gpu.tick is None:
+            spins = [KernelLaunch(gpu.kernels["spin"], [word(41 * index)], stream) for index in range(64)]
+            spins[0]()
+            gpu.tick = timer_step(self._gated([(lambda: None, spin) for spin in spins], 1.0) or [])
+        self.tick = gpu.tick
+
+    def once(self, launch: Step, limit_s: float) -> float:
+        """Run one launch to its end, and return a time that leaves out all that the host spent starting it."""
+        start, end = self._gpu.events(2)
+        began = time.perf_counter()
+        self._between(start, launch, end)
+        on_host = time.perf_counter() - began
+        with alarm(limit_s + _GRACE_S + _FAULT_S):
+            if is_killable() and not _happens(end, limit_s + _GRACE_S) and self._context_is_alive():
+                raise CandidateError(Failure(Status.TIMEOUT, "it ran past its limit."), fatal=True)
+            ok(cu.cuEventSynchronize(end))
+        return max(_seconds(start, end) - on_host, 0.0)
+
+    def _context_is_alive(self) -> bool:
+        """Tell a kernel that runs on from one that has faulted, which the driver takes a while to report."""
+        gpu = self._gpu
+        ok(cu.cuMemcpyDtoHAsync(gpu.flags_address + 8 * _COPIED, gpu.sample_address, 8, gpu.side_stream))
+        ok(cu.cuEventRecord(gpu.side_event, gpu.side_stream))
+        return _happens(gpu.side_event, _FAULT_S / 2)
+
+    def time(self, launches: Sequence[Step], restore: Step, limit_s: float) -> list[float]:
+        """Return the seconds of each launch. `restore` runs before each, outside the events."""
+
+        def lead_in(launch: Step) -> Step:
+            def prepare() -> None:
+                restore()
+                if self._flush:
+                    ok(cu.cuMemsetD32Async(self._flush.address, 0, self._flush.size // 4, self._stream))
+                else:
+                    launch()
+                    restore()
+
+            return prepare
+
+        steps = [(lead_in(launch), launch) for launch in launches]
+        while (samples := self._gated(steps, limit_s)) is None:
+            self._depth //= 4
+            if not self._depth:
+                self.warnings.append(
+                    "Launches wait for the device, so they were timed with the host's delays included."
+                )
+        return samples
+
+    def _between(self, start: Any, launch: Step, end: Any) -> None:
+        ok(cu.cuEventRecord(start, self._stream))
+        launch()
+        ok(cu.cuEventRecord(end, self._stream))
+
+    def _gated(self, steps: Sequence[tuple[Step, Step]], limit_s: float) -> list[float] | None:
+        """Queue batch after batch, each behind a gate of its own. Return None if a gate gave up on the host."""
+        gpu, size = self._gpu, self._depth or len(steps)
+        events = gpu.events(2 * len(steps))
+        pairs = list(zip(events[::2], events[1::2], strict=True))
+        gpu.flags[_GAVE_UP] = 0
+        for first in range(0, len(steps), size):
+            ticket = gpu.flags[_OPEN] + 1
+            try:
+                with alarm(2 * size * limit_s):  # the driver blocks here if a launch before these never ends
+                    if self._depth:
+                        KernelLaunch(
+                            gpu.kernels["gate"],
+                            [word(gpu.flags_address), word(ticket), word(_PATIENCE_NS)],
+                            self._stream,
+                        )()
+                    for (prepare, launch), (start, end) in zip(
+                        steps[first : first + size], pairs[first:], strict=False
+                    ):
+                        prepare()
+                        self._between(start, launch, end)
+            finally:
+                gpu.flags[_OPEN] = ticket
+        for _, end in pairs:
+            with alarm(2 * limit_s):
+                ok(cu.cuEventSynchronize(end))
+        return None if gpu.flags[_GAVE_UP] else [_seconds(start, end) for start, end in pairs]
+
+
+def flush_bytes(gpu: Gpu) -> int:
+    return 2 * gpu.l2_bytes
+
+
+def _happens(event: Any, within_s: float) -> bool:
+    """Wait for an event, without keeping a core from the compilers."""
+    start = time.perf_counter()
+    while (state := cu.cuEventQuery(event))[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+        waited = time.perf_counter() - start
+        if waited > within_s:
+            return False
+        if waited > 1e-4:
+            time.sleep(min(waited / 16, 0.01))
+    ok(state)
+    return True
+
+
+def _seconds(start: Any, end: Any) -> float:
+    return round(float(ok(cu.cuEventElapsedTime(start, end))) * 1e-3, 12)

@@ -1,0 +1,108 @@
+"""The way in: every front end hands its job to `tune_each`."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Literal
+
+from truetune.core.errors import InputError
+from truetune.core.result import Progress, Result
+from truetune.core.worker import Cluster
+from truetune.engine.options import Options
+from truetune.engine.problem import Problem
+from truetune.engine.run import run_job
+from truetune.inputs.cases import prepare_case
+from truetune.inputs.job import Job
+from truetune.search import strategy_named
+from truetune.search.strategy import Strategy, StrategyFactory
+from truetune.store import Store
+from truetune.workers.local import LocalCluster
+
+observers: list[Callable[[Problem, Result], None]] = []  # told of each tuning on this machine's devices
+
+
+def tune(
+    job: Job,
+    *,
+    budget: int | None = None,
+    time_limit: float | None = None,
+    strategy: str | StrategyFactory | Strategy = "auto",
+    seed: int | None = None,
+    db: str | os.PathLike[str] | None = None,
+    trial_timeout: float | None = None,
+    jobs: int | None = None,
+    devices: Sequence[int] | Literal["all"] | None = None,
+    max_slowdown: float | None = None,
+    progress: Callable[[Progress], None] | None = None,
+    ray: str | None = None,
+) -> Result:
+    """Find the job's fastest correct config, and prove its gain over the default.
+
+    Args:
+        job: what to tune.
+        budget: the most distinct configs to try, counting failed and stored ones.
+        time_limit: seconds for the whole run. One config is always finished.
+        strategy: "auto", "exhaustive", "random", "evolution", "model", or a `Strategy` class of your own.
+        seed: makes the search's choices repeat.
+        db: the store. With it, a run resumes and reuses earlier trials; without, nothing is kept.
+        trial_timeout: the most seconds that one launch may take. By default, 30.
+        jobs: how many builds run at once. By default, one for each core.
+        devices: which GPUs to use, all of one model. By default, the first; on Ray, all.
+        max_slowdown: bars a pick that takes this share longer than the default on any workload, such as 0.05.
+        progress: called with a `Progress` several times a second.
+        ray: the Ray cluster to run on: "HOST:PORT", "local" to start one, or "auto" for the one this program is in.
+
+    Raises:
+        InputError: the job or an option cannot be used. A bad variant is a trial's status, never an error.
+    """
+    options = Options(budget, time_limit, trial_timeout, strategy, seed, jobs, devices, max_slowdown, progress)
+    with Store(db) as store, open_cluster(ray) as cluster:
+        started = time.monotonic()
+        problem, *others = prepare(job, options, cluster)
+        if others:
+            models = " and ".join(each.devices[0].name for each in (problem, *others))
+            raise InputError(f"the devices are of different models ({models}). Tune each model with its own devices=.")
+        return _run(problem, store, cluster, started)
+
+
+def open_cluster(ray: str | None) -> AbstractContextManager[Cluster]:
+    """Give the Ray cluster at an address or, without one, this machine."""
+    if ray is None:
+        return nullcontext(LocalCluster())
+    if not isinstance(ray, str):
+        raise InputError(f'ray must be an address such as "head:6379" or "local", not {ray!r}.')
+    from truetune.workers.ray.connection import ray_cluster
+
+    return ray_cluster(ray)
+
+
+def tune_each(job: Job, options: Options, store: Store, cluster: Cluster | None = None) -> Iterator[Result]:
+    """Tune a job on each model of device in turn."""
+    started, cluster = time.monotonic(), cluster or LocalCluster()
+    for problem in prepare(job, options, cluster):
+        yield _run(problem, store, cluster, started)
+        started = time.monotonic()
+
+
+def _run(problem: Problem, store: Store, cluster: Cluster, started: float) -> Result:
+    result = run_job(problem, store, cluster, started)
+    for observer in observers if isinstance(cluster, LocalCluster) else ():
+        observer(problem, result)
+    return replace(result, warnings=[*cluster.warnings, *result.warnings])
+
+
+def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:
+    """Read the job's inputs and sources, and return it once for each model of device."""
+    if not isinstance(job, Job):
+        raise InputError(f"tune takes one tt.Job, not a {type(job).__name__}.")
+    if isinstance(options.strategy, str):
+        strategy_named(options.strategy)
+    cases = {workload.label: prepare_case(job, workload) for workload in job.workloads}
+    backend = job.kernel.backend(job, list(cases.values()))
+    by_model = defaultdict(list)
+    for device in cluster.devices(backend, options.devices):
+        by_model[device.model].append(device)
+    return [Problem(job, backend, cases, devices, options) for devices in by_model.values()]

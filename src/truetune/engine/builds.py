@@ -1,0 +1,137 @@
+"""Screening and building: from a config to an entry."""
+
+import math
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+from truetune.core.backend import Artifact, Runnable
+from truetune.core.config import Config
+from truetune.core.digest import digest
+from truetune.core.trial import CandidateError, Failure, Status
+from truetune.core.units import duration
+from truetune.core.worker import Worker
+from truetune.core.workload import Workload
+from truetune.engine.build_order import BuildOrder
+from truetune.engine.candidate import Entry
+from truetune.engine.problem import Problem
+from truetune.engine.remote import Builder
+from truetune.engine.tasks import Scheduler, until, wait
+from truetune.resources.devices import blocks_per_sm, limits
+
+_KEPT = 256  # artifacts in memory; others come back from the build cache
+_PATIENCE = 10  # a build may take this many times the slowest that succeeded
+_SHORTEST_LIMIT_S = 5.0
+
+
+def _with_occupancy(built: Artifact, launch: Any, arch: str) -> Artifact:
+    """Add the share of an SM's threads that a launch can keep resident, where its block is known."""
+    usage, device = built.usage, limits(arch)
+    threads = math.prod(launch.block) if hasattr(launch, "block") else usage.get("threads", 0)
+    if device is None or threads < 1 or "registers" not in usage:
+        return built
+    shared_bytes = usage.get("shared_bytes", 0) + getattr(launch, "shared_bytes", 0)
+    resident = blocks_per_sm(arch, threads, usage["registers"], shared_bytes) * 32 * math.ceil(threads / 32)
+    return replace(built, usage={**usage, "occupancy_percent": round(100 * resident / device.threads_per_sm)})
+
+
+class Builds:
+    def __init__(self, problem: Problem, scheduler: Scheduler, start: Callable[[], Worker]) -> None:
+        self._problem, self._scheduler, self._start = problem, scheduler, start
+        self._worker = start()
+        self._artifacts: OrderedDict[str, Future[Artifact | Failure]] = OrderedDict()
+        self._slowest_s: float | None = None
+        self._running = 0
+        self.size = self._worker.size
+        self._order = self._new_order()
+        self.count = 0
+        self.seconds = 0.0
+        timeout, traits = problem.options.trial_timeout, problem.backend.traits
+        own_limit = timeout is None or traits.has_base  # a suite's limit follows from the build of its base
+        self.least_limit_s = traits.build_limit_s if own_limit else max(timeout or 0.0, _SHORTEST_LIMIT_S)
+
+    def _new_order(self) -> BuildOrder:
+        # In this process, the caller's thread may be too busy to hand out turns.
+        return BuildOrder(sys.maxsize if self._problem.backend.traits.in_process else self.size + self.size // 2 + 1)
+
+    async def entry(self, config: Config) -> Entry:
+        problem = self._problem
+        screened = {each.label: problem.screen(config, each) for each in problem.job.workloads}
+        started = {each: self._artifact(config, each) for each in problem.job.workloads if not screened[each.label]}
+        builds: dict[str, Runnable | Failure] = {label: failure for label, failure in screened.items() if failure}
+        identity = []
+        for workload, future in started.items():
+            built = await wait(future)
+            if isinstance(built, Artifact):
+                launch = problem.backend.launch(config, workload)
+                identity.append((workload.label, built.digest, repr(launch)))
+                built = _with_occupancy(built, launch, problem.devices[0].arch)
+                builds[workload.label] = problem.screen(config, workload, built) or Runnable(config, built, launch)
+            else:
+                builds[workload.label] = built
+        return Entry(config, problem.signature(config), digest(sorted(identity))[:16] if identity else "", builds)
+
+    async def add_twins(self, entry: Entry) -> None:
+        entry.twinned = True
+        for label, variant in entry.builds.items():
+            if isinstance(variant, Runnable):
+                try:
+                    twin = await wait(self._worker.submit(Builder.twin, variant, limit_s=self._limit_s()))
+                except CandidateError:  # killing the worker remains
+                    continue
+                entry.builds[label] = replace(variant, twin=twin)
+
+    def _artifact(self, config: Config, workload: Workload) -> Future[Artifact | Failure]:
+        key = self._problem.build_key(config, workload)
+        if key not in self._artifacts:
+            self._artifacts[key] = self._scheduler.spawn(self._build(config, workload, key))
+            if len(self._artifacts) > _KEPT:
+                self._artifacts.popitem(last=False)
+        return self._artifacts[key]
+
+    def _limit_s(self) -> float:
+        return max(self.least_limit_s, _PATIENCE * (self._slowest_s or 0.0))
+
+    async def _build(self, config: Config, workload: Workload, key: str) -> Artifact | Failure:
+        worker, limit_s = self._worker, self._limit_s()
+        outcome = await self._attempt(config, workload, key, limit_s)
+        if isinstance(outcome, Failure) and outcome.status is Status.TIMEOUT:
+            # The limit may have been set before any build had shown how long they take.
+            await until(lambda: self._slowest_s is not None or not self._running)
+            fair_s = _PATIENCE * limit_s if self._slowest_s is None else self._limit_s()
+            if fair_s > 1.5 * limit_s and worker is self._worker:
+                outcome = await self._attempt(config, workload, key, fair_s)
+        return outcome
+
+    async def _attempt(self, config: Config, workload: Workload, key: str, limit_s: float) -> Artifact | Failure:
+        self._running += 1
+        backlog, seconds = self._order, 0.0
+        await backlog.enter(config)
+        try:
+            outcome, seconds = await wait(self._worker.submit(Builder.build, config, workload, key, limit_s=limit_s))
+        except CandidateError as error:
+            if error.failure.status is Status.TIMEOUT:
+                return Failure(Status.TIMEOUT, f"the compiler ran past its limit of {duration(limit_s)}.", limit_s)
+            return Failure(Status.BUILD_FAILED, f"the compiler crashed: {error.failure.detail}")
+        finally:
+            self._running -= 1
+            if backlog is self._order:
+                backlog.leave(config, seconds)
+        self.count += 1
+        self.seconds += seconds
+        if isinstance(outcome, Artifact):
+            self._slowest_s = max(self._slowest_s or 0.0, seconds)
+        return outcome
+
+    def abandon(self) -> None:
+        """Stop the builds under way, so that they cannot disturb the timing that follows."""
+        if self._running:
+            self._artifacts = OrderedDict(item for item in self._artifacts.items() if item[1].done())
+            self._worker.close()
+            self._worker, self._order = self._start(), self._new_order()
+
+    def close(self) -> None:
+        self._worker.close()

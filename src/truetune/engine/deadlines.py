@@ -1,0 +1,71 @@
+"""How long a launch may take, and whether stopping kernels from inside is worth a second build."""
+
+from dataclasses import replace
+
+from truetune.core.backend import Twins
+from truetune.core.trial import Failure, Status, Trial
+from truetune.core.units import duration
+from truetune.engine.builds import Builds
+from truetune.engine.problem import Problem
+from truetune.engine.trials import Ledger
+
+_DEFAULT_TIMEOUT_S = 30.0
+_OVER_BEST = 3  # leaves room for a cold first launch, and for a twin's checks
+_OVER_DEFAULT = 20  # with several workloads, a variant may lose much on one and still win
+_KILL_S = 0.4  # what it costs to kill a worker and fill its successor's buffers
+_TWIN_SHARE = 0.6  # of a build
+
+
+class Deadlines:
+    def __init__(self, problem: Problem, ledger: Ledger, builds: Builds) -> None:
+        self._traits, self._ledger, self._builds = problem.backend.traits, ledger, builds
+        self._can_twin = isinstance(problem.backend, Twins)
+        self._avoidable_s = 0.0
+        self.longest_s = problem.options.trial_timeout or _DEFAULT_TIMEOUT_S * max(1, self._traits.patience)
+
+    def first_launch(self, workload: str) -> float:
+        """Return the limit of a variant's first launch: past it, the variant could not have won."""
+        ledger, allowance = self._ledger, self._traits.allowance_s
+        if ledger.baseline is None or ledger.best is None or allowance is None:
+            return self.longest_s
+        first_s = ledger.baseline.first_s[workload]
+        start_up = max(0.0, first_s - ledger.board.times[ledger.baseline.variant][workload])
+        patience = max(self._traits.patience, _OVER_DEFAULT if len(ledger.baseline.workloads) > 1 else 0)
+        limit = allowance + max(_OVER_BEST * (ledger.board.times[ledger.best][workload] + start_up), patience * first_s)
+        return min(limit, self.longest_s)
+
+    def later_launch(self, workload: str, seconds: float) -> float:
+        """Return the limit for a variant that has run in `seconds`, which only a hang should reach."""
+        return min(4 * max(self.first_launch(workload), seconds) + 1, 2 * self.longest_s + 1)
+
+    def explain(self, failure: Failure, workload: str, limit_s: float) -> Failure:
+        """Give a launch's timeout its limit, and the reason for that limit."""
+        if failure.status is not Status.TIMEOUT:
+            return failure
+        detail = f"it ran past the limit of {duration(limit_s)}"
+        if limit_s < self.longest_s and self._ledger.best:
+            detail += (
+                f", where the best so far takes {duration(self._ledger.board.times[self._ledger.best][workload])}."
+            )
+        else:
+            detail += ". If it needs longer, raise the trial timeout."
+        return replace(failure, detail=detail, limit_s=limit_s)
+
+    def was_too_tight(self, trial: Trial) -> bool:
+        """Return whether a stored timeout would be given clearly more time now."""
+        if trial.status is not Status.TIMEOUT or trial.limit_s is None:
+            return False
+        if not trial.variant:
+            return trial.limit_s < self._builds.least_limit_s
+        now = min(map(self.first_launch, self._ledger.baseline.workloads if self._ledger.baseline else [""]))
+        return trial.limit_s < (now if now == self.longest_s else now / 2)
+
+    def count_overrun(self, wasted_s: float, had_twin: bool) -> None:
+        self._avoidable_s += _KILL_S if had_twin else max(0.0, wasted_s)
+
+    @property
+    def twins_pay(self) -> bool:
+        """Whether slow variants have cost more device time than twins for all would have cost in builds."""
+        cost_s = _TWIN_SHARE * self._builds.seconds / self._builds.size
+        seen = len(self._ledger.measured) / max(self._builds.count, 1)
+        return self._can_twin and self._avoidable_s > max(_KILL_S / 8, cost_s * min(seen, 1.0))

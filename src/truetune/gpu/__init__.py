@@ -1,1 +1,0 @@
-"""The driver, device memory, and the gate, flush and event timer that CUDA and Triton kernels share."""

@@ -1,0 +1,96 @@
+"""One question: which config of this kernel is fastest on these workloads?"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from truetune.core.arguments import Case
+from truetune.core.backend import Backend
+from truetune.core.errors import InputError, kind_of
+from truetune.core.workload import Weights, Workload, expand
+from truetune.space.space import Space
+
+ToleranceSetting = float | tuple[float, float]
+
+
+@runtime_checkable
+class Kernel(Protocol):
+    """What a job tunes."""
+
+    name: str
+
+    def space(self) -> Space:
+        """Return the space that the kernel declares itself, for a job that gives none."""
+
+    def backend(self, job: "Job", cases: Sequence[Case]) -> Backend:
+        """Read the sources, refuse a job that does not fit them, and return the backend. The cases hold no data."""
+
+
+class Job:
+    """A kernel, its space, its workloads, and what a right answer is.
+
+    Every function here is called with the values that it names.
+
+    Args:
+        kernel: a `CKernel`, `CudaKernel`, `TritonKernel` or `Command`.
+        space: the configs. Without it, the source's `%RANGE%` lines give them.
+        workloads: axis names and their values. On an axis named like `n{io}`, later values count more.
+        arguments: from a workload's values to the kernel's arguments, as a dictionary in the kernel's order.
+        reference: from the inputs to a dictionary of the right outputs.
+        tolerance: a relative error or an `(rtol, atol)` pair, for all float outputs or by output name.
+        compare: `compare(actual, expected)` replaces the comparison of each output. It fails a variant by
+            returning False or raising AssertionError.
+        weights: a list per axis, one list over all workloads, or a function of the axes.
+        needs: from a config and workload to what it needs (`threads`, `blocks`, `shared_bytes`,
+            `static_shared_bytes`), so that one over a hard limit is screened without a build.
+        cache: "cold" clears the caches before each timed launch; "hot" runs it once before instead.
+        name: what results and the store call the job. By default, the kernel's name.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        space: Space | None = None,
+        *,
+        workloads: Mapping[str, Iterable[Any]] | Iterable[Workload] | None = None,
+        arguments: Callable[..., Mapping[str, Any]] | Mapping[str, Any] | None = None,
+        reference: Callable[..., Any] | None = None,
+        tolerance: ToleranceSetting | Mapping[str, ToleranceSetting] | None = None,
+        compare: Callable[[Any, Any], Any] | None = None,
+        weights: Weights | None = None,
+        needs: Callable[..., Mapping[str, int]] | None = None,
+        cache: Literal["cold", "hot"] = "cold",
+        name: str | None = None,
+    ) -> None:
+        if not isinstance(kernel, Kernel):
+            raise InputError(f"a job's first argument must be a kernel such as tt.CKernel(path, name), not {kernel!r}.")
+        if space is not None and not isinstance(space, Space):
+            raise InputError('space must be a tt.Space, such as tt.Space({"TILE": [8, 16]}).')
+        if cache not in ("cold", "hot"):
+            raise InputError(f'cache must be "cold" or "hot", not {cache!r}.')
+        for what, function in (("reference", reference), ("compare", compare), ("needs", needs)):
+            if function is not None and not callable(function):
+                raise InputError(f"{what} must be a function, not {kind_of(function)}.")
+        self.kernel = kernel
+        self.space = kernel.space() if space is None else space
+        self.workloads = _workloads(workloads, weights)
+        self.arguments = arguments
+        self.reference = reference
+        self.tolerance = tolerance
+        self.compare = compare
+        self.needs = needs
+        self.cache = cache
+        self.name = name or kernel.name
+        for clash in self.space.parameters.keys() & self.workloads[0].values.keys():
+            raise InputError(f"{clash} is both a parameter and a workload axis. Rename one.")
+
+    def __repr__(self) -> str:
+        return f"Job({self.name!r}, parameters={list(self.space.parameters)}, workloads={len(self.workloads)})"
+
+
+def _workloads(given: Any, weights: Weights | None) -> tuple[Workload, ...]:
+    if given is None or isinstance(given, Mapping):
+        return expand(given or {}, weights)
+    listed = tuple(given) if isinstance(given, Iterable) else ()
+    if not listed or not all(isinstance(workload, Workload) for workload in listed):
+        raise InputError('workloads must map each axis to its values, such as {"n": [1024, 65536]}.')
+    return listed

@@ -1,0 +1,34 @@
+"""The candidates of another tuner's pick, ready to launch."""
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from truetune.backends.triton.call import Call
+from truetune.backends.triton.platform import Step, TorchMemory, as_tensor
+
+
+@dataclass(frozen=True)
+class Launches:
+    """Each launch has run once. `restore` puts back what a launch changes, and `label` names a candidate."""
+
+    device: Any
+    each: Mapping[Any, Step]
+    restore: Step = lambda: None
+    label: Callable[[Any], str] = str
+
+
+def on_copies(call: Call, device: Any, changed: Container[str]) -> tuple[list[Any], dict[str, Any], Step]:
+    """Return a call's arguments with copies in place of those that a launch changes, and a step that renews them."""
+    memory, regions, pairs = TorchMemory(device), {span.name: span.live for span in call.spans}, []
+    for span in call.spans:
+        if any(call.pointers[index][0] in changed for index in span.members):
+            regions[span.name] = span.blank(memory)
+            pairs.append((as_tensor(regions[span.name]), as_tensor(span.live)))
+
+    def restore() -> None:
+        for target, source in pairs:
+            target.copy_(source)
+
+    restore()
+    return *call.on(regions), restore

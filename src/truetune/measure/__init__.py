@@ -1,0 +1,1 @@
+"""The one runner, which checks and times an op on a device, and the one race."""

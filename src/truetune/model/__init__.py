@@ -1,1 +1,0 @@
-"""Plain frozen data, and the protocols that join the other packages."""

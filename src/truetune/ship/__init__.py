@@ -1,0 +1,1 @@
+"""Choosing configs for workloads, dispatch between them, and the exporters."""

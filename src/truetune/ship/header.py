@@ -1,0 +1,104 @@
+"""Picks as a header for C99, C++14 and CUDA."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from truetune.core.config import Config
+from truetune.core.digest import digest
+from truetune.ship.dispatch import Branch, Dispatch, identifiers, kind_of
+
+_TYPES = {bool: "int", int: "long long", float: "double", str: "const char *"}
+_MACRO = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_TOKENS = re.compile(r"[\w:<>.,+*&\- ]*", re.ASCII)  # such as a type: nothing that ends a statement or opens a comment
+_PREAMBLE = """\
+#ifndef TRUETUNE_CONSTANT
+#ifdef __cplusplus
+#define TRUETUNE_CONSTANT static constexpr
+#define TRUETUNE_FUNCTION static constexpr inline
+#else
+#define TRUETUNE_CONSTANT static const
+#define TRUETUNE_FUNCTION static inline
+#endif
+typedef const char *truetune_text;
+TRUETUNE_FUNCTION int truetune_same(truetune_text truetune_a, truetune_text truetune_b) {
+    while (*truetune_a && *truetune_a == *truetune_b) ++truetune_a, ++truetune_b;
+    return *truetune_a == *truetune_b;
+}
+#endif"""
+
+
+def write_header(jobs: Sequence[Dispatch]) -> str:
+    names = identifiers((job.name for job in jobs), ["truetune"])
+    body = "\n".join(line for job, name in zip(jobs, names, strict=True) for line in _job(job, name))
+    guard = f"TRUETUNE_PICKS_{digest(body)[:12].upper()}"
+    note = "/* Written by truetune export. Export again rather than edit. */"
+    return f"{note}\n#ifndef {guard}\n#define {guard}\n\n{_PREAMBLE}\n{body}\n\n#endif\n"
+
+
+def _job(job: Dispatch, name: str) -> Iterator[str]:
+    upper = name.upper()
+    yield f"\n/* {_string(job.name)} on {', '.join(map(_string, job.devices))}. Config 0 is the fallback. */"
+    yield f"#define {upper}_CONFIGS {len(job.configs)}"
+    parameters = list(dict.fromkeys(parameter for config in job.configs for parameter in config))
+    for parameter, spelt in zip(parameters, identifiers(parameters, ["pick", "config", "configs"]), strict=True):
+        values = [config.get(parameter) for config in job.configs]
+        kind = kind_of([value for value in values if value is not None])
+        listed = ", ".join("0 /* not set */" if value is None else _literal(kind(value)) for value in values)
+        yield f"TRUETUNE_CONSTANT {'truetune_text' if kind is str else _TYPES[kind]} {name}_{spelt}[] = {{{listed}}};"
+    # The prefix keeps an axis clear of keywords and of macros.
+    inputs = [f"tt_{each}" for each in identifiers("arch" if each.axis is None else each.axis for each in job.inputs)]
+    declared = [
+        f"{_TYPES[each.kind]} {spelt}".replace("* ", "*") for each, spelt in zip(job.inputs, inputs, strict=True)
+    ]
+    yield "\n/* The number of the config to use. */"
+    yield f"TRUETUNE_FUNCTION int {name}_pick({', '.join(declared) or 'void'}) {{"
+    yield from (f"    (void){each};" for each in inputs)
+    yield from _statements(job, job.tree, inputs, "    ")
+    yield "}"
+    yield f"\n/* Define {upper}_CONFIG as a config's number to get its parameters as macros. */\n#ifdef {upper}_CONFIG"
+    for number, config in enumerate(job.configs):
+        yield f"#{'elif' if number else 'if'} {upper}_CONFIG == {number}"
+        yield from _macros(config)
+    yield f'#else\n#error "{upper}_CONFIG must be from 0 to {len(job.configs) - 1}"\n#endif\n#endif'
+
+
+def _statements(job: Dispatch, tree: Branch | int, inputs: Sequence[str], indent: str) -> Iterator[str]:
+    if isinstance(tree, int):
+        yield f"{indent}return {tree};"
+        return
+    name, input = inputs[tree.input], job.inputs[tree.input]
+    for value, below in tree.cases:
+        test = f"{name} {'<' if input.ordered else '=='} {_literal(value)}"
+        test = f"truetune_same({name}, {_literal(value)})" if input.kind is str else test
+        if isinstance(below, int):
+            yield f"{indent}if ({test}) return {below};"
+        else:
+            yield from (f"{indent}if ({test}) {{", *_statements(job, below, inputs, f"{indent}    "), f"{indent}}}")
+    yield from _statements(job, tree.otherwise, inputs, indent)
+
+
+def _macros(config: Config) -> Iterator[str]:
+    for name, value in config.items():
+        if value is not None:
+            bare = isinstance(value, str) and _TOKENS.fullmatch(value)
+            macro = name if _MACRO.fullmatch(name) and name != "defined" else f"tt_{identifiers([name])[0]}"
+            yield f"#define {macro} {value if bare else _literal(value)}"
+
+
+def _literal(value: Any) -> str:
+    return _string(value) if isinstance(value, str) else repr(int(value) if isinstance(value, bool) else value)
+
+
+def _string(text: str) -> str:
+    r"""Return a string literal that is safe inside a comment too.
+
+    >>> print(_string('a "b" */'))
+    "a \042b\042 \052\057"
+    """
+    characters = map(chr, text.encode(errors="replace"))
+    return (
+        '"'
+        + "".join(each if " " <= each <= "~" and each not in '"\\?*/' else f"\\{ord(each):03o}" for each in characters)
+        + '"'
+    )

@@ -1,0 +1,57 @@
+"""Picks as JSON, which `@tt.autotune` loads with tuning off."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from truetune.core.config import Config
+from truetune.core.errors import InputError, placed
+from truetune.formats.files import brief, member, read_json, values_of
+from truetune.ship.shipment import Shipment
+from truetune.ship.shipment import ShippedPick as ShippedPick
+
+_FORMAT, _VERSION = "truetune-picks", 1
+
+
+def write_picks(shipments: Sequence[Shipment]) -> str:
+    """Return the JSON, with an entry in `jobs` for each name and device."""
+    jobs: dict[tuple[str, str], dict[str, Any]] = {}
+    for shipment in shipments:
+        for pick in shipment.picks:
+            job = {
+                "name": pick.name,
+                "device": pick.device,
+                "arch": pick.arch,
+                "default": shipment.defaults[pick.device],
+            }
+            picks = jobs.setdefault((pick.name, pick.device), job | {"picks": []})["picks"]
+            picks.append({"workload": pick.workload, "config": pick.config})
+    return json.dumps({"format": _FORMAT, "version": _VERSION, "jobs": list(jobs.values())}, indent=2) + "\n"
+
+
+def read_picks(path: str | os.PathLike[str]) -> list[ShippedPick]:
+    """Return the picks in a file that `truetune export` wrote."""
+    with placed(Path(path)):
+        document, _ = read_json(Path(path))
+        if document.get("format") != _FORMAT:
+            raise InputError("it is not a file of picks. Write one with: truetune export truetune.db -o picks.json")
+        if (version := document.get("version")) != _VERSION:
+            raise InputError(f"its version is {brief(version)}, not {_VERSION}. Upgrade truetune, or export again.")
+        jobs = member(document, "jobs", list, "the file")
+        return [pick for number, job in enumerate(jobs, 1) for pick in _picks(job, f"job {number}")]
+
+
+def _picks(job: Any, place: str) -> list[ShippedPick]:
+    name, device = member(job, "name", str, place), member(job, "device", str, place)
+    return [
+        ShippedPick(
+            name,
+            device,
+            member(job, "arch", str, place, ""),
+            member(pick, "workload", dict, f"pick {number} of {place}"),
+            Config(values_of(member(pick, "config", dict, f"pick {number} of {place}"))),
+        )
+        for number, pick in enumerate(member(job, "picks", list, place), 1)
+    ]

@@ -1,0 +1,109 @@
+"""From records to the configs worth shipping."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from truetune.core.config import Config
+from truetune.core.record import Record
+from truetune.ship.cover import fewest
+from truetune.stats.samples import regret
+from truetune.stats.score import scored_trials
+
+
+@dataclass(frozen=True)
+class ShippedPick:
+    """The config for one job, device and workload."""
+
+    name: str
+    device: str
+    arch: str
+    workload: dict[str, Any]
+    config: Config
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """All that is shipped under one job name, the most recently tuned first."""
+
+    name: str
+    picks: Sequence[ShippedPick]
+    fallback: Config  # the default or, where that is missing or failed, the latest pick
+    defaults: Mapping[str, Config | None]  # by device; None where it is missing or failed
+    worst_loss: float  # the most that a pick is behind its workload's best, as a share
+
+
+def current(records: Sequence[Record]) -> list[Record]:
+    """Return what is not superseded, each record with only the workloads that are still its own."""
+    owned = zip(records, own_workloads(records), strict=True)
+    return [replace(record, info=replace(record.info, workloads=own)) for record, own in owned if own]
+
+
+def own_workloads(records: Sequence[Record]) -> Iterator[dict[str, Mapping[str, Any]]]:
+    """Yield each record's workloads: each workload of a name and device belongs to its first, most recent, record."""
+    seen: set[tuple[str, str, str]] = set()
+    for info in (record.info for record in records):
+        own = {label: values for label, values in info.workloads.items() if (info.name, info.device, label) not in seen}
+        seen.update((info.name, info.device, label) for label in own)
+        yield own
+
+
+def outdated(records: Sequence[Record]) -> list[bool]:
+    """Return, for each record, whether the latest tuning of its name and device had another source or compiler."""
+    latest = {(record.info.name, record.info.device): record.info.source for record in reversed(records)}
+    sources = ((record.info.source, latest[record.info.name, record.info.device]) for record in records)
+    return [bool(own and newest) and own != newest for own, newest in sources]
+
+
+def shipments(records: Sequence[Record], within: float) -> list[Shipment]:
+    """Return, for each name, the fewest configs that come `within` a share of each workload's best."""
+    by_name: dict[str, list[Record]] = {}
+    for record in current(records):
+        if record.baseline and record.pick and record.pick.best is not None:
+            by_name.setdefault(record.info.name, []).append(record)
+    return [shipment for name, group in by_name.items() if (shipment := _shipment(name, group, within)).picks]
+
+
+def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
+    places, losses, choices = [], [], []
+    for record in records:
+        assert record.pick
+        for label, loss in _losses(record).items():
+            # The pick was raced, confirmed and checked again, so it wins a tie and is never overruled on its own turf.
+            fit = {config: (1 + each / (1 + within)) / 2 for config, each in loss.items() if each <= within}
+            if record.pick.best in fit or (len(record.info.weights) == 1 and record.pick.best in loss):
+                fit[record.pick.best] = 0.0
+            places.append((record.info, label))
+            losses.append(loss)
+            choices.append(fit)
+    chosen = fewest(choices)
+    picks = [
+        ShippedPick(name, info.device, info.arch, dict(info.workloads[label]), config)
+        for (info, label), config in zip(places, chosen, strict=True)
+    ]
+    defaults = {record.info.device: _working_default(record) for record in reversed(records)}
+    default, pick = _working_default(records[0]), records[0].pick
+    assert pick and pick.best is not None
+    worst = max((loss[config] for loss, config in zip(losses, chosen, strict=True)), default=0.0)
+    return Shipment(name, picks, pick.best if default is None else default, defaults, worst)
+
+
+def _working_default(record: Record) -> Config | None:
+    return record.info.default if record.pick and record.pick.verdict != "default_failed" else None
+
+
+def _losses(record: Record) -> dict[str, dict[Config, float]]:
+    """Return, for each workload, the share by which each config that passed is behind the best, forgiving a tick."""
+    assert record.baseline
+    trials = [trial for trial in scored_trials(record) if trial.score is not None]
+    found = {}
+    for label in record.info.workloads:
+        if timed := [trial for trial in trials if label in trial.speedups]:
+            top = max(timed, key=lambda trial: trial.speedups[label])
+            best = top.times[label]
+            found[label] = {  # speedups, unlike times, are free of drift
+                trial.config: regret(best * (top.speedups[label] / trial.speedups[label]), best, record.baseline.tick)
+                - 1
+                for trial in timed
+            }
+    return found

@@ -1,0 +1,1 @@
+"""Spaces of configs: their values, rules, expressions and `%RANGE%` lines."""

@@ -1,0 +1,207 @@
+"""The configs that a kernel may take."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from truetune.core.config import Config, Value
+from truetune.core.digest import digest
+from truetune.core.errors import InputError, suggest
+from truetune.space.rules import Clause, Parameters, Rule, TooMuchWorkError, Walk, clauses_of, first_broken, groups_of
+from truetune.space.values import checked_values, index_of, plain
+
+MAX_PARAMETERS = 500
+_ALWAYS_COUNTED = 100_000  # combinations of values
+_CHECKED_AT_ONCE = 2_000  # combinations of values
+_WORK = 600_000  # about a fifth of a second
+
+
+class Space:
+    """Parameters with their values, the rules that a config must keep, and the config to beat.
+
+    A rule is an expression, or a function that takes the parameters it names. Configs are made on demand, so
+    a space may be of any size.
+
+    >>> space = Space({"TILE": [8, 12], "UNROLL": range(1, 5)}, where="TILE % UNROLL == 0")
+    >>> space.size, {"TILE": 8, "UNROLL": 3} in space, next(iter(space))
+    (7, False, {'TILE': 8, 'UNROLL': 1})
+    """
+
+    parameters: dict[str, Sequence[Any]]
+    where: tuple[Rule, ...]
+    default: Config | None
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Iterable[Value]],
+        where: Rule | Iterable[Rule] | None = (),
+        default: Mapping[str, Value] | None = None,
+    ) -> None:
+        if not isinstance(parameters, Mapping):
+            raise InputError(f'a space takes a dictionary such as {{"TILE": [8, 16]}}, not {parameters!r}.')
+        if len(parameters) > MAX_PARAMETERS:
+            raise InputError(f"the space has {len(parameters):,} parameters. The limit is {MAX_PARAMETERS}.")
+        self.parameters = {name: checked_values(name, values) for name, values in parameters.items()}
+        where = () if where is None else where
+        self.where = tuple(where) if isinstance(where, Iterable) and not isinstance(where, str) else (where,)
+        self._clauses = [clause for rule in self.where for clause in clauses_of(rule, self.parameters)]
+        self._refuse_if_empty()
+        self.default = self._checked_default(default)
+
+    @staticmethod
+    def of(configs: Iterable[Mapping[str, Value | None]], default: Mapping[str, Value | None] | None = None) -> "Space":
+        """Return the space that holds just these configs, in this order. Here None is a value too."""
+        return ListedSpace(configs, default)
+
+    def __contains__(self, config: object) -> bool:
+        return (
+            isinstance(config, Mapping)
+            and config.keys() == self.parameters.keys()
+            and all(index_of(config[name], values) is not None for name, values in self.parameters.items())
+            and first_broken(self._clauses, config) is None
+        )
+
+    def __iter__(self) -> Iterator[Config]:
+        """Yield the configs lazily, in space order: the last parameter varies fastest."""
+        return map(Config, Walk(self.parameters, self._clauses))
+
+    def __repr__(self) -> str:
+        return f"Space({self.parameters!r}, where={list(self.where)!r}, default={self.default!r})"
+
+    def position(self, config: Mapping[str, Any]) -> tuple[int, ...]:
+        """Return a key that sorts configs into space order."""
+        return tuple(values.index(config[name]) for name, values in self.parameters.items())
+
+    @cached_property
+    def size(self) -> int | None:
+        """How many configs there are, or None if there are too many to count quickly."""
+        size, work = 1, float(_WORK)
+        for parameters, clauses in sorted(self._groups, key=lambda group: -_combinations(group[0])):
+            if not clauses:
+                size *= _combinations(parameters)
+                continue
+            small = _combinations(parameters) <= _ALWAYS_COUNTED
+            walk = Walk(parameters, clauses, math.inf if small else work)
+            try:
+                size *= sum(1 for _ in walk)
+            except TooMuchWorkError:
+                return None
+            work = min(work, walk.work)
+        return size
+
+    def fingerprint(self) -> str:
+        """Return a hash of the parameters and rules."""
+        return digest(self.parameters, self.where)
+
+    @cached_property
+    def _groups(self) -> list[tuple[Parameters, list[Clause]]]:
+        return groups_of(self.parameters, self._clauses)
+
+    def _refuse_if_empty(self) -> None:
+        """Refuse a space that is seen to be empty. In a giant one, that may show only when it is searched."""
+        if constant := first_broken([clause for clause in self._clauses if not clause.names], {}):
+            raise _empty([constant])
+        for parameters, clauses in self._groups:
+            combinations = _combinations(parameters)
+            walk = Walk(parameters, clauses, math.inf if combinations <= _ALWAYS_COUNTED else _WORK / 4)
+            with suppress(TooMuchWorkError):
+                if clauses and not list(islice(walk, None if combinations <= _CHECKED_AT_ONCE else 1)):
+                    raise _empty(clauses)
+
+    def _checked_default(self, default: Mapping[str, Any] | None) -> Config | None:
+        if default is None:
+            return None
+        if not isinstance(default, Mapping):
+            raise InputError(f"the default must be a dictionary with a value for each parameter, not {default!r}.")
+        for name in default:
+            if name not in self.parameters:
+                hint = suggest(str(name), self.parameters)
+                raise InputError(f"the default sets {name}, which is not a parameter. {hint}")
+        if missing := [name for name in self.parameters if name not in default]:
+            raise InputError(f"the default leaves out {', '.join(missing)}. Give a value for every parameter.")
+        config = Config({name: _default_value(name, default[name], values) for name, values in self.parameters.items()})
+        if clause := first_broken(self._clauses, config):
+            raise InputError(f"the default ({config.label}) breaks {clause.label}. Change one of them.")
+        return config
+
+
+class ListedSpace(Space):
+    """A space given config by config, as by `Space.of`."""
+
+    def __init__(self, configs: Iterable[Mapping[str, Any]], default: Mapping[str, Any] | None) -> None:
+        listed = list(configs)
+        if not listed:
+            raise InputError("the space is empty: its list of configs has none. Give at least one.")
+        self._places: dict[Config, int] = {}
+        for config in listed:
+            self._places.setdefault(_listed_config(config, listed[0]), len(self._places))
+        self.parameters = {name: tuple({config[name]: None for config in self._places}) for name in listed[0]}
+        self.where, self._clauses = (), []
+        self.default = self._checked_default(default)
+        if self.default is not None and self.default not in self:
+            raise InputError(f"the default ({self.default.label}) is not among the listed configs. Add it to them.")
+
+    def __contains__(self, config: object) -> bool:
+        try:
+            return isinstance(config, Mapping) and Config(config) in self._places
+        except TypeError:  # a value with no hash
+            return False
+
+    def __iter__(self) -> Iterator[Config]:
+        return iter(self._places)
+
+    def __repr__(self) -> str:
+        return f"Space.of({list(self)!r}, default={self.default!r})"
+
+    def position(self, config: Mapping[str, Any]) -> tuple[int, ...]:
+        return (self._places[Config(config)],)
+
+    @cached_property
+    def size(self) -> int:
+        return len(self._places)
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return digest(repr(list(self._places)))
+
+
+def _listed_config(config: Mapping[str, Any], first: Mapping[str, Any]) -> Config:
+    if not isinstance(config, Mapping):
+        raise InputError(f"a config must be a dictionary from names to values, not {config!r}.")
+    if config.keys() != first.keys():
+        odd = ", ".join(sorted(map(str, config.keys() ^ first.keys())))
+        raise InputError(
+            f"the configs {first!r} and {config!r} do not both set {odd}. Give every config the same names."
+        )
+    values = [config[name] for name in first]
+    return Config(
+        (name, value if value is None or type(value) is int else plain(value, name))
+        for name, value in zip(first, values, strict=True)
+    )
+
+
+def _default_value(name: str, value: Any, values: Sequence[Any]) -> Any:
+    index = index_of(value if value is None else plain(value, name), values)
+    if index is None:
+        shown = (
+            values if isinstance(values, range) else ", ".join(map(repr, values[:12])) + ", ..." * (len(values) > 12)
+        )
+        raise InputError(
+            f"the default has {name}={value!r}, which is not among its values ({shown}). Use one, or add it."
+        )
+    return values[index]
+
+
+def _combinations(parameters: Parameters) -> int:
+    return math.prod(map(len, parameters.values()))
+
+
+def _empty(clauses: Iterable[Clause]) -> InputError:
+    rules = " and ".join(dict.fromkeys(clause.label for clause in clauses))
+    return InputError(f"the space is empty: no config keeps {rules}. Loosen the rules, or add values.")

@@ -1,1 +1,0 @@
-"""The one loop that joins a search, a backend, workers and a store."""

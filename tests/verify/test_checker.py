@@ -1,0 +1,158 @@
+"""The comparison itself, in the CPU's memory and in a GPU's."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jobs import doubling_job, statuses, waiting_job, written
+
+import truetune as tt
+from truetune.core.dtypes import DTYPES
+from truetune.core.memory import Probe
+from truetune.core.memory import Test as Kind
+from truetune.devices.host.memory import HostMemory
+from truetune.verify.values import FOREIGN, decode, encode
+
+
+def gpu_memory():
+    from truetune.backends.cuda.bench import workshop
+    from truetune.devices.cuda.devices import find_gpus
+
+    return workshop(find_gpus()[0]).memory
+
+
+@pytest.fixture(scope="module", params=[HostMemory, pytest.param(gpu_memory, marks=pytest.mark.gpu)])
+def memory(request):
+    return request.param()
+
+
+def placed(memory, values):
+    region = memory.allocate(values.nbytes)
+    memory.upload(region, values.view(np.uint8))
+    return region
+
+
+def beyond(memory, got, want, rtol, atol=0.0):
+    dtype = DTYPES[got.dtype.name]
+    return memory.scan([Probe(Kind.BEYOND, dtype, placed(memory, got), placed(memory, want), None, rtol, atol)])[0]
+
+
+@pytest.mark.parametrize("name", [name for name, dtype in DTYPES.items() if dtype.kind == "f"])
+def test_floats_match_within_the_tolerance_and_nan_only_by_position(memory, name):
+    got = np.array([1, -0.0, np.nan, 1.25, -2, np.nan, 1] + [4] * 100_000 + [8]).astype(name)
+    want = np.array([1, 0.0, -np.nan, 1, -2, 1, np.nan] + [4] * 100_000 + [4]).astype(name)
+
+    assert beyond(memory, got[:5], want[:5], 0.5) == (0, 0, 0.5)
+    assert beyond(memory, got, want, 0.5) == (3, 5, np.inf)
+    assert beyond(memory, got, want, 0.1)[:2] == (4, 3)
+
+
+def test_infinity_matches_only_itself(memory):
+    got, want = np.float32([np.inf, -np.inf, 1e38, np.inf]), np.float32([np.inf, np.inf, np.inf, 1])
+
+    assert beyond(memory, got, want, 0.5)[:2] == (3, 1)
+
+
+def test_integers_match_exactly_however_large(memory):
+    assert beyond(memory, np.int64([5, 2**62]), np.int64([5, 2**62 + 1]), 0)[:2] == (1, 1)
+    assert beyond(memory, np.int8([-1, -3]), np.int8([0, 0]), 0, atol=1)[:2] == (1, 1)
+
+
+def test_the_other_probes_count_what_they_say(memory):
+    first, second = (placed(memory, np.float32(each)) for each in ([3, 0, np.nan, 4, 0], [0, 0, 1, 4, 0]))
+    single = DTYPES["float32"]
+    probes = [
+        Probe(Kind.CHANGED, single, first, second),
+        Probe(Kind.KEPT, single, first, 0, (second, 0)),
+        Probe(Kind.SQUARES, single, first, same=(first, 0)),
+    ]
+
+    assert memory.scan(probes * 10) == [(2, 0, 0), (2, 1, 0), (2, 0, 25)] * 10
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+@given(values=st.lists(st.floats(-400, 400, width=32), min_size=1))
+def test_foreign_floats_convert_as_ml_dtypes_does(name, values):
+    dtype, values = DTYPES[name], np.float32(values)
+    theirs = values.astype(getattr(ml_dtypes, name))
+
+    ours = decode(encode(values, dtype), dtype)
+
+    assert np.array_equal(decode(theirs.view(f"u{dtype.size}"), dtype), theirs.astype(np.float32))
+    assert np.array_equal(np.abs(ours - values), np.abs(theirs.astype(np.float32) - values))
+
+
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [
+        ({}, "wrong"),
+        ({"tolerance": 0.01}, "ok"),
+        ({"tolerance": {"y": (0, 1e-5)}}, "wrong"),
+        ({"compare": lambda actual, expected: np.testing.assert_allclose(actual, expected, rtol=0.01)}, "ok"),
+        ({"compare": lambda actual, expected: actual == expected}, "wrong"),
+    ],
+)
+def test_tolerance_and_compare_override_the_comparison(options, status):
+    job = waiting_job([1], reference=lambda x: {"y": 2.002 * x}, **options)
+
+    assert tt.tune(job).trials[0].status == status
+
+
+def test_a_lenient_compare_does_not_excuse_unwritten_output():
+    arguments = {"y": tt.Out(np.empty(9, np.float32)), "x": np.ones(9, np.float32), "n": 8}
+    job = waiting_job([1], arguments=arguments, compare=lambda actual, expected: True)
+
+    assert tt.tune(job).trials[0].status == "unwritten"
+
+
+def test_outputs_that_look_like_poison_are_no_false_alarm_but_a_constant_one_is_warned_of(tmp_path):
+    source = "void fill(int *a, float *b, _Bool *c) { for (int i = 0; i < 4; i++) a[i] = -1, b[i] = 0. / 0, c[i] = V; }"
+    right = {"a": np.full(4, -1, np.int32), "b": np.full(4, np.nan, np.float32), "c": np.zeros(4, bool)}
+    kernel, outputs = tt.CKernel(written(tmp_path / "k.c", source), "fill"), {k: tt.Out(v) for k, v in right.items()}
+
+    result = tt.tune(doubling_job(kernel, {"V": [0, 1]}, arguments=lambda: outputs, reference=lambda: right))
+
+    assert statuses(result, "V") == {0: "ok", 1: "wrong"}
+    assert any("Every expected element of a is the same" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("library", ["ml_dtypes", "torch"])
+def test_bfloat16_arrays_keep_their_memory_order(tmp_path, library):
+    source = "void twice(short *y, short *x, int n) { for (int i = 0; i < n; i++) y[i] = x[i] + STEP; }"
+    values = np.arange(1, 13, dtype=np.float32).reshape(3, 4)
+    if library == "torch":
+        x = pytest.importorskip("torch").tensor(values).bfloat16().T
+    else:
+        x = values.astype(ml_dtypes.bfloat16).T
+    kernel, arguments = tt.CKernel(written(tmp_path / "k.c", source), "twice"), {"y": tt.Out(x), "x": x, "n": 12}
+
+    result = tt.tune(doubling_job(kernel, {"STEP": [128, 160]}, arguments=arguments, reference=lambda: 2 * values.T))
+
+    assert statuses(result, "STEP") == {128: "ok", 160: "wrong"}
+
+
+def test_structs_are_compared_field_by_field_and_their_padding_not_at_all(tmp_path):
+    source = """
+        typedef struct { char kind; struct { double at[2]; } inner; } Hit;
+        void k(Hit *y, const double *x) {
+          for (int i = 0; i < 8; i++) {
+            if (MODE != 2 || i != 5) y[i].kind = i;
+            y[i].inner.at[0] = x[i] * (1 + (MODE == 1 && i == 3 ? 1e-6 : 1e-15));
+            y[i].inner.at[1] = 1;
+          }
+        }"""
+    hit, x = np.dtype([("kind", "i1"), ("inner", [("at", "f8", 2)])], align=True), np.arange(1.0, 9)
+
+    def job(padding):
+        right = np.full(8 * hit.itemsize, padding, np.uint8).view(hit)
+        right["kind"], right["inner"]["at"] = range(8), np.stack([x, np.ones(8)], axis=1)
+        kernel, arguments = tt.CKernel(written(tmp_path / "k.c", source), "k"), {"y": tt.Out(right), "x": x}
+        return tt.Job(kernel, tt.Space({"MODE": [0, 1, 2]}), arguments=arguments, reference=lambda: right)
+
+    first, again = (tt.tune(job(padding), db=tmp_path / "t.db") for padding in (1, 2))
+
+    assert [trial.status for trial in first.trials] == ["ok", "wrong", "unwritten"]
+    assert "1 of 8 elements of y differ, starting at y[3].inner.at: 4.00000" in first.trials[1].detail
+    assert "1 of 8 elements of y were never written, starting at y[5]." in first.trials[2].detail
+    assert again.measured == 0
