@@ -3,29 +3,21 @@
 from contextlib import nullcontext
 
 import truetune as tt
-from truetune.core.backend import Artifact, Device, Passed, Traits
+from truetune.core.backend import Artifact, Backend, Device, Passed
+from truetune.core.traits import Building, Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 
 
-class Pretend:
+class Pretend(Backend):
     """A kernel that is its own backend, and builds every config at once."""
 
-    warnings = ()
+    kind = "pretend"
 
     def backend(self, job, cases):
         return self
 
     def fingerprint(self):
         return ""
-
-    def launch(self, config, workload):
-        return None
-
-    def screen(self, config, workload, device, built):
-        return None
-
-    def build_key(self, config, workload, device):
-        return config.key
 
     def build(self, config, workload, device):
         return Artifact(config.key)
@@ -39,7 +31,11 @@ class Tabled(Pretend):
     def __init__(self, seconds, steady=False, jitter=lambda: 1):
         self._seconds, self._jitter, self.ran = seconds, jitter, set()
         self.traits = Traits(
-            in_process=True, instant=True, cached=False, verifies=False, steady=steady, heat_size=2, allowance_s=None
+            Building(cached=False, instant=True),
+            Hosting(in_process=True),
+            Checking(verifies=False),
+            Sampling(batch=2, beside_leader=not steady, costly=steady),
+            Cutoff(None),
         )
 
     def job(self, **options):

@@ -9,7 +9,8 @@ import pytest
 from tables import Pretend
 
 import truetune as tt
-from truetune.core.backend import Artifact, Device, Passed, Traits
+from truetune.core.backend import Artifact, Device, Passed
+from truetune.core.traits import Building, Checking, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.worker import WorkerGone
 from truetune.engine.api import tune_each
@@ -26,9 +27,14 @@ class Machine(Pretend):
 
     name = "machine"
 
-    def __init__(self, paces, models="", lost=lambda device, size: (), **traits):
+    def __init__(self, paces, models="", lost=lambda device, size: (), steady=False, exclusive=False):
         self.paces, self.models, self.lost = paces, models or "A" * len(paces), lost
-        self.traits = Traits(in_process=True, cached=False, verifies=False, heat_size=3, **traits)
+        self.traits = Traits(
+            Building(cached=False, disturbs_timing=exclusive),
+            Hosting(in_process=True),
+            Checking(verifies=False),
+            Sampling(batch=3, beside_leader=not steady, costly=steady),
+        )
         self.checked, self.gone = defaultdict(list), set()
 
     def space(self):

@@ -289,7 +289,7 @@ def test_a_config_dropped_for_a_leader_that_then_fails_gets_its_turn(max_slowdow
             return nullcontext(bench)
 
     kernel = Fickle("k", "d", {Config(P=1): 1.0, Config(P=2): 100.0})
-    kernel.traits = replace(kernel.traits, steady=False)
+    kernel.traits = replace(kernel.traits, sampling=replace(kernel.traits.sampling, beside_leader=True, costly=False))
     job = tt.Job(kernel, first_is_default({"P": [1, 2]}), workloads={"n": [1, 2]}, weights=[9, 1])
 
     result = tt.tune(job, max_slowdown=max_slowdown)

@@ -9,6 +9,7 @@ from tables import Tabled
 
 import truetune as tt
 from truetune.core.config import Config
+from truetune.core.traits import Building
 from truetune.search import STRATEGIES, strategy_named
 from truetune.search.strategy import SearchContext
 
@@ -241,7 +242,7 @@ def test_auto_gives_the_model_its_full_turn_when_trials_turn_out_dear():
 @pytest.mark.parametrize(("size", "seconds", "choice"), [(600, 0.01, "exhaustive"), (300, 10, "model-guided")])
 def test_a_tuning_chooses_its_search_by_what_its_trials_take(monkeypatch, size, seconds, choice):
     table = Tabled([[1.0]] * size)
-    table.traits = replace(table.traits, instant=False)
+    table.traits = replace(table.traits, building=Building(cached=False))
     clock = SimpleNamespace(monotonic=lambda: seconds * len({value for value, _ in table.ran}))
     monkeypatch.setattr("truetune.engine.queue.time", clock)
 

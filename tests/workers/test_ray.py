@@ -44,6 +44,7 @@ import numpy as np
 import truetune as tt
 from truetune.backends.c.kernel import CBackend
 from truetune.core.backend import Device
+from truetune.core.traits import Building, Hosting
 import sibling
 
 os.remove("sibling.py")  # the nodes share this disk, where real ones would not
@@ -58,7 +59,7 @@ class OnGpus(CBackend):
 class GpuKernel(tt.CKernel):
     def backend(self, job, cases):
         backend = OnGpus(self, job, cases)
-        backend.traits = dataclasses.replace(backend.traits, gpus=1, exclusive=False)
+        backend.traits = dataclasses.replace(backend.traits, hosting=Hosting(gpus=1), building=Building())
         return backend
 
 

@@ -16,6 +16,7 @@ from truetune.core.calls import names_taken, resolve
 from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.errors import InputError, suggest
+from truetune.core.keys import spelled
 from truetune.core.paths import locate
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
@@ -126,7 +127,7 @@ class Unit:
             (flag.text, flag.path and os.path.relpath(flag.path, self.kernel.path.parent))
             for flag in self.flags(config, workload)
         ]
-        return repr((sorted(self.macros(config).items()), self.entry(config, workload), flags))
+        return spelled((sorted(self.macros(config).items()), self.entry(config, workload), flags))
 
     def failure(self, log: str, root: str) -> Failure:
         """Return a failed build, told by the first error in the compiler's output."""

@@ -11,10 +11,12 @@ from random import Random
 from typing import Any
 
 from truetune.core.arguments import Case
-from truetune.core.backend import Artifact, Device, Passed, Runnable, Runner, Traits
+from truetune.core.backend import Artifact, Backend, Device, Passed, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
+from truetune.core.keys import spelled
+from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.inputs.job import Job
@@ -43,29 +45,31 @@ class Simulation:
             raise InputError(f"the number of simulated devices must be from 1 to 256, not {self.devices}.")
 
 
-class Replay:
+class Replay(Backend):
     """Both the kernel and its backend. `outcomes` gives each config's seconds, or the status it failed with."""
 
-    warnings: Sequence[str] = ()
+    kind = "Replay"
 
     def __init__(
         self, name: str, device: str, outcomes: Mapping[Config, float | Status], simulation: Simulation | None = None
     ) -> None:
         self.name, self._device, self._outcomes = name, device, outcomes
         self._simulation = simulation = simulation or Simulation()
-        self._fingerprint = digest(repr(outcomes), simulation.noise)
+        self._fingerprint = digest(spelled(dict(outcomes)), simulation.noise)
         instant = not (simulation.build_s or simulation.trial_s)  # and then exactly repeatable
         self.traits = Traits(
-            exclusive=instant,  # a batch is asked for, tried and told before the next
-            in_process=instant,
-            instant=instant,
-            cached=False,
-            verifies=False,
-            depths=(1, 1, 24, 32) if simulation.noise else (1, 1, 5, 9),  # the search sees one sample of a config
-            heat_size=256 if instant else Traits.heat_size,
-            steady=True,
-            resolution=0.0,
-            allowance_s=None,
+            # When instant, a batch is asked for, tried and told before the next.
+            Building(cached=False, disturbs_timing=instant, instant=instant),
+            Hosting(in_process=instant),
+            Checking(verifies=False),
+            Sampling(
+                Counts(1, 1, 24, 32) if simulation.noise else Counts(1, 1, 5, 9),  # the search sees one sample of each
+                batch=256 if instant else Sampling.batch,
+                beside_leader=False,
+                costly=True,
+                resolution=0.0,
+            ),
+            Cutoff(None),
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -91,14 +95,8 @@ class Replay:
     def devices(self) -> list[Device]:
         return [Device(self._device, index=index) for index in range(self._simulation.devices)]
 
-    def launch(self, config: Config, workload: Workload) -> None:
-        return None
-
     def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
         return Failure(Status.SCREENED, _DETAIL) if self._outcomes[config] is Status.SCREENED else None
-
-    def build_key(self, config: Config, workload: Workload, device: Device) -> str:
-        return config.key
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         if self._simulation.build_s:

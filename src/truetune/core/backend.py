@@ -1,21 +1,24 @@
-"""What the loop needs from a kind of kernel."""
+"""What the engine needs from a kind of kernel."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from types import MappingProxyType
+from typing import Any, ClassVar, Protocol
 
 from truetune.core.arguments import Case
 from truetune.core.config import Config
+from truetune.core.traits import Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
 
 
 @dataclass(frozen=True)
 class Device:
-    """A processor that variants run on. Devices with the same `model` share a search and stored trials."""
+    """A processor that candidates run on. Devices with the same `model` share a search and stored trials."""
 
     name: str
     arch: str = ""  # a CUDA device's compute capability, such as "9.0"
@@ -45,7 +48,7 @@ class Artifact:
 
 @dataclass(frozen=True)
 class Runnable:
-    """A config, built and ready to launch on one workload."""
+    """A candidate as it is launched on one workload."""
 
     config: Config
     artifact: Artifact
@@ -63,86 +66,87 @@ class Passed:
     also_ran: Sequence[str] = ()  # workloads that the same run measured, so that skipping them saves nothing
 
 
-@dataclass(frozen=True)
-class Traits:
-    """How the loop must treat a backend."""
-
-    exclusive: bool = False  # builds disturb the timing, so the two take turns
-    in_process: bool = False  # builds run on threads and launches in the caller's thread
-    instant: bool = False  # with `in_process`: builds cost nothing, so they need no threads
-    cached: bool = True  # artifacts go in the build cache
-    verifies: bool = True  # `check` compares outputs
-    partial_writes: bool = False  # outputs need not be written whole, so no one config is trusted as the reference
-    has_base: bool = False  # the default is the empty config, which lies outside the space
-    spare: bool = False  # a worker is slow to start, so keep a second one warm
-    depths: tuple[int, int, int, int] = (3, 8, 24, 32)  # samples in a heat, its second round, the final, the proof
-    heat_size: int = 16
-    steady: bool = False  # times do not drift, or a sample is dear: a heat's first round goes without the leader
-    resolution: float = 0.005  # equal code can differ by this share, through where it lands in memory
-    allowance_s: float | None = 0.008  # a first launch may cost this much extra; None never cuts a variant off early
-    patience: float = 0  # a first launch may always take this many times the default's
-    build_limit_s: float = 30.0  # the least time a build is given, unless the user sets a timeout
-    gpus: int = 0  # how many a measuring worker needs: 0 or 1
-
-
 class Runner(Protocol):
-    """Lives where the device is, and owns one workload's buffers and the loaded code.
+    """Checks and times candidates on one case, beside the device. See `measure.runner.DeviceRunner`.
 
-    Either method may raise `CandidateError`. A launch that may never end runs under `alarm`.
+    Either method may raise `CandidateError`.
     """
 
     tick: float  # the timer's step, in seconds
-    warnings: list[str]  # about the device or the data; the loop empties it
+    warnings: list[str]  # about the device or the data; the engine empties it
 
-    def check(self, variant: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
-        """Launch a variant and judge it. With `adopt`, its outputs stand in for those that no reference gives."""
+    def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        """Launch a candidate and judge it. With `adopt`, its outputs stand in for those that no reference gives."""
 
     def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         """Return the seconds of one launch of each entry, taken in this order. `limit_s` holds for each."""
 
 
-class Backend(Protocol):
-    """Holds no device handle, and is pickled to every worker unless it is `in_process`."""
+class Backend(ABC):
+    """Builds configs and says how to run them. It is pickled to every worker, so it holds no device handle."""
 
+    kind: ClassVar[str]  # part of the key of every stored job, so it never changes
     traits: Traits
+    warnings: Sequence[str] = ()  # about the job, such as a parameter that the source never uses
+    short_names: Mapping[str, str] = MappingProxyType({})  # of parameters declared by `%RANGE%` lines
 
-    @property
-    def warnings(self) -> Sequence[str]:
-        """About the job, such as a parameter that the source never uses."""
-
+    @abstractmethod
     def fingerprint(self) -> str:
-        """Return a hash of all that makes every stored trial stale, such as the source and the compiler.
+        """Return a hash of all that makes every stored trial stale, such as the source and the compiler."""
 
-        A backend whose hash varies with the workloads, or omits the source, also has `source_fingerprint()`.
-        """
-
+    @abstractmethod
     def devices(self) -> list[Device]:
         """Return the devices of the calling machine that can run this kernel."""
 
+    @abstractmethod
+    def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure: ...
+
+    @abstractmethod
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]: ...
+
+    def source_fingerprint(self) -> str | None:
+        """Return a hash of the source alone, if `fingerprint` is not that."""
+        return None
+
+    def toolchain(self) -> str:
+        """Return a hash of the compiler alone, so that a change to it can be told from one to the source."""
+        return ""
+
+    def default(self, of_space: Config | None) -> Config | None:
+        """Return the config to beat, which may lie outside the space."""
+        return of_space
+
     def launch(self, config: Config, workload: Workload) -> Any:
-        """Return how a config is launched, as plain data with a stable `repr`."""
+        """Return how a config is launched, as data that `core.keys.spelled` takes."""
+        return None
 
     def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
         """Refuse a config that is over a hard limit. Called before the build, and again with its artifact."""
+        return None
+
+    def usage(self, built: Artifact, launch: Any, device: Device) -> Mapping[str, int]:
+        """Return the compiler's figures, with any that follow from them and the launch."""
+        return built.usage
 
     def build_key(self, config: Config, workload: Workload, device: Device) -> str:
         """Return a key that is equal where, under one fingerprint, a build can be shared."""
+        return config.key
 
-    def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure: ...
+    def build_limit_s(self, trial_timeout: float | None) -> float:
+        """Return the least time that a build is given."""
+        return 30.0 if trial_timeout is None else max(trial_timeout, 5.0)
 
-    def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]: ...
+    def warm(self, device: Device) -> None:  # noqa: B027
+        """Do what a measuring worker can before it has any candidate."""
+
+    def free_bytes(self, device: Device) -> int | None:
+        """Return the memory that is free for cases, if that is the device's own rather than the host's."""
+        return None
 
 
-@runtime_checkable
-class Warms(Protocol):
-    """A backend with work that a measuring worker can do before it has any variant."""
+class StopsItself(Backend):
+    """A backend whose kernels can be given a deadline inside, which is cheaper than killing the worker."""
 
-    def warm(self, device: Device) -> None: ...
-
-
-@runtime_checkable
-class Twins(Protocol):
-    """A backend that can stop a kernel from inside."""
-
-    def twin(self, variant: Runnable, device: Device) -> Artifact | None:
-        """Build the variant's deadline twin, or return None if it cannot exit safely."""
+    @abstractmethod
+    def twin(self, runnable: Runnable, device: Device) -> Artifact | None:
+        """Build the candidate's deadline twin, or return None if it cannot exit safely."""

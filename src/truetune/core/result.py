@@ -38,12 +38,25 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as `--json` prints it."""
-        return vars(self) | {
+        return {
+            "job": self.job,
+            "device": self.device,
             "best": None if self.best is None else dict(self.best),
+            "verdict": self.verdict,
+            "speedup": self.speedup,
             "interval": self.interval and list(self.interval),
             "ties": [dict(tie) for tie in self.ties],
+            "verified": self.verified,
+            "error": self.error,
+            "times": self.times,
+            "default_times": self.default_times,
+            "tick": self.tick,
+            "search": self.search,
             "warnings": list(self.warnings),
             "trials": [trial.to_dict() for trial in self.trials],
+            "measured": self.measured,
+            "reused": self.reused,
+            "seconds": self.seconds,
         }
 
     def to_frame(self) -> Any:

@@ -7,6 +7,8 @@ from typing import Any
 
 from truetune.core.config import Config
 
+SECONDS = "seconds"
+
 
 class Status(StrEnum):
     OK = "ok"
@@ -26,13 +28,13 @@ class Status(StrEnum):
 
     @property
     def never_finished(self) -> bool:
-        """Whether the variant gave no output to judge."""
+        """Whether the candidate gave no output to judge."""
         return self in (Status.SCREENED, Status.BUILD_FAILED, Status.LAUNCH_FAILED, Status.CRASHED, Status.TIMEOUT)
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a variant cannot be picked."""
+    """Why a candidate cannot be picked."""
 
     status: Status
     detail: str
@@ -69,14 +71,24 @@ class Trial:
     signature: str = ""  # changes when the config would be built or launched differently
 
     def to_dict(self) -> dict[str, Any]:
-        shown = dict(vars(self), config=dict(self.config), status=str(self.status))
-        del shown["variant"], shown["signature"]
-        return shown
+        """Return the trial as `--json` prints it."""
+        return {
+            "config": dict(self.config),
+            "status": self.status.value,
+            "detail": self.detail,
+            "score": self.score,
+            "partial": self.partial,
+            "times": self.times,
+            "speedups": self.speedups,
+            "usage": self.usage,
+            "limit_s": self.limit_s,
+            "elapsed_s": self.elapsed_s,
+        }
 
 
 @dataclass(frozen=True)
 class Round:
-    """Interleaved samples, in seconds, of some variants on one workload and one device.
+    """Interleaved samples of some variants on one workload and one device.
 
     They are scored against `anchor`: the baseline, or a variant that was timed beside it on this device.
     A round that `confirms` a pick is kept as evidence and changes no score.
@@ -87,6 +99,7 @@ class Round:
     anchor: str
     samples: Mapping[str, Sequence[float]]
     confirms: bool = False
+    metric: str = SECONDS  # what the samples measure
 
 
 def altered(trial: Trial, **changes: Any) -> Trial:

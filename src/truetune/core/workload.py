@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -26,10 +27,28 @@ class Workload:
     values: Config = field(default_factory=Config)
     weight: float = 1.0
 
-    @property
+    def __hash__(self) -> int:
+        return hash(self.label)  # a value may be a list
+
+    @cached_property
     def label(self) -> str:
         """Names the workload in results and in the store. Empty for a job without axes."""
         return " ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in self.values.items())
+
+
+def canonical(value: Any) -> Any:
+    """Return an axis's value as it is stored, shown and exported: a number, a text, None, or a list of those.
+
+    >>> canonical((64, float)), canonical(2.5)
+    ([64, 'float'], 2.5)
+    """
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, tuple | list):
+        return [canonical(each) for each in value]
+    if isinstance(value, Mapping):
+        return {str(name): canonical(each) for name, each in value.items()}
+    return getattr(value, "__name__", None) or str(value)
 
 
 def position_weight(index: int, count: int) -> float:

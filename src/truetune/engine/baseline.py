@@ -40,7 +40,9 @@ class Election:
         problem, ledger = self._problem, self._track.ledger
         if ledger.has_failed(entry.variant) and ledger.shares_a_trial(entry):
             return
-        trusted = not problem.adopts or (entry.config == problem.default and not problem.backend.traits.partial_writes)
+        trusted = not problem.adopts or (
+            entry.config == problem.default and not problem.backend.traits.checking.partial_writes
+        )
         for witness in [each for each in self._witnesses()[:_WITNESSES] if each.variant != entry.variant]:
             failure = await self._compare(entry, witness)
             if failure is None:
@@ -60,7 +62,9 @@ class Election:
             return
         self._held.append(entry)
         if trusted:
-            verified = "default" if problem.adopts else "reference" if problem.backend.traits.verifies else "none"
+            verified = (
+                "default" if problem.adopts else "reference" if problem.backend.traits.checking.verifies else "none"
+            )
             await self._crown(entry, verified)
 
     def _witnesses(self) -> list[Entry]:
@@ -106,7 +110,9 @@ class Election:
     async def _crown(self, entry: Entry, verified: str) -> None:
         track, lane, rounds = self._track, self._track.lane, []
         for workload in self._workloads():
-            count = race.depth(race.SECOND, self._problem.backend.traits.depths, entry.passed[workload].seconds)
+            count = race.depth(
+                race.SECOND, self._problem.backend.traits.sampling.counts, entry.passed[workload].seconds
+            )
             samples, failures = await lane.time({entry: count}, workload, track.deadlines.longest_s)
             if failures:
                 self._dropped.clear()
@@ -134,10 +140,10 @@ class Election:
         said = [
             f"A workload was dropped, as the default cannot run it: {each.detail}" for each in self._dropped.values()
         ]
-        if baseline.config != problem.default and problem.backend.traits.verifies:
+        if baseline.config != problem.default and problem.backend.traits.checking.verifies:
             cause = "The space has no default" if problem.default is None else "The default failed"
             said.append(f"{cause}, so scores are speedups over {label}.")
-        if baseline.verified == "agreement" and not problem.backend.traits.partial_writes:
+        if baseline.verified == "agreement" and not problem.backend.traits.checking.partial_writes:
             said.append(
                 f"With no reference, outputs were compared with those of {label}, which a second config matched."
             )

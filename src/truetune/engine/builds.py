@@ -1,16 +1,15 @@
 """Screening and building: from a config to an entry."""
 
-import math
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
 
 from truetune.core.backend import Artifact, Runnable
 from truetune.core.config import Config
 from truetune.core.digest import digest
+from truetune.core.keys import spelled
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.units import duration
 from truetune.core.worker import Worker
@@ -20,22 +19,9 @@ from truetune.engine.candidate import Entry
 from truetune.engine.problem import Problem
 from truetune.engine.remote import Builder
 from truetune.engine.tasks import Scheduler, until, wait
-from truetune.resources.devices import blocks_per_sm, limits
 
 _KEPT = 256  # artifacts in memory; others come back from the build cache
 _PATIENCE = 10  # a build may take this many times the slowest that succeeded
-_SHORTEST_LIMIT_S = 5.0
-
-
-def _with_occupancy(built: Artifact, launch: Any, arch: str) -> Artifact:
-    """Add the share of an SM's threads that a launch can keep resident, where its block is known."""
-    usage, device = built.usage, limits(arch)
-    threads = math.prod(launch.block) if hasattr(launch, "block") else usage.get("threads", 0)
-    if device is None or threads < 1 or "registers" not in usage:
-        return built
-    shared_bytes = usage.get("shared_bytes", 0) + getattr(launch, "shared_bytes", 0)
-    resident = blocks_per_sm(arch, threads, usage["registers"], shared_bytes) * 32 * math.ceil(threads / 32)
-    return replace(built, usage={**usage, "occupancy_percent": round(100 * resident / device.threads_per_sm)})
 
 
 class Builds:
@@ -49,13 +35,13 @@ class Builds:
         self._order = self._new_order()
         self.count = 0
         self.seconds = 0.0
-        timeout, traits = problem.options.trial_timeout, problem.backend.traits
-        own_limit = timeout is None or traits.has_base  # a suite's limit follows from the build of its base
-        self.least_limit_s = traits.build_limit_s if own_limit else max(timeout or 0.0, _SHORTEST_LIMIT_S)
+        self.least_limit_s = problem.backend.build_limit_s(problem.options.trial_timeout)
 
     def _new_order(self) -> BuildOrder:
         # In this process, the caller's thread may be too busy to hand out turns.
-        return BuildOrder(sys.maxsize if self._problem.backend.traits.in_process else self.size + self.size // 2 + 1)
+        return BuildOrder(
+            sys.maxsize if self._problem.backend.traits.hosting.in_process else self.size + self.size // 2 + 1
+        )
 
     async def entry(self, config: Config) -> Entry:
         problem = self._problem
@@ -67,8 +53,8 @@ class Builds:
             built = await wait(future)
             if isinstance(built, Artifact):
                 launch = problem.backend.launch(config, workload)
-                identity.append((workload.label, built.digest, repr(launch)))
-                built = _with_occupancy(built, launch, problem.devices[0].arch)
+                identity.append((workload.label, built.digest, spelled(launch)))
+                built = replace(built, usage=problem.backend.usage(built, launch, problem.devices[0]))
                 builds[workload.label] = problem.screen(config, workload, built) or Runnable(config, built, launch)
             else:
                 builds[workload.label] = built

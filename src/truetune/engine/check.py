@@ -230,5 +230,5 @@ class _Recheck:
         found = gain(rival, pick, board.times[board.baseline], board.weights, self._track.baseline.tick)
         then = noise(samples for round in old.rounds[-4 * len(pick) :] for samples in round.samples.values())
         spread = max(then or 0.0, noise([*rival.values(), *pick.values()]) or 0.0)
-        least = max(1.0, self._standings[config]) * (1 + self._problem.backend.traits.resolution + spread)
+        least = max(1.0, self._standings[config]) * (1 + self._problem.backend.traits.sampling.resolution + spread)
         return found if found.low > least else None

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from truetune.core.backend import Twins
+from truetune.core.backend import StopsItself
 from truetune.core.trial import Failure, Status, Trial
 from truetune.core.units import duration
 from truetune.engine.builds import Builds
@@ -19,18 +19,18 @@ _TWIN_SHARE = 0.6  # of a build
 class Deadlines:
     def __init__(self, problem: Problem, ledger: Ledger, builds: Builds) -> None:
         self._traits, self._ledger, self._builds = problem.backend.traits, ledger, builds
-        self._can_twin = isinstance(problem.backend, Twins)
+        self._can_twin = isinstance(problem.backend, StopsItself)
         self._avoidable_s = 0.0
-        self.longest_s = problem.options.trial_timeout or _DEFAULT_TIMEOUT_S * max(1, self._traits.patience)
+        self.longest_s = problem.options.trial_timeout or _DEFAULT_TIMEOUT_S * max(1, self._traits.cutoff.over_default)
 
     def first_launch(self, workload: str) -> float:
         """Return the limit of a variant's first launch: past it, the variant could not have won."""
-        ledger, allowance = self._ledger, self._traits.allowance_s
+        ledger, allowance = self._ledger, self._traits.cutoff.allowance_s
         if ledger.baseline is None or ledger.best is None or allowance is None:
             return self.longest_s
         first_s = ledger.baseline.first_s[workload]
         start_up = max(0.0, first_s - ledger.board.times[ledger.baseline.variant][workload])
-        patience = max(self._traits.patience, _OVER_DEFAULT if len(ledger.baseline.workloads) > 1 else 0)
+        patience = max(self._traits.cutoff.over_default, _OVER_DEFAULT if len(ledger.baseline.workloads) > 1 else 0)
         limit = allowance + max(_OVER_BEST * (ledger.board.times[ledger.best][workload] + start_up), patience * first_s)
         return min(limit, self.longest_s)
 

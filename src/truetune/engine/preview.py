@@ -60,10 +60,10 @@ class _Assumed(LocalCluster):
 
     def _found(self, backend: Backend) -> list[Device]:
         try:
-            if not (self._arch and backend.traits.gpus):
+            if not (self._arch and backend.traits.hosting.gpus):
                 return backend.devices()
         except InputError:
-            if not backend.traits.gpus:
+            if not backend.traits.hosting.gpus:
                 raise
         name = self._arch or _USUAL_ARCH
         if not (digits := re.fullmatch(r"(?:sm_)?(\d+?)\.?(\d)[af]?", name)):

@@ -9,11 +9,11 @@ from truetune.core.backend import Artifact, Backend, Device
 from truetune.core.calls import call
 from truetune.core.config import Config
 from truetune.core.digest import digest
+from truetune.core.keys import case_key, spelled
 from truetune.core.record import JobInfo
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
 from truetune.engine.options import Options
-from truetune.inputs.cases import case_fingerprint
 from truetune.inputs.job import Job
 from truetune.resources.screen import over_limit
 
@@ -30,7 +30,7 @@ class Problem:
 
     @property
     def default(self) -> Config | None:
-        return Config() if self.backend.traits.has_base else self.job.space.default
+        return self.backend.default(self.job.space.default)
 
     def offers(self, config: Config) -> bool:
         """Return whether a config may be picked."""
@@ -41,7 +41,7 @@ class Problem:
         """Whether some output has no reference, so that a config's own output must stand in."""
         outputs = [array for case in self.cases.values() for array in case.arrays if array.role.is_output]
         unreferenced = self.job.reference is None or any(array.expected is None for array in outputs)
-        return self.backend.traits.verifies and (unreferenced or self.backend.traits.partial_writes)
+        return self.backend.traits.checking.verifies and (unreferenced or self.backend.traits.checking.partial_writes)
 
     @cached_property
     def _backend_fingerprint(self) -> str:
@@ -49,13 +49,13 @@ class Problem:
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(type(self.backend).__name__, self._backend_fingerprint, self.devices[0].model)
+        return digest(self.backend.kind, self._backend_fingerprint, self.devices[0].model)
 
     @cached_property
     def key(self) -> str:
         """Equal only where stored trials still hold. The space is no part of it, so a space can grow."""
         default = self.default is not None and (self.default.key, self.signature(self.default))
-        return digest(self.job.name, self.fingerprint, default, sorted(map(case_fingerprint, self.cases.values())))
+        return digest(self.job.name, self.fingerprint, default, sorted(map(case_key, self.cases.values())))
 
     def build_key(self, config: Config, workload: Workload) -> str:
         return digest(self.fingerprint, self.backend.build_key(config, workload, self.devices[0]))
@@ -70,7 +70,7 @@ class Problem:
             )
             for each in sorted(self.job.workloads, key=lambda workload: workload.label)
         ]
-        return digest(repr(steps))
+        return digest(spelled(steps))
 
     def screen(self, config: Config, workload: Workload, built: Artifact | None = None) -> Failure | None:
         device = self.devices[0]
@@ -96,6 +96,6 @@ class Problem:
             weights={workload.label: workload.weight for workload in workloads},
             workloads={workload.label: workload.values for workload in workloads},
             max_slowdown=self.options.max_slowdown,
-            short_names=getattr(self.backend, "short_names", {}),
-            source=getattr(self.backend, "source_fingerprint", lambda: self._backend_fingerprint)(),
+            short_names=self.backend.short_names,
+            source=self.backend.source_fingerprint() or self._backend_fingerprint,
         )

@@ -67,7 +67,7 @@ class Intake:
 
     @property
     def has_work(self) -> bool:
-        paused = self._problem.backend.traits.exclusive and self.building
+        paused = self._problem.backend.traits.building.disturbs_timing and self.building
         return len(self._queue) > self.building and not paused and not self.expired
 
     def capacity(self) -> int | None:
@@ -81,7 +81,7 @@ class Intake:
     def trial_cost(self) -> float | None:
         """Return the mean wall time of a trial, stored ones included, if that is known."""
         done = len(self._ledger.trials)
-        if self._problem.backend.traits.instant or done < max(4, self._builds.size):
+        if self._problem.backend.traits.building.instant or done < max(4, self._builds.size):
             return None
         return (self._earlier_s + time.monotonic() - self._opened) / done
 
@@ -100,8 +100,8 @@ class Intake:
         size, traits = self._builds.size, self._problem.backend.traits
         adaptive = getattr(self._strategy, "adaptive", True)
         waiting = len(self._queue) - self.building + self.racing
-        if traits.exclusive:
-            room = 0 if self._queue or self.racing else size if adaptive else max(4 * size, traits.heat_size)
+        if traits.building.disturbs_timing:
+            room = 0 if self._queue or self.racing else size if adaptive else max(4 * size, traits.sampling.batch)
         elif adaptive:  # each result that a proposal has not seen makes it worse
             room = size - self.building - max(0, waiting - max(size // 2, len(self._problem.devices)))
         else:
@@ -161,7 +161,7 @@ class Intake:
     def share(self) -> int:
         """Return how many entries one heat may hold, so that no device idles while another has a queue."""
         built = len(self._queue) - self.building + self.racing
-        return min(self._problem.backend.traits.heat_size, math.ceil(built / len(self._problem.devices)))
+        return min(self._problem.backend.traits.sampling.batch, math.ceil(built / len(self._problem.devices)))
 
     async def next_in_order(self) -> Entry | None:
         """Return the entry that was admitted first, once it is built; None if no config or no time is left."""

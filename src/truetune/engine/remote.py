@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from truetune.cache import BuildCache
 from truetune.core.arguments import Case
-from truetune.core.backend import Artifact, Backend, Device, Passed, Runnable, Runner, Twins, Warms
+from truetune.core.backend import Artifact, Backend, Device, Passed, Runnable, Runner, StopsItself
 from truetune.core.config import Config
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
@@ -19,7 +19,7 @@ class Builder:
 
     def build(self, config: Config, workload: Workload, key: str) -> tuple[Artifact | Failure, float]:
         """Return the artifact, and the seconds spent compiling: none if it was in the cache."""
-        if self._backend.traits.cached:
+        if self._backend.traits.building.cached:
             self._cache = self._cache or BuildCache()
         if self._cache and (found := self._cache.get(key)):
             return found, 0.0
@@ -34,7 +34,7 @@ class Builder:
         return outcome, time.perf_counter() - start
 
     def twin(self, variant: Runnable) -> Artifact | None:
-        assert isinstance(self._backend, Twins)
+        assert isinstance(self._backend, StopsItself)
         return self._backend.twin(variant, self._device)
 
 
@@ -47,8 +47,7 @@ class Station:
         self._open = ExitStack()
 
     def warm(self) -> None:
-        if isinstance(self._backend, Warms):
-            self._backend.warm(self._device)
+        self._backend.warm(self._device)
 
     def open(self, case: Case) -> float:
         bench = self._benches[case.workload.label] = self._open.enter_context(self._backend.open(self._device, case))

@@ -10,6 +10,7 @@ from random import randrange
 from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
+from truetune.core.keys import spelled
 from truetune.core.record import Pick, Record
 from truetune.core.result import Progress, Result
 from truetune.core.trial import Status
@@ -35,7 +36,7 @@ _PROGRESS_S = 0.1
 def run_job(problem: Problem, store: Store, cluster: Cluster, started: float) -> Result:
     """Tune a job, going on from whatever the store holds for it. `started` is a `time.monotonic()`."""
     # A variant in a worker can end the run only by taking the machine down. One in this process needs no such help.
-    machine = "" if problem.backend.traits.in_process else machine_state()
+    machine = "" if problem.backend.traits.hosting.in_process else machine_state()
     with store.tuning(_stored_key(problem, store), problem.info, machine) as stored:
         measured: set[Config] = set()
         while True:
@@ -121,7 +122,7 @@ class Run:
 
     def _basis(self) -> str:
         trials = sorted((each.config.key, each.variant, each.status.value) for each in self.ledger.trials.values())
-        return digest(repr(trials), self._problem.info.weights, self._problem.options.max_slowdown)
+        return digest(spelled(trials), self._problem.info.weights, self._problem.options.max_slowdown)
 
     @cached_property
     def _strategy(self) -> Strategy:

@@ -65,9 +65,9 @@ class Heats:
         track, lane, scores = self._track, self._lane, self._ledger.candidates
         base, best = await track.join(), self._ledger.best
         rivals = []
-        if best and not self._traits.steady:
+        if best and self._traits.sampling.beside_leader:
             leading = scores.get((lane.leader or base).variant, 0.0)
-            if scores[best] > leading * (1 + self._traits.resolution):
+            if scores[best] > leading * (1 + self._traits.sampling.resolution):
                 rivals = [lane.leader, await track.recall(best)]
         if lane.leader is None or rivals:
             for workload in track.baseline.workloads:
@@ -103,7 +103,7 @@ class Heats:
                 await self._passes(entry, unbuilt[0])
             elif not self._ledger.shares_a_trial(entry) and await self._passes(entry, workload):
                 field.append(entry)
-            if entry.workers_lost or (time.monotonic() > closes and not self._traits.instant):
+            if entry.workers_lost or (time.monotonic() > closes and not self._traits.building.instant):
                 break
         return field
 
@@ -143,5 +143,5 @@ class Heats:
         return [entry for entry in field if entry not in close or entry.variant in samples]
 
     def _with_leader(self, counts: dict[Entry, int], stage: int, workload: str) -> dict[Entry, int]:
-        present = [] if self._traits.steady else self._track.standing([self._lane.leader])
+        present = self._track.standing([self._lane.leader]) if self._traits.sampling.beside_leader else []
         return counts | {entry: self._track.depth(stage, entry, workload) for entry in present}

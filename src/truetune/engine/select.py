@@ -54,9 +54,11 @@ class Final:
         ranking, board, ledger = self._ranking(), self._ledger.board, self._ledger
         times = board.times[ranking[0]]
         margin = max(race.margin(ledger.noise(each), self._track.baseline.tick, times[each]) for each in times)
-        samples = race.depth(race.FINAL, self._traits.depths, self._seconds(ranking[0]))
+        samples = race.depth(race.FINAL, self._traits.sampling.counts, self._seconds(ranking[0]))
         most = (
-            6 if self._traits.steady else max(6, min(_FINALISTS, int(_FINAL_S / samples / self._seconds(ranking[0]))))
+            6
+            if self._traits.sampling.costly
+            else max(6, min(_FINALISTS, int(_FINAL_S / samples / self._seconds(ranking[0]))))
         )
         least = ledger.candidates[ranking[0]] / (1 + margin)
         return list(islice((each for each in ranking if ledger.undisturbed_score(each, margin) >= least), most))
@@ -88,13 +90,18 @@ class Final:
         """Where samples are dear, an outsider earns another final only by a lead that luck does not explain."""
         scores, top = self._ledger.candidates, self._ranking()[0]
         timed = max((scores[variant] for variant in self._ranking() if variant in times), default=0.0)
-        return top in times or (self._traits.steady and scores[top] <= timed * (1 + race.margin(0, 0, 1)))
+        return top in times or (self._traits.sampling.costly and scores[top] <= timed * (1 + race.margin(0, 0, 1)))
 
     def _run_off_pays(self, close: Sequence[str]) -> bool:
-        samples = _RUN_OFF_DEPTH * self._traits.depths[race.FINAL]
+        samples = _RUN_OFF_DEPTH * self._traits.sampling.counts[race.FINAL]
         cost = samples * sum(map(self._seconds, close[:_RUN_OFF]))
-        doubt = max(map(self._ledger.noise, self._workloads)) / math.sqrt(self._traits.depths[race.FINAL])
-        return len(close) > 1 and not self._traits.steady and cost < _RUN_OFF_S and doubt > self._traits.resolution
+        doubt = max(map(self._ledger.noise, self._workloads)) / math.sqrt(self._traits.sampling.counts[race.FINAL])
+        return (
+            len(close) > 1
+            and not self._traits.sampling.costly
+            and cost < _RUN_OFF_S
+            and doubt > self._traits.sampling.resolution
+        )
 
     async def _time(self, entries: Sequence[Entry], stage: int, factor: int = 1) -> _Times | None:
         """Time entries beside the baseline on every workload. Return None if one of them failed."""
@@ -119,14 +126,14 @@ class Final:
     def _close_to_the_top(self, times: _Times) -> list[str]:
         """Return the best variant, then those that it does not beat by more than noise and one tick."""
         ranking = [variant for variant in self._ranking() if variant in times]
-        least = 1 + self._traits.resolution
+        least = 1 + self._traits.sampling.resolution
         return [each for each in ranking if self._gain(times[ranking[0]], times[each]).low <= least]
 
     def _break_tie(self, close: Sequence[str]) -> str:
         """Among variants that read the same to within the timer's resolution, take the first in space order."""
         top, tick = close[0], self._track.baseline.tick
         scores = self._ledger.candidates
-        slack = 1 + max(self._traits.resolution, tick / self._seconds(top))
+        slack = 1 + max(self._traits.sampling.resolution, tick / self._seconds(top))
         equal = [variant for variant in close if scores[variant] * slack >= scores[top]]
         return min(equal, key=lambda variant: self._order(self._configs([variant])[0]))
 
@@ -149,7 +156,7 @@ class Final:
             if loses_too_much(speedups, self._problem.options.max_slowdown):
                 self._barred.add(chosen.variant)
                 return None
-            if found.low > 1 + self._traits.resolution:
+            if found.low > 1 + self._traits.sampling.resolution:
                 pick = Pick(None, "faster", found.value, (found.low, found.high))
                 close = [entry for entry in close if entry.variant != base.variant]
             else:
@@ -163,7 +170,7 @@ class Final:
 
     async def _prove(self, chosen: Entry) -> tuple[Gain, dict[str, dict[str, float]]] | None:
         """Time the pick against the default afresh, since the winner of a race was also lucky."""
-        least, base = 1 + self._traits.resolution, self._base.variant
+        least, base = 1 + self._traits.sampling.resolution, self._base.variant
         pooled: _Times = {variant: {each: [] for each in self._workloads} for variant in (chosen.variant, base)}
         for _ in range(_PROOFS):
             if (times := await self._time([chosen], race.PROOF)) is None:
@@ -179,9 +186,9 @@ class Final:
     async def _recheck(self, entry: Entry, thoroughly: bool) -> None:
         """Check a finalist again after its timing. A race may show only now and then."""
         track, seconds = self._track, self._seconds(entry.variant)
-        if self._traits.steady and not self._traits.verifies:
+        if self._traits.sampling.costly and not self._traits.checking.verifies:
             return
-        repeats = _RECHECKS if thoroughly and seconds < _RECHECK_S and not self._traits.steady else 1
+        repeats = _RECHECKS if thoroughly and seconds < _RECHECK_S and not self._traits.sampling.costly else 1
         errors = []
         for workload in list(self._workloads) * repeats:
             outcome = await track.lane.check(entry, workload, track.deadlines.later_launch(workload, seconds))

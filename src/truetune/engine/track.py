@@ -80,7 +80,7 @@ class Track:
         return known or (entry.passed[workload].seconds if workload in entry.passed else 0.0)
 
     def depth(self, stage: int, entry: Entry, workload: str) -> int:
-        return race.depth(stage, self.problem.backend.traits.depths, self.seconds(entry, workload))
+        return race.depth(stage, self.problem.backend.traits.sampling.counts, self.seconds(entry, workload))
 
     def standing(self, entries: Iterable[Entry | None]) -> list[Entry]:
         """Return the entries that have not failed, one for each variant."""

@@ -233,7 +233,7 @@ class Ledger:
             self._best = variant
 
     def _tell(self, trial: Trial) -> None:
-        if self._strategy is None or (self._problem.backend.traits.has_base and not trial.config):
+        if self._strategy is None or (not trial.config and trial.config not in self._problem.job.space):
             return
         if trial.usage and hasattr(self._strategy, "observe"):
             self._strategy.observe(trial.config, trial.usage)

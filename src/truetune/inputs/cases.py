@@ -9,7 +9,6 @@ import numpy as np
 
 from truetune.core.arguments import Array, Case, Marked, Role, Scalar
 from truetune.core.calls import call, names_taken, resolve
-from truetune.core.digest import digest
 from truetune.core.errors import InputError, kind_of
 from truetune.core.workload import Workload
 from truetune.inputs.arrays import HostArray, in_memory_order, is_array, layout_of, to_host
@@ -33,18 +32,6 @@ def prepare_case(job: Job, workload: Workload) -> Case:
     return Case(
         workload, tuple(arguments.values()), tolerances(job.tolerance, compared), job.compare, job.cache == "hot"
     )
-
-
-def case_fingerprint(case: Case) -> str:
-    """Return a hash of the inputs and of what counts as right. The first values of scratch memory are left out."""
-    parts: list[Any] = [case.workload.label, case.tolerances, case.compare, case.hot]
-    for argument in case.arguments:
-        if isinstance(argument, Scalar):
-            parts += [argument.parameter, argument.value]
-        else:
-            contents = None if argument.role is Role.SCRATCH else argument.data, argument.expected
-            parts += [argument.parameter, argument.layout, *(each if each is None else each.data for each in contents)]
-    return digest(*parts)
 
 
 def _argument(name: str, value: Any, host: HostArray | None) -> Array | Scalar:

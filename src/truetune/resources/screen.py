@@ -1,5 +1,6 @@
 """Refusing a launch that a device can never make. Only hard limits count: an estimate could drop the winner."""
 
+import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -59,3 +60,15 @@ def launch_over_limit(
         )
         return Failure(Status.SCREENED, detail)
     return None
+
+
+def with_occupancy(
+    usage: Mapping[str, int], arch: str, threads: int, dynamic_shared_bytes: int = 0
+) -> Mapping[str, int]:
+    """Add to the compiler's figures the share of an SM's threads that a launch can keep resident."""
+    device = limits(arch)
+    if device is None or threads < 1 or "registers" not in usage:
+        return usage
+    shared_bytes = usage.get("shared_bytes", 0) + dynamic_shared_bytes
+    resident = blocks_per_sm(arch, threads, usage["registers"], shared_bytes) * 32 * math.ceil(threads / 32)
+    return {**usage, "occupancy_percent": round(100 * resident / device.threads_per_sm)}

@@ -10,6 +10,7 @@ from typing import Any
 from truetune.core.config import Config, Value
 from truetune.core.digest import digest
 from truetune.core.errors import InputError, suggest
+from truetune.core.keys import spelled
 from truetune.space.rules import Clause, Parameters, Rule, TooMuchWorkError, Walk, clauses_of, first_broken, groups_of
 from truetune.space.values import checked_values, index_of, plain
 
@@ -168,7 +169,7 @@ class ListedSpace(Space):
 
     @cached_property
     def _fingerprint(self) -> str:
-        return digest(repr(list(self._places)))
+        return digest(spelled(list(self._places)))
 
 
 def _listed_config(config: Mapping[str, Any], first: Mapping[str, Any]) -> Config:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping
 
 from truetune.core.record import Baseline, Record
-from truetune.core.trial import Round, Status, Trial, altered
+from truetune.core.trial import SECONDS, Round, Status, Trial, altered
 from truetune.stats.samples import center
 
 _HEADROOM = 1.5  # on a workload not yet run, a variant might beat the best seen there by this much
@@ -46,7 +46,7 @@ class Scoreboard:
         self._on_device: dict[tuple[str, str], dict[str, tuple[float, float]]] = defaultdict(dict)
 
     def add(self, round: Round) -> None:
-        if round.confirms or round.workload not in self.weights:
+        if round.confirms or round.metric != SECONDS or round.workload not in self.weights:
             return
         workload, anchor, here = round.workload, round.anchor, self._on_device[round.device, round.workload]
         baseline, anchors, speedups, times = self.baseline, self._anchors, self.speedups, self.times

@@ -71,8 +71,6 @@ class Database:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except InputError:
-            raise
         except (sqlite3.Error, OSError) as error:
             code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CANTOPEN) & 0xFF
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
@@ -81,7 +79,13 @@ class Database:
                 f"{self._place} cannot be used: {error}. Finished trials are kept. "
                 "Check its disk and permissions, or choose another file."
             ) from None
-        except (ValueError, TypeError, KeyError, AttributeError) as error:  # a row that does not decode
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Report a row that does not decode as damage. Outside this block, such an error is a fault of ours."""
+        try:
+            yield
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise self._damaged(error) from None
 
     def _damaged(self, error: Exception) -> InputError:

@@ -1,4 +1,8 @@
-"""Records as rows and JSON, and back."""
+"""Records as rows and JSON, and back.
+
+Every stored name is written out here. A reader ignores names that it does not know, and a name that was added later
+is read with a default.
+"""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -7,34 +11,114 @@ from typing import Any
 from truetune.core.config import Config
 from truetune.core.record import Baseline, JobInfo, Pick
 from truetune.core.trial import Round, Status, Trial, altered
+from truetune.core.workload import canonical
 
 _decode = json.JSONDecoder().raw_decode  # twice as fast as `loads` on a short text
 _STATUSES = {status.value: status for status in Status}
-
-
-def to_json(value: JobInfo | Baseline | Pick) -> str:
-    return json.dumps(vars(value), default=lambda other: getattr(other, "__name__", str(other)))
 
 
 def _config(values: dict[str, Any] | None) -> Config | None:
     return None if values is None else Config(values)
 
 
+def info_json(info: JobInfo) -> str:
+    fields = {
+        "name": info.name,
+        "device": info.device,
+        "arch": info.arch,
+        "parameters": {name: list(values) for name, values in info.parameters.items()},
+        "size": info.size,
+        "default": info.default,
+        "weights": info.weights,
+        "workloads": canonical(info.workloads),
+        "max_slowdown": None if info.max_slowdown is None else float(info.max_slowdown),
+        "short_names": dict(info.short_names),
+        "source": info.source,
+    }
+    return json.dumps(fields)
+
+
 def info_from(text: str) -> JobInfo:
     fields = json.loads(text)
-    return JobInfo(**fields | {"default": _config(fields["default"])})
+    return JobInfo(
+        name=fields["name"],
+        device=fields["device"],
+        arch=fields["arch"],
+        parameters=fields["parameters"],
+        size=fields["size"],
+        default=_config(fields["default"]),
+        weights=fields["weights"],
+        workloads=fields["workloads"],
+        max_slowdown=fields["max_slowdown"],
+        short_names=fields["short_names"],
+        source=fields["source"],
+    )
+
+
+def baseline_json(baseline: Baseline) -> str:
+    fields = {
+        "config": baseline.config,
+        "variant": baseline.variant,
+        "workloads": baseline.workloads,
+        "verified": baseline.verified,
+        "tick": baseline.tick,
+        "first_s": baseline.first_s,
+        "signature": baseline.signature,
+        "warnings": baseline.warnings,
+        "dropped_at_s": baseline.dropped_at_s,
+    }
+    return json.dumps(fields)
 
 
 def baseline_from(text: str) -> Baseline:
     fields = json.loads(text)
-    return Baseline(**fields | {"config": Config(fields["config"])})
+    return Baseline(
+        config=Config(fields["config"]),
+        variant=fields["variant"],
+        workloads=fields["workloads"],
+        verified=fields["verified"],
+        tick=fields["tick"],
+        first_s=fields["first_s"],
+        signature=fields["signature"],
+        warnings=fields["warnings"],
+        dropped_at_s=fields["dropped_at_s"],
+    )
+
+
+def pick_json(pick: Pick) -> str:
+    fields = {
+        "best": pick.best,
+        "verdict": pick.verdict,
+        "speedup": pick.speedup,
+        "interval": pick.interval,
+        "ties": pick.ties,
+        "times": pick.times,
+        "default_times": pick.default_times,
+        "error": pick.error,
+        "warnings": pick.warnings,
+        "search": pick.search,
+        "basis": pick.basis,
+        "request": pick.request,
+    }
+    return json.dumps(fields)
 
 
 def pick_from(text: str) -> Pick:
     fields = json.loads(text)
-    interval = fields["interval"] and tuple(fields["interval"])
-    ties = [Config(tie) for tie in fields["ties"]]
-    return Pick(**fields | {"best": _config(fields["best"]), "interval": interval, "ties": ties})
+    return Pick(
+        best=_config(fields["best"]),
+        verdict=fields["verdict"],
+        speedup=fields["speedup"],
+        interval=fields["interval"] and tuple(fields["interval"]),
+        ties=[Config(tie) for tie in fields["ties"]],
+        times=fields["times"],
+        default_times=fields["default_times"],
+        error=fields["error"],
+        warnings=fields["warnings"],
+        search=fields["search"],
+        basis=fields["basis"],
+        request=fields["request"],
+    )
 
 
 TRIAL_COLUMNS = "config, status, detail, variant, signature, usage, limit_s, elapsed_s"
@@ -65,13 +149,13 @@ def trials_from(rows: Iterable[tuple[Any, ...]], names: Iterable[str]) -> Iterat
         )
 
 
-ROUND_COLUMNS = "workload, device, anchor, samples, confirms"
+ROUND_COLUMNS = "workload, device, anchor, samples, confirms, metric"
 
 
 def round_row(round: Round) -> tuple[Any, ...]:
-    return round.workload, round.device, round.anchor, json.dumps(round.samples), round.confirms
+    return round.workload, round.device, round.anchor, json.dumps(round.samples), round.confirms, round.metric
 
 
 def round_from(row: tuple[Any, ...]) -> Round:
-    workload, device, anchor, samples, confirms = row
-    return Round(workload, device, anchor, json.loads(samples), bool(confirms))
+    workload, device, anchor, samples, confirms, metric = row
+    return Round(workload, device, anchor, json.loads(samples), bool(confirms), metric)

@@ -26,6 +26,7 @@ _STEPS = [
             job INTEGER NOT NULL REFERENCES jobs, config TEXT NOT NULL, unfinished INTEGER NOT NULL,
             PRIMARY KEY (job, config)) WITHOUT ROWID""",
     ],
+    ["ALTER TABLE rounds ADD COLUMN metric TEXT NOT NULL DEFAULT 'seconds'"],
 ]
 VERSION = len(_STEPS)
 

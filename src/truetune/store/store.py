@@ -24,7 +24,7 @@ class StoredJob:
         self._database, self.id = database, id
 
     def record(self) -> Record:
-        with self._database.transaction(write=False) as sql:
+        with self._database.transaction(write=False) as sql, self._database.decoding():
             info_text, baseline = sql.execute("SELECT info, baseline FROM jobs WHERE id = ?", [self.id]).fetchone()
             info = rows.info_from(info_text)
             trials = sql.execute(f"SELECT {rows.TRIAL_COLUMNS} FROM trials WHERE job = ? ORDER BY position", [self.id])
@@ -39,7 +39,7 @@ class StoredJob:
             )
 
     def baseline(self) -> Baseline | None:
-        with self._database.transaction(write=False) as sql:
+        with self._database.transaction(write=False) as sql, self._database.decoding():
             (text,) = sql.execute("SELECT baseline FROM jobs WHERE id = ?", [self.id]).fetchone()
             return rows.baseline_from(text) if text else None
 
@@ -61,16 +61,16 @@ class StoredJob:
 
     def add_round(self, round: Round) -> None:
         with self._database.transaction() as sql:
-            statement = f"INSERT INTO rounds (job, {rows.ROUND_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)"
+            statement = f"INSERT INTO rounds (job, {rows.ROUND_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)"
             sql.execute(statement, (self.id, *rows.round_row(round)))
 
     def set_baseline(self, baseline: Baseline) -> None:
         with self._database.transaction() as sql:
-            sql.execute("UPDATE jobs SET baseline = ? WHERE id = ?", (rows.to_json(baseline), self.id))
+            sql.execute("UPDATE jobs SET baseline = ? WHERE id = ?", (rows.baseline_json(baseline), self.id))
 
     def set_pick(self, pick: Pick) -> None:
         with self._database.transaction() as sql:
-            sql.execute("REPLACE INTO picks VALUES (?, ?)", (self.id, rows.to_json(pick)))
+            sql.execute("REPLACE INTO picks VALUES (?, ?)", (self.id, rows.pick_json(pick)))
 
     def start_over(self, keep: Iterable[tuple[int, Trial]]) -> None:
         """Forget the baseline, with every sample and trial that was judged by it."""
@@ -96,7 +96,7 @@ class StoredJob:
 
     def unfinished_launches(self) -> dict[Config, int]:
         """Return the configs that were being launched when a run died, with how many runs in a row did."""
-        with self._database.transaction(write=False) as sql:
+        with self._database.transaction(write=False) as sql, self._database.decoding():
             found = sql.execute("SELECT config, unfinished FROM starts WHERE job = ?", [self.id])
             return {Config(json.loads(config)): count for config, count in found}
 
@@ -125,7 +125,7 @@ class Store:
                 sql.execute(
                     "INSERT INTO jobs (key, name, used, info) VALUES (:key, :name, :used, :info)"
                     " ON CONFLICT (key) DO UPDATE SET name = :name, used = :used, info = :info",
-                    {"key": key, "name": info.name, "used": time.time(), "info": rows.to_json(info)},
+                    {"key": key, "name": info.name, "used": time.time(), "info": rows.info_json(info)},
                 )
                 (id,) = sql.execute("SELECT id FROM jobs WHERE key = ?", [key]).fetchone()
                 if lock is not None and machine and os.pread(lock, 256, 0) == machine.encode():

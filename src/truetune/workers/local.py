@@ -41,11 +41,15 @@ class LocalCluster:
 
     def builders(self, backend: Backend, state: Any, device: Device, count: int | None) -> Worker:
         size = count or usable_cores()
-        if not backend.traits.in_process:
+        if not backend.traits.hosting.in_process:
             return ProcessWorker(state, size, environment=_BUILDER_ENVIRONMENT, niceness=_BUILDER_NICENESS)
-        return InlineWorker(state, size) if backend.traits.instant else ThreadWorker(state, size, waiting=3 * size)
+        return (
+            InlineWorker(state, size)
+            if backend.traits.building.instant
+            else ThreadWorker(state, size, waiting=3 * size)
+        )
 
     def measurer(self, backend: Backend, state: Any, device: Device) -> Worker:
-        if backend.traits.in_process:
+        if backend.traits.hosting.in_process:
             return InlineWorker(state)
-        return ProcessWorker(state, spare=self._spares and backend.traits.spare)
+        return ProcessWorker(state, spare=self._spares and backend.traits.hosting.spare)

@@ -1,24 +1,23 @@
 """A C or C++ function, tuned on the CPU."""
 
 import os
-import platform
-import re
 import resource
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager
 
 from truetune.backends.c.caller import PLACE, caller
 from truetune.backends.c.compiler import Compiler
 from truetune.backends.compiled import Flags, Name, PathLike, SourceKernel, Unit, definitions
 from truetune.backends.scalars import scalar_bytes
 from truetune.core.arguments import Case, Scalar
-from truetune.core.backend import Artifact, Backend, Device, Runner, Traits
+from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
+from truetune.core.traits import Building, Checking, Cutoff, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
+from truetune.devices.host.cpu import this_cpu
 from truetune.inputs.job import Job
 
 
@@ -50,20 +49,14 @@ class CKernel(SourceKernel):
         return CBackend(self, job, cases)
 
 
-def this_cpu() -> Device:
-    name, features = platform.processor() or platform.machine(), ""
-    with suppress(OSError):
-        fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text().split("\n\n")[0], re.MULTILINE))
-        name, features = fields.get("model name", name), fields.get("flags") or fields.get("Features", "")
-    return Device(name, driver=digest(features)[:8])
-
-
 def _openmp_settings() -> object:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return cores, sorted(item for item in os.environ.items() if item[0].startswith(("OMP_", "GOMP_", "KMP_")))
 
 
-class CBackend:
+class CBackend(Backend):
+    kind = "CBackend"
+
     def __init__(self, kernel: CKernel, job: Job, cases: Sequence[Case]) -> None:
         self._unit = Unit(kernel, job, cases)
         self._compiler = Compiler(kernel.compiler, cplusplus=kernel.path.suffix != ".c")
@@ -73,22 +66,23 @@ class CBackend:
             for each in case.arguments:
                 if isinstance(each, Scalar):
                     scalar_bytes(each, self._unit.declared[case.workload.label].get(each.name))  # refuses an overflow
-        self._harness = b""
         threaded = any("openmp" in flag.text for flag in self._unit.flags(self._unit.sample, cases[0].workload))
         self._threading = _openmp_settings() if threaded else None
         folders = sorted({str(path.parent) for path in self._unit.libraries if ".so" in path.suffixes})
         self._run_paths = [word for folder in folders for word in ("-Xlinker", "-rpath", "-Xlinker", folder)]
         self.warnings, self.short_names = self._unit.warnings, kernel.short_names()
-        self.traits = Traits(exclusive=True, verifies=self._unit.verifies, resolution=0.02, allowance_s=0.4)
+        self.traits = Traits(
+            Building(disturbs_timing=True),
+            checking=Checking(self._unit.verifies),
+            sampling=Sampling(resolution=0.02),
+            cutoff=Cutoff(0.4),
+        )
 
     def fingerprint(self) -> str:
         return digest(self._unit.fingerprint(), self._compiler.identify(), self._threading, self._run_paths)
 
     def devices(self) -> list[Device]:
         return [this_cpu()]
-
-    def launch(self, config: Config, workload: Workload) -> None:
-        return None
 
     def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
         stack, _ = resource.getrlimit(resource.RLIMIT_STACK)
@@ -116,12 +110,11 @@ class CBackend:
         return failure
 
     def warm(self, device: Device) -> None:
-        from truetune.backends.c.bench import harness_code
+        from truetune.backends.c.launcher import load_harness
 
-        self._harness = self._harness or harness_code(self._compiler)
+        load_harness(self._compiler)
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
-        from truetune.backends.c.bench import CBench
+        from truetune.backends.c.launcher import open_runner
 
-        self.warm(device)
-        return nullcontext(CBench(self._harness, case))
+        return open_runner(self._compiler, case)

@@ -11,18 +11,20 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from truetune.backends.c.kernel import this_cpu
 from truetune.backends.command.bench import CommandBench
 from truetune.backends.command.kernel import Command
 from truetune.backends.command.templates import BUILD, SCRATCH, fill, names_in
 from truetune.backends.sources import SUFFIXES, Sources
 from truetune.core.arguments import Case
-from truetune.core.backend import Artifact, Device, Runner, Traits
+from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.errors import InputError, suggest
+from truetune.core.keys import spelled, tolerance_key
+from truetune.core.traits import Building, Checking, Cutoff, Sampling, Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
+from truetune.devices.host.cpu import this_cpu
 from truetune.inputs.job import Job
 from truetune.verify.tolerance import tolerance_from
 from truetune.workers.programs import run_program
@@ -30,22 +32,22 @@ from truetune.workers.programs import run_program
 _FOLDERS = {BUILD: "{build}", SCRATCH: "{scratch}"}  # they differ every time, so keys keep their placeholders
 
 
-class CommandBackend:
+class CommandBackend(Backend):
+    kind = "CommandBackend"
+
     def __init__(self, command: Command, job: Job) -> None:
         self._command, self._tolerance = command, None if job.tolerance is None else tolerance_from(job.tolerance)
         self._hashes: dict[Path, str] = {}
-        self.warnings = [] if command.output else ["The command has no output=, so no output was checked."]
+        self.warnings: list[str] = [] if command.output else ["The command has no output=, so no output was checked."]
         self._check_placeholders(job)
         for words in (command.build, command.run):
             if words and not names_in(words[:1]) and self._program(fill(words[0], {})) is None:
                 raise InputError(f"{words[0]} is not an executable in {command.folder} or on the PATH.")
         self.traits = Traits(
-            exclusive=True,
-            cached=False,  # nothing says what a build reads
-            verifies=command.output is not None,
-            resolution=0.02,
-            allowance_s=1.0,
-            build_limit_s=300.0,
+            Building(cached=False, disturbs_timing=True),  # nothing says what a build reads
+            checking=Checking(command.output is not None),
+            sampling=Sampling(resolution=0.02),
+            cutoff=Cutoff(1.0),
         )
 
     def _check_placeholders(self, job: Job) -> None:
@@ -68,7 +70,7 @@ class CommandBackend:
         command = self._command
         files = [self._hash(file) for source in command.sources for file in _files_under(source)]
         pattern = command.pattern and command.pattern.pattern
-        return digest(pattern, command.unit_s, command.output, self._tolerance, files)
+        return digest(pattern, command.unit_s, command.output, tolerance_key(self._tolerance), files)
 
     def source_fingerprint(self) -> str:
         """Return a hash of `sources`, and of the files that the commands name whatever the config and workload."""
@@ -85,11 +87,11 @@ class CommandBackend:
     def launch(self, config: Config, workload: Workload) -> Any:
         return self._described(self._command.run, config | workload.values)
 
-    def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
-        return None
+    def build_limit_s(self, trial_timeout: float | None) -> float:
+        return super().build_limit_s(trial_timeout or 300.0)
 
     def build_key(self, config: Config, workload: Workload, device: Device) -> str:
-        return repr(self._described(self._command.build, config | workload.values)) if self._command.build else ""
+        return spelled(self._described(self._command.build, config | workload.values)) if self._command.build else ""
 
     def _described(self, templates: list[str], given: Mapping[str, Any]) -> tuple[Any, ...]:
         """Return a command's arguments and environment, with a hash of each file that they name."""

@@ -4,7 +4,7 @@ import math
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -13,16 +13,18 @@ from truetune.backends.compiled import Flags, Name, PathLike, SourceKernel, Unit
 from truetune.backends.cuda.compiler import artifact_of, build_twin, compile_variant
 from truetune.backends.cuda.headers import header_versions
 from truetune.core.arguments import Case, Role
-from truetune.core.backend import Artifact, Backend, Device, Runnable, Runner, Traits
+from truetune.core.backend import Artifact, Backend, Device, Runnable, Runner, StopsItself
 from truetune.core.calls import resolve
 from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
+from truetune.core.keys import spelled
+from truetune.core.traits import Checking, Hosting, Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
 from truetune.devices.cuda import nvrtc
 from truetune.inputs.job import Job
-from truetune.resources.screen import launch_over_limit
+from truetune.resources.screen import launch_over_limit, with_occupancy
 
 Shape = int | Sequence[int] | Callable[..., int | Sequence[int]]
 
@@ -69,6 +71,9 @@ class Geometry(NamedTuple):
     block: tuple[int, ...]
     shared_bytes: int
 
+    def spelled(self) -> str:
+        return f"Geometry(grid={spelled(self.grid)}, block={spelled(self.block)}, shared_bytes={self.shared_bytes})"
+
 
 def dimensions(given: Any, what: str) -> tuple[int, ...]:
     """Return one to three whole numbers as three."""
@@ -89,7 +94,9 @@ def require_gpus() -> list[Device]:
     raise InputError("no NVIDIA GPU was found. Check the driver and CUDA_VISIBLE_DEVICES, or try --dry-run.")
 
 
-class CudaBackend:
+class CudaBackend(StopsItself):
+    kind = "CudaBackend"
+
     def __init__(self, kernel: CudaKernel, job: Job, cases: Sequence[Case]) -> None:
         self._kernel = kernel
         self._unit = Unit(kernel, job, cases, [kernel.grid, kernel.block, kernel.shared_bytes])
@@ -103,7 +110,7 @@ class CudaBackend:
             r"#\s*include\s*<|cuda[A-Z]|\b(?:tex|surf)\w*\s*[<(]|<<<", self._unit.sources.code()
         )
         self.warnings, self.short_names = self._unit.warnings, kernel.short_names()
-        self.traits = Traits(verifies=self._unit.verifies, spare=True, gpus=1)
+        self.traits = Traits(hosting=Hosting(spare=True, gpus=1), checking=Checking(self._unit.verifies))
         self.launch(self._unit.sample, cases[0].workload)
 
     def fingerprint(self) -> str:
@@ -125,8 +132,11 @@ class CudaBackend:
         usage = built.usage if built else {"shared_bytes": 0, "registers": 0}
         return launch_over_limit(device.arch, grid, block, shared_bytes + usage["shared_bytes"], usage["registers"])
 
+    def usage(self, built: Artifact, launch: Geometry, device: Device) -> Mapping[str, int]:
+        return with_occupancy(built.usage, device.arch, math.prod(launch.block), launch.shared_bytes)
+
     def build_key(self, config: Config, workload: Workload, device: Device) -> str:
-        return self._unit.build_key(config, workload) + repr(self._constants)
+        return self._unit.build_key(config, workload) + spelled(self._constants)
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         unit = self._unit
@@ -145,8 +155,8 @@ class CudaBackend:
             raise InputError(f"{main.name} cannot be built for {', '.join(names).replace('&', '')}: {cause}.")
         return failure
 
-    def twin(self, variant: Runnable, device: Device) -> Artifact | None:
-        return build_twin(variant.artifact, math.prod(variant.launch.block))
+    def twin(self, runnable: Runnable, device: Device) -> Artifact | None:
+        return build_twin(runnable.artifact, math.prod(runnable.launch.block))
 
     def warm(self, device: Device) -> None:
         from truetune.devices.cuda.context import gpu_for

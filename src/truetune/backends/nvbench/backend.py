@@ -1,4 +1,4 @@
-"""One benchmark on one compile-time workload, as the loop sees it."""
+"""One benchmark on one compile-time workload, as the engine sees it."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,9 +8,10 @@ from truetune.backends.nvbench.bench import Session, StateBench
 from truetune.backends.nvbench.protocol import list_devices
 from truetune.backends.nvbench.recipe import Inputs, Recipe
 from truetune.core.arguments import Case
-from truetune.core.backend import Artifact, Backend, Device, Runner, Traits
+from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
 from truetune.core.digest import digest
+from truetune.core.traits import Checking, Counts, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
 from truetune.inputs.job import Job
@@ -22,8 +23,10 @@ _SHORTEST_BUILD_LIMIT_S = 10.0
 
 
 @dataclass
-class Tuning:
+class NvbenchBackend(Backend):
     """Both the kernel of a job and its backend. `macros` fix the compile-time workload."""
+
+    kind = "Tuning"
 
     name: str
     ranges: Sequence[Range]
@@ -38,14 +41,11 @@ class Tuning:
     def __post_init__(self) -> None:
         self.short_names = {each.macro: each.short for each in self.ranges}
         self.traits = Traits(
-            verifies=False,
-            has_base=True,
-            steady=True,
-            depths=(1, 1, 2, 6),  # a sample is a process; six pairs are the fewest that give a 95% interval
-            allowance_s=1.0,
-            patience=_OVER_BASE_RUN,
-            build_limit_s=max(_SHORTEST_BUILD_LIMIT_S, _OVER_BASE_BUILD * self.base.details["build_s"]),
-            gpus=1,
+            hosting=Hosting(gpus=1),
+            checking=Checking(verifies=False),
+            # A sample is a process. Six pairs are the fewest that give a 95% interval.
+            sampling=Sampling(Counts(1, 1, 2, 6), beside_leader=False, costly=True),
+            cutoff=Cutoff(1.0, over_default=_OVER_BASE_RUN),
         )
 
     def space(self) -> Space:
@@ -63,11 +63,11 @@ class Tuning:
     def launch(self, config: Config, workload: Workload) -> Sequence[str]:
         return self.states[workload.label]
 
-    def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
-        return None
+    def default(self, of_space: Config | None) -> Config:
+        return Config()  # base, which is built with no parameter
 
-    def build_key(self, config: Config, workload: Workload, device: Device) -> str:
-        return config.key
+    def build_limit_s(self, trial_timeout: float | None) -> float:
+        return max(_SHORTEST_BUILD_LIMIT_S, _OVER_BASE_BUILD * float(self.base.details["build_s"]))
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         if not config:

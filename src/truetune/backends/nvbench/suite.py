@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from truetune.backends.nvbench import axes
-from truetune.backends.nvbench.backend import Tuning
+from truetune.backends.nvbench.backend import NvbenchBackend
 from truetune.backends.nvbench.cmake import CACHE, BuildFolder
 from truetune.backends.nvbench.protocol import list_subbenches
 from truetune.backends.nvbench.recipe import BASE_MACROS, Inputs, Recipe
@@ -71,7 +71,7 @@ class Benchmark:
             states = axes.states(self.subbenches, point, overrides)
             name, macros = suite_job_name(self.name, point), axes.macros_for(compile_time, point)
             arguments = {state.workload.label: state.arguments for state in states}
-            tuning = Tuning(name, self.ranges, recipe, inputs, self.base, macros, arguments)
+            tuning = NvbenchBackend(name, self.ranges, recipe, inputs, self.base, macros, arguments)
             jobs.append(Job(tuning, workloads=[state.workload for state in states]))
         return jobs
 

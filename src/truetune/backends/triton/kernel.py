@@ -10,12 +10,13 @@ from typing import Any
 
 from truetune.backends.cuda.kernel import Shape, dimensions, require_gpus
 from truetune.core.arguments import Case, Role
-from truetune.core.backend import Artifact, Backend, Device, Runner, Traits
+from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.calls import explain, resolve
 from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.errors import InputError, suggest
 from truetune.core.paths import locate
+from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
 from truetune.inputs.job import Job
@@ -67,7 +68,9 @@ def _defined_in(path: str | os.PathLike[str], name: str | None) -> Any:
     return kernels[name]
 
 
-class TritonBackend:
+class TritonBackend(Backend):
+    kind = "TritonBackend"
+
     def __init__(self, kernel: TritonKernel, job: Job, cases: Sequence[Case]) -> None:
         from truetune.backends.triton.compiling import kernel_fingerprint
         from truetune.backends.triton.platform import interpreting
@@ -81,12 +84,16 @@ class TritonBackend:
         _check_names(kernel, job, cases[0])
         verifies = any(array.role.is_output for case in cases for array in case.arrays)
         self.warnings = [] if verifies else ["No argument is a tt.Out or tt.InOut, so no output was checked."]
-        if self._interpreted:
-            self.traits = Traits(cached=False, verifies=verifies, depths=(2, 3, 5, 9), resolution=0.02, allowance_s=2.0)
-        else:  # a successor needs seconds to import torch, so a slow variant is better waited for
-            self.traits = Traits(
-                cached=False, verifies=verifies, spare=True, gpus=1, allowance_s=1.0, build_limit_s=120
-            )
+        self.traits = Traits(
+            Building(cached=False),
+            Hosting() if self._interpreted else Hosting(spare=True, gpus=1),
+            Checking(verifies),
+            Sampling(Counts(2, 3, 5, 9), resolution=0.02) if self._interpreted else Sampling(),
+            Cutoff(2.0 if self._interpreted else 1.0),  # a new worker needs seconds to import torch, so wait instead
+        )
+
+    def build_limit_s(self, trial_timeout: float | None) -> float:
+        return super().build_limit_s(trial_timeout or 120.0)
 
     def _kernel(self) -> Any:
         self._loaded = self._loaded or pickle.loads(self._packed)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -18,12 +18,14 @@ from truetune.backends.triton.platform import TorchMemory, describe, has_gate, i
 from truetune.backends.triton.request import HookedLaunch, Request
 from truetune.backends.triton.users_timer import UsersTimer
 from truetune.core.arguments import Case
-from truetune.core.backend import Artifact, Backend, Device, Runner, Traits
+from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
 from truetune.core.digest import code_of, digest
+from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.inputs.job import Job
+from truetune.resources.screen import with_occupancy
 from truetune.space.space import Space
 
 
@@ -31,13 +33,13 @@ class DeviceLost(Exception):
     """A config faulted, and this process can launch nothing more."""
 
 
-class LiveKernel:
+class LiveKernel(Backend):
     """Is its own backend. `vetter` gives a context manager for a function that tries a config in a worker first.
 
     `width` configs compile at once.
     """
 
-    warnings = ()
+    kind = "LiveKernel"
 
     def __init__(self, name: str, request: Request, width: int, vetter: Any = None) -> None:
         self.name, self._request, self._vetter = name, request, vetter
@@ -45,20 +47,21 @@ class LiveKernel:
         self.samples: dict[Config, list[float]] = defaultdict(list)
         self._lock, self._opened = threading.Lock(), False
         self._compilers = None if interpreting() else Compilers(request, width)
-        self.traits = Traits(
-            exclusive=True,  # compilers on threads would keep the interpreter's lock from the launches
-            in_process=True,
-            instant=interpreting(),
-            cached=False,
-            partial_writes=request.checks.reference is None,
-            depths=(2, 6, 16, 16),  # a caller is waiting, and wants the pick more than a narrow interval
-            heat_size=128,
-            allowance_s=None,
-        )
+        sampling = Sampling(
+            Counts(2, 6, 16, 16), batch=128
+        )  # a waiting caller wants a pick more than a narrow interval
         if request.do_bench:
-            self.traits = replace(self.traits, steady=True, depths=(1, 1, 1, 1))
+            sampling = replace(sampling, counts=Counts(1, 1, 1, 1), beside_leader=False, costly=True)
         elif interpreting():
-            self.traits = replace(self.traits, steady=True, depths=(2, 2, 3, 5), resolution=0.02)
+            sampling = replace(sampling, counts=Counts(2, 2, 3, 5), beside_leader=False, costly=True, resolution=0.02)
+        self.traits = Traits(
+            # Compilers on threads would keep the interpreter's lock from the launches.
+            Building(cached=False, disturbs_timing=True, instant=interpreting()),
+            Hosting(in_process=True),
+            Checking(partial_writes=request.checks.reference is None),
+            sampling,
+            Cutoff(None),
+        )
 
     def space(self) -> Space:
         return Space({})
@@ -96,11 +99,8 @@ class LiveKernel:
         given = self._request.configs(config)  # a grid or a hook may use what the binary does not
         return [config.get(name) for name in sorted(given.kwargs)], digest(code_of(given.pre_hook))
 
-    def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
-        return None
-
-    def build_key(self, config: Config, workload: Workload, device: Device) -> str:
-        return config.key
+    def usage(self, built: Artifact, launch: Any, device: Device) -> Mapping[str, int]:
+        return with_occupancy(built.usage, device.arch, built.usage.get("threads", 0))
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         try:

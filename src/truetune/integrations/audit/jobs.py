@@ -45,7 +45,7 @@ def _enter(problem: Problem, result: Result) -> None:
         variants = _build(problem, configs, workload)
         with problem.backend.open(problem.devices[0], problem.cases[workload.label]) as bench:
             measure = functools.partial(_measure, problem, bench, variants)
-            times[workload.label], tick = retime(variants, measure, problem.backend.traits.depths), bench.tick
+            times[workload.label], tick = retime(variants, measure, problem.backend.traits.sampling.counts), bench.tick
     configs = [config for config in configs if all(config in each for each in times.values())]
     base = problem.default if problem.default in configs else result.best
     speedups = {config: {name: each[base] / each[config] for name, each in times.items()} for config in configs}
@@ -80,7 +80,7 @@ def _measure(problem: Problem, bench: Runner, variants: Mapping[Config, Runnable
     def work() -> None:
         samples.extend(bench.time([variants[config] for config in order], _LIMIT_S))
 
-    torch = import_module("torch") if problem.backend.traits.gpus and find_spec("torch") else None
+    torch = import_module("torch") if problem.backend.traits.hosting.gpus and find_spec("torch") else None
     if not (torch and torch.cuda.is_available()):
         work()
         return samples

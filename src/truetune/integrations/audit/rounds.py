@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from random import Random
 from typing import TypeVar
 
-from truetune.core.backend import Traits
+from truetune.core.traits import Counts
 from truetune.measure import race
 from truetune.stats.samples import center
 
@@ -14,7 +14,7 @@ _FAR_BEHIND = 1.3
 
 
 def retime(
-    candidates: Iterable[K], measure: Callable[[list[K]], Sequence[float]], depths: Sequence[int] = Traits.depths
+    candidates: Iterable[K], measure: Callable[[list[K]], Sequence[float]], depths: Sequence[int] = Counts()
 ) -> dict[K, float]:
     """Return each candidate's seconds. `measure` gives those of one launch of each entry of an order."""
     random = Random(0)

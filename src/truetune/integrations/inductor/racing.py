@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from truetune.backends.triton.platform import Timing, instruments
-from truetune.core.backend import Traits
+from truetune.core.traits import Counts
 from truetune.integrations.launches import Launches
 from truetune.measure import race
 from truetune.stats.samples import center, noise
@@ -30,7 +30,7 @@ def timer_on(device: Any) -> Iterator[Timing]:
 def samples_of(launches: Launches) -> dict[Any, list[float]]:
     """Time the candidates in shuffled rounds. Clear losers drop out, and the rest stop once their times are sure."""
     samples: dict[Any, list[float]] = {key: [] for key in launches.each}
-    counts, random = dict.fromkeys(samples, Traits.depths[race.HEAT]), Random(0)
+    counts, random = dict.fromkeys(samples, Counts()[race.HEAT]), Random(0)
     with timer_on(launches.device) as timer:
         for stage in (race.SECOND, race.FINAL, None):
             order = race.interleave(counts, random)
@@ -45,7 +45,7 @@ def samples_of(launches: Launches) -> dict[Any, list[float]]:
             won = len(close) == 1 < len(samples)
             if stage is None or won or (known and spread / math.sqrt(taken) < _PRECISION):
                 break
-            counts = dict.fromkeys(close, race.depth(stage, Traits.depths, best))
+            counts = dict.fromkeys(close, race.depth(stage, Counts(), best))
     return samples
 
 

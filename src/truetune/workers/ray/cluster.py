@@ -46,9 +46,9 @@ class RayCluster:
         self.warnings = []
         packed = ray.put(Packer()(backend))
         self._fit = self._survey(packed, backend.fingerprint())
-        self._seats = self._take_gpus(packed) if backend.traits.gpus else self._take_processors()
+        self._seats = self._take_gpus(packed) if backend.traits.hosting.gpus else self._take_processors()
         if not self._seats:
-            kind = "GPU" if backend.traits.gpus else "CPU"
+            kind = "GPU" if backend.traits.hosting.gpus else "CPU"
             raise InputError(" ".join([f"the Ray cluster has no {kind} that can run this job.", *self.warnings]))
         if not any(each.cpus for each in self._fit):
             raise InputError(" ".join(["the Ray cluster has no CPU that can build this job.", *self.warnings]))
@@ -93,7 +93,7 @@ class RayCluster:
         nodes = [
             each
             for each, devices in self._fit.items()
-            if each.cpus and (backend.traits.gpus or any(other.model == device.model for other in devices))
+            if each.cpus and (backend.traits.hosting.gpus or any(other.model == device.model for other in devices))
         ]
         return Builders(state, backend.traits, count or sum(each.cpus for each in nodes), [each.id for each in nodes])
 

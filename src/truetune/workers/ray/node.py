@@ -15,9 +15,10 @@ from typing import Any
 
 import ray
 
-from truetune.core.backend import Backend, Device, Traits
+from truetune.core.backend import Backend, Device
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
+from truetune.core.traits import Traits
 from truetune.core.trial import CandidateError
 from truetune.core.worker import Worker
 from truetune.workers.inline import InlineWorker
@@ -53,7 +54,7 @@ def survey(packed: bytes, code: str, fingerprint: str) -> list[Device] | str:
         backend: Backend = pickle.loads(packed)
         if backend.fingerprint() != fingerprint:
             return "its compiler or libraries differ from this machine's"
-        return [] if backend.traits.gpus else backend.devices()
+        return [] if backend.traits.hosting.gpus else backend.devices()
     except (InputError, OSError, ImportError) as error:
         return str(error).rstrip(".")
 
@@ -85,7 +86,7 @@ class Host:
     def run(self, state: bytes | None, traits: Traits, request: Request) -> Reply:
         """Answer a request. A worker's first brings its state."""
         if state is not None:
-            self._worker = _worker(state, traits, spare=traits.spare)
+            self._worker = _worker(state, traits, spare=traits.hosting.spare)
         assert self._worker is not None
         return _answer(self._worker, request)
 
@@ -96,7 +97,7 @@ class Host:
 
 
 def _worker(state: bytes, traits: Traits, **settings: Any) -> Worker:
-    return InlineWorker(pickle.loads(state)) if traits.in_process else ProcessWorker(sealed(state), **settings)
+    return InlineWorker(pickle.loads(state)) if traits.hosting.in_process else ProcessWorker(sealed(state), **settings)
 
 
 def _answer(worker: Worker, request: Request) -> Reply:

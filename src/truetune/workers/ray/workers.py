@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import ray
 from ray import exceptions
 
-from truetune.core.backend import Traits
 from truetune.core.errors import InputError
+from truetune.core.traits import Traits
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.worker import WorkerGone
 from truetune.workers.ray import node

@@ -6,7 +6,7 @@ import functools
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib.resources import files
 from pathlib import Path
 
@@ -27,7 +27,7 @@ from truetune.workers.alarm import alarm
 _BUSY_SHARE, _BUSY_AFTER_S = 0.2, 0.05
 
 
-def harness_code(compiler: Compiler) -> bytes:
+def _harness_code(compiler: Compiler) -> bytes:
     source = files(__package__).joinpath("harness.c").read_text()
     source = f'extern "C" {{\n{source}}}\n' if compiler.cplusplus else source
     key, cache = digest(source, compiler.fingerprint), BuildCache()
@@ -56,8 +56,8 @@ _libraries = Loaded(_load, lambda library: _ctypes.dlclose(library._handle))
 
 
 @functools.cache
-def _harness(code: bytes) -> ctypes.CDLL:
-    harness = _load(Artifact("harness", code))
+def load_harness(compiler: Compiler) -> ctypes.CDLL:
+    harness = _load(Artifact("harness", _harness_code(compiler)))
     harness.truetune_time.restype, harness.truetune_time.argtypes = ctypes.c_double, [ctypes.c_void_p] * 2
     harness.truetune_flush.restype, harness.truetune_flush.argtypes = None, [ctypes.c_void_p, ctypes.c_size_t]
     return harness
@@ -70,9 +70,13 @@ def _waited_s() -> float:
     return 0.0
 
 
+def open_runner(compiler: Compiler, case: Case) -> AbstractContextManager["CBench"]:
+    return nullcontext(CBench(load_harness(compiler), case))
+
+
 class CBench:
-    def __init__(self, harness: bytes, case: Case) -> None:
-        self._harness, self._hot = _harness(harness), case.hot
+    def __init__(self, harness: ctypes.CDLL, case: Case) -> None:
+        self._harness, self._hot = harness, case.hot
         self._checker = Checker.for_case(HostMemory(), case)
         self.warnings = self._checker.warnings
         self._scalars = {

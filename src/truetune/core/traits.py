@@ -1,0 +1,61 @@
+"""What the engine must know of a backend, one concern to a class. The defaults suit a compiled kernel."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+
+@dataclass(frozen=True)
+class Building:
+    cached: bool = True  # artifacts go in the build cache
+    disturbs_timing: bool = False  # so building and measuring take turns
+    instant: bool = False  # a build in the caller's process that costs nothing, and so needs no thread
+
+
+@dataclass(frozen=True)
+class Hosting:
+    """Where builds and launches run."""
+
+    in_process: bool = False  # builds run on threads, and launches in the caller's thread
+    spare: bool = False  # a worker is slow to start, so keep a second one ready
+    gpus: Literal[0, 1] = 0  # how many a measuring worker needs
+
+
+@dataclass(frozen=True)
+class Checking:
+    verifies: bool = True  # a check compares outputs
+    partial_writes: bool = False  # outputs need not be written whole, so no one config is trusted as the reference
+
+
+class Counts(NamedTuple):
+    """The most samples that a candidate gets in a round of each kind."""
+
+    first: int = 3
+    second: int = 8
+    final: int = 24
+    confirm: int = 32
+
+
+@dataclass(frozen=True)
+class Sampling:
+    counts: Counts = field(default_factory=Counts)
+    batch: int = 16  # candidates in one race of the search
+    beside_leader: bool = True  # times drift, so each round of the search times the best so far again
+    costly: bool = False  # a sample is slow to take, so there are fewer finalists and repeats
+    resolution: float = 0.005  # a gain below this share is no gain
+
+
+@dataclass(frozen=True)
+class Cutoff:
+    """When a candidate's first launch is stopped as too slow to win."""
+
+    allowance_s: float | None = 0.008  # added to the limit; None never stops one early
+    over_default: float = 0  # it may always take this many times the default's
+
+
+@dataclass(frozen=True)
+class Traits:
+    building: Building = Building()
+    hosting: Hosting = Hosting()
+    checking: Checking = Checking()
+    sampling: Sampling = field(default_factory=Sampling)
+    cutoff: Cutoff = Cutoff()
