@@ -39,7 +39,7 @@ def write_store(path, count, workloads):
             for label in labels:
                 field = [variants[0], *variants[start : start + HEAT]]
                 samples = {variant: [random.uniform(1e-5, 2e-5) for _ in range(3)] for variant in field}
-                job.add_round(Round(label, "0", variants[0], samples))
+                job.add_rounds([Round(label, "0", variants[0], samples)])
 
 
 def write_cccl(path, count, workloads):

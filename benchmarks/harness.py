@@ -62,7 +62,7 @@ def problem_of(path):
 
 
 def opened(path, configs):
-    """Return a bench in this process, and the variants of those configs that build and pass their check."""
+    """Return a runner in this process, and the variants of those configs that build and pass their check."""
     problem = problem_of(path)
     (workload,), device, backend = problem.job.workloads, problem.devices[0], problem.backend
     builder = Builder(backend, device)
@@ -75,10 +75,10 @@ def opened(path, configs):
     configs = list(dict.fromkeys(map(Config, configs)))
     with ThreadPoolExecutor(usable_cores()) as threads:
         variants = [variant(configs[0]), *threads.map(variant, configs[1:])]
-    bench = backend.open(device, problem.cases[workload.label]).__enter__()
+    runner = backend.open(device, problem.cases[workload.label]).__enter__()
     if problem.adopts:
-        bench.check(variants[0], 10, adopt=True)
-    return bench, [each for each in variants if each and hasattr(bench.check(each, 10), "seconds")]
+        runner.check(variants[0], 10, adopt=True)
+    return runner, [each for each in variants if each and hasattr(runner.check(each, 10), "seconds")]
 
 
 def device_durations(launches, name, repeats):
@@ -102,11 +102,10 @@ def device_durations(launches, name, repeats):
 
 def profiled(path, configs, name):
     """Return the true time of each config of a CUDA job that works. Those near the best get more samples."""
-    bench, variants = opened(path, configs)
+    runner, variants = opened(path, configs)
 
     def measure(chosen, repeats):
-        modules = bench._modules.get([each.artifact for each in chosen])
-        launches = [bench._launch(module, each) for module, each in zip(modules, chosen, strict=True)]
+        launches = [runner._step(each) for each in chosen]
         return dict(zip((each.config for each in chosen), device_durations(launches, name, repeats), strict=True))
 
     times = measure(variants, 3)

@@ -9,7 +9,7 @@ from harness import EXAMPLES, HERE, kernel_tuner, ours, problem_of, profiled, ru
 
 from truetune.core.backend import Artifact
 from truetune.core.config import Config
-from truetune.engine.device import Lane
+from truetune.engine.engine import Engine
 from truetune.engine.run import run_job
 from truetune.store import Store
 from truetune.workers.local import LocalCluster, usable_cores
@@ -19,18 +19,18 @@ SLOW, FUSED = HERE / "jobs/slow.py", EXAMPLES / "fused/job.py"
 
 def seconds_on_each_slow_variant():
     """Tune once more, noting how long the device was held for each check that timed out, a kill included."""
-    held, check = [], Lane.check
+    held, check = [], Engine.check
 
-    async def noting(lane, *arguments, **options):
+    async def noting(engine, *arguments, **options):
         start = time.perf_counter()
-        outcome = await check(lane, *arguments, **options)
+        outcome = await check(engine, *arguments, **options)
         held.extend([time.perf_counter() - start] * (getattr(outcome, "status", "") == "timeout"))
         return outcome
 
-    Lane.check = noting
+    Engine.check = noting
     with Store() as store:
         run_job(problem_of(SLOW), store, LocalCluster(), time.monotonic())
-    Lane.check = check
+    Engine.check = check
     return held
 
 

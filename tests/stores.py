@@ -32,7 +32,7 @@ def add_job(path, rows, workloads=({},), name="k", device="GPU", arch="", usage=
             status, detail = (Status.OK, "") if str(i) in times else (Status(row), name)
             job.add_trials([(i, Trial(config, status, detail, usage=usage or {}, elapsed_s=i + 1, variant=str(i)))])
         for label in values:
-            job.add_round(Round(label, "0", base, {variant: [each[label]] * 3 for variant, each in times.items()}))
+            job.add_rounds([Round(label, "0", base, {variant: [each[label]] * 3 for variant, each in times.items()})])
         verdict = "default_failed" if base != "0" else "keep_default" if best == "0" else "faster"
         gain = scores[best]
         if finished:

@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 
 import truetune as tt
-from truetune.core.backend import Artifact, Backend, Device, Passed
+from truetune.core.backend import Artifact, Backend, Device, Passed, Runner
 from truetune.core.traits import Building, Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 
@@ -57,11 +57,9 @@ class Tabled(Pretend):
         return seconds and seconds * self._jitter()
 
 
-class _Column:
-    tick = 0.0
-
+class _Column(Runner):
     def __init__(self, table, column):
-        self._table, self._column, self.warnings = table, column, []
+        self._table, self._column = table, column
 
     def check(self, variant, limit_s, adopt=False):
         seconds = self._table.run(variant, self._column)

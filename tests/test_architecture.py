@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,21 @@ def test_a_package_imports_only_what_it_may(package):
     used = {(name, path.name) for path in (ROOT / package).rglob("*.py") for name in imported_packages(path)}
 
     assert {pair for pair in used if pair[0] not in MAY_IMPORT[package] | {package}} == set()
+
+
+def test_no_files_import_each_other_in_a_circle():
+    def module_of(name):
+        return name if name in MODULES else name.rpartition(".")[0]
+
+    graph = {
+        name: {module_of(each) for each in imports(path)} & MODULES.keys() - {name} for name, path in MODULES.items()
+    }
+
+    assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_the_product_uses_no_testing_library():
+    assert [name for name, path in MODULES.items() if any(each.startswith("unittest") for each in imports(path))] == []
 
 
 def test_importing_truetune_loads_no_heavy_library():

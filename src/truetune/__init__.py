@@ -25,7 +25,7 @@ _HOMES = {
     "TritonKernel": "backends.triton.kernel",
     "TuningError": "integrations.triton",
     "TuningWarning": "integrations.triton",
-    "audit": "integrations.audit",
+    "audit": "integrations.audit.watch",
     "autotune": "integrations.triton",
     "patch_inductor": "integrations.inductor",
     "patch_triton": "integrations.triton",
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from truetune.core.trial import Trial as Trial
     from truetune.engine.api import tune as tune
     from truetune.inputs.job import Job as Job
-    from truetune.integrations.audit import audit as audit
+    from truetune.integrations.audit.watch import audit as audit
     from truetune.integrations.inductor import patch_inductor as patch_inductor
     from truetune.integrations.triton import TuningError as TuningError
     from truetune.integrations.triton import TuningWarning as TuningWarning

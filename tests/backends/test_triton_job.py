@@ -12,8 +12,7 @@ import triton_kernels as kernels
 from jobs import cli, job_file, statuses
 
 import truetune as tt
-from truetune.engine.api import prepare
-from truetune.engine.options import Options
+from truetune.workers.inline import InlineWorker
 from truetune.workers.local import LocalCluster
 
 
@@ -37,12 +36,12 @@ def test_too_little_device_memory_is_a_clear_error(monkeypatch):
     def refuse(*_):
         raise kernels.torch.OutOfMemoryError
 
-    monkeypatch.setattr("truetune.backends.triton.platform.TorchMemory.allocate", refuse)
+    monkeypatch.setattr("truetune.devices.torch.memory.torch.empty", refuse)
+    monkeypatch.setattr(LocalCluster, "measurer", lambda self, backend, state, device: InlineWorker(state))
     job = tt.Job(tt.TritonKernel(kernels.faulty, grid=1), tt.Space({"BLOCK": [128]}), arguments=copying)
-    (problem,) = prepare(job, Options(), LocalCluster())
 
     with pytest.raises(tt.InputError, match="too little free memory"):
-        problem.backend.open(problem.devices[0], problem.cases[""]).__enter__()
+        tt.tune(job)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +79,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from triton_kernels import *
 from truetune.backends.triton.access import read_access
 from truetune.backends.triton.compiling import AbsentDriver
+from truetune.backends.triton.precision import read_errors
 
 triton.runtime.driver.set_active(AbsentDriver(GPUTarget("cuda", 90, 32)))
 f, half = torch.empty(64, 32), torch.empty(64, 32).bfloat16()
@@ -93,8 +93,12 @@ calls = {
     "split": (matmul, 3, (half, half, half, 32, 64, 16, 2)),
     "winding": (winding, 4, (f, f, f, f, 9, triton.__version__.startswith("3.6"))),
 }
-found = {n: read_access(k.run(*a, grid=(1,), warmup=True).asm["ttir"], count) for n, (k, count, a) in calls.items()}
-print(json.dumps({name: [sorted(each.reads), sorted(each.writes), each.rtol] for name, each in found.items()}))
+found = {}
+for name, (kernel, count, arguments) in calls.items():
+    ir = kernel.run(*arguments, grid=(1,), warmup=True).asm["ttir"]
+    access = read_access(ir, count)
+    found[name] = [sorted(access.reads), sorted(access.writes), max(read_errors(ir))]
+print(json.dumps(found))
 """
 
 

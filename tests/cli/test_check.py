@@ -81,7 +81,7 @@ def test_a_lead_that_a_noisy_tuning_could_not_rule_out_is_no_loss(tuned):
         samples = {trial.variant: [trial.config["MICROS"] * 1e-6] * 9 for trial in record.trials}
         pick = next(trial.variant for trial in record.trials if trial.config == record.pick.best)
         samples[pick] = [2e-4] * 7 + [1.0] * 2
-        job.add_round(Round("", "0", record.baseline.variant, samples))
+        job.add_rounds([Round("", "0", record.baseline.variant, samples)])
     write(tuned, "while (MICROS == 200 && now() - start < 12000) {}")
 
     found = check(tuned)

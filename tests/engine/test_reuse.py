@@ -235,12 +235,12 @@ def test_a_config_that_keeps_ending_the_callers_own_process_is_given_up(tmp_path
         import os
         from truetune.backends.replay import Replay
         from truetune.core.config import Config
-        from truetune.engine.remote import Station
+        from truetune.engine.remote import DeviceState
 
-        def check(self, workload, variant, *more, real=Station.check):
+        def check(self, workload, variant, *more, real=DeviceState.check):
             return os.kill(os.getpid(), 9) if variant.config["P"] == 2 else real(self, workload, variant, *more)
 
-        Station.check = check
+        DeviceState.check = check
         job = tt.Job(Replay("k", "d", {Config(P=1): 1.0, Config(P=2): 0.5}))
     """
     job = job_file(tmp_path, body)

@@ -374,7 +374,7 @@ def test_with_tuning_off_a_stored_or_shipped_pick_runs_and_else_the_default(db, 
 
 
 def test_with_too_little_memory_the_default_runs_and_a_later_call_tunes(monkeypatch):
-    from truetune.backends.triton.platform import TorchMemory
+    from truetune.devices.torch.memory import TorchMemory
 
     def refuse(self, size):
         raise torch.OutOfMemoryError

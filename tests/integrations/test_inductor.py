@@ -72,7 +72,7 @@ def test_inductor_times_by_itself_where_memory_is_too_short_for_a_race(monkeypat
     def refuse(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("truetune.backends.triton.platform.TorchMemory.allocate", refuse)
+    monkeypatch.setattr("truetune.devices.torch.memory.TorchMemory.allocate", refuse)
     tuner = kernel_tuner([Launcher(3000), fast := Launcher(100)])
 
     with tt.patch_inductor():

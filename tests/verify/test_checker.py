@@ -9,17 +9,17 @@ from jobs import doubling_job, statuses, waiting_job, written
 
 import truetune as tt
 from truetune.core.dtypes import DTYPES
-from truetune.core.memory import Probe
+from truetune.core.memory import Change, Limit, Probe
 from truetune.core.memory import Test as Kind
 from truetune.devices.host.memory import HostMemory
 from truetune.verify.values import FOREIGN, decode, encode
 
 
 def gpu_memory():
-    from truetune.backends.cuda.bench import workshop
+    from truetune.backends.cuda.launcher import instruments
     from truetune.devices.cuda.devices import find_gpus
 
-    return workshop(find_gpus()[0]).memory
+    return instruments(find_gpus()[0])[0]
 
 
 @pytest.fixture(scope="module", params=[HostMemory, pytest.param(gpu_memory, marks=pytest.mark.gpu)])
@@ -35,7 +35,9 @@ def placed(memory, values):
 
 def beyond(memory, got, want, rtol, atol=0.0):
     dtype = DTYPES[got.dtype.name]
-    return memory.scan([Probe(Kind.BEYOND, dtype, placed(memory, got), placed(memory, want), None, rtol, atol)])[0]
+    return memory.scan([Probe(Kind.BEYOND, dtype, placed(memory, got), placed(memory, want), None, Limit(rtol, atol))])[
+        0
+    ]
 
 
 @pytest.mark.parametrize("name", [name for name, dtype in DTYPES.items() if dtype.kind == "f"])
@@ -69,6 +71,44 @@ def test_the_other_probes_count_what_they_say(memory):
     ]
 
     assert memory.scan(probes * 10) == [(2, 0, 0), (2, 1, 0), (2, 0, 25)] * 10
+
+
+@pytest.mark.parametrize("name", [name for name, dtype in DTYPES.items() if dtype.kind == "f"] + ["int32", "uint8"])
+@pytest.mark.parametrize(
+    "change", [Change(7), Change(factor=0.7, pivot=1, whole=True), Change(jiggle=0.25, low=-9, high=9, seed=3)]
+)
+def test_a_changed_array_has_the_values_that_the_change_describes(memory, name, change):
+    dtype, random = DTYPES[name], np.random.default_rng(0)
+    old = (
+        random.normal(size=5000) * 10.0 ** random.integers(-7, 2, 5000) if dtype.kind == "f" else np.arange(100)
+    ).astype(name)
+    change = change._replace(whole=change.whole or dtype.kind != "f")
+    target = memory.allocate(old.nbytes)
+
+    memory.rewrite(target, placed(memory, old), dtype, change)
+
+    new, start = memory.download(target).view(name), old[np.arange(len(old)) * change.step % len(old)]
+    down, up = (
+        change.pivot + (change.factor + sign * change.jiggle) * (start.astype(float) - change.pivot) for sign in (-1, 1)
+    )
+    down, up = ((np.rint(each) if change.whole else each).astype(name) for each in (down, up))
+    assert ((new == down) | (new == up) | ((new == start) & (np.abs(start) > 7))).all()
+    assert min((new == down).mean(), (new == up).mean()) > (0.3 if dtype.kind == "f" else 0.02)
+
+
+@pytest.mark.parametrize("name", ["float16", "float64"])
+def test_an_element_that_moves_with_the_inputs_is_allowed_a_larger_error(memory, name):
+    dtype, zeros = DTYPES[name], placed(memory, np.zeros(4, name))
+    moves, got = placed(memory, np.zeros(4, dtype.wide.name)), placed(memory, np.full(4, 1, name))
+    for moved in ([0, 3, np.nan, 300], [0, -4, 1, 400]):
+        memory.add_moves(moves, placed(memory, np.array(moved, name)), zeros, dtype, 1.0)
+
+    tallies = memory.scan(
+        [Probe(Kind.BEYOND, dtype, got, zeros, None, Limit(0.2, 0.5, moves, 0, top)) for top in (20, 2)]
+    )
+
+    assert memory.download(moves).view(dtype.wide.name).tolist() == [0, 5, 1, 500]
+    assert [tally.count for tally in tallies] == [2, 4]
 
 
 @pytest.mark.parametrize("name", FOREIGN)

@@ -1,7 +1,7 @@
-"""Code that a bench has loaded, kept for a while since finalists come back."""
+"""Code that has been loaded, kept for a while since finalists come back."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from truetune.core.backend import Artifact
@@ -11,16 +11,22 @@ _KEPT = 256
 
 
 class Loaded(Generic[T]):
-    def __init__(self, load: Callable[[Artifact], T], unload: Callable[[T], object]) -> None:
-        self._load, self._unload = load, unload
-        self._held: OrderedDict[str, T] = OrderedDict()
+    """What `load` returns must unload itself when the last reference to it goes."""
 
-    def get(self, artifacts: Sequence[Artifact]) -> list[T]:
-        """Return each artifact loaded. They stay so at least until the next call."""
-        for artifact in artifacts:
-            if artifact.digest not in self._held:
-                self._held[artifact.digest] = self._load(artifact)
-            self._held.move_to_end(artifact.digest)
-        while len(self._held) > max(_KEPT, len(artifacts)):
-            self._unload(self._held.popitem(last=False)[1])
-        return [self._held[artifact.digest] for artifact in artifacts]
+    def __init__(self, load: Callable[[Artifact], T]) -> None:
+        self._load = load
+        self._held: OrderedDict[str, T] = OrderedDict()
+        self._retired: deque[T] = deque(maxlen=_KEPT)
+
+    def get(self, artifact: Artifact) -> T:
+        if artifact.digest not in self._held:
+            self._held[artifact.digest] = self._load(artifact)
+            if len(self._held) > _KEPT:
+                self._held.popitem(last=False)
+        self._held.move_to_end(artifact.digest)
+        return self._held[artifact.digest]
+
+    def retire(self) -> None:
+        """Load everything anew when it is next wanted. The old copies stay, so that the new ones land elsewhere."""
+        self._retired.extend(self._held.values())
+        self._held.clear()

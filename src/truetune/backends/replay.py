@@ -108,18 +108,15 @@ class Replay(Backend):
         return nullcontext(_Lookup(self._outcomes, self._simulation, device))
 
 
-class _Lookup:
-    tick = 0.0
-
+class _Lookup(Runner):
     def __init__(self, outcomes: Mapping[Config, float | Status], simulation: Simulation, device: Device) -> None:
         self._outcomes, self._simulation = outcomes, simulation
         self._random = Random(None if simulation.seed is None else f"{simulation.seed} {device.label}")
-        self.warnings: list[str] = []
 
-    def check(self, variant: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
+    def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
         if self._simulation.trial_s:
             time.sleep(self._simulation.trial_s)
-        outcome = self._outcomes[variant.config]
+        outcome = self._outcomes[runnable.config]
         return Failure(outcome, _DETAIL) if isinstance(outcome, Status) else Passed(outcome, outcome)
 
     def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:

@@ -1,7 +1,6 @@
 """`truetune check`."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,7 +36,7 @@ def check(
                 found = list(check_each(each, options, store))
             for checked in found:
                 ok = checked.status == "ok"
-                print(json.dumps({"ok": ok} | asdict(checked)) if as_json else _describe(checked), flush=True)
+                print(json.dumps(checked.to_dict()) if as_json else _describe(checked), flush=True)
                 for warning in checked.warnings:
                     warn(warning)
                 sound &= ok

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict
 
 from truetune.cli.errors import warn
 from truetune.cli.flags import Flags
@@ -17,7 +16,7 @@ def show_previews(jobs: Iterable[Job], flags: Flags, arch: str | None) -> None:
     for job in jobs:
         with aside():
             found = preview(job, options_from(flags), arch)
-        print(json.dumps(asdict(found)) if flags.json else "\n".join(_lines(found)))
+        print(json.dumps(found.to_dict()) if flags.json else "\n".join(_lines(found)))
         for warning in found.warnings:
             warn(warning)
 

@@ -40,7 +40,7 @@ def run_jobs(jobs: Iterable[Job], flags: Flags, db: Path | None, after: Callable
 
 
 def options_from(flags: Flags, **more: Any) -> Options:
-    shared = ("budget", "time_limit", "trial_timeout", "strategy", "seed", "jobs", "max_slowdown")
+    shared = ("budget", "time_limit", "trial_timeout", "strategy", "seed", "jobs", "max_slowdown", "retry_failed")
     return Options(devices=_devices(flags.devices), **{name: getattr(flags, name) for name in shared}, **more)
 
 

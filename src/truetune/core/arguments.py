@@ -21,6 +21,10 @@ class Role(StrEnum):
     CONSTANT = "constant"
 
     @property
+    def is_input(self) -> bool:
+        return self in (Role.IN, Role.IN_OUT)
+
+    @property
     def is_output(self) -> bool:
         return self in (Role.OUT, Role.IN_OUT)
 
@@ -121,7 +125,7 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An element passes within `rtol * |expected| + atol`. Without `atol`, it is `rtol` times the output's RMS."""
+    """An element passes within `rtol * |expected| + atol`. Without `atol`, it is `rtol` times the element's scale."""
 
     rtol: float
     atol: float | None = None
@@ -129,7 +133,7 @@ class Tolerance:
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """All that a device needs to check and time variants on one workload."""
+    """All that a device needs to check and time candidates on one workload."""
 
     workload: Workload
     arguments: tuple[Array | Scalar, ...] = ()
@@ -145,6 +149,10 @@ class Case:
         """Return the types and shapes alone, which is all that a builder needs."""
         bare = (replace(each, data=None, expected=None) if isinstance(each, Array) else each for each in self.arguments)
         return Case(self.workload, tuple(bare))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.layout.nbytes for array in self.arrays)
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:

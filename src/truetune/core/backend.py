@@ -6,8 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from enum import StrEnum
 from types import MappingProxyType
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 from truetune.core.arguments import Case
 from truetune.core.config import Config
@@ -44,6 +45,8 @@ class Artifact:
     code: bytes = b""
     usage: Mapping[str, int] = field(default_factory=dict)
     details: Mapping[str, Any] = field(default_factory=dict)  # for the backend alone; plain data
+    rounding: float = 0.0  # the relative error that its way of summing may cause, where the compiler shows that
+    narrowing: float = 0.0  # likewise for its casts to narrower types, which count only in the baseline
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Runnable:
     artifact: Artifact
     launch: Any = None
     twin: Artifact | None = None  # the same kernel with a deadline inside, for the first launch only
+    setup_s: float = 0.0  # what its first launch may spend on one-time set-up, on top of the limit
+    rtol: float = 0.0  # the least relative tolerance of its float outputs, unless the user gave one
 
 
 @dataclass(frozen=True)
@@ -66,20 +71,59 @@ class Passed:
     also_ran: Sequence[str] = ()  # workloads that the same run measured, so that skipping them saves nothing
 
 
-class Runner(Protocol):
-    """Checks and times candidates on one case, beside the device. See `measure.runner.DeviceRunner`.
+class Extra(StrEnum):
+    """A check that only candidates about to be picked or shipped pay for. The value names it in results."""
 
-    Either method may raise `CandidateError`.
+    OTHER_FIRST = "a first launch on other inputs"  # an answer that is remembered from it fails the next check
+    TIMED = "the outputs of timed launches"
+    MOVED = "new addresses"
+    EDGES = "unmapped memory on both sides"
+    RESCALED = "rescaled inputs"
+    SHUFFLED = "shuffled inputs"
+    SIGNS = "inputs of both signs"
+    LARGER = "larger inputs"
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    """A candidate's output differs from the baseline's on a derived case. `inputs` are the changed arrays' bytes."""
+
+    failure: Failure
+    inputs: Mapping[str, Any]
+
+
+class Runner(ABC):
+    """Checks and times candidates on one case, beside the device. Any method may raise `CandidateError`.
+
+    Kernels all use `measure.runner.DeviceRunner`. Whole programs and recordings have runners of their own.
     """
 
-    tick: float  # the timer's step, in seconds
-    warnings: list[str]  # about the device or the data; the engine empties it
+    tick = 0.0  # the timer's step, in seconds
 
+    @abstractmethod
     def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
         """Launch a candidate and judge it. With `adopt`, its outputs stand in for those that no reference gives."""
 
+    @abstractmethod
     def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         """Return the seconds of one launch of each entry, taken in this order. `limit_s` holds for each."""
+
+    def check_extra(
+        self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
+    ) -> Passed | Failure | Disagreement | None:
+        """Run a further check. Return None if it cannot be made on this case."""
+        return None
+
+    def blind_spots(self) -> list[str] | None:
+        """Say which outputs would pass the check even if corrupted. None means that nothing is compared."""
+        return []
+
+    def relocate(self) -> None:  # noqa: B027
+        """Move the code and the data to new places in memory, where that can be done."""
+
+    def take_warnings(self) -> list[str]:
+        """Return what has been noticed of the device or the data since the last call."""
+        return []
 
 
 class Backend(ABC):

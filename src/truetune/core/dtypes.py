@@ -21,6 +21,17 @@ class DType:
         return self.slack * 2.0**-self.fraction
 
     @property
+    def wide(self) -> "DType":
+        """The float type that holds any difference of two values."""
+        return DTYPES["float32" if self.kind == "f" and self.size <= 4 else "float64"]
+
+    @property
+    def largest(self) -> float:
+        """The largest finite value of a float type."""
+        bias = 2 ** (self.size * 8 - self.fraction - 2) - 1
+        return 448.0 if self.name == "float8_e4m3fn" else float((2 - 2.0**-self.fraction) * 2.0**bias)
+
+    @property
     def smallest(self) -> float:
         """The gap between neighbouring values at zero."""
         bias = 2 ** (self.size * 8 - self.fraction - 2) - 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -35,14 +36,42 @@ class Test(IntEnum):
     SQUARES = 3  # finite elements, except where `same` holds; value: their sum of squares
 
 
+class Limit(NamedTuple):
+    """How far each element may lie from its right value. `verify.limits.allowed` has the formula."""
+
+    rtol: float = 0.0
+    atol: float = 0.0
+    moves: Region | None = None  # how far each element moves with the inputs, in the type `DType.wide`
+    typical: float = 0.0  # the median of the moves
+    ceiling: float = 0.0  # the output's root mean square
+    uncapped: float = 0.0  # the share of an element's scale that counts even above the ceiling
+
+
 class Probe(NamedTuple):
     test: Test
     dtype: DType
     region: Region
     other: Operand = 0
     same: tuple[Region, Operand] | None = None
-    rtol: float = 0.0
-    atol: float = 0.0
+    limit: Limit = Limit()
+
+
+class Change(NamedTuple):
+    """How to make one array from another. Element `i` starts as element `i * step` of the source, wrapping round.
+
+    Its distance from `pivot` is then multiplied by `factor + jiggle` or `factor - jiggle`, as a hash of `i` and `seed`
+    decides. It stays as it was if that would take it further outside the range from `low` to `high`, or if it is not
+    finite.
+    """
+
+    step: int = 1
+    factor: float = 1.0
+    jiggle: float = 0.0
+    pivot: float = 0.0
+    low: float = -math.inf
+    high: float = math.inf
+    whole: bool = False  # round to whole numbers
+    seed: int = 0
 
 
 class Tally(NamedTuple):
@@ -57,6 +86,9 @@ class Memory(Protocol):
     def allocate(self, size: int) -> Region:
         """Return memory aligned to 256 bytes."""
 
+    def allocate_at_edge(self, size: int, at_end: bool) -> Region | None:
+        """Return memory that faults just before its start, or just after its end. None if no fault can be survived."""
+
     def fill(self, region: Region, byte: int) -> None: ...
 
     def copy(self, target: Region, source: Region) -> None: ...
@@ -66,3 +98,9 @@ class Memory(Protocol):
     def download(self, region: Region) -> NDArray[Any]: ...
 
     def scan(self, probes: Sequence[Probe]) -> list[Tally]: ...
+
+    def rewrite(self, target: Region, source: Region, dtype: DType, change: Change) -> None:
+        """Fill `target`, which may be the shorter, from `source`."""
+
+    def add_moves(self, moves: Region, got: Region, before: Region, dtype: DType, weight: float) -> None:
+        """Add `weight * (got - before)` to `moves` in quadrature, wherever that is finite."""

@@ -23,6 +23,7 @@ class JobInfo:
     max_slowdown: float | None = None
     short_names: Mapping[str, str] = field(default_factory=dict)  # of parameters declared by `%RANGE%` lines
     source: str = ""  # a hash of the kernel's source and compiler, the same for all its workloads; empty if unknown
+    parts: Mapping[str, str] = field(default_factory=dict)  # a hash of each part of its key, to say which has changed
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ class Pick:
     search: str = ""
     basis: str = ""  # a hash of the candidates it was chosen from
     request: str = ""  # a hash of the options of a run that went to its end; such a run need not be repeated
+    checked: str = ""  # what the pick's validation covered, in one line
+    is_blind: bool = False  # the check would have accepted a corrupted output
+    validated: Sequence[Config] | None = None  # those that may be shipped; None where all that passed may be
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class Result:
     measured: int = 0
     reused: int = 0
     seconds: Mapping[str, float] = field(default_factory=dict)  # where this run's time went
+    checked: str = ""  # on which cases, and by which tests, the pick was validated
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as `--json` prints it."""
@@ -47,6 +48,7 @@ class Result:
             "interval": self.interval and list(self.interval),
             "ties": [dict(tie) for tie in self.ties],
             "verified": self.verified,
+            "checked": self.checked,
             "error": self.error,
             "times": self.times,
             "default_times": self.default_times,
@@ -76,6 +78,7 @@ class Result:
             f"verdict: {self.verdict}{gain}",
             f"pick: {'none' if self.best is None else self.best.label}",
             f"verified: {self.verified}; {len(passed):,} of {len(self.trials):,} configs passed",
+            *[f"checked: {self.checked}"] * bool(self.checked),
             *(f"warning: {warning}" for warning in self.warnings),
         ]
         rows = [["config", "score", *(label or "time" for label in self.times)]] * bool(passed)

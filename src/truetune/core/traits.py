@@ -23,6 +23,7 @@ class Hosting:
 @dataclass(frozen=True)
 class Checking:
     verifies: bool = True  # a check compares outputs
+    validates: bool = False  # its runner makes the further checks of `Extra`, and runs candidates in its own process
     partial_writes: bool = False  # outputs need not be written whole, so no one config is trusted as the reference
 
 
@@ -42,6 +43,7 @@ class Sampling:
     beside_leader: bool = True  # times drift, so each round of the search times the best so far again
     costly: bool = False  # a sample is slow to take, so there are fewer finalists and repeats
     resolution: float = 0.005  # a gain below this share is no gain
+    placements: int = 1  # how many places in memory the confirmation tries for code and data
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Cutoff:
 
     allowance_s: float | None = 0.008  # added to the limit; None never stops one early
     over_default: float = 0  # it may always take this many times the default's
+    setup_s: float = 0.0  # allowed for one-time set-up, when a first launch that was stopped is tried again
 
 
 @dataclass(frozen=True)

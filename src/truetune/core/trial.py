@@ -42,6 +42,9 @@ class Failure:
     covers_more: bool = False  # it matches the adopted output wherever that was written, and writes more
 
 
+OVERDUE = Failure(Status.TIMEOUT, "it ran past its limit.")
+
+
 class CandidateError(Exception):
     """Carries a failure out of a launch. `fatal` means that the process can launch nothing more."""
 

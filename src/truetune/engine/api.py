@@ -14,7 +14,7 @@ from truetune.core.worker import Cluster
 from truetune.engine.options import Options
 from truetune.engine.problem import Problem
 from truetune.engine.run import run_job
-from truetune.inputs.cases import prepare_case
+from truetune.inputs.cases import Cases
 from truetune.inputs.job import Job
 from truetune.search import strategy_named
 from truetune.search.strategy import Strategy, StrategyFactory
@@ -38,6 +38,7 @@ def tune(
     max_slowdown: float | None = None,
     progress: Callable[[Progress], None] | None = None,
     ray: str | None = None,
+    retry_failed: bool = False,
 ) -> Result:
     """Find the job's fastest correct config, and prove its gain over the default.
 
@@ -54,11 +55,14 @@ def tune(
         max_slowdown: bars a pick that takes this share longer than the default on any workload, such as 0.05.
         progress: called with a `Progress` several times a second.
         ray: the Ray cluster to run on: "HOST:PORT", "local" to start one, or "auto" for the one this program is in.
+        retry_failed: try again every config that the store holds as failed.
 
     Raises:
         InputError: the job or an option cannot be used. A bad variant is a trial's status, never an error.
     """
-    options = Options(budget, time_limit, trial_timeout, strategy, seed, jobs, devices, max_slowdown, progress)
+    options = Options(
+        budget, time_limit, trial_timeout, strategy, seed, jobs, devices, max_slowdown, progress, retry_failed
+    )
     with Store(db) as store, open_cluster(ray) as cluster:
         started = time.monotonic()
         problem, *others = prepare(job, options, cluster)
@@ -100,8 +104,8 @@ def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:
         raise InputError(f"tune takes one tt.Job, not a {type(job).__name__}.")
     if isinstance(options.strategy, str):
         strategy_named(options.strategy)
-    cases = {workload.label: prepare_case(job, workload) for workload in job.workloads}
-    backend = job.kernel.backend(job, list(cases.values()))
+    cases = Cases(job)
+    backend = job.kernel.backend(job, cases.shapes)
     by_model = defaultdict(list)
     for device in cluster.devices(backend, options.devices):
         by_model[device.model].append(device)

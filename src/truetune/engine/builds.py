@@ -1,8 +1,8 @@
-"""Screening and building: from a config to an entry."""
+"""Screening and building: from a config to a candidate."""
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -15,13 +15,18 @@ from truetune.core.units import duration
 from truetune.core.worker import Worker
 from truetune.core.workload import Workload
 from truetune.engine.build_order import BuildOrder
-from truetune.engine.candidate import Entry
+from truetune.engine.candidate import Candidate
 from truetune.engine.problem import Problem
 from truetune.engine.remote import Builder
 from truetune.engine.tasks import Scheduler, until, wait
 
 _KEPT = 256  # artifacts in memory; others come back from the build cache
 _PATIENCE = 10  # a build may take this many times the slowest that succeeded
+_CRASHED = "the compiler crashed"
+
+
+def _may_be_a_mishap(failure: Failure) -> bool:
+    return failure.status is Status.TIMEOUT or failure.detail.startswith(_CRASHED)
 
 
 class Builds:
@@ -43,10 +48,17 @@ class Builds:
             sys.maxsize if self._problem.backend.traits.hosting.in_process else self.size + self.size // 2 + 1
         )
 
-    async def entry(self, config: Config) -> Entry:
+    async def candidate(self, config: Config) -> Candidate:
+        builds, identity = await self.runnables(config, self._problem.job.workloads)
+        return Candidate(config, self._problem.signature(config), identity, builds)
+
+    async def runnables(
+        self, config: Config, workloads: Sequence[Workload]
+    ) -> tuple[dict[str, Runnable | Failure], str]:
+        """Return a config's builds by workload label, and a hash of their binaries and launches."""
         problem = self._problem
-        screened = {each.label: problem.screen(config, each) for each in problem.job.workloads}
-        started = {each: self._artifact(config, each) for each in problem.job.workloads if not screened[each.label]}
+        screened = {each.label: problem.screen(config, each) for each in workloads}
+        started = {each: self._artifact(config, each) for each in workloads if not screened[each.label]}
         builds: dict[str, Runnable | Failure] = {label: failure for label, failure in screened.items() if failure}
         identity = []
         for workload, future in started.items():
@@ -58,17 +70,17 @@ class Builds:
                 builds[workload.label] = problem.screen(config, workload, built) or Runnable(config, built, launch)
             else:
                 builds[workload.label] = built
-        return Entry(config, problem.signature(config), digest(sorted(identity))[:16] if identity else "", builds)
+        return builds, digest(sorted(identity))[:16] if identity else ""
 
-    async def add_twins(self, entry: Entry) -> None:
-        entry.twinned = True
-        for label, variant in entry.builds.items():
-            if isinstance(variant, Runnable):
+    async def add_twins(self, candidate: Candidate) -> None:
+        candidate.twinned = True
+        for label, runnable in candidate.builds.items():
+            if isinstance(runnable, Runnable):
                 try:
-                    twin = await wait(self._worker.submit(Builder.twin, variant, limit_s=self._limit_s()))
+                    twin = await wait(self._worker.submit(Builder.twin, runnable, limit_s=self._limit_s()))
                 except CandidateError:  # killing the worker remains
                     continue
-                entry.builds[label] = replace(variant, twin=twin)
+                candidate.builds[label] = replace(runnable, twin=twin)
 
     def _artifact(self, config: Config, workload: Workload) -> Future[Artifact | Failure]:
         key = self._problem.build_key(config, workload)
@@ -88,24 +100,25 @@ class Builds:
             # The limit may have been set before any build had shown how long they take.
             await until(lambda: self._slowest_s is not None or not self._running)
             fair_s = _PATIENCE * limit_s if self._slowest_s is None else self._limit_s()
-            if fair_s > 1.5 * limit_s and worker is self._worker:
-                outcome = await self._attempt(config, workload, key, fair_s)
+            limit_s = max(limit_s, fair_s)
+        if isinstance(outcome, Failure) and worker is self._worker and _may_be_a_mishap(outcome):
+            outcome = await self._attempt(config, workload, key, limit_s)
         return outcome
 
     async def _attempt(self, config: Config, workload: Workload, key: str, limit_s: float) -> Artifact | Failure:
         self._running += 1
-        backlog, seconds = self._order, 0.0
-        await backlog.enter(config)
+        order, seconds = self._order, 0.0
+        await order.enter(config)
         try:
             outcome, seconds = await wait(self._worker.submit(Builder.build, config, workload, key, limit_s=limit_s))
         except CandidateError as error:
             if error.failure.status is Status.TIMEOUT:
                 return Failure(Status.TIMEOUT, f"the compiler ran past its limit of {duration(limit_s)}.", limit_s)
-            return Failure(Status.BUILD_FAILED, f"the compiler crashed: {error.failure.detail}")
+            return Failure(Status.BUILD_FAILED, f"{_CRASHED}: {error.failure.detail}")
         finally:
             self._running -= 1
-            if backlog is self._order:
-                backlog.leave(config, seconds)
+            if order is self._order:
+                order.leave(config, seconds)
         self.count += 1
         self.seconds += seconds
         if isinstance(outcome, Artifact):

@@ -1,4 +1,4 @@
-"""A config on its way through the loop."""
+"""A config with its builds, on its way to a trial."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from truetune.core.trial import Failure
 
 
 @dataclass(eq=False)
-class Entry:
+class Candidate:
     """`builds` and `passed` are keyed by workload label. `variant` is equal for the same binaries and launches."""
 
     config: Config
@@ -16,16 +16,15 @@ class Entry:
     variant: str
     builds: dict[str, Runnable | Failure]
     passed: dict[str, Passed] = field(default_factory=dict)
+    setup_s: float = 0.0  # what its first launch in a process may spend on one-time set-up
     twinned: bool = False
     workers_lost: int = 0
 
     @property
     def usage(self) -> dict[str, int]:
         """The compiler's figures; the greatest, where workloads are built apart."""
-        figures = [
-            item
-            for built in self.builds.values()
-            if isinstance(built, Runnable)
-            for item in built.artifact.usage.items()
-        ]
-        return {name: max(value for other, value in figures if other == name) for name, _ in figures}
+        greatest: dict[str, int] = {}
+        for built in self.builds.values():
+            for name, value in built.artifact.usage.items() if isinstance(built, Runnable) else ():
+                greatest[name] = max(value, greatest.get(name, value))
+        return greatest

@@ -2,29 +2,30 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError, suggest
 from truetune.core.record import Record
 from truetune.core.trial import Failure, Status
 from truetune.core.units import duration
-from truetune.core.worker import Cluster
+from truetune.core.worker import WorkerGone
 from truetune.engine.api import prepare
-from truetune.engine.baseline import Election
-from truetune.engine.candidate import Entry
+from truetune.engine.baseline import BaselineStage
+from truetune.engine.candidate import Candidate
+from truetune.engine.engine import Engine, unstored_engine
 from truetune.engine.options import Options
 from truetune.engine.problem import Problem
-from truetune.engine.rig import Rig
-from truetune.engine.trials import Ledger
+from truetune.engine.trials import TrialLog
+from truetune.engine.validate import ValidateStage, Validation
 from truetune.inputs.job import Job
-from truetune.measure import race
+from truetune.measure.race import Stage
 from truetune.stats.insight import score_interval
 from truetune.stats.samples import center, noise
 from truetune.stats.score import loses_too_much, rank, scored_trials
 from truetune.stats.verdict import Gain, gain
-from truetune.store import Store, StoredJob
+from truetune.store import Store
 from truetune.workers.local import LocalCluster, usable_cores
 
 _RIVALS = 3
@@ -49,6 +50,24 @@ class Checked:
     warnings: Sequence[str] = ()
     seconds: float = 0.0
 
+    def to_dict(self) -> dict[str, Any]:
+        """Return it as `--json` prints it."""
+        return {
+            "ok": self.status == "ok",
+            "job": self.job,
+            "device": self.device,
+            "pick": self.pick,
+            "status": self.status,
+            "detail": self.detail,
+            "changed": self.changed,
+            "verified": self.verified,
+            "times": self.times,
+            "stored_times": self.stored_times,
+            "compared": self.compared,
+            "warnings": self.warnings,
+            "seconds": self.seconds,
+        }
+
 
 def check_each(job: Job, options: Options, store: Store) -> Iterator[Checked]:
     """Check a job's last pick on each model of device. The store is only read."""
@@ -61,8 +80,11 @@ def check_each(job: Job, options: Options, store: Store) -> Iterator[Checked]:
         if not problem.offers(pick):
             checked = replace(checked, status="not_in_space", detail="the job's space no longer holds it.")
         else:
-            with Store() as scratch, scratch.tuning("check", problem.info) as stored, ExitStack() as workers:
-                checked = _Recheck(problem, record, stored, cluster, workers).run(checked)
+            leads = _leads(problem, record, pick)
+            jobs = options.jobs or min(len(leads), usable_cores())
+            narrowed = replace(problem, options=replace(options, budget=len(leads), jobs=jobs))
+            with unstored_engine(narrowed, cluster) as (engine, log):
+                checked = _Recheck(narrowed, engine, log, record, leads).run(checked)
         yield replace(checked, seconds=time.monotonic() - started)
         started = time.monotonic()
 
@@ -89,7 +111,7 @@ def _has_pick(record: Record) -> bool:
     return record.pick is not None and record.pick.best is not None
 
 
-def _standings(problem: Problem, record: Record, pick: Config) -> dict[Config, float]:
+def _leads(problem: Problem, record: Record, pick: Config) -> dict[Config, float]:
     """Return the default, the pick and its nearest rivals, each with its greatest possible lead when tuned."""
     passed = [trial for trial in sorted(scored_trials(record), key=rank) if trial.score and not trial.partial]
     taken = {trial.variant for trial in passed if trial.config in (pick, problem.default)}
@@ -107,53 +129,57 @@ def _standings(problem: Problem, record: Record, pick: Config) -> dict[Config, f
 
 
 class _Recheck:
-    def __init__(self, problem: Problem, old: Record, stored: StoredJob, cluster: Cluster, workers: ExitStack) -> None:
+    def __init__(
+        self, problem: Problem, engine: Engine, log: TrialLog, old: Record, leads: Mapping[Config, float]
+    ) -> None:
         assert old.pick and old.pick.best is not None
-        self._old, self._pick = old, old.pick.best
-        self._standings = _standings(problem, old, self._pick)
-        count, now = len(self._standings), time.monotonic()
-        options = replace(problem.options, budget=count, jobs=problem.options.jobs or min(count, usable_cores()))
-        problem = self._problem = replace(problem, options=options)
-        self._ledger = Ledger(problem, stored, Record(problem.info), now)
-        rig = self._rig = Rig(problem, self._ledger, cluster, workers, now)
-        self._deadlines, self._intake, self._track = rig.deadlines, rig.intake, rig.track(problem.devices[0], {})
-        self._entries: dict[Config, Entry] = {}
+        self._problem, self._engine, self._log, self._worker = problem, engine, log, engine.live_workers(1)[0]
+        self._old, self._pick, self._leads = old, old.pick.best, leads
+        self._candidates: dict[Config, Candidate] = {}
         self._times: dict[str, dict[str, list[float]]] = {}  # of the latest rounds, by variant and then workload
+        self._validation = Validation()
 
     def run(self, checked: Checked) -> Checked:
-        status, detail = self._rig.scheduler.run(self._judge())
-        entry, baseline = self._entries.get(self._pick), self._ledger.baseline
-        times = {name: center(each) for name, each in self._times.get(entry.variant if entry else "", {}).items()}
-        warnings = [*(baseline.warnings if baseline else ()), *self._track.lane.warnings]
+        try:
+            status, detail = self._engine.run(self._judge())
+        except WorkerGone:
+            raise InputError("the device's worker was lost. Run the check again.") from None
+        pick, baseline = self._candidates.get(self._pick), self._log.baseline
+        times = {name: center(each) for name, each in self._times.get(pick.variant if pick else "", {}).items()}
+        warnings = [*(baseline.warnings if baseline else ()), *self._worker.warnings, *self._validation.warnings]
         warnings += [
             f"{config.label} now fails ({failure.status}): {failure.detail}"
-            for config in self._standings
+            for config in self._leads
             if config != self._pick and (failure := self._failure(config))
         ]
         warnings += [
             f"The pick takes {duration(now)}{name and ' on '}{name}, and took {duration(then)} when it was tuned."
             for name, now in times.items()
-            if now > _SLOWER * (then := checked.stored_times.get(name, now)) + self._track.lane.tick
+            if now > _SLOWER * (then := checked.stored_times.get(name, now)) + self._worker.tick
         ]
         return replace(
             checked,
             status=status,
             detail=detail,
-            verified=baseline.verified if baseline else "none",
+            verified=baseline.verified if baseline and not self._validation.is_blind else "none",
             times=times,
-            compared=[config for config in self._standings if config != self._pick],
+            compared=[config for config in self._leads if config != self._pick],
             warnings=list(dict.fromkeys(warnings)),
         )
 
     def _failure(self, config: Config) -> Failure | None:
-        trial = self._ledger.trials.get(config)
+        trial = self._log.trials.get(config)
         return Failure(trial.status, trial.detail) if trial and trial.status is not Status.OK else None
 
     async def _judge(self) -> tuple[str, str]:
-        await self._verify_all()
+        await self._check_all()
         loss = None if self._failure(self._pick) else await self._lasting_loss()
-        if not self._failure(self._pick):  # a race may show only now and then
-            await self._verify(self._entries[self._pick])
+        if not self._failure(self._pick):
+            stage = ValidateStage(self._problem, self._engine, self._worker, pick := self._candidates[self._pick])
+            if isinstance(outcome := await stage.run(self._log.standings.baseline.workloads, fresh=False), Failure):
+                self._engine.fail(self._worker, pick, outcome)
+            else:
+                self._validation = outcome
         if failure := self._failure(self._pick) or self._dissent():
             return failure.status.value, failure.detail
         if loss is None:
@@ -162,51 +188,49 @@ class _Recheck:
         who = f"the default ({config.label})" if config == self._problem.default else config.label
         return "lost", f"{who} is now {found.value:.3f}x as fast (interval {found.low:.3f} to {found.high:.3f})."
 
-    async def _verify_all(self) -> None:
-        self._track.lane.begin_opening(next(iter(self._problem.cases)))
-        for config in self._standings:
-            self._intake.admit(config)
-        await Election(self._track, self._intake).run()
-        if self._track.lane.gone:
-            raise InputError("the device's worker was lost. Run the check again.")
-        if self._ledger.baseline is None:
+    async def _check_all(self) -> None:
+        engine, worker = self._engine, self._worker
+        worker.begin_opening(self._problem.workloads[0])
+        for config in self._leads:
+            engine.queue.admit(config)
+        await BaselineStage(self._problem, engine, self._log, worker).run()
+        if worker.gone:
+            raise WorkerGone
+        if self._log.baseline is None:
             return
-        base = await self._track.join()
-        self._entries[base.config] = base
-        while entry := await self._intake.next_in_order():
-            self._entries[entry.config] = entry
-            if await self._verify(entry):
-                self._ledger.finish([entry])
-
-    async def _verify(self, entry: Entry) -> bool:
-        track = self._track
-        for workload in track.baseline.workloads:
-            first = entry.config == self._pick and not entry.passed  # a pick that is merely slow must be timed
-            limit_s = self._deadlines.later_launch(workload, track.seconds(entry, workload))
-            outcome = await track.lane.check(entry, workload, self._deadlines.longest_s if first else limit_s)
-            if isinstance(outcome, Failure):
-                track.fail(entry, track.placed(outcome, workload))
-                return False
-        return True
+        base = await engine.baseline_on(worker)
+        self._candidates[base.config] = base
+        while candidate := await engine.queue.next_in_order():
+            self._candidates[candidate.config] = candidate
+            limit_s = (
+                engine.deadlines.longest_s if candidate.config == self._pick else None
+            )  # a slow pick must be timed
+            candidate.setup_s = engine.deadlines.setup(0.0)
+            for workload in self._log.baseline.workloads:
+                if isinstance(outcome := await engine.check(worker, candidate, workload, limit_s), Failure):
+                    engine.fail(worker, candidate, outcome)
+                    break
+            else:
+                self._log.finish([candidate])
 
     def _dissent(self) -> Failure | None:
-        """A pick that stands in for the reference cannot be wrong by it. It is, if all that once agreed now differ."""
-        failures = [self._failure(config) for config in self._standings if config != self._pick]
+        """Without a reference, the others may be compared with the pick. It is wrong if they all now differ."""
+        failures = [self._failure(config) for config in self._leads if config != self._pick]
         alone = bool(failures) and all(failure and failure.status is Status.WRONG for failure in failures)
-        if alone and failures[0] and self._problem.adopts and self._track.baseline.config == self._pick:
+        if alone and failures[0] and self._problem.adopts and self._log.standings.baseline.config == self._pick:
             return Failure(Status.WRONG, f"no config that once matched its output does now: {failures[0].detail}")
         return None
 
     async def _lasting_loss(self) -> tuple[Config, Gain] | None:
-        """Return a config that beats the pick in every one of several fresh runs."""
-        suspects = [config for config in self._entries if config != self._pick]
+        """Return a config that beats the pick in every one of several fresh processes."""
+        suspects = [config for config in self._candidates if config != self._pick]
         for attempt in range(_LOSSES):
             if attempt:
-                witness = self._track.lane.witness
-                self._track.lane.worker.close()
-                self._track = self._rig.track(self._problem.devices[0], {})
-                self._track.lane.witness = witness
-            await self._time([self._entries[config] for config in (*suspects, self._pick)])
+                await self._worker.restart()
+            field = [self._candidates[config] for config in suspects]
+            workloads, pick = self._log.standings.baseline.workloads, self._candidates[self._pick]
+            times = await self._engine.race(self._worker, field, pick, workloads, [Stage.FINAL])
+            self._times = {candidate.variant: samples for candidate, samples in times.items()}
             if self._failure(self._pick):
                 return None
             wins = {config: found for config in suspects if (found := self._win(config))}
@@ -214,21 +238,14 @@ class _Recheck:
                 return None
         return max(wins.items(), key=lambda each: each[1].value)
 
-    async def _time(self, entries: Sequence[Entry]) -> None:
-        track, self._times = self._track, {}
-        for workload in track.baseline.workloads:
-            counts = {entry: track.depth(race.FINAL, entry, workload) for entry in track.standing(entries)}
-            for variant, samples in (await track.round(counts, workload, track.baseline.variant, True)).items():
-                self._times.setdefault(variant, {})[workload] = samples
-
     def _win(self, config: Config) -> Gain | None:
         """Return a config's gain over the pick, if beyond noise, a tick and any lead that the tuning left open."""
-        board, old = self._ledger.board, self._old
-        rival, pick = (self._times.get(self._entries[each].variant, {}) for each in (config, self._pick))
-        if self._ledger.has_failed(self._entries[config].variant) or not rival or rival.keys() != pick.keys():
+        board, old = self._log.standings.board, self._old
+        rival, pick = (self._times.get(self._candidates[each].variant, {}) for each in (config, self._pick))
+        if self._failure(config) or not rival:
             return None
-        found = gain(rival, pick, board.times[board.baseline], board.weights, self._track.baseline.tick)
+        found = gain(rival, pick, board.times[board.baseline], board.weights, self._worker.tick)
         then = noise(samples for round in old.rounds[-4 * len(pick) :] for samples in round.samples.values())
         spread = max(then or 0.0, noise([*rival.values(), *pick.values()]) or 0.0)
-        least = max(1.0, self._standings[config]) * (1 + self._problem.backend.traits.sampling.resolution + spread)
+        least = max(1.0, self._leads[config]) * (1 + self._problem.backend.traits.sampling.resolution + spread)
         return found if found.low > least else None

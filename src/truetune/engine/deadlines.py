@@ -7,35 +7,42 @@ from truetune.core.trial import Failure, Status, Trial
 from truetune.core.units import duration
 from truetune.engine.builds import Builds
 from truetune.engine.problem import Problem
-from truetune.engine.trials import Ledger
+from truetune.engine.trials import TrialLog
 
 _DEFAULT_TIMEOUT_S = 30.0
 _OVER_BEST = 3  # leaves room for a cold first launch, and for a twin's checks
-_OVER_DEFAULT = 20  # with several workloads, a variant may lose much on one and still win
+_OVER_DEFAULT = 20  # with several workloads, a candidate may lose much on one and still win
+_MOST_SETUP_S = 10.0  # where the user gave a trial timeout
 _KILL_S = 0.4  # what it costs to kill a worker and fill its successor's buffers
 _TWIN_SHARE = 0.6  # of a build
 
 
 class Deadlines:
-    def __init__(self, problem: Problem, ledger: Ledger, builds: Builds) -> None:
-        self._traits, self._ledger, self._builds = problem.backend.traits, ledger, builds
+    def __init__(self, problem: Problem, log: TrialLog, builds: Builds) -> None:
+        self._traits, self._log, self._builds = problem.backend.traits, log, builds
         self._can_twin = isinstance(problem.backend, StopsItself)
         self._avoidable_s = 0.0
+        asked_s = min(problem.options.trial_timeout or 0.0, _MOST_SETUP_S) if self._traits.cutoff.setup_s else 0.0
+        self._setup_s = max(self._traits.cutoff.setup_s, asked_s)
         self.longest_s = problem.options.trial_timeout or _DEFAULT_TIMEOUT_S * max(1, self._traits.cutoff.over_default)
 
     def first_launch(self, workload: str) -> float:
-        """Return the limit of a variant's first launch: past it, the variant could not have won."""
-        ledger, allowance = self._ledger, self._traits.cutoff.allowance_s
-        if ledger.baseline is None or ledger.best is None or allowance is None:
+        """Return the limit of a candidate's first launch: past it, the candidate could not have won."""
+        baseline, cutoff = self._log.baseline, self._traits.cutoff
+        if baseline is None or self._log.best is None or cutoff.allowance_s is None or workload not in baseline.first_s:
             return self.longest_s
-        first_s = ledger.baseline.first_s[workload]
-        start_up = max(0.0, first_s - ledger.board.times[ledger.baseline.variant][workload])
-        patience = max(self._traits.cutoff.over_default, _OVER_DEFAULT if len(ledger.baseline.workloads) > 1 else 0)
-        limit = allowance + max(_OVER_BEST * (ledger.board.times[ledger.best][workload] + start_up), patience * first_s)
+        standings, first_s = self._log.standings, baseline.first_s[workload]
+        start_up = max(0.0, first_s - standings.board.times[baseline.variant][workload])
+        patience = max(cutoff.over_default, _OVER_DEFAULT if len(baseline.workloads) > 1 else 0)
+        limit = cutoff.allowance_s + max(_OVER_BEST * (standings.best_seconds(workload) + start_up), patience * first_s)
         return min(limit, self.longest_s)
 
+    def setup(self, limit_s: float) -> float:
+        """Return what a launch that was stopped at this limit may add to it, in case it was setting itself up."""
+        return max(0.0, min(self._setup_s, self.longest_s - limit_s))
+
     def later_launch(self, workload: str, seconds: float) -> float:
-        """Return the limit for a variant that has run in `seconds`, which only a hang should reach."""
+        """Return the limit for a candidate that has run in `seconds`, which only a hang should reach."""
         return min(4 * max(self.first_launch(workload), seconds) + 1, 2 * self.longest_s + 1)
 
     def explain(self, failure: Failure, workload: str, limit_s: float) -> Failure:
@@ -43,10 +50,8 @@ class Deadlines:
         if failure.status is not Status.TIMEOUT:
             return failure
         detail = f"it ran past the limit of {duration(limit_s)}"
-        if limit_s < self.longest_s and self._ledger.best:
-            detail += (
-                f", where the best so far takes {duration(self._ledger.board.times[self._ledger.best][workload])}."
-            )
+        if limit_s < self.longest_s and self._log.best:
+            detail += f", where the best so far takes {duration(self._log.standings.best_seconds(workload))}."
         else:
             detail += ". If it needs longer, raise the trial timeout."
         return replace(failure, detail=detail, limit_s=limit_s)
@@ -57,7 +62,7 @@ class Deadlines:
             return False
         if not trial.variant:
             return trial.limit_s < self._builds.least_limit_s
-        now = min(map(self.first_launch, self._ledger.baseline.workloads if self._ledger.baseline else [""]))
+        now = min(map(self.first_launch, self._log.baseline.workloads if self._log.baseline else [""]))
         return trial.limit_s < (now if now == self.longest_s else now / 2)
 
     def count_overrun(self, wasted_s: float, had_twin: bool) -> None:
@@ -65,7 +70,7 @@ class Deadlines:
 
     @property
     def twins_pay(self) -> bool:
-        """Whether slow variants have cost more device time than twins for all would have cost in builds."""
+        """Whether slow candidates have cost more device time than twins for all would have cost in builds."""
         cost_s = _TWIN_SHARE * self._builds.seconds / self._builds.size
-        seen = len(self._ledger.measured) / max(self._builds.count, 1)
+        seen = len(self._log.measured) / max(self._builds.count, 1)
         return self._can_twin and self._avoidable_s > max(_KILL_S / 8, cost_s * min(seen, 1.0))

@@ -1,151 +1,223 @@
-"""One device, as the loop sees it: checks and rounds that survive the death of its worker."""
+"""One device's worker, as the engine sees it. It outlives the death of its process."""
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from random import Random
+from dataclasses import replace
 from typing import Any
 
-from truetune.core.backend import Device, Passed, Runnable
+from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable
 from truetune.core.errors import InputError
-from truetune.core.trial import CandidateError, Failure, Status
+from truetune.core.trial import CandidateError, Failure
 from truetune.core.worker import Worker
-from truetune.engine.candidate import Entry
-from truetune.engine.deadlines import Deadlines
+from truetune.engine.candidate import Candidate
 from truetune.engine.problem import Problem
-from truetune.engine.remote import Station
+from truetune.engine.remote import DeviceState, NoRoom, Reply
 from truetune.engine.tasks import wait
-from truetune.measure.race import grouped, interleave
 
-_ATTEMPTS = 5
-_LAUNCHES_IN_A_CHECK = 25  # at most, counted in first-launch limits
+_ADOPTIONS = 5  # attempts
+_LAUNCHES_IN_A_CHECK = 60  # at most, counted in first-launch limits
 _OVERHEAD_S = 120  # a request's own limit is a last resort: launches have theirs inside the worker
+_MOVING_S = 1.0  # what a confirmation may spend on moving code and data
 
 
-class Lane:
-    def __init__(self, problem: Problem, device: Device, worker: Worker, deadlines: Deadlines) -> None:
-        self._problem, self._deadlines = problem, deadlines
-        self.device, self.worker = device, worker
-        self._random = Random(problem.options.seed)
+class OutOfMemory(InputError, MemoryError):
+    """One case alone does not fit on the device."""
+
+
+class BaselineFails(InputError):
+    """The config whose outputs stand in for a reference no longer gives any."""
+
+
+class DeviceWorker:
+    """Opens each case, and gives it its right outputs, whenever the process lacks them. Cases go by name."""
+
+    def __init__(self, problem: Problem, device: Device, worker: Worker, longest_s: float) -> None:
+        self._problem, self._worker, self._longest_s = problem, worker, longest_s
+        self.device = device
         self._open: set[str] = set()
-        self._opening: dict[str, Future[float]] = {}
-        self._adopted: dict[str, str] = {}
-        self.witness: Entry | None = None  # whose output stands in for a missing reference
-        self.leader: Entry | None = None  # whom newcomers are timed beside
+        self._opening: dict[str, Future[Reply]] = {}
+        self._adopted: dict[str, str] = {}  # by case: the variant whose outputs it holds as the right ones
+        self.launched: set[str] = set()  # the variants that have run in this process
+        self.baseline: Candidate | None = None  # its outputs stand in for those that no reference gives
         self.tick = 0.0
+        self.deaths = 0
         self.gone = False
-        self.warnings: list[str] = []
+        self.warnings: dict[str, None] = {}
         self.seconds: dict[str, float] = defaultdict(float)
-
-    def _submit(self, method: Any, *arguments: Any, limit_s: float = 0) -> Future[Any]:
-        return self.worker.submit(method, *arguments, limit_s=limit_s + _OVERHEAD_S)
-
-    async def _answer(self, stage: str, start: float, request: Future[Any]) -> Any:
-        try:
-            return await wait(request)
-        except CandidateError as error:
-            if error.fatal:
-                self._open.clear()
-                self._opening.clear()
-                self._adopted.clear()
-            raise
-        finally:
-            self.seconds[stage] += time.perf_counter() - start
 
     async def ping(self) -> None:
         """Raise `WorkerGone` if the worker is."""
         with suppress(CandidateError):
-            await self._answer("load", time.perf_counter(), self._submit(Station.warm))
+            await self._wait("load", time.perf_counter(), self._worker.submit(DeviceState.warm, limit_s=_OVERHEAD_S))
 
-    def begin_opening(self, workload: str) -> None:
-        """Start the worker and fill its buffers, while the first variants build."""
-        if workload not in self._open and workload not in self._opening:
-            self._opening[workload] = self._submit(Station.open, self._problem.cases[workload])
+    async def restart(self) -> None:
+        """Go on in a process in which nothing has run. In the caller's own process, do nothing."""
+        if self.launched and not self._problem.backend.traits.hosting.in_process:
+            with suppress(CandidateError):
+                await self._wait(
+                    "load", time.perf_counter(), self._worker.submit(DeviceState.retire, limit_s=_OVERHEAD_S)
+                )
 
-    async def open(self, workload: str) -> Failure | None:
-        if workload not in self._open:
+    def begin_opening(self, case: str) -> None:
+        """Start the worker and fill its buffers, while the first candidates build."""
+        if case not in self._open and not self._opening:
+            self._opening[case] = self._submit(DeviceState.open, case, self._problem.cases[case])
+
+    async def open(self, case: str) -> Failure | None:
+        while case not in self._open:
             start = time.perf_counter()
-            self.begin_opening(workload)
-            try:
-                self.tick = await self._answer("load", start, self._opening.pop(workload))
-            except CandidateError as error:
-                return error.failure
-            self._open.add(workload)
+            self.begin_opening(case)
+            name, request = self._opening.popitem()
+            answer = await self._answer("load", start, request)
+            if isinstance(answer, NoRoom):
+                self._refuse_if_alone(answer, name)
+            elif not isinstance(answer, Failure):
+                self.tick = answer
+                self._open.add(name)
+            elif name == case:
+                return answer
         return None
 
-    async def _prepare(self, workload: str) -> Failure | None:
-        """Open a workload's bench, and see that it knows the right output."""
-        witness, outcome = self.witness, None
-        for _ in range(_ATTEMPTS):
-            if not self._problem.adopts or witness is None or self._adopted.get(workload) == witness.variant:
-                return await self.open(workload)
-            outcome = await self.check(witness, workload, self._deadlines.longest_s, adopt=True)
-            if isinstance(outcome, Passed):
+    async def check(self, candidate: Candidate, case: str, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        """With `adopt`, the candidate's outputs become the right ones wherever no reference gives them."""
+        runnable = self._runnable(candidate, case)
+        if isinstance(runnable, Failure):
+            return runnable
+        if not adopt and (failure := await self._prepare(case)):
+            return failure
+        return await self.check_against_adopted(candidate, case, limit_s, adopt)
+
+    async def check_against_adopted(
+        self, candidate: Candidate, case: str, limit_s: float, adopt: bool = False
+    ) -> Passed | Failure:
+        """Check against whichever outputs the case holds, even if they are not the baseline's."""
+        runnable = self._runnable(candidate, case)
+        assert isinstance(runnable, Runnable)
+        if adopt:
+            self._adopted.pop(case, None)
+        overall_s = _LAUNCHES_IN_A_CHECK * limit_s + runnable.setup_s
+        outcome = await self._ask("check", [candidate], overall_s, DeviceState.check, case, runnable, limit_s, adopt)
+        if isinstance(outcome, NoRoom):
+            self._refuse_if_alone(outcome, case)
+            return await self.check(candidate, case, limit_s, adopt)
+        if isinstance(outcome, Passed):
+            candidate.passed[case] = outcome
+            candidate.builds[self._problem.cases.workload(case).label] = replace(runnable, twin=None)
+            if adopt:
+                self._adopted[case] = candidate.variant
+        return outcome  # type: ignore[no-any-return]
+
+    async def check_extra(
+        self, extra: Extra, candidate: Candidate, case: str, limit_s: float
+    ) -> Passed | Failure | Disagreement | None:
+        """Return None if the check cannot be made, as when it does not fit in memory."""
+        if extra is not Extra.OTHER_FIRST and (failure := await self._prepare(case)):
+            return failure
+        pair = [candidate, self.baseline or candidate]
+        runnables = [self._runnable(each, case) for each in pair]
+        if isinstance(runnables[1], Failure):
+            runnables[1] = runnables[0]
+        overall_s = _LAUNCHES_IN_A_CHECK * (limit_s + candidate.setup_s)
+        outcome = await self._ask("check", pair, overall_s, DeviceState.check_extra, case, extra, *runnables, limit_s)
+        if isinstance(outcome, NoRoom):
+            return None if outcome.alone else await self.check_extra(extra, candidate, case, limit_s)
+        return outcome  # type: ignore[no-any-return]
+
+    async def blind_spots(self, case: str) -> list[str] | None:
+        found = await self._prepare(case) or await self._ask("check", [], 0, DeviceState.blind_spots, case)
+        return [] if isinstance(found, Failure | NoRoom) else found
+
+    async def time(self, orders: Sequence[Sequence[Candidate]], case: str, limit_s: float) -> list[float] | Failure:
+        """Return the seconds of one launch of each entry. Of several orders, each runs at new places in memory."""
+        candidates = list(dict.fromkeys(each for order in orders for each in order))
+        runnables = {each: self._runnable(each, case) for each in candidates}
+        launches = [[runnables[each] for each in order] for order in orders]
+        overall_s = 4 * (limit_s + max(each.setup_s for each in candidates)) * sum(map(len, orders))
+        moving_s = _MOVING_S / len(self._problem.workloads)
+        times = await self._ask("time", candidates, overall_s, DeviceState.time, case, launches, limit_s, moving_s)
+        if isinstance(times, NoRoom):
+            if len(orders) == 1:
+                self._refuse_if_alone(times, case)
+            return await self.time([[each for order in orders for each in order]], case, limit_s)
+        return times  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _runnable(self, candidate: Candidate, case: str) -> Runnable | Failure:
+        """A candidate may round as its way of summing needs, but narrow its types only as the baseline does."""
+        label = self._problem.cases.workload(case).label
+        own, base = candidate.builds[label], (self.baseline or candidate).builds.get(label)
+        if isinstance(own, Failure):
+            return own
+        model = base.artifact if isinstance(base, Runnable) else own.artifact
+        rtol = max(own.artifact.rounding, model.rounding, model.narrowing)
+        return (
+            own
+            if (own.rtol, own.setup_s) == (rtol, candidate.setup_s)
+            else replace(own, rtol=rtol, setup_s=candidate.setup_s)
+        )
+
+    async def _prepare(self, case: str) -> Failure | None:
+        """Open a case, and see that it holds the right outputs."""
+        baseline, outcome = self.baseline, None
+        if not self._problem.adopts or baseline is None or self._adopted.get(case) == baseline.variant:
+            return await self.open(case)
+        for _ in range(_ADOPTIONS):
+            if isinstance(outcome := await self.check(baseline, case, self._longest_s, adopt=True), Passed):
                 return None
-        assert witness is not None and isinstance(outcome, Failure)
-        raise InputError(
-            f"{witness.config.label} gives the output that others are compared with, but now fails: "
+            await self.restart()
+        assert isinstance(outcome, Failure)
+        raise BaselineFails(
+            f"{baseline.config.label} gives the output that others are compared with, but now fails: "
             f"{outcome.detail} Give the job a reference."
         )
 
-    async def check(self, entry: Entry, workload: str, limit_s: float, adopt: bool = False) -> Passed | Failure:
-        variant = entry.builds[workload]
-        if isinstance(variant, Failure):
-            return variant
-        if failure := await (self.open(workload) if adopt else self._prepare(workload)):
-            return failure
-        if adopt:
-            self._adopted.pop(workload, None)
-        start = time.perf_counter()
-        try:
-            overall_s = _LAUNCHES_IN_A_CHECK * limit_s
-            request = self._submit(Station.check, workload, variant, limit_s, adopt, limit_s=overall_s)
-            outcome: Passed | Failure = await self._answer("check", start, request)
-        except CandidateError as error:
-            outcome = error.failure
-        if isinstance(outcome, Passed):
-            entry.passed[workload] = outcome
-            entry.builds[workload] = Runnable(variant.config, variant.artifact, variant.launch)
-            if adopt:
-                self._adopted[workload] = entry.variant
-            return outcome
-        if outcome.status is Status.TIMEOUT:
-            self._deadlines.count_overrun(time.perf_counter() - start - limit_s, variant.twin is not None)
-        return self._deadlines.explain(outcome, workload, limit_s)
+    def _refuse_if_alone(self, lack: NoRoom, case: str) -> None:
+        if lack.alone:
+            raise OutOfMemory(
+                f"the device has too little free memory for copies of the job's arrays{case and ' on '}{case}. "
+                "Free some, or shrink them."
+            )
 
-    async def time(
-        self, counts: Mapping[Entry, int], workload: str, limit_s: float
-    ) -> tuple[dict[str, list[float]], dict[Entry, Failure]]:
-        """Time entries in one round. If it dies, find the culprits singly and run it again without them."""
-        failures = {entry: built for entry in counts if isinstance(built := entry.builds[workload], Failure)}
-        for attempt in range(_ATTEMPTS):
-            field = {entry: count for entry, count in counts.items() if entry not in failures}
-            outcome = await self._round(field, workload, limit_s) if field else {}
-            if not isinstance(outcome, Failure):
-                return outcome, failures
-            for entry, count in field.items():
-                alone = outcome if len(field) == 1 else await self._round({entry: count << attempt}, workload, limit_s)
-                if isinstance(alone, Failure):
-                    failures[entry] = alone
-        raise InputError(
-            f"timing keeps failing on {self.device.name}, though no variant fails alone: {outcome.detail} "  # type: ignore[union-attr]
-            "One variant may be damaging another's memory."
-        )
+    def _submit(self, action: Callable[..., Any], *arguments: Any, limit_s: float = 0) -> Future[Reply]:
+        return self._worker.submit(DeviceState.answer, action, *arguments, limit_s=limit_s + _OVERHEAD_S)
 
-    async def _round(
-        self, counts: Mapping[Entry, int], workload: str, limit_s: float
-    ) -> dict[str, list[float]] | Failure:
-        if failure := await self.open(workload):
+    async def _ask(
+        self,
+        stage: str,
+        launched: Sequence[Candidate],
+        limit_s: float,
+        action: Callable[..., Any],
+        case: str,
+        *arguments: Any,
+    ) -> Any:
+        if failure := await self.open(case):
             return failure
-        order = interleave(counts, self._random)
-        variants = [entry.builds[workload] for entry in order]
-        start = time.perf_counter()
+        self.launched.update(each.variant for each in launched)
+        return await self._answer(stage, time.perf_counter(), self._submit(action, case, *arguments, limit_s=limit_s))
+
+    async def _answer(self, stage: str, start: float, request: Future[Reply]) -> Any:
         try:
-            request = self._submit(Station.time, workload, variants, limit_s, limit_s=2 * limit_s * len(order))
-            times, warnings = await self._answer("time", start, request)
+            reply: Reply = await self._wait(stage, start, request)
         except CandidateError as error:
-            return self._deadlines.explain(error.failure, workload, limit_s)
-        self.warnings += [warning for warning in warnings if warning not in self.warnings]
-        return grouped((entry.variant for entry in order), times)
+            return error.failure
+        self.warnings |= dict.fromkeys(reply.warnings)
+        for case in reply.closed:
+            self._open.discard(case)
+            self._adopted.pop(case, None)
+        return reply.value
+
+    async def _wait(self, stage: str, start: float, request: Future[Any]) -> Any:
+        try:
+            return await wait(request)
+        except CandidateError:  # the process has ended
+            self.deaths += 1
+            for each in (self._open, self._opening, self._adopted, self.launched):
+                each.clear()
+            raise
+        finally:
+            self.seconds[stage] += time.perf_counter() - start

@@ -25,6 +25,7 @@ class Options:
     devices: Sequence[int] | Literal["all"] | None = None
     max_slowdown: float | None = None
     progress: Callable[[Progress], None] | None = None
+    retry_failed: bool = False
     first: Sequence[Config] = ()  # tried right after the default
 
     def __post_init__(self) -> None:

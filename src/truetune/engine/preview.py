@@ -2,21 +2,20 @@
 
 import math
 import re
-import time
 from collections import defaultdict
-from contextlib import closing
 from dataclasses import dataclass
-from statistics import mean
+from typing import Any
 
 from truetune.core.backend import Backend, Device
 from truetune.core.config import Config
 from truetune.core.errors import InputError
-from truetune.core.trial import CandidateError, Failure
+from truetune.core.trial import Failure, Status
 from truetune.core.worker import Choice, select
+from truetune.core.workload import Workload
 from truetune.engine.api import prepare
+from truetune.engine.engine import Engine, unstored_engine
 from truetune.engine.options import Options
-from truetune.engine.problem import Problem
-from truetune.engine.remote import Builder
+from truetune.engine.tasks import wait
 from truetune.inputs.job import Job
 from truetune.resources.devices import known_limits
 from truetune.search import strategy_named
@@ -24,7 +23,7 @@ from truetune.search.strategy import SearchContext
 from truetune.workers.local import LocalCluster
 
 _MOST_EXAMINED = 20_000
-_SAMPLE_BUILDS, _SAMPLE_LIMIT_S = 4, 300
+_SAMPLE_BUILDS = 4
 _USUAL_ARCH = "sm_90"
 
 
@@ -49,6 +48,23 @@ class Preview:
     build_s: float | None
     estimated_s: float | None
     warnings: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return it as `--json` prints it."""
+        return {
+            "job": self.job,
+            "device": self.device,
+            "size": self.size,
+            "examined": self.examined,
+            "screened": self.screened,
+            "reasons": [{"count": each.count, "config": each.config, "detail": each.detail} for each in self.reasons],
+            "failures": self.failures,
+            "jobs": self.jobs,
+            "builds": self.builds,
+            "build_s": self.build_s,
+            "estimated_s": self.estimated_s,
+            "warnings": self.warnings,
+        }
 
 
 class _Assumed(LocalCluster):
@@ -82,11 +98,12 @@ def preview(job: Job, options: Options, arch: str | None) -> Preview:
             by_cause[re.sub(r"[\d,]+", "", failure.detail)].append((config, failure.detail))
         else:
             passed.append(config)
-    jobs, seconds, failures = _sample_builds(problem, cluster, passed[:_SAMPLE_BUILDS])
+    with unstored_engine(problem, cluster, cached=False) as (engine, _):
+        failures = engine.run(_sample_builds(engine, passed[:_SAMPLE_BUILDS], job.workloads[0]))
+        jobs, build_s = engine.builds.size, engine.builds.seconds / engine.builds.count if engine.builds.count else None
     tried = min((each for each in (job.space.size, options.budget) if each), default=None)
     keys = {problem.build_key(config, each) for config in passed for each in job.workloads}
     builds = None if tried is None else round(tried * len(keys) / len(configs))
-    build_s = mean(seconds) if seconds else None
     estimated_s = None if builds is None or build_s is None else math.ceil(builds / jobs) * build_s
     return Preview(
         job=job.name,
@@ -104,18 +121,12 @@ def preview(job: Job, options: Options, arch: str | None) -> Preview:
     )
 
 
-def _sample_builds(
-    problem: Problem, cluster: LocalCluster, configs: list[Config]
-) -> tuple[int, list[float], list[str]]:
-    builder, workload = Builder(problem.backend, problem.devices[0]), problem.job.workloads[0]
-    seconds, failures, start = [], [], time.monotonic()
-    with closing(cluster.builders(problem.backend, builder, problem.devices[0], problem.options.jobs)) as worker:
-        futures = [worker.submit(Builder.compile, config, workload, limit_s=_SAMPLE_LIMIT_S) for config in configs]
-        for config, future in zip(configs, futures, strict=True):
-            try:
-                outcome, took = future.result()
-            except CandidateError as error:
-                outcome, took = error.failure, time.monotonic() - start
-            seconds.append(took)
-            failures += [f"{config.label}: {outcome.detail}"] if isinstance(outcome, Failure) else []
-        return worker.size, seconds, failures
+async def _sample_builds(engine: Engine, configs: list[Config], workload: Workload) -> list[str]:
+    """Build the configs, and return what is said of those that fail."""
+    started = {config: engine.scheduler.spawn(engine.builds.runnables(config, [workload])) for config in configs}
+    built = {config: (await wait(each))[0][workload.label] for config, each in started.items()}
+    return [
+        f"{config.label}: {each.detail}"
+        for config, each in built.items()
+        if isinstance(each, Failure) and each.status is not Status.SCREENED
+    ]

@@ -4,27 +4,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device
 from truetune.core.calls import call
 from truetune.core.config import Config
 from truetune.core.digest import digest
-from truetune.core.keys import case_key, spelled
+from truetune.core.keys import spelled
 from truetune.core.record import JobInfo
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
 from truetune.engine.options import Options
+from truetune.inputs.cases import Cases
 from truetune.inputs.job import Job
 from truetune.resources.screen import over_limit
 
 _LONGEST_AXIS = 1000
+_BUILD_VERSION = 2  # raise it when a change to our own way of building makes cached artifacts unfit
 
 
 @dataclass(frozen=True)
 class Problem:
     job: Job
     backend: Backend
-    cases: Mapping[str, Case]  # by workload label
+    cases: Cases
     devices: Sequence[Device]  # all of one model
     options: Options
 
@@ -39,9 +40,13 @@ class Problem:
     @cached_property
     def adopts(self) -> bool:
         """Whether some output has no reference, so that a config's own output must stand in."""
-        outputs = [array for case in self.cases.values() for array in case.arrays if array.role.is_output]
-        unreferenced = self.job.reference is None or any(array.expected is None for array in outputs)
-        return self.backend.traits.checking.verifies and (unreferenced or self.backend.traits.checking.partial_writes)
+        checking = self.backend.traits.checking
+        return checking.verifies and (checking.partial_writes or not self.cases.are_referenced)
+
+    @cached_property
+    def workloads(self) -> list[str]:
+        """The labels of those that are timed."""
+        return [workload.label for workload in self.job.workloads]
 
     @cached_property
     def _backend_fingerprint(self) -> str:
@@ -54,11 +59,16 @@ class Problem:
     @cached_property
     def key(self) -> str:
         """Equal only where stored trials still hold. The space is no part of it, so a space can grow."""
-        default = self.default is not None and (self.default.key, self.signature(self.default))
-        return digest(self.job.name, self.fingerprint, default, sorted(map(case_key, self.cases.values())))
+        return digest(
+            self.job.name, self.fingerprint, self._default_key, sorted(self.cases.keys[each] for each in self.workloads)
+        )
+
+    @cached_property
+    def _default_key(self) -> object:
+        return self.default is not None and (self.default.key, self.signature(self.default))
 
     def build_key(self, config: Config, workload: Workload) -> str:
-        return digest(self.fingerprint, self.backend.build_key(config, workload, self.devices[0]))
+        return digest(_BUILD_VERSION, self.fingerprint, self.backend.build_key(config, workload, self.devices[0]))
 
     def signature(self, config: Config) -> str:
         """Return a hash of how one config is screened, built and launched."""
@@ -98,4 +108,12 @@ class Problem:
             max_slowdown=self.options.max_slowdown,
             short_names=self.backend.short_names,
             source=self.backend.source_fingerprint() or self._backend_fingerprint,
+            parts={
+                "compiler": self.backend.toolchain(),
+                "source": self._backend_fingerprint,
+                "device": digest(self.devices[0].model),
+                "default": digest(self._default_key),
+                "shapes": self.cases.shapes_key(),
+                "values": digest(sorted(self.cases.keys.values())),
+            },
         )

@@ -1,69 +1,140 @@
-"""The loop's other half: the objects that live in workers."""
+"""The objects that live in workers, and answer the engine's requests."""
 
+import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, NamedTuple, NoReturn
 
 from truetune.cache import BuildCache
 from truetune.core.arguments import Case
-from truetune.core.backend import Artifact, Backend, Device, Passed, Runnable, Runner, StopsItself
+from truetune.core.backend import Artifact, Backend, Device, Extra, Passed, Runnable, Runner, StopsItself
 from truetune.core.config import Config
-from truetune.core.trial import Failure
+from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.workload import Workload
+
+_COPIES = 4  # of an array that the checker holds, at most
+_MOST_ARRAYS = 2048  # each takes some of the memory mappings that a process may have
 
 
 class Builder:
-    def __init__(self, backend: Backend, device: Device) -> None:
-        self._backend, self._device = backend, device
+    def __init__(self, backend: Backend, device: Device, cached: bool = True) -> None:
+        self._backend, self._device, self._cached = backend, device, cached and backend.traits.building.cached
         self._cache: BuildCache | None = None
 
     def build(self, config: Config, workload: Workload, key: str) -> tuple[Artifact | Failure, float]:
         """Return the artifact, and the seconds spent compiling: none if it was in the cache."""
-        if self._backend.traits.building.cached:
+        if self._cached:
             self._cache = self._cache or BuildCache()
         if self._cache and (found := self._cache.get(key)):
             return found, 0.0
-        outcome, seconds = self.compile(config, workload)
-        if self._cache and isinstance(outcome, Artifact):
-            self._cache.put(key, outcome)
-        return outcome, seconds
-
-    def compile(self, config: Config, workload: Workload) -> tuple[Artifact | Failure, float]:
         start = time.perf_counter()
         outcome = self._backend.build(config, workload, self._device)
+        if self._cache and isinstance(outcome, Artifact):
+            self._cache.put(key, outcome)
         return outcome, time.perf_counter() - start
 
-    def twin(self, variant: Runnable) -> Artifact | None:
+    def twin(self, runnable: Runnable) -> Artifact | None:
         assert isinstance(self._backend, StopsItself)
-        return self._backend.twin(variant, self._device)
+        return self._backend.twin(runnable, self._device)
 
 
-class Station:
-    """One device's benches, by workload label."""
+class NoRoom(NamedTuple):
+    """Memory ran out, and every case was closed. `alone` means that no other had been open."""
 
-    def __init__(self, backend: Backend, device: Device) -> None:
-        self._backend, self._device = backend, device
-        self._benches: dict[str, Runner] = {}
-        self._open = ExitStack()
+    alone: bool
+
+
+class Reply(NamedTuple):
+    value: Any
+    warnings: list[str]
+    closed: list[str]  # the cases that were closed to make room
+
+
+class _Open(NamedTuple):
+    runner: Runner
+    closing: ExitStack
+    load: float  # the share of the worker's room that it takes
+
+
+class DeviceState:
+    """One device's runners, by the name of their case. Requests come through `answer`."""
+
+    def __init__(self, backend: Backend, device: Device, host_bytes: int) -> None:
+        self._backend, self._device, self._host_bytes = backend, device, host_bytes
+        self._open: dict[str, _Open] = {}
+        self._closed: list[str] = []
+        self._room = 1.0
 
     def warm(self) -> None:
         self._backend.warm(self._device)
 
-    def open(self, case: Case) -> float:
-        bench = self._benches[case.workload.label] = self._open.enter_context(self._backend.open(self._device, case))
-        return bench.tick
+    def retire(self) -> NoReturn:
+        """End this process, so that the next request gets a fresh one."""
+        raise CandidateError(Failure(Status.CRASHED, "it was retired."), fatal=True)
 
-    def check(self, workload: str, variant: Runnable, limit_s: float, adopt: bool) -> Passed | Failure:
-        return self._benches[workload].check(variant, limit_s, adopt)
+    def answer(self, action: Callable[..., Any], name: str, *arguments: Any) -> Reply:
+        try:
+            value = action(self, name, *arguments)
+        except CandidateError as error:
+            if error.fatal:
+                raise
+            value = error.failure
+        except MemoryError:
+            value, self._room = NoRoom(self._open.keys() <= {name}), self._load() / 2
+        if isinstance(value, NoRoom):
+            self.close()
+            gc.collect()
+        closed, self._closed = self._closed, []
+        return Reply(value, self._open[name].runner.take_warnings() if name in self._open else [], closed)
 
-    def time(self, workload: str, order: Sequence[Runnable], limit_s: float) -> tuple[list[float], list[str]]:
-        """Return the samples, and the warnings that have come up since the last round."""
-        bench = self._benches[workload]
-        samples = bench.time(order, limit_s)
-        warnings = list(bench.warnings)
-        bench.warnings.clear()
-        return samples, warnings
+    def open(self, name: str, case: Case) -> float:
+        """Cases are used in turn, so the newest makes way. Closing the oldest would close each just before its turn."""
+        copies = _COPIES * case.nbytes
+        on_device = copies / self._device_bytes if self._device_bytes else 0.0
+        on_host = (2 * case.nbytes if self._device_bytes else copies) / self._host_bytes
+        load = max(on_device, on_host, len(case.arrays) / _MOST_ARRAYS)
+        while self._open and self._load() + load > self._room:
+            self._close_newest()
+        with ExitStack() as closing:
+            runner = closing.enter_context(self._backend.open(self._device, case))
+            self._open[name] = _Open(runner, closing.pop_all(), load)
+        return runner.tick
+
+    def check(self, name: str, runnable: Runnable, limit_s: float, adopt: bool) -> Passed | Failure:
+        return self._open[name].runner.check(runnable, limit_s, adopt)
+
+    def check_extra(self, name: str, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float) -> Any:
+        return self._open[name].runner.check_extra(extra, runnable, baseline, limit_s)
+
+    def blind_spots(self, name: str) -> list[str] | None:
+        return self._open[name].runner.blind_spots()
+
+    def time(self, name: str, orders: Sequence[Sequence[Runnable]], limit_s: float, moving_s: float) -> list[float]:
+        """Time each order with code and data in new places, until moving them has cost `moving_s`."""
+        runner, samples = self._open[name].runner, list[float]()
+        for order in orders:
+            start = time.perf_counter()
+            if len(orders) > 1 and moving_s > 0:
+                runner.relocate()
+            samples += (taken := runner.time(order, limit_s))
+            moving_s -= time.perf_counter() - start - sum(taken)
+        return samples
+
+    @cached_property
+    def _device_bytes(self) -> int | None:
+        free = self._backend.free_bytes(self._device)
+        return free and free // 2  # the rest is for the copies that validation makes
+
+    def _load(self) -> float:
+        return sum(each.load for each in self._open.values())
+
+    def _close_newest(self) -> None:
+        name, newest = self._open.popitem()
+        self._closed.append(name)
+        newest.closing.close()
 
     def close(self) -> None:
-        self._benches.clear()
-        self._open.close()
+        while self._open:
+            self._close_newest()

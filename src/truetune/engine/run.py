@@ -1,8 +1,9 @@
-"""One run of one job: baseline, heats, final."""
+"""One run of one job: find a baseline, search, select."""
 
 import time
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from random import randrange
@@ -15,16 +16,17 @@ from truetune.core.record import Pick, Record
 from truetune.core.result import Progress, Result
 from truetune.core.trial import Status
 from truetune.core.worker import Cluster, WorkerGone
-from truetune.engine.baseline import Election
+from truetune.engine.baseline import BaselineStage
+from truetune.engine.device import DeviceWorker
+from truetune.engine.engine import Engine
 from truetune.engine.hints import Hints
 from truetune.engine.machine import machine_state
 from truetune.engine.problem import Problem
-from truetune.engine.rig import Rig
-from truetune.engine.search import Heats, is_hopeless
-from truetune.engine.select import Final
+from truetune.engine.reuse import StalePick, checked_again, stored_key, why_not_reused
+from truetune.engine.search import Overruled, SearchStage
+from truetune.engine.select import SelectStage
 from truetune.engine.tasks import wait
-from truetune.engine.track import Overruled, Track
-from truetune.engine.trials import Ledger
+from truetune.engine.trials import TrialLog
 from truetune.search import strategy_named
 from truetune.search.strategy import SearchContext, Strategy
 from truetune.stats.summary import summarize
@@ -37,59 +39,58 @@ def run_job(problem: Problem, store: Store, cluster: Cluster, started: float) ->
     """Tune a job, going on from whatever the store holds for it. `started` is a `time.monotonic()`."""
     # A variant in a worker can end the run only by taking the machine down. One in this process needs no such help.
     machine = "" if problem.backend.traits.hosting.in_process else machine_state()
-    with store.tuning(_stored_key(problem, store), problem.info, machine) as stored:
+    notes = why_not_reused(problem, store)
+    with store.tuning(stored_key(problem, store), problem.info, machine) as stored:
         measured: set[Config] = set()
+        if problem.options.retry_failed:
+            problem = _starting_with(problem, _forget_failures(problem, stored))
         while True:
-            with ExitStack() as workers:
-                run = Run(problem, store, stored, cluster, workers, started)
+            log = TrialLog(problem, stored, started)
+            with closing(Engine(problem, log, cluster, started)) as engine:
+                run = Run(problem, engine, log, Hints(store, problem.info, stored.id), started)
                 if run.doubts_the_baseline():
-                    run.ledger.start_over()
+                    log.start_over()
                     continue
                 try:
-                    return run.result(run.execute(), measured)
+                    stored.set_pick(pick := run.execute())
+                    return run.result(pick, measured, notes)
+                except StalePick as stale:
+                    notes.append(str(stale))
+                    stored.start_over([])
                 except Overruled as overruled:
-                    run.ledger.start_over(overruled.failure)
-                    measured |= run.ledger.measured
-                    first = [overruled.entry.config, *problem.options.first]
-                    problem = replace(problem, options=replace(problem.options, first=first))
+                    log.start_over(overruled.failure)
+                    measured |= log.measured
+                    problem = _starting_with(problem, [overruled.candidate.config])
 
 
-def find_stored(problem: Problem, store: Store) -> StoredJob | None:
-    return store.find(_stored_key(problem, store))
+def _starting_with(problem: Problem, configs: Sequence[Config]) -> Problem:
+    return replace(problem, options=replace(problem.options, first=[*configs, *problem.options.first]))
 
 
-def _stored_key(problem: Problem, store: Store) -> str:
-    """Return the job's key, passing over stored work whose stand-in baseline has since changed or left the space."""
-    key = problem.key
-    while (found := store.find(key)) and (baseline := found.baseline()):
-        if problem.offers(baseline.config) and baseline.signature == problem.signature(baseline.config):
-            break
-        key = digest(key)
-    return key
+def _forget_failures(problem: Problem, stored: StoredJob) -> list[Config]:
+    """Remove the failed trials from the store, and return those of their configs that the job still offers."""
+    record = stored.record(with_stale=True)
+    failed = [trial.config for trial in record.trials if trial.status is not Status.OK]
+    stored.forget(failed)
+    baseline = record.baseline
+    if baseline and (
+        problem.default in failed or baseline.config in failed or len(baseline.workloads) < len(problem.workloads)
+    ):
+        stored.start_over([])
+    return [config for config in failed if problem.offers(config)]
 
 
 class Run:
-    def __init__(
-        self, problem: Problem, store: Store, stored: StoredJob, cluster: Cluster, workers: ExitStack, started: float
-    ) -> None:
-        self._problem, self._store = problem, store
+    def __init__(self, problem: Problem, engine: Engine, log: TrialLog, hints: Hints, started: float) -> None:
+        self._problem, self._engine, self._log, self._hints = problem, engine, log, hints
+        self._queue, self._builds, self._deadlines = engine.queue, engine.builds, engine.deadlines
         self._started, self._prepared, self._reported = started, time.monotonic(), 0.0
-        record = stored.record()
-        self._stored_pick = record.pick
-        self.ledger = Ledger(problem, stored, record, started)
-        rig = self._rig = Rig(problem, self.ledger, cluster, workers, started)
-        self._scheduler, self._intake = rig.scheduler, rig.intake
-        self._builds, self._deadlines = rig.builds, rig.deadlines
-        self._deaths = stored.unfinished_launches()
-        self._tracks: list[Track] = []
+        self._stored_pick = log.stored_pick
+        self._searches: dict[DeviceWorker, SearchStage] = {}
         self._stage = ""
 
     def execute(self) -> Pick:
-        if (answer := self._stored_answer()) and not self._nothing_built():
-            return answer
-        pick = self._scheduler.run(self._tune(), self._report)
-        self.ledger.stored.set_pick(pick)
-        return pick
+        return self._engine.run(self._tune(), self._report)
 
     def _stored_answer(self) -> Pick | None:
         stored = self._stored_pick
@@ -97,21 +98,25 @@ class Run:
 
     def _nothing_built(self) -> bool:
         """Return whether a whole run compiled nothing. The cause may be one that no hash covers: a missing library."""
-        statuses = {trial.status for trial in self.ledger.trials.values()} - {Status.SCREENED}
+        statuses = {trial.status for trial in self._log.trials.values()} - {Status.SCREENED}
         return bool(self._stored_pick and self._stored_pick.request) and statuses == {Status.BUILD_FAILED}
 
     def doubts_the_baseline(self) -> bool:
-        """Return whether the stored baseline was a makeshift, which more time or more configs may now improve on."""
-        problem, baseline, longest_s = self._problem, self.ledger.baseline, self._deadlines.longest_s
+        """Return whether to tune again from the start.
+
+        That is so if the default timed out and would now get longer. It is also so if the job had one config, whose
+        output was compared with nothing, and may now have a second.
+        """
+        problem, baseline, longest_s = self._problem, self._log.baseline, self._deadlines.longest_s
         if baseline is None:
             return False
-        default = None if problem.default in (None, baseline.config) else self.ledger.trials.get(problem.default)
+        default = None if problem.default in (None, baseline.config) else self._log.trials.get(problem.default)
         if default and default.status is Status.TIMEOUT:
             least_s = longest_s if default.variant else self._builds.least_limit_s
             if (default.limit_s or least_s) < least_s:
                 return True
-        unwitnessed = problem.adopts and baseline.verified == "none"
-        return (baseline.dropped_at_s or longest_s) < longest_s or (unwitnessed and not self._stored_answer())
+        uncompared = problem.adopts and baseline.verified == "none"
+        return (baseline.dropped_at_s or longest_s) < longest_s or (uncompared and not self._stored_answer())
 
     def _request(self) -> str:
         options = self._problem.options
@@ -121,7 +126,7 @@ class Run:
         return digest(self._problem.job.space.fingerprint(), settings)
 
     def _basis(self) -> str:
-        trials = sorted((each.config.key, each.variant, each.status.value) for each in self.ledger.trials.values())
+        trials = sorted((each.config.key, each.variant, each.status.value) for each in self._log.trials.values())
         return digest(spelled(trials), self._problem.info.weights, self._problem.options.max_slowdown)
 
     @cached_property
@@ -133,123 +138,132 @@ class Run:
         if not callable(chosen):
             raise InputError(f"strategy must be a name, or a class with ask and tell methods, not {chosen!r}.")
         seed = randrange(2**31) if options.seed is None else int(options.seed)
-        hints = Hints(self._store, problem.info, self.ledger.stored.id)
-        costs = self._intake.capacity, self._intake.trial_cost
-        return chosen(SearchContext(problem.job.space, seed, options.budget, options.time_limit, hints, *costs))
+        costs = self._queue.capacity, self._queue.trial_cost
+        return chosen(SearchContext(problem.job.space, seed, options.budget, options.time_limit, self._hints, *costs))
 
     async def _tune(self) -> Pick:
-        problem, ledger, intake = self._problem, self.ledger, self._intake
+        problem, log, queue = self._problem, self._log, self._queue
+        if self._stored_pick and log.baseline:
+            stored = self._stored_pick
+            self._stored_pick = await self._on_a_device(
+                lambda worker: checked_again(problem, self._engine, log, worker, stored)
+            )
+        if (answer := self._stored_answer()) and not self._nothing_built():
+            return answer
         again = [*self._forget_the_disputed(), *self._forget_the_unfairly_stopped()]
-        ledger.inform(self._strategy)
+        log.inform(self._strategy)
         first = [*([] if problem.default is None else [problem.default]), *problem.options.first, *again]
         walkable = problem.info.size is not None  # in a vast, tight space the first config may be out of reach
-        intake.open(self._strategy, first, in_order=problem.adopts and problem.default is None and walkable)
-        if not intake.is_over:
+        queue.open(self._strategy, first, in_order=problem.adopts and problem.default is None and walkable)
+        if not queue.is_over:
             await self._search()
             await self._give_second_chances()
-        cut_short = intake.expired
+        cut_short = queue.expired
         self._builds.abandon()
         pick = self._stored_pick
         if pick is None or pick.basis != self._basis():
-            failed, pick = ledger.failed, await self._final()
+            failed, pick = log.failed, await self._final()
             # A finalist that fails may be the one that others were dropped for.
-            while ledger.failed > failed and await self._give_second_chances():
+            while log.failed > failed and await self._give_second_chances():
                 self._builds.abandon()
-                failed, pick = ledger.failed, await self._final()
-            cut_short |= ledger.failed > failed and intake.expired
+                failed, pick = log.failed, await self._final()
+            cut_short |= log.failed > failed and queue.expired
         search = getattr(self._strategy, "reason", type(self._strategy).__name__)
         return replace(pick, search=search, basis=self._basis(), request="" if cut_short else self._request())
 
     async def _give_second_chances(self) -> bool:
-        again = [] if self._intake.expired else self._forget_the_unfairly_stopped()
+        again = [] if self._queue.expired else self._forget_the_unfairly_stopped()
         for config in again:
-            self._intake.admit(config)
+            self._queue.admit(config)
         if again:
             await self._search()
         return bool(again)
 
     def _forget_the_disputed(self) -> list[Config]:
-        """Return the configs that failed for want of another that agreed with them, or of any build that worked."""
-        ledger, undecided = self.ledger, self._problem.adopts and self.ledger.baseline is None
+        """Return the configs to try again because no two agreed, or because no build at all worked."""
+        log, undecided = self._log, self._problem.adopts and self._log.baseline is None
         doubtful = Status.BUILD_FAILED if self._nothing_built() else Status.WRONG if undecided else None
-        again = [trial.config for trial in ledger.trials.values() if trial.status is doubtful]
-        ledger.forget(again)
+        again = [trial.config for trial in log.trials.values() if trial.status is doubtful]
+        log.forget(again)
         return again
 
     def _forget_the_unfairly_stopped(self) -> list[Config]:
         """Return the configs that a limit or a cheap workload ruled out, and would not rule out now."""
-        ledger, again = self.ledger, []
-        for trial in ledger.trials.values():
-            partial = trial.status is Status.OK and not ledger.board.is_complete(trial.variant)
-            if self._deadlines.was_too_tight(trial) or (partial and not is_hopeless(ledger, trial.variant)):
+        log, again = self._log, []
+        for trial in log.trials.values():
+            partial = trial.status is Status.OK and not log.standings.board.is_complete(trial.variant)
+            if self._deadlines.was_too_tight(trial) or (partial and not log.standings.is_hopeless(trial.variant)):
                 again.append(trial.config)
-        ledger.forget(again)
+        log.forget(again)
         return again
 
-    def _live_tracks(self) -> list[Track]:
-        for device in self._problem.devices[len(self._tracks) :]:
-            self._tracks.append(self._rig.track(device, self._deaths))
-        if live := [track for track in self._tracks if not track.lane.gone]:
-            return live
-        raise InputError("every device's worker was lost. Finished trials are in the store: run again to resume.")
-
     async def _search(self) -> None:
-        first_workload = (self.ledger.baseline.workloads if self.ledger.baseline else list(self._problem.cases))[0]
-        for track in self._live_tracks():
-            track.lane.begin_opening(first_workload)
-        while self.ledger.baseline is None and not self._intake.is_over:
-            await Election(self._live_tracks()[0], self._intake).run()
-        self._intake.fill()
-        while not self._intake.is_over:
-            for heats in [self._scheduler.spawn(Heats(track, self._intake).run()) for track in self._live_tracks()]:
-                await wait(heats)
+        problem, engine, log = self._problem, self._engine, self._log
+        for worker in engine.live_workers():
+            worker.begin_opening((log.baseline.workloads if log.baseline else problem.workloads)[0])
+        while log.baseline is None and not self._queue.is_over:
+            worker = engine.live_workers()[0]
+            await BaselineStage(problem, engine, log, worker).run()
+            self._searches[worker] = SearchStage(problem, engine, log, worker, leader=worker.baseline)
+        self._queue.fill()
+        while not self._queue.is_over:
+            stages = [
+                self._searches.setdefault(each, SearchStage(problem, engine, log, each))
+                for each in engine.live_workers()
+            ]
+            for search in [engine.scheduler.spawn(stage.run()) for stage in stages]:
+                await wait(search)
 
     async def _final(self) -> Pick:
         self._stage = "confirming"
-        while self.ledger.candidates:
-            track = self._live_tracks()[0]
+        if self._log.best is None:
+            return Pick(None, "none")
+        pick = await self._on_a_device(lambda worker: SelectStage(self._problem, self._engine, self._log, worker).run())
+        noticed = [warning for worker in self._engine.workers for warning in worker.warnings]
+        return replace(pick, warnings=[*pick.warnings, *noticed, *self._engine.warnings])
+
+    async def _on_a_device(self, work: Callable[[DeviceWorker], Awaitable[Pick]]) -> Pick:
+        """Do work on the first device, or on the next if that is lost."""
+        while True:
+            worker = self._engine.live_workers()[0]
             try:
-                pick = await Final(track).run()
+                return await work(worker)
             except WorkerGone as error:
-                track.lose(error)
-                continue
-            noticed = [warning for each in self._tracks for warning in each.lane.warnings]
-            return replace(pick, warnings=[*pick.warnings, *noticed, *self.ledger.warnings])
-        return Pick(None, "none")
+                self._engine.lose(worker, error)
 
     def _report(self) -> None:
-        ledger, now, listener = self.ledger, time.monotonic(), self._problem.options.progress
+        log, now, listener = self._log, time.monotonic(), self._problem.options.progress
         if listener is None or now < self._reported + _PROGRESS_S:
             return
-        self._reported, best, done = now, ledger.best, len(ledger.trials)
-        total = min((each for each in (self._problem.info.size, self._intake.capacity()) if each), default=None)
-        rate = len(ledger.measured) / (now - self._prepared)
+        self._reported, best, done = now, log.best, len(log.trials)
+        total = min((each for each in (self._problem.info.size, self._queue.capacity()) if each), default=None)
+        rate = len(log.measured) / (now - self._prepared)
         progress = Progress(
             job=self._problem.job.name,
             done=done,
             total=total and max(total, done),
-            failed=ledger.failed,
-            best=ledger.configs_of(best)[0] if best else None,
-            score=ledger.candidates[best] if best else None,
+            failed=log.failed,
+            best=log.configs_of(best)[0] if best else None,
+            score=log.standings.scores[best] if best else None,
             elapsed_s=now - self._started,
             remaining_s=max(0, total - done) / rate if total and rate else None,
             status=self._stage or getattr(self._strategy, "status", ""),
-            devices={device.label: ledger.by_device[device.label] for device in self._problem.devices},
+            devices={device.label: log.by_device[device.label] for device in self._problem.devices},
         )
         listener(progress)
 
-    def result(self, pick: Pick, measured_before: set[Config]) -> Result:
-        ledger = self.ledger
-        result = summarize(Record(self._problem.info, ledger.baseline, pick=pick), ledger.in_order())
-        measured = len((ledger.measured | measured_before) & ledger.trials.keys())
+    def result(self, pick: Pick, measured_before: set[Config], notes: Sequence[str]) -> Result:
+        log = self._log
+        result = summarize(Record(self._problem.info, log.baseline, pick=pick), log.in_order())
+        measured = len((log.measured | measured_before) & log.trials.keys())
         on_devices: Counter[str] = Counter()
-        for track in self._tracks:
-            on_devices.update(track.lane.seconds)
+        for worker in self._engine.workers:
+            on_devices.update(worker.seconds)
         seconds = {"prepare": self._prepared - self._started, "build": self._builds.seconds, **on_devices}
         return replace(
             result,
             measured=measured,
-            reused=len(ledger.trials) - measured,
-            warnings=[*self._problem.backend.warnings, *result.warnings],
+            reused=len(log.trials) - measured,
+            warnings=[*notes, *self._problem.backend.warnings, *result.warnings],
             seconds=seconds | {"total": time.monotonic() - self._started},
         )

@@ -1,147 +1,128 @@
-"""The race as variants arrive: check them, time them beside the leader, and drop the clear losers."""
+"""The search on one device: check candidates as they arrive, and race them beside the leader."""
 
 import time
 
 from truetune.core.trial import Failure, Status
 from truetune.core.worker import WorkerGone
-from truetune.engine.candidate import Entry
-from truetune.engine.queue import Intake
+from truetune.engine.candidate import Candidate
+from truetune.engine.device import DeviceWorker
+from truetune.engine.engine import Engine
+from truetune.engine.problem import Problem
 from truetune.engine.tasks import until
-from truetune.engine.track import Overruled, Track
-from truetune.engine.trials import Ledger
-from truetune.measure import race
-from truetune.stats.samples import center
-from truetune.stats.score import loses_too_much
+from truetune.engine.trials import TrialLog
+from truetune.measure.race import Stage
 
-_GATHERING_S = 0.25  # a heat takes no more entries after this, so that trials end and are stored steadily
-_FAR_BEHIND = 2  # a variant this many times slower than the leader gets one sample
+_GATHERING_S = 0.25  # a batch takes no more candidates after this, so that trials end and are stored steadily
+_PRUNINGS = 64  # with more workloads than this, hopeless candidates are not looked for before every one
 
 
-def is_hopeless(ledger: Ledger, variant: str) -> bool:
-    """Return whether the workloads run so far already rule a variant out."""
-    board = ledger.board
-    doubt = 1 + max(race.margin(ledger.noise(each), 0, 1) for each in board.weights)
-    if loses_too_much({name: each * doubt for name, each in board.speedups[variant].items()}, ledger.max_slowdown):
-        return True
-    return ledger.best is not None and board.hope(variant) < ledger.candidates[ledger.best]
+class Overruled(Exception):
+    """A config writes all that the baseline does and more, so the baseline's output was no fit reference."""
+
+    def __init__(self, candidate: Candidate, failure: Failure) -> None:
+        self.candidate, self.failure = candidate, failure
 
 
-class Heats:
-    """Runs on one device for as long as the intake has entries."""
+class SearchStage:
+    """Runs for as long as the queue has candidates."""
 
-    def __init__(self, track: Track, intake: Intake) -> None:
-        self._track, self._intake = track, intake
-        self._ledger, self._lane, self._traits = track.ledger, track.lane, track.problem.backend.traits
-        self._taken: list[Entry] = []
-        self._suspect: Entry | None = None  # has lost one worker, and now runs alone on one that was seen alive
+    def __init__(
+        self, problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker, leader: Candidate | None = None
+    ) -> None:
+        self._engine, self._queue, self._log, self._worker = engine, engine.queue, log, worker
+        self._traits = problem.backend.traits
+        self._leader = leader  # whom newcomers are timed beside. None until one has been timed on this device
+        self._taken: list[Candidate] = []
+        self._suspect: Candidate | None = None  # has lost one worker, and now runs alone on one that was seen alive
 
     async def run(self) -> None:
-        while not self._intake.is_over and not self._lane.gone:
-            await until(lambda: self._intake.has_work or self._intake.is_over)
+        while not self._queue.is_over and not self._worker.gone:
+            await until(lambda: self._queue.has_work or self._queue.is_over)
             try:
-                if self._intake.has_work:
-                    await self._follow_the_leader()
-                    await self._heat()
+                if self._queue.has_work:
+                    await self._try_batch(await self._update_leader())
             except WorkerGone as error:
                 self._hand_over(error)
             finally:
-                count, self._taken, self._suspect = len(self._taken), [], None
-                self._intake.racing -= count
-            self._intake.fill()
+                self._queue.release(len(self._taken))
+                self._taken, self._suspect = [], None
+            self._queue.fill()
 
     def _hand_over(self, error: WorkerGone) -> None:
-        """Give this device's unfinished trials to the others. A config is blamed only when it loses a second."""
-        self._track.lose(error)
-        for entry in self._taken:
-            if entry.config not in self._ledger.trials and not self._ledger.is_waiting(entry):
-                entry.workers_lost += 1
-                if entry is self._suspect:
-                    self._ledger.finish([entry], Failure(Status.CRASHED, "two workers were lost while running it."))
+        """Give this device's unfinished trials to the others. A config is blamed only when it loses a second worker."""
+        self._engine.lose(self._worker, error)
+        for candidate in self._taken:
+            if candidate.config not in self._log.trials and not self._log.is_waiting(candidate):
+                candidate.workers_lost += 1
+                if candidate is self._suspect:
+                    self._log.finish([candidate], Failure(Status.CRASHED, "two workers were lost while running it."))
                 else:
-                    self._intake.put_back([entry])
+                    self._queue.put_back([candidate])
 
-    async def _follow_the_leader(self) -> None:
-        """Time a new best beside the baseline afresh, so that its luck is not passed on to those scored by it."""
-        track, lane, scores = self._track, self._lane, self._ledger.candidates
-        base, best = await track.join(), self._ledger.best
+    async def _update_leader(self) -> Candidate:
+        """Time a new best beside the baseline afresh, so that its luck is not passed on to those scored against it."""
+        engine, standings, sampling = self._engine, self._log.standings, self._traits.sampling
+        base, best, scores = await engine.baseline_on(self._worker), standings.best, standings.scores
         rivals = []
-        if best and self._traits.sampling.beside_leader:
-            leading = scores.get((lane.leader or base).variant, 0.0)
-            if scores[best] > leading * (1 + self._traits.sampling.resolution):
-                rivals = [lane.leader, await track.recall(best)]
-        if lane.leader is None or rivals:
-            for workload in track.baseline.workloads:
-                field = track.standing([base, *rivals])
-                await track.round({e: track.depth(race.SECOND, e, workload) for e in field}, workload, base.variant)
-            lane.leader = max(track.standing([base, *rivals]), key=lambda e: scores.get(e.variant, 0.0), default=base)
+        leading = scores.get((self._leader or base).variant, 0.0)
+        if best and sampling.beside_leader and scores[best] > leading * (1 + sampling.resolution):
+            rivals = engine.sound([self._leader, await engine.recall(best)])
+        if self._leader is None or rivals:
+            await engine.race(self._worker, rivals, base, standings.baseline.workloads, [Stage.SECOND])
+            self._leader = max(
+                engine.sound([base, *rivals]), key=lambda each: scores.get(each.variant, 0.0), default=base
+            )
+        return self._leader
 
-    async def _heat(self) -> None:
-        first, *others = self._track.baseline.workloads
-        field = await self._race(await self._gather(first), first)
-        for workload in others:
-            unpaid = [entry for entry in field if all(workload not in each.also_ran for each in entry.passed.values())]
-            hopeless = [entry for entry in unpaid if is_hopeless(self._ledger, entry.variant)]
-            self._ledger.finish(hopeless, device=self._lane.device.label)
-            field = [entry for entry in field if entry not in hopeless and await self._passes(entry, workload)]
-            field = await self._race(field, workload)
-        self._ledger.finish(field, device=self._lane.device.label)
+    async def _try_batch(self, leader: Candidate) -> None:
+        """Take a batch through the workloads, cheapest first, leaving behind those that can no longer win."""
+        standings, device = self._log.standings, self._worker.device.label
+        first, *others = standings.baseline.workloads
+        field = await self._race(await self._gather(first), leader, first)
+        for index, workload in enumerate(others):
+            if index % (1 + len(others) // _PRUNINGS) == 0:
+                unpaid = [each for each in field if all(workload not in one.also_ran for one in each.passed.values())]
+                hopeless = [each for each in unpaid if standings.is_hopeless(each.variant)]
+                self._log.finish(hopeless, device=device)
+                field = [each for each in field if each not in hopeless]
+            field = await self._race([each for each in field if await self._passes(each, workload)], leader, workload)
+        self._log.finish(field, device=device)
 
-    async def _gather(self, workload: str) -> list[Entry]:
-        field: list[Entry] = []
+    async def _gather(self, workload: str) -> list[Candidate]:
+        field: list[Candidate] = []
         closes = time.monotonic() + _GATHERING_S
-        while len(field) < self._intake.share() and (entry := self._intake.take()):
-            if entry.workers_lost and field:
-                self._intake.racing -= 1
-                self._intake.put_back([entry])
+        while len(field) < self._queue.share() and (candidate := self._queue.take()):
+            if candidate.workers_lost and field:
+                self._queue.release(1)
+                self._queue.put_back([candidate])
                 break
-            self._taken.append(entry)
-            if entry.workers_lost:  # this worker may have gone with the last, if they shared a machine
-                await self._lane.ping()
-                self._suspect = entry
-            unbuilt = [each for each in self._track.baseline.workloads if isinstance(entry.builds[each], Failure)]
+            self._taken.append(candidate)
+            if candidate.workers_lost:  # this worker may have gone with the last, if they shared a machine
+                await self._worker.ping()
+                self._suspect = candidate
+            unbuilt = [
+                each for each in self._log.standings.baseline.workloads if isinstance(candidate.builds[each], Failure)
+            ]
             if unbuilt:
-                await self._passes(entry, unbuilt[0])
-            elif not self._ledger.shares_a_trial(entry) and await self._passes(entry, workload):
-                field.append(entry)
-            if entry.workers_lost or (time.monotonic() > closes and not self._traits.building.instant):
+                await self._passes(candidate, unbuilt[0])
+            elif not self._log.shares_a_trial(candidate) and await self._passes(candidate, workload):
+                field.append(candidate)
+            if candidate.workers_lost or (time.monotonic() > closes and not self._traits.building.instant):
                 break
         return field
 
-    async def _passes(self, entry: Entry, workload: str) -> bool:
-        outcome = await self._track.first_check(entry, workload)
+    async def _passes(self, candidate: Candidate, workload: str) -> bool:
+        outcome = await self._engine.first_check(self._worker, candidate, workload)
         if not isinstance(outcome, Failure):
             return True
         if outcome.covers_more:
-            raise Overruled(entry, outcome)
-        self._track.fail(entry, self._track.placed(outcome, workload))
+            raise Overruled(candidate, outcome)
+        self._engine.fail(self._worker, candidate, outcome)
         return False
 
-    async def _race(self, field: list[Entry], workload: str) -> list[Entry]:
-        """Time the field briefly, and again at more length those that might win. Return those that survived."""
-        track, ledger, leader = self._track, self._ledger, self._lane.leader
-        if not field:
-            return []
-        assert leader is not None
-        best_s = ledger.board.times[ledger.best or leader.variant][workload]
-        counts = {
-            entry: 1
-            if track.seconds(entry, workload) > _FAR_BEHIND * best_s + 1e-4
-            else track.depth(race.HEAT, entry, workload)
-            for entry in field
-        }
-        samples = await track.round(self._with_leader(counts, race.HEAT, workload), workload, leader.variant)
-        field = [entry for entry in field if entry.variant in samples]
-        best_s = min([*map(center, samples.values()), *([] if leader.variant in samples else [best_s])])
-        close = {
-            entry: track.depth(race.SECOND, entry, workload)
-            for entry in field
-            if not race.clearly_slower(samples[entry.variant], best_s, ledger.noise(workload), self._lane.tick)
-            and track.depth(race.SECOND, entry, workload) > counts[entry]
-        }
-        if close:
-            samples = await track.round(self._with_leader(close, race.SECOND, workload), workload, leader.variant)
-        return [entry for entry in field if entry not in close or entry.variant in samples]
-
-    def _with_leader(self, counts: dict[Entry, int], stage: int, workload: str) -> dict[Entry, int]:
-        present = self._track.standing([self._lane.leader]) if self._traits.sampling.beside_leader else []
-        return counts | {entry: self._track.depth(stage, entry, workload) for entry in present}
+    async def _race(self, field: list[Candidate], leader: Candidate, workload: str) -> list[Candidate]:
+        """Return the candidates that have not failed by the end of it."""
+        if field:
+            stages, beside = [Stage.FIRST, Stage.SECOND], self._traits.sampling.beside_leader
+            await self._engine.race(self._worker, field, leader, [workload], stages, time_anchor=beside)
+        return self._engine.sound(field)

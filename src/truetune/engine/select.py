@@ -1,6 +1,5 @@
-"""The end of the race: the finalists, the pick, and a fresh proof of its gain."""
+"""The end of a run: race the finalists, then confirm and validate the winner."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -8,203 +7,197 @@ from itertools import islice
 from truetune.core.config import Config
 from truetune.core.record import Pick
 from truetune.core.trial import Failure, Status
-from truetune.engine.candidate import Entry
-from truetune.engine.track import Track
-from truetune.measure import race
-from truetune.stats.samples import center
+from truetune.engine.candidate import Candidate
+from truetune.engine.confirm import confirm
+from truetune.engine.device import DeviceWorker
+from truetune.engine.engine import Engine, Times
+from truetune.engine.problem import Problem
+from truetune.engine.trials import TrialLog
+from truetune.engine.validate import ValidateStage, Validation, failed_later
+from truetune.measure.race import Stage, margin
 from truetune.stats.score import loses_too_much
-from truetune.stats.verdict import Gain, Samples, gain
+from truetune.stats.verdict import gain
 
-_FINALISTS = 20
+_FEWEST_FINALISTS, _MOST_FINALISTS = 6, 20
 _FINAL_S = 2.0  # fewer finalists, where one round of them all would take longer
-_RUN_OFF, _RUN_OFF_DEPTH, _RUN_OFF_S = 5, 3, 0.25  # the closest few get three times the samples, if cheap and needed
-_RECHECKS, _RECHECK_S = 4, 0.02
-_FINALS = _PROOFS = 3  # at most
+_FINALS = 3  # at most
 _NOISY = 0.1
+_SPECIALISTS, _WORTH_SHIPPING = 8, 1.02  # how many are validated for export, and the gain on a workload that earns that
 
-_Times = dict[str, dict[str, list[float]]]  # by variant, then workload
 
-
-class Final:
-    def __init__(self, track: Track) -> None:
-        self._track, self._ledger, self._problem = track, track.ledger, track.problem
-        self._workloads, self._traits = track.baseline.workloads, track.problem.backend.traits
-        self._barred: set[str] = set()
-        self._error = 0.0
+class SelectStage:
+    def __init__(self, problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker) -> None:
+        self._problem, self._engine, self._log, self._worker = problem, engine, log, worker
+        self._standings, self._board, self._traits = log.standings, log.standings.board, problem.backend.traits
+        self._baseline, self._sampling = log.standings.baseline, problem.backend.traits.sampling
+        self._workloads = self._baseline.workloads
+        self._barred: set[str] = set()  # by the limit on slowdown, in their confirmation
+        self._validated: dict[str, Validation] = {}
 
     async def run(self) -> Pick:
         """Decide. Whenever a finalist fails, decide again without it."""
-        self._base = await self._track.join()
+        self._base = await self._engine.baseline_on(self._worker)
         while self._ranking():
-            failed = self._ledger.failed
+            failed = self._log.failed
             pick = await self._decide()
-            if pick and self._ledger.failed == failed:
-                return replace(pick, error=self._error, warnings=self._noise_warnings())
+            if pick and self._log.failed == failed:
+                return await self._completed(pick)
+            # Where one fast candidate fails validation, many may. Passing over them here saves a final for each.
+            while self._log.failed > failed and (ranking := self._ranking()):
+                if await self._validate(await self._engine.recall(ranking[0])):
+                    break
         return Pick(None, "none")
 
     def _ranking(self) -> list[str]:
-        scores = self._ledger.candidates
-        return sorted(scores.keys() - self._barred, key=lambda variant: (-scores[variant], variant))
+        return [variant for variant in self._standings.ranking() if variant not in self._barred]
 
     def _seconds(self, variant: str) -> float:
-        return sum(self._ledger.board.times[variant].values())
+        return sum(self._board.times[variant].values())
 
     def _contenders(self) -> list[str]:
         """Return the variants whose scores are close enough to the best that they may really be the best."""
-        ranking, board, ledger = self._ranking(), self._ledger.board, self._ledger
-        times = board.times[ranking[0]]
-        margin = max(race.margin(ledger.noise(each), self._track.baseline.tick, times[each]) for each in times)
-        samples = race.depth(race.FINAL, self._traits.sampling.counts, self._seconds(ranking[0]))
-        most = (
-            6
-            if self._traits.sampling.costly
-            else max(6, min(_FINALISTS, int(_FINAL_S / samples / self._seconds(ranking[0]))))
+        ranking, standings = self._ranking(), self._standings
+        times, seconds = self._board.times[ranking[0]], self._seconds(ranking[0])
+        doubt = max(margin(standings.noise(each), self._baseline.tick, times[each]) for each in times)
+        affordable = (
+            0 if self._sampling.costly else int(_FINAL_S / Stage.FINAL.depth(self._sampling.counts, seconds) / seconds)
         )
-        least = ledger.candidates[ranking[0]] / (1 + margin)
-        return list(islice((each for each in ranking if ledger.undisturbed_score(each, margin) >= least), most))
+        least = standings.scores[ranking[0]] / (1 + doubt)
+        close = (each for each in ranking if standings.undisturbed_score(each, doubt) >= least)
+        return list(islice(close, max(_FEWEST_FINALISTS, min(_MOST_FINALISTS, affordable))))
 
     async def _decide(self) -> Pick | None:
-        field = {self._base.variant: self._base}
-        times = await self._race_the_contenders(field)
-        close = self._close_to_the_top(times) if times else []
-        if self._run_off_pays(close):
-            times = await self._time([field[each] for each in close[:_RUN_OFF]], race.FINAL, _RUN_OFF_DEPTH)
-            close = self._close_to_the_top(times) + close[_RUN_OFF:] if times else []
-        timed = [variant for variant in close if variant in (times or ())]
-        if not timed:
-            return None
-        return await self._conclude(field[self._break_tie(timed)], [field[each] for each in dict.fromkeys(close)])
-
-    async def _race_the_contenders(self, field: dict[str, Entry]) -> _Times | None:
-        """Time the contenders, adding them to `field`. That rescores them, and can leave an outsider on top."""
-        times = None
-        for _ in range(_FINALS):
+        field, failed = {self._base.variant: self._base}, self._log.failed
+        stages = [Stage.FINAL] if self._sampling.costly else [Stage.FINAL, Stage.RUN_OFF]
+        for _ in range(_FINALS):  # a final gives new scores, which can leave a candidate that was not in it on top
             for variant in self._contenders():
-                field[variant] = field.get(variant) or await self._track.recall(variant)
-            times = await self._time([entry for entry in field.values() if entry is not self._base], race.FINAL)
-            if times is None or not self._ranking() or self._is_settled(times):
-                break
-        return times
-
-    def _is_settled(self, times: _Times) -> bool:
-        """Where samples are dear, an outsider earns another final only by a lead that luck does not explain."""
-        scores, top = self._ledger.candidates, self._ranking()[0]
-        timed = max((scores[variant] for variant in self._ranking() if variant in times), default=0.0)
-        return top in times or (self._traits.sampling.costly and scores[top] <= timed * (1 + race.margin(0, 0, 1)))
-
-    def _run_off_pays(self, close: Sequence[str]) -> bool:
-        samples = _RUN_OFF_DEPTH * self._traits.sampling.counts[race.FINAL]
-        cost = samples * sum(map(self._seconds, close[:_RUN_OFF]))
-        doubt = max(map(self._ledger.noise, self._workloads)) / math.sqrt(self._traits.sampling.counts[race.FINAL])
-        return (
-            len(close) > 1
-            and not self._traits.sampling.costly
-            and cost < _RUN_OFF_S
-            and doubt > self._traits.sampling.resolution
-        )
-
-    async def _time(self, entries: Sequence[Entry], stage: int, factor: int = 1) -> _Times | None:
-        """Time entries beside the baseline on every workload. Return None if one of them failed."""
-        track, field = self._track, self._track.standing([self._base, *entries])
-        times: _Times = {entry.variant: {} for entry in field}
-        for workload in self._workloads:
-            counts = {entry: track.depth(stage, entry, workload) for entry in field}
-            if stage == race.PROOF:  # in pairs
-                counts = dict.fromkeys(counts, min(counts.values()))
-            counts = {entry: count * (factor if entry in entries else 1) for entry, count in counts.items()}
-            samples = await track.round(counts, workload, self._base.variant, confirms=stage == race.PROOF)
-            if len(samples) < len(field):
+                field[variant] = field.get(variant) or await self._engine.recall(variant)
+            times = await self._engine.race(self._worker, field.values(), self._base, self._workloads, stages)
+            if self._log.failed > failed or not self._ranking():
                 return None
-            for variant, each in samples.items():
-                times[variant][workload] = each
-        return times
+            if self._is_settled(times):
+                break
+        if not (close := self._close_to_the_top(times)):
+            return None
+        return await self._conclude(self._break_tie(close), close)
 
-    def _gain(self, of: Samples, over: Samples) -> Gain:
-        board = self._ledger.board
-        return gain(of, over, board.times[self._base.variant], board.weights, self._track.baseline.tick)
+    def _is_settled(self, times: Times) -> bool:
+        """Return whether the final can stop.
 
-    def _close_to_the_top(self, times: _Times) -> list[str]:
-        """Return the best variant, then those that it does not beat by more than noise and one tick."""
-        ranking = [variant for variant in self._ranking() if variant in times]
-        least = 1 + self._traits.sampling.resolution
-        return [each for each in ranking if self._gain(times[ranking[0]], times[each]).low <= least]
+        If samples are costly, it is repeated only when a candidate that was left out now leads by more than noise.
+        """
+        scores, ranking, timed = self._standings.scores, self._ranking(), {each.variant for each in times}
+        inside = max((scores[variant] for variant in ranking if variant in timed), default=0.0)
+        return ranking[0] in timed or (self._sampling.costly and scores[ranking[0]] <= inside * (1 + margin(0, 0, 1)))
 
-    def _break_tie(self, close: Sequence[str]) -> str:
-        """Among variants that read the same to within the timer's resolution, take the first in space order."""
-        top, tick = close[0], self._track.baseline.tick
-        scores = self._ledger.candidates
-        slack = 1 + max(self._traits.sampling.resolution, tick / self._seconds(top))
-        equal = [variant for variant in close if scores[variant] * slack >= scores[top]]
-        return min(equal, key=lambda variant: self._order(self._configs([variant])[0]))
+    def _close_to_the_top(self, times: Times) -> list[Candidate]:
+        """Return the best candidate, then those that it does not beat by more than noise and one tick."""
+        timed = {each.variant: each for each in times}
+        ranking = [timed[variant] for variant in self._ranking() if variant in timed]
+        scale = self._board.times[self._base.variant], self._board.weights, self._baseline.tick
+        return [
+            each
+            for each in ranking
+            if gain(times[ranking[0]], times[each], *scale).low <= 1 + self._sampling.resolution
+        ]
+
+    def _break_tie(self, close: Sequence[Candidate]) -> Candidate:
+        """Among candidates that read the same to within the timer's resolution, take the first in space order."""
+        top, scores = close[0].variant, self._standings.scores
+        slack = 1 + max(self._sampling.resolution, self._baseline.tick / self._seconds(top))
+        equal = [each for each in close if scores[each.variant] * slack >= scores[top]]
+        return min(equal, key=lambda each: self._order(self._configs([each.variant])[0]))
 
     def _order(self, config: Config) -> tuple[int, ...]:
-        return (-1,) if config == self._track.baseline.config else self._problem.job.space.position(config)
+        return (-1,) if config == self._baseline.config else self._problem.job.space.position(config)
 
     def _configs(self, variants: Sequence[str]) -> list[Config]:
-        return sorted((config for variant in variants for config in self._ledger.configs_of(variant)), key=self._order)
+        return sorted((config for variant in variants for config in self._log.configs_of(variant)), key=self._order)
 
-    async def _conclude(self, chosen: Entry, close: list[Entry]) -> Pick | None:
-        base, default = self._base, self._problem.default
-        comparable = base.variant in self._ledger.candidates and default in (None, self._track.baseline.config)
+    async def _conclude(self, chosen: Candidate, close: list[Candidate]) -> Pick | None:
+        base = self._base
+        comparable = base.variant in self._standings.scores and self._problem.default in (None, self._baseline.config)
         pick = Pick(None, "keep_default", 1.0, (1.0, 1.0)) if comparable else Pick(None, "default_failed")
-        times = {variant: self._ledger.board.times[variant] for variant in (chosen.variant, base.variant)}
+        times, base_times = self._board.times[chosen.variant], self._board.times[base.variant]
         if comparable and chosen.variant != base.variant:
-            if (proof := await self._prove(chosen)) is None:
+            confirmed = await confirm(self._engine, self._worker, self._standings, self._sampling, chosen, base)
+            if confirmed is None:
                 return None
-            found, times = proof
-            speedups = {each: times[base.variant][each] / times[chosen.variant][each] for each in self._workloads}
-            if loses_too_much(speedups, self._problem.options.max_slowdown):
+            found, times, base_times = confirmed
+            if loses_too_much(
+                {each: base_times[each] / times[each] for each in times}, self._problem.options.max_slowdown
+            ):
                 self._barred.add(chosen.variant)
                 return None
-            if found.low > 1 + self._traits.sampling.resolution:
+            if found.low > 1 + self._sampling.resolution:
                 pick = Pick(None, "faster", found.value, (found.low, found.high))
-                close = [entry for entry in close if entry.variant != base.variant]
+                close = [each for each in close if each.variant != base.variant]
             else:
-                chosen = base
-        for entry in self._track.standing([*close, chosen]):
-            await self._recheck(entry, thoroughly=entry.variant == chosen.variant)
+                chosen, times = base, base_times
+        for tie in close:
+            if tie.variant != chosen.variant:
+                await self._check_again(tie)
+        if not await self._validate(chosen):
+            return None
         best, *_ = self._configs([chosen.variant])
         ties = [each for each in self._configs(list({e.variant for e in (chosen, *close)})) if each != best]
-        default_times = dict(times[base.variant]) if comparable else {}
-        return replace(pick, best=best, ties=ties, times=dict(times[chosen.variant]), default_times=default_times)
+        return replace(
+            pick, best=best, ties=ties, times=dict(times), default_times=dict(base_times) if comparable else {}
+        )
 
-    async def _prove(self, chosen: Entry) -> tuple[Gain, dict[str, dict[str, float]]] | None:
-        """Time the pick against the default afresh, since the winner of a race was also lucky."""
-        least, base = 1 + self._traits.sampling.resolution, self._base.variant
-        pooled: _Times = {variant: {each: [] for each in self._workloads} for variant in (chosen.variant, base)}
-        for _ in range(_PROOFS):
-            if (times := await self._time([chosen], race.PROOF)) is None:
-                return None
-            for variant, by_workload in times.items():
-                for workload, samples in by_workload.items():
-                    pooled[variant][workload] += samples
-            found = self._gain(pooled[chosen.variant], pooled[base])
-            if found.low > least or found.value <= least:
-                break
-        return found, {variant: {name: center(each) for name, each in pooled[variant].items()} for variant in pooled}
-
-    async def _recheck(self, entry: Entry, thoroughly: bool) -> None:
-        """Check a finalist again after its timing. A race may show only now and then."""
-        track, seconds = self._track, self._seconds(entry.variant)
-        if self._traits.sampling.costly and not self._traits.checking.verifies:
-            return
-        repeats = _RECHECKS if thoroughly and seconds < _RECHECK_S and not self._traits.sampling.costly else 1
-        errors = []
-        for workload in list(self._workloads) * repeats:
-            outcome = await track.lane.check(entry, workload, track.deadlines.later_launch(workload, seconds))
-            if isinstance(outcome, Failure):
-                status = Status.UNSTABLE if outcome.status is Status.WRONG else outcome.status
-                detail = f"it passed its first check, but not a later one: {outcome.detail}"
-                track.fail(entry, track.placed(replace(outcome, status=status, detail=detail), workload))
+    async def _check_again(self, candidate: Candidate) -> None:
+        """Check a finalist after its timing, since a data race may show only now and then."""
+        for workload in self._workloads if self._traits.checking.verifies or not self._sampling.costly else ():
+            if isinstance(outcome := await self._engine.check(self._worker, candidate, workload), Failure):
+                self._engine.fail(self._worker, candidate, failed_later(outcome))
                 return
-            errors.append(outcome.error)
-        if thoroughly:
-            self._error = max(errors)
 
-    def _noise_warnings(self) -> list[str]:
-        spread = max(map(self._ledger.noise, self._workloads))
-        if spread < _NOISY:
-            return []
-        return [
+    async def _validate(self, candidate: Candidate) -> bool:
+        if candidate.variant not in self._validated:
+            timed = [each for each in self._workloads if each in self._board.speedups[candidate.variant]]
+            outcome = await ValidateStage(self._problem, self._engine, self._worker, candidate).run(timed)
+            if isinstance(outcome, Failure):
+                self._engine.fail(self._worker, candidate, outcome)
+                return False
+            self._validated[candidate.variant] = outcome
+        return True
+
+    async def _completed(self, pick: Pick) -> Pick:
+        assert pick.best is not None
+        own = self._validated[self._log.trials[pick.best].variant]
+        spread = max(map(self._standings.noise, self._workloads))
+        noisy = (
             f"Samples of one config vary by {spread:.0%}, so close configs cannot be told apart. Is the device busy?"
-        ]
+        )
+        pick = with_validation(replace(pick, warnings=[noisy] * (spread >= _NOISY)), own)
+        if not self._traits.checking.validates:
+            return pick
+        tried = 0
+        while tried < _SPECIALISTS and not self._engine.queue.expired and (variant := self._next_specialist()):
+            tried += await self._validate(await self._engine.recall(variant))
+        sound = [variant for variant in self._validated if not self._log.has_failed(variant)]
+        return replace(pick, validated=self._configs(sound))
+
+    def _next_specialist(self) -> str | None:
+        """Return the variant that gains most on some workload over all validated so far, so that export may ship it."""
+        speedups = self._board.speedups
+        served = {name: max(speedups[each].get(name, 0.0) for each in self._validated) for name in self._workloads}
+        passed = dict.fromkeys(each.variant for each in self._log.trials.values() if each.status is Status.OK)
+        gains = {
+            each: max(value / served[name] for name, value in speedups[each].items())
+            for each in passed
+            if speedups.get(each)
+        }
+        best = max(gains, key=gains.__getitem__)
+        return best if len(self._workloads) > 1 and gains[best] > _WORTH_SHIPPING else None
+
+
+def with_validation(pick: Pick, validation: Validation) -> Pick:
+    """Return a pick with what its validation found."""
+    return replace(
+        pick,
+        error=validation.error,
+        checked=validation.describe() if validation.cases else "",
+        is_blind=validation.is_blind,
+        warnings=[*pick.warnings, *validation.warnings],
+    )

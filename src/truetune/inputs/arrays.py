@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from truetune.core.arguments import Layout
 from truetune.core.dtypes import DTYPES
-from truetune.core.errors import InputError
+from truetune.core.errors import InputError, kind_of
 from truetune.core.memory import Region
 from truetune.devices.host.memory import bytes_of
 from truetune.verify.records import clear_padding
@@ -107,6 +107,17 @@ def _read(
     else:
         data = bytes_of(region).copy()
     return np.ndarray(shape, dtype, data, strides=strides)
+
+
+def like(model: Any, values: NDArray[Any]) -> Any:
+    """Return values as an array of the same library, type and device as another."""
+    if isinstance(model, np.ndarray):
+        return values.astype(model.dtype)
+    if hasattr(model, "new_tensor"):  # torch
+        return model.new_tensor(values)
+    if hasattr(model, "__array_namespace__"):
+        return model.__array_namespace__().asarray(values, dtype=model.dtype)
+    raise InputError(f"an array like {kind_of(model)} cannot be made.")
 
 
 def layout_of(array: HostArray, what: str) -> Layout:

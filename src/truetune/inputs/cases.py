@@ -1,84 +1,78 @@
-"""From a job's `arguments` and `reference` to what a device is given."""
+"""A job's cases, made when they are wanted and dropped when memory is short."""
 
-import copy
-from collections.abc import Collection, Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-import numpy as np
-
-from truetune.core.arguments import Array, Case, Marked, Role, Scalar
-from truetune.core.calls import call, names_taken, resolve
-from truetune.core.errors import InputError, kind_of
+from truetune.core.arguments import Case
+from truetune.core.digest import digest
+from truetune.core.keys import case_key
 from truetune.core.workload import Workload
-from truetune.inputs.arrays import HostArray, in_memory_order, is_array, layout_of, to_host
+from truetune.devices.host.cpu import usable_bytes
 from truetune.inputs.job import Job
-from truetune.verify.tolerance import named_outputs, tolerances
+from truetune.inputs.prepare import prepare_case, seed_parameter
+
+_FURTHER_SEEDS = 2
 
 
-def prepare_case(job: Job, workload: Workload) -> Case:
-    """Call the job's functions for one workload, and copy what they return."""
-    given = {} if job.arguments is None else resolve(job.arguments, workload.values, "arguments")
-    if not isinstance(given, Mapping):
-        raise InputError(f"arguments must return a dictionary of values in the kernel's order, not {kind_of(given)}.")
-    plain = {name: value.array if isinstance(value, Marked) else value for name, value in given.items()}
-    hosts = {name: to_host(value, f"the argument {name}") for name, value in plain.items() if is_array(value)}
-    arguments = {name: _argument(name, value, hosts.get(name)) for name, value in given.items()}
-    outputs = {name: each for name, each in arguments.items() if isinstance(each, Array) and each.role.is_output}
-    if job.reference and given:
-        for name, value in _reference_outputs(job, dict(workload.values) | plain, list(outputs), hosts).items():
-            arguments[name] = replace(outputs[name], expected=expected_bytes(name, value, hosts[name]))
-    compared = {name: array.layout.dtype for name, array in outputs.items()}
-    return Case(
-        workload, tuple(arguments.values()), tolerances(job.tolerance, compared), job.compare, job.cache == "hot"
-    )
+def host_budget() -> int:
+    """Return how many bytes of cases one process may hold."""
+    return usable_bytes() // 4
 
 
-def _argument(name: str, value: Any, host: HostArray | None) -> Array | Scalar:
-    if host is None:
-        if isinstance(value, Marked):
-            marker = f"tt.{type(value).__name__}"
-            raise InputError(f"{marker} takes an array, such as np.zeros(n), but {name} has {kind_of(value.array)}.")
-        if not (value is None or isinstance(value, int | float | np.generic)):
-            way = (
-                "its parts, such as indptr, indices and data" if hasattr(value, "nnz") else "a NumPy array or a number"
-            )
-            raise InputError(f"the argument {name} is {kind_of(value)}. Pass {way}.")
-        return Scalar(name, value)
-    role = value.role if isinstance(value, Marked) else Role.IN
-    layout = layout_of(host, f"the argument {name}")
-    return Array(name, role, layout, None if role is Role.OUT else in_memory_order(host.values, host.values))
+class Cases:
+    """A workload's first case goes by the workload's label, and further ones by longer names.
 
+    Each first case is made once at the start, to be hashed. Those that fit in memory are kept.
+    """
 
-def _reference_outputs(
-    job: Job, values: Mapping[str, Any], outputs: list[str], arrays: Collection[str]
-) -> Mapping[str, Any]:
-    assert job.reference is not None
-    taken = {name: _protected(values[name]) for name in names_taken(job.reference, values, "reference")}
-    returned, advice = call(job.reference, taken, "reference"), "tt.Out, or as tt.InOut if the kernel also reads it"
-    for name in returned if isinstance(returned, Mapping) else ():
-        if name in arrays and name not in outputs:
-            raise InputError(f"reference returns {name}, but that argument is not an output. Mark it as {advice}.")
-    if not outputs:
-        raise InputError(f"the job has a reference but no output. Mark each array that is written as {advice}.")
-    return named_outputs(returned, outputs)
+    def __init__(self, job: Job) -> None:
+        self._job, self._room = job, host_budget()
+        self._recipes: dict[str, tuple[Workload, int | None]] = {}  # by name: the workload and the seed
+        self._kept: dict[str, Case] = {}
+        self.keys: dict[str, str] = {}
+        self.shapes: list[Case] = []  # without their data
+        self.are_referenced = job.reference is not None  # whether the reference gives every output
+        for workload in (*job.workloads, *job.check_on):
+            self._recipes[workload.label] = workload, None
+            case = self[workload.label]
+            self.keys[workload.label] = case_key(case)
+            self.shapes.append(case.without_data())
+            self.are_referenced &= all(each.expected is not None for each in case.arrays if each.role.is_output)
 
+    def __getitem__(self, name: str) -> Case:
+        if name in self._kept:
+            return self._kept[name]
+        case = prepare_case(self._job, *self._recipes[name])
+        if case.nbytes <= self._room:
+            self._kept[name], self._room = case, self._room - case.nbytes
+        return case
 
-def _protected(value: Any) -> Any:
-    """Return a copy of an array, since a reference may work in place."""
-    try:
-        return copy.deepcopy(value) if is_array(value) else value
-    except (TypeError, ValueError, RuntimeError):
-        return value.clone() if hasattr(value, "clone") else value
+    def workload(self, name: str) -> Workload:
+        return self._recipes[name][0]
 
+    def seeded(self, label: str) -> list[str]:
+        """Return the names of a workload's further cases, if `arguments` takes a seed."""
+        if (parameter := seed_parameter(self._job)) is None:
+            return []
+        first = 1 + (parameter.default if isinstance(parameter.default, int) else 0)
+        seeds = {f"{label} seed={seed}".strip(): seed for seed in range(first, first + _FURTHER_SEEDS)}
+        self._recipes |= {name: (self.workload(label), seed) for name, seed in seeds.items()}
+        return list(seeds)
 
-def expected_bytes(name: str, value: Any, output: HostArray) -> Any:
-    """Return a reference's values in the type and memory order of the output."""
-    given = to_host(value, f"the reference's {name}")
-    shape, wanted = given.values.shape, output.values.shape
-    reshaped = sum(extent > 1 for extent in shape) > 1 and sum(extent > 1 for extent in wanted) > 1
-    if given.values.size != output.values.size or (
-        reshaped and given.values.squeeze().shape != output.values.squeeze().shape
-    ):
-        raise InputError(f"reference returns {name} with shape {shape}, but the argument has shape {wanted}.")
-    return in_memory_order(given.converted(output.dtype, output.values.dtype).reshape(wanted), output.values)
+    @contextmanager
+    def holding(self, case: Case) -> Iterator[str]:
+        """Give a name to a case that was made elsewhere."""
+        name = case_key(case)
+        self._recipes[name], self._kept[name] = (case.workload, None), case
+        try:
+            yield name
+        finally:
+            del self._recipes[name], self._kept[name]
+
+    def shapes_key(self) -> str:
+        return digest(sorted(map(case_key, self.shapes)))
+
+    def are_unseeded(self) -> bool:
+        """Return whether `arguments` gives other values each time that it is called."""
+        workload = self._job.workloads[0]
+        return case_key(prepare_case(self._job, workload)) != self.keys[workload.label]

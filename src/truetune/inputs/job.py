@@ -5,8 +5,9 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from truetune.core.arguments import Case
 from truetune.core.backend import Backend
-from truetune.core.errors import InputError, kind_of
-from truetune.core.workload import Weights, Workload, expand
+from truetune.core.config import Config
+from truetune.core.errors import InputError, kind_of, placed, suggest
+from truetune.core.workload import MAX_WORKLOADS, Weights, Workload, expand
 from truetune.space.space import Space
 
 ToleranceSetting = float | tuple[float, float]
@@ -35,6 +36,8 @@ class Job:
         space: the configs. Without it, the source's `%RANGE%` lines give them.
         workloads: axis names and their values. On an axis named like `n{io}`, later values count more.
         arguments: from a workload's values to the kernel's arguments, as a dictionary in the kernel's order.
+            If it takes `seed`, a pick is also checked on the cases of other seeds.
+        check_on: more values for some axes, on which a pick is checked but never timed.
         reference: from the inputs to a dictionary of the right outputs.
         tolerance: a relative error or an `(rtol, atol)` pair, for all float outputs or by output name.
         compare: `compare(actual, expected)` replaces the comparison of each output. It fails a variant by
@@ -60,6 +63,7 @@ class Job:
         needs: Callable[..., Mapping[str, int]] | None = None,
         cache: Literal["cold", "hot"] = "cold",
         name: str | None = None,
+        check_on: Mapping[str, Iterable[Any]] | None = None,
     ) -> None:
         if not isinstance(kernel, Kernel):
             raise InputError(f"a job's first argument must be a kernel such as tt.CKernel(path, name), not {kernel!r}.")
@@ -73,6 +77,7 @@ class Job:
         self.kernel = kernel
         self.space = kernel.space() if space is None else space
         self.workloads = _workloads(workloads, weights)
+        self.check_on = () if check_on is None else _checked_only(check_on, self.workloads)
         self.arguments = arguments
         self.reference = reference
         self.tolerance = tolerance
@@ -85,6 +90,26 @@ class Job:
 
     def __repr__(self) -> str:
         return f"Job({self.name!r}, parameters={list(self.space.parameters)}, workloads={len(self.workloads)})"
+
+
+def _checked_only(axes: Any, timed: Sequence[Workload]) -> tuple[Workload, ...]:
+    """Return the timed workloads with these values in place of their own."""
+    if not isinstance(axes, Mapping):
+        raise InputError('check_on must map workload axes to their values, such as {"n": [513, 1000]}.')
+    with placed("check_on"):
+        points = expand(axes)
+        for name in points[0].values.keys() - timed[0].values.keys():
+            raise InputError(f"{name} is not a workload axis. {suggest(name, timed[0].values)}")
+        others = {Workload(Config(each.values | points[0].values)) for each in timed}
+        if len(others) * len(points) > MAX_WORKLOADS:
+            raise InputError(f"with the other axes, it makes more than {MAX_WORKLOADS:,} workloads.")
+    known = {each.label for each in timed}
+    made = (
+        Workload(Config(each.values | point.values))
+        for each in sorted(others, key=lambda e: e.label)
+        for point in points
+    )
+    return tuple(each for each in made if each.label not in known)
 
 
 def _workloads(given: Any, weights: Weights | None) -> tuple[Workload, ...]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from truetune.backends.triton.call import Call
-from truetune.backends.triton.platform import Step, TorchMemory, as_tensor
+from truetune.core.timer import Step
+from truetune.devices.torch.memory import TorchMemory, as_tensor
 
 
 @dataclass(frozen=True)

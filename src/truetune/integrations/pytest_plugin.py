@@ -32,8 +32,8 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def tuning_audit(request: pytest.FixtureRequest) -> Iterator["Audit"]:
     """Audit the picks made in a test. It fails if none is made, or if one's regret is over the limit."""
-    from truetune.integrations.audit import audit
     from truetune.integrations.audit.load import busy_host
+    from truetune.integrations.audit.watch import audit
 
     settings = _settings(request)
     with ExitStack() as stack:

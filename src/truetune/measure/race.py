@@ -1,23 +1,102 @@
 """Who is timed how often, in what order, and who is out."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum
 from random import Random
-from typing import TypeVar
+from typing import Generic, TypeVar
+
+from truetune.core.traits import Counts
+from truetune.stats.samples import center, noise
 
 K = TypeVar("K")
 
-HEAT, SECOND, FINAL, PROOF = range(4)
-_SECONDS = (0.01, 0.04, 0.15, 0.3)  # a slow variant gets fewer samples, to stay near this much in each stage
-_FEWEST = (1, 3, 5, 9)
+_FAR_BEHIND = 2  # a candidate whose check was this many times slower than the best starts with one sample
+_FEWEST_FOR_NOISE = 4  # differences between neighbouring samples
 
 
-def depth(stage: int, depths: Sequence[int], seconds: float) -> int:
-    """Return how many samples a variant of this speed gets in a stage."""
-    return min(depths[stage], max(_FEWEST[stage], int(_SECONDS[stage] / max(seconds, 1e-9))))
+class Stage(Enum):
+    """A kind of round. A slow candidate gets as few as `fewest` samples, so that it takes about `seconds`."""
+
+    FIRST = 0.01, 1
+    SECOND = 0.04, 3
+    FINAL = 0.15, 5
+    RUN_OFF = 0.05, 1
+    CONFIRM = 0.3, 9
+
+    def depth(self, counts: Counts, seconds: float) -> int:
+        """Return how many samples a candidate of this speed gets."""
+        most = 3 * counts.final if self is Stage.RUN_OFF else getattr(counts, self.name.lower())
+        allowed_s, fewest = self.value
+        return int(min(most, max(fewest, allowed_s / max(seconds, 1e-9))))
+
+
+class Race(Generic[K]):
+    """Rounds of growing length, from which clear losers drop out. It launches nothing itself.
+
+    It ends when one candidate is left, when the standard error of a time is below `precision` (a share), or when no
+    stage would give more samples. An `anchor` is timed in every round, however slow, so that the others can be scored
+    against it. `known_noise` serves until there are samples enough. `leeway` keeps in those up to that share behind.
+    """
+
+    def __init__(
+        self,
+        candidates: Iterable[K],
+        stages: Sequence[Stage],
+        counts: Counts,
+        tick: float,
+        precision: float,
+        *,
+        anchor: K | None = None,
+        known_noise: float = 0.0,
+        leeway: float = 0.0,
+    ) -> None:
+        self._stages, self._counts, self._tick, self._precision = list(stages), counts, tick, precision
+        self._anchor, self._known_noise, self._leeway = anchor, known_noise, leeway
+        self.running = list(dict.fromkeys([*candidates, *([] if anchor is None else [anchor])]))  # empty once it ends
+        self.samples: dict[K, list[float]] = {key: [] for key in self.running}
+
+    def plan(self, seconds: Callable[[K], float], best_s: float = math.inf) -> dict[K, int]:
+        """Return how many samples each candidate gets in the next round, given rough times."""
+        stage, hopeless_s = self._stages[0], _FAR_BEHIND * best_s + 1e-4
+        return {
+            key: 1
+            if stage is Stage.FIRST and key != self._anchor and seconds(key) > hopeless_s
+            else stage.depth(self._counts, seconds(key))
+            for key in self.running
+        }
+
+    def record(self, round: Mapping[K, Sequence[float]], best_s: float = math.inf) -> None:
+        """Take a round's samples, in which a candidate that failed is missing. `best_s` is a time from outside."""
+        for key, samples in round.items():
+            self.samples[key] += samples
+        timed = {key: self.samples[key] for key in round}
+        best = min([best_s, *map(center, timed.values())])
+        seen = noise(timed.values()) if sum(len(each) - 1 for each in timed.values()) >= _FEWEST_FOR_NOISE else None
+        spread = max(seen or 0.0, self._known_noise)
+        close = [key for key in timed if not clearly_slower(timed[key], best * (1 + self._leeway), spread, self._tick)]
+        del self._stages[0]
+        won = len(close) == 1 < len(self.samples) and not self._leeway
+        precise = seen is not None and all(spread < self._precision * math.sqrt(len(timed[key])) for key in close)
+        self._stages = [
+            stage
+            for stage in self._stages
+            if any(stage.depth(self._counts, center(timed[key])) > len(round[key]) for key in close)
+        ]
+        goes_on = self._stages and not (won or precise)
+        self.running = [key for key in timed if key in close or key == self._anchor] if goes_on else []
+
+    def run(self, measure: Callable[[list[K]], Sequence[float]]) -> dict[K, list[float]]:
+        """Run it to its end, and return all samples. `measure` gives the seconds of each launch in an order."""
+        random = Random(0)
+        while self.running:
+            order = interleave(self.plan(lambda key: center(self.samples[key] or [0.0])), random)
+            self.record(grouped(order, measure(order)))
+        return self.samples
 
 
 def interleave(counts: Mapping[K, int], random: Random) -> list[K]:
-    """Return an order of launches in shuffled passes, so that drift falls on all variants alike."""
+    """Return an order of launches in shuffled passes, so that drift falls on all candidates alike."""
     passes = max(counts.values())
     order: list[K] = []
     for index in range(passes):
@@ -39,12 +118,12 @@ def grouped(order: Iterable[K], samples: Iterable[float]) -> dict[K, list[float]
 
 
 def margin(noise: float, tick: float, seconds: float) -> float:
-    """Return the share by which a few samples may read slow, for a variant that is really the best."""
+    """Return the share by which a few samples may read slow, for a candidate that is really the best."""
     return 0.03 + 3 * noise + 4 * tick / seconds
 
 
 def clearly_slower(samples: Sequence[float], best: float, noise: float, tick: float) -> bool:
-    """Return whether even a variant's fastest sample is too slow. Noise only ever adds time.
+    """Return whether even a candidate's fastest sample is too slow. Noise only ever adds time.
 
     >>> clearly_slower([1.5, 1.6, 1.5], 1.0, 0.01, 0.0), clearly_slower([1.5, 1.02, 1.5], 1.0, 0.01, 0.0)
     (True, False)

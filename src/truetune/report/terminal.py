@@ -15,7 +15,7 @@ VERIFIED = {
     "reference": "against the reference",
     "default": "against the default's output",
     "agreement": "against the output on which two configs agree",
-    "none": "no: the output's values were not compared with anything",
+    "none": "no: nothing shows that the output's values are right",
 }
 _STAGES = {
     "prepare": "preparing",
@@ -54,6 +54,7 @@ def _rows(result: Result) -> list[tuple[str, str]]:
     if result.best is not None:
         error = f"; worst error {result.error:.0%} of the tolerance" if result.verified != "none" else ""
         rows += [("pick", result.best.label), *_times(result), ("verified", VERIFIED[result.verified] + error)]
+        rows += [("checked", result.checked)] * bool(result.checked)
         usage = next((trial.usage for trial in result.trials if trial.config == result.best), {})
         rows += [("uses", ", ".join(f"{value:,} {name.replace('_', ' ')}" for name, value in usage.items()))] * bool(
             usage

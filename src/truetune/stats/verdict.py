@@ -44,16 +44,24 @@ def gain(of: Samples, over: Samples, base: Mapping[str, float], weights: Mapping
     """
     passes = min(len(samples) for side in (of, over) for samples in side.values())
 
-    def scores(side: Samples, extra: float) -> list[float]:
-        speedups = {name: [base[name] / (time + extra) for time in _blocks(side[name], passes)] for name in side}
-        return [score({name: each[index] for name, each in speedups.items()}, weights) for index in range(passes)]
-
     def ratios(extra_of: float, extra_over: float) -> list[float]:
-        return [a / b for a, b in zip(scores(of, extra_of), scores(over, extra_over), strict=True)]
+        sides = (
+            pass_scores(side, base, weights, passes, extra) for side, extra in ((of, extra_of), (over, extra_over))
+        )
+        return [a / b for a, b in zip(*sides, strict=True)]
 
     return Gain(median(ratios(0, 0)), median_interval(ratios(tick, 0))[0], median_interval(ratios(0, tick))[1])
 
 
-def _blocks(samples: Sequence[float], count: int) -> list[float]:
+def pass_scores(
+    samples: Samples, base: Mapping[str, float], weights: Mapping[str, float], passes: int, extra_s: float = 0.0
+) -> list[float]:
+    """Return a candidate's score in each pass, as if every launch had taken `extra_s` longer."""
+    speedups = {name: [base[name] / (time + extra_s) for time in blocks(samples[name], passes)] for name in samples}
+    return [score({name: each[index] for name, each in speedups.items()}, weights) for index in range(passes)]
+
+
+def blocks(samples: Sequence[float], count: int) -> list[float]:
+    """Return the center of each of `count` runs of neighbouring samples."""
     size = len(samples)
     return [center(samples[index * size // count : (index + 1) * size // count]) for index in range(count)]

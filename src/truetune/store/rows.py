@@ -34,6 +34,7 @@ def info_json(info: JobInfo) -> str:
         "max_slowdown": None if info.max_slowdown is None else float(info.max_slowdown),
         "short_names": dict(info.short_names),
         "source": info.source,
+        "parts": dict(info.parts),
     }
     return json.dumps(fields)
 
@@ -52,6 +53,7 @@ def info_from(text: str) -> JobInfo:
         max_slowdown=fields["max_slowdown"],
         short_names=fields["short_names"],
         source=fields["source"],
+        parts=fields.get("parts", {}),
     )
 
 
@@ -99,6 +101,9 @@ def pick_json(pick: Pick) -> str:
         "search": pick.search,
         "basis": pick.basis,
         "request": pick.request,
+        "checked": pick.checked,
+        "is_blind": pick.is_blind,
+        "validated": pick.validated,
     }
     return json.dumps(fields)
 
@@ -118,6 +123,9 @@ def pick_from(text: str) -> Pick:
         search=fields["search"],
         basis=fields["basis"],
         request=fields["request"],
+        checked=fields.get("checked", ""),
+        is_blind=fields.get("is_blind", False),
+        validated=fields.get("validated") and [Config(each) for each in fields["validated"]],
     )
 
 

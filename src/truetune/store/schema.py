@@ -26,7 +26,10 @@ _STEPS = [
             job INTEGER NOT NULL REFERENCES jobs, config TEXT NOT NULL, unfinished INTEGER NOT NULL,
             PRIMARY KEY (job, config)) WITHOUT ROWID""",
     ],
-    ["ALTER TABLE rounds ADD COLUMN metric TEXT NOT NULL DEFAULT 'seconds'"],
+    [
+        "ALTER TABLE rounds ADD COLUMN metric TEXT NOT NULL DEFAULT 'seconds'",
+        "ALTER TABLE trials ADD COLUMN stale INTEGER NOT NULL DEFAULT 0",
+    ],
 ]
 VERSION = len(_STEPS)
 

@@ -23,11 +23,15 @@ class StoredJob:
     def __init__(self, database: Database, id: int) -> None:
         self._database, self.id = database, id
 
-    def record(self) -> Record:
+    def record(self, with_stale: bool = False) -> Record:
+        """Stale trials are those of configs that the latest tuning did not offer, or built differently."""
         with self._database.transaction(write=False) as sql, self._database.decoding():
             info_text, baseline = sql.execute("SELECT info, baseline FROM jobs WHERE id = ?", [self.id]).fetchone()
             info = rows.info_from(info_text)
-            trials = sql.execute(f"SELECT {rows.TRIAL_COLUMNS} FROM trials WHERE job = ? ORDER BY position", [self.id])
+            trials = sql.execute(
+                f"SELECT {rows.TRIAL_COLUMNS} FROM trials WHERE job = ? AND stale <= ? ORDER BY position",
+                [self.id, with_stale],
+            )
             rounds = sql.execute(f"SELECT {rows.ROUND_COLUMNS} FROM rounds WHERE job = ? ORDER BY id", [self.id])
             pick = sql.execute("SELECT pick FROM picks WHERE job = ?", [self.id]).fetchone()
             return Record(
@@ -37,6 +41,10 @@ class StoredJob:
                 [rows.round_from(row) for row in rounds],
                 pick and rows.pick_from(pick[0]),
             )
+
+    def info(self) -> JobInfo:
+        with self._database.transaction(write=False) as sql, self._database.decoding():
+            return rows.info_from(sql.execute("SELECT info FROM jobs WHERE id = ?", [self.id]).fetchone()[0])
 
     def baseline(self) -> Baseline | None:
         with self._database.transaction(write=False) as sql, self._database.decoding():
@@ -54,15 +62,30 @@ class StoredJob:
             [(self.id, position, *rows.trial_row(trial)) for position, trial in trials],
         )
 
+    def mark_stale(self, configs: Iterable[Config]) -> None:
+        """Make these trials the stale ones. They are kept, since their configs may come back."""
+        with self._database.transaction() as sql:
+            sql.execute("UPDATE trials SET stale = 0 WHERE job = ? AND stale", [self.id])
+            sql.executemany(
+                "UPDATE trials SET stale = 1 WHERE job = ? AND config = ?", [(self.id, each.key) for each in configs]
+            )
+
+    def forget(self, configs: Iterable[Config]) -> None:
+        """Remove these trials, with any record that runs died in them."""
+        keys = [(self.id, each.key) for each in configs]
+        with self._database.transaction() as sql:
+            for table in ("trials", "starts"):
+                sql.executemany(f"DELETE FROM {table} WHERE job = ? AND config = ?", keys)
+
     def positions(self) -> list[int]:
-        """Return the position of each trial in the record."""
+        """Return the position of each trial, stale ones included."""
         with self._database.transaction(write=False) as sql:
             return sorted(row[0] for row in sql.execute("SELECT position FROM trials WHERE job = ?", [self.id]))
 
-    def add_round(self, round: Round) -> None:
+    def add_rounds(self, rounds: Iterable[Round]) -> None:
         with self._database.transaction() as sql:
             statement = f"INSERT INTO rounds (job, {rows.ROUND_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)"
-            sql.execute(statement, (self.id, *rows.round_row(round)))
+            sql.executemany(statement, [(self.id, *rows.round_row(round)) for round in rounds])
 
     def set_baseline(self, baseline: Baseline) -> None:
         with self._database.transaction() as sql:
@@ -71,6 +94,10 @@ class StoredJob:
     def set_pick(self, pick: Pick) -> None:
         with self._database.transaction() as sql:
             sql.execute("REPLACE INTO picks VALUES (?, ?)", (self.id, rows.pick_json(pick)))
+
+    def clear_pick(self) -> None:
+        with self._database.transaction() as sql:
+            sql.execute("DELETE FROM picks WHERE job = ?", [self.id])
 
     def start_over(self, keep: Iterable[tuple[int, Trial]]) -> None:
         """Forget the baseline, with every sample and trial that was judged by it."""

@@ -1,5 +1,6 @@
 """One array as the checker holds it: between guard zones, with its first values and its right ones."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetune.core.arguments import Layout, Role, Tolerance
-from truetune.core.dtypes import dtype_named
-from truetune.core.memory import Memory, Operand, Probe, Region, Tally, Test
+from truetune.core.dtypes import DType, dtype_named
+from truetune.core.memory import Change, Limit, Memory, Operand, Probe, Region, Tally, Test
 from truetune.verify.records import with_whole_field
 from truetune.verify.values import decode
 
 GUARD = 65536
 PASSES = (0, 1)
+SAMPLE = 4096  # elements
 _POISON = (0xFF, 0x40)  # repeated, these read as NaN and as a moderate value in every float type
 
 
@@ -34,18 +36,40 @@ class Spec:
     misalignment: int = 0  # its address, modulo 256
     shown: str = ""  # what messages call it, if not its name
     slots: bool = False  # each block writes single values, so configs may split one total in different ways
+    mixed: bool = False  # its memory also holds values of other types
+
+
+def scattering_step(count: int) -> int:
+    """Return a step that visits each of `count` elements once, and far from the one before."""
+    step = int(0.618 * count) or 1
+    while math.gcd(step, count) > 1:
+        step += 1
+    return step
+
+
+def sample_of(memory: Memory, region: Region, dtype: DType) -> NDArray[Any]:
+    """Return some thousand values from all over an array: the same places for arrays of one length."""
+    count = region.size // dtype.size
+    if count <= SAMPLE:
+        return decode(memory.download(region), dtype)
+    sample = memory.allocate(SAMPLE * dtype.size)
+    memory.rewrite(sample, region, dtype, Change(scattering_step(count)))
+    return decode(memory.download(sample), dtype)
 
 
 class Buffer:
-    def __init__(self, memory: Memory, spec: Spec, index: int) -> None:
+    def __init__(self, memory: Memory, spec: Spec, index: int, shared: "Buffer | None" = None) -> None:
+        """With `shared`, the kernel sees that buffer's addresses."""
         self.memory, self.spec = memory, spec
         self.name, self.role, self.layout = spec.shown or spec.name, spec.role, spec.layout
         self.dtype = dtype_named(spec.layout.dtype)
-        size = spec.initial.size if isinstance(spec.initial, Region) else spec.layout.nbytes
-        lead = GUARD + index * 1280 % 4096 + spec.misalignment  # staggered, so that arrays do not share cache sets
-        whole = memory.allocate(lead + size + GUARD)
-        self.data = whole.part(lead, size)
-        self.guards = whole.part(0, lead), whole.part(lead + size, GUARD)
+        self.size = size = spec.initial.size if isinstance(spec.initial, Region) else spec.layout.nbytes
+        self.data: Region
+        self.guards: tuple[Region, Region]
+        if shared:
+            self.data, self.guards = shared.data, shared.guards
+        else:
+            self.place(index * 1280 % 4096)  # staggered, so that arrays do not share cache sets
         # Each buffer's second guard value differs, or a copy that overruns both arrays would change nothing.
         self._guard_bytes = _POISON[0], _POISON[1] + 1 + index % 8
         self._poison = (0, 1) if self.dtype.kind == "b" else _POISON
@@ -53,19 +77,28 @@ class Buffer:
         if self.initial is None and spec.initial is not None:
             self.initial = memory.allocate(size)
         self.on_host = spec.expected
-        self._tolerance = None if spec.layout.dtype.startswith("void") else spec.tolerance  # raw bytes match exactly
-        self.rtol = self._tolerance.rtol if self._tolerance else self.dtype.tolerance
-        self.atol = 0.0
+        tolerance = None if spec.layout.dtype.startswith("void") else spec.tolerance  # raw bytes match exactly
+        self.has_own_atol = tolerance is not None and tolerance.atol is not None
+        self.rtol = tolerance.rtol if tolerance else self.dtype.tolerance
+        self.atol = (tolerance and tolerance.atol) or (
+            self.dtype.smallest if self.rtol and not self.has_own_atol else 0.0
+        )
+        self.scale = Limit()  # as measured; its `atol` is the scale that every element gets
         if self.role.is_output:
-            self.earlier = memory.allocate(size)  # the output of another launch of the same variant
+            self.earlier: Region = shared.earlier if shared else memory.allocate(size)  # another launch's output
             first = memory.allocate(size)
             self.expected = first, (memory.allocate(size) if spec.partial and self.role is Role.OUT else first)
         self.repair(thoroughly=True)
-        if spec.expected is not None:
-            self.fit_tolerance()
+
+    def place(self, shift: int) -> None:
+        """Take new memory for the kernel to run on, starting `shift` bytes further in than it must."""
+        lead = GUARD + shift + self.spec.misalignment
+        whole = self.memory.allocate(lead + self.size + GUARD)
+        self.data = whole.part(lead, self.size)
+        self.guards = whole.part(0, lead), whole.part(lead + self.size, GUARD)
 
     def repair(self, thoroughly: bool) -> None:
-        """Undo what a failed variant did to the array and, after a stray write, to the copies that judge it."""
+        """Undo what a failed candidate did to the array and, after a stray write, to the copies that judge it."""
         if thoroughly and self.on_host is not None:
             self.memory.upload(self.expected[0], self.on_host)
         if self.initial is not None:
@@ -74,7 +107,11 @@ class Buffer:
             self.memory.copy(self.data, self.initial)
 
     def restore(self) -> None:
-        if self.initial is not None and self.role is not Role.IN:
+        """Make the array ready for a timed launch. An output is poisoned, so that no launch finds its work done."""
+        if self.role is Role.OUT:
+            if not self.spec.partial:  # the kernel is known not to read a partial one
+                self.memory.fill(self.data, self._poison[0])
+        elif self.initial is not None and self.role is not Role.IN:
             self.memory.copy(self.data, self.initial)
 
     def before(self, pass_: int) -> Operand:
@@ -94,21 +131,18 @@ class Buffer:
         if self.spec.expected is not None or (pass_ and self.expected[0] is self.expected[1]):
             return
         self.memory.copy(self.expected[pass_], self.data)
-        if pass_ == 0:
-            self.fit_tolerance()
-            if not self.spec.partial:
-                self.on_host = self.memory.download(self.data)
+        if pass_ == 0 and not self.spec.partial:
+            self.on_host = self.memory.download(self.data)
 
-    def fit_tolerance(self) -> None:
-        """Set the absolute tolerance from the size of the expected values, so that sums may cancel."""
-        given = self._tolerance.atol if self._tolerance else None
-        if given is not None or self.dtype.kind != "f":
-            self.atol = given or 0.0
-            return
+    @property
+    def limit(self) -> Limit:
+        fine = min(1.0, dtype_named("float32").tolerance / self.rtol) if self.rtol else 0.0
+        return self.scale._replace(rtol=self.rtol, atol=self.atol + self.rtol * self.scale.atol, uncapped=fine)
+
+    def finite_squares(self) -> Tally:
+        """Count the finite values that the right output writes, and sum their squares."""
         untouched = (self.expected[0], self.before(0)) if self.spec.partial else None
-        (squares,) = self.memory.scan([Probe(Test.SQUARES, self.dtype, self.expected[0], same=untouched)])
-        rms = (squares.value / max(squares.count, 1)) ** 0.5
-        self.atol = self.rtol * (rms if rms < float("inf") else 0.0) + (self.dtype.smallest if self.rtol else 0.0)
+        return self.memory.scan([Probe(Test.SQUARES, self.dtype, self.expected[0], same=untouched)])[0]
 
     def splits_same_total(self, want: Region, pass_: int) -> bool:
         """Return whether the output holds the same sum as `want`, in another number of parts."""
@@ -138,4 +172,4 @@ class Buffer:
         return Tally(int(kept.sum()) * self.layout.itemsize, int(kept.argmax()) * self.layout.itemsize, 0.0)
 
     def error_probe(self, got: Region, want: Region, skip: tuple[Region, Operand] | None = None) -> Probe:
-        return Probe(Test.BEYOND, self.dtype, got, want, skip, self.rtol, self.atol)
+        return Probe(Test.BEYOND, self.dtype, got, want, skip, self.limit)

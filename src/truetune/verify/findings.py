@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from truetune.core.arguments import Role
 from truetune.core.memory import Region, Tally
 from truetune.core.trial import Failure, Status
 from truetune.verify.buffer import Buffer
+from truetune.verify.limits import allowed
 from truetune.verify.values import decode
 
 
@@ -57,7 +59,10 @@ def difference(buffer: Buffer, tally: Tally, got: Region, want: Region) -> str:
     if buffer.dtype.kind != "f":
         return f"{text}{seen} instead of {right}."
     text += f"{seen:.{15 if size == 8 else 8}g} instead of {right:.{15 if size == 8 else 8}g}"
-    error, limit = abs(seen - right), buffer.rtol * abs(right) + buffer.atol
+    wide, moves = buffer.dtype.wide, buffer.scale.moves
+    move = moves and decode(buffer.memory.download(moves.part(tally.first * wide.size, wide.size)), wide)
+    with np.errstate(all="ignore"):
+        error, limit = abs(seen - right), allowed(np.array([right]), buffer.limit, move)[0]
     return f"{text} (error {error:.2g}, limit {limit:.2g})." if error < float("inf") else f"{text}."
 
 
@@ -81,6 +86,13 @@ def reads_poison(buffer: Buffer, difference: str) -> Failure:
             f"If it adds into {buffer.name}, pass zeros as tt.InOut."
         )
     return Failure(Status.WRONG, f"{difference} {cause}")
+
+
+def blind(name: str, by_compare: bool, corruption: str) -> str:
+    judge, advice = (
+        ("compare", "Have it return False or raise") if by_compare else ("The tolerance", "Tighten it to fail")
+    )
+    return f"{judge} accepts {name} with {corruption}, so the pick is not verified. {advice} for a wrong output."
 
 
 def constant(buffer: Buffer) -> str:

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from truetune.core.arguments import Tolerance
 from truetune.core.dtypes import dtype_named
+from truetune.core.memory import Limit
+from truetune.verify.limits import error_shares, guessed_scale
 from truetune.verify.values import decode
 
 
@@ -48,13 +50,11 @@ def errors(
     for name, span, base in _fields(record):
         dtype = dtype_named(base.name)
         seen, right = (decode(side.reshape(-1, record.itemsize)[:, span].copy(), dtype) for side in (got, want))
-        share: Any = np.inf
-        if dtype.kind == "f":
-            with np.errstate(all="ignore"):
-                wide, rtol = right.astype(np.float64), tolerance.rtol if tolerance else dtype.tolerance
-                finite, atol = wide[np.isfinite(wide)], tolerance.atol if tolerance else None
-                atol = rtol * np.sqrt(np.square(finite).sum() / max(finite.size, 1)) if atol is None else atol
-                share = np.nan_to_num(np.abs(seen - wide) / (rtol * np.abs(wide) + atol), nan=np.inf)
-        equal = (seen == right) | (np.isnan(seen) & np.isnan(right))
-        if equal.size:
-            yield name, seen, right, np.where(equal, 0.0, share)
+        if not seen.size:
+            continue
+        if dtype.kind != "f":
+            yield name, seen, right, np.where(seen == right, 0.0, np.inf)
+            continue
+        rtol, atol = (tolerance.rtol, tolerance.atol) if tolerance else (dtype.tolerance, None)
+        limit = Limit(rtol, rtol * guessed_scale(right) if atol is None else atol)
+        yield name, seen, right, error_shares(seen, right.astype(np.float64), limit)

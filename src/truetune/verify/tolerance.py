@@ -1,13 +1,13 @@
 """What users say a right output is: a reference's answer, a tolerance, or a comparison."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
 from truetune.core.arguments import Tolerance
 from truetune.core.calls import explain
-from truetune.core.errors import InputError, suggest
+from truetune.core.errors import InputError, kind_of, suggest
 
 
 def named_outputs(returned: Any, outputs: list[str]) -> Mapping[str, Any]:
@@ -55,4 +55,6 @@ def objection(compare: Callable[[Any, Any], Any], actual: Any, expected: Any, na
         return f"compare rejected {name}: {' '.join(str(error).split())[:200] or 'an assertion failed'}."
     except Exception as error:
         raise InputError(f"compare(actual, expected) raised {explain(error)}") from None
+    if isinstance(answer, float | np.floating | Iterator) and answer not in (0, 1):
+        raise InputError(f"compare(actual, expected) must return True or False, not {kind_of(answer)}.")
     return None if answer is None or np.all(answer) else f"compare rejected {name}."

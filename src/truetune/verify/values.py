@@ -1,6 +1,5 @@
-"""Between bytes and numbers, also for the float types that NumPy lacks."""
+"""Between bytes and numbers. The float types that NumPy lacks come from `ml_dtypes`."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -12,35 +11,29 @@ from truetune.core.dtypes import DTYPES, DType
 FOREIGN = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 
 
-@functools.cache
-def _float8_table(name: str) -> NDArray[np.float32]:
-    codes = np.arange(256, dtype=np.uint16)
-    if name == "float8_e5m2":  # the top half of a float16
-        return (codes << 8).view(np.float16).astype(np.float32)
-    table = (((codes & 0x80) << 8) | ((codes & 0x7F) << 7)).view(np.float16).astype(np.float32) * 256
-    table[codes & 0x7F == 0x7F] = np.nan
-    return table
+def _numpy_type(dtype: DType) -> Any:
+    if dtype.name not in FOREIGN:
+        return dtype.name
+    import ml_dtypes  # only now, so that other jobs' workers start sooner
+
+    return getattr(ml_dtypes, dtype.name)
 
 
 def decode(data: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """Return the numbers in a flat array of bits. The types that NumPy lacks come as float32."""
-    if dtype.name == "bfloat16":
-        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    if dtype.name in FOREIGN:
-        return _float8_table(dtype.name)[data.view(np.uint8)]
-    return data.view(dtype.name)
+    values: NDArray[Any] = data.view(_numpy_type(dtype))
+    with np.errstate(invalid="ignore"):
+        return values.astype(np.float32) if dtype.name in FOREIGN else values
 
 
 def encode(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
-    """Return the bits of the nearest values in a type that NumPy lacks."""
-    single = values.astype(np.float32)
-    if dtype.name == "bfloat16":
-        bits = np.where(np.isnan(single), np.float32("nan"), single).view(np.uint32)
-        return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
-    table = _float8_table(dtype.name)
-    codes = np.argsort(table)[: np.count_nonzero(~np.isnan(table))]
-    nearest = codes[np.searchsorted((table[codes][1:] + table[codes][:-1]) / 2, np.nan_to_num(single))]
-    return np.where(np.isnan(single), 0x7F, nearest).astype(np.uint8)
+    """Return the bits of the nearest values in a type. 8-bit floats stop at their largest, as a GPU's casts do."""
+    if dtype.name.startswith("float8"):
+        values = np.where(
+            np.isinf(values) & (dtype.fraction == 2), values, np.clip(values, -dtype.largest, dtype.largest)
+        )
+    with np.errstate(all="ignore"):
+        return values.astype(_numpy_type(dtype)).view(f"u{dtype.size}")
 
 
 def as_array(data: NDArray[Any], layout: Layout) -> NDArray[Any]:

@@ -73,9 +73,9 @@ class CBackend(Backend):
         self.warnings, self.short_names = self._unit.warnings, kernel.short_names()
         self.traits = Traits(
             Building(disturbs_timing=True),
-            checking=Checking(self._unit.verifies),
-            sampling=Sampling(resolution=0.02),
-            cutoff=Cutoff(0.4),
+            checking=Checking(self._unit.verifies, validates=True),
+            sampling=Sampling(resolution=0.02, placements=16),
+            cutoff=Cutoff(0.4, setup_s=2.5),
         )
 
     def fingerprint(self) -> str:

@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from truetune.backends.command.bench import CommandBench
-from truetune.backends.command.kernel import Command
+from truetune.backends.command.program import Program
+from truetune.backends.command.runner import CommandRunner
 from truetune.backends.command.templates import BUILD, SCRATCH, fill, names_in
 from truetune.backends.sources import SUFFIXES, Sources
 from truetune.core.arguments import Case
@@ -35,7 +35,7 @@ _FOLDERS = {BUILD: "{build}", SCRATCH: "{scratch}"}  # they differ every time, s
 class CommandBackend(Backend):
     kind = "CommandBackend"
 
-    def __init__(self, command: Command, job: Job) -> None:
+    def __init__(self, command: Program, job: Job) -> None:
         self._command, self._tolerance = command, None if job.tolerance is None else tolerance_from(job.tolerance)
         self._hashes: dict[Path, str] = {}
         self.warnings: list[str] = [] if command.output else ["The command has no output=, so no output was checked."]
@@ -132,7 +132,7 @@ class CommandBackend(Backend):
         return Artifact(digest(code), code)
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
-        return nullcontext(CommandBench(self._command, case, self._tolerance))
+        return nullcontext(CommandRunner(self._command, case, self._tolerance))
 
 
 def _files_under(source: Path) -> Iterable[Path]:

@@ -1,10 +1,13 @@
 """Comparing a program's output with the default's."""
 
-import math
 import re
 from itertools import zip_longest
 
+import numpy as np
+
 from truetune.core.arguments import Tolerance
+from truetune.core.memory import Limit
+from truetune.verify.limits import error_shares
 
 _NUMBER = re.compile(rb"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
 _SHOWN = 60
@@ -30,9 +33,10 @@ def _is_close(actual: bytes, expected: bytes, tolerance: Tolerance) -> bool:
     ours, theirs = _NUMBER.split(actual), _NUMBER.split(expected)
     if [text.split() for text in ours[::2]] != [text.split() for text in theirs[::2]]:
         return False
-    return all(
-        a == b or abs(float(a) - float(b)) <= tolerance.rtol * abs(float(b)) + (tolerance.atol or 0.0) < math.inf
-        for a, b in zip(ours[1::2], theirs[1::2], strict=True)
+    pairs = [(float(a), float(b)) for a, b in zip(ours[1::2], theirs[1::2], strict=True) if a != b]
+    got, want = np.array(pairs).reshape(-1, 2).T
+    return bool(
+        np.isfinite(want).all() and (error_shares(got, want, Limit(tolerance.rtol, tolerance.atol or 0.0)) <= 1).all()
     )
 
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from truetune.backends.compiled import Flags, Name, PathLike, SourceKernel, Unit
@@ -19,7 +19,7 @@ from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.core.keys import spelled
-from truetune.core.traits import Checking, Hosting, Traits
+from truetune.core.traits import Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
 from truetune.devices.cuda import nvrtc
@@ -110,11 +110,19 @@ class CudaBackend(StopsItself):
             r"#\s*include\s*<|cuda[A-Z]|\b(?:tex|surf)\w*\s*[<(]|<<<", self._unit.sources.code()
         )
         self.warnings, self.short_names = self._unit.warnings, kernel.short_names()
-        self.traits = Traits(hosting=Hosting(spare=True, gpus=1), checking=Checking(self._unit.verifies))
+        self.traits = Traits(
+            hosting=Hosting(spare=True, gpus=1),
+            checking=Checking(self._unit.verifies, validates=True),
+            sampling=Sampling(placements=16),
+            cutoff=Cutoff(setup_s=0.25),
+        )
         self.launch(self._unit.sample, cases[0].workload)
 
     def fingerprint(self) -> str:
         return digest(self._unit.fingerprint(), nvrtc.version(), header_versions())
+
+    def toolchain(self) -> str:
+        return digest(nvrtc.version(), header_versions())
 
     def devices(self) -> list[Device]:
         return require_gpus()
@@ -164,13 +172,18 @@ class CudaBackend(StopsItself):
 
         with ThreadPoolExecutor(1) as thread:  # the driver starts while NumPy and NVML load
             starting = thread.submit(gpu_for, device)
-            from truetune.backends.cuda.bench import workshop
+            from truetune.backends.cuda.launcher import instruments
 
             monitor(device.uuid)
             starting.result()
-        workshop(device)
+        instruments(device)
+
+    def free_bytes(self, device: Device) -> int:
+        from truetune.devices.cuda.driver import cu, ok
+
+        return int(ok(cu.cuMemGetInfo())[0])
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
-        from truetune.backends.cuda.bench import CudaBench
+        from truetune.backends.cuda.launcher import open_runner
 
-        return nullcontext(CudaBench(device, case, self._unit.declared[case.workload.label]))
+        return open_runner(device, case, self._unit.declared[case.workload.label])

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
-from truetune.backends.nvbench.bench import Session, StateBench
 from truetune.backends.nvbench.protocol import list_devices
 from truetune.backends.nvbench.recipe import Inputs, Recipe
+from truetune.backends.nvbench.runner import Session, StateRunner
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
@@ -79,4 +79,4 @@ class NvbenchBackend(Backend):
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         if device.index not in self._sessions:
             self._sessions[device.index] = Session(device.index, self.states)
-        return nullcontext(StateBench(self._sessions[device.index], case.workload.label))
+        return nullcontext(StateRunner(self._sessions[device.index], case.workload.label))

@@ -5,8 +5,6 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from truetune.core.dtypes import DTYPES
-
 FOREIGN = -1  # a pointer made from an integer, such as an entry of a table
 
 _VALUE = re.compile(r"%[\w.$-]+(?:#\d+)?")
@@ -16,14 +14,6 @@ _READS = ("tt.load", "tt.descriptor_load", "tt.descriptor_gather")
 _WRITES = ("tt.store", "tt.descriptor_store", "tt.descriptor_scatter")
 _BOTH = ("tt.atomic_rmw", "tt.atomic_cas", "tt.descriptor_reduce")
 _OPAQUE = ("tt.call", "tt.elementwise_inline_asm", "tt.extern_elementwise", "cf.br", "cf.cond_br")
-_ROUNDINGS = (
-    (r"tt\.dot .*inputPrecision = tf32 :.*?xf32> \*", DTYPES["float16"].tolerance),  # TF32 has half's ten bits
-    (r"tt\.dot", 8 * DTYPES["float32"].tolerance),  # matrix units cut their sums off rather than round them
-    (r"arith\.truncf .* to .*\bb?(?:\d+x)*f16", DTYPES["float16"].tolerance),
-    (r"arith\.truncf .* to .*bf16", DTYPES["bfloat16"].tolerance),
-    (r"(?:atomic_rmw fadd|tt\.dot).* -> \S*f16", 4 * DTYPES["float16"].tolerance),  # a long sum in few bits
-    (r"(?:atomic_rmw fadd|tt\.dot).* -> \S*bf16", 4 * DTYPES["bfloat16"].tolerance),
-)
 
 
 @dataclass(frozen=True)
@@ -32,25 +22,27 @@ class Access:
 
     reads: frozenset[int] = frozenset()
     writes: frozenset[int] = frozenset()
-    rtol: float = 0.0  # what the coarsest arithmetic inside may cost a float result
+    iterates: bool = False  # it has a while loop, which other values may keep from ending
     quantizes: bool = False  # it rounds floats to integers, which may then differ by one
     tiled: frozenset[int] = frozenset()  # written a block at a time; the others get single values
 
     def __or__(self, other: "Access") -> "Access":
         both = self.reads | other.reads, self.writes | other.writes
-        return Access(*both, max(self.rtol, other.rtol), self.quantizes or other.quantizes, self.tiled | other.tiled)
+        return Access(
+            *both, self.iterates or other.iterates, self.quantizes or other.quantizes, self.tiled | other.tiled
+        )
 
 
 @functools.lru_cache(maxsize=32)  # configs that differ only in warps or stages share their IR
 def read_access(ir: str, pointers: int) -> Access:
     """Follow each pointer to the loads, stores and atomics that it reaches. What is unclear is read and written."""
-    rtol = max((rtol for pattern, rtol in _ROUNDINGS if re.search(pattern, ir)), default=0.0)
+    iterates = "scf.while" in ir
     quantizes = "arith.fptosi" in ir or "arith.fptoui" in ir
     header, _, body = ir.partition("tt.func public")[2].partition("\n")
     roots = re.findall(r"(%[\w.$-]+): !tt\.(?:ptr|tensordesc)<", header)
     if len(roots) != pointers or not body:
         every = frozenset(range(pointers))
-        return Access(every, every, rtol, quantizes, every)
+        return Access(every, every, iterates, quantizes, every)
     flow = _Flow(body.partition("tt.func")[0].partition("\n#loc")[0].splitlines())
     derived = {index: flow.reached_from({root}) for index, root in enumerate(roots)}
     derived[FOREIGN] = flow.reached_from(flow.from_integers.difference(*derived.values()))
@@ -58,7 +50,7 @@ def read_access(ir: str, pointers: int) -> Access:
         frozenset(index for index, values in derived.items() if values & used)
         for used in (flow.read, flow.written, flow.tiled)
     )
-    return Access(reads, writes, rtol, quantizes, tiled)
+    return Access(reads, writes, iterates, quantizes, tiled)
 
 
 class _Flow:

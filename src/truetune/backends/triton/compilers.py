@@ -1,21 +1,19 @@
 """Compiling the configs of a live call on all cores."""
 
-import hashlib
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
-import triton
-from triton.runtime.cache import get_cache_manager
 
+from truetune.backends.triton import internals
 from truetune.backends.triton.compiling import AbsentDriver, innermost
-from truetune.backends.triton.platform import TorchMemory
 from truetune.backends.triton.request import Request
 from truetune.backends.triton.turns import Turns
 from truetune.core.config import Config
 from truetune.core.memory import Region
+from truetune.devices.torch.memory import TorchMemory
 from truetune.workers.forks import Forks, may_fork
 
 _PROBES = 3  # if so many configs are in Triton's cache, the rest are taken to be
@@ -30,7 +28,7 @@ class Compilers:
         self._stream = torch.get_device_module(request.device).current_stream()
         self._turns = Turns(width)
         self._forks: Forks | None = None
-        self._probes = _PROBES if width >= _FEWEST_FORKS and not triton.knobs.compilation.always_compile else 0
+        self._probes = _PROBES if width >= _FEWEST_FORKS and not internals.always_compiles() else 0
         self._throwaway: dict[str, Region] | None = None
         self._copying, self._forking, self._launcher = threading.Lock(), threading.Lock(), threading.Lock()
         self._has_launcher = False
@@ -43,10 +41,10 @@ class Compilers:
         with self._turns.take():
             compiled = self._compile(config)
             if self._has_launcher:
-                compiled._init_handles()
+                internals.load(compiled)
                 return describe(compiled)
         with self._launcher:  # the first load has a C compiler build the launcher that all will share
-            compiled._init_handles()
+            internals.load(compiled)
             self._has_launcher = True
             return describe(compiled)
 
@@ -71,7 +69,7 @@ class Compilers:
         """Fork at the first config that is not cached, which is before any thread of ours is in the compiler."""
         with self._forking:
             if self._probes and self._is_missing(config) and may_fork():
-                self._probes, driver = 0, triton.runtime.driver.active
+                self._probes, driver = 0, internals.active_driver()
                 absent = AbsentDriver(driver.get_current_target(), driver.get_current_device())
                 with suppress(OSError):
                     self._forks = Forks(lambda config: self._compile_without_device(config, absent), self._width)
@@ -79,26 +77,8 @@ class Compilers:
             return self._forks
 
     def _is_missing(self, config: Config) -> bool:
-        probe = _KeyOnly()
-        with suppress(Exception), probe:
-            self._compile(config)
-        if probe.key is None:
-            return False
-        cache = get_cache_manager(hashlib.sha256(probe.key.encode()).hexdigest())
-        return not cache.get_group(f"{innermost(self._request.kernel).__name__[:150]}.json")
+        return internals.lacks_in_cache(lambda: self._compile(config), innermost(self._request.kernel).__name__)
 
     def _compile_without_device(self, config: Config, driver: AbsentDriver) -> None:
-        triton.runtime.driver.set_active(driver)
+        internals.use_driver(driver)
         self._request.compile(self._request.configs(config))
-
-
-class _KeyOnly(triton.AsyncCompileMode):  # type: ignore[misc]
-    """Notes the cache key of a compile, and stops it."""
-
-    def __init__(self) -> None:
-        super().__init__(None)
-        self.key: str | None = None
-
-    def submit(self, key: str, *_: Any) -> None:
-        self.key = key
-        raise InterruptedError

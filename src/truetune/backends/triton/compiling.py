@@ -10,11 +10,13 @@ import triton
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources
 
-from truetune.backends.triton.platform import interpreting, synchronize
+from truetune.backends.triton.internals import compiler_identity, interpreting
+from truetune.backends.triton.precision import read_errors
 from truetune.core.backend import Artifact
 from truetune.core.digest import code_of, digest
 from truetune.core.errors import InputError
 from truetune.core.trial import CandidateError, Failure, Status
+from truetune.devices.torch.timer import synchronize
 
 
 @dataclass
@@ -43,16 +45,14 @@ def innermost(kernel: Any) -> Any:
 
 def kernel_fingerprint(kernel: Any) -> str:
     """Return a hash of the kernel, the functions that it calls, its heuristics, Triton and Triton's settings."""
-    from triton._C.libtriton import get_cache_invalidating_env_vars
-    from triton.runtime.cache import triton_key
-
     heuristics, inner = [], kernel
     while hasattr(inner.fn, "arg_names"):
         heuristics += [(name, code_of(rule)) for name, rule in getattr(inner, "values", {}).items()]
         inner = inner.fn
     if interpreting():
         return digest(heuristics, triton.__version__, _interpreted_sources(inner.fn, set()))
-    return digest(heuristics, triton_key(), inner.cache_key, sorted(get_cache_invalidating_env_vars().items()))
+    compiler, variables = compiler_identity()
+    return digest(heuristics, compiler, inner.cache_key, variables)
 
 
 def _interpreted_sources(function: Any, seen: set[Any]) -> list[Any]:
@@ -70,7 +70,8 @@ def artifact_of(compiled: Any, code: bytes = b"", details: Mapping[str, Any] = {
     if hasattr(compiled, "n_regs"):
         usage |= {"registers": compiled.n_regs, "spill_bytes": 4 * compiled.n_spills}
         usage["threads"] = metadata.num_warps * metadata.warp_size
-    return Artifact(digest(compiled.kernel, compiled.packed_metadata, metadata.shared), code, usage, details)
+    identity = digest(compiled.kernel, compiled.packed_metadata, metadata.shared)
+    return Artifact(identity, code, usage, details, *read_errors(compiled.asm.get("ttir", "")))
 
 
 def failure_of(error: BaseException, status: Status) -> Failure:
@@ -90,7 +91,9 @@ def as_candidate_failure(device: Any) -> Iterator[None]:
     """Turn whatever a launch raises into a variant's failure: a crash if the device did not survive it."""
     try:
         yield
-    except (CandidateError, InputError, torch.OutOfMemoryError):
+    except torch.OutOfMemoryError:
+        raise MemoryError from None
+    except (CandidateError, InputError, MemoryError):
         raise
     except Exception as error:
         try:

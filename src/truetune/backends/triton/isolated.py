@@ -8,8 +8,8 @@ from truetune.workers.alarm import alarm
 
 def pack_call(request: Any) -> bytes:
     """Return all that a worker needs to repeat a call. Its tensors go as the bytes of their spans."""
-    from truetune.backends.triton.platform import TorchMemory
     from truetune.backends.triton.transport import dumps
+    from truetune.devices.torch.memory import TorchMemory
 
     memory, call = TorchMemory(request.device), request.call
     spans = [(span.name, span.live.address % 256, memory.download(span.live), span.members) for span in call.spans]
@@ -29,7 +29,7 @@ class Rehearsal:
         import torch
 
         from truetune.backends.triton.call import Call, Span
-        from truetune.backends.triton.platform import TorchMemory
+        from truetune.devices.torch.memory import TorchMemory
         from truetune.verify.buffer import GUARD
 
         self._kernel, args, kwargs, spans, self._device, self._pre_hook, self._zeroed = pickle.loads(self._packed)
@@ -44,8 +44,8 @@ class Rehearsal:
 
     def launch(self, packed_config: bytes, limit_s: float) -> None:
         from truetune.backends.triton.compiling import as_candidate_failure
-        from truetune.backends.triton.platform import synchronize
         from truetune.backends.triton.request import HookedLaunch
+        from truetune.devices.torch.timer import synchronize
 
         for span in self._call.spans:
             self._memory.copy(self._regions[span.name], span.live)

@@ -73,7 +73,7 @@ class TritonBackend(Backend):
 
     def __init__(self, kernel: TritonKernel, job: Job, cases: Sequence[Case]) -> None:
         from truetune.backends.triton.compiling import kernel_fingerprint
-        from truetune.backends.triton.platform import interpreting
+        from truetune.backends.triton.internals import interpreting
         from truetune.backends.triton.transport import dumps
 
         self._packed, self._loaded = dumps(kernel.kernel), None
@@ -87,8 +87,8 @@ class TritonBackend(Backend):
         self.traits = Traits(
             Building(cached=False),
             Hosting() if self._interpreted else Hosting(spare=True, gpus=1),
-            Checking(verifies),
-            Sampling(Counts(2, 3, 5, 9), resolution=0.02) if self._interpreted else Sampling(),
+            Checking(verifies, validates=True),
+            Sampling(Counts(2, 3, 5, 9), resolution=0.02) if self._interpreted else Sampling(placements=16),
             Cutoff(2.0 if self._interpreted else 1.0),  # a new worker needs seconds to import torch, so wait instead
         )
 
@@ -133,10 +133,15 @@ class TritonBackend(Backend):
 
         use_device(device)
 
-    def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
-        from truetune.backends.triton.remote import open_bench
+    def free_bytes(self, device: Device) -> int | None:
+        from truetune.backends.triton.remote import free_bytes
 
-        return open_bench(device, self._kernel(), case, self._settings)
+        return free_bytes()
+
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
+        from truetune.backends.triton.remote import open_runner
+
+        return open_runner(device, self._kernel(), case, self._settings)
 
 
 def _check_names(kernel: TritonKernel, job: Job, case: Case) -> None:

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 import triton
 
+from truetune.backends.triton import internals
 from truetune.backends.triton.access import Access, read_access
-from truetune.backends.triton.bench import LiveBench
 from truetune.backends.triton.compilers import Compilers
 from truetune.backends.triton.compiling import artifact_of, failure_of, innermost, kernel_fingerprint
-from truetune.backends.triton.platform import TorchMemory, describe, has_gate, instruments, interpreting, synchronize
+from truetune.backends.triton.internals import interpreting
+from truetune.backends.triton.live_runner import LiveRunner
 from truetune.backends.triton.request import HookedLaunch, Request
 from truetune.backends.triton.users_timer import UsersTimer
 from truetune.core.arguments import Case
@@ -24,6 +25,9 @@ from truetune.core.digest import code_of, digest
 from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
+from truetune.devices.torch.instruments import describe, has_gate, instruments
+from truetune.devices.torch.memory import TorchMemory
+from truetune.devices.torch.timer import synchronize
 from truetune.inputs.job import Job
 from truetune.resources.screen import with_occupancy
 from truetune.space.space import Space
@@ -47,9 +51,8 @@ class LiveKernel(Backend):
         self.samples: dict[Config, list[float]] = defaultdict(list)
         self._lock, self._opened = threading.Lock(), False
         self._compilers = None if interpreting() else Compilers(request, width)
-        sampling = Sampling(
-            Counts(2, 6, 16, 16), batch=128
-        )  # a waiting caller wants a pick more than a narrow interval
+        # A waiting caller wants a pick more than a narrow interval.
+        sampling = Sampling(Counts(2, 6, 16, 16), batch=128, placements=1 if request.do_bench or interpreting() else 8)
         if request.do_bench:
             sampling = replace(sampling, counts=Counts(1, 1, 1, 1), beside_leader=False, costly=True)
         elif interpreting():
@@ -58,7 +61,7 @@ class LiveKernel(Backend):
             # Compilers on threads would keep the interpreter's lock from the launches.
             Building(cached=False, disturbs_timing=True, instant=interpreting()),
             Hosting(in_process=True),
-            Checking(partial_writes=request.checks.reference is None),
+            Checking(validates=True, partial_writes=request.checks.reference is None),
             sampling,
             Cutoff(None),
         )
@@ -117,7 +120,7 @@ class LiveKernel(Backend):
         """Return whether a `triton.Config` compiles and loads. One with a hook is taken on trust, as that may write."""
         try:
             if not (interpreting() or config.pre_hook):
-                self._request.compile(config)._init_handles()
+                internals.load(self._request.compile(config))
         except triton.TritonError:
             return False
         return True
@@ -131,7 +134,8 @@ class LiveKernel(Backend):
         request = self._request
         regions = request.call.copies(TorchMemory(request.device))
         launch = HookedLaunch(request.kernel, request.configs(config), *request.call.on(regions))
-        return Artifact(digest(config.key)), trace_access(launch, request.call, regions)
+        access, narrowing = trace_access(launch, request.call, regions)
+        return Artifact(digest(config.key), narrowing=narrowing), access
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -140,9 +144,7 @@ class LiveKernel(Backend):
             yield
             return
         synchronize(self._request.device)  # an earlier fault must not be blamed on a config
-        caches = innermost(self._request.kernel).device_caches
-        _, _, _, backend, _ = caches[triton.runtime.driver.active.get_current_device()]
-        backend.hash()
+        internals.prepare_backend(innermost(self._request.kernel))
         with closing(self._compilers):
             yield
 
@@ -155,11 +157,13 @@ class LiveKernel(Backend):
             memory, timer = stack.enter_context(instruments(request.device))
             if request.do_bench:
                 timer = UsersTimer(request.do_bench, timer)
-            bench = stack.enter_context(closing(LiveBench(request, memory, timer, lambda: self._access, self.samples)))
+            runner = stack.enter_context(
+                closing(LiveRunner(request, memory, timer, lambda: self._access, self.samples))
+            )
             if self._vetter:
-                bench.vet = stack.enter_context(self._vetter(request))
+                runner.vet = stack.enter_context(self._vetter(request))
             self._opened = True
             try:
-                yield bench
+                yield runner
             finally:
                 self._opened = False

@@ -2,27 +2,27 @@
 
 import functools
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.cache import get_cache_manager
 
-from truetune.backends.triton.access import read_access
+from truetune.backends.triton import internals
 from truetune.backends.triton.call import view
 from truetune.backends.triton.compiling import AbsentDriver, artifact_of, as_candidate_failure, failure_of
-from truetune.backends.triton.platform import Timing, current_device, instruments, interpreting
+from truetune.backends.triton.internals import current_device, interpreting
 from truetune.core.arguments import Array, Case, Scalar
-from truetune.core.backend import Artifact, Device, Passed, Runnable, Runner
+from truetune.core.backend import Artifact, Device, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.errors import InputError
-from truetune.core.memory import Memory
+from truetune.core.memory import Memory, Region
+from truetune.core.timer import Timer
 from truetune.core.trial import Failure, Status
-from truetune.verify.checker import Checker
+from truetune.devices.torch.instruments import instruments
+from truetune.measure.runner import DeviceRunner, Launcher, Op
 
 
 def _arguments(case: Case, tensor: Callable[[Array], Any]) -> dict[str, Any]:
@@ -41,19 +41,18 @@ def compile_for(device: Device, kernel: Any, case: Case, settings: Mapping[str, 
         layout = array.layout
         return torch.empty_strided(layout.shape, layout.strides, dtype=getattr(torch, layout.dtype), device="meta")
 
-    triton.runtime.driver.set_active(AbsentDriver(GPUTarget("cuda", int(device.arch.replace(".", "")), 32)))
+    internals.use_driver(AbsentDriver(GPUTarget("cuda", int(device.arch.replace(".", "")), 32)))
     try:
         compiled = kernel.run(grid=(1,), warmup=True, **_arguments(case, empty), **settings)
     except Exception as error:
         return failure_of(error, Status.BUILD_FAILED)
     files = {name: Path(path).read_bytes() for name, path in compiled.metadata_group.items()}
-    rtol = read_access(compiled.asm.get("ttir", ""), 0).rtol
-    return artifact_of(compiled, pickle.dumps(files), {"hash": compiled.hash, "rtol": rtol})
+    return artifact_of(compiled, pickle.dumps(files), {"hash": compiled.hash})
 
 
 def _install(artifact: Artifact) -> None:
     """Put a builder's files in this machine's Triton cache, so that the launch finds them."""
-    files, cache = pickle.loads(artifact.code), get_cache_manager(artifact.details["hash"])
+    files, cache = pickle.loads(artifact.code), internals.cache_entry(artifact.details["hash"])
     index = next(name for name in files if name.endswith(".json"))
     if not cache.get_group(index):
         cache.put_group(index, {name: cache.put(data, name) for name, data in files.items()})
@@ -68,58 +67,40 @@ def use_device(device: Device) -> Any:
     return current_device()
 
 
-@contextmanager
-def open_bench(
+_held = ExitStack()  # never closed: the instruments last as long as the worker
+
+
+@functools.cache
+def _instruments(device: Device, hot: bool) -> tuple[Memory, Timer]:
+    with as_candidate_failure(torch_device := use_device(device)):
+        return _held.enter_context(instruments(torch_device, hot))
+
+
+def free_bytes() -> int | None:
+    if interpreting():
+        return None
+    return int(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated())
+
+
+def open_runner(
     device: Device, kernel: Any, case: Case, settings: Callable[[Config], Mapping[str, Any]]
-) -> Iterator[Runner]:
-    with ExitStack() as stack:
-        with _in_memory():
-            memory, timer = stack.enter_context(instruments(use_device(device), hot=case.hot))
-            bench = _Bench(kernel, case, settings, memory, timer)
-        yield bench
+) -> AbstractContextManager[Runner]:
+    return closing(
+        DeviceRunner.for_case(*_instruments(device, case.hot), _TritonLauncher(kernel, case, settings), case)
+    )
 
 
-@contextmanager
-def _in_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise InputError(
-            "the device has too little free memory for copies of the job's arrays. Free some, or shrink them."
-        ) from None
+class _TritonLauncher(Launcher):
+    def __init__(self, kernel: Any, case: Case, settings: Callable[[Config], Mapping[str, Any]]) -> None:
+        self._kernel, self._case, self._settings = kernel, case.without_data(), settings
 
+    def errors(self) -> AbstractContextManager[None]:
+        return as_candidate_failure(current_device())
 
-class _Bench:
-    def __init__(
-        self, kernel: Any, case: Case, settings: Callable[[Config], Mapping[str, Any]], memory: Memory, timer: Timing
-    ) -> None:
-        self._kernel, self._settings, self._timer, self._device = kernel, settings, timer, current_device()
-        self._checker = Checker.for_case(memory, case)
-        self._arguments = _arguments(case, lambda array: view(self._checker.buffers[array.name].data, array.layout))
-        self._launches: dict[Config, Callable[[], Any]] = {}
-        self.tick, self.warnings = timer.tick, self._checker.warnings
-
-    def _launch(self, variant: Runnable) -> Callable[[], Any]:
-        if variant.config not in self._launches:
-            run = functools.partial(
-                self._kernel.run, grid=variant.launch, **self._arguments, **self._settings(variant.config)
-            )
-            if not interpreting():
-                _install(variant.artifact)
-                run(warmup=True)._init_handles()
-            self._launches[variant.config] = functools.partial(run, warmup=False)
-        return self._launches[variant.config]
-
-    def check(self, variant: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
-        with _in_memory(), as_candidate_failure(self._device):
-            launch = self._launch(variant)
-            self._checker.allow(variant.artifact.details.get("rtol", 0.0))
-            return self._checker.check(functools.partial(self._timer.once, launch), limit_s, adopt)
-
-    def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
-        with _in_memory(), as_candidate_failure(self._device):
-            for variant in order:
-                if variant.config not in self._launches:  # its first launch must not wait behind a gate
-                    self._checker.restore()
-                    self._timer.once(self._launch(variant), limit_s)
-            return self._timer.time([self._launch(variant) for variant in order], self._checker.restore, limit_s)
+    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
+        arguments = _arguments(self._case, lambda array: view(arrays[array.name], array.layout))
+        run = functools.partial(self._kernel.run, grid=runnable.launch, **arguments, **self._settings(runnable.config))
+        if not interpreting():
+            _install(runnable.artifact)
+            internals.load(run(warmup=True))
+        return functools.partial(run, warmup=False)

@@ -46,12 +46,11 @@ class HookedLaunch:
     def __init__(
         self, kernel: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any], pre_hook: Any = None
     ) -> None:
-        self._kernel, self._args, self._kwargs = kernel, args, {**kwargs, **config.all_kwargs()}
-        self.given = args, kwargs
+        self.kernel, self._args, self._kwargs = kernel, args, {**kwargs, **config.all_kwargs()}
         self._hooks = [hook for hook in (config.pre_hook, pre_hook) if hook]
         self.named = dict(zip(kernel.arg_names, args, strict=False)) | self._kwargs
 
     def __call__(self) -> Any:
         for hook in self._hooks:
             hook(self.named)
-        return self._kernel.run(*self._args, **self._kwargs)
+        return self.kernel.run(*self._args, **self._kwargs)

@@ -27,14 +27,15 @@ def specs_for(request: Request, access: Access, memory: Memory) -> list[Spec]:
         initial = _zeroed(span, zeroed, memory) if zeroed else span.live
         slots = access.tiled.isdisjoint(span.members)
         shift = span.live.address % 256
-        specs.append(Spec(span.name, role, layout, initial, None, tolerance, True, shift, names[main], slots))
+        mixed = len({each.dtype for each in span.members.values()}) > 1
+        specs.append(Spec(span.name, role, layout, initial, None, tolerance, True, shift, names[main], slots, mixed))
     return specs
 
 
-def _tolerance(name: str, access: Access) -> Tolerance:
+def _tolerance(name: str, access: Access) -> Tolerance | None:
     dtype = dtype_named(name)
     if dtype.kind == "f":
-        return Tolerance(max(dtype.tolerance, access.rtol))
+        return None
     return Tolerance(0.0, 1.0 if access.quantizes and dtype.size == 1 and dtype.kind != "b" else 0.0)
 
 

@@ -1,14 +1,21 @@
 """What a kernel does with each pointer under Triton's interpreter, which makes no IR: found by watching a launch."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
 from truetune.backends.triton.access import FOREIGN, Access
 from truetune.backends.triton.call import Call
+from truetune.backends.triton.compiling import innermost
+from truetune.backends.triton.internals import interpreter_builder
+from truetune.backends.triton.precision import SUM_SLACK
+from truetune.backends.triton.request import HookedLaunch
 from truetune.core.dtypes import DTYPES
 from truetune.core.memory import Region
+from truetune.core.patching import replaced
 from truetune.verify.buffer import GUARD
 
 # Each operation: where its pointers and its mask are among its arguments, and whether it reads and writes.
@@ -18,16 +25,17 @@ _OPERATIONS = {
     "create_atomic_rmw": (1, 3, True, True),
     "create_atomic_cas": (0, None, True, True),
 }
+_FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2"}
 
 
-def trace_access(launch: Callable[[], object], call: Call, regions: Mapping[str, Region]) -> Access:
-    """Run a launch on `regions`, holding back its writes to any other memory."""
-    from triton.runtime.interpreter import interpreter_builder as builder
-
+def trace_access(launch: HookedLaunch, call: Call, regions: Mapping[str, Region]) -> tuple[Access, float]:
+    """Run a launch on `regions`, holding back its writes to any other memory. Also return its `Artifact.narrowing`."""
+    builder = interpreter_builder()
+    casts: set[tuple[Any, Any]] = set()
+    sums: set[Any] = set()  # the types that it adds in
     reads: set[int] = set()
     writes: set[int] = set()
     tiled: set[int] = set()
-    floats = {layout.dtype for span in call.spans for layout in span.members.values() if layout.dtype in DTYPES}
 
     def watched(name: str, original: Any) -> Any:
         pointers, mask, is_read, is_write = _OPERATIONS[name]
@@ -56,18 +64,30 @@ def trace_access(launch: Callable[[], object], call: Call, regions: Mapping[str,
 
         return operation
 
-    for name in _OPERATIONS:
-        setattr(builder, name, watched(name, getattr(builder, name)))
-    try:
-        launch()
-    except Exception as error:
-        if not isinstance(error.__cause__ or error, _Stray):
-            raise
-    finally:
-        for name in _OPERATIONS:
-            delattr(builder, name)
-    rtol = max((DTYPES[name].tolerance for name in floats if DTYPES[name].size == 2), default=0.0)
-    return Access(frozenset(reads), frozenset(writes), rtol, tiled=frozenset(tiled))
+    def casting(name: str, original: Any) -> Any:
+        return lambda value, to, *more: casts.add((value.dtype.scalar, to.scalar)) or original(value, to, *more)  # type: ignore[func-returns-value]
+
+    def adding(name: str, original: Any) -> Any:
+        return lambda *terms: sums.add((total := original(*terms)).dtype.scalar) or total  # type: ignore[func-returns-value]
+
+    wrappers = dict.fromkeys(_OPERATIONS, watched)
+    wrappers |= {"cast_impl": casting, "create_fp_to_fp": casting, "create_fadd": adding, "create_dot": adding}
+    with ExitStack() as watching:
+        for name, wrapper in wrappers.items():
+            watching.enter_context(replaced(builder, name, wrapper(name, getattr(builder, name))))
+        try:
+            launch()
+        except Exception as error:
+            if not isinstance(error.__cause__ or error, _Stray):
+                raise
+    quantizes = any(source.is_floating() and to.is_int() for source, to in casts)
+    narrowing = max([0.0, *(_tolerance(to) for _, to in casts), *(SUM_SLACK * _tolerance(each) for each in sums)])
+    iterates = "while" in inspect.getsource(innermost(launch.kernel).fn).split()
+    return Access(frozenset(reads), frozenset(writes), iterates, quantizes, frozenset(tiled)), narrowing
+
+
+def _tolerance(dtype: Any) -> float:
+    return DTYPES[_FLOATS[dtype.name]].tolerance if dtype.name in _FLOATS else 0.0
 
 
 class _Stray(Exception):

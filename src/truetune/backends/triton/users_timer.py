@@ -4,13 +4,15 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
-import triton
 
-from truetune.backends.triton.platform import Step, Timing, interpreting
-from truetune.measure import race
+from truetune.backends.triton.internals import active_driver, interpreting
+from truetune.core.memory import Region
+from truetune.core.patching import replaced
+from truetune.core.timer import Step, Timer
+from truetune.core.traits import Counts
+from truetune.measure.race import Stage
 
 _QUANTILES = 0.5, 0.2, 0.8
 _SAMPLES = 12
@@ -26,14 +28,14 @@ class UsersTimer:
 
     tick = 0.0
 
-    def __init__(self, do_bench: Callable[..., Any], ours: Timing) -> None:
+    def __init__(self, do_bench: Callable[..., Any], ours: Timer) -> None:
         self._do_bench, self._ours = do_bench, ours
         self.warnings = ours.warnings
 
     def once(self, launch: Step, limit_s: float) -> float:
         return self._ours.once(launch, limit_s)
 
-    def time(self, launches: Sequence[Step], restore: Step, limit_s: float) -> list[float]:
+    def time(self, launches: Sequence[Step], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
         samples = []
         for launch in launches:
             restore()
@@ -47,19 +49,19 @@ class UsersTimer:
         if interpreting():
             yield
             return
-        driver, lent_to = triton.runtime.driver.active, [threading.current_thread()]
+        driver, lent_to = active_driver(), [threading.current_thread()]
         default = driver.get_benchmarker()
 
         def benchmark(launch: Step, *args: Any, **options: Any) -> Any:
             if threading.current_thread() not in lent_to or args or options.keys() != {"quantiles"}:
                 return default(launch, *args, **options)
             restore()
-            count = race.depth(race.SECOND, [_SAMPLES] * 2, self._ours.once(launch, limit_s))
+            count = Stage.SECOND.depth(Counts(second=_SAMPLES), self._ours.once(launch, limit_s))
             samples = self._ours.time([launch] * count, restore, limit_s)
             return np.quantile(1e3 * np.array(samples), options["quantiles"] or 0.5).tolist()
 
         try:
-            with patch.object(driver, "get_benchmarker", lambda: benchmark):
+            with replaced(driver, "get_benchmarker", lambda: benchmark):
                 yield
         finally:
             lent_to.clear()

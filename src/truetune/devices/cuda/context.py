@@ -1,6 +1,7 @@
 """What a process keeps for each GPU that it measures on."""
 
 import ctypes
+import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,29 +11,28 @@ from truetune.core.backend import Device
 from truetune.core.errors import InputError
 from truetune.devices.cuda.devices import describe
 from truetune.devices.cuda.driver import CudaError, cu, ok
-from truetune.devices.cuda.support import support_code
+from truetune.devices.cuda.support import KERNELS, support_code
 
 
 class Gpu:
     """A device's primary context, with our kernels loaded. One thread at a time may measure."""
 
     def __init__(self, index: int, support: Future[bytes]) -> None:
-        self.device = describe(index)
+        self.device, self.index = describe(index), index
         handle, attribute = ok(cu.cuDeviceGet(index)), cu.CUdevice_attribute
         self.context = ok(cu.cuDevicePrimaryCtxRetain(handle))
         ok(cu.cuCtxSetCurrent(self.context))
         self.l2_bytes: int = ok(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, handle))
         self.sms: int = ok(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle))
         module = ok(cu.cuModuleLoadData(support.result()))
-        self.kernels = {
-            name: ok(cu.cuModuleGetFunction(module, name.encode())) for name in ("gate", "spin", "watch", "scan")
-        }
+        self.kernels = {name: ok(cu.cuModuleGetFunction(module, name.encode())) for name in KERNELS}
         self.flags_address = int(ok(cu.cuMemHostAlloc(64, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
         self.flags = (ctypes.c_uint64 * 8).from_address(self.flags_address)
         self.flags[:] = [0] * 8
         self.side_stream = ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.side_event, self.sample_address = ok(cu.cuEventCreate(0)), int(ok(cu.cuMemAlloc(8)))
         self.tick: float | None = None
+        self.watched = -math.inf  # when it was last watched for other processes
         self._events: list[Any] = []
 
     def events(self, count: int) -> list[Any]:
@@ -60,7 +60,7 @@ def gpu_for(device: Device) -> Gpu:
 
 @contextmanager
 def same_stack() -> Iterator[None]:
-    """Give back what the driver reserves for a variant that spills: a stack for each thread, or gigabytes."""
+    """Free the stacks that the driver reserves for a kernel that spills registers. They can take gigabytes."""
     limit = cu.CUlimit.CU_LIMIT_STACK_SIZE
     before = ok(cu.cuCtxGetLimit(limit))
     try:

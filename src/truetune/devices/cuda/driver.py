@@ -31,6 +31,8 @@ def as_candidate_failure() -> Iterator[None]:
     try:
         yield
     except CudaError as error:
+        if error.code == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise MemoryError from None
         if cu.cuCtxSynchronize()[0]:
             raise CandidateError(Failure(Status.CRASHED, f"the device stopped it: {error}."), fatal=True) from None
         raise CandidateError(Failure(Status.LAUNCH_FAILED, f"the driver refused it: {error}.")) from None

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from truetune.core.timer import SHARED, THROTTLED
 from truetune.devices.cuda.context import Gpu
 from truetune.devices.cuda.driver import cu, ok
 from truetune.devices.cuda.launch import KernelLaunch, word
 
+_UNWATCHED = "Throttling of the GPU would go unseen, as NVML does not answer. Install or upgrade nvidia-ml-py."
 _POWER_CAP = 0x4
 _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80  # NVML's reasons: hardware, heat (two kinds), and the power brake
 _LOW_CLOCK = 0.75  # a power cap is normal under load, and matters only below this share of the top clock
@@ -18,10 +20,12 @@ _WATCH_NS, _WATCH_EVERY_S, _LOST = 10_000_000, 2.0, 2
 
 @functools.cache
 def monitor(uuid: str) -> tuple[Any, Any]:
-    """Return NVML and its handle of a GPU. Without NVML, both are None and throttling goes unseen."""
-    with suppress(Exception):
+    """Return NVML and its handle of a GPU, or None for both."""
+    try:
         import pynvml
-
+    except ImportError:
+        return None, None
+    with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         return pynvml, pynvml.nvmlDeviceGetHandleByUUID(uuid)
     return None, None
@@ -30,35 +34,35 @@ def monitor(uuid: str) -> tuple[Any, Any]:
 class Health:
     def __init__(self, gpu: Gpu, stream: Any) -> None:
         self._gpu, self._stream = gpu, stream
-        self._watched = 0.0
         self._nvml, self._handle = monitor(gpu.device.uuid)
 
     def supervise(self, round: Callable[[], list[float]], warnings: list[str]) -> list[float]:
         """Run a round, once more if it was throttled, and warn of what may have spoilt it."""
         samples = round()
-        if self._is_throttled():
+        throttled = self._is_throttled()
+        if throttled:
             samples = round()
-            if self._is_throttled():
-                warnings.append("The GPU was throttled by heat or power, so its times are slow and may rank wrongly.")
-        if time.monotonic() > self._watched + _WATCH_EVERY_S:
-            self._watched = time.monotonic()
-            if all(self._is_shared() for _ in range(3)):
-                warnings.append(
-                    "Another process is using the GPU, so its times are unreliable. Tune on an idle device."
-                )
+            throttled = self._is_throttled()
+        if throttled is not False:
+            warnings.append(THROTTLED if throttled else _UNWATCHED)
+        if time.monotonic() > self._gpu.watched + _WATCH_EVERY_S:
+            shared = all(self._is_shared() for _ in range(3))
+            warnings += [SHARED] * shared
+            self._gpu.watched = time.monotonic()
         return samples
 
-    def _is_throttled(self) -> bool:
+    def _is_throttled(self) -> bool | None:
+        """Return None if NVML cannot tell."""
         nvml = self._nvml
         if nvml is None:
-            return False
+            return None
         try:
             reasons = nvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
             if reasons & _POWER_CAP and not reasons & _SLOWDOWNS:
                 top = nvml.nvmlDeviceGetMaxClockInfo(self._handle, nvml.NVML_CLOCK_SM)
                 return bool(nvml.nvmlDeviceGetClockInfo(self._handle, nvml.NVML_CLOCK_SM) < _LOW_CLOCK * top)
-        except nvml.NVMLError:
-            return False
+        except (nvml.NVMLError, AttributeError):  # an old binding lacks the call
+            return None
         return bool(reasons & _SLOWDOWNS)
 
     def _is_shared(self) -> bool:

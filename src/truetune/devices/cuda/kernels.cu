@@ -30,17 +30,35 @@ extern "C" __global__ void watch(volatile u64 *lost, u64 duration) {
   *lost = total;
 }
 
-// These mirror Probe, Test and Tally in model/memory.py.
+// Has L2 treat these lines like any others. Lines loaded with evict_last would outlast a flush.
+struct Spans { struct { u64 address, size; } each[16]; };
+extern "C" __global__ void demote(const __grid_constant__ Spans spans) {
+#if __CUDA_ARCH__ >= 800
+  const u64 start = spans.each[blockIdx.y].address, end = start + spans.each[blockIdx.y].size;
+  const u64 step = 128ull * gridDim.x * blockDim.x;
+  for (u64 line = (start / 128 + blockIdx.x * (u64)blockDim.x + threadIdx.x) * 128; line < end; line += step)
+    asm volatile("applypriority.global.L2::evict_normal [%0], 128;" ::"l"(line));
+#endif
+}
+
+// These mirror the classes of core/memory.py.
 enum Test { CHANGED, KEPT, BEYOND, SQUARES };
+struct Type { int size, kind, fraction, unused; };
 struct Operand { const void *data; u64 repeated; };
 struct Tally { u64 count, last_minus_first; double value; };
+struct Limit { double rtol, atol; const void *moves; double typical, ceiling, uncapped; };
+struct Change { u64 step; double factor, jiggle, pivot, low, high; u64 whole, seed; };
 struct Probe {
   Operand region, other, same[2];
   u64 elements;
-  double rtol, atol;
+  Limit limit;
   Tally *tally;
-  int test, has_same, size, kind, fraction;
+  int test, has_same;
+  Type type;
 };
+
+#define EACH_ELEMENT(i, count) \
+  for (u64 i = blockIdx.x * (u64)blockDim.x + threadIdx.x; i < (count); i += (u64)gridDim.x * blockDim.x)
 
 __device__ u64 load(const Operand &operand, u64 i, int size) {
   if (!operand.data) return operand.repeated;
@@ -56,7 +74,7 @@ __device__ float from_half(unsigned short bits) {
   return value;
 }
 
-__device__ double decode(u64 bits, const Probe &p) {
+__device__ double decode(u64 bits, const Type &p) {
   if (p.kind == 'i') return (double)((long long)(bits << (64 - 8 * p.size)) >> (64 - 8 * p.size));
   if (p.kind != 'f') return (double)bits;
   if (p.fraction == 23) return __uint_as_float(bits);
@@ -67,37 +85,89 @@ __device__ double decode(u64 bits, const Probe &p) {
   return __longlong_as_double(bits);
 }
 
-// The error as a share of the tolerance. NaN matches only NaN, and infinity only itself.
-__device__ double error_share(u64 got_bits, u64 want_bits, const Probe &p) {
+// The bits of the nearest value, which must be within the type's range.
+__device__ u64 encode(double value, const Type &type) {
+  if (type.kind != 'f') return type.kind == 'i' ? (u64)(long long)value : (u64)value;
+  if (type.size == 8) return __double_as_longlong(value);
+  if (type.size == 4) return __float_as_uint(value);
+  const int bits = 8 * type.size, least = 2 - (1 << (bits - type.fraction - 2));
+  const int exponent = value ? max(ilogb(value), least) : least;
+  const u64 steps = rint(ldexp(fabs(value), type.fraction - exponent));
+  return (u64)(value < 0) << (bits - 1) | (((u64)(exponent - least) << type.fraction) + steps);
+}
+
+__device__ bool has_narrow_moves(const Type &type) { return type.kind == 'f' && type.size <= 4; }
+
+// The error as a share of what verify/limits.py allows. NaN matches only NaN, and infinity only itself.
+__device__ double error_share(u64 got_bits, u64 want_bits, u64 i, const Probe &p) {
   const double infinity = __longlong_as_double(0x7FF0000000000000);
-  if (p.kind != 'f' && p.rtol == 0 && p.atol == 0) return infinity;
-  const double got = decode(got_bits, p), want = decode(want_bits, p);
+  const Limit &limit = p.limit;
+  if (p.type.kind != 'f' && limit.rtol == 0 && limit.atol == 0) return infinity;
+  const double got = decode(got_bits, p.type), want = decode(want_bits, p.type);
   if (got == want || (got != got && want != want)) return 0;
-  const double share = fabs(got - want) / (p.rtol * fabs(want) + p.atol);
+  double size = fabs(want);
+  if (limit.moves) {
+    const double move = has_narrow_moves(p.type) ? ((const float *)limit.moves)[i] : ((const double *)limit.moves)[i];
+    const double scale = fmax(2 * move, fmin(limit.typical, 64 * move));
+    size += fmax(fmin(scale, limit.ceiling), limit.uncapped * scale);
+  }
+  const double share = fabs(got - want) / (limit.rtol * size + limit.atol);
   return share == share ? share : infinity;
 }
 
+extern "C" __global__ void rewrite(void *target, u64 count, const void *source, u64 available, Type type, Change change) {
+  EACH_ELEMENT(i, count) {
+    u64 bits = load({source, 0}, change.step == 1 ? i : i * change.step % available, type.size);
+    if (change.factor != 1 || change.jiggle != 0) {
+      u64 mixed = (i + (change.seed << 40)) * 0x9E3779B97F4A7C15;
+      mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93;
+      const double factor = mixed >> 63 ? change.factor + change.jiggle : change.factor - change.jiggle;
+      const double old = decode(bits, type), exact = change.pivot + factor * (old - change.pivot);
+      const double value = change.whole ? rint(exact) : exact;
+      if (isfinite(value) && value >= fmin(old, change.low) && value <= fmax(old, change.high)) bits = encode(value, type);
+    }
+    if (type.size == 4) ((unsigned *)target)[i] = bits;
+    else if (type.size == 2) ((unsigned short *)target)[i] = bits;
+    else if (type.size == 1) ((unsigned char *)target)[i] = bits;
+    else ((u64 *)target)[i] = bits;
+  }
+}
+
+template <class T> __device__ void grow(T &total, double move) {
+  const T grown = hypot((double)total, move);
+  if (isfinite(grown)) total = grown;
+}
+
+extern "C" __global__ void add_moves(void *moves, u64 count, const void *got, const void *before, Type type, double weight) {
+  EACH_ELEMENT(i, count) {
+    const double move = weight * (decode(load({got, 0}, i, type.size), type) - decode(load({before, 0}, i, type.size), type));
+    if (has_narrow_moves(type)) grow(((float *)moves)[i], move);
+    else grow(((double *)moves)[i], move);
+  }
+}
+
 // Row y of the grid serves probe y.
-struct Probes { Probe each[24]; };
+struct Probes { Probe each[20]; };
 extern "C" __global__ void scan(const __grid_constant__ Probes probes) {
   const Probe &p = probes.each[blockIdx.y];
   u64 count = 0, first = ~0ull;
   double value = 0;
 #pragma unroll 1
-  for (u64 i = blockIdx.x * (u64)blockDim.x + threadIdx.x; i < p.elements; i += (u64)gridDim.x * blockDim.x) {
-    const u64 bits = load(p.region, i, p.size), other = load(p.other, i, p.size);
-    const bool same = p.has_same && load(p.same[0], i, p.size) == load(p.same[1], i, p.size);
+  EACH_ELEMENT(i, p.elements) {
+    const int size = p.type.size;
+    const u64 bits = load(p.region, i, size), other = load(p.other, i, size);
+    const bool same = p.has_same && load(p.same[0], i, size) == load(p.same[1], i, size);
     bool hit = false;
     if (p.test == CHANGED) {
       hit = bits != other;
     } else if (p.test == KEPT) {
       hit = bits == other && same;
     } else if (p.test == SQUARES && !same) {
-      const double x = decode(bits, p);
+      const double x = decode(bits, p.type);
       hit = isfinite(x);
       if (hit) value += x * x;
     } else if (p.test == BEYOND && !same && bits != other) {
-      const double share = error_share(bits, other, p);
+      const double share = error_share(bits, other, i, p);
       hit = share > 1;
       value = fmax(value, share);
     }

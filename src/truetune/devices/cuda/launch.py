@@ -10,7 +10,7 @@ ONE = (1, 1, 1)
 
 
 class KernelLaunch:
-    """`arguments` are the bytes of each parameter."""
+    """`arguments` are the bytes of each parameter. `owner` keeps the code loaded."""
 
     def __init__(
         self,
@@ -20,7 +20,9 @@ class KernelLaunch:
         grid: Sequence[int] = ONE,
         block: Sequence[int] = ONE,
         shared_bytes: int = 0,
+        owner: object = None,
     ) -> None:
+        self._owner = owner
         self._values = [ctypes.create_string_buffer(argument, len(argument)) for argument in arguments]
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._values))
         table = ctypes.addressof(self._pointers) if arguments else 0

@@ -2,22 +2,29 @@
 
 import struct
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.core.memory import Operand, Probe, Region, Tally
+from truetune.core.dtypes import DType
+from truetune.core.memory import Change, Operand, Probe, Region, Tally
 from truetune.devices.cuda.context import Gpu
-from truetune.devices.cuda.driver import cu, ok
-from truetune.devices.cuda.launch import KernelLaunch
+from truetune.devices.cuda.driver import CudaError, cu, ok
+from truetune.devices.cuda.launch import KernelLaunch, word
+from truetune.workers.alarm import is_killable
 
 # These mirror the structures in kernels.cu.
-_PROBE = struct.Struct("<8Q Q 2d Q 5i 4x")
+_TYPE = struct.Struct("<3i 4x")
+_PROBE = struct.Struct("<8Q Q 2d Q 3d Q 2i 16s")
+_CHANGE = struct.Struct("<Q 5d 2Q")
 _TALLY = struct.Struct("<2Q d")
-_PROBES = 24
+_PROBES = 20
 _THREADS = 512
+_FENCE = 1 << 28  # address space left unmapped on each side
+_ALIGNMENT = 256  # what cudaMalloc promises
 
 
 class _Allocation:
@@ -26,18 +33,51 @@ class _Allocation:
         weakref.finalize(self, cu.cuMemFree, self.address)
 
 
-def allocate_from_driver(size: int) -> Region:
-    allocation = _Allocation(size)
-    return Region(allocation.address, size, allocation)
+class _Fenced:
+    """Whole pages with unmapped address space on both sides."""
+
+    def __init__(self, size: int, device: int) -> None:
+        kind, access = cu.CUmemAllocationProp(), cu.CUmemAccessDesc()
+        kind.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for each in (kind, access):
+            each.location.type, each.location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, device
+        least = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        page = ok(cu.cuMemGetAllocationGranularity(kind, least))
+        self.size = (size // page + 1) * page
+        with ExitStack() as undo:
+            reserved = ok(cu.cuMemAddressReserve(self.size + 2 * _FENCE, 0, 0, 0))
+            undo.callback(cu.cuMemAddressFree, reserved, self.size + 2 * _FENCE)
+            self.address, pages = int(reserved) + _FENCE, ok(cu.cuMemCreate(self.size, kind, 0))
+            undo.callback(cu.cuMemRelease, pages)
+            ok(cu.cuMemMap(self.address, self.size, 0, pages, 0))
+            undo.callback(cu.cuMemUnmap, self.address, self.size)
+            undo.callback(cu.cuCtxSynchronize)  # unmapping does not wait for work that is queued
+            ok(cu.cuMemSetAccess(self.address, self.size, [access], 1))
+            weakref.finalize(self, undo.pop_all().close)
 
 
 class DeviceMemory:
-    def __init__(self, gpu: Gpu, stream: Any, allocate: Callable[[int], Region] = allocate_from_driver) -> None:
-        self._gpu, self._stream, self._allocate = gpu, stream, allocate
-        self._tallies = allocate(_PROBES * _TALLY.size)
+    def __init__(self, gpu: Gpu, stream: Any) -> None:
+        self._gpu, self._stream = gpu, stream
+        self._tallies = self.allocate(_PROBES * _TALLY.size)
 
     def allocate(self, size: int) -> Region:
-        return self._allocate(size)
+        allocation = _Allocation(size)
+        return Region(allocation.address, size, allocation)
+
+    def allocate_at_edge(self, size: int, at_end: bool) -> Region | None:
+        if not is_killable():
+            return None
+        try:
+            fenced = _Fenced(size, self._gpu.index)
+        except CudaError as error:
+            if error.code == cu.CUresult.CUDA_ERROR_NOT_SUPPORTED:
+                return None
+            raise
+        pages = Region(fenced.address, fenced.size, fenced)
+        self.fill(pages, 0xFF)
+        return pages.part((pages.size - size) // _ALIGNMENT * _ALIGNMENT if at_end else 0, size)
 
     def fill(self, region: Region, byte: int) -> None:
         if region.size:
@@ -67,12 +107,28 @@ class DeviceMemory:
     def _scan(self, probes: Sequence[Probe]) -> list[Tally]:
         packed = b"".join(_pack(probe, self._tallies.address + i * _TALLY.size) for i, probe in enumerate(probes))
         longest = max(probe.region.size // probe.dtype.size for probe in probes)
-        grid = min(longest // _THREADS + 1, 4 * self._gpu.sms), len(probes), 1
         self.fill(self._tallies, 0)
-        arguments = [packed.ljust(_PROBES * _PROBE.size, b"\0")]
-        KernelLaunch(self._gpu.kernels["scan"], arguments, self._stream, grid, (_THREADS, 1, 1))()
+        self._run("scan", [packed.ljust(_PROBES * _PROBE.size, b"\0")], longest, len(probes))
         found = _TALLY.iter_unpack(self.download(self._tallies.part(0, len(probes) * _TALLY.size)).data)
         return [Tally(count, 2**64 - 1 - rest if count else 0, value) for count, rest, value in found]
+
+    def rewrite(self, target: Region, source: Region, dtype: DType, change: Change) -> None:
+        count, available = target.size // dtype.size, source.size // dtype.size
+        numbers = map(word, (target.address, count, source.address, available))
+        self._run("rewrite", [*numbers, _packed_type(dtype), _CHANGE.pack(*change)], count)
+
+    def add_moves(self, moves: Region, got: Region, before: Region, dtype: DType, weight: float) -> None:
+        count = got.size // dtype.size
+        numbers = map(word, (moves.address, count, got.address, before.address))
+        self._run("add_moves", [*numbers, _packed_type(dtype), struct.pack("d", weight)], count)
+
+    def _run(self, kernel: str, arguments: Sequence[bytes], elements: int, rows: int = 1) -> None:
+        grid = min(elements // _THREADS + 1, 4 * self._gpu.sms), rows, 1
+        KernelLaunch(self._gpu.kernels[kernel], arguments, self._stream, grid, (_THREADS, 1, 1))()
+
+
+def _packed_type(dtype: DType) -> bytes:
+    return _TYPE.pack(dtype.size, ord(dtype.kind), dtype.fraction)
 
 
 def _pack(probe: Probe, tally: int) -> bytes:
@@ -82,10 +138,10 @@ def _pack(probe: Probe, tally: int) -> bytes:
     words = [
         word for each in operands for word in ((each.address, 0) if isinstance(each, Region) else (0, each * ones))
     ]
-    limits = probe.region.size // dtype.size, probe.rtol, probe.atol
-    return _PROBE.pack(
-        *words, *limits, tally, probe.test, bool(probe.same), dtype.size, ord(dtype.kind), dtype.fraction
-    )
+    rtol, atol, moves, *scale = probe.limit
+    limit = rtol, atol, moves.address if moves else 0, *scale
+    count = probe.region.size // dtype.size
+    return _PROBE.pack(*words, count, *limit, tally, probe.test, bool(probe.same), _packed_type(dtype))
 
 
 def read_foreign(region: Region) -> NDArray[np.uint8]:

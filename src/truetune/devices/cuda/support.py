@@ -9,6 +9,8 @@ from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.devices.cuda import nvrtc
 
+KERNELS = "gate", "spin", "watch", "demote", "scan", "rewrite", "add_moves"
+
 
 @functools.cache
 def support_code(cc: str) -> bytes:

@@ -1,27 +1,28 @@
 """Timing launches with events, behind a gate so that the host's pace cannot show."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from truetune.core.memory import Region
-from truetune.core.trial import CandidateError, Failure, Status
+from truetune.core.timer import UNGATED, Step
+from truetune.core.trial import OVERDUE, CandidateError
 from truetune.devices.cuda.context import Gpu
 from truetune.devices.cuda.driver import cu, ok
+from truetune.devices.cuda.health import Health
 from truetune.devices.cuda.launch import KernelLaunch, word
 from truetune.stats.samples import timer_step
 from truetune.workers.alarm import alarm, is_killable
-
-Step = Callable[[], object]
 
 _DEPTH = 32  # launches behind one gate; many more would fill the driver's queue and block the host
 _PATIENCE_NS = 500_000_000
 _GRACE_S = 0.1  # a launch this near its end is cheaper to wait for than to kill
 _FAULT_S = 4.0
+_SPANS, _THREADS = 16, 512  # of one launch of the kernel `demote`
 _OPEN, _GAVE_UP, _COPIED = 0, 1, 3
 
 
-class Timer:
+class GatedTimer:
     """Everything it times must have run once already: loading code behind a shut gate would block.
 
     With `flush` memory, each launch starts with a cold L2 cache; without, it follows a launch of itself.
@@ -29,7 +30,7 @@ class Timer:
 
     def __init__(self, gpu: Gpu, stream: Any, flush: Region | None) -> None:
         self._gpu, self._stream, self._flush = gpu, stream, flush
-        self._depth = _DEPTH
+        self._depth, self._health = _DEPTH, Health(gpu, stream)
         self.warnings: list[str] = []
         if gpu.tick is None:
             spins = [KernelLaunch(gpu.kernels["spin"], [word(41 * index)], stream) for index in range(64)]
@@ -45,7 +46,7 @@ class Timer:
         on_host = time.perf_counter() - began
         with alarm(limit_s + _GRACE_S + _FAULT_S):
             if is_killable() and not _happens(end, limit_s + _GRACE_S) and self._context_is_alive():
-                raise CandidateError(Failure(Status.TIMEOUT, "it ran past its limit."), fatal=True)
+                raise CandidateError(OVERDUE, fatal=True)
             ok(cu.cuEventSynchronize(end))
         return max(_seconds(start, end) - on_host, 0.0)
 
@@ -56,12 +57,14 @@ class Timer:
         ok(cu.cuEventRecord(gpu.side_event, gpu.side_stream))
         return _happens(gpu.side_event, _FAULT_S / 2)
 
-    def time(self, launches: Sequence[Step], restore: Step, limit_s: float) -> list[float]:
-        """Return the seconds of each launch. `restore` runs before each, outside the events."""
+    def time(self, launches: Sequence[Step], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
+        demotions = [self._demotion(data[first : first + _SPANS]) for first in range(0, len(data), _SPANS)]
 
         def lead_in(launch: Step) -> Step:
             def prepare() -> None:
                 restore()
+                for demote in demotions:
+                    demote()
                 if self._flush:
                     ok(cu.cuMemsetD32Async(self._flush.address, 0, self._flush.size // 4, self._stream))
                 else:
@@ -71,12 +74,19 @@ class Timer:
             return prepare
 
         steps = [(lead_in(launch), launch) for launch in launches]
+        return self._health.supervise(lambda: self._round(steps, limit_s), self.warnings)
+
+    def _demotion(self, regions: Sequence[Region]) -> Step:
+        spans = b"".join(word(each.address) + word(each.size) for each in regions).ljust(16 * _SPANS, b"\0")
+        blocks = min(max(each.size for each in regions) // (128 * _THREADS) + 1, 4 * self._gpu.sms)
+        grid, block = (blocks, len(regions), 1), (_THREADS, 1, 1)
+        return KernelLaunch(self._gpu.kernels["demote"], [spans], self._stream, grid, block)
+
+    def _round(self, steps: Sequence[tuple[Step, Step]], limit_s: float) -> list[float]:
         while (samples := self._gated(steps, limit_s)) is None:
             self._depth //= 4
             if not self._depth:
-                self.warnings.append(
-                    "Launches wait for the device, so they were timed with the host's delays included."
-                )
+                self.warnings.append(UNGATED)
         return samples
 
     def _between(self, start: Any, launch: Step, end: Any) -> None:

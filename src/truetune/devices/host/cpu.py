@@ -1,5 +1,6 @@
-"""Which processor this is."""
+"""Which processor this is, and how much memory it has."""
 
+import os
 import platform
 import re
 from contextlib import suppress
@@ -7,6 +8,14 @@ from pathlib import Path
 
 from truetune.core.backend import Device
 from truetune.core.digest import digest
+
+
+def usable_bytes() -> int:
+    """Return how much memory this machine has, within the limit of its container."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
 
 
 def this_cpu() -> Device:

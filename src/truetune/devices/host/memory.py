@@ -1,6 +1,7 @@
 """The CPU's memory."""
 
 import ctypes
+import functools
 import math
 import mmap
 from collections.abc import Sequence
@@ -9,10 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.core.memory import Operand, Probe, Region, Tally, Test
-from truetune.verify.values import decode
+from truetune.core.dtypes import DType
+from truetune.core.memory import Change, Operand, Probe, Region, Tally, Test
+from truetune.verify.limits import error_shares
+from truetune.verify.values import decode, encode
+from truetune.workers.alarm import is_killable
 
-_FENCE = 1 << 24  # address space that faults on any access, so that a wild write cannot reach other data
+_LEAST_FENCE, _MOST_FENCE = 1 << 20, 1 << 24  # address space that faults, so that a wild write reaches no other data
+_ALIGNMENT = 64  # of an array at the end of its memory: the widest vector
 _CHUNK = 1 << 16  # elements at a time, so that the temporaries stay in cache
 
 
@@ -23,14 +28,34 @@ def bytes_of(region: Region) -> NDArray[np.uint8]:
     return np.frombuffer(memoryview((ctypes.c_char * region.size).from_address(region.address)), np.uint8)
 
 
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _fenced(size: int, fence: int) -> Region:
+    """Return whole pages with unmapped memory on both sides."""
+    pages = math.ceil(size / mmap.PAGESIZE) * mmap.PAGESIZE
+    try:
+        block = mmap.mmap(-1, pages + 2 * fence, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError:
+        raise MemoryError from None
+    start = ctypes.addressof(ctypes.c_char.from_buffer(block))
+    for address in (start, start + fence + pages):
+        _libc().mprotect(ctypes.c_void_p(address), ctypes.c_size_t(fence), 0)
+    return Region(start + fence, pages, block)
+
+
 class HostMemory:
     def allocate(self, size: int) -> Region:
-        pages = math.ceil(size / mmap.PAGESIZE) * mmap.PAGESIZE
-        block = mmap.mmap(-1, pages + 2 * _FENCE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(block))
-        for fence in (start, start + _FENCE + pages):
-            ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(_FENCE), 0)
-        return Region(start + _FENCE, size, block)
+        return _fenced(size, _MOST_FENCE if size > _LEAST_FENCE else _LEAST_FENCE).part(0, size)
+
+    def allocate_at_edge(self, size: int, at_end: bool) -> Region | None:
+        if not is_killable():
+            return None
+        pages = _fenced(size, _MOST_FENCE)
+        self.fill(pages, 0xFF)
+        return pages.part((pages.size - size) // _ALIGNMENT * _ALIGNMENT if at_end else 0, size)
 
     def fill(self, region: Region, byte: int) -> None:
         ctypes.memset(region.address, byte, region.size)
@@ -48,13 +73,45 @@ class HostMemory:
         with np.errstate(all="ignore"):
             return [_scan(probe) for probe in probes]
 
+    def rewrite(self, target: Region, source: Region, dtype: DType, change: Change) -> None:
+        written, bits = _view(target, dtype), _view(source, dtype)
+        for start in range(0, len(written), _CHUNK):
+            index = np.arange(start, min(start + _CHUNK, len(written)), dtype=np.uint64)
+            chunk = bits[start : start + len(index)] if change.step == 1 else bits[index * change.step % len(bits)]
+            written[start : start + _CHUNK] = _changed(chunk, index, dtype, change)
+
+    def add_moves(self, moves: Region, got: Region, before: Region, dtype: DType, weight: float) -> None:
+        total, sides = bytes_of(moves).view(dtype.wide.name), (_view(got, dtype), _view(before, dtype))
+        with np.errstate(all="ignore"):
+            for start in range(0, len(total), _CHUNK):
+                now, then = (decode(side[start : start + _CHUNK], dtype).astype(total.dtype) for side in sides)
+                part = total[start : start + _CHUNK]
+                grown = np.hypot(part, weight * (now - then))
+                np.copyto(part, grown, where=np.isfinite(grown))
+
+
+def _changed(bits: NDArray[Any], index: NDArray[np.uint64], dtype: DType, change: Change) -> NDArray[Any]:
+    if change.factor == 1 and not change.jiggle:
+        return bits
+    mixed = (index + np.uint64(change.seed << 40)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+    factor = np.where(mixed >> np.uint64(63), change.factor + change.jiggle, change.factor - change.jiggle)
+    with np.errstate(all="ignore"):
+        old = decode(bits, dtype).astype(np.float64)
+        new = change.pivot + factor * (old - change.pivot)
+        new = np.rint(new) if change.whole else new
+        inside = np.isfinite(new) & (new >= np.minimum(old, change.low)) & (new <= np.maximum(old, change.high))
+    return np.where(inside, encode(new, dtype), bits)
+
 
 def _scan(probe: Probe) -> Tally:
     count, first, value = 0, 0, 0.0
     operands = [_bits(operand, probe) for operand in (probe.region, probe.other, *(probe.same or ()))]
+    moves = bytes_of(probe.limit.moves).view(probe.dtype.wide.name) if probe.limit.moves else None
     for start in range(0, len(operands[0]), _CHUNK):
         region, other, *pair = (operand[start : start + _CHUNK] for operand in operands)
-        hits, found = _test(probe, region, other, pair[0] == pair[1] if pair else None)
+        same, moved = pair[0] == pair[1] if pair else None, None if moves is None else moves[start : start + _CHUNK]
+        hits, found = _test(probe, region, other, same, moved)
         if (more := int(np.count_nonzero(hits))) and not count:
             first = start + int(np.argmax(hits))
         count += more
@@ -62,15 +119,18 @@ def _scan(probe: Probe) -> Tally:
     return Tally(count, first, value)
 
 
+def _view(region: Region, dtype: DType) -> NDArray[Any]:
+    return bytes_of(region).view(f"u{dtype.size}")
+
+
 def _bits(operand: Operand, probe: Probe) -> NDArray[Any]:
-    unsigned = f"u{probe.dtype.size}"
     if isinstance(operand, Region):
-        return bytes_of(operand).view(unsigned)
-    element = np.full(probe.dtype.size, operand, np.uint8).view(unsigned)
+        return _view(operand, probe.dtype)
+    element = np.full(probe.dtype.size, operand, np.uint8).view(f"u{probe.dtype.size}")
     return np.broadcast_to(element, probe.region.size // probe.dtype.size)
 
 
-def _test(probe: Probe, bits: NDArray[Any], other: NDArray[Any], same: Any) -> tuple[NDArray[np.bool_], float]:
+def _test(probe: Probe, bits: NDArray[Any], other: NDArray[Any], same: Any, moves: Any) -> tuple[NDArray[Any], float]:
     if probe.test is Test.KEPT:
         return (bits == other) & same, 0.0
     if probe.test is Test.SQUARES:
@@ -80,13 +140,9 @@ def _test(probe: Probe, bits: NDArray[Any], other: NDArray[Any], same: Any) -> t
     differs = bits != other if same is None else (bits != other) & ~same
     if probe.test is Test.CHANGED or not differs.any():
         return differs, 0.0
-    if probe.dtype.kind != "f" and not (probe.rtol or probe.atol):
+    if probe.dtype.kind != "f" and not (probe.limit.rtol or probe.limit.atol):
         return differs, math.inf
-    precision: Any = np.float32 if probe.dtype.kind == "f" and probe.dtype.size <= 4 else np.float64
-    got, want = (decode(side, probe.dtype).astype(precision, copy=False) for side in (bits, other))
-    share = np.abs(got - want) / (probe.rtol * np.abs(want) + probe.atol)
-    if np.isnan(share).any():
-        equal = (got == want) | (np.isnan(got) & np.isnan(want))
-        share = np.where(equal, 0, np.where(np.isnan(share), np.inf, share))
+    got, want = (decode(side, probe.dtype).astype(probe.dtype.wide.name, copy=False) for side in (bits, other))
+    share = error_shares(got, want, probe.limit, moves)
     share = share if same is None else np.where(differs, share, 0)
     return share > 1, float(share.max())

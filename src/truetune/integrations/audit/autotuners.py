@@ -1,20 +1,21 @@
 """Auditing the picks of `triton.autotune` and `tt.autotune`."""
 
+import functools
 import math
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from time import perf_counter
 from typing import Any
-from unittest.mock import patch
 
 from triton.runtime.autotuner import Autotuner
 
 from truetune.backends.triton.call import Call
-from truetune.backends.triton.platform import current_device
+from truetune.backends.triton.internals import current_device, wrapped_timing
 from truetune.backends.triton.request import HookedLaunch
 from truetune.backends.triton.users_timer import median_of
 from truetune.core.config import Config
+from truetune.core.patching import replaced
 from truetune.integrations.audit.retiming import examine
 from truetune.integrations.launches import Launches, on_copies
 
@@ -49,14 +50,14 @@ def _label(config: Any) -> str:
 
 def watch_triton() -> ExitStack:
     """Triton prunes, times each config that is left and takes the least. So the last timing settles the pick."""
-    prune, bench = Autotuner.prune_configs, Autotuner._bench
+    prune = Autotuner.prune_configs
 
     def pruning(tuner: Any, kwargs: Any) -> Any:
         configs = prune(tuner, kwargs)
         _here.left, _here.timings, _here.start = len(configs), {}, perf_counter()
         return configs
 
-    def timing(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+    def timing(tuner: Any, bench: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
         timings = getattr(_here, "timings", {})
         found = timings[config] = bench(tuner, *args, config=config, **kwargs)
         _here.left = getattr(_here, "left", 0) - 1
@@ -66,6 +67,6 @@ def watch_triton() -> ExitStack:
         return found
 
     undo = ExitStack()
-    undo.enter_context(patch.object(Autotuner, "prune_configs", pruning))
-    undo.enter_context(patch.object(Autotuner, "_bench", timing))
+    undo.enter_context(replaced(Autotuner, "prune_configs", pruning))
+    undo.enter_context(wrapped_timing(lambda bench: functools.partialmethod(timing, bench)))
     return undo

@@ -1,15 +1,17 @@
-"""Timing a launches of launches in this process, by other means than any tuner's."""
+"""Timing a pick's candidates in this process, by other means than any tuner's."""
 
 import functools
 import itertools
-import time
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from truetune.backends.triton.platform import FLUSH_BYTES, instruments
 from truetune.core.errors import InputError
+from truetune.devices.host.timer import ClockTimer
+from truetune.devices.torch.instruments import instruments
+from truetune.devices.torch.timer import FLUSH_BYTES
 from truetune.integrations.audit.profiler import device_activity
 from truetune.integrations.audit.record import Evidence
 from truetune.integrations.audit.rounds import retime
@@ -27,13 +29,7 @@ def examine(launches: Launches) -> Evidence:
 
 
 def _by_clock(launches: Launches, order: Sequence[Any]) -> list[float]:
-    samples = []
-    for key in order:
-        launches.restore()
-        start = time.perf_counter()
-        launches.each[key]()
-        samples.append(time.perf_counter() - start)
-    return samples
+    return ClockTimer().time([launches.each[key] for key in order], launches.restore, math.inf)
 
 
 def _by_profiler(launches: Launches, order: Sequence[Any]) -> list[float]:

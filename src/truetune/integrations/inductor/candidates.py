@@ -5,12 +5,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from truetune.backends.triton.call import Call
-from truetune.backends.triton.platform import Step
+from truetune.core.patching import replaced
+from truetune.core.timer import Step
 from truetune.integrations.launches import Launches, on_copies
 
 _here = threading.local()
@@ -35,7 +35,7 @@ def keep(launch: Step) -> Kept:
 
 
 def collecting(on: bool = True) -> AbstractContextManager[Any]:
-    return patch.dict(vars(_here), collecting=on)
+    return replaced(_here, "collecting", on)
 
 
 def _launches(timings: Mapping[Any, float]) -> dict[Any, Step]:
@@ -76,7 +76,7 @@ def of_template(
     with ExitStack() as loaded:
         for request in [each.bmreq for each in choices if hasattr(getattr(each, "bmreq", None), "cleanup_run_fn")]:
             loaded.callback(request.cleanup_run_fn)
-            loaded.enter_context(patch.object(request, "cleanup_run_fn", lambda: None))
+            loaded.enter_context(replaced(request, "cleanup_run_fn", lambda: None))
         with collecting():
             timings = benchmark()
         output = tensors.get_benchmark_tensors().unpack()[1]

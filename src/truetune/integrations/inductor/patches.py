@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from pkgutil import resolve_name
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
+from truetune.core.patching import replaced
 from truetune.integrations.inductor import wrappers
 from truetune.integrations.triton.outcome import warn
 
@@ -79,8 +79,8 @@ def _missing() -> list[str]:
 def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
     original = getattr(owner, name)
     if isinstance(owner, type) and not hasattr(original, "__self__"):
-        return patch.object(owner, name, functools.partialmethod(_with_self, wrapper, original))
-    return patch.object(owner, name, functools.partial(wrapper, original))
+        return replaced(owner, name, functools.partialmethod(_with_self, wrapper, original))
+    return replaced(owner, name, functools.partial(wrapper, original))
 
 
 def _with_self(self: Any, wrapper: Callable[..., Any], original: Any, /, *args: Any, **kwargs: Any) -> Any:

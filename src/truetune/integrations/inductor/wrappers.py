@@ -9,10 +9,10 @@ from pkgutil import resolve_name
 from statistics import mean
 from time import perf_counter
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
+from truetune.core.patching import replaced
 from truetune.integrations.audit.record import Evidence, is_auditing
 from truetune.integrations.audit.retiming import examine
 from truetune.integrations.inductor import candidates, racing
@@ -41,7 +41,7 @@ def _is_racing() -> bool:
 
 
 def _noting(name: str, value: Any) -> AbstractContextManager[Any]:
-    return patch.dict(vars(_here), {name: value})
+    return replaced(_here, name, value)
 
 
 def benchmark_cpu(original: _Original, launch: Any, *args: Any, **options: Any) -> Any:

@@ -9,12 +9,11 @@ from statistics import quantiles
 from typing import Any
 
 import torch
-import triton
 
-from truetune.backends.triton.bench import Untunable
 from truetune.backends.triton.call import Call
+from truetune.backends.triton.internals import current_device, given_timer
 from truetune.backends.triton.live import DeviceLost, LiveKernel
-from truetune.backends.triton.platform import current_device
+from truetune.backends.triton.live_runner import Untunable
 from truetune.backends.triton.request import Checks, Request
 from truetune.core.config import Config
 from truetune.core.errors import InputError
@@ -22,7 +21,8 @@ from truetune.core.result import Result
 from truetune.core.trial import Status
 from truetune.core.workload import Workload
 from truetune.engine.api import prepare
-from truetune.engine.run import find_stored, run_job
+from truetune.engine.reuse import find_stored
+from truetune.engine.run import run_job
 from truetune.inputs.job import Job
 from truetune.integrations.triton.configs import ConfigList, plain
 from truetune.integrations.triton.outcome import TuningError, listing, report, warn
@@ -31,12 +31,6 @@ from truetune.store import Store
 from truetune.workers.local import LocalCluster, usable_cores
 
 _NEIGHBOURS = 3
-
-
-def _own_timer(tuner: Any) -> Any:
-    """Return the user's `do_bench`. A tuner that Triton has run keeps Triton's default under the same name."""
-    chosen = vars(tuner).get("do_bench") or tuner._do_bench
-    return None if chosen is triton.testing.do_bench else chosen
 
 
 class Choice:
@@ -75,7 +69,7 @@ class Choice:
             zeroed=() if tuner.user_defined_pre_hook else tuner.reset_to_zero,
             pre_hook=tuner.pre_hook if tuner.user_defined_pre_hook else None,
             post_hook=tuner.post_hook if tuner.user_defined_post_hook else None,
-            do_bench=_own_timer(tuner),
+            do_bench=given_timer(tuner),
             key_names=tuner.keys,
             hooked=any(config.pre_hook for config in self._configs),
         )
@@ -120,13 +114,16 @@ class Choice:
             try:
                 with self._kernel.building():
                     result = run_job(problem, store, LocalCluster(), self._started)
-            except torch.OutOfMemoryError:
+            except (MemoryError, torch.OutOfMemoryError):
                 reason, self.lacked_memory = "there is too little free memory for copies of its tensors", True
             except Untunable as error:
                 reason = str(error)
             except DeviceLost:
                 raise TuningError(self._fault_message(store)) from None
             finished = [trial for trial in result.trials if not trial.status.never_finished] if result else []
+            if self.lacked_memory and (known := self.known()):  # there is no room to check it again
+                self.lacked_memory = False
+                return known, None
             if not finished and (stored := find_stored(problem, store)):
                 store.discard(stored)  # the cause may lie outside the kernel, and be mended
         if result is None:

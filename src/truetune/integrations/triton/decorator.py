@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.runtime.autotuner import Autotuner as TritonsAutotuner
 
-from truetune.backends.triton.platform import current_device, interpreting
+from truetune.backends.triton.internals import current_device, interpreting
 from truetune.backends.triton.request import Checks
 from truetune.core.config import Config
 from truetune.core.errors import InputError, suggest

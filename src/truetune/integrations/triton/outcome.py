@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from triton.runtime.errors import AutotunerError
 
 from truetune.core.result import Result
+from truetune.core.timer import DISTURBANCES
 from truetune.core.trial import Status, Trial
+from truetune.engine.reuse import RETUNED
+from truetune.engine.validate import CAVEAT
 
 _log = logging.getLogger("truetune")
 _SHOWN = 3
@@ -56,6 +59,9 @@ def report(result: Result, strict: bool) -> None:
         if strict:
             raise TuningError(message)
         warn(f"{message}\n{action}")
+    for warning in result.warnings:
+        if warning in DISTURBANCES or warning.startswith((CAVEAT, RETUNED)):
+            warn(f"{result.job}: {warning}")
     broken = [trial for trial in failed if trial.status.never_finished and not _is_routine(trial)]
     if broken and len(failed) < len(result.trials):
         warn(f"{result.job}: skipped {len(broken)} of {len(result.trials)} configs {listing(broken)}")

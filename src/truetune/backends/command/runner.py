@@ -5,16 +5,19 @@ import math
 import tarfile
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from truetune.backends.command.kernel import STDOUT, Command
 from truetune.backends.command.outputs import difference
+from truetune.backends.command.program import STDOUT, Program
 from truetune.backends.command.templates import BUILD, SCRATCH, fill
 from truetune.backends.unpacked import Unpacked
 from truetune.core.arguments import Case, Tolerance
-from truetune.core.backend import Passed, Runnable
+from truetune.core.backend import Passed, Runnable, Runner
+from truetune.core.errors import InputError
 from truetune.core.trial import CandidateError, Failure, Status
+from truetune.verify.findings import blind
 from truetune.verify.tolerance import objection
 from truetune.workers.programs import Ending, run_program
 
@@ -26,27 +29,33 @@ class _Run:
     output: bytes
 
 
-class CommandBench:
-    tick = 0.0
-
-    def __init__(self, command: Command, case: Case, tolerance: Tolerance | None) -> None:
+class CommandRunner(Runner):
+    def __init__(self, command: Program, case: Case, tolerance: Tolerance | None) -> None:
         self._command, self._case, self._tolerance = command, case, tolerance
         self._builds = Unpacked(_unpack)
         self._expected: bytes | None = None
-        self.warnings: list[str] = []
 
-    def check(self, variant: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
-        run = self._run(variant, limit_s)
+    def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        run = self._run(runnable, limit_s)
         if self._command.output and adopt:
             self._expected = run.output
-            if not run.output.strip():
-                self.warnings.append("The output is empty, so comparing it proves nothing.")
         elif self._expected is not None and (detail := self._difference(run.output, self._expected)):
             return Failure(Status.WRONG, detail)
         return Passed(run.seconds, run.wall_s)
 
     def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
-        return [self._run(variant, limit_s).seconds for variant in order]
+        return [self._run(runnable, limit_s).seconds for runnable in order]
+
+    def blind_spots(self) -> list[str] | None:
+        right, compare = self._expected, self._case.compare
+        if right is not None and not right.strip():
+            return ["The output is empty, so comparing it proves nothing."]
+        if right and compare:
+            with suppress(InputError):  # a comparison that raises for garbage does not accept it
+                digits_changed = right.translate(bytes.maketrans(b"0123456789", b"5678901234"))
+                if not self._difference(digits_changed if digits_changed != right else b"?" * len(right), right):
+                    return [blind("the output", True, "its contents changed")]
+        return []
 
     def _difference(self, actual: bytes, expected: bytes) -> str | None:
         compare = self._case.compare
@@ -54,11 +63,11 @@ class CommandBench:
             return objection(compare, actual, expected, "its output")
         return difference(actual, expected, self._tolerance)
 
-    def _run(self, variant: Runnable, limit_s: float) -> _Run:
+    def _run(self, runnable: Runnable, limit_s: float) -> _Run:
         command = self._command
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            folders = {BUILD: self._builds.folder(variant.artifact), SCRATCH: scratch}
-            values = {**variant.config, **self._case.workload.values, **folders}
+            folders = {BUILD: self._builds.folder(runnable.artifact), SCRATCH: scratch}
+            values = {**runnable.config, **self._case.workload.values, **folders}
             file = command.folder / fill(command.output, values) if command.output not in (None, STDOUT) else None
             before = _stamp(file)
             env = {name: fill(each, values) for name, each in command.env.items()}

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from truetune.backends.nvbench.protocol import EXECUTABLE, Reading, measure, unpack
 from truetune.backends.unpacked import Unpacked
-from truetune.core.backend import Passed, Runnable
+from truetune.core.backend import Passed, Runnable, Runner
 from truetune.core.trial import CandidateError, Failure
 
 _FEWEST, _MOST, _SAMPLING_S = 12, 100, 0.02  # launches behind one reading: fewer, where they are slow
@@ -23,7 +23,7 @@ def _launches(seconds: float) -> int:
 
 
 class Session:
-    """The runs on one device, shared by the benches of all workloads. `states` holds each one's arguments."""
+    """The runs on one device, shared by the runners of all workloads. `states` holds each one's arguments."""
 
     def __init__(self, device: int, states: Mapping[str, Sequence[str]]) -> None:
         self._device, self._states = device, states
@@ -32,53 +32,53 @@ class Session:
         self._seconds: dict[str, float] = {}  # as first read, by base; so bundles stay the same
         self._untried = dict.fromkeys(states)
 
-    def peek(self, variant: Runnable, workload: str, limit_s: float) -> Reading:
+    def peek(self, runnable: Runnable, workload: str, limit_s: float) -> Reading:
         """Return a reading, and keep it for `take`."""
-        unspent = self._unspent[variant.artifact.digest, workload]
+        unspent = self._unspent[runnable.artifact.digest, workload]
         if not unspent:
-            self._run(variant, workload, limit_s)
+            self._run(runnable, workload, limit_s)
         return unspent[0]
 
-    def unspent(self, variant: Runnable) -> list[str]:
+    def unspent(self, runnable: Runnable) -> list[str]:
         """Return the workloads on which a variant has a reading waiting."""
-        return [each for each in self._states if self._unspent.get((variant.artifact.digest, each))]
+        return [each for each in self._states if self._unspent.get((runnable.artifact.digest, each))]
 
     def take(self, order: Sequence[Runnable], workload: str, limit_s: float) -> list[float]:
-        for key, count in Counter(variant.artifact.digest for variant in order).items():
+        for key, count in Counter(runnable.artifact.digest for runnable in order).items():
             while len(self._unspent[key, workload]) > count:  # left by a round that broke off
                 self._unspent[key, workload].popleft()
         samples = []
-        for variant in order:
-            samples.append(self.peek(variant, workload, limit_s).seconds)
-            self._unspent[variant.artifact.digest, workload].popleft()
+        for runnable in order:
+            samples.append(self.peek(runnable, workload, limit_s).seconds)
+            self._unspent[runnable.artifact.digest, workload].popleft()
         return samples
 
-    def _run(self, variant: Runnable, workload: str, limit_s: float) -> None:
-        exploring = not variant.config and workload in self._untried
+    def _run(self, runnable: Runnable, workload: str, limit_s: float) -> None:
+        exploring = not runnable.config and workload in self._untried
         bundle = list(self._untried) if exploring else self._bundle_of(workload)
         # A CUDA error spoils the states after it, so the one that is asked for goes first.
         bundle = [workload, *(each for each in bundle if each != workload)]
         for each in bundle:
             self._untried.pop(each, None)
         try:
-            outcomes = self._measure(variant, bundle, limit_s)
+            outcomes = self._measure(runnable, bundle, limit_s)
         except CandidateError as error:
             if len(bundle) > 1 and not exploring:
                 detail = f"or on another of the {len(bundle)} workloads in that run, {error.failure.detail}"
                 raise CandidateError(replace(error.failure, detail=detail)) from None
             if len(bundle) == 1:
                 raise
-            bundle, outcomes = [workload], self._measure(variant, [workload], limit_s)  # base may fail on just one
+            bundle, outcomes = [workload], self._measure(runnable, [workload], limit_s)  # base may fail on just one
         for each, outcome in zip(bundle, outcomes, strict=True):
             if isinstance(outcome, Reading):
                 self._seconds.setdefault(each, outcome.seconds)
-                self._unspent[variant.artifact.digest, each].append(outcome)
+                self._unspent[runnable.artifact.digest, each].append(outcome)
         if isinstance(outcomes[0], Failure):
             raise CandidateError(outcomes[0])
 
-    def _measure(self, variant: Runnable, bundle: Sequence[str], limit_s: float) -> list[Reading | Failure]:
+    def _measure(self, runnable: Runnable, bundle: Sequence[str], limit_s: float) -> list[Reading | Failure]:
         requests = [(self._states[each], _launches(self._seconds.get(each, 0.0))) for each in bundle]
-        return measure(self._executables.folder(variant.artifact) / EXECUTABLE, self._device, requests, limit_s)
+        return measure(self._executables.folder(runnable.artifact) / EXECUTABLE, self._device, requests, limit_s)
 
     def _bundle_of(self, workload: str) -> list[str]:
         """Return the workloads that run together with this one: those that base has run, packed cheapest first."""
@@ -95,18 +95,15 @@ class Session:
         return bundle if workload in bundle else [workload]
 
 
-class StateBench:
+class StateRunner(Runner):
     """One workload's view of a session. NVBench compares no output, so a check only shows that a variant runs."""
-
-    tick = 0.0
 
     def __init__(self, session: Session, workload: str) -> None:
         self._session, self._workload = session, workload
-        self.warnings: list[str] = []
 
-    def check(self, variant: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
-        reading = self._session.peek(variant, self._workload, limit_s)
-        return Passed(reading.seconds, reading.wall_s, also_ran=self._session.unspent(variant))
+    def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        reading = self._session.peek(runnable, self._workload, limit_s)
+        return Passed(reading.seconds, reading.wall_s, also_ran=self._session.unspent(runnable))
 
     def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         return self._session.take(order, self._workload, limit_s)

@@ -1,0 +1,125 @@
+"""How a CUDA kernel is loaded and launched."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, closing
+
+import numpy as np
+
+from truetune.backends.cuda.twin import DEADLINE_SYMBOL
+from truetune.backends.loaded import Loaded
+from truetune.backends.scalars import scalar_bytes
+from truetune.core.arguments import Case, Role, Scalar
+from truetune.core.backend import Artifact, Device, Runnable, Runner
+from truetune.core.memory import Region
+from truetune.core.trial import OVERDUE, CandidateError, Failure, Status
+from truetune.devices.cuda.context import gpu_for
+from truetune.devices.cuda.driver import as_candidate_failure, cu, ok
+from truetune.devices.cuda.launch import KernelLaunch, word
+from truetune.devices.cuda.memory import DeviceMemory
+from truetune.devices.cuda.timer import GatedTimer, flush_bytes
+from truetune.measure.runner import DeviceRunner, Launcher, Misfit, Op
+from truetune.verify.checker import Checker
+
+_STREAM = cu.CUstream(0)
+
+
+@functools.cache
+def instruments(device: Device) -> tuple[DeviceMemory, GatedTimer, GatedTimer]:
+    """Return the memory, the cold timer and the hot timer that all cases on a GPU share."""
+    gpu = gpu_for(device)
+    with as_candidate_failure():
+        memory = DeviceMemory(gpu, _STREAM)
+        return memory, GatedTimer(gpu, _STREAM, memory.allocate(flush_bytes(gpu))), GatedTimer(gpu, _STREAM, None)
+
+
+def open_runner(device: Device, case: Case, declared: Mapping[str, str]) -> AbstractContextManager[Runner]:
+    memory, cold, hot = instruments(device)
+    timer = hot if case.hot else cold
+    return closing(DeviceRunner.for_case(memory, timer, _CudaLauncher(case, declared, memory, timer), case))
+
+
+class _Module:
+    def __init__(self, artifact: Artifact) -> None:
+        self._handle = ok(cu.cuModuleLoadData(artifact.code[: artifact.details["cubin_bytes"]]))
+        weakref.finalize(self, cu.cuModuleUnload, self._handle)
+        self.function = ok(cu.cuModuleGetFunction(self._handle, artifact.details["symbol"].encode()))
+        answers = (cu.cuFuncGetParamInfo(self.function, index) for index in itertools.count())
+        self.sizes = [each[2] for each in itertools.takewhile(lambda each: not each[0], answers)]  # of its parameters
+
+    def variable(self, symbol: str) -> Region:
+        address, size = ok(cu.cuModuleGetGlobal(self._handle, symbol.encode()))
+        return Region(int(address), size)
+
+
+_modules = Loaded(_Module)  # shared by all cases that have no constants
+
+
+class _CudaLauncher(Launcher):
+    def __init__(self, case: Case, declared: Mapping[str, str], memory: DeviceMemory, timer: GatedTimer) -> None:
+        self._declared, self._memory, self._timer = declared, memory, timer
+        self._passed = [each for each in case.arguments if each.parameter.role is not Role.CONSTANT]
+        self._constants = {each.name: each.data for each in case.arrays if each.role is Role.CONSTANT}
+        self._modules = Loaded(self._load) if self._constants else _modules
+
+    def errors(self) -> AbstractContextManager[None]:
+        return as_candidate_failure()
+
+    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
+        return self._launch(self._modules.get(runnable.artifact), runnable, arrays)
+
+    def reload(self) -> None:
+        self._modules.retire()
+
+    def rehearse(self, runnable: Runnable, checker: Checker, limit_s: float) -> Failure | None:
+        """Launch the twin, which stops itself at the limit. Its output and its time are never used."""
+        if runnable.twin is None:
+            return None
+        module = self._load(runnable.twin)
+        launch = self._launch(module, runnable, {name: each.data for name, each in checker.buffers.items()})
+        deadline = module.variable(DEADLINE_SYMBOL)
+        for _ in range(2):  # one slow launch may be the machine's fault
+            self._memory.upload(deadline, np.array([int(limit_s * 1e9), 0, 0], np.uint64))
+            checker.restore()
+            if self._timer.once(launch, limit_s) <= limit_s and not self._memory.download(deadline).view(np.uint64)[2]:
+                return None
+        checker.repair()
+        return OVERDUE
+
+    def _load(self, artifact: Artifact) -> _Module:
+        module = _Module(artifact)
+        for name, data in self._constants.items():
+            assert data is not None
+            variable = module.variable(artifact.details["symbols"][f"&{name}"])
+            if variable.size < data.size:
+                detail = f"its {name} holds {variable.size:,} bytes, but the job gives {data.size:,}."
+                raise CandidateError(Failure(Status.LAUNCH_FAILED, detail))
+            self._memory.upload(variable.part(0, data.size), data)
+        return module
+
+    def _launch(self, module: _Module, runnable: Runnable, arrays: Mapping[str, Region]) -> KernelLaunch:
+        grid, block, shared_bytes = runnable.launch
+        allowed = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        if shared_bytes > ok(cu.cuFuncGetAttribute(allowed, module.function)):
+            ok(cu.cuFuncSetAttribute(module.function, allowed, shared_bytes))
+        return KernelLaunch(
+            module.function, self._arguments(module, arrays), _STREAM, grid, block, shared_bytes, module
+        )
+
+    def _arguments(self, module: _Module, arrays: Mapping[str, Region]) -> list[bytes]:
+        if len(module.sizes) != len(self._passed):
+            given = f"{len(self._passed)} ({', '.join(each.name for each in self._passed)})"
+            raise Misfit(f"the kernel takes {len(module.sizes)} arguments, but the job gives {given}.")
+        values = []
+        for each, size in zip(self._passed, module.sizes, strict=True):
+            if isinstance(each, Scalar):
+                values.append(scalar_bytes(each, self._declared.get(each.name), size))
+            else:
+                values.append(word(arrays[each.name].address))
+            if len(values[-1]) != size:
+                raise Misfit(
+                    f"the argument {each.name} has {len(values[-1])} bytes, but the kernel takes {size} there."
+                )
+        return values

@@ -1,0 +1,32 @@
+"""How coarse a Triton kernel's arithmetic is, read from its IR."""
+
+import re
+
+from truetune.core.dtypes import DTYPES
+
+_FLOATS = {"f16": "float16", "bf16": "bfloat16", "f8E4M3": "float8_e4m3fn", "f8E5M2": "float8_e5m2"}
+_NARROW = rf"(?:tensor<(?:\d+x)+)?({'|'.join(_FLOATS)})"
+_TF32 = r"tt\.dot .*inputPrecision = tf32 :.*?xf32> \*"
+_REPEATS = r"scf\.(?:for|while)|tt\.(?:reduce|scan)"
+_MATRIX_SLACK = 8  # matrix units cut their sums off rather than round them
+SUM_SLACK = 4  # a long sum in few bits rounds at every step
+
+
+def read_errors(ir: str) -> tuple[float, float]:
+    """Return the kernel's `Artifact.rounding` and `Artifact.narrowing`."""
+
+    def coarsest(pattern: str) -> float:
+        return max((DTYPES[_FLOATS[name]].tolerance for name in re.findall(pattern + _NARROW, ir)), default=0.0)
+
+    rounding = max(
+        _MATRIX_SLACK * DTYPES["float32"].tolerance * ("tt.dot" in ir),
+        DTYPES["float16"].tolerance * bool(re.search(_TF32, ir)),  # TF32 has half's ten bits
+        SUM_SLACK * coarsest(r"atomic_rmw fadd.* -> "),
+    )
+    narrowing = max(
+        coarsest(r"arith\.truncf .* to "),
+        coarsest(r"tt\.fp_to_fp .*rounding.* -> "),
+        SUM_SLACK * coarsest(r"tt\.dot.* -> "),
+        SUM_SLACK * coarsest(r"arith\.addf [^:]*: ") * bool(re.search(_REPEATS, ir)),
+    )
+    return rounding, narrowing

@@ -1,0 +1,28 @@
+"""What measuring needs from a device's clock."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from truetune.core.memory import Region
+
+Step = Callable[[], object]  # one launch, or one call
+
+THROTTLED = "The GPU was throttled by heat or power, so its times are slow and may rank wrongly."
+SHARED = "Another process is using the GPU, so its times are unreliable. Tune on an idle device."
+BUSY = "Other processes kept the CPU busy, so its times are unreliable. Tune on an idle machine."
+UNGATED = "Launches wait for the device, so they were timed with the host's delays included."
+DISTURBANCES = THROTTLED, SHARED, BUSY
+
+
+class Timer(Protocol):
+    tick: float  # its step, in seconds
+    warnings: list[str]  # of what may have spoilt its readings
+
+    def once(self, launch: Step, limit_s: float) -> float:
+        """Run a launch to its end, and return a rough time."""
+
+    def time(self, launches: Sequence[Step], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
+        """Return the seconds of each launch. Each must have run once already.
+
+        `restore` runs before each, untimed. A timer of cold launches sees that no cache holds any of `data`.
+        """

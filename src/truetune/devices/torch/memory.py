@@ -1,0 +1,77 @@
+"""Memory that torch owns, so that tensors can be laid over it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from truetune.core.dtypes import DType
+from truetune.core.memory import Change, Operand, Probe, Region, Tally
+from truetune.devices.host.memory import HostMemory, bytes_of
+
+_HOST = HostMemory()
+
+
+def as_tensor(region: Region) -> Any:
+    """Return the bytes of memory that torch owns."""
+    start = region.address - region.owner.data_ptr()
+    return region.owner[start : start + region.size]
+
+
+def allocate(size: int, device: Any) -> Region:
+    owner = torch.empty(size + 256, dtype=torch.uint8, device=device)
+    return Region(-(-owner.data_ptr() // 256) * 256, size, owner)
+
+
+class TorchMemory:
+    """Works on any device, but does its arithmetic on the host."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+
+    def allocate(self, size: int) -> Region:
+        return allocate(size, self._device)
+
+    def allocate_at_edge(self, size: int, at_end: bool) -> Region | None:
+        region = _HOST.allocate_at_edge(max(size, 1), at_end) if self._device.type == "cpu" else None
+        if region is None:
+            return None
+        owner = torch.from_numpy(bytes_of(region))
+        owner.pages = region.owner
+        return Region(region.address, size, owner)
+
+    def fill(self, region: Region, byte: int) -> None:
+        as_tensor(region).fill_(byte)
+
+    def copy(self, target: Region, source: Region) -> None:
+        as_tensor(target).copy_(as_tensor(source))
+
+    def upload(self, target: Region, data: Any) -> None:
+        as_tensor(target).copy_(torch.tensor(data))
+
+    def download(self, region: Region) -> Any:
+        return as_tensor(region).to("cpu", copy=True).numpy()
+
+    def scan(self, probes: Sequence[Probe]) -> list[Tally]:
+        return [tally for probe in probes for tally in _HOST.scan([_probe_on_host(probe)])]
+
+    def rewrite(self, target: Region, source: Region, dtype: DType, change: Change) -> None:
+        _HOST.rewrite(written := _on_host(target), _on_host(source), dtype, change)
+        self.copy(target, written)
+
+    def add_moves(self, moves: Region, got: Region, before: Region, dtype: DType, weight: float) -> None:
+        _HOST.add_moves(written := _on_host(moves), _on_host(got), _on_host(before), dtype, weight)
+        self.copy(moves, written)
+
+
+def _on_host(operand: Operand | None) -> Any:
+    if not isinstance(operand, Region):
+        return operand
+    tensor = as_tensor(operand).cpu()
+    return Region(tensor.data_ptr(), operand.size, tensor)
+
+
+def _probe_on_host(probe: Probe) -> Probe:
+    same = probe.same and (_on_host(probe.same[0]), _on_host(probe.same[1]))
+    limit = probe.limit._replace(moves=_on_host(probe.limit.moves))
+    return probe._replace(region=_on_host(probe.region), other=_on_host(probe.other), same=same, limit=limit)

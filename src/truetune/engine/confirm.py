@@ -1,0 +1,51 @@
+"""A fresh measurement of the pick against the baseline, since the winner of a race was also lucky."""
+
+from typing import NamedTuple
+
+from truetune.core.traits import Sampling
+from truetune.engine.candidate import Candidate
+from truetune.engine.device import DeviceWorker
+from truetune.engine.engine import Engine
+from truetune.engine.standings import Standings
+from truetune.measure.race import Stage
+from truetune.stats.samples import center
+from truetune.stats.verdict import Gain, blocks, gain
+
+_ATTEMPTS = 3
+
+
+class Confirmation(NamedTuple):
+    gain: Gain
+    times: dict[str, float]  # by workload
+    base_times: dict[str, float]
+
+
+async def confirm(
+    engine: Engine, worker: DeviceWorker, standings: Standings, sampling: Sampling, pick: Candidate, base: Candidate
+) -> Confirmation | None:
+    """Return None if either candidate fails. It measures more while the gain looks real but is not yet proved.
+
+    Where code and data lie in memory can change a time by several percent, and more samples at one place do not average
+    that out. So the samples of each place count as one observation.
+    """
+    board, least, pair = standings.board, 1 + sampling.resolution, (pick, base)
+    workloads = standings.baseline.workloads
+    seen: dict[Candidate, dict[str, list[float]]] = {each: {name: [] for name in workloads} for each in pair}
+    for _ in range(_ATTEMPTS):
+        depths = {
+            name: Stage.CONFIRM.depth(sampling.counts, max(engine.seconds(each, name) for each in pair))
+            for name in workloads
+        }
+        times = await engine.measure(
+            worker, {name: dict.fromkeys(pair, depths[name]) for name in workloads}, base, True
+        )
+        if len(times) < len(pair):
+            return None
+        for candidate, by_workload in times.items():
+            for name, samples in by_workload.items():
+                places = min(sampling.placements, len(samples))
+                seen[candidate][name] += blocks(samples, places) if places > 1 else samples
+        found = gain(seen[pick], seen[base], board.times[base.variant], board.weights, standings.baseline.tick)
+        if found.low > least or found.value <= least:
+            break
+    return Confirmation(found, *({name: center(each) for name, each in seen[side].items()} for side in pair))

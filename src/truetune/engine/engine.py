@@ -1,0 +1,256 @@
+"""The one object that builds, checks and measures. Tuning, `check`, the dry run and the audit are its clients."""
+
+import time
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from random import Random
+from typing import Any, TypeVar
+
+from truetune.core.backend import Device, Passed
+from truetune.core.config import Config
+from truetune.core.errors import InputError
+from truetune.core.trial import Failure, Round, Status
+from truetune.core.worker import Cluster
+from truetune.engine.builds import Builds
+from truetune.engine.candidate import Candidate
+from truetune.engine.deadlines import Deadlines
+from truetune.engine.device import DeviceWorker
+from truetune.engine.problem import Problem
+from truetune.engine.queue import CandidateQueue
+from truetune.engine.remote import Builder, DeviceState
+from truetune.engine.retries import Retries
+from truetune.engine.tasks import Scheduler
+from truetune.engine.trials import TrialLog
+from truetune.inputs.cases import host_budget
+from truetune.measure.race import Race, Stage, grouped, interleave
+from truetune.stats.verdict import pass_scores
+from truetune.store import Store
+
+T = TypeVar("T")
+Times = dict[Candidate, dict[str, list[float]]]  # samples, by candidate and then by workload
+
+_DEATHS_TO_BLAME = 2  # once may be a power cut
+_ROUND_ATTEMPTS = 5
+
+
+class Engine:
+    """Its workers start when first needed, and end with `close`. What it measures goes into the log."""
+
+    def __init__(self, problem: Problem, log: TrialLog, cluster: Cluster, started: float, cached: bool = True) -> None:
+        self._problem, self._log, self._cluster = problem, log, cluster
+        self._sampling, self._random = problem.backend.traits.sampling, Random(problem.options.seed)
+        backend, device, jobs = problem.backend, problem.devices[0], problem.options.jobs
+        builder = Builder(backend, device, cached)
+        self.scheduler = Scheduler()
+        self.builds = Builds(problem, self.scheduler, lambda: cluster.builders(backend, builder, device, jobs))
+        self.deadlines = Deadlines(problem, log, self.builds)
+        self.queue = CandidateQueue(problem, self.scheduler, log, self.builds, self.deadlines, started)
+        self.workers: list[DeviceWorker] = []
+        self.warnings: list[str] = []
+        self._retries = Retries(problem, self.deadlines)
+
+    def run(self, work: Coroutine[Any, Any, T], idle: Callable[[], None] = lambda: None) -> T:
+        return self.scheduler.run(work, idle)
+
+    def close(self) -> None:
+        self.builds.close()
+        for worker in self.workers:
+            worker.close()
+
+    def live_workers(self, count: int | None = None) -> list[DeviceWorker]:
+        """Return a worker for each device, or for the first `count`, leaving out those that were lost."""
+        for device in self._problem.devices[len(self.workers) : count]:
+            self.workers.append(self._start(device))
+        if live := [worker for worker in self.workers if not worker.gone]:
+            return live
+        raise InputError("every device's worker was lost. Finished trials are in the store: run again to resume.")
+
+    def lose(self, worker: DeviceWorker, error: Exception) -> None:
+        worker.gone = True
+        self.warnings.append(f"Device {worker.device.label} was lost, and its work moved: {error}")
+
+    async def build(self, config: Config) -> Candidate:
+        return await self.builds.candidate(config)
+
+    async def recall(self, variant: str) -> Candidate:
+        """Return the candidate of a variant whose trial has ended."""
+        baseline = self._log.standings.baseline
+        for worker in self.workers:
+            if worker.baseline and worker.baseline.variant == variant:
+                return worker.baseline
+        candidate = await self.build(
+            baseline.config if variant == baseline.variant else self._log.configs_of(variant)[0]
+        )
+        candidate.variant = variant  # a compiler may not give the same bytes twice
+        candidate.setup_s = self.deadlines.setup(0.0)
+        return candidate
+
+    async def baseline_on(self, worker: DeviceWorker) -> Candidate:
+        """Have a worker compare with the baseline, and return that."""
+        worker.baseline = worker.baseline or await self.recall(self._log.standings.baseline.variant)
+        return worker.baseline
+
+    async def first_check(
+        self, worker: DeviceWorker, candidate: Candidate, workload: str, adopt: bool = False
+    ) -> Passed | Failure:
+        """Check a candidate that has never run on this workload. The store notes it, in case the machine dies."""
+        deaths = self._log.deaths(candidate.config)
+        if deaths >= _DEATHS_TO_BLAME + (candidate.config == self._problem.default):
+            return Failure(
+                Status.CRASHED, f"{deaths} runs in a row died while launching it, so it was not tried again."
+            )
+        if failure := await worker.open(workload):
+            return failure
+        with self._log.launching(candidate.config):
+            return await self.check(worker, candidate, workload, self.deadlines.first_launch(workload), adopt)
+
+    async def check(
+        self, worker: DeviceWorker, candidate: Candidate, case: str, limit_s: float | None = None, adopt: bool = False
+    ) -> Passed | Failure:
+        """Without `limit_s`, the candidate is one that has run before, and only a hang is stopped."""
+        limit = limit_s or self.hang_limit([candidate], case)
+        return await self.judged(worker, candidate, case, limit, lambda: worker.check(candidate, case, limit, adopt))
+
+    async def judged(
+        self,
+        worker: DeviceWorker,
+        candidate: Candidate,
+        case: str,
+        limit_s: float,
+        check: Callable[[], Coroutine[Any, Any, T]],
+    ) -> T | Failure:
+        """Make a check, a second time if its failure may not be the candidate's fault. A failure names its case."""
+        outcome = await self._retries.attempt(worker, candidate, case, limit_s, check)
+        if not isinstance(outcome, Failure):
+            return outcome
+        label = self._problem.cases.workload(case).label
+        return self.placed(
+            outcome if outcome is candidate.builds[label] else self.deadlines.explain(outcome, label, limit_s), case
+        )
+
+    def hang_limit(self, candidates: Iterable[Candidate], case: str) -> float:
+        label = self._problem.cases.workload(case).label
+        return self.deadlines.later_launch(label, max((self.seconds(each, label) for each in candidates), default=0.0))
+
+    def placed(self, failure: Failure, case: str) -> Failure:
+        """Name the case in a failure, unless it is the job's only one."""
+        return failure if self._problem.workloads == [case] else replace(failure, detail=f"on {case}, {failure.detail}")
+
+    def fail(self, worker: DeviceWorker, candidate: Candidate, failure: Failure) -> None:
+        if candidate.config in self._log.trials:
+            self._log.disqualify(candidate.variant, failure)
+        else:
+            self._log.finish([candidate], failure, worker.device.label)
+
+    def sound(self, candidates: Iterable[Candidate | None]) -> list[Candidate]:
+        """Return the candidates that have not failed, one for each variant."""
+        return list({e.variant: e for e in candidates if e and not self._log.has_failed(e.variant)}.values())
+
+    def seconds(self, candidate: Candidate, workload: str) -> float:
+        """Return a candidate's time, or a rough one if it has only been checked."""
+        known = self._log.baseline and self._log.standings.board.times.get(candidate.variant, {}).get(workload)
+        return known or (candidate.passed[workload].seconds if workload in candidate.passed else 0.0)
+
+    async def race(
+        self,
+        worker: DeviceWorker,
+        candidates: Iterable[Candidate],
+        anchor: Candidate,
+        workloads: Sequence[str],
+        stages: Sequence[Stage],
+        time_anchor: bool = True,
+    ) -> Times:
+        """Race candidates beside the `anchor` that they are scored against, and return the last round's samples."""
+        standings, sampling = self._log.standings, self._sampling
+        timed = next(iter(self.sound([anchor] * time_anchor)), None)
+        field = self.sound(each for each in candidates if not timed or each.variant != timed.variant)
+        noise = max(map(standings.noise, workloads))
+        race = Race(field, stages, sampling.counts, worker.tick, sampling.resolution, anchor=timed, known_noise=noise)
+        outside_s = standings.best_seconds(workloads[0]) if timed is None and len(workloads) == 1 else float("inf")
+
+        def plan(workload: str) -> dict[Candidate, int]:
+            return race.plan(lambda each: self.seconds(each, workload), standings.best_seconds(workload))
+
+        times: Times = {}
+        while race.running:
+            times = await self.measure(worker, {each: plan(each) for each in workloads}, anchor)
+            race.record({candidate: self._overall(samples) for candidate, samples in times.items()}, outside_s)
+        return times
+
+    async def measure(
+        self,
+        worker: DeviceWorker,
+        plans: Mapping[str, Mapping[Candidate, int]],
+        anchor: Candidate,
+        confirms: bool = False,
+    ) -> Times:
+        """Time and log one round on each workload. A candidate that fails has failed its trial, and is left out."""
+        times: Times = {each: {} for plan in plans.values() for each in plan}
+        rounds = []
+        for workload, plan in plans.items():
+            counts = {each: count for each, count in plan.items() if each in times}
+            samples, failures = await self.sample(worker, counts, workload, self.hang_limit(counts, workload), confirms)
+            for candidate, each in samples.items():
+                times[candidate][workload] = each
+            if samples:
+                by_variant = {candidate.variant: each for candidate, each in samples.items()}
+                rounds.append(Round(workload, worker.device.label, anchor.variant, by_variant, confirms))
+            for candidate, failure in failures.items():
+                del times[candidate]
+                self.fail(worker, candidate, failure)
+        self._log.add_rounds(rounds)
+        return times
+
+    async def sample(
+        self, worker: DeviceWorker, counts: Mapping[Candidate, int], workload: str, limit_s: float, moving: bool = False
+    ) -> tuple[dict[Candidate, list[float]], dict[Candidate, Failure]]:
+        """Time one round. If it dies, find the culprits singly and run it again without them.
+
+        With `moving`, the samples are spread evenly over several places in memory.
+        """
+
+        async def round(counts: Mapping[Candidate, int]) -> dict[Candidate, list[float]] | Failure:
+            places = min(self._sampling.placements, *counts.values()) if moving else 1
+            shares = {each: count // places for each, count in counts.items()}
+            orders = [interleave(shares, self._random) for _ in range(places)]
+            times = await worker.time(orders, workload, limit_s)
+            if isinstance(times, Failure):
+                return self.deadlines.explain(times, workload, limit_s)
+            return grouped((each for order in orders for each in order), times)
+
+        failures = {each: built for each in counts if isinstance(built := each.builds[workload], Failure)}
+        for attempt in range(_ROUND_ATTEMPTS):
+            field = {each: count for each, count in counts.items() if each not in failures}
+            if not isinstance(outcome := await round(field) if field else {}, Failure):
+                return outcome, {each: self.placed(failure, workload) for each, failure in failures.items()}
+            for candidate, count in field.items():
+                if isinstance(alone := await round({candidate: count << attempt}), Failure):
+                    failures[candidate] = alone
+        raise InputError(
+            f"timing keeps failing on {worker.device.name}, though no variant fails alone: {outcome.detail} "  # type: ignore[union-attr]
+            "One variant may be damaging another's memory."
+        )
+
+    def _overall(self, samples: Mapping[str, list[float]]) -> list[float]:
+        """Return one time for each pass over the workloads: the baseline's total, divided by the pass's score."""
+        if len(samples) == 1:
+            return next(iter(samples.values()))
+        board = self._log.standings.board
+        base, passes = board.times[board.baseline], min(map(len, samples.values()))
+        total = sum(base.values())
+        return [total / each for each in pass_scores(samples, base, board.weights, passes)]
+
+    def _start(self, device: Device) -> DeviceWorker:
+        backend = self._problem.backend
+        worker = self._cluster.measurer(backend, DeviceState(backend, device, host_budget()), device)
+        return DeviceWorker(self._problem, device, worker, self.deadlines.longest_s)
+
+
+@contextmanager
+def unstored_engine(problem: Problem, cluster: Cluster, cached: bool = True) -> Iterator[tuple[Engine, TrialLog]]:
+    """Give an engine whose trials are kept in memory alone."""
+    with Store() as store, store.tuning("", problem.info) as stored:
+        log = TrialLog(problem, stored, started := time.monotonic())
+        with closing(Engine(problem, log, cluster, started, cached)) as engine:
+            yield engine, log

@@ -1,0 +1,71 @@
+"""Telling a candidate's own failure from a mishap of the machine, or from the doing of another candidate."""
+
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from truetune.core.backend import Passed, Runnable
+from truetune.core.trial import Failure, Status
+from truetune.engine.candidate import Candidate
+from truetune.engine.deadlines import Deadlines
+from truetune.engine.device import DeviceWorker
+from truetune.engine.problem import Problem
+
+T = TypeVar("T")
+
+_DOUBTS = 3  # once so many failures have recurred in a fresh process, and none has not, the rest are believed
+_OUTSIDE_SIGNALS = "SIGKILL", "SIGTERM", "SIGHUP", "SIGINT"
+
+
+class Retries:
+    def __init__(self, problem: Problem, deadlines: Deadlines) -> None:
+        self._problem, self._deadlines, self._traits = problem, deadlines, problem.backend.traits
+        self._doubts: float = _DOUBTS
+        self._controls: dict[str, list[Candidate]] = {}  # by case: the last two candidates that passed on it
+
+    async def attempt(
+        self,
+        worker: DeviceWorker,
+        candidate: Candidate,
+        case: str,
+        limit_s: float,
+        check: Callable[[], Coroutine[Any, Any, T]],
+    ) -> T:
+        build = candidate.builds[self._problem.cases.workload(case).label]
+        is_newcomer = bool(worker.launched) and candidate.variant not in worker.launched
+        start, deaths = time.perf_counter(), worker.deaths
+        outcome = await check()
+        if isinstance(outcome, Failure) and isinstance(build, Runnable) and not self._traits.hosting.in_process:
+            died = worker.deaths > deaths
+            if self._is_mishap(outcome, died):
+                candidate.setup_s = self._deadlines.setup(limit_s)
+                outcome = await check()
+            elif self._traits.checking.validates and outcome.status is not Status.TIMEOUT:
+                # State that is shared on a GPU shows in the control, and a fresh process costs more there.
+                doubted = is_newcomer and self._doubts > 0 and (died or not self._traits.hosting.gpus)
+                doubted &= outcome.status is not Status.UNSTABLE
+                if doubted or (not died and await self._control_fails(worker, candidate, case)):
+                    await worker.restart()
+                    outcome = await check()
+                    self._doubts = self._doubts - 1 if isinstance(outcome, Failure) else float("inf")
+            if isinstance(outcome, Failure) and outcome.status is Status.TIMEOUT:
+                self._deadlines.count_overrun(time.perf_counter() - start - limit_s, build.twin is not None)
+        if isinstance(outcome, Passed):
+            others = [each for each in self._controls.get(case, ()) if each.variant != candidate.variant]
+            self._controls[case] = [candidate, *others[:1]]
+        return outcome
+
+    def _is_mishap(self, failure: Failure, died: bool) -> bool:
+        """A kernel that was slow but not killed has had two launches already."""
+        if failure.status is Status.TIMEOUT:
+            return died or not self._traits.checking.validates
+        return failure.status is Status.CRASHED and any(name in failure.detail for name in _OUTSIDE_SIGNALS)
+
+    async def _control_fails(self, worker: DeviceWorker, candidate: Candidate, case: str) -> bool:
+        """Return whether a candidate that passed earlier now fails too, which shows that the process is at fault."""
+        for control in [each for each in self._controls.get(case, ()) if each.variant != candidate.variant][:1]:
+            limit_s = self._deadlines.later_launch(
+                case, control.passed[case].seconds if case in control.passed else 0.0
+            )
+            return isinstance(await worker.check(control, case, limit_s), Failure)
+        return False

@@ -1,0 +1,94 @@
+"""What a run may take from the store, and why it may not."""
+
+from truetune.core.digest import digest
+from truetune.core.record import Pick
+from truetune.core.trial import Failure
+from truetune.engine.device import BaselineFails, DeviceWorker
+from truetune.engine.engine import Engine
+from truetune.engine.problem import Problem
+from truetune.engine.select import with_validation
+from truetune.engine.tasks import wait
+from truetune.engine.trials import TrialLog
+from truetune.engine.validate import ValidateStage
+from truetune.store import Store, StoredJob
+
+RETUNED = "The job was tuned again"
+
+
+class StalePick(Exception):
+    """The stored pick fails its check, so something that no hash covers has changed."""
+
+
+def find_stored(problem: Problem, store: Store) -> StoredJob | None:
+    return store.find(stored_key(problem, store))
+
+
+def stored_key(problem: Problem, store: Store) -> str:
+    """Return the job's key. Stored work is passed over if its baseline has since changed or left the space."""
+    key = problem.key
+    while (found := store.find(key)) and (baseline := found.baseline()):
+        if problem.offers(baseline.config) and baseline.signature == problem.signature(baseline.config):
+            break
+        key = digest(key)
+    return key
+
+
+def why_not_reused(problem: Problem, store: Store) -> list[str]:
+    """Say, in at most one line, why the trials of an earlier job of this name do not serve."""
+    earlier = store.jobs(problem.job.name)
+    if not earlier or find_stored(problem, store):
+        return []
+    old, new = earlier[0].info(), problem.info
+    changed = {part for part, key in old.parts.items() if new.parts.get(part) != key}
+    if not old.parts:  # it was stored by a release that did not note them
+        changed = {
+            part
+            for part, same in (("source", old.source == new.source), ("device", old.device == new.device))
+            if not same
+        }
+    causes = ["the compiler"] if "compiler" in changed else ["the source"] * ("source" in changed)
+    causes += ["the device or its driver"] * ("device" in changed) + ["the inputs"] * bool(
+        changed & {"shapes", "values"}
+    )
+    causes = causes or ["the default config" if "default" in changed else "the inputs or the baseline"]
+    said = f"No stored trial was reused, as {' and '.join(causes)} changed."
+    if "values" in changed and problem.cases.are_unseeded():
+        said += " The inputs are unseeded: arguments gives other values on each call. Seed its random numbers."
+    elif "values" in changed and "shapes" not in changed:
+        said += " If the inputs are random and unseeded, seed them."
+    return [said]
+
+
+async def checked_again(problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker, pick: Pick) -> Pick:
+    """Return a stored pick once it, and all that may be shipped with it, have passed their checks anew."""
+    if pick.best is None or not problem.backend.traits.checking.verifies:
+        return pick
+    standings = log.standings
+    workloads, own = standings.baseline.workloads, log.trials[pick.best].variant
+    worker.begin_opening(workloads[0])
+    variants = [own, *(log.trials[each].variant for each in pick.validated or () if each in log.trials)]
+    if standings.baseline.verified == "agreement":  # the pick may be the baseline, which cannot be wrong by itself
+        variants += standings.ranking()[:2]
+    builds = [engine.scheduler.spawn(engine.recall(each)) for each in dict.fromkeys(variants)]
+    await engine.baseline_on(worker)
+    for build in builds:
+        candidate = await wait(build)
+        timed = [each for each in workloads if each in standings.board.speedups[candidate.variant]]
+        stage = ValidateStage(problem, engine, worker, candidate)
+        try:
+            if candidate.variant == own and not pick.checked:  # it was stored before picks were validated
+                outcome = await stage.run(timed)
+                pick = pick if isinstance(outcome, Failure) else with_validation(pick, outcome)
+            else:
+                outcome = await stage.run_quickly(timed)
+                pick = (
+                    pick
+                    if isinstance(outcome, Failure) or outcome.is_blind <= pick.is_blind
+                    else with_validation(pick, outcome)
+                )
+        except BaselineFails as error:
+            raise StalePick(f"{RETUNED}, as {error}".removesuffix(" Give the job a reference.")) from None
+        if isinstance(outcome, Failure):
+            who = "the stored pick" if candidate.variant == own else "a stored config"
+            raise StalePick(f"{RETUNED}, as {who} ({candidate.config.label}) now fails its check: {outcome.detail}")
+    return pick

@@ -1,0 +1,96 @@
+"""How the candidates rank, by the rounds so far."""
+
+from collections.abc import Sequence
+
+from truetune.core.record import Baseline
+from truetune.core.trial import Round
+from truetune.measure import race
+from truetune.stats.samples import center, noise
+from truetune.stats.score import Scoreboard, loses_too_much, score
+
+_ROUNDS_FOR_NOISE = 16
+
+
+class Standings:
+    """Variants are the hashes of `Candidate.variant`. Only one that has been entered as passed can be picked."""
+
+    def __init__(self, baseline: Baseline, board: Scoreboard, max_slowdown: float | None) -> None:
+        self.baseline, self.board, self._max_slowdown = baseline, board, max_slowdown
+        self.scores: dict[str, float] = {}  # of each variant that may be picked
+        self._passed: set[str] = set()
+        self._best: str | None = None
+        self._noise: dict[str, float] = {}
+        self._spread: dict[tuple[str, str], float] = {}  # by variant and workload: its time over its fastest sample
+
+    @property
+    def best(self) -> str | None:
+        if self._best is None and self.scores:
+            self._best = max(self.scores, key=self.scores.__getitem__)
+        return self._best
+
+    @property
+    def max_slowdown(self) -> float | None:
+        """The limit in force: none once the baseline that it refers to has failed."""
+        return self._max_slowdown if self.baseline.variant in self._passed else None
+
+    def ranking(self) -> list[str]:
+        return sorted(self.scores, key=lambda variant: (-self.scores[variant], variant))
+
+    def noise(self, workload: str) -> float:
+        return self._noise.get(workload, 0.0)
+
+    def best_seconds(self, workload: str) -> float:
+        return self.board.times[self.best or self.baseline.variant][workload]
+
+    def undisturbed_score(self, variant: str, margin: float) -> float:
+        """Return the score with the fastest sample in place of each time that lies more than `margin` above it."""
+        speedups = dict(self.board.speedups[variant])
+        for workload in speedups:
+            if (spread := self._spread.get((variant, workload), 1.0)) > 1 + margin:
+                speedups[workload] *= spread
+        return score(speedups, self.board.weights)
+
+    def is_hopeless(self, variant: str) -> bool:
+        """Return whether the workloads run so far already rule a variant out."""
+        doubt = 1 + race.margin(max(self._noise.values(), default=0.0), 0, 1)
+        if loses_too_much(
+            {name: each * doubt for name, each in self.board.speedups[variant].items()}, self.max_slowdown
+        ):
+            return True
+        return self.best is not None and self.board.hope(variant) < self.scores[self.best]
+
+    def add(self, rounds: Sequence[Round]) -> list[str]:
+        """Take in rounds, and return the variants that passed earlier and now have new scores."""
+        rescored: dict[str, None] = {}
+        for index, round in enumerate(rounds):
+            self.board.add(round)
+            recent = len(rounds) - index <= _ROUNDS_FOR_NOISE + len(self.board.weights)
+            if recent and (seen := noise(round.samples.values())) is not None:
+                self._noise[round.workload] = 0.7 * self._noise.get(round.workload, seen) + 0.3 * seen
+            for variant, samples in () if round.confirms else round.samples.items():
+                self._spread[variant, round.workload] = center(samples) / center([min(samples)])
+                if variant != round.anchor and variant in self._passed:
+                    rescored[variant] = None
+        for variant in rescored:
+            self._rank(variant)
+        return list(rescored)
+
+    def enter(self, variant: str, passed: bool) -> None:
+        (self._passed.add if passed else self._passed.discard)(variant)
+        moves_the_limit = variant == self.baseline.variant and self._max_slowdown is not None
+        for each in [variant, *sorted(self._passed if moves_the_limit else ())]:
+            self._rank(each)
+
+    def _rank(self, variant: str) -> None:
+        board, merit = self.board, None
+        eligible = variant in self._passed and board.is_complete(variant)
+        if eligible and not loses_too_much(board.speedups[variant], self.max_slowdown):
+            merit = board.score(variant)
+        if merit is None:
+            self.scores.pop(variant, None)
+        else:
+            self.scores[variant] = merit
+        if variant == self._best:
+            self._best = None
+        elif self._best and merit is not None and merit > self.scores[self._best]:
+            self._best = variant

@@ -1,0 +1,236 @@
+"""The checks that only candidates about to be picked or shipped pay for."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from truetune.core.backend import Disagreement, Extra, Passed
+from truetune.core.trial import Failure, Status
+from truetune.engine.candidate import Candidate
+from truetune.engine.device import BaselineFails, DeviceWorker
+from truetune.engine.engine import Engine
+from truetune.engine.problem import Problem
+from truetune.inputs.prepare import with_inputs
+
+CAVEAT = "The pick passes its checks, but"  # how each warning of a validation starts
+
+_FEWEST_WORKLOADS, _THOROUGH_S = 8, 5.0  # after so many workloads and seconds, the rest get only the quick check
+_REPEATS, _REPEATED_S = 4, 0.02  # a quick candidate is checked this often, since a data race may show only now and then
+_SIZES_NAMED = 4
+_IN_RANGE = Extra.RESCALED, Extra.SHUFFLED
+_OUT_OF_RANGE = {Extra.SIGNS: "both positive and negative inputs", Extra.LARGER: "inputs 16 times as large"}
+_FRESH = "a fresh process"
+
+
+class _Refused(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+@dataclass
+class Validation:
+    """What a candidate passed."""
+
+    cases: int = 0
+    workloads: list[str] = field(default_factory=list)
+    thorough: int = 0  # how many of the workloads had every test
+    tests: dict[str, None] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    is_blind: bool = False
+    error: float = 0.0  # the worst on the timed cases, as a share of the tolerance
+
+    def describe(self) -> str:
+        """Return it in one line.
+
+        >>> Validation(3, ["n=8"], 1, {"new addresses": None}).describe()
+        '3 cases on n=8; new addresses'
+        """
+        sizes = " on " + ", ".join(self.workloads[:_SIZES_NAMED]) if any(self.workloads) else ""
+        sizes += f" and {len(self.workloads) - _SIZES_NAMED:,} more" * (len(self.workloads) > _SIZES_NAMED)
+        among = f" (on {self.thorough:,} of them)" * (0 < self.thorough < len(self.workloads))
+        return f"{self.cases:,} case{'s' * (self.cases != 1)}{sizes}; {', '.join(self.tests)}{among}".removesuffix("; ")
+
+
+def spread_out(workloads: Sequence[str]) -> Iterator[tuple[str, bool]]:
+    """Yield the workloads with the ends first and then ever finer between, each with whether time is left for it."""
+    last, closes = len(workloads) - 1, time.monotonic() + _THOROUGH_S
+    order = sorted(range(last + 1), key=lambda index: (index not in (0, last), -(index & -index)))
+    for done, index in enumerate(order):
+        yield workloads[index], done < _FEWEST_WORKLOADS or time.monotonic() < closes
+
+
+class ValidateStage:
+    """Validates one candidate on a worker that has its baseline."""
+
+    def __init__(self, problem: Problem, engine: Engine, worker: DeviceWorker, candidate: Candidate) -> None:
+        assert worker.baseline is not None
+        self._problem, self._engine, self._worker = problem, engine, worker
+        self._candidate, self._base, self._traits = candidate, worker.baseline, problem.backend.traits
+        self._is_base = candidate.variant == self._base.variant
+        self._found = Validation()
+        self._has_outputs = False
+
+    async def run(self, workloads: Sequence[str], fresh: bool = True) -> Validation | Failure:
+        """`workloads` come cheapest first. Without `fresh`, it stays in the worker's present process."""
+        checking, found = self._traits.checking, self._found
+        if self._traits.sampling.costly and not checking.verifies:
+            return found
+        try:
+            for workload, has_time in spread_out(workloads):
+                await self._check_again(workload, has_time)
+                if has_time:
+                    await self._check_thoroughly(workload)
+            await self._check_further_workloads()
+            if fresh and checking.validates and not self._traits.hosting.in_process:
+                await self._check_in_fresh_process(workloads[0])
+        except _Refused as refused:
+            return refused.failure
+        found.workloads[:0] = workloads
+        if checking.verifies and not self._has_outputs:
+            found.is_blind = True
+            found.warnings.append(f"{CAVEAT} every output is empty or scratch, so no value was compared.")
+        return found
+
+    async def run_quickly(self, workloads: Sequence[str]) -> Validation | Failure:
+        """Give a candidate that an earlier run validated the quick check alone, on the cases that the job names."""
+        try:
+            for workload, has_time in spread_out(workloads):
+                await self._check_further_case(workload, required=True)
+                if has_time:
+                    await self._check_the_check(workload)
+            await self._check_further_workloads()
+        except _Refused as refused:
+            return refused.failure
+        self._found.workloads[:0] = workloads
+        return self._found
+
+    async def _check_again(self, workload: str, has_time: bool) -> None:
+        quick = self._engine.seconds(self._candidate, workload) < _REPEATED_S and not self._traits.sampling.costly
+        for _ in range(_REPEATS if quick and has_time else 1):
+            outcome = await self._engine.check(self._worker, self._candidate, workload)
+            if isinstance(outcome, Failure):
+                raise _Refused(failed_later(outcome))
+            self._found.error = max(self._found.error, outcome.error)
+        self._found.cases += 1
+
+    async def _check_the_check(self, workload: str) -> None:
+        if self._traits.checking.verifies and (spots := await self._worker.blind_spots(workload)) is not None:
+            self._has_outputs = True
+            self._found.is_blind |= bool(spots)
+            self._found.warnings += spots
+
+    async def _check_thoroughly(self, workload: str) -> None:
+        found = self._found
+        found.thorough += 1
+        await self._check_the_check(workload)
+        if not self._traits.checking.validates:
+            return
+        found.tests["poison and guard zones"] = None
+        for extra in (Extra.TIMED, Extra.MOVED, *_IN_RANGE, Extra.EDGES, *_OUT_OF_RANGE):
+            await self._check_extra(extra, workload)
+        for case in self._problem.cases.seeded(workload):
+            if await self._check_further_case(case):
+                found.tests["other seeds"] = None
+
+    async def _check_further_workloads(self) -> None:
+        """Build for the workloads of `check_on`, and check on them."""
+        further = self._problem.job.check_on
+        for candidate in (self._candidate, self._base):
+            if further and further[0].label not in candidate.builds:
+                candidate.builds |= (await self._engine.builds.runnables(candidate.config, further))[0]
+        for label in (workload.label for workload in further):
+            if await self._check_further_case(label):
+                self._found.workloads.append(label)
+                self._found.thorough += 1
+                if self._traits.checking.validates:
+                    await self._check_extra(Extra.EDGES, label)
+
+    async def _check_further_case(self, case: str, required: bool = False) -> bool:
+        try:
+            outcome = await self._engine.check(self._worker, self._candidate, case)
+        except BaselineFails:
+            if required:
+                raise
+            self._found.warnings.append(
+                f"{CAVEAT} it was not checked on {case}: the baseline fails there, and there is no reference."
+            )
+            return False
+        if isinstance(outcome, Failure):
+            raise _Refused(outcome)
+        self._found.cases += 1
+        return True
+
+    async def _check_extra(self, extra: Extra, case: str) -> None:
+        derived = extra in _IN_RANGE or extra in _OUT_OF_RANGE
+        if derived and self._is_base:  # it would be compared with itself
+            return
+        outcome = await self._extra(extra, self._candidate, case)
+        if isinstance(outcome, Disagreement):
+            outcome = await self._ask_the_reference(outcome, case)
+        elif isinstance(outcome, Failure) and (derived or extra is Extra.EDGES) and await self._base_fails(extra, case):
+            if not derived:
+                said = f"it reads or writes outside its arrays{'' if self._is_base else ', as the baseline does'}"
+                self._found.warnings.append(f"{CAVEAT} {said}. With {extra}, {outcome.detail}")
+            return
+        if isinstance(outcome, Passed):
+            self._found.tests[extra.value] = None
+            self._found.cases += derived
+        elif outcome and extra in _OUT_OF_RANGE:
+            self._found.warnings.append(
+                f"{CAVEAT} it differs from the baseline on {_OUT_OF_RANGE[extra]}: {outcome.detail} "
+                "If such inputs can occur, give some."
+            )
+        elif outcome:
+            strays = extra is Extra.EDGES and outcome.status is Status.CRASHED
+            said = "it reaches outside its arrays: " * strays + f"{'in' if extra is Extra.TIMED else 'with'} {extra}"
+            status = Status.OUT_OF_BOUNDS if strays else outcome.status
+            raise _Refused(Failure(status, f"{said}, {outcome.detail}"))
+
+    async def _extra(self, extra: Extra, candidate: Candidate, case: str) -> Passed | Failure | Disagreement | None:
+        limit_s = self._engine.hang_limit([candidate, self._base], case)
+        return await self._engine.judged(
+            self._worker, candidate, case, limit_s, lambda: self._worker.check_extra(extra, candidate, case, limit_s)
+        )
+
+    async def _base_fails(self, extra: Extra, case: str) -> bool:
+        if self._is_base:
+            return True
+        built = self._base.builds[self._problem.cases.workload(case).label]
+        return not isinstance(built, Failure) and isinstance(await self._extra(extra, self._base, case), Failure)
+
+    async def _ask_the_reference(self, disagreement: Disagreement, workload: str) -> Passed | Failure | None:
+        """Settle who is wrong on a derived case. If the baseline is too, the case breaks what the kernel may assume."""
+        cases, failure = self._problem.cases, self._engine.placed(disagreement.failure, workload)
+        if self._problem.adopts or not (given := cases[workload]).arrays:
+            return failure
+        if (case := with_inputs(self._problem.job, given, disagreement.inputs)) is None:
+            return failure
+        limit_s = self._engine.hang_limit([self._candidate, self._base], workload)
+        with cases.holding(case) as name:
+            if isinstance(ours := await self._worker.check(self._candidate, name, limit_s), Passed):
+                return ours
+            return failure if isinstance(await self._worker.check(self._base, name, limit_s), Passed) else None
+
+    async def _check_in_fresh_process(self, workload: str) -> None:
+        """Run the candidate before any other, and first on other inputs, so that it can borrow and remember nothing."""
+        worker, candidate = self._worker, self._candidate
+        limit_s = self._engine.hang_limit([candidate, self._base], workload)
+
+        async def check() -> Passed | Failure:
+            await worker.restart()
+            if isinstance(await worker.check_extra(Extra.OTHER_FIRST, candidate, workload, limit_s), Failure):
+                await worker.restart()  # those inputs may break what the kernel assumes
+            outcome = await worker.check(candidate, workload, limit_s, adopt=True)
+            if isinstance(outcome, Passed) and self._problem.adopts and not self._is_base:
+                return await worker.check_against_adopted(self._base, workload, limit_s)
+            return outcome
+
+        if isinstance(outcome := await self._engine.judged(worker, candidate, workload, limit_s, check), Failure):
+            raise _Refused(replace(outcome, detail=f"in {_FRESH}, after {Extra.OTHER_FIRST}, {outcome.detail}"))
+        self._found.tests[_FRESH] = None
+
+
+def failed_later(failure: Failure) -> Failure:
+    """Return the failure of a check that the candidate had passed before."""
+    status = Status.UNSTABLE if failure.status is Status.WRONG else failure.status
+    return replace(failure, status=status, detail=f"it passed its first check, but not a later one: {failure.detail}")

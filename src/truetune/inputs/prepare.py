@@ -1,0 +1,121 @@
+"""From a job's `arguments` and `reference` to what a device is given."""
+
+import copy
+import inspect
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from truetune.core.arguments import Array, Case, Marked, Role, Scalar
+from truetune.core.calls import call, names_taken, resolve
+from truetune.core.errors import InputError, kind_of
+from truetune.core.workload import Workload
+from truetune.inputs.arrays import HostArray, in_memory_order, is_array, layout_of, like, to_host
+from truetune.inputs.job import Job
+from truetune.verify.tolerance import named_outputs, tolerances
+from truetune.verify.values import as_array
+
+
+def prepare_case(job: Job, workload: Workload, seed: int | None = None) -> Case:
+    """Call the job's functions for one workload, and copy what they return. Without `seed`, it is the timed case."""
+    return _case(job, workload, _given(job, workload, seed))
+
+
+def seed_parameter(job: Job) -> inspect.Parameter | None:
+    """Return the parameter through which `arguments` gives further cases, if it has one."""
+    if not callable(job.arguments) or "seed" in job.workloads[0].values:
+        return None
+    return inspect.signature(job.arguments).parameters.get("seed")
+
+
+def with_inputs(job: Job, case: Case, changed: Mapping[str, Any]) -> Case | None:
+    """Return a case with other bytes in some inputs, and the reference's outputs for those. None if it gives none."""
+    given = dict(_given(job, case.workload, None))
+    given |= {each.name: each.value for each in case.arguments if isinstance(each, Scalar)}
+    try:
+        for array in (each for each in case.arrays if each.data is not None):
+            old, values = given[array.name], as_array(changed.get(array.name, array.data), array.layout)
+            given[array.name] = type(old)(like(old.array, values)) if isinstance(old, Marked) else like(old, values)
+        return _case(job, case.workload, given)
+    except InputError:  # the inputs break what the reference assumes of them
+        return None
+
+
+def _given(job: Job, workload: Workload, seed: int | None) -> Mapping[str, Any]:
+    if seed is None and (parameter := seed_parameter(job)) and parameter.default is parameter.empty:
+        seed = 0
+    values = workload.values if seed is None else workload.values | {"seed": seed}
+    given = {} if job.arguments is None else resolve(job.arguments, values, "arguments")
+    if not isinstance(given, Mapping):
+        raise InputError(f"arguments must return a dictionary of values in the kernel's order, not {kind_of(given)}.")
+    return given
+
+
+def _case(job: Job, workload: Workload, given: Mapping[str, Any]) -> Case:
+    plain = {name: value.array if isinstance(value, Marked) else value for name, value in given.items()}
+    hosts = {name: to_host(value, f"the argument {name}") for name, value in plain.items() if is_array(value)}
+    arguments = {name: _argument(name, value, hosts.get(name)) for name, value in given.items()}
+    outputs = {name: each for name, each in arguments.items() if isinstance(each, Array) and each.role.is_output}
+    if job.reference and given:
+        for name, value in _reference_outputs(job, dict(workload.values) | plain, list(outputs), hosts).items():
+            arguments[name] = replace(outputs[name], expected=expected_bytes(name, value, hosts[name]))
+    compared = {name: array.layout.dtype for name, array in outputs.items()}
+    return Case(
+        workload, tuple(arguments.values()), tolerances(job.tolerance, compared), job.compare, job.cache == "hot"
+    )
+
+
+def _argument(name: str, value: Any, host: HostArray | None) -> Array | Scalar:
+    if host is None:
+        if isinstance(value, Marked):
+            marker = f"tt.{type(value).__name__}"
+            raise InputError(f"{marker} takes an array, such as np.zeros(n), but {name} has {kind_of(value.array)}.")
+        if not (value is None or isinstance(value, int | float | np.generic)):
+            way = (
+                "its parts, such as indptr, indices and data" if hasattr(value, "nnz") else "a NumPy array or a number"
+            )
+            raise InputError(f"the argument {name} is {kind_of(value)}. Pass {way}.")
+        return Scalar(name, value)
+    role = value.role if isinstance(value, Marked) else Role.IN
+    layout = layout_of(host, f"the argument {name}")
+    return Array(name, role, layout, None if role is Role.OUT else in_memory_order(host.values, host.values))
+
+
+def _reference_outputs(
+    job: Job, values: Mapping[str, Any], outputs: list[str], arrays: Collection[str]
+) -> Mapping[str, Any]:
+    assert job.reference is not None
+    taken = {name: _protected(values[name]) for name in names_taken(job.reference, values, "reference")}
+    returned, advice = call(job.reference, taken, "reference"), "tt.Out, or as tt.InOut if the kernel also reads it"
+    for name in returned if isinstance(returned, Mapping) else ():
+        if name in arrays and name not in outputs:
+            raise InputError(f"reference returns {name}, but that argument is not an output. Mark it as {advice}.")
+    if not outputs:
+        raise InputError(f"the job has a reference but no output. Mark each array that is written as {advice}.")
+    return named_outputs(returned, outputs)
+
+
+def _protected(value: Any) -> Any:
+    """Return a copy of an array, since a reference may work in place."""
+    try:
+        return copy.deepcopy(value) if is_array(value) else value
+    except (TypeError, ValueError, RuntimeError):
+        return value.clone() if hasattr(value, "clone") else value
+
+
+def expected_bytes(name: str, value: Any, output: HostArray) -> Any:
+    """Return a reference's values in the type and memory order of the output."""
+    given = to_host(value, f"the reference's {name}")
+    if given.values.dtype.kind == "c" and output.values.dtype.kind != "c":
+        raise InputError(
+            f"reference returns {name} as {given.dtype}, but the argument is {output.dtype}. Make them alike."
+        )
+    shape, wanted = given.values.shape, output.values.shape
+    reshaped = sum(extent > 1 for extent in shape) > 1 and sum(extent > 1 for extent in wanted) > 1
+    if given.values.size != output.values.size or (
+        reshaped and given.values.squeeze().shape != output.values.squeeze().shape
+    ):
+        raise InputError(f"reference returns {name} with shape {shape}, but the argument has shape {wanted}.")
+    return in_memory_order(given.converted(output.dtype, output.values.dtype).reshape(wanted), output.values)

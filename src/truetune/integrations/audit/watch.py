@@ -1,0 +1,28 @@
+"""`tt.audit`: how good were the picks that tuners made?"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+
+from truetune.integrations.audit.record import Audit, is_auditing, recording
+
+
+@contextmanager
+def audit() -> Iterator[Audit]:
+    """Record every pick that Inductor, `triton.autotune` or truetune makes, and time its candidates a second way.
+
+    A pick that Inductor or Triton takes from a cache is not made, and so not recorded.
+    """
+    from truetune.integrations.audit.jobs import watch_jobs
+
+    with ExitStack() as watching:
+        outermost, found = not is_auditing(), watching.enter_context(recording())
+        if outermost:
+            watching.enter_context(watch_jobs())
+        if outermost and find_spec("torch") and find_spec("triton"):
+            from truetune.integrations.audit.autotuners import watch_triton
+            from truetune.integrations.inductor.patches import step_in
+
+            watching.enter_context(watch_triton())
+            watching.enter_context(step_in("audit", "Inductor's picks are not audited"))
+        yield found

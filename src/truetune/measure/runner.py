@@ -1,0 +1,228 @@
+"""The one runner: it checks and times any op, over a device's memory and timer."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from random import Random
+from typing import Self
+
+from truetune.core.arguments import Case, Role
+from truetune.core.backend import Disagreement, Extra, Passed, Runnable, Runner
+from truetune.core.config import Config
+from truetune.core.errors import InputError
+from truetune.core.memory import Memory, Region
+from truetune.core.timer import Step, Timer
+from truetune.core.trial import Failure, Status
+from truetune.verify.buffer import GUARD
+from truetune.verify.changes import changes_for
+from truetune.verify.checker import Checker, specs_of
+
+Op = Step | Sequence[Step]  # a call, or launches that run in order and are timed as one
+
+_OPS_KEPT = 256
+_TIMED_CHECKS, _TIMED_CHECK_S = 4, 0.02  # a launch that takes longer is judged only once
+_MOST_MOVED_BYTES = 16 << 20  # larger arrays span so many pages that one placement is as good as another
+
+
+class Misfit(Exception):
+    """The job's arguments do not fit the candidate's kernel."""
+
+
+class Launcher(ABC):
+    """A backend's part in running candidates on one case."""
+
+    may_fault = True  # False where a fault or a hang would cost the user's own process
+    stays_in_bounds = True  # whatever values its float inputs hold
+
+    @abstractmethod
+    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
+        """Load a candidate, and return what runs it on these arrays."""
+
+    def errors(self) -> AbstractContextManager[None]:
+        """Turn what a launch may raise into `CandidateError`."""
+        return nullcontext()
+
+    def rehearse(self, runnable: Runnable, checker: Checker, limit_s: float) -> Failure | None:
+        """Try a candidate in some safer way before its first real launch."""
+        return None
+
+    def reload(self) -> None:  # noqa: B027
+        """Have later ops load their code anew."""
+
+
+class DeviceRunner(Runner):
+    def __init__(self, memory: Memory, timer: Timer, launcher: Launcher, checker: Checker) -> None:
+        self._memory, self._timer, self._launcher, self.checker = memory, timer, launcher, checker
+        self._ops: OrderedDict[Config, Step] = OrderedDict()  # each has run once
+        self._random = Random()
+        self.tick = timer.tick
+
+    @classmethod
+    def for_case(cls, memory: Memory, timer: Timer, launcher: Launcher, case: Case) -> Self:
+        with launcher.errors():
+            return cls(memory, timer, launcher, Checker(memory, specs_of(case), case.compare))
+
+    def close(self) -> None:
+        """Let go of all memory at once, whoever still refers to the runner."""
+        vars(self).clear()
+
+    def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        self.checker.allow(runnable.rtol)
+        try:
+            with self._launcher.errors():
+                return self._launcher.rehearse(runnable, self.checker, limit_s) or self._judge(
+                    self.checker, runnable, limit_s, adopt
+                )
+        except Misfit as misfit:
+            if adopt:
+                raise InputError(str(misfit)) from None
+            return Failure(Status.LAUNCH_FAILED, str(misfit))
+
+    def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
+        with self._launcher.errors():
+            steps = {each.config: self._warm_step(each, limit_s) for each in {e.config: e for e in order}.values()}
+            return self._time([steps[each.config] for each in order], limit_s)
+
+    def take_warnings(self) -> list[str]:
+        noticed = [*self.checker.warnings, *self._timer.warnings]
+        self.checker.warnings.clear()
+        self._timer.warnings.clear()
+        return noticed
+
+    def blind_spots(self) -> list[str] | None:
+        with self._launcher.errors():
+            return self.checker.blind_spots()
+
+    def relocate(self) -> None:
+        self._ops.clear()
+        self._launcher.reload()
+        with self._launcher.errors():
+            for buffer in self.checker.buffers.values():
+                if buffer.size <= _MOST_MOVED_BYTES:
+                    buffer.place(256 * self._random.randrange(256))
+                    buffer.repair(thoroughly=False)
+
+    def check_extra(
+        self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
+    ) -> Passed | Failure | Disagreement | None:
+        self.checker.allow(runnable.rtol)
+        with self._launcher.errors():
+            match extra:
+                case Extra.TIMED:
+                    return self._check_timed(runnable, limit_s)
+                case Extra.MOVED:
+                    return self._check_elsewhere(runnable, limit_s, self._memory.allocate, GUARD)
+                case Extra.EDGES:
+                    return self._check_at_edges(runnable, limit_s)
+                case Extra.OTHER_FIRST:
+                    return self._launch_on_other_inputs(runnable, limit_s)
+            return self._check_derived(extra, runnable, baseline, limit_s)
+
+    def _step(self, runnable: Runnable, arrays: Mapping[str, Region] | None = None) -> Step:
+        if arrays is None and runnable.config in self._ops:
+            return self._ops[runnable.config]
+        op = self._launcher.op(runnable, arrays or {name: each.data for name, each in self.checker.buffers.items()})
+        return op if callable(op) else lambda: [launch() for launch in op]
+
+    def _keep(self, runnable: Runnable, step: Step) -> None:
+        self._ops[runnable.config] = step
+        if len(self._ops) > _OPS_KEPT:
+            self._ops.popitem(last=False)
+
+    def _warm_step(self, runnable: Runnable, limit_s: float) -> Step:
+        """Return a step that has run once, since a first launch may load code or set itself up."""
+        step = self._step(runnable)
+        if runnable.config not in self._ops:
+            self.checker.restore()
+            self._timer.once(step, limit_s + runnable.setup_s)
+            self.checker.settle()
+            self._keep(runnable, step)
+        return step
+
+    def _time(self, steps: Sequence[Step], limit_s: float) -> list[float]:
+        data = [buffer.data for buffer in self.checker.buffers.values()]
+        return self._timer.time(steps, self.checker.restore, limit_s, data)
+
+    def _judge(self, checker: Checker, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        step = self._step(runnable)
+        outcome = checker.check(functools.partial(self._timer.once, step), limit_s, adopt, runnable.setup_s)
+        if isinstance(outcome, Passed):
+            self._keep(runnable, step)
+        return outcome
+
+    def _check_timed(self, runnable: Runnable, limit_s: float) -> Passed | Failure:
+        step, samples = self._warm_step(runnable, limit_s), list[float]()
+        while len(samples) < _TIMED_CHECKS and sum(samples) < _TIMED_CHECK_S:
+            timed, plain = lambda: samples.extend(self._time([step], limit_s)), lambda: self._timer.once(step, limit_s)
+            if failure := self.checker.judge_at_once(timed, plain):
+                return failure
+        return Passed(min(samples))
+
+    def _check_at_edges(self, runnable: Runnable, limit_s: float) -> Passed | Failure | None:
+        outcome = None
+        for at_end in (True, False):
+            allocate = functools.partial(self._memory.allocate_at_edge, at_end=at_end)
+            if not isinstance(outcome := self._check_elsewhere(runnable, limit_s, allocate), Passed):
+                break
+        return outcome
+
+    def _check_elsewhere(
+        self, runnable: Runnable, limit_s: float, allocate: Callable[[int], Region | None], margin: int = 0
+    ) -> Passed | Failure | None:
+        """Check with each launch made on copies of the arrays, in memory from `allocate`."""
+        buffers, copies = self.checker.buffers, {}
+        for name, buffer in buffers.items():
+            lead = margin + buffer.spec.misalignment
+            if (room := allocate(lead + buffer.size + margin)) is None:
+                return None
+            self._memory.fill(room, 0xFF)
+            copies[name] = room.part(lead, buffer.size)
+        step = self._step(runnable, copies)
+
+        def launch(limit_s: float) -> float:
+            for name, copy in copies.items():
+                self._memory.copy(copy, buffers[name].data)
+            seconds = self._timer.once(step, limit_s)
+            for name, copy in copies.items():
+                if buffers[name].role is not Role.SCRATCH:
+                    self._memory.copy(buffers[name].data, copy)
+            return seconds
+
+        return self.checker.check(launch, limit_s, setup_s=runnable.setup_s)
+
+    def _launch_on_other_inputs(self, runnable: Runnable, limit_s: float) -> Passed | None:
+        if not (changes := changes_for(Extra.RESCALED, self.checker.inputs, self._launcher.may_fault)):
+            return None
+        with self.checker.derived(changes) as derived:
+            derived.restore()
+            seconds = self._timer.once(self._step(runnable), limit_s + runnable.setup_s)
+            derived.settle()
+        return Passed(seconds)
+
+    def _check_derived(
+        self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
+    ) -> Passed | Failure | Disagreement | None:
+        """Compare with the baseline on changed inputs. A case that the baseline cannot run well is dropped."""
+        launcher, given = self._launcher, self.checker
+        if extra in (Extra.SIGNS, Extra.LARGER) and not (launcher.may_fault or launcher.stays_in_bounds):
+            return None
+        if not (changes := changes_for(extra, given.inputs, launcher.may_fault)):
+            return None
+        with given.derived(changes) as derived:
+            outcome = self._judge(derived, baseline, limit_s, adopt=True)
+            if isinstance(outcome, Failure) or _overflows(derived, given):
+                return None
+            if runnable.config != baseline.config:
+                outcome = self._judge(derived, runnable, limit_s)
+            if isinstance(outcome, Passed) or outcome.status not in (Status.WRONG, Status.UNWRITTEN):
+                return outcome
+            changed = {name: derived.buffers[name].initial for name in (each.buffer.spec.name for each in changes)}
+            return Disagreement(outcome, {name: self._memory.download(each) for name, each in changed.items() if each})
+
+
+def _overflows(derived: Checker, given: Checker) -> bool:
+    """Return whether the derived outputs have infinities or NaNs where the given ones have numbers."""
+    pairs = [pair for pair in zip(derived.outputs, given.outputs, strict=True) if pair[0].dtype.kind == "f"]
+    return any(ours.finite_squares().count < theirs.finite_squares().count for ours, theirs in pairs)

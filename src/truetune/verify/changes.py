@@ -1,0 +1,87 @@
+"""Deriving further cases from the one given, without breaking what a kernel may assume of its inputs."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from truetune.core.backend import Extra
+from truetune.core.dtypes import DTYPES
+from truetune.core.memory import Change, Region
+from truetune.verify.buffer import SAMPLE, Buffer, sample_of, scattering_step
+from truetune.verify.values import decode
+
+_SHRINK, _GROWTH = 0.7, 16.0
+_FEWEST_TO_JUDGE = 32  # elements; in fewer, order cannot be told from chance
+
+
+class Input:
+    """An array that the kernel reads, with what a sample of it shows."""
+
+    def __init__(self, buffer: Buffer, values: Region) -> None:
+        self.buffer, self.values = buffer, values
+        self.sample = sample_of(buffer.memory, values, buffer.dtype)
+        finite = self.sample[np.isfinite(self.sample)].astype(np.float64)
+        self.low, self.high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+        self.is_float = buffer.dtype.kind == "f"
+        self.is_whole = bool((finite == np.rint(finite)).all())  # it may hold indices, counts or flags
+
+    def looks_random(self) -> bool:
+        """Return whether no structure shows that a shuffle would break: an order, zeros, a symmetry or padding."""
+        layout, dtype = self.buffer.layout, self.buffer.dtype
+        count = self.values.size // dtype.size
+        if count < _FEWEST_TO_JUDGE or count != math.prod(layout.shape) or not np.isfinite(self.sample).all():
+            return False
+        if not self.is_whole and np.mean(self.sample == 0) > 0.01:
+            return False
+        start = self._read(0, min(count, SAMPLE))
+        ranks = np.unique(start, return_inverse=True)[1].astype(np.float64)
+        steps, chance = np.diff(ranks), 0.05 + 3 / math.sqrt(len(ranks))
+        if not steps.any() or abs(np.sign(steps).mean()) > chance:
+            return False
+        if np.square(steps).mean() < 2 * ranks.var() * (1 - chance):  # neighbours are alike
+            return False
+        side = layout.shape[-1]
+        square = len(layout.shape) > 1 and layout.shape[-2] == side > 2
+        return not (square and all(self._read(at * side, 1)[0] == self._read(at, 1)[0] for at in (1, 2)))
+
+    def _read(self, first: int, count: int) -> "np.ndarray[tuple[int, ...], np.dtype[np.generic]]":
+        dtype = self.buffer.dtype
+        return decode(self.buffer.memory.download(self.values.part(first * dtype.size, count * dtype.size)), dtype)
+
+
+def inputs_among(buffers: Sequence[Buffer]) -> list[Input]:
+    """Return the inputs whose every element is a number of a known type."""
+    return [
+        Input(each, each.initial)
+        for each in buffers
+        if each.role.is_input and each.initial and each.size and not each.spec.mixed and each.dtype.kind != "b"
+        if each.layout.dtype in DTYPES or each.layout.dtype.startswith("complex")
+    ]
+
+
+def changeable_floats(inputs: Sequence[Input]) -> list[Input]:
+    """Return the float inputs. Those of whole numbers may be indices, and count only if there are no others."""
+    floats = [each for each in inputs if each.is_float and (each.low or each.high)]
+    return [each for each in floats if not each.is_whole] or floats
+
+
+def changes_for(extra: Extra, inputs: Sequence[Input], may_fault: bool) -> dict[Input, Change]:
+    """Return how each input changes. Unless a launch `may_fault`, whatever may be an index stays as it is."""
+    floats = [each for each in changeable_floats(inputs) if may_fault or not each.is_whole]
+    if extra is Extra.RESCALED:
+        return {each: _rescaled(each) for each in floats or (inputs if may_fault else ()) if each.low < each.high}
+    if extra is Extra.SHUFFLED:
+        chosen = [each for each in (inputs if may_fault else floats) if each.looks_random()]
+        return {each: Change(scattering_step(each.values.size // each.buffer.dtype.size)) for each in chosen}
+    if extra is Extra.SIGNS:
+        one_signed = [each for each in floats if each.low >= 0 or each.high <= 0]
+        return {each: Change(factor=0.0, jiggle=1.0, seed=index) for index, each in enumerate(one_signed)}
+    return {
+        each: Change(factor=_GROWTH, low=-each.buffer.dtype.largest, high=each.buffer.dtype.largest) for each in floats
+    }
+
+
+def _rescaled(each: Input) -> Change:
+    """Shrink towards zero, or the end of the range nearest to it. That keeps the range, order, zeros and symmetry."""
+    return Change(factor=_SHRINK, pivot=min(max(0.0, each.low), each.high), whole=each.is_whole)

@@ -1,0 +1,71 @@
+"""Measuring the scale of each output element: the size of the terms that were summed to make it.
+
+Rounding errors grow with those terms, however much they cancel. So the float inputs are each jiggled by a small share,
+the kernel runs again, and an element's move divided by that share is its scale. The kernel under test does the
+running, which needs no reference. It cannot excuse itself that way: the error allowed is a small part of a move.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from truetune.core.memory import Change, Limit, Region
+from truetune.verify.buffer import Buffer, sample_of
+from truetune.verify.changes import Input, changeable_floats
+from truetune.verify.limits import guessed_scale, magnitude
+
+_JIGGLES = 4
+_LEAST_JIGGLE, _MOST_JIGGLE = 2.0**-8, 0.25
+_EPSILONS = 8  # a jiggle must stand out from the rounding of inputs and outputs
+_FLOOR = 0.25  # of a typical value. It allows for terms that no input moves, such as the 1 in 1 + erf(x)
+
+
+def measure_scales(
+    inputs: Sequence[Input], outputs: Sequence[Buffer], run: Callable[[Callable[[], None]], None]
+) -> None:
+    """Set each output's `scale`. `run(change)` prepares the arrays, calls `change`, and launches the kernel."""
+    jiggled = changeable_floats(inputs)
+    moves = _moves(jiggled, outputs, run) if jiggled else {}
+    sizes = [size for each in jiggled if (size := magnitude(each.sample))]
+    for buffer in outputs:
+        squares = buffer.finite_squares()
+        rms, right = math.sqrt(squares.value / max(squares.count, 1)), _written_sample(buffer)
+        if not jiggled:
+            buffer.scale = Limit(atol=min(rms, guessed_scale(right) or rms) if rms < math.inf else guessed_scale(right))
+            continue
+        typical = magnitude(sample_of(buffer.memory, moves[buffer], buffer.dtype.wide))
+        floor = _FLOOR * min([magnitude(right) or math.inf, *sizes])
+        buffer.scale = Limit(0.0, floor if floor < math.inf else 0.0, moves[buffer], typical, rms)
+
+
+def _moves(
+    inputs: Sequence[Input], outputs: Sequence[Buffer], run: Callable[[Callable[[], None]], None]
+) -> dict[Buffer, Region]:
+    """Return the root mean square of each element's moves, for a jiggle of 1."""
+    memory = outputs[0].memory
+    coarsest = min(each.dtype.fraction for each in (*outputs, *(each.buffer for each in inputs)))
+    jiggle = min(max(_EPSILONS * 2.0**-coarsest, _LEAST_JIGGLE), _MOST_JIGGLE)
+    moves = {each: memory.allocate(each.size // each.dtype.size * each.dtype.wide.size) for each in outputs}
+    run(lambda: None)
+    for buffer, region in moves.items():
+        memory.copy(buffer.earlier, buffer.data)
+        memory.fill(region, 0)
+    for turn in range(_JIGGLES):
+
+        def change(turn: int = turn) -> None:
+            for index, each in enumerate(inputs):
+                how = Change(jiggle=jiggle, low=each.low, high=each.high, seed=1 + turn + _JIGGLES * index)
+                memory.rewrite(each.buffer.data, each.values, each.buffer.dtype, how)
+
+        run(change)
+        for buffer, region in moves.items():
+            memory.add_moves(region, buffer.data, buffer.earlier, buffer.dtype, 1 / (jiggle * math.sqrt(_JIGGLES)))
+    return moves
+
+
+def _written_sample(buffer: Buffer) -> "np.ndarray[tuple[int, ...], np.dtype[np.floating]]":
+    right, before = sample_of(buffer.memory, buffer.expected[0], buffer.dtype), buffer.before(0)
+    if buffer.spec.partial and isinstance(before, Region):
+        return right[right != sample_of(buffer.memory, before, buffer.dtype)]  # type: ignore[no-any-return]
+    return right  # poison reads as NaN, which counts for nothing
