@@ -20,13 +20,15 @@ from truetune.workers import wire
 
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from truetune.workers.programs import users_values; users_values.update(json.loads(sys.argv[4])); "
     "from truetune.workers.serve import serve; serve(int(sys.argv[2]), int(sys.argv[3]))"
 )
-# Waits for a line that a dead parent never sends. Unlike a thread in the worker, it needs no interpreter lock;
-# unlike a parent-death signal, it reaches the worker's own children too. It runs in a subshell, because a parent
-# under Ray has its direct children killed.
+# Kills the worker's process group and removes its folder if the parent dies, which ends `read` without a line.
+# A thread in the worker could be stuck behind a running kernel, and a parent-death signal would miss the worker's own
+# children. The parentheses make a subshell, because Ray kills the direct children of a process that it ends.
 _REAPER = '(read -r _ || { kill -9 -"$0"; rm -rf -- "$1"; }); :'
 _START_LIMIT_S = 300
+_LONGEST_S = 2e6  # a socket's timeout must fit a C int, in milliseconds
 _CAUSES = {
     signal.SIGSEGV: "a segmentation fault",
     signal.SIGBUS: "a bus error",
@@ -44,14 +46,15 @@ class Child:
         self._output = open(self._folder / "output", "a+b", buffering=0)  # noqa: SIM115
         self._channel, theirs = socket.socketpair()
         paths = json.dumps([os.path.abspath(path) for path in sys.path])
+        users_values = json.dumps({name: os.environ.get(name) for name in environment})
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, paths, str(theirs.fileno()), str(niceness)],
+                [sys.executable, "-P", "-c", _START, paths, str(theirs.fileno()), str(niceness), users_values],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **environment, "TMPDIR": str(self._folder), "PYTHONSAFEPATH": "1"},
+                env={**os.environ, **environment, "TMPDIR": str(self._folder)},
                 start_new_session=True,
             )
         self._reaper = subprocess.Popen(
@@ -83,7 +86,7 @@ class Child:
 
     def _exchange(self, request: wire.Message | None, limit_s: float | None) -> Any:
         try:
-            self._channel.settimeout(limit_s)
+            self._channel.settimeout(limit_s and min(limit_s, _LONGEST_S))
             if request is not None:
                 wire.send(self._channel, request)
             succeeded, value = wire.receive(self._channel)

@@ -10,7 +10,7 @@ from truetune.core.worker import Choice, Worker, select
 from truetune.workers.inline import InlineWorker, ThreadWorker
 from truetune.workers.process import ProcessWorker
 
-_BUILDER_NICENESS = 5  # the measuring worker and the loop must not queue behind compilers
+_BUILDER_NICENESS = 5  # the measuring worker and the tuner must not wait for a core behind compilers
 _BUILDER_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # or importing NumPy starts a thread for each core
     "MALLOC_TRIM_THRESHOLD_": str(2**28),  # a compiler keeps its heap from one build to the next
@@ -29,7 +29,7 @@ def usable_cores() -> int:
 
 
 class LocalCluster:
-    """Without `spares`, a run starts and ends sooner, and each death of a measuring worker costs a start."""
+    """With `spares`, a second measuring worker waits ready in case the first dies. Without, a run starts sooner."""
 
     warnings = ()
 

@@ -19,6 +19,14 @@ _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 _NO_LIMIT_S = 1e8
 _MOST_OUTPUT = 2**28  # bytes, from the end
 _ERROR = re.compile(r"\berror\b|undefined reference|\bfatal\b", re.IGNORECASE)
+_KILLED = re.compile(
+    r"signal terminated program|terminated with signal|internal compiler error: (Killed|Terminated)|died due to signal"
+    r"|unable to execute command: |failed due to signal|out of memory|memory exhausted|Cannot allocate memory"
+    r"|\*\*\* .*(Killed|Terminated|Error 137)|\bcode=137\b|^Killed$"
+)
+_QUOTED_SOURCE = re.compile(r"\s*\d* \| |.*:\d+[:)].*\b(error|warning|note)\b")
+# Variables that truetune set for this worker alone, each with the user's own value, or None if there was none.
+users_values: dict[str, str | None] = {}
 
 
 @dataclass(frozen=True)
@@ -29,25 +37,44 @@ class Ending:
     seconds: float
     stdout: bytes
     stderr: bytes
+    status: int | None = None  # negative for a signal; None if it did not start, or ran past its limit
 
     @property
     def log(self) -> str:
         return (self.stdout + b"\n" + self.stderr).decode(errors="replace")
 
     def build_failure(self) -> Failure | None:
-        """Return the failure of a compiler, told by the first error that it printed."""
+        """Return the failure of a build. Its detail is the first error that the compiler printed."""
         if self.failure is None:
             return None
         if "No space left on device" in self.log:
             raise InputError(f"the disk of {tempfile.gettempdir()} is full. Free some space, or set TMPDIR.")
+        if crash := compiler_crash(self.status or 0, self.log):
+            return Failure(Status.BUILD_FAILED, crash)
         first = next((line.strip() for line in self.log.splitlines() if _ERROR.search(line)), self.failure.detail)
         return Failure(Status.BUILD_FAILED, first[:500])
+
+
+def compiler_crash(status: int, log: str) -> str:
+    """Return the detail of a build that was killed or ran out of memory, or "" for one that failed by itself.
+
+    >>> compiler_crash(-9, ""), compiler_crash(1, "k.c:1:2: error: #error out of memory")
+    ('the compiler crashed: it died of SIGKILL.', '')
+    """
+    said = [line.strip() for line in log.splitlines() if _KILLED.search(line) and not _QUOTED_SOURCE.match(line)]
+    if said:
+        return f"the compiler crashed: {said[0][:400]}"
+    number = -status if status < 0 else status - 128  # a shell reports a child's signal as 128 plus its number
+    return "".join(f"the compiler crashed: it died of {each.name}." for each in signal.Signals if each == number)
 
 
 def run_program(
     command: Sequence[str], folder: Path | None = None, limit_s: float = _NO_LIMIT_S, env: Mapping[str, str] = {}
 ) -> Ending:
-    """Run a program to its end or its limit. `env` is added to this process's environment."""
+    """Run a program to its end or its limit. It gets the user's environment, with `env` added."""
+    variables = {name: value for name, value in {**os.environ, **users_values, **env}.items() if value is not None}
+    for word in (word for word in (*command, *variables.values()) if "\0" in word):
+        raise InputError(f"{command[0]} cannot be given {word!r}, which holds a NUL character.")
     ours, theirs = socket.socketpair()
     with ours, tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
         with theirs:
@@ -59,10 +86,11 @@ def run_program(
                     _SUPERVISOR,
                     str(theirs.fileno()),
                     str(min(limit_s, _NO_LIMIT_S)),
+                    variables.get("LC_CTYPE", ""),
                     *command,
                 ],
                 cwd=folder,
-                env={**os.environ, **env},
+                env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
@@ -76,7 +104,8 @@ def run_program(
             supervisor.wait()
         printed = _read(stdout), _read(stderr)
     seconds = float(answer[2]) if answer[:1] == ["exit"] else 0.0
-    return Ending(_failure(answer, command[0], limit_s, printed[1] or printed[0]), seconds, *printed)
+    status = int(answer[1]) if answer[:1] == ["exit"] else None if answer else -signal.SIGKILL
+    return Ending(_failure(answer, command[0], limit_s, printed[1] or printed[0]), seconds, *printed, status)
 
 
 def _read(file: IO[bytes]) -> bytes:

@@ -1,7 +1,8 @@
 """Runs one program, and leaves none of its descendants alive.
 
-This file is a script: `python -I -S supervisor.py DESCRIPTOR LIMIT PROGRAM ARGUMENT...`. It answers on the socket
-DESCRIPTOR, and takes that socket's closing as the death of its owner. It starts for every run, so it imports little.
+This file is a script: `python -I -S supervisor.py DESCRIPTOR LIMIT LC_CTYPE PROGRAM ARGUMENT...`. It answers on the
+socket DESCRIPTOR. If that socket closes, the process that started it has died, and it ends the program. It starts for
+every run, so it imports little.
 """
 
 import ctypes
@@ -42,7 +43,7 @@ def supervise(owner: int, limit_s: float, command: list[str]) -> str:
 
 
 def _kill_all(program: int) -> None:
-    """Kill the program's group, then each generation of orphans as it falls to us."""
+    """Kill the program's group. Its orphans then become our children, so kill those too, until none is left."""
     doomed = [-program]
     while True:
         for target in doomed:
@@ -74,5 +75,8 @@ def _children() -> list[int]:
 if __name__ == "__main__":
     descriptor = int(sys.argv[1])
     os.set_inheritable(descriptor, False)
-    os.write(descriptor, supervise(descriptor, float(sys.argv[2]), sys.argv[3:]).encode())
+    os.environ["LC_CTYPE"] = sys.argv[3]  # in the C locale, Python has set this variable for itself
+    if not sys.argv[3]:
+        del os.environ["LC_CTYPE"]
+    os.write(descriptor, supervise(descriptor, float(sys.argv[2]), sys.argv[4:]).encode())
     os._exit(0)
