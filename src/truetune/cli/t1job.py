@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from truetune.backends.sources import read_source
 from truetune.cli.errors import warn
 from truetune.cli.flags import Flags
 from truetune.core.errors import InputError
@@ -48,7 +49,7 @@ def _kernel(spec: dict[str, Any], language: str, source: Path, space: Space, sha
     from truetune.backends.cuda.kernel import CudaKernel
 
     grid, block = t1.launch_of(spec, space)
-    text = source.read_text(errors="replace")
+    text = read_source(source).decode(errors="replace")
     macros = {
         f"{prefix}_size_{axis}": (shape, index)
         for prefix, shape in (("grid", grid), ("block", block))

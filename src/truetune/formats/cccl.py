@@ -13,6 +13,7 @@ from pathlib import Path
 from truetune.core.config import Config
 from truetune.core.errors import InputError
 from truetune.core.record import Baseline, JobInfo, Record
+from truetune.core.text import decoded
 from truetune.core.trial import Round, Status, Trial, altered
 from truetune.core.workload import COMPILE_TIME, Workload, suite_job_name, suite_workload
 from truetune.space.ranges import REGISTRY, count_variants, parse_registry, variant_values
@@ -78,7 +79,7 @@ def _quoted(name: str) -> str:
 def _sizes(registry: Path) -> dict[str, int]:
     """Return the size of each benchmark's space, which only the build folder's registry knows."""
     try:
-        benchmarks = parse_registry(registry.read_text(errors="replace"), str(registry))
+        benchmarks = parse_registry(decoded(registry.read_bytes(), "replace"), str(registry))
     except (OSError, InputError):
         return {}
     return {name: count_variants(ranges) for name, ranges in benchmarks.items() if ranges}

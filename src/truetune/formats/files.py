@@ -1,6 +1,5 @@
 """Data files as text and JSON: gzipped or not, with or without a byte-order mark, whole or cut off."""
 
-import codecs
 import gzip
 import json
 import math
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.core.errors import InputError
+from truetune.core.text import decoded
 
 MAX_BYTES = 512 * 2**20  # after unpacking
 _CHUNK = 2**20
@@ -23,11 +23,12 @@ def read_text(path: Path, limit: int | None = None) -> str:
     data = _read_bytes(path, limit or MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(f"it holds more than {MAX_BYTES // 2**20} MiB. Split it.")
-    encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
     try:
-        return codecs.getincrementaldecoder(encoding)().decode(data)  # a torn last character is dropped
+        return decoded(data, whole=False)
     except UnicodeDecodeError as error:
-        raise InputError(f"byte {error.start:,} is not UTF-8 text. Save the file in UTF-8.") from None
+        raise InputError(
+            f"byte {error.start:,} is not {error.encoding.upper()} text. Save the file in UTF-8."
+        ) from None
 
 
 def _read_bytes(path: Path, limit: int) -> bytes:

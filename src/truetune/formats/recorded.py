@@ -3,7 +3,6 @@
 The file is CSV, gzipped or not: a column for each parameter, then `time_ms` and, optionally, `status`.
 """
 
-import codecs
 import csv
 import gzip
 import io
@@ -18,6 +17,7 @@ from pathlib import Path
 
 from truetune.core.config import Config, Value
 from truetune.core.errors import InputError, placed, suggest
+from truetune.core.text import decoded
 from truetune.core.trial import Status
 
 MAX_BYTES = 256 * 2**20  # after unpacking
@@ -83,9 +83,11 @@ def _text(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise InputError(f"it holds more than {MAX_BYTES // 2**20} MiB. Record fewer configs.")
     try:
-        return data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return decoded(data)
     except UnicodeDecodeError as error:
-        raise InputError(f"byte {error.start:,} is not UTF-8 text. Save the file as CSV in UTF-8.") from None
+        raise InputError(
+            f"byte {error.start:,} is not {error.encoding.upper()} text. Save the file as CSV in UTF-8."
+        ) from None
 
 
 def _outcomes(text: str) -> dict[Config, Outcome]:

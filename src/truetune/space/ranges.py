@@ -58,7 +58,7 @@ def count_variants(ranges: Iterable[Range]) -> int:
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
-    lines = re.split(r"\r\n|\r|\n", text.lstrip("\ufeff").replace("\xa0", " "))
+    lines = re.split(r"\r\n|\r|\n", text.replace("\xa0", " "))
     return enumerate(map(str.strip, lines), 1)
 
 
