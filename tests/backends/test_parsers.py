@@ -11,7 +11,7 @@ from jobs import written
 
 from truetune.backends.command import outputs, templates
 from truetune.backends.cuda.statements import blank_noise, counter, functions
-from truetune.backends.flags import libraries, parse_flags, paths
+from truetune.backends.flags import parse_flags, paths
 from truetune.backends.nvbench.axes import parse_overrides
 from truetune.backends.nvbench.cmake import _chain
 from truetune.backends.parameter_use import always_defined
@@ -71,7 +71,7 @@ def test_any_parameter_list_is_read_or_left_to_the_compiler(text):
 
 @given(
     st.lists(
-        st.sampled_from(["-I", "-L", "-D", "-include", "a.c", "-l", "'"]) | st.text('-Ia. /é\\\0"', max_size=5),
+        st.sampled_from(["-I", "-L", "-D", "-include", "a.c", "-l", "'"]) | st.text('-Ia. /é\\"', max_size=5),
         max_size=6,
     )
 )
@@ -80,7 +80,6 @@ def test_any_flags_parse_alike_as_a_list_and_as_a_string(words):
 
     assert parse_flags(shlex.join(words), BASE) == flags
     assert all(flag.path is None or flag.path.is_absolute() for flag in flags)
-    assert libraries(flags) == []
     with suppress(InputError):
         parse_flags(" ".join(words), BASE)
 

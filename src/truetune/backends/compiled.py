@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from truetune.backends.flags import Flag, libraries, parse_flags, paths
+from truetune.backends.flags import Flag, parse_flags, paths
 from truetune.backends.parameter_use import IDENTIFIER, idle_parameters
 from truetune.backends.prototype import check_arguments, find_prototype
 from truetune.backends.sources import Sources, read_source
@@ -15,9 +15,9 @@ from truetune.core.arguments import Case, Role
 from truetune.core.calls import names_taken, resolve
 from truetune.core.config import Config
 from truetune.core.digest import digest
-from truetune.core.errors import InputError, suggest
+from truetune.core.errors import InputError, kind_of, suggest
 from truetune.core.keys import spelled
-from truetune.core.paths import locate
+from truetune.core.paths import locate, tidy
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.inputs.job import Job
@@ -40,9 +40,15 @@ class SourceKernel:
         self.path, self.base = locate(path), locate(".")
         if isinstance(name, os.PathLike | str) and not os.path.exists(self.path) and os.path.isfile(locate(name)):
             raise InputError(f"a kernel takes its file first and its name second, not ({str(path)!r}, {str(name)!r}).")
+        if not (isinstance(name, str) or callable(name)):
+            raise InputError(f"a kernel's name must be a string, or a function that returns one, not {kind_of(name)}.")
         self.entry, self.flags = name, flags
         self.name = name if isinstance(name, str) else self.path.stem
-        self.include = [locate(each) for each in ([include] if isinstance(include, str | os.PathLike) else include)]
+        single = isinstance(include, str | os.PathLike) or not isinstance(include, Iterable)
+        folders: list[Any] = [include] if single else list(include)  # type: ignore[arg-type]
+        if not all(isinstance(each, str | os.PathLike) for each in folders):
+            raise InputError(f"include must be a folder or a list of folders, not {include!r}.")
+        self.include = list(map(locate, folders))
         read_source(self.path)
         for folder in self.include:
             if not folder.is_dir():
@@ -65,20 +71,24 @@ class Unit:
     """A kernel's sources as they were when the job began, and how each config is spelt to the compiler."""
 
     def __init__(self, kernel: SourceKernel, job: Job, cases: Sequence[Case], settings: Sequence[Any] = ()) -> None:
-        """`settings` are the backend's other functions of the parameters, which count as uses of them."""
+        """`settings` are the kernel's other settings, such as its grid, which may use a parameter too."""
         self.kernel = kernel
         self.sample = _sample_of(job.space)
-        flags = [flag for case in cases for flag in self.flags(self.sample, case.workload)]
-        flags = list(dict.fromkeys([*flags, *self._flags_of_other_configs(job.space, cases[0].workload)]))
-        searched = (each for name in _SEARCH_PATHS for each in os.environ.get(name, "").split(":"))
-        from_environment = [Path(each).absolute() for each in searched if each]
+        self._flag_files: dict[Path, bytes] = {}
+        sampled = [self.flags(self.sample, case.workload) for case in cases]
+        sampled += self._flags_of_other_configs(job.space, cases[0].workload)
+        self.flag_lists = list(dict.fromkeys(map(tuple, sampled)))  # the sample's come first
+        flags = list(dict.fromkeys(flag for each in self.flag_lists for flag in each))
+        self.search_paths = {name: folders for name in _SEARCH_PATHS if (folders := folders_in(name))}
+        from_environment = [folder for folders in self.search_paths.values() for folder in folders]
         self.sources = Sources(kernel.path, paths(flags, "source"), [*paths(flags, "folder"), *from_environment])
-        self.libraries = libraries(flags)
-        self._fingerprint = digest(self.sources.fingerprint(), [path.read_bytes() for path in self.libraries])
         code = self.sources.code()
-        for name in job.space.parameters:
+        for name, values in job.space.parameters.items():
             if not IDENTIFIER.fullmatch(name):
                 raise InputError(f"the parameter {name!r} cannot be a macro. Use letters, digits and underscores.")
+            for value in values[:_VALUES_TRIED]:
+                if isinstance(value, str) and "\0" in value:
+                    raise InputError(f"the parameter {name} has the value {value!r}, but a macro cannot hold a NUL.")
         # A macro would overwrite the declaration of a template parameter of the same name.
         declared = re.findall(r"\btemplate\s*<([^<>]*)>", code)
         self._templated = {
@@ -93,16 +103,29 @@ class Unit:
             self.warnings.append("No argument is a tt.Out or tt.InOut, so no output was checked.")
 
     def fingerprint(self) -> str:
-        return self._fingerprint
+        """Return a hash of the snapshot, and of the order in which variables such as CPATH offer its files."""
+        order = [
+            (name, os.path.relpath(folder, self.kernel.path.parent))
+            for name, folders in self.search_paths.items()
+            for folder in folders
+            if any(path != self.sources.main and path.is_relative_to(folder) for path in self.sources.files)
+        ]
+        return digest(self.sources.fingerprint(), order)
 
     def flags(self, config: Config, workload: Workload) -> list[Flag]:
         given = resolve(self.kernel.flags, config | workload.values, "flags")
         return [
             *(Flag("-I", folder, "folder") for folder in self.kernel.include),
-            *parse_flags(given, self.kernel.base),
+            *parse_flags(given, self.kernel.base, self._flag_file),
         ]
 
-    def _flags_of_other_configs(self, space: Space, workload: Workload) -> Iterator[Flag]:
+    def _flag_file(self, path: Path) -> bytes:
+        """Read a file of flags only once, so that an edit during a run cannot mix two versions."""
+        if path not in self._flag_files:
+            self._flag_files[path] = read_source(path)
+        return self._flag_files[path]
+
+    def _flags_of_other_configs(self, space: Space, workload: Workload) -> Iterator[list[Flag]]:
         """Vary each parameter that the flags depend on, to find the files that only some configs use."""
         if not callable(self.kernel.flags):
             return
@@ -110,7 +133,7 @@ class Unit:
             for value in space.parameters.get(name, ())[:_VALUES_TRIED]:
                 with suppress(InputError):  # the rules may leave this config out
                     flags = self.flags(Config(self.sample | {name: value}), workload)
-                    yield from (flag for flag in flags if flag.path is None or flag.path.exists())
+                    yield [flag for flag in flags if flag.kind != "source" or os.path.exists(flag.path or "")]
 
     def entry(self, config: Config, workload: Workload) -> str:
         """Return the kernel's name, with values in place of the parameters and axes among its template arguments."""
@@ -130,7 +153,7 @@ class Unit:
         return spelled((sorted(self.macros(config).items()), self.entry(config, workload), flags))
 
     def failure(self, log: str, root: str) -> Failure:
-        """Return a failed build, told by the first error in the compiler's output."""
+        """Return the failure of a build. Its detail is the first error in the compiler's output."""
         lines = [
             line.strip() for line in log.replace(f"{root}{self.kernel.path.parent}/", "").splitlines() if line.strip()
         ]
@@ -153,8 +176,14 @@ class Unit:
         return {argument.name: each.dtype for argument, each in pairs if each.dtype and not each.is_pointer}
 
 
+def folders_in(variable: str) -> list[Path]:
+    """Return the folders of a search path such as CPATH. As for gcc, an empty entry is the working folder."""
+    listed = os.environ.get(variable)
+    return [tidy(Path(each).absolute()) for each in listed.split(os.pathsep)] if listed else []
+
+
 def _sample_of(space: Space) -> Config:
-    """Return the default, else the first config or, where tight rules put that out of reach, the first values."""
+    """Return the default, else the first config. If that takes too long to find, take each first value."""
     if space.default is not None:
         return space.default
     first = first_configs(space, 1)

@@ -1,7 +1,7 @@
 """A snapshot of a kernel's source and all that it includes.
 
-Builds read the snapshot and never the user's folders. So an edit in mid-run cannot mix two versions, a builder
-needs no shared disk, and a file that the scan missed is a compile error rather than a stale result.
+Builds read the snapshot and not the user's folders. So an edit during a run cannot mix two versions, and a builder
+needs no shared disk. Includes are found by a scan that ignores `#if`, because the snapshot must serve every config.
 """
 
 import os
@@ -13,49 +13,96 @@ from pathlib import Path
 
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
-from truetune.core.paths import similar_file
+from truetune.core.paths import similar_file, tidy
+from truetune.core.text import decoded
 
 _INCLUDE = re.compile(
-    r'(?:#\s*(?:include|include_next|embed)\b|__has_include\s*\()\s*(?:["<]([^">\n]+)[">]|([A-Za-z_]))'
+    r'(?:#\s*(?:include|include_next|(embed))\b|__has_include(?:_next)?\s*\()\s*(?:["<]([^">\n]+)[">]|([A-Za-z_]))'
 )
+_ASSEMBLER_INCLUDE = re.compile(r'\.(?:incbin|include)\s*\\"([^"\\]+)\\"')
 _COMMENT = re.compile(r"""//(?:[^\n]*\\\r?\n)*[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|'\\?"')""", re.DOTALL)
 SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def", ".c", ".cc", ".cpp", ".cxx", ".cu")
 _MOST_NEARBY, _DEEPEST = 2000, 3
 
 
 def read_source(path: Path) -> bytes:
+    """Return a source file in UTF-8, with no byte-order mark. Stray bytes, as in a Latin-1 comment, are kept."""
     try:
-        data = path.read_bytes()
+        return decoded(_read(path), "surrogateescape").encode(errors="surrogateescape")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path} is not {error.encoding.upper()} text at byte {error.start:,}. Save it in UTF-8."
+        ) from None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
     except OSError as error:
         hint = isinstance(error, FileNotFoundError) and similar_file(path)
         hint = hint or " Paths are relative to the job's file."
         raise InputError(f"{path} cannot be read: {error.strerror}.{hint}") from None
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return data.decode("utf-16", errors="replace").encode()
-    return data.removeprefix(b"\xef\xbb\xbf")
 
 
 class Sources:
-    def __init__(self, main: Path, others: Iterable[Path], folders: Sequence[Path]) -> None:
-        self.main, self._folders = main, folders
-        self.files: dict[Path, bytes] = {}
-        self._code: list[str] = []
-        self._root: tempfile.TemporaryDirectory[str] | None = None
-        pending, computed = [*others, main], False
-        while pending:
-            path = pending.pop()
-            if path not in self.files:
-                self.files[path] = read_source(path)
-                self._code.append(without_comments(os.fsdecode(self.files[path])))
-                for name, by_macro in _INCLUDE.findall(re.sub(r"\\\r?\n", "", self._code[-1])):
-                    pending += self._find(name, path.parent) if name else []
-                    if by_macro and not computed:  # it could name any file nearby
-                        computed = True
-                        pending += [each for folder in (main.parent, *folders) for each in _sources_in(folder)]
+    """`files` holds each file by the path that includes it. `elsewhere` names the includes that `folders` lack."""
 
-    def _find(self, name: str, beside: Path) -> list[Path]:
-        candidates = (Path(os.path.normpath(folder / name)) for folder in (beside, *self._folders))
-        return [path for path in candidates if os.path.isfile(path)]
+    def __init__(self, main: Path, others: Iterable[Path], folders: Sequence[Path]) -> None:
+        self.main, self.folders = main, folders
+        self.files: dict[Path, bytes] = {}
+        self.elsewhere: set[str] = set()
+        self._code: list[str] = []
+        self._has_computed_include = False
+        self._real_folders: set[Path] = set()
+        self._links: dict[Path, Path] = {}  # where each link really is, and where it leads in the end
+        self._real_files: dict[Path, tuple[bytes, int]] = {}  # with the time of the last change
+        self._root: tempfile.TemporaryDirectory[str] | None = None
+        for folder in filter(os.path.isdir, folders):
+            self._real_folders.add(self._follow(folder))
+        self.add([*others, main])
+
+    def add(self, paths: Iterable[Path]) -> None:
+        """Take in these files, and all that they include."""
+        pending = list(paths)
+        while pending:
+            spelt = pending.pop()
+            path = tidy(spelt)
+            is_new = path not in self.files
+            self._keep(spelt, read_source(path) if is_new else self.files[path])
+            if is_new:
+                self._code.append(without_comments(os.fsdecode(self.files[path])))
+                pending += self._included(self._code[-1], path.parent)
+
+    def _included(self, code: str, beside: Path) -> Iterator[Path]:
+        includes = _INCLUDE.findall(re.sub(r"\\\r?\n", "", code))
+        includes += [("embed", name, "") for name in _ASSEMBLER_INCLUDE.findall(code)]
+        for embedded, name, by_macro in includes:
+            if name:
+                found = [folder / name for folder in (beside, *self.folders) if os.path.isfile(folder / name)]
+                if not found:
+                    self.elsewhere.add(name)
+                for path in found:
+                    if embedded:  # data, which must keep its bytes
+                        self._keep(path, _read(path))
+                    else:
+                        yield path
+            elif by_macro and not self._has_computed_include:  # it could name any file nearby
+                self._has_computed_include = True
+                yield from (each for folder in (self.main.parent, *self.folders) for each in _sources_in(folder))
+
+    def _keep(self, path: Path, data: bytes) -> None:
+        self.files[tidy(path)] = data
+        self._real_files.setdefault(self._follow(path), (data, path.stat().st_mtime_ns))
+
+    def _follow(self, path: Path) -> Path:
+        """Return where a path really leads, and note the folders and links on the way."""
+        real = Path(path.anchor)
+        for part in path.parts[1:]:
+            self._real_folders.add(real)
+            real = real.parent if part == ".." else real / part
+            if real.is_symlink():
+                real = self._links.setdefault(real, real.resolve())
+        return real
 
     def fingerprint(self) -> str:
         """Return a hash that survives moving the whole project."""
@@ -70,12 +117,19 @@ class Sources:
         """Write the snapshot once for this process, and return the folder that stands for the root."""
         if self._root is None:
             root = tempfile.TemporaryDirectory(prefix="truetune-")
-            for folder in self._folders:
-                Path(root.name, *folder.parts[1:]).mkdir(parents=True, exist_ok=True)
-            for path, data in self.files.items():
+
+            def copy_of(path: Path) -> Path:
                 copy = Path(root.name, *path.parts[1:])
                 copy.parent.mkdir(parents=True, exist_ok=True)
-                copy.write_bytes(data)
+                return copy
+
+            for folder in self._real_folders:
+                copy_of(folder).mkdir(exist_ok=True)
+            for link, target in self._links.items():
+                copy_of(link).symlink_to(os.path.relpath(target, link.parent))
+            for path, (data, changed_ns) in self._real_files.items():
+                (copy := copy_of(path)).write_bytes(data)
+                os.utime(copy, ns=(changed_ns, changed_ns))  # for `#pragma once`, gcc tells equal files apart by this
             self._root = root
         return Path(self._root.name)
 

@@ -14,6 +14,7 @@ from truetune.core.paths import cache_folder
 _DEFAULT_LIMIT_MB = 2048
 _SHARDS = 16  # each holds its share of the limit, so that pruning looks at few files
 _CHECKSUM = 32
+_VERSION = b"2"  # part of each checksum. Raise it when the same key starts to build different code.
 
 
 class BuildCache:
@@ -34,7 +35,7 @@ class BuildCache:
             stored = self._path(key).read_bytes()
         except OSError:
             return None
-        if hashlib.sha256(stored[_CHECKSUM:]).digest() != stored[:_CHECKSUM]:
+        if hashlib.sha256(_VERSION + stored[_CHECKSUM:]).digest() != stored[:_CHECKSUM]:
             return None
         with suppress(OSError):
             os.utime(self._path(key))
@@ -48,7 +49,7 @@ class BuildCache:
         draft = path.with_name(f"draft-{uuid.uuid4().hex}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(hashlib.sha256(body).digest() + body)
+            draft.write_bytes(hashlib.sha256(_VERSION + body).digest() + body)
             draft.replace(path)
             self._prune(path.parent, len(body))
         except OSError:

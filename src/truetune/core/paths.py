@@ -5,6 +5,8 @@ import os
 from difflib import get_close_matches
 from pathlib import Path
 
+from truetune.core.errors import InputError
+
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -17,6 +19,8 @@ def cache_folder() -> Path:
 
 def locate(path: str | os.PathLike[str]) -> Path:
     """Return an absolute path: beside the user's file that names it or, failing that, in the working folder."""
+    if not isinstance(path, str | os.PathLike) or not isinstance(os.fspath(path), str) or "\0" in os.fspath(path):
+        raise InputError(f"a path must be a string or a pathlib.Path, with no NUL character, not {path!r}.")
     frame = inspect.currentframe()
     folders: list[Path] = []
     while frame and not folders:
@@ -24,8 +28,19 @@ def locate(path: str | os.PathLike[str]) -> Path:
         if not frame.f_globals.get("__name__", "").startswith(f"{_PACKAGE.name}."):
             folders.append(Path(file).absolute().parent if file else Path.cwd())
         frame = frame.f_back
-    candidates = [Path(os.path.normpath(folder / Path(path).expanduser())) for folder in (*folders, Path.cwd())]
+    candidates = [tidy(folder / os.path.expanduser(path)) for folder in (*folders, Path.cwd())]
     return next((candidate for candidate in candidates if os.path.exists(candidate)), candidates[0])
+
+
+def tidy(path: Path) -> Path:
+    """Return an absolute path without `..`. After a symbolic link, `..` leads to the parent of the link's target."""
+    tidied = Path(path.anchor)
+    for part in path.parts[1:]:
+        if part != "..":
+            tidied /= part
+        else:
+            tidied = (Path(os.path.realpath(tidied)) if os.path.islink(tidied) else tidied).parent
+    return tidied
 
 
 def similar_file(path: Path) -> str:

@@ -1,20 +1,26 @@
 """Running the system's C or C++ compiler."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from truetune.backends.flags import Flag, parse_flags
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
+from truetune.workers.programs import compiler_crash
 
+_LINUX = sys.platform == "linux"
 # Without -Bsymbolic, a kernel named like a function of the C library would call that one instead.
-_SHARED = ["-shared", "-fPIC", "-pipe", "-fstack-usage", *(["-Wl,-Bsymbolic"] if sys.platform == "linux" else [])]
+_SHARED = ["-shared", "-fPIC", "-pipe", "-fstack-usage", *["-Wl,-Bsymbolic"] * _LINUX]
+# The loader gives all libraries in a process one copy of an exported C++ static, so variants would share their state.
+_EXPORTS = "{ global: truetune_*; local: *; };"
 _NO_ROOM = ("No space left on device", "Disk quota exceeded", "File size limit exceeded", "File too large")
 
 
@@ -23,39 +29,75 @@ class Library:
     log: str
     code: bytes = b""  # empty if the source did not compile
     stack_bytes: int = 0  # the largest frame
+    crash: str = ""  # how the compiler was killed, if it was
 
 
 class Compiler:
-    def __init__(self, given: str | None, cplusplus: bool) -> None:
+    """`given` is a command such as "gcc" or "sh wrapper.sh", whose relative paths start from `base`."""
+
+    def __init__(self, given: str | os.PathLike[str] | None, cplusplus: bool, base: Path | None = None) -> None:
         variable, usual = ("CXX", ("c++", "g++", "clang++")) if cplusplus else ("CC", ("cc", "gcc", "clang"))
-        chosen = given or os.environ.get(variable) or next(filter(shutil.which, usual), usual[0])
-        self.cplusplus, self._command = cplusplus, shlex.split(os.fspath(chosen))
-        found = shutil.which(self._command[0])
-        if found is None:
-            raise InputError(f"the compiler {self._command[0]} was not found. Install one, or set {variable}.")
-        self._command[0] = os.path.abspath(found)
+        self.cplusplus, self.usual = cplusplus, next(filter(shutil.which, usual), usual[0])
+        program, *words = _split(given or os.environ.get(variable) or self.usual, "compiler" if given else variable)
+        base = base if base and given else Path.cwd()
+        found = (os.sep in program and shutil.which(base / program)) or shutil.which(program)
+        if not found:
+            raise InputError(f"the compiler {program} was not found. Install one, or set {variable}.")
+        self._words = words
+        self.arguments = [each for word in words for each in _argument(word, base)]
+        self.command = [os.path.abspath(found), *(each.spelled("") for each in self.arguments)]
         self.fingerprint = self.identify()
 
     def identify(self) -> str:
         """Return a hash of the compiler that the calling machine has, which in a cluster may not be `fingerprint`."""
-        version = subprocess.run([*self._command, "--version"], capture_output=True, check=False).stdout
-        return digest(self._command[1:], version, Path(self._command[0]).read_bytes())
+        try:
+            version = subprocess.run([*self.command, "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
+        except OSError as error:
+            advice = "A script needs a first line such as #!/bin/sh."
+            raise InputError(f"the compiler {self.command[0]} cannot be run: {error.strerror}. {advice}") from None
+        files = [Path(self.command[0]), *(each.path for each in self.arguments if each.path and each.path.is_file())]
+        from_files = [each.text for each in self.arguments] if any(word[:1] == "@" for word in self._words) else []
+        return digest(self._words + from_files, version, *(file.read_bytes() for file in files))
 
-    def build(self, source: str, flags: Sequence[str], folder: Path | None = None) -> Library:
-        """Compile a text into a shared library, working in `folder`."""
+    def build(
+        self, source: str, flags: Sequence[str], folder: Path | None = None, env: Mapping[str, str] = {}
+    ) -> Library:
+        """Compile a text, working in `folder`, into a shared library that exports only names like `truetune_*`."""
         with tempfile.TemporaryDirectory() as scratch:
             file, library = Path(scratch, "variant.cpp" if self.cplusplus else "variant.c"), Path(scratch, "variant.so")
             file.write_text(source, errors="surrogateescape")
-            command = [*self._command, "-O3", *_SHARED, str(file), "-o", str(library), *flags, "-lm"]
-            done = subprocess.run(
-                command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=os.environ | {"LC_ALL": "C"}
-            )
+            command = [*self.command, "-O3", *_SHARED, str(file), "-o", str(library), *flags, "-lm"]
+            if _LINUX and not any(re.search(r"-version-script\b", flag) for flag in flags):  # the linker takes only one
+                Path(scratch, "exports").write_text(_EXPORTS)
+                command += ["-Xlinker", f"--version-script={scratch}/exports"]
+            env = {**os.environ, **env, "LC_ALL": "C"}
+            done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env)
             log = done.stdout.decode(errors="replace")
             if done.returncode or not library.exists():
                 if any(cause in log for cause in _NO_ROOM):
                     raise InputError(f"the disk of {tempfile.gettempdir()} is full. Free some space, or set TMPDIR.")
-                return Library(log or f"the compiler ended with status {done.returncode}")
+                crash = compiler_crash(done.returncode, log)
+                return Library(log or crash or f"the compiler ended with status {done.returncode}", crash=crash)
             rows = [
                 row.split("\t") for each in Path(scratch).glob("*.su") for row in each.read_text("latin-1").splitlines()
             ]
             return Library(log, library.read_bytes(), max((int(row[-2]) for row in rows), default=0))
+
+
+def _split(command: object, what: str) -> list[str]:
+    if isinstance(command, os.PathLike) and os.path.isfile(command):
+        return [os.fspath(command)]
+    try:
+        words = shlex.split(os.fsdecode(command)) if isinstance(command, str | os.PathLike) else []
+    except ValueError:  # a quote is left open
+        words = []
+    if not words or "\0" in "".join(words):
+        raise InputError(f'{what} must be a command such as "gcc" or "clang -m64", not {command!r}.')
+    return words
+
+
+def _argument(word: str, base: Path) -> list[Flag]:
+    """Return a word of the compiler's command, with its path made absolute: builds run in another folder."""
+    if not word.startswith("-") and os.path.isfile(base / word):
+        return [Flag("", base / word, "input")]
+    return parse_flags([word], base) if len(word) > 2 and word.startswith(("@", "-I", "-L", "-Wl,")) else [Flag(word)]

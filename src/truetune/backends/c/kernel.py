@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 
 from truetune.backends.c.caller import PLACE, caller
 from truetune.backends.c.compiler import Compiler
+from truetune.backends.c.outside import Outside
 from truetune.backends.compiled import Flags, Name, PathLike, SourceKernel, Unit, definitions
 from truetune.backends.scalars import scalar_bytes
 from truetune.core.arguments import Case, Scalar
@@ -59,7 +60,7 @@ class CBackend(Backend):
 
     def __init__(self, kernel: CKernel, job: Job, cases: Sequence[Case]) -> None:
         self._unit = Unit(kernel, job, cases)
-        self._compiler = Compiler(kernel.compiler, cplusplus=kernel.path.suffix != ".c")
+        self._compiler = Compiler(kernel.compiler, cplusplus=kernel.path.suffix != ".c", base=kernel.base)
         self._parameters = {case.workload.label: case.parameters for case in cases}
         for case in cases:
             caller("", "", case.parameters)
@@ -68,9 +69,8 @@ class CBackend(Backend):
                     scalar_bytes(each, self._unit.declared[case.workload.label].get(each.name))  # refuses an overflow
         threaded = any("openmp" in flag.text for flag in self._unit.flags(self._unit.sample, cases[0].workload))
         self._threading = _openmp_settings() if threaded else None
-        folders = sorted({str(path.parent) for path in self._unit.libraries if ".so" in path.suffixes})
-        self._run_paths = [word for folder in folders for word in ("-Xlinker", "-rpath", "-Xlinker", folder)]
-        self.warnings, self.short_names = self._unit.warnings, kernel.short_names()
+        self._outside = Outside(self._compiler, self._unit)
+        self.warnings, self.short_names = [*self._unit.warnings, *self._outside.warnings], kernel.short_names()
         self.traits = Traits(
             Building(disturbs_timing=True),
             checking=Checking(self._unit.verifies),
@@ -79,7 +79,10 @@ class CBackend(Backend):
         )
 
     def fingerprint(self) -> str:
-        return digest(self._unit.fingerprint(), self._compiler.identify(), self._threading, self._run_paths)
+        return digest(self._unit.fingerprint(), self._compiler.identify(), self._threading, self._outside.identity())
+
+    def toolchain(self) -> str:
+        return digest(self._compiler.fingerprint, self._outside.added_flags)
 
     def devices(self) -> list[Device]:
         return [this_cpu()]
@@ -100,7 +103,11 @@ class CBackend(Backend):
         # Paths are relative to the snapshot's root, so that they are the same in every builder's binary.
         flags = [f"-iquote.{main.parent}", *definitions(unit.macros(config))]
         flags += [flag.spelled(".") for flag in unit.flags(config, workload)]
-        library = self._compiler.build(source, flags + self._run_paths, unit.sources.unpack())
+        flags += self._outside.run_paths
+        library = self._compiler.build(source, flags, unit.sources.unpack(), self._outside.variables("."))
+        self._outside.refuse_if_edited()
+        if library.crash:
+            return Failure(Status.BUILD_FAILED, library.crash)
         if library.code:
             return Artifact(digest(library.code), library.code, {"stack_bytes": library.stack_bytes})
         failure = unit.failure(library.log, ".")
