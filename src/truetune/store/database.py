@@ -1,16 +1,21 @@
-"""The connection: transactions, and errors that a user can act on."""
+"""The connection: transactions, and errors that a user can act on.
+
+The journal is SQLite's rollback journal. Its write-ahead log needs shared memory, so it corrupts a file that two
+machines open over a network.
+"""
 
 import os
 import sqlite3
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from truetune.core.errors import InputError
 from truetune.store import schema
+from truetune.store.lock import require_locks
 
 _PATIENCE_S = 60
+_WRITE_AHEAD_LOG = b"\2\2"  # in bytes 18 and 19 of the file
 
 
 class Database:
@@ -25,6 +30,7 @@ class Database:
         with self._explained():
             if path and not read_only:
                 path.parent.mkdir(parents=True, exist_ok=True)
+                require_locks(path.parent)
             self._connection = sqlite3.connect(_uri(path, read_only), _PATIENCE_S, uri=True, isolation_level=None)
             try:
                 self._prepare(read_only)
@@ -35,27 +41,24 @@ class Database:
     def _prepare(self, read_only: bool) -> None:
         current = schema.version_of(self._connection, self._place) == schema.VERSION
         self._connection.execute("PRAGMA synchronous = NORMAL")
+        if not read_only:
+            self._leave_write_ahead_log()
         if current:
             return
         if read_only:  # an older file is upgraded in memory
             file, self._connection = self._connection, sqlite3.connect(":memory:", isolation_level=None)
             file.backup(self._connection)
             file.close()
-        else:
-            self._use_write_ahead_log()
         with self.transaction() as connection:
             schema.upgrade(connection, self._place)
 
-    def _use_write_ahead_log(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_S
-        while True:  # this pragma fails at once, without waiting, when another process is creating the file
-            try:
-                self._connection.execute("PRAGMA journal_mode = WAL")
-                return
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
+    def _leave_write_ahead_log(self) -> None:
+        """Convert a store of an older release. If another process has it open, a later run will."""
+        try:
+            self._connection.execute("PRAGMA journal_mode = DELETE")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                raise
 
     @contextmanager
     def transaction(self, write: bool = True) -> Iterator[sqlite3.Connection]:
@@ -101,7 +104,18 @@ def _uri(path: Path | None, read_only: bool) -> str:
     if path is None:
         return "file::memory:"
     uri = path.absolute().as_uri()
-    if not read_only:
-        return uri
-    # With no log beside it, nobody has the file open. Reading it as immutable then creates no side files.
-    return uri + ("?mode=ro" if os.path.exists(f"{path}-wal") else "?immutable=1")
+    return f"{uri}?{_reading_mode(path)}" if read_only else uri
+
+
+def _reading_mode(path: Path) -> str:
+    """Return how to read a store without changing what it holds or leaving files beside it."""
+    if os.path.exists(f"{path}-wal"):
+        return "mode=ro"
+    try:
+        require_locks(path.parent)
+    except InputError:  # so nobody can be writing it
+        return "immutable=1"
+    except OSError:  # a folder that we may not write, where SQLite could not create an older store's log
+        with path.open("rb") as file:
+            return "immutable=1" if file.read(20).endswith(_WRITE_AHEAD_LOG) else "mode=ro"
+    return "mode=rw"  # lets SQLite undo the half-written transaction of a tuner that was killed

@@ -1,0 +1,133 @@
+"""A store needs only what a network file system offers, and is shared safely."""
+
+import errno
+import fcntl
+import os
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from stores import add_job, run
+
+import truetune as tt
+from truetune.store import Store
+from truetune.store.lock import exclusively
+
+ROWS = [({"T": 1}, [2.0]), ({"T": 2}, [1.0])]
+COUNT = """
+import pathlib, sys
+from concurrent.futures import ThreadPoolExecutor
+from truetune.store.lock import exclusively
+
+def count(_):
+    with exclusively(sys.argv[1] + ".lock"):
+        file = pathlib.Path(sys.argv[1])
+        file.write_text(str(int(file.read_text()) + 1))
+
+list(ThreadPoolExecutor(3).map(count, range(200)))
+"""
+HALF_WRITE = """
+import os, sqlite3, sys
+sql = sqlite3.connect(sys.argv[1])
+sql.execute("PRAGMA cache_size = 1")
+sql.execute("UPDATE jobs SET info = zeroblob(1000000)")
+os._exit(0)
+"""
+
+
+@pytest.fixture
+def db(tmp_path):
+    return add_job(tmp_path / "t.db", ROWS)
+
+
+def journal(db, change=""):
+    with closing(sqlite3.connect(db)) as sql:
+        return sql.execute(f"PRAGMA journal_mode {change}").fetchone()[0]
+
+
+def picks(db):
+    with Store(db, read_only=True) as store:
+        return [job.record().pick.best["T"] for job in store.jobs()]
+
+
+def failing(number):
+    def fail(*arguments, **keywords):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+def test_a_store_uses_no_shared_memory_and_leaves_no_other_file(db):
+    assert (journal(db), picks(db), os.listdir(db.parent)) == ("delete", [2], ["t.db"])
+
+
+def test_an_older_store_leaves_its_write_ahead_log_when_written_and_not_when_read(db):
+    journal(db, "= WAL")
+
+    assert (picks(db), os.listdir(db.parent), journal(db)) == ([2], ["t.db"], "wal")
+    assert (picks(add_job(db, ROWS)), journal(db)) == ([2, 2], "delete")
+
+
+@pytest.mark.parametrize("mode", ["WAL", "DELETE"])
+def test_a_store_in_a_folder_that_cannot_be_written_is_read(db, monkeypatch, mode):
+    journal(db, f"= {mode}")
+    monkeypatch.setattr(tempfile, "TemporaryFile", failing(errno.EROFS))
+
+    assert (picks(db), os.listdir(db.parent)) == ([2], ["t.db"])
+
+
+def test_a_store_whose_writer_was_killed_reads_as_at_its_last_commit(db):
+    subprocess.run([sys.executable, "-c", HALF_WRITE, db], check=True)
+
+    assert db.with_name("t.db-journal").exists()
+    assert picks(db) == [2]
+
+
+def test_a_file_system_without_flock_holds_a_store(db, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOSYS))
+
+    assert picks(add_job(db, ROWS)) == [2, 2]
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_is_refused_for_tuning_but_can_be_read(db, monkeypatch, number):
+    monkeypatch.setattr(fcntl, "lockf", failing(number))
+
+    with pytest.raises(tt.InputError, match=r"cannot lock files.*local disk"):
+        add_job(db, ROWS)
+    assert run("export", db).exit_code == 0
+
+
+def test_the_lock_admits_one_thread_of_one_process_at_a_time(tmp_path):
+    (counter := tmp_path / "counter").write_text("0")
+
+    processes = [subprocess.Popen([sys.executable, "-c", COUNT, counter]) for _ in range(3)]
+
+    assert [each.wait() for each in processes] == [0, 0, 0]
+    assert (counter.read_text(), os.listdir(tmp_path)) == ("600", ["counter"])
+
+
+def test_a_lock_file_that_another_machine_removed_is_opened_again(tmp_path, monkeypatch):
+    answers = iter([failing(errno.ESTALE), fcntl.lockf])
+    monkeypatch.setattr(fcntl, "lockf", lambda *arguments: next(answers)(*arguments))
+
+    with exclusively(str(tmp_path / "lock")) as descriptor:
+        assert os.path.samestat(os.fstat(descriptor), os.stat(tmp_path / "lock"))
+
+
+def test_writers_that_create_one_store_at_once_all_keep_their_jobs(tmp_path):
+    with Store(add_job(tmp_path / "model.db", ROWS)) as model:
+        info = model.jobs()[0].record().info
+
+    def write(key):
+        with Store(tmp_path / "t.db") as store, store.tuning(key, info):
+            pass
+
+    list(ThreadPoolExecutor(8).map(write, "abcdefgh"))
+
+    with Store(tmp_path / "t.db") as store:
+        assert len(store.jobs()) == 8
