@@ -4,14 +4,15 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager
 from importlib.util import find_spec
+from pkgutil import resolve_name
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from truetune.core.errors import InputError
+from truetune.core.patching import replaced
 from truetune.core.worker import Cluster
 from truetune.workers.local import usable_cores
 
@@ -64,11 +65,40 @@ def kept_to_this_machine() -> Iterator[None]:
     and usage statistics off. Nothing here needs that server.
     """
     with (
-        patch.dict(os.environ, _PRIVATE | {_NICENESS: os.environ.get(_NICENESS, "0")}),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        patch("ray._private.node.Node.start_api_server"),
+        _variables(_PRIVATE | {_NICENESS: os.environ.get(_NICENESS, "0")}),
+        _private("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", False),
+        _private("ray._private.node:Node", "start_api_server", _nothing),
     ):
         yield
+
+
+def _private(place: str, name: str, value: object) -> AbstractContextManager[None]:
+    """Replace a private name of Ray's. If it has moved, refuse, since Ray would then reach beyond this machine."""
+    try:
+        getattr(owner := resolve_name(place), name)
+    except (ImportError, AttributeError):
+        raise InputError(
+            f"this version of Ray has no {name} in {place}, so it cannot be kept to this machine. "
+            "Start a cluster with `ray start --head`, and give its address."
+        ) from None
+    return replaced(owner, name, value)
+
+
+def _nothing(*arguments: object, **keywords: object) -> None:
+    pass
+
+
+@contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables, and afterwards put the whole environment back. Ray adds some of its own."""
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _start() -> None:
@@ -86,7 +116,7 @@ def _init(failure: str, advice: str = "", **settings: Any) -> None:
 
     try:
         # Whatever Ray's settings, this listener would print to standard output at any time.
-        with patch("ray._private.worker.listen_error_messages", lambda *_: None, create=True):
+        with replaced(resolve_name("ray._private.worker"), "listen_error_messages", _nothing):
             ray.init(**settings, **_QUIET)
     except Exception as error:
         said = " ".join(str(error).split()).rstrip(".")
