@@ -1,7 +1,10 @@
 """Find the fastest correct setting of a kernel's parameters, and prove it."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from truetune.core import errors
 
 __version__ = "0.1.0"
 
@@ -66,7 +69,12 @@ def __getattr__(name: str) -> Any:
         return import_module(f"{__name__}.resources")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    try:
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    except errors.InputError as error:  # an extra is not installed
+        if sys._getframe(1).f_code.co_name == "_handle_fromlist":  # `from truetune import` hides an AttributeError
+            raise
+        raise errors.MissingExtraError(str(error)) from None
     return value
 
 

@@ -17,7 +17,7 @@ from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.errors import InputError, kind_of, suggest
 from truetune.core.keys import spelled
-from truetune.core.paths import locate, tidy
+from truetune.core.paths import locate, locate_all, tidy
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.inputs.job import Job
@@ -44,14 +44,10 @@ class SourceKernel:
             raise InputError(f"a kernel's name must be a string, or a function that returns one, not {kind_of(name)}.")
         self.entry, self.flags = name, flags
         self.name = name if isinstance(name, str) else self.path.stem
-        single = isinstance(include, str | os.PathLike) or not isinstance(include, Iterable)
-        folders: list[Any] = [include] if single else list(include)  # type: ignore[arg-type]
-        if not all(isinstance(each, str | os.PathLike) for each in folders):
-            raise InputError(f"include must be a folder or a list of folders, not {include!r}.")
-        self.include = list(map(locate, folders))
+        self.include = locate_all(include, "include")
         read_source(self.path)
         for folder in self.include:
-            if not folder.is_dir():
+            if not os.path.isdir(folder):
                 raise InputError(f"the include folder {folder} does not exist. Paths are relative to the job's file.")
 
     def short_names(self) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,10 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except (InputError, OSError, MemoryError) as error:
             print(f"error: {str(error) or 'out of memory'}", file=sys.stderr)
+            raise typer.Exit(BAD_INPUT) from None
+        except SystemExit as error:  # from a function of the user's. Its status must not pass for ours.
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            print(f"error: line {frame.lineno} of {frame.filename} called exit. Remove that call.", file=sys.stderr)
             raise typer.Exit(BAD_INPUT) from None
         except KeyboardInterrupt:
             print("Interrupted. With a store, the same command goes on from the finished trials.", file=sys.stderr)

@@ -2,12 +2,14 @@
 
 import inspect
 import os
+import pkgutil
 import re
 import runpy
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +45,18 @@ def jobs_in(path: Path) -> Iterator[list[Job]]:
         with placed(path):
             yield [job_from(file)]
         return
-    sys.path.insert(0, str(file.parent))
+    sys.path.insert(len(sys.path) if _hides_a_module(file) else 0, str(file.parent))
     try:
         with chdir(file.parent), placed(path):
             yield _run(file)
     finally:
         sys.path.remove(str(file.parent))
+
+
+def _hides_a_module(file: Path) -> bool:
+    """Return whether the job file, or one beside it, is named like a module that truetune or its workers may import."""
+    beside = {module.name for module in pkgutil.iter_modules([str(file.parent)])}
+    return not beside.isdisjoint(sys.modules) or PathFinder.find_spec(file.stem) is not None
 
 
 def _run(file: Path) -> list[Job]:

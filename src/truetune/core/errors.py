@@ -9,6 +9,10 @@ class InputError(ValueError):
     """A job, file or option cannot be used. The message gives the place, the fact and the way out."""
 
 
+class MissingExtraError(InputError, AttributeError):
+    """A name of the package needs a library that is not installed. To `help` and `hasattr`, the name is absent."""
+
+
 @contextmanager
 def placed(place: object) -> Iterator[None]:
     """Name the file that an error comes from."""

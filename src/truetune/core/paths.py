@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -14,13 +15,29 @@ def cache_folder() -> Path:
     """Return the folder for built code and for the Triton decorator's store."""
     if chosen := os.environ.get("TRUETUNE_CACHE_DIR"):
         return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "truetune"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "truetune"
+    except RuntimeError:
+        raise InputError("this user has no home folder to hold the cache. Set TRUETUNE_CACHE_DIR.") from None
+
+
+def checked_path(path: object, what: str) -> str:
+    """Return a user's path as a string, or refuse it under the name `what`."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or "\0" in text:
+        raise InputError(f"{what} must be a string or a pathlib.Path, with no NUL character, not {path!r}.")
+    return text
+
+
+def locate_all(given: object, what: str) -> list[Path]:
+    """Locate one path, or each of a list."""
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    return [locate(checked_path(each, f"a path in {what}")) for each in listed]
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
     """Return an absolute path: beside the user's file that names it or, failing that, in the working folder."""
-    if not isinstance(path, str | os.PathLike) or not isinstance(os.fspath(path), str) or "\0" in os.fspath(path):
-        raise InputError(f"a path must be a string or a pathlib.Path, with no NUL character, not {path!r}.")
+    path = checked_path(path, "a path")
     frame = inspect.currentframe()
     folders: list[Path] = []
     while frame and not folders:

@@ -23,9 +23,9 @@ class Database:
 
     def __init__(self, path: Path | None, read_only: bool) -> None:
         self._place = str(path or "the store")
-        if path and path.is_dir():
+        if path and os.path.isdir(path):
             raise InputError(f"{path} is a folder. Name a file in it, such as {path / 'truetune.db'}.")
-        if path and read_only and not path.exists():
+        if path and read_only and not os.path.exists(path):
             raise InputError(f"{path} does not exist. Give the file that a tuning wrote with --db.")
         with self._explained():
             if path and not read_only:

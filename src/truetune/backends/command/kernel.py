@@ -10,7 +10,7 @@ from truetune.backends.command.templates import BUILD, CommandLine, names_in, sp
 from truetune.core.arguments import Case
 from truetune.core.backend import Backend
 from truetune.core.errors import InputError, suggest
-from truetune.core.paths import locate
+from truetune.core.paths import checked_path, locate, locate_all
 from truetune.inputs.job import Job
 from truetune.space.space import Space
 
@@ -52,13 +52,13 @@ class Command:
         self.run, self.build = split(run, "run"), [] if build is None else split(build, "build")
         self.env = _environment({} if env is None else env)
         self.pattern = None if time is None else _pattern(time)
-        if unit not in _UNITS:
+        if not isinstance(unit, str) or unit not in _UNITS:
             raise InputError(f"{unit!r} is not a unit of time. {suggest(str(unit), _UNITS)}")
         self.unit_s = _UNITS[unit]
-        self.output = None if output is None else os.fspath(output)
-        self.sources = [locate(each) for each in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+        self.output = None if output is None else checked_path(output, "output")
+        self.sources = locate_all(sources, "sources")
         self.name = name or Path(self.run[0]).name
-        for missing in (path for path in self.sources if not path.exists()):
+        for missing in (path for path in self.sources if not os.path.exists(path)):
             raise InputError(f"the source {missing} does not exist. Paths are relative to the job's file.")
         if self.build and BUILD not in names_in([*self.build, *self.env.values()]):
             raise InputError("build must write into the folder {build}, as in -o {build}/program: builds run at once.")
