@@ -1,4 +1,4 @@
-"""A shipment as a numbered list of configs and a tree of tests, which each language then spells."""
+"""A shipment as a numbered list of configs and a tree of tests, which each exporter writes in its language."""
 
 import keyword
 import math
@@ -9,18 +9,30 @@ from itertools import pairwise
 from typing import Any
 
 from truetune.core.config import Config
+from truetune.core.errors import InputError
 from truetune.ship.shipment import Shipment
 
+_OBJECT = re.compile(r"<[^<>]* at 0x[0-9a-f]+>")  # how Python prints an object that has no name
 _Point = tuple[tuple[Any, ...], int]  # a value for each input, and the number of its config
 
 
 @dataclass(frozen=True)
 class Input:
-    """An argument of the dispatch function. One that is `ordered` is a size; any other must match exactly."""
+    """A value that the dispatch function tests. One that is `ordered` is a size; any other must match exactly."""
 
     axis: str | None  # None for the architecture
     kind: type
     ordered: bool
+    element: int | None = None  # its place in the axis's value, if that is a tuple
+    from_text: bool = False  # a size that was tuned as digits
+
+    @property
+    def parameter(self) -> str:
+        return "arch" if self.axis is None else self.axis
+
+    @property
+    def name(self) -> str:
+        return self.parameter if self.element is None else f"{self.parameter}_{self.element}"
 
 
 @dataclass(frozen=True)
@@ -48,14 +60,29 @@ def dispatch(shipment: Shipment) -> Dispatch:
     inputs = [Input(None, int, False)] * any(pick.arch for pick in picks)
     columns: list[list[Any]] = [[arch_number(pick.arch) for pick in picks]] * len(inputs)
     for axis in dict.fromkeys(axis for pick in picks for axis in pick.workload):
-        values = _sizes(axis, {i: pick.workload[axis] for i, pick in enumerate(picks) if axis in pick.workload})
-        kind = kind_of(list(values.values()))
-        inputs.append(Input(axis, kind, kind in (int, float)))
-        columns.append([kind(values[i]) if i in values else None for i in range(len(picks))])
+        whole = {i: pick.workload[axis] for i, pick in enumerate(picks) if axis in pick.workload}
+        if found := _OBJECT.search(str(whole)):
+            raise InputError(
+                f"the axis {axis} of {shipment.name} has the value {found[0]}, which no other process can match. "
+                "Use numbers, text, types or tuples of them, and tune again."
+            )
+        for element, part in _elements(whole).items():
+            values = _sizes(axis, part)
+            kind = kind_of(list(values.values()))
+            inputs.append(Input(axis, kind, kind in (int, float), element, values is not part))
+            columns.append([kind(values[i]) if i in values else None for i in range(len(picks))])
     points = [(tuple(column[i] for column in columns), configs.index(pick.config)) for i, pick in enumerate(picks)]
     order = sorted(range(len(inputs)), key=lambda index: inputs[index].ordered)
     devices = list(dict.fromkeys(pick.device for pick in picks))
     return Dispatch(shipment.name, configs, inputs, _tree(points, inputs, order), devices)
+
+
+def _elements(values: dict[int, Any]) -> dict[int | None, dict[int, Any]]:
+    """Split an axis of tuples of one length, which the store keeps as lists, into an axis for each element."""
+    lengths = {len(value) if isinstance(value, list) else 0 for value in values.values()}
+    if len(lengths) > 1 or lengths == {0}:
+        return {None: values}
+    return {element: {key: value[element] for key, value in values.items()} for element in range(lengths.pop())}
 
 
 def _sizes(axis: str, values: dict[int, Any]) -> dict[int, Any]:

@@ -10,7 +10,8 @@ from truetune.ship.dispatch import Branch, Dispatch, identifiers, kind_of
 
 _TYPES = {bool: "int", int: "long long", float: "double", str: "const char *"}
 _MACRO = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-_TOKENS = re.compile(r"[\w:<>.,+*&\- ]*", re.ASCII)  # such as a type: nothing that ends a statement or opens a comment
+# Code that ends with its line: every quote and comment is closed, and no backslash or trigraph joins the next line.
+_CODE = re.compile(r"""(?!.*\?\?)(?:[^"'\\/]|/(?!\*)|/\*.*?\*/|(?<=\d)'(?=\w)|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)+')*+""")
 _PREAMBLE = """\
 #ifndef TRUETUNE_CONSTANT
 #ifdef __cplusplus
@@ -47,7 +48,7 @@ def _job(job: Dispatch, name: str) -> Iterator[str]:
         listed = ", ".join("0 /* not set */" if value is None else _literal(kind(value)) for value in values)
         yield f"TRUETUNE_CONSTANT {'truetune_text' if kind is str else _TYPES[kind]} {name}_{spelt}[] = {{{listed}}};"
     # The prefix keeps an axis clear of keywords and of macros.
-    inputs = [f"tt_{each}" for each in identifiers("arch" if each.axis is None else each.axis for each in job.inputs)]
+    inputs = [f"tt_{each}" for each in identifiers(each.name for each in job.inputs)]
     declared = [
         f"{_TYPES[each.kind]} {spelt}".replace("* ", "*") for each, spelt in zip(job.inputs, inputs, strict=True)
     ]
@@ -79,9 +80,10 @@ def _statements(job: Dispatch, tree: Branch | int, inputs: Sequence[str], indent
 
 
 def _macros(config: Config) -> Iterator[str]:
+    """Define each value as the tuning's `-D` did. Text that `-D` could not have taken as code becomes a string."""
     for name, value in config.items():
         if value is not None:
-            bare = isinstance(value, str) and _TOKENS.fullmatch(value)
+            bare = isinstance(value, str) and value.expandtabs().isprintable() and _CODE.fullmatch(value)
             macro = name if _MACRO.fullmatch(name) and name != "defined" else f"tt_{identifiers([name])[0]}"
             yield f"#define {macro} {value if bare else _literal(value)}"
 

@@ -4,10 +4,31 @@ from collections.abc import Iterator, Sequence
 
 from truetune.ship.dispatch import Branch, Dispatch, identifiers
 
+# Written into the module. `_stored` follows `core.workload.canonical`. The Triton decorator stores `str(value)`.
+_HELPERS = '''
+
+def _stored(value):
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if isinstance(value, (tuple, list)):
+        return [_stored(each) for each in value]
+    if isinstance(value, dict):
+        return {str(name): _stored(each) for name, each in value.items()}
+    return getattr(value, "__name__", None) or str(value)
+
+
+def _names(value):
+    """Return the texts that may stand for a value, such as "float32" for numpy.float32."""
+    return _stored(value), str(_stored(value)), f"{value}"
+
+
+def _size(value):
+    return int(value) if isinstance(value, str) else value'''
+
 
 def write_module(jobs: Sequence[Dispatch]) -> str:
     names = identifiers(job.name for job in jobs)
-    lines = ['"""Written by truetune export. Export again rather than edit."""']
+    lines = ['"""Written by truetune export. Export again rather than edit."""', _HELPERS]
     for job, name in zip(jobs, names, strict=True):
         lines += _job(job, name)
     lines += ["\n\nPICKS = {", *(f"    {job.name!a}: {name}_pick," for job, name in zip(jobs, names, strict=True)), "}"]
@@ -19,13 +40,20 @@ def _job(job: Dispatch, name: str) -> Iterator[str]:
     table = f"{name.upper()}_CONFIGS"
     yield f"\n\n# {job.name!a} on {', '.join(map(ascii, job.devices))}. The first config is the fallback."
     yield from (f"{table} = [", *(f"    {dict(config)!a}," for config in job.configs), "]")
-    inputs = identifiers(("arch" if each.axis is None else each.axis for each in job.inputs), [table])
-    yield f"\n\ndef {name}_pick({', '.join(inputs)}):"
+    parameters = {each.axis: each.parameter for each in job.inputs}
+    elements = [each for each in job.inputs if each.element is not None]
+    spelt = identifiers([*parameters.values(), *(each.name for each in elements)], [table])
+    by_axis = dict(zip(parameters, spelt, strict=False))
+    by_element = dict(zip(elements, spelt[len(parameters) :], strict=True))
+    inputs = [by_element.get(each) or by_axis[each.axis] for each in job.inputs]
+    yield f"\n\ndef {name}_pick({', '.join(by_axis.values())}):"
     yield '    """Return the config to use."""'
-    # So that torch.float16 may be passed for "torch.float16". An f-string needs no name that an axis could hide.
-    yield from (
-        f'    {each} = f"{{{each}}}"' for each, input in zip(inputs, job.inputs, strict=True) if input.kind is str
-    )
+    for axis, parameter in by_axis.items():
+        if parts := [by_element[each] for each in elements if each.axis == axis]:
+            yield f"    [{', '.join(parts)}] = {parameter}"
+    for each, input in zip(inputs, job.inputs, strict=True):
+        if input.kind is str or input.from_text:
+            yield f"    {each} = {'_names' if input.kind is str else '_size'}({each})"
     yield from _statements(job, job.tree, inputs, table, "    ")
 
 
@@ -33,7 +61,9 @@ def _statements(job: Dispatch, tree: Branch | int, inputs: Sequence[str], table:
     if isinstance(tree, int):
         yield f"{indent}return {table}[{tree}].copy()"
         return
+    name, input = inputs[tree.input], job.inputs[tree.input]
     for value, below in tree.cases:
-        yield f"{indent}if {inputs[tree.input]} {'<' if job.inputs[tree.input].ordered else '=='} {value!a}:"
+        test = f"{value!a} in {name}" if input.kind is str else f"{name} {'<' if input.ordered else '=='} {value!a}"
+        yield f"{indent}if {test}:"
         yield from _statements(job, below, inputs, table, f"{indent}    ")
     yield from _statements(job, tree.otherwise, inputs, table, indent)
