@@ -5,7 +5,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from jobs import written
 
@@ -63,10 +63,24 @@ def test_a_prototype_gives_back_its_parameters_and_takes_arguments_that_match(pa
 
 
 @given(soup)
-def test_any_parameter_list_is_read_or_left_to_the_compiler(text):
-    found = find_prototype(without_comments(f"void f({text}) {{}}"), "f")
+@example("int *x, const int x[4]")
+def test_any_parameter_list_is_read_or_left_to_the_compiler_and_hides_no_other(text):
+    code = without_comments(f"void leaf(double *y) {{}} void f({text}) {{}}")
 
+    found = find_prototype(code, "f")
+
+    assert [(each.name, each.dtype) for each in find_prototype(code, "leaf")] == [("y", "float64")]
     assert all(each.name in each.text for each in found or ())
+
+
+@given(st.lists(st.tuples(st.sampled_from(["int ", "const int ", "Real "]), st.text("*& ", max_size=3)), max_size=4))
+def test_a_plain_parameter_list_is_never_left_to_the_compiler(parameters):
+    listed = ",".join(f"{kind}{marks}p{i}" for i, (kind, marks) in enumerate(parameters))
+
+    found = find_prototype(f"void f({listed}) {{}}", "f")
+
+    expected = [(f"p{i}", "*" in marks) for i, (_, marks) in enumerate(parameters)]
+    assert [(each.name, each.is_pointer) for each in found] == expected
 
 
 @given(
