@@ -1,6 +1,6 @@
 """The HTML report: one file, with no script and nothing to fetch."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib.resources import files
@@ -16,35 +16,72 @@ from truetune.stats.insight import importance, score_interval
 from truetune.stats.score import rank
 from truetune.stats.summary import summarize
 
+_FEW_JOBS, _DETAILED_OF_MANY = 10, 4  # a job's charts take about half a second
 _FINALISTS = 8
 _MOST_BARS = 40
 _MOST_PANELS = 4
 _FIRST_PANELS = ("registers", "spill_bytes", "occupancy_percent")
+_FAILED = ("none", "default_failed")
+_OVERVIEW_COLUMNS = ("job", "verdict", "pick", "time", "passed", "verified", "warnings")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 def page(records: Sequence[Record]) -> str:
     results = [summarize(record) for record in records]
     titles = [_title(record) for record in records]
+    detailed = _most_notable(results)
     with charts.styled():
-        articles = [
-            f'<article id="job-{number}">{_header(title, result)}{"".join(_sections(record, result))}</article>'
-            for number, (title, record, result) in enumerate(zip(titles, records, results, strict=True))
-        ]
-    links = [
-        f'<a href="#job-{number}">{escape(title)}</a>: {escape(verdict_sentence(result))}'
-        for number, (title, result) in enumerate(zip(titles, results, strict=True))
-    ]
+        articles = [_article(index, records[index], results[index]) for index in detailed]
     several = len(records) > 1
-    nav = f"<nav>{'<br>'.join(links)}</nav>" if several else ""
+    overview = _overview(titles, results, detailed) if several else ""
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         f"<title>truetune: {escape(f'{len(records)} jobs' if several else titles[0])}</title>"
         f"<style>{files('truetune.report').joinpath('page.css').read_text()}</style></head><body>"
-        f"{nav}{''.join(articles)}</body></html>\n"
+        f"{overview}{''.join(articles)}</body></html>\n"
     )
+
+
+def _article(index: int, record: Record, result: Result) -> str:
+    return f'<article id="job-{index}">{_header(_title(record), result)}{"".join(_sections(record, result))}</article>'
+
+
+def _most_notable(results: Sequence[Result]) -> list[int]:
+    """Return which jobs get charts: failures first and then the greatest speedups, taking each kernel in turn."""
+    if len(results) <= _FEW_JOBS:
+        return list(range(len(results)))
+    order = sorted(range(len(results)), key=lambda i: (results[i].verdict not in _FAILED, -(results[i].speedup or 0)))
+    seen, turn = Counter[str](), {}
+    for index in order:
+        turn[index] = seen[results[index].job]
+        seen[results[index].job] += 1
+    return sorted(sorted(order, key=turn.__getitem__)[:_DETAILED_OF_MANY])
+
+
+def _overview(titles: Sequence[str], results: Sequence[Result], detailed: Sequence[int]) -> str:
+    rows = []
+    for index, (title, result) in enumerate(zip(titles, results, strict=True)):
+        passed = sum(trial.status is Status.OK for trial in result.trials)
+        warnings = "".join(f"<p>{escape(warning)}</p>" for warning in result.warnings)
+        cells = [
+            f'<a href="#job-{index}">{escape(title)}</a>' if index in detailed else escape(title),
+            escape(verdict_sentence(result)),
+            escape(result.best.label) if result.best else "",
+            duration(*result.times.values()) if len(result.times) == 1 else "",
+            f"{passed:,} of {len(result.trials):,}",
+            escape(result.verified),
+            warnings and f"<details><summary>{len(result.warnings)}</summary>{warnings}</details>",
+        ]
+        rows.append(f"<tr><td>{'</td><td>'.join(cells)}</td></tr>")
+    note = ", ".join(f"{count:,} {name}" for name, count in Counter(each.verdict for each in results).most_common())
+    if len(detailed) < len(results):
+        note += f". Charts follow for {len(detailed)}: failures first, then the greatest speedups of each kernel"
+        note += ". Choose others with --job or --device"
+    columns = "".join(f"<th>{name}</th>" for name in _OVERVIEW_COLUMNS)
+    table = f'<div class="scrolls"><table><tr>{columns}</tr>{"".join(rows)}</table></div>'
+    return f"<nav>{_section(f'{len(results):,} jobs', f'{note}.', table)}</nav>"
 
 
 def _title(record: Record) -> str:
