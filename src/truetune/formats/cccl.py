@@ -36,10 +36,10 @@ class _Job:
 
 @dataclass
 class _Rows:
-    """One job's median times, each as a lone sample, by state and then variant, both in row order."""
+    """One job's median times, by state and then by variant, in the file's order. Each median is one sample."""
 
     centers: dict[_State, _Centers] = field(default_factory=lambda: defaultdict(dict))
-    variants: dict[str, str] = field(default_factory=dict)  # each name to itself, so that its rows share one string
+    variants: dict[str, str] = field(default_factory=dict)  # interns the names, to save memory
 
 
 def is_cccl_database(path: Path) -> bool:
@@ -140,7 +140,11 @@ def _failures(connection: sqlite3.Connection, tables: set[str]) -> dict[tuple[st
 
 
 def _workloads(rows: _Rows) -> dict[_State, Workload]:
-    """Return the states that base measured. The file lacks the declared axes, so row order stands in for them."""
+    """Return the workloads on which base, the default variant, was measured.
+
+    Weights depend on the order in which axis values were declared. The file lacks that, so the order of its rows is
+    used.
+    """
     states = [state for state, centers in rows.centers.items() if "base" in centers]
     declared: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for subbench, values in states:

@@ -75,7 +75,7 @@ def read_json(path: Path, growing: tuple[str, ...] = ()) -> tuple[dict[str, Any]
 
 
 def _salvage(text: str, growing: tuple[str, ...]) -> dict[str, Any]:
-    """Read the members of an object whose JSON is sound up to where it ends."""
+    """Read a JSON object that was cut off, and return the members that are complete."""
     document: dict[str, Any] = {}
     decoder, position = json.JSONDecoder(), text.find("{") + 1
 
@@ -132,7 +132,7 @@ def _is_infinite(value: Any) -> bool:
 
 
 def values_of(found: dict[str, Any]) -> dict[str, Any]:
-    """Return named values fit for a config: a list or an object becomes its JSON."""
+    """Return a JSON object as a config's values. A list or an object inside it becomes JSON text."""
     return {
         name: json.dumps(value) if isinstance(value, list | dict) or _is_infinite(value) else value
         for name, value in found.items()

@@ -69,7 +69,7 @@ def record_of(info: JobInfo, observations: Sequence[Observation], warnings: Sequ
 
 
 def with_best_as_pick(record: Record, warnings: Sequence[str] = ()) -> Record:
-    """Give another tuner's record its best config as the pick, with a verdict that claims no more."""
+    """Make the best config of another tuner's record its pick, with the verdict "unconfirmed"."""
     scored = [trial for trial in scored_trials(record) if trial.score is not None]
     if not scored or record.baseline is None:
         return replace(record, pick=Pick(None, "none", warnings=list(warnings)))

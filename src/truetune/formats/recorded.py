@@ -100,7 +100,7 @@ def _outcomes(text: str) -> dict[Config, Outcome]:
         raise InputError(f"the header names no parameter. Add a column for each, beside {_TIME}.")
     leading = {name: column for name, column in columns.items() if header.index(name) < header.index(_TIME)}
     if len(set(zip(*leading.values(), strict=True))) == len(set(zip(*columns.values(), strict=True))):
-        columns = leading  # what follows the time tells no two configs apart: it is remarks or other measurements
+        columns = leading  # the columns after the time are not needed to tell configs apart, so are no parameters
     outcomes: dict[Config, Outcome] = {}
     for (number, _), time, status, *values in zip(lines, times, statuses, *columns.values(), strict=True):
         config = Config(zip(columns, values, strict=True))
@@ -124,7 +124,7 @@ def _refuse_several_problems(header: Sequence[str], lines: Sequence[_Line]) -> N
 
 
 def _refuse_grouping_points(header: Sequence[str], lines: Sequence[_Line]) -> None:
-    """Where times have decimal commas, 1.024 in another column may be a thousand."""
+    """Refuse a value such as 1.024 in a file with decimal commas, where it could mean 1024."""
     time_at = header.index(_TIME)
     if any(_COMMA_DECIMAL.fullmatch(row[time_at]) for _, row in lines):
         for number, row in lines:
@@ -166,7 +166,7 @@ def _lines(text: str, delimiter: str) -> Iterator[_Line]:
 
 
 def _plain(cell: str) -> str:
-    """Return a cell with its number in ASCII and without spaces, or its text without the guard against formulas."""
+    """Return a cell's number in ASCII without spaces, or its text without the `'` that guards against formulas."""
     cell = cell.strip()
     if cell.isascii() and " " not in cell and "'" not in cell:
         return cell

@@ -19,7 +19,7 @@ _HEAD = 20_000
 
 
 def read_records(path: Path) -> list[Record]:
-    """Return the jobs in a file, the most recently tuned first. Its content tells its kind, and is never changed."""
+    """Return the jobs in a file, the most recently tuned first. The format is told from the content."""
     if path.is_fifo():
         raise InputError(f"{path} is a pipe. Save it to a file and give that; a gzipped one is read as it is.")
     if _is_json(path):
@@ -71,7 +71,7 @@ def _is_csv(path: Path) -> bool:
 
 
 def _is_json(path: Path) -> bool:
-    """A file that is damaged from its start goes by its name."""
+    """Return whether a file is JSON by its content or, in case its start is damaged, by its name."""
     return _is_text(path) and (holds_json(path) or path.name.lower().endswith((".json", ".json.gz")))
 
 

@@ -1,6 +1,7 @@
 """T4, the open format for tuning results.
 
-A T4 file describes one problem. So that ours can hold more, each result also names its `job`, `device` and `workload`.
+A T4 file describes one problem. Ours can hold several, because each result also names its `job`, `device` and
+`workload`.
 """
 
 import json
@@ -81,7 +82,7 @@ def _observation(result: Any, workload: Config, unit_s: float, place: str) -> Ob
 
 
 def _time_measurement(result: dict[str, Any], place: str) -> dict[str, Any]:
-    """Return the measurement called `time` or, failing that, an objective that is one."""
+    """Return the measurement called `time` or, if there is none, an objective that is a time."""
     listed = member(result, "measurements", list, place, [])
     named = {member(each, "name", str, f"a measurement of {place}", "").strip().lower(): each for each in listed}
     objectives = [str(each).strip().lower() for each in member(result, "objectives", list, place, [])]

@@ -30,7 +30,7 @@ _encode = json.JSONEncoder(check_circular=False).encode
 
 
 def analysis(record: Record) -> Result:
-    """Return a record's result. Where no pick was confirmed, the best score stands in, and the verdict says so."""
+    """Return a record's result. If no pick was confirmed, the best config is shown, as unconfirmed."""
     result = summarize(record)
     if record.pick is not None:
         return result
@@ -102,7 +102,7 @@ def _name(config: Mapping[str, Any], short_names: Mapping[str, str]) -> str:
 
 
 def _namer(short_names: Mapping[str, str]) -> Callable[[Mapping[str, Any]], str]:
-    """Return `_name` for one job, made quick by a template."""
+    """Return a function like `_name` for one job. It fills a template, which is quicker for many configs."""
     template, values = variant_name(dict.fromkeys(short_names, "%s"), short_names), itemgetter(*short_names)
     macros = short_names.keys()
     return lambda config: template % values(config) if config.keys() == macros else _name(config, short_names)

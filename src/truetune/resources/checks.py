@@ -1,4 +1,4 @@
-"""Refusing arguments that describe no kernel."""
+"""Checks of the arguments that the resource planner is given."""
 
 import operator
 from collections.abc import Collection

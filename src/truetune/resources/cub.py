@@ -43,7 +43,7 @@ def reduce_bytes(threads: int, item_bytes: int, algorithm: str) -> int:
 
 
 def radix_sort_layout(threads: int, items: int, key_bytes: int, value_bytes: int, radix_bits: int) -> TypeSize:
-    """Return a sort's storage: ranking keys and exchanging them take turns in it."""
+    """Return a sort's storage. Ranking the keys and exchanging them use the same memory, one after the other."""
     threads = whole("threads", threads, 1, BLOCK_THREADS)
     items = whole("items", items, 1)
     moved_bytes = max(scalar_bytes("key_bytes", key_bytes), whole("value_bytes", value_bytes, 0))
@@ -57,7 +57,7 @@ def radix_sort_layout(threads: int, items: int, key_bytes: int, value_bytes: int
 
 
 def scan_layout(threads: int, item_bytes: int, algorithm: str) -> TypeSize:
-    """Return a scan's storage. CUB rakes when asked for warp scans over a partial warp."""
+    """Return a scan's storage. If the last warp is partial, CUB uses raking even when asked for warp scans."""
     threads = whole("threads", threads, 1, BLOCK_THREADS)
     item = scalar(scalar_bytes("item_bytes", item_bytes))
     if choice("scan algorithm", algorithm, _SCANS) == "warp_scans" and threads % WARP_THREADS == 0:
@@ -85,7 +85,7 @@ def reduce_layout(threads: int, item_bytes: int, algorithm: str) -> TypeSize:
 
 
 def _raking(threads: int, item: TypeSize) -> tuple[int, TypeSize]:
-    """Return how many threads rake, and the grid that holds a segment for each."""
+    """Return the number of raking threads, and the shared array in which each of them scans one segment."""
     segment_elements = ceil_div(threads, WARP_THREADS)
     rakers = ceil_div(threads, segment_elements)
     if segment_elements > 2 and segment_elements % 2 == 0:

@@ -116,7 +116,7 @@ class _Room:
 
 
 def _split(sequence: Sequence[Operation], room: _Room) -> Plan:
-    """Make each kernel as long as it can be. That gives the fewest, as any part of a run that fits also fits."""
+    """Split the operations into the fewest kernels that fit, by making each kernel as long as it can be."""
     splits, reasons, start = [], [], 0
     for index in range(1, len(sequence)):
         if not room.fitting(run := sequence[start : index + 1]):

@@ -1,4 +1,4 @@
-"""Refusing a launch that a device can never make. Only hard limits count: an estimate could drop the winner."""
+"""Refusing a launch that exceeds a device's hard limits. Estimates are not used, as one could drop the best config."""
 
 import math
 from collections.abc import Mapping, Sequence

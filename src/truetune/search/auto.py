@@ -1,4 +1,4 @@
-"""The default strategy: everything if that is affordable, else the model."""
+"""The default strategy: try every config if that is affordable, else let the model choose."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -15,13 +15,15 @@ _MARGIN = 0.8  # the share of a time limit that an exhaustive search may expect 
 _GAIN = 1.01  # less than this is no progress
 _PATIENCE, _PATIENCE_PER_PARAMETER = 120, 12  # trials without progress
 
-# With no limit given, a space is tried whole:
+# With no budget or time limit, every config is tried:
 _FEW = 2 * _PATIENCE  # at any cost up to this size, as the model would try over half of it
 _AFFORDABLE_S = 300.0  # if its untried configs take no longer than this
 _SMALL = 500  # up to this size, while no cost is known
 
 
 class Auto:
+    """Chooses between exhaustive and model-guided search, and chooses again as the cost of a trial becomes known."""
+
     def __init__(self, context: SearchContext) -> None:
         self._context, self._size = context, context.space.size
         self._exhaustive = Exhaustive(context)
@@ -31,13 +33,13 @@ class Auto:
         self._asked: set[Config] = set()
         self._whole = False  # whether every config is to be tried
         self._unlimited = context.budget is None and context.time_limit is None
-        self._cost: float | None = None  # of a trial, when the choice last rested on it
+        self._cost: float | None = None  # the seconds per trial that the last choice used
         self._guided_from = 0  # how many trials had ended when an exhaustive search was last given up
         self._choose()
 
     @property
     def adaptive(self) -> bool:
-        """While the choice is likely to change, builds should not run far ahead."""
+        """Whether scores may change what is asked for. True also while the search may still switch to the model."""
         guessed = self._unlimited and self._cost is None and (self._size or 0) > _FEW
         return not self._whole or guessed or self._context.time_limit is not None
 
@@ -74,7 +76,7 @@ class Auto:
             return []
         strategy = self._exhaustive if self._whole else self._started_model()
         while offered := strategy.ask(count):
-            if new := [config for config in offered if config not in self._asked]:  # the other may have asked
+            if new := [config for config in offered if config not in self._asked]:  # not by both strategies
                 self._asked.update(new)
                 return new
         return []
@@ -119,10 +121,10 @@ class Auto:
         return self._model
 
     def _idle(self) -> int:
-        """Return how many trials in a row have made no progress if that is reason to stop, else 0.
+        """Return the number of trials since the last progress if it is enough to stop the search, else 0.
 
-        The wait is at least half as long as the progress took. Only trials count, so a rerun stops at once.
-        Those of an exhaustive search that was given up are no sign of what the model can find.
+        The search waits for at least half as many trials as it took to reach the best score. It counts trials and not
+        time, so a rerun stops at once. Trials from an abandoned exhaustive search do not count as waiting.
         """
         if not self._unlimited:
             return 0

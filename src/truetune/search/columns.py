@@ -21,7 +21,7 @@ _Step = Callable[[Columns], Any]
 
 
 def column_test(clause: Clause, numeric: bool) -> Callable[[Columns], NDArray[np.bool_]]:
-    """Return a function that says which configs the clause does not reject. One that makes it raise passes."""
+    """Return a function that tests the clause on columns of configs. A config on which it raises passes."""
     quick = _quick_test(clause, numeric)
 
     def test(columns: Columns) -> NDArray[np.bool_]:
@@ -33,9 +33,10 @@ def column_test(clause: Clause, numeric: bool) -> Callable[[Columns], NDArray[np
 
 
 def pair_test(clause: Clause) -> Callable[[Columns, Columns], NDArray[np.bool_]] | None:
-    """Return a test of each config with each set of changes to it, if that is quicker than `column_test` on them all.
+    """Return a function that tests every config combined with every set of changes, or None if that is no quicker.
 
-    It is for a rule that takes a dictionary, since two dictionaries merge in a third of the time it takes to fill one.
+    It is quicker only for a rule that takes `**config`: merging two dictionaries takes a third of the time of filling
+    one.
     """
     rule = _on_a_dictionary(clause.test)
 

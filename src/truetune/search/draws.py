@@ -1,6 +1,7 @@
-"""Random rows that keep the rules, from one group of parameters that rules join.
+"""Drawing random configs that keep the rules.
 
-Rows have the width of the whole space. Columns outside the group hold zero.
+A row is a config as in `grid`. A group is a set of parameters that share rules, and each group is drawn separately. Its
+rows have a column for every parameter of the space, with zero in those outside the group.
 """
 
 from collections.abc import Sequence
@@ -15,8 +16,8 @@ _PROBE = 4_096
 _LOOSE = 1 / 32  # at this share of valid rows, throwing the rest away is cheap
 _WALKERS = 256
 _BURN_IN = 100
-_HUNT = 2**14
-_FATHERS = 32  # rows of a hunt that share most of their values; with more, their luck would be shared too
+_HUNT = 2**14  # random rows in one attempt to find valid ones
+_FATHERS = 32  # `blind` tries this many changes of each random row. More would make its tries too alike.
 
 
 class Source(Protocol):
@@ -35,14 +36,17 @@ class Table:
 
 
 class Group:
-    """Columns, the checks that join them, and the ways to find rows that pass."""
+    """The parameters that share rules, with several ways to find values for them that keep those rules."""
 
     def __init__(self, grid: Grid, columns: Sequence[int], rng: np.random.Generator) -> None:
         self.columns, self.sizes, self.rng = np.array(columns), grid.sizes, rng
         self.checks = [check for check in grid.checks if check.columns[0] in columns]
 
     def source(self, known: Rows) -> Source:
-        """Return the most exact source that is cheap. `known` holds valid rows, if there are any."""
+        """Choose how to draw: a table if valid rows are few, rejection if they are common, else random walks.
+
+        `known` holds any valid rows that the caller already has.
+        """
         combinations = np.log(self.sizes[self.columns]).sum()
         share = len(self.sift(self.uniform(_PROBE))) / _PROBE if combinations > np.log(_FRONTIER) else 0.0
         if share >= _LOOSE and combinations + np.log(share) > np.log(_FRONTIER):
@@ -55,9 +59,11 @@ class Group:
         )
 
     def sift(self, rows: Rows) -> Rows:
+        """Return the rows that keep the rules."""
         return rows[keeps(self.checks, rows)]
 
     def uniform(self, count: int) -> Rows:
+        """Return uniformly random rows, which may break the rules."""
         rows = np.zeros((len(self.sizes), count), np.int64)
         for column in self.columns:
             rows[column] = self.rng.integers(self.sizes[column], size=count)
@@ -69,7 +75,7 @@ class Group:
         return self.sift(self.uniform(_HUNT) if rows is None else rows)
 
     def skewed(self, count: int) -> Rows:
-        """Return rows that each crowd around some rank, most often the lowest: tight rules are met there."""
+        """Return random rows with all values low, all high or all near one rank. Tight rules often allow those."""
         centre = np.clip(self.rng.uniform(-0.5, 1.25, (count, 1)), 0, 1)
         pull = self.rng.random((count, len(self.columns))) ** np.exp(self.rng.uniform(-1, 3, (count, 1)))
         place = centre + (self.rng.random(pull.shape) - centre) * pull
@@ -78,9 +84,10 @@ class Group:
         return rows
 
     def grow(self) -> tuple[Rows, bool]:
-        """Set one column after another, checking as early as possible, and thinning the rows when there are too many.
+        """Build rows one column at a time, dropping each as soon as it breaks a rule.
 
-        Returns valid rows, and whether they are all that exist.
+        If there are too many partial rows, a random sample goes on. Returns valid rows, and whether they are all that
+        exist.
         """
         rows, whole = np.zeros((1, len(self.sizes)), np.int64), True
         limit = min(_FRONTIER, 30 * _FRONTIER // len(self.sizes))
@@ -97,7 +104,10 @@ class Group:
         return rows, whole
 
     def _order(self) -> list[tuple[int, list[Check]]]:
-        """Return each column with the checks that it completes, finishing the nearest check first."""
+        """Return the order in which to set columns, each with the checks that can run once it is set.
+
+        The check that lacks the fewest columns is completed first.
+        """
         order: list[tuple[int, list[Check]]] = []
         waiting = {check: set(check.columns) for check in self.checks}
         while waiting:
@@ -110,7 +120,7 @@ class Group:
 
 
 class Sieve:
-    """Draws any rows, and throws away those that break a rule."""
+    """Rejection sampling: draws any rows, and throws away those that break a rule."""
 
     def __init__(self, group: Group, share: float) -> None:
         self._group, self._share = group, share
@@ -123,7 +133,7 @@ class Sieve:
 
 
 class Walkers:
-    """Random walks among the valid rows, for rules so tight that a blind draw seldom keeps them.
+    """Random walks among the valid rows, for rules so tight that a uniformly random row is seldom valid.
 
     A step is as likely as its reverse, so the walks tend to visit all the rows they can reach equally often.
     """
@@ -134,6 +144,7 @@ class Walkers:
 
     @property
     def lost(self) -> bool:
+        """Whether no valid row is known, so that the walks cannot start."""
         return not len(self._rows)
 
     def draw(self, count: int) -> Rows:
@@ -143,12 +154,13 @@ class Walkers:
         return self._group.rng.permutation(np.vstack(steps))[:count]
 
     def hunt(self) -> bool:
-        """Look once more for rows that the walks may be unable to reach. Return whether any was found."""
+        """Try random rows, in case some valid ones are out of the walks' reach. Return whether any was valid."""
         found = self._group.blind()
         self._settle(found)
         return bool(len(found))
 
     def _settle(self, found: Rows) -> None:
+        """Add rows as starting points, and walk until the starts no longer bias the draws."""
         if len(found):
             rng = self._group.rng
             starts = np.unique(np.vstack([self._rows, rng.permutation(found)[:_WALKERS]]), axis=0)

@@ -1,4 +1,4 @@
-"""A population that breeds: crossover and mutation among the best configs so far."""
+"""An evolutionary search: crossover and mutation among the best configs so far."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ _NICHE = 1  # a config this few changes from two better ones is left out of the 
 
 
 class Evolution:
-    """Steady state: a child may join the population as soon as it is told, so no builder waits for a generation."""
+    """Has no generations: a config joins the population as soon as it has a score, so builders never wait."""
 
     reason = "evolution, as asked"
 
@@ -48,7 +48,7 @@ class Evolution:
         self._history.record(row, score)
 
     def _population(self) -> Rows:
-        """Return the best configs, thinned where they crowd, so that one peak cannot take every place."""
+        """Return the best configs, leaving out near copies of better ones so that the population stays varied."""
         best = self._history.best(8 * _POPULATION)
         close = (best[:, None] != best[None]).sum(axis=2) <= _NICHE
         return best.compress(np.tril(close, -1).sum(axis=1) < 2, axis=0)[:_POPULATION]

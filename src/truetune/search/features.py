@@ -13,7 +13,7 @@ from truetune.search.grid import Axis, Floats, Grid, Rows
 
 Singles = NDArray[np.float32]
 
-# Where each kind of feature starts: as an inverse squared length in `shape`, as a variance in `trend`.
+# The prior weight of each kind of feature: as an inverse squared length in `shape`, as a variance in `trend`.
 _PLACE, _FLAG, _IDENTITY, _ROUNDNESS, _CHOICE, _SIDE = 0.7, 0.35, 0.05, 0.1, 0.3, 0.1
 _TREND, _VALUE_TREND, _PAIR_TREND = 0.1, 0.03, 0.3
 _POWER_OF_TWO_BONUS = 0.5  # in standard deviations of the score
@@ -23,7 +23,11 @@ _TABULATED = 4096
 
 
 class Points(NamedTuple):
-    """Configs as a model's inputs: near in `shape` means alike in speed, and `trend` adds up to a speed."""
+    """Configs as the model's inputs, one in each row.
+
+    Configs that are close in the `shape` features are expected to have similar scores. The `trend` features are inputs
+    to a linear model of the score.
+    """
 
     shape: Singles
     trend: Singles
@@ -59,7 +63,7 @@ class _AxisFeatures:
         return tuple(table[ranks] for table in self._tables) if self._tables else self._compute(ranks)
 
     def blocks(self, ranks: Rows) -> tuple[_Blocks, _Blocks]:
-        """Return the shape and trend blocks."""
+        """Return the shape features and the trend features, each as groups of columns that share a weight."""
         if self.size == 2:
             return [(_FLAG, ranks[:, None] * 1.0)], [(_TREND, ranks[:, None] - 0.5)]
         if not self.ordered:
@@ -95,7 +99,7 @@ class _AxisFeatures:
         return np.asarray((np.log2(np.maximum(values & -values, 1)) - least) / max(most - least, 1))
 
     def _codes(self, ranks: Rows) -> Floats:
-        """Return a unit vector for each value, at right angles (or, for many values, nearly so) to the others'."""
+        """Encode unordered values as orthogonal unit vectors. If there are many values, they are nearly orthogonal."""
         if self.size <= _MAX_CODES:
             return np.eye(self.size).take(ranks, axis=0)
         angles = np.outer(ranks + 1, np.random.default_rng(0).uniform(0, 2 * np.pi, _MAX_CODES))
@@ -109,8 +113,8 @@ class _AxisFeatures:
 class Encoder:
     """Turns rows into `Points`.
 
-    Beside each parameter's own features come the product and the ratio of pairs of numbers, since that is what
-    hardware feels (threads in a block, work for a thread), and `sides` more columns that the caller computes.
+    It adds features for the product and the ratio of pairs of numeric parameters, since speed often depends on those
+    (threads in a block, work for a thread). `sides` is the number of extra feature columns that the caller supplies.
     """
 
     def __init__(self, grid: Grid, sides: int) -> None:
@@ -138,7 +142,11 @@ class Encoder:
         return np.column_stack([*trends, *logarithms])
 
     def _pair_matrix(self) -> Singles:
-        """Return the matrix from logarithms to products and ratios, scaled to one turn. Near neighbours go first."""
+        """Return the matrix that turns the values' logarithms into those of their products and ratios.
+
+        Each result is scaled to span 2π, as it is used as an angle. If there are too many pairs, those of parameters
+        declared close together are kept.
+        """
         spans = {
             i: float(np.ptp(axis.logarithm(np.array([0, axis.size - 1]))))
             for i, axis in enumerate(self._axes)

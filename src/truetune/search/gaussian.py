@@ -84,10 +84,10 @@ class Process:
 
 
 class Posterior:
-    """What the process believes after some trials.
+    """The process's predictions, given some trials.
 
-    `points` past the end of `targets` are still running. They add certainty and no news, which keeps new
-    proposals away from them.
+    `points` past the end of `targets` are configs that are still running. They lower the uncertainty around them and
+    leave the mean as it is, so new proposals keep away from them.
     """
 
     def __init__(self, process: Process, points: Points, targets: Floats) -> None:
@@ -104,9 +104,10 @@ class Posterior:
         return np.asarray(covariance @ self._weights.astype(np.float32) + points.guess)
 
     def gains(self, candidates: Points, doubt: float) -> Iterator[Floats]:
-        """Yield the candidates' expected improvement again and again, as if each earlier leader were running.
+        """Yield each candidate's expected improvement, once for each config of a batch.
 
-        `doubt` widens the model's uncertainty by that factor.
+        After each yield, the best candidate is treated as running, so the next best lies elsewhere. `doubt` multiplies
+        the predicted standard deviation.
         """
         process = self._process
         points = process.scale(candidates)

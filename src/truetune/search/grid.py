@@ -1,4 +1,4 @@
-"""A space as arrays. A config is a row that holds the rank of each of its values."""
+"""A space as arrays. A config is a row of ranks: the index of each of its values in that parameter's `Axis`."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,8 +18,8 @@ Rows = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.floating[Any]]
 
-_REMEMBERED = 2**18  # a clause with this few combinations is tested once on each
-_POWERS_OF_TWO = (0, *(2**exponent for exponent in range(62)))  # 0, for "off", is as round as they are
+_REMEMBERED = 2**18  # up to this many combinations of values, a clause's answers are cached
+_POWERS_OF_TWO = (0, *(2**exponent for exponent in range(62)))  # 0 counts too, as it often means "off"
 
 
 class Axis:
@@ -39,7 +39,9 @@ class Axis:
         counts = self.whole and 0 <= self.values[0] <= self.values[-1] < 2**62
         ranks = (self.rank(value) for value in _POWERS_OF_TWO if counts and value <= self.values[-1])
         self.powers_of_two: Rows = np.array([rank for rank in ranks if rank is not None], np.int64)  # their ranks
-        self.has_powers_of_two = len(values) > 2 and 0 < len(self.powers_of_two) < len(values)  # and other values
+        self.has_powers_of_two = len(values) > 2 and 0 < len(self.powers_of_two) < len(
+            values
+        )  # among values that are not
 
     def is_power_of_two(self, ranks: Rows) -> Mask:
         return np.asarray((ranks[:, None] == self.powers_of_two).any(axis=1))
@@ -79,7 +81,10 @@ class Check:
         return kept
 
     def crosses(self, mothers: Rows, fathers: Rows, rng: np.random.Generator) -> Rows | None:
-        """Return the rows that pass, of each mother with some columns of each father; None if that saves no time."""
+        """Combine every row of `mothers` with a few columns of every row of `fathers`, and return the valid results.
+
+        Returns None if that is no quicker than testing as many random rows.
+        """
         if self._pair_test is None or self._known is not None:
             return None
         places = rng.permutation(len(self.columns))[: len(self.columns) // 3 + 1].tolist()
@@ -137,7 +142,7 @@ class Grid:
         return np.asarray(np.sum([np.zeros(len(rows)), *odd], axis=0))
 
     def config(self, row: Rows) -> Config:
-        """Return a row's config. Raises `InputError` if a rule fails on it, which a `Check` lets pass."""
+        """Return a row's config. Raises `InputError` if a rule raises on it, which `Check` does not report."""
         config = Config({axis.name: axis.values[rank] for axis, rank in zip(self.axes, row.tolist(), strict=True)})
         if config not in self.space:
             raise InputError(f"a rule both kept and rejected {config.label}. Make it depend on the parameters alone.")

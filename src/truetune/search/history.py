@@ -12,7 +12,7 @@ from truetune.search.grid import Axis, Floats, Grid, Rows
 
 
 def merit(score: float | None) -> float:
-    """Return a score as a number that sorts failures last."""
+    """Return the score, or for a failure a number below every score."""
     return score if score is not None and math.isfinite(score) and score > 0 else 0.0
 
 
@@ -48,9 +48,9 @@ class History:
 
 
 def borrow(grid: Grid, hint: Mapping[Config, float | None]) -> History:
-    """Return a related job's trials, each moved to the nearest values of this space. They may break its rules."""
+    """Return a related job's trials, with each value replaced by the nearest in this space. They may break rules."""
     history, default = History(grid), grid.space.default or Config()
-    for config in sorted(hint, key=lambda config: merit(hint[config])):  # where two land on one row, the better stays
+    for config in sorted(hint, key=lambda config: merit(hint[config])):  # of two that become equal, keep the better
         if not config.keys().isdisjoint(grid.space.parameters):
             ranks = [_nearest(axis, config.get(axis.name, default.get(axis.name))) for axis in grid.axes]
             history.record(np.array(ranks, np.int64), hint[config])

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 _OPENERS = 4  # trials before the model takes over
 _HINTS = 3
-_MUTANTS, _CROSSES, _STRANGERS, _CARRIED = 600, 100, 300, 50  # candidates of each origin
-_PARENTS = 6  # the mean rank of a mutant's parent
+_MUTANTS, _CROSSES, _STRANGERS, _CARRIED = 600, 100, 300, 50  # mutated, crossed, random, and from the last plan
+_PARENTS = 6  # on average, the sixth best trial is the one that is mutated
 _BATCH = 64
 
 
@@ -51,7 +51,7 @@ class Model:
             if not len(self._planned):
                 if asked and self._pool.scarce:
                     break
-                # A plan costs more as trials pile up, and one more trial changes it less: so plan further ahead.
+                # With more trials, planning is slower and each new score matters less, so plan more at a time.
                 self._planned = self._plan(min(max(count - len(asked), min(len(self._history) // 40, 8)), _BATCH))
                 if not len(self._planned):
                     break
@@ -79,6 +79,7 @@ class Model:
         return Surrogate(self._pool.grid, self._hints, self._pool.rng)
 
     def _plan(self, count: int) -> Rows:
+        """Return the next `count` rows to try."""
         if not self._hints and (len(self._history) < _OPENERS or not self._history.merits.any()):
             return openers(self._pool, count)
         candidates = self._candidates()
@@ -90,7 +91,7 @@ class Model:
         return candidates.take([gain.argmax() for gain in gains], axis=0)
 
     def _candidates(self) -> Rows:
-        """Return new rows: near the best trials, near the last plan's runners-up, and anywhere."""
+        """Return untried rows to choose from: changes of the best trials and of recent runners-up, and random ones."""
         pool, rng = self._pool, self._pool.rng
         if pool.table is not None and pool.free.sum() <= _MUTANTS + _STRANGERS:
             return pool.table[pool.free]

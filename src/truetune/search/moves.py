@@ -10,7 +10,10 @@ _ROUND, _EXTREME = 3.0, 3.0  # an opener's log odds rise by this for each power 
 
 
 def openers(pool: Pool, count: int) -> Rows:
-    """Return random rows to start from, leaning to powers of two, and to extremes, which teach the most."""
+    """Return random rows for a search's first trials.
+
+    Powers of two are preferred, and so are first and last values, from which the model learns the most.
+    """
     rows, grid = pool.sample(max(400, count)), pool.grid
     ends = ((rows == 0) | (rows == grid.sizes - 1))[:, [axis.numeric for axis in grid.axes]]
     odds = _EXTREME * ends.sum(axis=1) - _ROUND * grid.odd_values(rows)
@@ -25,7 +28,7 @@ def mutate(pool: Pool, parents: Rows, again: float = 0.35) -> Rows:
         _change(pool, rows, who, pool.rng.choice(varied, len(who)))
         who = who[pool.rng.random(len(who)) < again]
     for column, axis in enumerate(pool.grid.axes):
-        if axis.has_powers_of_two and len(axis.values) > 32:  # chance would seldom hit one
+        if axis.has_powers_of_two and len(axis.values) > 32:  # a random change would seldom give one
             rounded = (rows[:, column] != parents[:, column]) & (pool.rng.random(len(rows)) < 0.2)
             rows[rounded, column] = pool.rng.choice(axis.powers_of_two, rounded.sum())
     return rows
@@ -37,9 +40,9 @@ def cross(pool: Pool, mothers: Rows, fathers: Rows) -> Rows:
 
 
 def viable(pool: Pool, children: Rows, parents: Rows) -> Rows:
-    """Return the children that are new and in the space, after mending those that break a rule.
+    """Return the children that are untried and valid. One that breaks a rule gets further changes to repair it.
 
-    Without the mending, two parameters that a rule ties together could hardly move.
+    Without the repair, a parameter that a rule ties to another could seldom change.
     """
     kept = pool.valid(children)
     found, broken, fixed = [children[kept]], children[~kept], (children != parents)[~kept]
@@ -59,7 +62,7 @@ def viable(pool: Pool, children: Rows, parents: Rows) -> Rows:
 
 
 def _change(pool: Pool, rows: Rows, who: Rows, columns: Rows) -> None:
-    """Move each of these cells to another value: any other, or one a short way off."""
+    """In each of the rows `who`, change the value in its column to a random other one, or to a nearby one."""
     rng, sizes, ranks = pool.rng, pool.grid.sizes[columns], rows[who, columns]
     anywhere = (ranks + rng.integers(1, np.maximum(sizes, 2))) % sizes
     nearby = ranks + (sizes ** (rng.random(len(who)) ** 2)).astype(np.int64) * rng.choice([-1, 1], len(who))

@@ -17,7 +17,7 @@ _HUNTS = 600  # about ten million rows
 
 
 class Pool:
-    """Hands out each config of a space once. Only a small space is written out, as `table`."""
+    """Hands out each config of a space once. `table` lists all rows of a small space, and is None for a large one."""
 
     def __init__(self, space: Space, seed: int) -> None:
         self.grid = grid = Grid(space)

@@ -34,7 +34,7 @@ class Surrogate:
     def gains(
         self, history: History, running: Rows, usage: Mapping[bytes, Mapping[str, float]], candidates: Rows, count: int
     ) -> list[Floats]:
-        """Return the candidates' expected improvement `count` times, as if each earlier leader were running."""
+        """Return `count` arrays of expected improvement. Each assumes that the earlier arrays' best are running."""
         with _one_thread():
             rows, targets = self._training(history)
             points = self._points(np.vstack([rows, running, candidates]), usage)
@@ -71,10 +71,10 @@ class Surrogate:
         return points._replace(guess=(1 - _TRUST) * points.guess + _TRUST * opinions @ (shares / shares.sum()))
 
     def _figures(self, rows: Rows, usage: Mapping[bytes, Mapping[str, float]]) -> Floats:
-        """Predict the compiler's figures by ridge regression on their logarithms.
+        """Predict the compiler's figures, such as registers, by ridge regression on their logarithms.
 
-        They cost no measurement and have no noise, and speed often turns on them: once registers are a feature,
-        one spilling config warns of all that would spill.
+        They need no timing and have no noise, and speed often depends on them. With registers as a feature, one slow
+        config that spills lowers the prediction for all that would spill.
         """
         figures = np.zeros((len(rows), _FIGURES))
         seen = {place: usage[key] for place, key in enumerate(keys_of(rows)) if key in usage} if usage else {}
@@ -92,14 +92,14 @@ class Surrogate:
 
 
 def _doubt(history: History) -> float:
-    """Doubt the model more the longer it brings no progress: it is then sure of one peak, and blind to others."""
+    """Return a factor for the model's uncertainty. It grows while nothing improves, so the search explores more."""
     merits = history.merits
     stalled = len(merits) - int((merits >= 0.98 * merits.max()).argmax()) if len(merits) else 0
     return _DOUBT + (_MOST_DOUBT - _DOUBT) * min(stalled / _STALL, 1) ** 2
 
 
 def _targets(merits: Floats) -> Floats:
-    """Return standardised scores. Mostly ranks, so that failures and very slow configs do not drown the rest."""
+    """Return standardised scores, blended with ranks so that failures and very slow configs do not dominate."""
     ordered = np.sort(merits)
     ranks = (ordered.searchsorted(merits, "left") + ordered.searchsorted(merits, "right")) / max(2 * len(merits), 1)
     return (1 - _BY_VALUE) * _standard(ranks**_WARP) + _BY_VALUE * _standard(merits)

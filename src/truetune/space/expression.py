@@ -11,7 +11,7 @@ MAX_LENGTH = 10_000
 MAX_DEPTH = 100
 MAX_BITS = 4096
 MAX_WORK = 2_000_000  # values made or read, in one run of an expression that builds lists
-_WORK = "work left"  # no name can be spelt so
+_WORK = "work left"  # its key in a scope. The space keeps it apart from every user's name.
 
 Scope = Mapping[str, Any]
 _Step = Callable[[Scope], Any]
@@ -51,7 +51,7 @@ def _range(*bounds: int) -> tuple[int, ...]:
 
 
 def _words(value: Any) -> int:
-    """Return a measure of what it costs to make or read a value."""
+    """Return the cost of making or reading a value, in the units of `MAX_WORK`."""
     if isinstance(value, tuple | str):
         return 1 + len(value)
     return 1 + value.bit_length() // 64 if isinstance(value, int) else 1
@@ -69,7 +69,7 @@ def _metered(step: _Step) -> _Step:
 
 
 def _single(value: Any) -> Any:
-    if isinstance(value, tuple):  # lists that share their parts can be of any size at no cost
+    if isinstance(value, tuple):  # nested lists can share their parts, and so grow huge without counting as work
         raise TypeError("a comprehension can neither make nor go through a list of lists")
     return value
 

@@ -1,4 +1,4 @@
-"""The start of a space, as far as it can be reached quickly."""
+"""Listing the first configs of a space, within a limit on the work."""
 
 from contextlib import suppress
 from itertools import islice
@@ -11,7 +11,7 @@ _WORK = 600_000  # about a fifth of a second
 
 
 def first_configs(space: Space, count: int) -> list[Config]:
-    """Return the first configs in space order: fewer, or none, where tight rules on a vast space hide them."""
+    """Return up to `count` configs in space order. If the rules make them slow to find, return fewer, or none."""
     if space.size is not None:
         return list(islice(space, count))
     clauses = [clause for rule in space.where for clause in clauses_of(rule, space.parameters)]

@@ -1,4 +1,4 @@
-"""A space's rules, and the walk that lists the configs which keep them without visiting the rest."""
+"""A space's rules, and a way to list the configs that keep them without testing every combination."""
 
 import ast
 import math
@@ -24,7 +24,7 @@ class Clause:
     test: Expression | Callable[..., Any]
 
     def verdict(self, config: Mapping[str, Any]) -> bool | Exception:
-        """Return whether the config keeps the clause, or what the clause raised."""
+        """Return whether the config keeps the clause or, if the clause raises, the exception."""
         try:
             if isinstance(self.test, Expression):
                 return bool(self.test(config))
@@ -34,7 +34,7 @@ class Clause:
 
 
 def clauses_of(rule: Rule, parameters: Parameters) -> list[Clause]:
-    """Split a rule as finely as possible: the fewer names a clause reads, the earlier it prunes."""
+    """Split a rule at each `and`. A clause that reads fewer parameters can reject a partial config sooner."""
     if callable(rule):
         code = getattr(rule, "__code__", None)
         place = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
@@ -60,7 +60,11 @@ def _sides(node: ast.expr) -> list[ast.expr]:
 
 
 def first_broken(clauses: Iterable[Clause], config: Mapping[str, Any]) -> Clause | None:
-    """Return a clause that the config breaks. One that raises is an error only if no other rejects the config."""
+    """Return a clause that the config breaks, or None.
+
+    A clause that raises is reported as an error only if no other clause rejects the config. So one rule can guard
+    another against a division by zero.
+    """
     raised = None
     for clause in clauses:
         verdict = clause.verdict(config)
@@ -79,7 +83,7 @@ def first_broken(clauses: Iterable[Clause], config: Mapping[str, Any]) -> Clause
 
 
 def groups_of(parameters: Parameters, clauses: Sequence[Clause]) -> list[tuple[Parameters, list[Clause]]]:
-    """Split a space into groups of parameters that no rule joins. The space is the product of its groups."""
+    """Split the parameters into groups, so that no clause reads two groups. Each can then be listed alone."""
     joined = [{name} for name in parameters]
     for clause in clauses:
         touched = set[str]().union(*(names for names in joined if not names.isdisjoint(clause.names)))
@@ -94,14 +98,15 @@ def groups_of(parameters: Parameters, clauses: Sequence[Clause]) -> list[tuple[P
 
 
 class TooMuchWorkError(Exception):
-    """A walk used up its allowance."""
+    """A `Walk` reached its limit on work."""
 
 
 class Walk:
-    """Backtracks in space order, testing each clause once its names are set.
+    """Lists the valid configs in space order, by backtracking.
 
-    At a dead end it jumps back to the latest parameter that had a part in it. `work` caps the effort, in
-    units of about one value set or read.
+    Each clause is tested as soon as its parameters have values. If no value of a parameter is valid, the walk goes back
+    to the latest parameter that the failing clauses read. `work` limits the effort, in units of about one value set or
+    read.
     """
 
     def __init__(self, parameters: Parameters, clauses: Sequence[Clause], work: float = math.inf) -> None:
@@ -115,11 +120,15 @@ class Walk:
                 self._due[max(clause.names, key=order.__getitem__)].append(clause)
 
     def __iter__(self) -> Generator[dict[str, Any], None, Any]:
-        """Yield one dictionary again and again, changed in place."""
+        """Yield each valid config. It is always the same dictionary, so copy it to keep it."""
         return self._extend({}, 0, doubted=False)
 
     def _extend(self, config: dict[str, Any], level: int, doubted: bool) -> Generator[dict[str, Any], None, set[str]]:
-        """Yield every completion of the first `level` values. Return the names whose change might give more."""
+        """Yield each valid config that starts with the first `level` values of `config`.
+
+        Return the parameters for which another value could give more configs. `doubted` says that a clause has raised
+        on these values.
+        """
         if level == len(self._parameters):
             if not doubted or first_broken(self._clauses, config) is None:
                 yield config

@@ -102,7 +102,7 @@ class Space:
         return groups_of(self.parameters, self._clauses)
 
     def _refuse_if_empty(self) -> None:
-        """Refuse a space that is seen to be empty. In a giant one, that may show only when it is searched."""
+        """Refuse a space with no valid config. If that takes too long to find out, leave it to the search."""
         if constant := first_broken([clause for clause in self._clauses if not clause.names], {}):
             raise _empty([constant])
         for parameters, clauses in self._groups:

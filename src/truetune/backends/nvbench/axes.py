@@ -1,4 +1,4 @@
-"""An executable's axes, what `-a` does to them, and the workloads that they make."""
+"""An executable's axes, the values that `-a` flags give them, and the workloads that result."""
 
 import itertools
 import math
@@ -102,7 +102,9 @@ def states(subbenches: Sequence[Subbench], point: Mapping[str, str], overrides: 
         axes = [axis for axis in subbench.axes if axis.name not in point]
         declared = {axis.name: list(axis.declared) for axis in axes}
         shared_name = sum(other.name == subbench.name for other in subbenches) > 1
-        selector = str(index) if shared_name or subbench.name[:1].isdigit() else subbench.name  # digits mean an index
+        selector = (
+            str(index) if shared_name or subbench.name[:1].isdigit() else subbench.name
+        )  # NVBench reads digits as an index
         for values in points(axes, overrides):
             arguments = [word for each in {**point, **values}.items() for word in ("-a", "=".join(each))]
             workload = suite_workload(selector if len(subbenches) > 1 else None, values, declared)

@@ -18,7 +18,7 @@ from truetune.inputs.job import Job
 from truetune.space.ranges import Range
 from truetune.space.space import Space
 
-_OVER_BASE_BUILD, _OVER_BASE_RUN = 10, 50  # CCCL's limits
+_OVER_BASE_BUILD, _OVER_BASE_RUN = 10, 50  # as in CCCL, a variant may take this many times as long as base
 _SHORTEST_BUILD_LIMIT_S = 10.0
 
 
@@ -43,7 +43,7 @@ class NvbenchBackend(Backend):
         self.traits = Traits(
             hosting=Hosting(gpus=1),
             checking=Checking(verifies=False),
-            # A sample is a process. Six pairs are the fewest that give a 95% interval.
+            # Each sample costs a process. Six pairs are the fewest that give a 95% interval.
             sampling=Sampling(Counts(1, 1, 2, 6), beside_leader=False, costly=True),
             cutoff=Cutoff(1.0, over_default=_OVER_BASE_RUN),
         )

@@ -38,7 +38,7 @@ class BuildFolder:
         return list(self._registry())
 
     def ranges(self, name: str) -> list[Range]:
-        """The source is asked first: it may be newer than the registry, and its errors have a line."""
+        """Return the source's ranges, else the registry's. The source may be newer, and its errors name a line."""
         recipe = self._recipe(name, "variant")
         found = [ranges for source in recipe.sources() if (ranges := ranges_in(source))] if recipe else []
         return found[0] if found else self._registry().get(name, [])
@@ -96,7 +96,7 @@ class BuildFolder:
                     yield Step(folder, list(self._without_response_files(words, folder)))
 
     def _without_response_files(self, words: Iterable[str], folder: Path) -> Iterator[str]:
-        """Spell out response files, which name the shared objects and header."""
+        """Replace each `@file` by its words, so that the paths in it can be redirected for each variant."""
         rest = iter(words)
         for word in rest:
             if word == "--options-file":

@@ -1,4 +1,4 @@
-"""What an NVBench executable is asked, and what it answers."""
+"""Running an NVBench executable, and reading its JSON output."""
 
 import json
 import math
@@ -22,7 +22,7 @@ _RESULTS = "results.json"
 _SAMPLES_TAG = "nv/json/bin:nv/cold/sample_times"
 _LISTING_LIMIT_S = 300
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OSError, struct.error)
-# Every release has this criterion. With no noise too great and no time too short, only --min-samples decides.
+# Every release has this criterion. Its limits on noise and time are turned off, so only --min-samples decides.
 _BY_COUNT = ["--stopping-criterion", "stdrel", "--min-time", "0", "--max-noise", "1000", "--timeout", "2"]
 
 

@@ -45,7 +45,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Steps whose last writes the executable. Each build gets a file of its own in place of the one named `header`."""
+    """The commands that build a benchmark. The last one writes the executable.
+
+    The file named `header` holds a variant's macros, so each build gets its own copy.
+    """
 
     steps: Sequence[Step]
     header: str
@@ -97,7 +100,7 @@ class Inputs:
         self._stamps = {path: _stamp(path) for path in sources.files}
 
     def refuse_if_edited(self) -> None:
-        """Builds read the user's folders, so after an edit they would be stored and cached as the old source's."""
+        """Stop if an input was edited. Builds read the user's files, so new code would be stored under the old key."""
         for path, stamp in self._stamps.items():
             if _stamp(path) != stamp:
                 raise InputError(f"{path} changed during the tuning. Run again to tune it as it is now.")

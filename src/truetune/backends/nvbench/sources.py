@@ -55,7 +55,7 @@ class SourceFolder:
 
     @cached_property
     def _architectures(self) -> list[str]:
-        """`native` starts the driver in every build, so it serves only where the GPUs cannot be asked."""
+        """Return nvcc's flags for the GPUs. `native` is the last resort, as it starts the driver in every build."""
         found = sorted({device.arch.replace(".", "") for device in find_gpus()})
         return [f"-gencode=arch=compute_{each},code=sm_{each}" for each in found] or [NATIVE]
 

@@ -26,17 +26,17 @@ class Project(Protocol):
     def names(self) -> list[str]: ...
 
     def ranges(self, name: str) -> list[Range]:
-        """Builds nothing."""
+        """Return a benchmark's parameters, without building anything."""
 
     def prepare(self, name: str) -> Artifact | None:
-        """Build what the recipes need. Return base, if it was built on the way."""
+        """Build what the recipes need, such as libraries. If that built base too, return it."""
 
     def recipe(self, name: str, kind: str) -> Recipe:
-        """`kind` is "base" or "variant"."""
+        """Return the commands that build a benchmark. `kind` is "base" or "variant"."""
 
 
 class Benchmark:
-    """Its base is built when its axes are first needed."""
+    """One benchmark of a project. Base is built on first use, since only the executable can list its axes."""
 
     def __init__(self, project: Project, name: str, announce: Callable[[str], None]) -> None:
         self._project, self.name, self._announce = project, name, announce

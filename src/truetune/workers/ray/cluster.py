@@ -34,7 +34,7 @@ class _Seat:
 
 
 class RayCluster:
-    """Needs a connection to Ray. Each call of `devices` looks at the cluster afresh."""
+    """A Ray cluster as a source of workers. Ray must be connected. Each call of `devices` lists the nodes again."""
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
@@ -89,7 +89,7 @@ class RayCluster:
         return {device: seat for _, device, seat in sorted(taken, key=lambda each: each[0])}
 
     def builders(self, backend: Backend, state: Any, device: Device, count: int | None) -> Worker:
-        """Code for a CPU is built only on its own model, as flags like `-march=native` describe the builder."""
+        """Return builders. CPU code is built only on nodes with the same CPU, in case of `-march=native`."""
         nodes = [
             each
             for each, devices in self._fit.items()
@@ -128,7 +128,7 @@ def _seat(where: _Node, gpus: int) -> _Seat:
 
 
 def _replies(asked: Mapping[Any, Any], late: str) -> dict[Any, Any]:
-    """Return each reference's value, or in its place the reason why there is none."""
+    """Return the value of each Ray reference or, where it has none, the reason."""
     ready, _ = ray.wait(list(asked.values()), num_returns=len(asked), timeout=_START_S) if asked else ([], [])
     return {key: _reply(reference) if reference in ready else late for key, reference in asked.items()}
 

@@ -1,7 +1,7 @@
 """What runs on a cluster's nodes.
 
-Ray's processes only host the local workers. So a variant that crashes or hangs keeps its exact status, and a Ray
-process that dies means that the node is in trouble.
+Ray's processes run no variant themselves: they start the same worker processes as a local run. So a variant that
+crashes or hangs gets its usual status, and the death of a Ray process means that the node has a problem.
 """
 
 import functools
@@ -29,7 +29,7 @@ Reply = tuple[bool, Any]  # whether it succeeded, and its value or exception
 
 _SHUTDOWN_S = 3.0
 _BUILDER_NICENESS = 4  # on top of Ray's own, so that measuring workers come first
-_builder: dict[str, Worker] = {}  # by its state's key. Ray reuses a process for many tasks, and so do we.
+_builder: dict[str, Worker] = {}  # at most one, by its state's key. It is kept while Ray reuses this process.
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def own_code() -> str:
 
 
 def survey(packed: bytes, code: str, fingerprint: str) -> list[Device] | str:
-    """Return this node's devices, GPUs apart, or the reason why it cannot take part in a job."""
+    """Return this node's devices other than GPUs, or the reason why it cannot take part in a job."""
     if own_code() != code:
         return "it has another version of truetune"
     try:
@@ -84,7 +84,7 @@ class Host:
             return str(error).rstrip(".")
 
     def run(self, state: bytes | None, traits: Traits, request: Request) -> Reply:
-        """Answer a request. A worker's first brings its state."""
+        """Answer a request. The first request for a worker also carries that worker's pickled state."""
         if state is not None:
             self._worker = _worker(state, traits, spare=traits.hosting.spare)
         assert self._worker is not None
@@ -105,5 +105,5 @@ def _answer(worker: Worker, request: Request) -> Reply:
         return True, worker.submit(call_packed, request.call, limit_s=request.limit_s).result()
     except Exception as error:
         if isinstance(error, CandidateError) and any(name in error.failure.detail for name in ("SIGKILL", "SIGTERM")):
-            time.sleep(_SHUTDOWN_S)  # if the node is going down, this process goes too, before it blames the config
+            time.sleep(_SHUTDOWN_S)  # if the node is shutting down, die with it rather than blame the config
         return False, error

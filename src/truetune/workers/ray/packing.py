@@ -23,7 +23,7 @@ class _Sealed:
 
 
 def sealed(packed: bytes) -> Any:
-    """Return what pickles as the packed's value, so that a process can pass it on unopened."""
+    """Wrap a pickle so that the wrapper unpickles as its value. A process can then forward it without loading it."""
     return _Sealed(packed)
 
 

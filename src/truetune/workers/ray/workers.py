@@ -30,7 +30,7 @@ def on_nodes(ids: Collection[str]) -> dict[str, Any]:
 
 
 class _Remote:
-    """Waits for each request in a thread, which keeps them in order and to `size` at a time."""
+    """Sends requests to Ray from threads, in order and at most `size` at a time."""
 
     def __init__(self, state: Any, traits: Traits, size: int, nodes: Collection[str]) -> None:
         self.size, self._traits, self._nodes = size, traits, nodes
