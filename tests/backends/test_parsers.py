@@ -113,13 +113,14 @@ INCLUDES += ["char quote = '\"'; /* \" */\n#include <{}>", 'const char *glob = "
 MENTIONS = ['// #include "{}"', "/* # included by\n#include <{}> */", '// so \\\n#include "{}"']
 
 
-@given(st.lists(st.sampled_from(INCLUDES + MENTIONS), max_size=5))
-def test_a_snapshot_holds_what_is_included_and_nothing_else(lines):
+@given(st.lists(st.sampled_from(INCLUDES + MENTIONS), max_size=5), st.sampled_from(["\n", "\r\n", "\r"]))
+def test_a_snapshot_holds_what_is_included_and_nothing_else(lines, newline):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         headers = [written(folder / "in c" / f"é{index}.h", '#include "../main.c"') for index in range(len(lines))]
         main = folder / "main.c"
-        main.write_text("\n".join(line.format(header.name) for line, header in zip(lines, headers, strict=True)))
+        text = "\n".join(line.format(header.name) for line, header in zip(lines, headers, strict=True))
+        main.write_text(text, newline=newline)
 
         found = Sources(main, [], [folder / "in c"]).files
 

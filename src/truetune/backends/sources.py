@@ -20,7 +20,7 @@ _INCLUDE = re.compile(
     r'(?:#\s*(?:include|include_next|(embed))\b|__has_include(?:_next)?\s*\()\s*(?:["<]([^">\n]+)[">]|([A-Za-z_]))'
 )
 _ASSEMBLER_INCLUDE = re.compile(r'\.(?:incbin|include)\s*\\"([^"\\]+)\\"')
-_COMMENT = re.compile(r"""//(?:[^\n]*\\\r?\n)*[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|'\\?"')""", re.DOTALL)
+_COMMENT = re.compile(r"""//(?:[^\r\n]*\\(?:\r\n?|\n))*+[^\r\n]*|/\*.*?\*/|("(?:\\.|[^"\\\r\n])*"|'\\?"')""", re.DOTALL)
 SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def", ".c", ".cc", ".cpp", ".cxx", ".cu")
 _MOST_NEARBY, _DEEPEST = 2000, 3
 
@@ -74,7 +74,7 @@ class Sources:
                 pending += self._included(self._code[-1], path.parent)
 
     def _included(self, code: str, beside: Path) -> Iterator[Path]:
-        includes = _INCLUDE.findall(re.sub(r"\\\r?\n", "", code))
+        includes = _INCLUDE.findall(re.sub(r"\\(\r\n?|\n)", "", code))
         includes += [("embed", name, "") for name in _ASSEMBLER_INCLUDE.findall(code)]
         for embedded, name, by_macro in includes:
             if name:
