@@ -5,13 +5,13 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from jobs import written
 
 from truetune.backends.command import outputs, templates
 from truetune.backends.cuda.statements import blank_noise, counter, functions
-from truetune.backends.flags import libraries, parse_flags, paths
+from truetune.backends.flags import parse_flags, paths
 from truetune.backends.nvbench.axes import parse_overrides
 from truetune.backends.nvbench.cmake import _chain
 from truetune.backends.parameter_use import always_defined
@@ -63,15 +63,29 @@ def test_a_prototype_gives_back_its_parameters_and_takes_arguments_that_match(pa
 
 
 @given(soup)
-def test_any_parameter_list_is_read_or_left_to_the_compiler(text):
-    found = find_prototype(without_comments(f"void f({text}) {{}}"), "f")
+@example("int *x, const int x[4]")
+def test_any_parameter_list_is_read_or_left_to_the_compiler_and_hides_no_other(text):
+    code = without_comments(f"void leaf(double *y) {{}} void f({text}) {{}}")
 
+    found = find_prototype(code, "f")
+
+    assert [(each.name, each.dtype) for each in find_prototype(code, "leaf")] == [("y", "float64")]
     assert all(each.name in each.text for each in found or ())
+
+
+@given(st.lists(st.tuples(st.sampled_from(["int ", "const int ", "Real "]), st.text("*& ", max_size=3)), max_size=4))
+def test_a_plain_parameter_list_is_never_left_to_the_compiler(parameters):
+    listed = ",".join(f"{kind}{marks}p{i}" for i, (kind, marks) in enumerate(parameters))
+
+    found = find_prototype(f"void f({listed}) {{}}", "f")
+
+    expected = [(f"p{i}", "*" in marks) for i, (_, marks) in enumerate(parameters)]
+    assert [(each.name, each.is_pointer) for each in found] == expected
 
 
 @given(
     st.lists(
-        st.sampled_from(["-I", "-L", "-D", "-include", "a.c", "-l", "'"]) | st.text('-Ia. /é\\\0"', max_size=5),
+        st.sampled_from(["-I", "-L", "-D", "-include", "a.c", "-l", "'"]) | st.text('-Ia. /é\\"', max_size=5),
         max_size=6,
     )
 )
@@ -80,7 +94,6 @@ def test_any_flags_parse_alike_as_a_list_and_as_a_string(words):
 
     assert parse_flags(shlex.join(words), BASE) == flags
     assert all(flag.path is None or flag.path.is_absolute() for flag in flags)
-    assert libraries(flags) == []
     with suppress(InputError):
         parse_flags(" ".join(words), BASE)
 
@@ -100,13 +113,14 @@ INCLUDES += ["char quote = '\"'; /* \" */\n#include <{}>", 'const char *glob = "
 MENTIONS = ['// #include "{}"', "/* # included by\n#include <{}> */", '// so \\\n#include "{}"']
 
 
-@given(st.lists(st.sampled_from(INCLUDES + MENTIONS), max_size=5))
-def test_a_snapshot_holds_what_is_included_and_nothing_else(lines):
+@given(st.lists(st.sampled_from(INCLUDES + MENTIONS), max_size=5), st.sampled_from(["\n", "\r\n", "\r"]))
+def test_a_snapshot_holds_what_is_included_and_nothing_else(lines, newline):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         headers = [written(folder / "in c" / f"é{index}.h", '#include "../main.c"') for index in range(len(lines))]
         main = folder / "main.c"
-        main.write_text("\n".join(line.format(header.name) for line, header in zip(lines, headers, strict=True)))
+        text = "\n".join(line.format(header.name) for line, header in zip(lines, headers, strict=True))
+        main.write_text(text, newline=newline)
 
         found = Sources(main, [], [folder / "in c"]).files
 

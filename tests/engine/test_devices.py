@@ -9,7 +9,7 @@ import pytest
 from tables import Pretend
 
 import truetune as tt
-from truetune.core.backend import Artifact, Device, Passed
+from truetune.core.backend import Artifact, Device, Passed, Runner
 from truetune.core.traits import Building, Checking, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.worker import WorkerGone
@@ -50,7 +50,7 @@ class Machine(Pretend):
         return nullcontext(Bench(self, device))
 
 
-class Bench:
+class Bench(Runner):
     tick = 0.0
 
     def __init__(self, machine, device):

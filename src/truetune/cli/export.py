@@ -84,7 +84,10 @@ def _picks(records: "list[Record]", format: str, within: float) -> str:
     for each in found:
         configs, workloads = len({pick.config for pick in each.picks}), len(each.picks)
         counts = f"{configs} config{'s' * (configs > 1)} for {workloads} workload{'s' * (workloads > 1)}"
-        print(f"{each.name}: {counts}, at most {each.worst_loss:.1%} behind the best of each.", file=sys.stderr)
+        doubt = f" {each.untimed:,} more were pruned early, and may be faster where they were not timed." * bool(
+            each.untimed
+        )
+        print(f"{each.name}: {counts}, at most {each.worst_loss:.1%} behind the best of each.{doubt}", file=sys.stderr)
     if format == "json":
         return write_picks(found)
     return (write_header if format == "header" else write_module)([dispatch(each) for each in found])
@@ -104,6 +107,6 @@ def _shippable(records: "list[Record]", dispatched: bool) -> "list[Record]":
             warn(f"{place} is left out: {other} has the same architecture, and was tuned later. Choose with --device.")
         else:
             kept.append(record)
-            if record.baseline and record.baseline.verified == "none":
+            if record.pick.is_blind or (record.baseline and record.baseline.verified == "none"):
                 warn(f"The outputs of {place} were never checked by truetune.")
     return kept

@@ -12,7 +12,14 @@ from truetune.core.errors import InputError, suggest
 
 @functools.lru_cache(maxsize=64)
 def _parameters(function: Callable[..., Any]) -> tuple[inspect.Parameter, ...]:
-    return tuple(inspect.signature(function).parameters.values())
+    try:
+        return tuple(inspect.signature(function).parameters.values())
+    except ValueError:
+        raise InputError(f"{function!r} does not say what it takes. Wrap it in a def or a lambda.") from None
+
+
+def parameters_of(function: Callable[..., Any]) -> tuple[inspect.Parameter, ...]:
+    return (_parameters if isinstance(function, FunctionType) else _parameters.__wrapped__)(function)
 
 
 def names_taken(function: Callable[..., Any], known: Iterable[str], what: str) -> list[str]:
@@ -20,7 +27,7 @@ def names_taken(function: Callable[..., Any], known: Iterable[str], what: str) -
     known = list(known)
     if not callable(function):
         raise InputError(f"{what} must be a function, not {function!r}.")
-    parameters = (_parameters if isinstance(function, FunctionType) else _parameters.__wrapped__)(function)
+    parameters = parameters_of(function)
     for parameter in parameters:
         named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         if named and parameter.name not in known and parameter.default is parameter.empty:
@@ -37,7 +44,7 @@ def call(function: Callable[..., Any], values: Mapping[str, Any], what: str) -> 
         return function(**taken)
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"{what} raised {explain(error)}") from error
 
 

@@ -2,8 +2,11 @@
 
 import inspect
 import os
+from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
+
+from truetune.core.errors import InputError
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -12,11 +15,29 @@ def cache_folder() -> Path:
     """Return the folder for built code and for the Triton decorator's store."""
     if chosen := os.environ.get("TRUETUNE_CACHE_DIR"):
         return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "truetune"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "truetune"
+    except RuntimeError:
+        raise InputError("this user has no home folder to hold the cache. Set TRUETUNE_CACHE_DIR.") from None
+
+
+def checked_path(path: object, what: str) -> str:
+    """Return a user's path as a string, or refuse it under the name `what`."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or "\0" in text:
+        raise InputError(f"{what} must be a string or a pathlib.Path, with no NUL character, not {path!r}.")
+    return text
+
+
+def locate_all(given: object, what: str) -> list[Path]:
+    """Locate one path, or each of a list."""
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    return [locate(checked_path(each, f"a path in {what}")) for each in listed]
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
     """Return an absolute path: beside the user's file that names it or, failing that, in the working folder."""
+    path = checked_path(path, "a path")
     frame = inspect.currentframe()
     folders: list[Path] = []
     while frame and not folders:
@@ -24,8 +45,19 @@ def locate(path: str | os.PathLike[str]) -> Path:
         if not frame.f_globals.get("__name__", "").startswith(f"{_PACKAGE.name}."):
             folders.append(Path(file).absolute().parent if file else Path.cwd())
         frame = frame.f_back
-    candidates = [Path(os.path.normpath(folder / Path(path).expanduser())) for folder in (*folders, Path.cwd())]
+    candidates = [tidy(folder / os.path.expanduser(path)) for folder in (*folders, Path.cwd())]
     return next((candidate for candidate in candidates if os.path.exists(candidate)), candidates[0])
+
+
+def tidy(path: Path) -> Path:
+    """Return an absolute path without `..`. After a symbolic link, `..` leads to the parent of the link's target."""
+    tidied = Path(path.anchor)
+    for part in path.parts[1:]:
+        if part != "..":
+            tidied /= part
+        else:
+            tidied = (Path(os.path.realpath(tidied)) if os.path.islink(tidied) else tidied).parent
+    return tidied
 
 
 def similar_file(path: Path) -> str:

@@ -13,7 +13,7 @@ Choice = Sequence[int] | Literal["all"] | None  # of devices; None leaves it to 
 
 def select(found: list[Device], wanted: Choice) -> list[Device]:
     """Return the wanted devices, by their place in a list. None means the first."""
-    if wanted is None or wanted == "all":
+    if wanted is None or (isinstance(wanted, str) and wanted == "all"):
         return found if wanted else found[:1]
     if not isinstance(wanted, Sequence) or not wanted or any(index not in range(len(found)) for index in wanted):
         names = (f"{each.name}, {each.alias}" if each.alias else each.name for each in found)

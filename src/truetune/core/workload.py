@@ -107,7 +107,7 @@ def expand(axes: Mapping[str, Iterable[Any]], weights: Weights | None = None) ->
     elif weights is None or isinstance(weights, Mapping):
         given = [math.prod(each) for each in itertools.product(*_axis_weights(declared, weights or {}))]
     else:
-        given = list(weights)
+        given = list(weights) if isinstance(weights, Iterable) else [weights]
     workloads = tuple(map(Workload, points, _checked(given, len(points), "weights")))
     if len({workload.label for workload in workloads}) < len(workloads):
         raise InputError("a workload axis repeats a value. List each once.")
@@ -129,7 +129,7 @@ def _values(name: str, values: Iterable[Any]) -> list[Any]:
 
 def _axis_weights(axes: Mapping[str, list[Any]], weights: Mapping[str, Sequence[float]]) -> Iterable[Sequence[float]]:
     plain = {name.replace(ORDERED, ""): name for name in axes}
-    given = {name.replace(ORDERED, ""): each for name, each in weights.items()}
+    given = {str(name).replace(ORDERED, ""): each for name, each in weights.items()}
     for name in given.keys() - plain.keys():
         raise InputError(f"weights names {name}, which is not a workload axis. {suggest(name, plain)}")
     for name, full in plain.items():

@@ -37,5 +37,7 @@ class Options:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
                 raise InputError(f"{name} must be a positive number of seconds, not {value!r}.")
+        if self.progress is not None and not callable(self.progress):
+            raise InputError(f"progress must be a function that takes a Progress, not {self.progress!r}.")
         if self.max_slowdown is not None and not (isinstance(self.max_slowdown, Real) and self.max_slowdown >= 0):
             raise InputError(f"max_slowdown must be a share such as 0.05 for 5%, not {self.max_slowdown!r}.")

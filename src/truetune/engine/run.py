@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from random import randrange
 
+from truetune.core.calls import parameters_of
 from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
@@ -139,7 +140,12 @@ class Run:
             raise InputError(f"strategy must be a name, or a class with ask and tell methods, not {chosen!r}.")
         seed = randrange(2**31) if options.seed is None else int(options.seed)
         costs = self._queue.capacity, self._queue.trial_cost
-        return chosen(SearchContext(problem.job.space, seed, options.budget, options.time_limit, self._hints, *costs))
+        context = SearchContext(problem.job.space, seed, options.budget, options.time_limit, self._hints, *costs)
+        if not parameters_of(chosen) or not hasattr(strategy := chosen(context), "ask"):
+            raise InputError(
+                f"strategy must take a SearchContext and give an object with ask and tell, unlike {chosen!r}."
+            )
+        return strategy
 
     async def _tune(self) -> Pick:
         problem, log, queue = self._problem, self._log, self._queue

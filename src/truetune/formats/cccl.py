@@ -13,6 +13,7 @@ from pathlib import Path
 from truetune.core.config import Config
 from truetune.core.errors import InputError
 from truetune.core.record import Baseline, JobInfo, Record
+from truetune.core.text import decoded
 from truetune.core.trial import Round, Status, Trial, altered
 from truetune.core.workload import COMPILE_TIME, Workload, suite_job_name, suite_workload
 from truetune.space.ranges import REGISTRY, count_variants, parse_registry, variant_values
@@ -35,10 +36,10 @@ class _Job:
 
 @dataclass
 class _Rows:
-    """One job's median times, each as a lone sample, by state and then variant, both in row order."""
+    """One job's median times, by state and then by variant, in the file's order. Each median is one sample."""
 
     centers: dict[_State, _Centers] = field(default_factory=lambda: defaultdict(dict))
-    variants: dict[str, str] = field(default_factory=dict)  # each name to itself, so that its rows share one string
+    variants: dict[str, str] = field(default_factory=dict)  # interns the names, to save memory
 
 
 def is_cccl_database(path: Path) -> bool:
@@ -78,7 +79,7 @@ def _quoted(name: str) -> str:
 def _sizes(registry: Path) -> dict[str, int]:
     """Return the size of each benchmark's space, which only the build folder's registry knows."""
     try:
-        benchmarks = parse_registry(registry.read_text(errors="replace"), str(registry))
+        benchmarks = parse_registry(decoded(registry.read_bytes(), "replace"), str(registry))
     except (OSError, InputError):
         return {}
     return {name: count_variants(ranges) for name, ranges in benchmarks.items() if ranges}
@@ -139,7 +140,11 @@ def _failures(connection: sqlite3.Connection, tables: set[str]) -> dict[tuple[st
 
 
 def _workloads(rows: _Rows) -> dict[_State, Workload]:
-    """Return the states that base measured. The file lacks the declared axes, so row order stands in for them."""
+    """Return the workloads on which base, the default variant, was measured.
+
+    Weights depend on the order in which axis values were declared. The file lacks that, so the order of its rows is
+    used.
+    """
     states = [state for state, centers in rows.centers.items() if "base" in centers]
     declared: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for subbench, values in states:

@@ -3,7 +3,6 @@
 The file is CSV, gzipped or not: a column for each parameter, then `time_ms` and, optionally, `status`.
 """
 
-import codecs
 import csv
 import gzip
 import io
@@ -18,6 +17,7 @@ from pathlib import Path
 
 from truetune.core.config import Config, Value
 from truetune.core.errors import InputError, placed, suggest
+from truetune.core.text import decoded
 from truetune.core.trial import Status
 
 MAX_BYTES = 256 * 2**20  # after unpacking
@@ -83,9 +83,11 @@ def _text(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise InputError(f"it holds more than {MAX_BYTES // 2**20} MiB. Record fewer configs.")
     try:
-        return data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return decoded(data)
     except UnicodeDecodeError as error:
-        raise InputError(f"byte {error.start:,} is not UTF-8 text. Save the file as CSV in UTF-8.") from None
+        raise InputError(
+            f"byte {error.start:,} is not {error.encoding.upper()} text. Save the file as CSV in UTF-8."
+        ) from None
 
 
 def _outcomes(text: str) -> dict[Config, Outcome]:
@@ -98,7 +100,7 @@ def _outcomes(text: str) -> dict[Config, Outcome]:
         raise InputError(f"the header names no parameter. Add a column for each, beside {_TIME}.")
     leading = {name: column for name, column in columns.items() if header.index(name) < header.index(_TIME)}
     if len(set(zip(*leading.values(), strict=True))) == len(set(zip(*columns.values(), strict=True))):
-        columns = leading  # what follows the time tells no two configs apart: it is remarks or other measurements
+        columns = leading  # the columns after the time are not needed to tell configs apart, so are no parameters
     outcomes: dict[Config, Outcome] = {}
     for (number, _), time, status, *values in zip(lines, times, statuses, *columns.values(), strict=True):
         config = Config(zip(columns, values, strict=True))
@@ -122,7 +124,7 @@ def _refuse_several_problems(header: Sequence[str], lines: Sequence[_Line]) -> N
 
 
 def _refuse_grouping_points(header: Sequence[str], lines: Sequence[_Line]) -> None:
-    """Where times have decimal commas, 1.024 in another column may be a thousand."""
+    """Refuse a value such as 1.024 in a file with decimal commas, where it could mean 1024."""
     time_at = header.index(_TIME)
     if any(_COMMA_DECIMAL.fullmatch(row[time_at]) for _, row in lines):
         for number, row in lines:
@@ -164,7 +166,7 @@ def _lines(text: str, delimiter: str) -> Iterator[_Line]:
 
 
 def _plain(cell: str) -> str:
-    """Return a cell with its number in ASCII and without spaces, or its text without the guard against formulas."""
+    """Return a cell's number in ASCII without spaces, or its text without the `'` that guards against formulas."""
     cell = cell.strip()
     if cell.isascii() and " " not in cell and "'" not in cell:
         return cell

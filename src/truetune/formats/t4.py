@@ -1,6 +1,7 @@
 """T4, the open format for tuning results.
 
-A T4 file describes one problem. So that ours can hold more, each result also names its `job`, `device` and `workload`.
+A T4 file describes one problem. Ours can hold several, because each result also names its `job`, `device` and
+`workload`.
 """
 
 import json
@@ -81,7 +82,7 @@ def _observation(result: Any, workload: Config, unit_s: float, place: str) -> Ob
 
 
 def _time_measurement(result: dict[str, Any], place: str) -> dict[str, Any]:
-    """Return the measurement called `time` or, failing that, an objective that is one."""
+    """Return the measurement called `time` or, if there is none, an objective that is a time."""
     listed = member(result, "measurements", list, place, [])
     named = {member(each, "name", str, f"a measurement of {place}", "").strip().lower(): each for each in listed}
     objectives = [str(each).strip().lower() for each in member(result, "objectives", list, place, [])]
@@ -102,7 +103,11 @@ def write_t4(records: Sequence[Record]) -> str:
 def _results(record: Record) -> Iterator[dict[str, Any]]:
     info = record.info
     latest = {(round.workload, variant): each for round in record.rounds for variant, each in round.samples.items()}
-    verified = record.baseline is not None and record.baseline.verified != "none"
+    verified = (
+        record.baseline is not None
+        and record.baseline.verified != "none"
+        and not (record.pick and record.pick.is_blind)
+    )
     for trial in scored_trials(record):
         for label, workload in info.workloads.items():
             if trial.status is Status.OK and label not in trial.times:

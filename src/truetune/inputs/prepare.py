@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from truetune.core.arguments import Array, Case, Marked, Role, Scalar
-from truetune.core.calls import call, names_taken, resolve
+from truetune.core.calls import call, names_taken, parameters_of, resolve
 from truetune.core.errors import InputError, kind_of
 from truetune.core.workload import Workload
 from truetune.inputs.arrays import HostArray, in_memory_order, is_array, layout_of, like, to_host
@@ -27,7 +27,7 @@ def seed_parameter(job: Job) -> inspect.Parameter | None:
     """Return the parameter through which `arguments` gives further cases, if it has one."""
     if not callable(job.arguments) or "seed" in job.workloads[0].values:
         return None
-    return inspect.signature(job.arguments).parameters.get("seed")
+    return next((each for each in parameters_of(job.arguments) if each.name == "seed"), None)
 
 
 def with_inputs(job: Job, case: Case, changed: Mapping[str, Any]) -> Case | None:
@@ -48,8 +48,10 @@ def _given(job: Job, workload: Workload, seed: int | None) -> Mapping[str, Any]:
         seed = 0
     values = workload.values if seed is None else workload.values | {"seed": seed}
     given = {} if job.arguments is None else resolve(job.arguments, values, "arguments")
-    if not isinstance(given, Mapping):
-        raise InputError(f"arguments must return a dictionary of values in the kernel's order, not {kind_of(given)}.")
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise InputError(
+            f"arguments must return a dictionary of named values in the kernel's order, not {kind_of(given)}."
+        )
     return given
 
 

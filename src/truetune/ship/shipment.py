@@ -31,6 +31,7 @@ class Shipment:
     fallback: Config  # the default or, where that is missing or failed, the latest pick
     defaults: Mapping[str, Config | None]  # by device; None where it is missing or failed
     worst_loss: float  # the most that a pick is behind its workload's best, as a share
+    untimed: int = 0  # how many configs passed but were dropped before some workload, where they might have won
 
 
 def current(records: Sequence[Record]) -> list[Record]:
@@ -68,9 +69,16 @@ def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
     places, losses, choices = [], [], []
     for record in records:
         assert record.pick
+        validated = record.pick.validated
         for label, loss in _losses(record).items():
-            # The pick was raced, confirmed and checked again, so it wins a tie and is never overruled on its own turf.
-            fit = {config: (1 + each / (1 + within)) / 2 for config, each in loss.items() if each <= within}
+            usable = {config: each for config, each in loss.items() if validated is None or config in validated}
+            least = min(usable.values())
+            # The pick was raced and confirmed, so it wins a tie, and is always shipped for a job's only workload.
+            fit = {
+                config: (1 + each / (1 + each + within)) / 2
+                for config, each in usable.items()
+                if each <= max(within, least)
+            }
             if record.pick.best in fit or (len(record.info.weights) == 1 and record.pick.best in loss):
                 fit[record.pick.best] = 0.0
             places.append((record.info, label))
@@ -85,7 +93,8 @@ def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
     default, pick = _working_default(records[0]), records[0].pick
     assert pick and pick.best is not None
     worst = max((loss[config] for loss, config in zip(losses, chosen, strict=True)), default=0.0)
-    return Shipment(name, picks, pick.best if default is None else default, defaults, worst)
+    untimed = sum(trial.partial for record in records for trial in scored_trials(record))
+    return Shipment(name, picks, pick.best if default is None else default, defaults, worst, untimed)
 
 
 def _working_default(record: Record) -> Config | None:

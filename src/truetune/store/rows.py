@@ -51,8 +51,8 @@ def info_from(text: str) -> JobInfo:
         weights=fields["weights"],
         workloads=fields["workloads"],
         max_slowdown=fields["max_slowdown"],
-        short_names=fields["short_names"],
-        source=fields["source"],
+        short_names=fields.get("short_names", {}),
+        source=fields.get("source", ""),
         parts=fields.get("parts", {}),
     )
 
@@ -83,7 +83,7 @@ def baseline_from(text: str) -> Baseline:
         first_s=fields["first_s"],
         signature=fields["signature"],
         warnings=fields["warnings"],
-        dropped_at_s=fields["dropped_at_s"],
+        dropped_at_s=fields.get("dropped_at_s"),
     )
 
 

@@ -10,6 +10,7 @@ from sqlite3 import Connection
 from typing import Self
 
 from truetune.core.config import Config
+from truetune.core.paths import checked_path
 from truetune.core.record import Baseline, JobInfo, Pick, Record
 from truetune.core.trial import Round, Trial
 from truetune.store import rows
@@ -20,8 +21,10 @@ from truetune.store.lock import exclusively
 class StoredJob:
     """One job's rows. Every write is a transaction of its own."""
 
-    def __init__(self, database: Database, id: int) -> None:
-        self._database, self.id = database, id
+    def __init__(self, database: Database, id: int, lock: int | None = None, machine: str = "") -> None:
+        self._database, self.id, self._lock, self._machine = database, id, lock, machine
+        self._launching: list[str] = []
+        self._suspects: set[Config] = set()
 
     def record(self, with_stale: bool = False) -> Record:
         """Stale trials are those of configs that the latest tuning did not offer, or built differently."""
@@ -109,30 +112,41 @@ class StoredJob:
 
     @contextmanager
     def launching(self, config: Config) -> Iterator[None]:
-        """Keep a mark while a config is first launched. It outlives only a run that dies."""
-        row = self.id, config.key
-        with self._database.transaction() as sql:
-            sql.execute(
-                "INSERT INTO starts VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET unfinished = unfinished + 1", row
-            )
+        """Name a config in the lock file while it is first launched, so that the next run knows if this one dies."""
+        self._launching.append(config.key)
+        self.write_lock()
         try:
             yield
         finally:
-            with self._database.transaction() as sql:
-                sql.execute("DELETE FROM starts WHERE job = ? AND config = ?", row)
+            self._launching.remove(config.key)
+            self.write_lock()
+            if config in self._suspects:
+                with self._database.transaction() as sql:
+                    sql.execute("DELETE FROM starts WHERE job = ? AND config = ?", (self.id, config.key))
+
+    def write_lock(self) -> None:
+        if self._lock is not None:
+            with suppress(OSError):
+                os.ftruncate(
+                    self._lock, os.pwrite(self._lock, "\n".join([self._machine, *self._launching]).encode(), 0)
+                )
 
     def unfinished_launches(self) -> dict[Config, int]:
         """Return the configs that were being launched when a run died, with how many runs in a row did."""
         with self._database.transaction(write=False) as sql, self._database.decoding():
             found = sql.execute("SELECT config, unfinished FROM starts WHERE job = ?", [self.id])
-            return {Config(json.loads(config)): count for config, count in found}
+            deaths = {Config(json.loads(config)): count for config, count in found}
+        self._suspects = set(deaths)
+        return deaths
 
 
 class Store:
     """A store file, or one in memory if `path` is None. A `read_only` store never changes its file."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None, read_only: bool = False) -> None:
-        self._path = None if path is None or path == ":memory:" else Path(path).expanduser().resolve()
+        self._path = (
+            None if path is None or path == ":memory:" else Path(checked_path(path, "db")).expanduser().resolve()
+        )
         self._database = Database(self._path, read_only)
 
     def __enter__(self) -> Self:
@@ -155,12 +169,18 @@ class Store:
                     {"key": key, "name": info.name, "used": time.time(), "info": rows.info_json(info)},
                 )
                 (id,) = sql.execute("SELECT id FROM jobs WHERE key = ?", [key]).fetchone()
-                if lock is not None and machine and os.pread(lock, 256, 0) == machine.encode():
+                before, *launching = (b"" if lock is None else os.pread(lock, 1 << 20, 0)).decode("latin-1").split("\n")
+                if machine and before == machine:
                     sql.execute("DELETE FROM starts WHERE job = ?", [id])
-            if lock is not None:
-                with suppress(OSError):
-                    os.ftruncate(lock, os.pwrite(lock, machine.encode(), 0))
-            yield StoredJob(self._database, id)
+                else:
+                    sql.executemany(
+                        "INSERT INTO starts SELECT :id, :config, 1 WHERE json_valid(:config)"
+                        " ON CONFLICT DO UPDATE SET unfinished = unfinished + 1",
+                        [{"id": id, "config": config} for config in launching],
+                    )
+            stored = StoredJob(self._database, id, lock, machine)
+            stored.write_lock()
+            yield stored
 
     def discard(self, job: StoredJob) -> None:
         with self._database.transaction() as sql:
