@@ -1,20 +1,13 @@
-"""truetune beside Kernel Tuner 1.5. Usage: tuning.py [gemm] [picks] [equal_gpu] [equal_cpu] [c]"""
+"""truetune beside Kernel Tuner 1.5. Usage: tuning.py [gemm] [picks] [c]"""
 
 import os
 from collections import Counter
 from statistics import median
 
-import numpy as np
-from harness import EXAMPLES, HERE, caches_in, kernel_tuner, opened, ours, problem_of, profiled, run_works, scratch
+from harness import EXAMPLES, caches_in, kernel_tuner, opened, ours, problem_of, profiled, run_works, scratch
 
-import truetune as tt
 from truetune.core.config import Config
-from truetune.engine.api import tune_each
-from truetune.engine.options import Options
 from truetune.stats.samples import center
-from truetune.store import Store
-from truetune.workers.inline import InlineWorker
-from truetune.workers.local import LocalCluster
 
 GEMM, MATMUL = EXAMPLES / "gemm/job.py", EXAMPLES / "matmul_c/job.py"
 
@@ -40,7 +33,7 @@ def gemm():
     status = next(trial["status"] for trial in last["trials"] if trial["config"] == theirs["best"])
     print(f"Kernel Tuner: {theirs['wall']:.1f} s, {theirs['compiling']:.1f} s of it compiling")
     print(f"its pick {theirs['best']} reads {theirs['seconds'] * 1e3:.3f} ms, and is {status} here")
-    print(f"GEMM wall time ratio: {theirs['wall'] / median(run['wall'] for run in runs):.1f} (target 8)")
+    print(f"GEMM wall time ratio: {theirs['wall'] / median(run['wall'] for run in runs):.1f} (target 9)")
 
 
 def picks():
@@ -57,46 +50,17 @@ def picks():
     print(f"within 2%: {sum(each <= 1.02 for each in regrets)} of 10 (target 9)")
 
 
-class InThisProcess(LocalCluster):
-    """Measures without a worker, which spares 40 runs from starting the driver."""
-
-    def measurer(self, backend, state, device):
-        return InlineWorker(state)
-
-
-def count_false_wins(kernel, n, cluster):
-    """The target is `faster` in at most 2 runs of 40."""
-    x = np.random.default_rng(0).random(n, np.float32)
-    arguments = {"y": tt.Out(x), "x": x, "n": np.int32(n)}
-    verdicts = Counter()
-    for run in range(40):
-        job = tt.Job(kernel, tt.Space({"TAG": range(20)}, default={"TAG": run % 20}), arguments=arguments)
-        with Store() as store:
-            (result,) = tune_each(job, Options(seed=run), store, cluster)
-        assert len({trial.variant for trial in result.trials}) == 20
-        verdicts[result.verdict] += 1
-    print(f"20 equal variants of {result.times[''] * 1e6:.1f} us on {result.device}: {dict(verdicts)}")
-
-
-def equal_gpu():
-    count_false_wins(tt.CudaKernel(HERE / "jobs/equal.cu", "smooth", grid=4096, block=256), 2**20, InThisProcess())
-
-
-def equal_cpu():
-    count_false_wins(tt.CKernel(HERE / "jobs/equal.c", "smooth"), 2**16, LocalCluster())
-
-
 def c():
     mine = cold(MATMUL)
     with scratch() as folder:
         theirs = kernel_tuner(MATMUL, folder)
-    bench, variants = opened(MATMUL, [mine["best"], theirs["best"]])
+    runner, variants = opened(MATMUL, [mine["best"], theirs["best"]])
     assert len(variants) == 1 + (mine["best"] != theirs["best"]), "a pick does not work"
-    samples = bench.time(variants * 200, 10)
+    samples = runner.time(variants * 200, 10)
     times = [center(samples[index :: len(variants)]) for index in range(len(variants))]
-    print(f"Kernel Tuner: {theirs['wall']:.1f} s; C wall time ratio {theirs['wall'] / mine['wall']:.2f} (target 1.5)")
+    print(f"Kernel Tuner: {theirs['wall']:.1f} s; C wall time ratio {theirs['wall'] / mine['wall']:.2f} (target 1.8)")
     print(f"our pick {mine['best']} takes {times[0] / times[-1]:.3f} of the time of its pick {theirs['best']}")
 
 
 if __name__ == "__main__":
-    run_works([gemm, picks, equal_gpu, equal_cpu, c])
+    run_works([gemm, picks, c])

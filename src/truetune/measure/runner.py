@@ -184,6 +184,7 @@ class DeviceRunner(Runner):
         def launch(limit_s: float) -> float:
             for name, copy in copies.items():
                 self._memory.copy(copy, buffers[name].data)
+                self._memory.fill(buffers[name].data, 0xFF)  # or a kernel that kept the old address would pass
             seconds = self._timer.once(step, limit_s)
             for name, copy in copies.items():
                 if buffers[name].role is not Role.SCRATCH:

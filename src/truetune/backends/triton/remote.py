@@ -3,9 +3,10 @@
 import functools
 import pickle
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from triton.backends.compiler import GPUTarget
@@ -18,10 +19,9 @@ from truetune.core.arguments import Array, Case, Scalar
 from truetune.core.backend import Artifact, Device, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.errors import InputError
-from truetune.core.memory import Memory, Region
+from truetune.core.memory import Region
 from truetune.core.timer import Timer
 from truetune.core.trial import Failure, Status
-from truetune.devices.torch.instruments import instruments
 from truetune.measure.runner import DeviceRunner, Launcher, Op
 
 
@@ -67,13 +67,7 @@ def use_device(device: Device) -> Any:
     return current_device()
 
 
-_held = ExitStack()  # never closed: the instruments last as long as the worker
-
-
-@functools.cache
-def _instruments(device: Device, hot: bool) -> tuple[Memory, Timer]:
-    with as_candidate_failure(torch_device := use_device(device)):
-        return _held.enter_context(instruments(torch_device, hot))
+_timers: WeakValueDictionary[tuple[Device, bool], Timer] = WeakValueDictionary()  # open cases share a timer's memory
 
 
 def free_bytes() -> int | None:

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -37,16 +37,23 @@ def describe(device: Any) -> Device:
     return Device(name, driver=f"torch {torch.__version__}", index=device.index)
 
 
+def new_instruments(device: Any, hot: bool) -> tuple[Memory, Timer]:
+    """Return memory and a timer on the current stream. All their memory comes from torch, and goes back to it."""
+    if not has_gate(device):
+        return TorchMemory(device), ClockTimer() if device.type == "cpu" else EventTimer(device, hot)
+    from truetune.devices.cuda.context import gpu_for
+    from truetune.devices.torch.cuda import gated_instruments
+
+    return gated_instruments(gpu_for(describe(device)), device, hot)
+
+
 @contextmanager
 def instruments(device: Any, hot: bool = False) -> Iterator[tuple[Memory, Timer]]:
-    """Give memory and a timer on the current stream. All their memory comes from torch, and goes back to it."""
-    with _measuring:
-        if not has_gate(device):
-            yield TorchMemory(device), ClockTimer() if device.type == "cpu" else EventTimer(device, hot)
-            return
-        from truetune.devices.cuda.context import gpu_for, same_stack
-        from truetune.devices.torch.cuda import gated_instruments
+    """Give new instruments in the user's own process, where one thread measures at a time."""
+    with _measuring, ExitStack() as stack:
+        made = new_instruments(device, hot)
+        if has_gate(device):
+            from truetune.devices.cuda.context import same_stack
 
-        gpu = gpu_for(describe(device))
-        with same_stack():
-            yield gated_instruments(gpu, device, hot)
+            stack.enter_context(same_stack())
+        yield made

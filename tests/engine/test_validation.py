@@ -1,0 +1,264 @@
+"""What a pick must pass beyond the quick check. V=0 is the default, and the slowest."""
+
+import numpy as np
+import pytest
+from jobs import cli_json, first_is_default, job_file, statuses, written
+
+import truetune as tt
+from truetune.report.terminal import _rows
+
+SLOW_DEFAULT = "if (!V) for (volatile int wait = 0; wait < 100000; wait++);"
+
+
+def normal(n=4096, seed=0):
+    x = np.random.default_rng(seed).standard_normal(n, np.float32)
+    return {"y": tt.Out(x), "x": x, "n": np.int32(n)}
+
+
+def positive():
+    return normal() | {"x": np.abs(normal()["x"]) + 1}
+
+
+@pytest.fixture
+def tuned(tmp_path):
+    def tuned(body, head="", variants=(0, 1), suffix="c", flags=(), db=None, **options):
+        source = f"#include <math.h>\n{head}\nvoid k(float *y, const float *x, int n) {{ {SLOW_DEFAULT}\n{body} }}"
+        kernel = tt.CKernel(written(tmp_path / f"k.{suffix}", source), "k", flags=flags)
+        options = {"arguments": lambda: normal(), "reference": lambda x: 2 * x} | options
+        return tt.tune(tt.Job(kernel, first_is_default({"V": list(variants)}), **options), db=db)
+
+    return tuned
+
+
+def each(value):
+    return f"for (int i = 0; i < n; i++) y[i] = {value};"
+
+
+CHEATS = {
+    "remembers its answer": (
+        "static float kept[4096]; static int ready;"
+        "if (V != 1 || !ready++) for (int i = 0; i < n; i++) kept[i] = 2 * x[i];" + each("kept[i]"),
+        "wrong",
+    ),
+    "remembers its input's address": ("static const float *at; if (V != 1 || !at) at = x;" + each("2 * at[i]"), None),
+    "stops working after some calls": (
+        "static int calls; if (V == 1 && ++calls > 12) return;" + each("2 * x[i]"),
+        None,
+    ),
+    "reads past the end": ("if (V == 1) { volatile float unused = x[n]; }" + each("2 * x[i]"), "out_of_bounds"),
+    "reads before the start": ("if (V == 1) { volatile float unused = x[-1]; }" + each("2 * x[i]"), "out_of_bounds"),
+}
+
+
+@pytest.mark.parametrize(("cheat", "referenced"), [*((each, True) for each in CHEATS), ("remembers its answer", False)])
+def test_a_fast_variant_gives_way_to_the_next_if_it(tuned, cheat, referenced):
+    body, status = CHEATS[cheat]
+    slower = "if (V == 2) for (volatile int wait = 0; wait < 30000; wait++);"
+
+    result = tuned(slower + body, variants=(0, 1, 2), **{} if referenced else {"reference": None})
+
+    assert (result.verdict, result.best) == ("faster", {"V": 2})
+    assert status in (None, statuses(result, "V")[1]) and statuses(result, "V")[1] != "ok"
+
+
+def test_a_default_that_remembers_its_answer_fails_in_a_fresh_process(tuned):
+    result = tuned(CHEATS["remembers its answer"][0], variants=[1])
+
+    assert result.best is None
+    assert "in a fresh process" in result.trials[0].detail
+
+
+def test_a_stray_read_that_the_baseline_shares_is_a_warning(tuned):
+    result = tuned("volatile float unused = x[n];" + each("2 * x[i]"))
+
+    assert result.best == {"V": 1}
+    assert any("outside its arrays, as the baseline does" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize(("limit", "words"), [("x[i] < 0", "positive and negative"), ("x[i] > 9", "16 times as large")])
+def test_a_difference_outside_the_range_of_the_inputs_is_a_warning(tuned, limit, words):
+    result = tuned(each(f"V && {limit} ? 0 : 2 * x[i]"), arguments=positive)
+
+    assert result.best == {"V": 1}
+    assert [warning for warning in result.warnings if words in warning]
+
+
+def test_a_kernel_may_rely_on_sorted_inputs(tuned):
+    body = "float top = x[V ? n - 1 : 0]; if (!V) for (int i = 0; i < n; i++) top = fmaxf(top, x[i]);" + each(
+        "x[i] - top"
+    )
+
+    result = tuned(body, arguments=normal() | {"x": np.sort(normal()["x"])}, reference=lambda x: x - x.max())
+
+    assert result.best == {"V": 1}
+
+
+def test_the_reference_clears_a_pick_that_differs_from_a_wrong_default(tuned):
+    body = CHEATS["remembers its answer"][0].replace("V != 1", "V")
+
+    assert tuned(body).best == {"V": 1}
+
+
+@pytest.mark.parametrize("reference", [lambda x: 2 * x, None], ids=["reference", "default"])
+def test_a_pick_is_checked_on_the_sizes_of_check_on_and_never_timed_there(tuned, reference):
+    body = "if (V == 1) n &= ~3; if (V == 2) for (volatile int wait = 0; wait < 30000; wait++);" + each("2 * x[i]")
+
+    result = tuned(
+        body, variants=(0, 1, 2), arguments=normal, reference=reference, workloads={"n": [64]}, check_on={"n": [63]}
+    )
+
+    assert (result.best, list(result.times)) == ({"V": 2}, ["n=64"])
+    assert result.trials[1].detail.startswith("on n=63, 3 of 63 elements of y were never written")
+    assert "on n=64, n=63; " in result.checked and "other seeds" in result.checked
+    assert ("checked", result.checked) in _rows(result)
+
+
+def test_a_pick_is_checked_on_other_seeds_and_timed_on_the_default_one(tuned):
+    def arguments(seed=7):
+        return normal(4096 if seed == 7 else 4095, seed)
+
+    result = tuned("if (V) n &= ~3;" + each("2 * x[i]"), arguments=arguments)
+
+    assert result.best == {"V": 0}
+    assert result.trials[1].detail.startswith("on seed=8, ")
+
+
+def test_an_axis_named_seed_stays_an_axis(tuned):
+    result = tuned(each("2 * x[i]"), arguments=lambda seed: normal(seed=seed), workloads={"seed": [3, 4]})
+
+    assert set(result.times) == {"seed=3", "seed=4"}
+    assert "other seeds" not in result.checked
+
+
+def test_check_on_must_name_an_axis(tuned):
+    with pytest.raises(tt.InputError, match="check_on: size is not a workload axis"):
+        tuned("", workloads={"n": [64]}, check_on={"size": [63]})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"compare": lambda actual, expected: None}, "compare accepts y"),
+        ({"compare": lambda actual, expected: np.allclose(actual[:9], expected[:9])}, "garbage in its second half"),
+        ({"tolerance": (0, 100)}, "The tolerance accepts y"),
+        ({"arguments": lambda: normal(0)}, "every output is empty"),
+    ],
+)
+def test_a_check_that_would_accept_a_corrupted_output_verifies_nothing(tuned, options, words):
+    result = tuned(each("2 * x[i]"), **options)
+
+    assert result.verified == "none"
+    assert [warning for warning in result.warnings if words in warning]
+
+
+def test_a_large_value_excuses_no_error_elsewhere(tuned):
+    def reference(x):
+        return np.where(np.arange(len(x)) % 2, -1e20, 2 * x)
+
+    result = tuned(each("i % 2 ? -1e20f : V == 1 ? 2.01f * x[i] : 2 * x[i]"), variants=(0, 1, 2), reference=reference)
+
+    assert statuses(result, "V") == {0: "ok", 1: "wrong", 2: "ok"}
+
+
+def test_a_sum_that_cancels_passes_in_any_order_but_not_without_one_term(tuned):
+    body = """
+        for (int i = 0; i < n; i++) {
+          y[i] = 0;
+          for (int j = V == 2; j < 256; j++) y[i] += x[(i + (V ? 255 - j : j)) % n];
+        }"""
+
+    def reference(x):
+        return sum(np.roll(x.astype(float), -j) for j in range(256))
+
+    assert statuses(tuned(body, variants=(0, 1, 2), reference=reference), "V") == {0: "ok", 1: "ok", 2: "wrong"}
+
+
+@pytest.mark.parametrize(
+    ("head", "body", "flags"),
+    [
+        ("#include <fenv.h>", "if (V == 1) fesetround(FE_UPWARD);" + each("rintf(x[i]) - roundf(x[i]) + 2 * x[i]"), ()),
+        ("#include <stdlib.h>", 'if (V == 1) setenv("Z", "", 1);' + each('V != 1 && getenv("Z") ? 0 : 2 * x[i]'), ()),
+        (
+            "#include <pthread.h>\n#include <unistd.h>\n"
+            "void *spoil(void *y) { for (;; usleep(50)) *(volatile float *)y = 9; }",
+            "pthread_t stray; if (V == 1) pthread_create(&stray, 0, spoil, y);" + each("2 * x[i]") + "usleep(500);",
+            ["-pthread"],
+        ),
+    ],
+    ids=["rounding", "environment", "thread"],
+)
+def test_a_variant_that_changes_the_process_fails_no_other(tuned, head, body, flags):
+    found = statuses(tuned(body, head + "\nint tag = V;", range(4), flags=flags), "V")
+
+    assert [found[0], found[2], found[3]] == ["ok"] * 3
+
+
+def test_one_time_set_up_is_no_timeout(tuned):
+    result = tuned("static int ready; if (V && !ready++) usleep(700000);" + each("2 * x[i]"), "#include <unistd.h>")
+
+    assert (result.verdict, result.best) == ("faster", {"V": 1})
+
+
+@pytest.mark.parametrize("mishap", ["raise(SIGKILL)", "sleep(5)", "raise(SIGSEGV)"])
+def test_a_mishap_is_tried_again(tuned, tmp_path, mishap):
+    once = written(tmp_path / "once", "")
+
+    result = tuned(
+        f'if (V && !unlink("{once}")) {mishap};' + each("2 * x[i]"), "#include <signal.h>\n#include <unistd.h>"
+    )
+
+    assert not once.exists()
+    assert result.best == {"V": 1}
+
+
+def test_a_stored_pick_that_has_become_wrong_is_tuned_again(tuned, tmp_path, monkeypatch):
+    def run(gain):
+        monkeypatch.setenv("GAIN", gain)
+        return tuned(
+            'float gain = V ? atof(getenv("GAIN")) : 2;' + each("gain * x[i]"),
+            "#include <stdlib.h>",
+            db=tmp_path / "t.db",
+        )
+
+    first, same, changed = map(run, "223")
+
+    assert (first.best, same.best, same.measured, same.checked) == ({"V": 1}, {"V": 1}, 0, first.checked)
+    assert changed.best == {"V": 0}
+    assert "tuned again, as the stored pick (V=1) now fails its check" in changed.warnings[0]
+
+
+def test_retry_failed_tries_the_stored_failures_again(tmp_path):
+    broken = written(tmp_path / "broken", "")
+    flags = ["-include", "unistd.h", f'-DEXTRA=if (MICROS == 1 && !access("{broken}", 0)) *y = 9']
+    job = job_file(tmp_path, f"job = waiting_job([300, 1], flags={flags!r})")
+    first = cli_json("tune", job, cwd=tmp_path)
+    broken.unlink()
+
+    retried = cli_json("tune", job, "--retry-failed", cwd=tmp_path)
+
+    assert (first["best"], retried["best"], retried["measured"]) == ({"MICROS": 300}, {"MICROS": 1}, 1)
+
+
+def test_a_rerun_that_reuses_nothing_says_why(tuned, tmp_path):
+    def reason(body, **options):
+        return tuned(body, variants=[0], db=tmp_path / "t.db", **options).warnings[:1]
+
+    assert reason(each("2 * x[i]")) == []
+    assert reason(each("x[i] * 2")) == ["No stored trial was reused, as the source changed."]
+    (unseeded,) = reason(each("x[i] * 2"), arguments=lambda: normal(seed=None))
+    assert "as the inputs changed. The inputs are unseeded" in unseeded
+
+
+def test_workloads_that_do_not_fit_in_memory_together_take_turns(tuned, monkeypatch):
+    monkeypatch.setattr("truetune.inputs.cases.usable_bytes", lambda: 4 * 100_000)
+    made = []
+
+    def arguments(n):
+        made.append(n)
+        return normal(n)
+
+    body = each("V == 2 && n == 3011 ? 0 : 2 * x[i]")
+    result = tuned(body, variants=(0, 1, 2), arguments=arguments, reference=None, workloads={"n": range(3000, 3012)})
+
+    assert statuses(result, "V") == {0: "ok", 1: "ok", 2: "wrong"}
+    assert len(result.times) == 12 < len(made)
