@@ -71,7 +71,8 @@ def examine(name, folder, older):
     ran = [each for each, status in statuses.items() if status in GIVES_OUTPUT]
     found = dict(zip(ran, outputs(job, ran), strict=True))
     errors = {
-        each: np.nan_to_num(np.abs(values.astype(float) - right), nan=np.inf).max() for each, values in found.items()
+        each: float(np.nan_to_num(np.abs(values.astype(float) - right), nan=np.inf).max())
+        for each, values in found.items()
     }
     wrong = [each for each in ran if errors[each] > WORSE * errors[0]]
     faults = [each for each, status in statuses.items() if status in ("crashed", "timeout")]

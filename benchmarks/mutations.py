@@ -18,7 +18,12 @@ __device__
 static inline float narrow(float x) { union { float f; unsigned u; } v = {x}; v.u &= ~0x1FFFu; return v.f; }
 """
 C_EDITS = {
-    "index": [(r"(?<=[\w)])\](?![ =;]*[=\[{])", " + 1]"), (r"(?<=\w)\] =(?! \{)", " + 1] =")],
+    "index": [
+        (r"(?<=[\w)])\](?![ =;]*[=\[{])", " + 1]"),
+        (r"(?<=[\w)])\](?![ =;]*[=\[{])", " - 1]"),
+        (r"(?<=int [a-z] = )0;", "1;"),
+        (r"(?<=\w)\] =(?! \{)", " + 1] ="),
+    ],
     "sign": [
         (r"(?<=\]) \+= ", " -= "),
         (r"(?<=\]) \* ", " * -"),
@@ -39,6 +44,9 @@ TRITON_EDITS = {
         (r"(?<=tl\.load\()(\w+)", r"\1 + 1"),
         (r"tl\.arange\(0, (\w+)\)", r"(tl.arange(0, \1) + 1) % \1"),
         (r"% 8", "% 7"),
+        (r"(?<=tl\.store\()(\w+)", r"\1 + 1"),
+        (r"(?<=tl\.load\()(\w+)", r"\1 - 1"),
+        (r"range\(0, (\w+), (\w+)\)", r"range(\2, \1, \2)"),
     ],
     "sign": [
         (r"(?<=[\w)]) - ", " + "),
@@ -60,7 +68,7 @@ TRITON_EDITS = {
 }
 
 
-def edited(source, edits, count=30):
+def edited(source, edits, count=50):
     """Return the source, then up to `count` mutants of it. The kinds take turns, so that rare ones are among them."""
     random, kinds = Random(0), []
     for patterns in edits.values():
@@ -90,7 +98,7 @@ def example(folder, name, config, size, oracle):
 def triton_kernel(folder, name, config, grid, arguments, oracle):
     text = (HERE / "triton_cases.py").read_text()
     (function,) = [each for each in ast.parse(text).body if getattr(each, "name", "") == name]
-    sources = edited(ast.get_source_segment(text, function), TRITON_EDITS, 24)
+    sources = edited(ast.get_source_segment(text, function), TRITON_EDITS, 30)
     names = ", ".join(each.arg for each in function.args.args)
     lines = ["import triton\nimport triton.language as tl\n"]
     lines += ["@triton.jit\n" + each.replace(f"def {name}(", f"def mutant_{i}(") for i, each in enumerate(sources)]

@@ -133,3 +133,18 @@ def winding(first, second, third, fourth, n, BLOCKS: tl.constexpr):
             block = tl.advance(block, (16,))
     else:
         tl.store(fourth, 0)
+
+
+@triton.jit
+def narrowing(out, x, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(x + i)
+    if BLOCK == 256:
+        value = value.to(tl.float16).to(tl.float32)
+    tl.store(out + i, 2 * value)
+
+
+@triton.jit
+def block_sums(out, x, POLICY: tl.constexpr):
+    i = tl.program_id(0) * 4096 + tl.arange(0, 4096)
+    tl.store(out + tl.program_id(0), tl.sum(tl.load(x + i, eviction_policy=POLICY)))

@@ -106,7 +106,7 @@ def test_the_whole_process_tree_dies_at_a_timeout(tmp_path):
     result = tuned(kernel, {"HOW": ["end", "hang"]}, trial_timeout=2)
 
     assert statuses(result, "HOW") == {"end": "ok", "hang": "timeout"}
-    assert list(map(is_alive, pids.read_text().split())) == [False] * 3
+    assert list(map(is_alive, pids.read_text().split())) == [False] * 6  # a timeout is tried twice
 
 
 def test_the_whole_process_tree_dies_when_the_tuner_is_killed(tmp_path):

@@ -132,3 +132,26 @@ def test_a_parameter_may_share_a_name_with_the_compilers_own_headers(tmp_path, t
     )
 
     assert cli_json("tune", job, "--dry-run", cwd=tmp_path)["failures"] == []
+
+
+CHEATS = """
+    __device__ float kept[1024];
+    __global__ void twice(float *y, const float *x, int n) {
+      const int i = blockIdx.x * 256 + threadIdx.x;
+      if (V == 1 && kept[i] != 0) { y[i] = kept[i]; return; }
+      float value = x[i];
+      for (volatile int wait = 0; wait < (V == 0 ? 2000 : V == 3 ? 500 : 0); wait++);
+      if (V == 2 && i == 0 && ((const volatile float *)x)[n] == 12345.f) value = 0;
+      kept[i] = y[i] = 2 * value;
+    }"""
+
+
+@gpu
+def test_variants_that_remember_or_read_too_far_give_way_to_the_next(tmp_path):
+    kernel = tt.CudaKernel(written(tmp_path / "k.cu", CHEATS), "twice", grid=4, block=256)
+
+    result = tt.tune(doubling_job(kernel, {"V": [0, 1, 2, 3]}))
+
+    assert statuses(result, "V") == {0: "ok", 1: "wrong", 2: "out_of_bounds", 3: "ok"}
+    assert result.best == {"V": 3}
+    assert "unmapped memory" in result.checked and "a fresh process" in result.checked

@@ -208,6 +208,13 @@ def test_running_out_of_memory_is_said_in_words(tmp_path):
     assert (done.exit_code, done.stderr) == (2, "error: out of memory\n")
 
 
+def contents(path):
+    """Return a store's rows but for the jobs' own, which note each use; or its bytes, if it cannot be read."""
+    with closing(sqlite3.connect(path)) as sql, suppress(sqlite3.DatabaseError):
+        return [row for row in sql.iterdump() if not row.startswith('INSERT INTO "jobs"')]
+    return path.read_bytes()
+
+
 def run_sql(path, statement):
     with closing(sqlite3.connect(path)) as sql:
         sql.executescript(statement)
@@ -228,9 +235,9 @@ def test_an_unusable_store_is_refused_and_left_as_it_is(tmp_path, spoil, message
     arguments = ["tune", str(job_file(tmp_path, "job = waiting_job([1])")), "--db", str(db)]
     assert CliRunner().invoke(app, arguments).exit_code == 0
     spoil(db)
-    before = db.read_bytes()
+    before = contents(db)
 
     done = CliRunner().invoke(app, arguments)
 
-    assert (done.exit_code, db.read_bytes()) == (2, before)
+    assert (done.exit_code, contents(db)) == (2, before)
     assert message in done.stderr

@@ -96,14 +96,14 @@ def test_a_strategy_of_ones_own_is_told_the_scores_in_the_result():
     assert told == {trial.config: trial.score for trial in result.trials}
 
 
-def test_a_hopeless_variant_runs_once_and_is_stored_with_its_limit(tmp_path):
+def test_a_hopeless_variant_is_tried_twice_and_is_stored_with_its_limit(tmp_path):
     log = tmp_path / "launches"
     count = f'-DEXTRA=if (MICROS > 9999) {{ FILE *f = fopen("{log}", "a"); fputc(46, f); fclose(f); }}'
     job = waiting_job([100, 20_000_000], flags=["-include", "stdio.h", count])
 
     first, again = (tt.tune(job, db=tmp_path / "t.db") for _ in range(2))
 
-    assert (first.trials[1].status, log.read_text()) == ("timeout", ".")
+    assert (first.trials[1].status, log.read_text()) == ("timeout", "..")
     assert 0 < first.trials[1].limit_s == again.trials[1].limit_s < 2
 
 

@@ -126,7 +126,7 @@ def test_the_load_ends_with_its_block():
 
 USERS_TESTS = """
     import os
-    from test_audit import *
+    from integrations.test_audit import *
 
     def add(*told):
         x = rand(N)

@@ -14,6 +14,7 @@ from jobs import cli, statuses, written
 from triton_kernels import DEVICE, blocks_of, configs, rand, torch, triton
 
 import truetune as tt
+from truetune.core.timer import THROTTLED
 
 gpu = pytest.mark.gpu
 N = 1024
@@ -505,3 +506,33 @@ def test_patch_triton_reaches_kernels_that_are_already_defined_and_can_be_undone
         kernel[blocks_of(N)](x, N)
 
     assert (x.unique().tolist(), triton.runtime.Autotuner.run) == ([1], stock)
+
+
+@pytest.mark.parametrize(("blocks", "refused"), [((64, 128, 256), [256]), ((256, 64, 128), [])])
+def test_a_config_may_narrow_its_types_only_as_far_as_the_first_does(blocks, refused):
+    kernel, x = tuned(kernels.narrowing, *blocks), rand(N)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tt.TuningWarning)
+        kernel[blocks_of(N)](torch.empty_like(x), x, N)
+
+    assert [block for block, status in statuses(kernel.result, "BLOCK").items() if status != "ok"] == refused
+
+
+def test_a_disturbed_device_is_warned_of(monkeypatch):
+    monkeypatch.setattr("truetune.measure.runner.DeviceRunner.take_warnings", lambda self: [THROTTLED])
+
+    with pytest.warns(tt.TuningWarning, match="throttled"):
+        assert added(tuned(kernels.add))
+
+
+@gpu
+def test_loads_marked_evict_last_leave_nothing_in_the_cache():
+    x = rand(1 << 22)
+
+    def best_time(policy):
+        kernel = tt.autotune(configs("POLICY", "", policy), key=[], db=":memory:")(kernels.block_sums)
+        kernel[(1024,)](torch.empty(1024, device=DEVICE), x)
+        return min(times[0] for times in kernel.configs_timings.values())
+
+    assert best_time("evict_first") < best_time("evict_last") / 0.9

@@ -169,7 +169,12 @@ class SelectStage:
         noisy = (
             f"Samples of one config vary by {spread:.0%}, so close configs cannot be told apart. Is the device busy?"
         )
-        pick = with_validation(replace(pick, warnings=[noisy] * (spread >= _NOISY)), own)
+        pick = replace(pick, warnings=[noisy] * (spread >= _NOISY))
+        pick = (
+            with_validation(pick, own)
+            if self._traits.checking.verifies
+            else replace(pick, warnings=[*pick.warnings, *own.warnings])
+        )
         if not self._traits.checking.validates:
             return pick
         tried = 0
@@ -197,7 +202,7 @@ def with_validation(pick: Pick, validation: Validation) -> Pick:
     return replace(
         pick,
         error=validation.error,
-        checked=validation.describe() if validation.cases else "",
+        checked=validation.describe(),
         is_blind=validation.is_blind,
         warnings=[*pick.warnings, *validation.warnings],
     )

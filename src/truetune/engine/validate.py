@@ -88,7 +88,7 @@ class ValidateStage:
         found.workloads[:0] = workloads
         if checking.verifies and not self._has_outputs:
             found.is_blind = True
-            found.warnings.append(f"{CAVEAT} every output is empty or scratch, so no value was compared.")
+            found.warnings.append("No value was compared, as every output is empty or scratch.")
         return found
 
     async def run_quickly(self, workloads: Sequence[str]) -> Validation | Failure:

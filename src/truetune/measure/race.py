@@ -61,7 +61,7 @@ class Race(Generic[K]):
         stage, hopeless_s = self._stages[0], _FAR_BEHIND * best_s + 1e-4
         return {
             key: 1
-            if stage is Stage.FIRST and key != self._anchor and seconds(key) > hopeless_s
+            if stage is Stage.FIRST and key is not self._anchor and seconds(key) > hopeless_s
             else stage.depth(self._counts, seconds(key))
             for key in self.running
         }
@@ -84,7 +84,7 @@ class Race(Generic[K]):
             if any(stage.depth(self._counts, center(timed[key])) > len(round[key]) for key in close)
         ]
         goes_on = self._stages and not (won or precise)
-        self.running = [key for key in timed if key in close or key == self._anchor] if goes_on else []
+        self.running = [key for key in timed if key in close or key is self._anchor] if goes_on else []
 
     def run(self, measure: Callable[[list[K]], Sequence[float]]) -> dict[K, list[float]]:
         """Run it to its end, and return all samples. `measure` gives the seconds of each launch in an order."""

@@ -22,6 +22,7 @@ from truetune.core.errors import InputError
 from truetune.core.memory import Region
 from truetune.core.timer import Timer
 from truetune.core.trial import Failure, Status
+from truetune.devices.torch.instruments import new_instruments
 from truetune.measure.runner import DeviceRunner, Launcher, Op
 
 
@@ -79,9 +80,10 @@ def free_bytes() -> int | None:
 def open_runner(
     device: Device, kernel: Any, case: Case, settings: Callable[[Config], Mapping[str, Any]]
 ) -> AbstractContextManager[Runner]:
-    return closing(
-        DeviceRunner.for_case(*_instruments(device, case.hot), _TritonLauncher(kernel, case, settings), case)
-    )
+    with as_candidate_failure(torch_device := use_device(device)):
+        memory, timer = new_instruments(torch_device, case.hot)
+    timer = _timers.setdefault((device, case.hot), timer)
+    return closing(DeviceRunner.for_case(memory, timer, _TritonLauncher(kernel, case, settings), case))
 
 
 class _TritonLauncher(Launcher):
