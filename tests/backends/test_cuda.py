@@ -105,7 +105,8 @@ def test_slow_kernels_are_stopped_from_inside_where_that_is_safe(monkeypatch, ki
 
     assert [trial.status for trial in result.trials] == ["ok"] * 3 + ["timeout"] * 3
     assert all(trial.limit_s < 0.05 for trial in result.trials[3:])
-    assert sum(deaths) == (1 if stops_itself else 3)  # twins are built only once a slow variant has been seen
+    killed = 1 if stops_itself else 3  # twins are built only once a slow variant has been seen
+    assert sum(deaths) == 2 * killed + 1  # each is tried twice, and the pick gets a fresh process
 
 
 @gpu
@@ -140,7 +141,7 @@ CHEATS = """
       const int i = blockIdx.x * 256 + threadIdx.x;
       if (V == 1 && kept[i] != 0) { y[i] = kept[i]; return; }
       float value = x[i];
-      for (volatile int wait = 0; wait < (V == 0 ? 2000 : V == 3 ? 500 : 0); wait++);
+      for (const long long start = clock64(); clock64() - start < (V == 0 ? 40000 : V == 3 ? 10000 : 0);) {}
       if (V == 2 && i == 0 && ((const volatile float *)x)[n] == 12345.f) value = 0;
       kept[i] = y[i] = 2 * value;
     }"""

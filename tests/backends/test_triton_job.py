@@ -33,7 +33,7 @@ def test_a_triton_job_has_the_workers_isolation():
 
 
 def test_too_little_device_memory_is_a_clear_error(monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise kernels.torch.OutOfMemoryError
 
     monkeypatch.setattr("truetune.devices.torch.memory.torch.empty", refuse)

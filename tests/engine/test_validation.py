@@ -61,6 +61,14 @@ def test_a_fast_variant_gives_way_to_the_next_if_it(tuned, cheat, referenced):
     assert status in (None, statuses(result, "V")[1]) and statuses(result, "V")[1] != "ok"
 
 
+def test_the_runner_up_is_refused_too_if_it_reads_past_its_input(tuned):
+    body, status = CHEATS["reads past the end"]
+
+    result = tuned("if (V == 1) for (volatile int wait = 0; wait < 300000; wait++);" + body)
+
+    assert statuses(result, "V") == {0: "ok", 1: status}
+
+
 def test_a_default_that_remembers_its_answer_fails_in_a_fresh_process(tuned):
     result = tuned(CHEATS["remembers its answer"][0], variants=[1])
 

@@ -22,6 +22,7 @@ _FEWEST_FINALISTS, _MOST_FINALISTS = 6, 20
 _FINAL_S = 2.0  # fewer finalists, where one round of them all would take longer
 _FINALS = 3  # at most
 _NOISY = 0.1
+_ALTERNATIVES, _QUICK_S = 4, 0.02  # how many get further checks, if a launch takes less than this
 _SPECIALISTS, _WORTH_SHIPPING = 8, 1.02  # how many are validated for export, and the gain on a workload that earns that
 
 
@@ -137,6 +138,7 @@ class SelectStage:
         for tie in close:
             if tie.variant != chosen.variant:
                 await self._check_again(tie)
+        await self._check_alternatives(chosen, close)
         if not await self._validate(chosen):
             return None
         best, *_ = self._configs([chosen.variant])
@@ -151,6 +153,18 @@ class SelectStage:
             if isinstance(outcome := await self._engine.check(self._worker, candidate, workload), Failure):
                 self._engine.fail(self._worker, candidate, failed_later(outcome))
                 return
+
+    async def _check_alternatives(self, chosen: Candidate, ties: Sequence[Candidate]) -> None:
+        """Look harder at the first few ties or, without any, at the runner-up, since a user may take one instead."""
+        skipped, workload = {chosen.variant, self._base.variant}, self._workloads[0]
+        others = [each.variant for each in ties if each.variant not in skipped][:_ALTERNATIVES]
+        others = others or [variant for variant in self._ranking() if variant not in skipped][:1]
+        for variant in others if self._traits.checking.validates else ():
+            if self._board.times[variant][workload] < _QUICK_S and not self._log.has_failed(variant):
+                candidate = await self._engine.recall(variant)
+                stage = ValidateStage(self._problem, self._engine, self._worker, candidate)
+                if failure := await stage.run_as_alternative(workload):
+                    self._engine.fail(self._worker, candidate, failure)
 
     async def _validate(self, candidate: Candidate) -> bool:
         if candidate.variant not in self._validated:

@@ -104,6 +104,15 @@ class ValidateStage:
         self._found.workloads[:0] = workloads
         return self._found
 
+    async def run_as_alternative(self, workload: str) -> Failure | None:
+        """Give a candidate that is reported beside the pick the two further checks that cost least and find most."""
+        try:
+            for extra in (Extra.RESCALED, Extra.EDGES):
+                await self._check_extra(extra, workload)
+        except _Refused as refused:
+            return refused.failure
+        return None
+
     async def _check_again(self, workload: str, has_time: bool) -> None:
         quick = self._engine.seconds(self._candidate, workload) < _REPEATED_S and not self._traits.sampling.costly
         for _ in range(_REPEATS if quick and has_time else 1):

@@ -9,6 +9,7 @@ _NARROW = rf"(?:tensor<(?:\d+x)+)?({'|'.join(_FLOATS)})"
 _TF32 = r"tt\.dot .*inputPrecision = tf32 :.*?xf32> \*"
 _REPEATS = r"scf\.(?:for|while)|tt\.(?:reduce|scan)"
 _MATRIX_SLACK = 8  # matrix units cut their sums off rather than round them
+_LOCKED_SLACK, _MOST = 8, 0.125  # under a lock, hundreds of blocks may add to an output in turn, in any order
 SUM_SLACK = 4  # a long sum in few bits rounds at every step
 
 
@@ -22,6 +23,7 @@ def read_errors(ir: str) -> tuple[float, float]:
         _MATRIX_SLACK * DTYPES["float32"].tolerance * ("tt.dot" in ir),
         DTYPES["float16"].tolerance * bool(re.search(_TF32, ir)),  # TF32 has half's ten bits
         SUM_SLACK * coarsest(r"atomic_rmw fadd.* -> "),
+        min(_LOCKED_SLACK * coarsest(r"tt\.store .*!tt\.ptr<"), _MOST) * ("tt.atomic_cas" in ir),
     )
     narrowing = max(
         coarsest(r"arith\.truncf .* to "),
