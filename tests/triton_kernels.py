@@ -148,3 +148,10 @@ def narrowing(out, x, n, BLOCK: tl.constexpr):
 def block_sums(out, x, POLICY: tl.constexpr):
     i = tl.program_id(0) * 4096 + tl.arange(0, 4096)
     tl.store(out + tl.program_id(0), tl.sum(tl.load(x + i, eviction_policy=POLICY)))
+
+
+@triton.jit
+def eight_bit_product(out, x, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    value = tl.load(x + i).to(tl.float8e5)
+    tl.store(out + i, tl.dot(value, value))

@@ -91,6 +91,7 @@ calls = {
     "described": (described_double, 2, (described, described, 16)),
     "tf32": (matmul, 3, (f, f, f, 32, 64, 16, 1)),
     "split": (matmul, 3, (half, half, half, 32, 64, 16, 2)),
+    "eight bits": (eight_bit_product, 2, (f, f, 32)),
     "winding": (winding, 4, (f, f, f, f, 9, triton.__version__.startswith("3.6"))),
 }
 found = {}
@@ -116,5 +117,6 @@ def test_the_ir_shows_what_is_read_what_is_written_and_how_coarsely():
         "described": [[1], [0], 0],
         "tf32": [[1, 2], [0], 2**-8],
         "split": [[0, 1, 2], [0], 2**-3],
+        "eight bits": [[1], [0], 0.5],
         "winding": [[0], [1, 2, 3], 0],
     }

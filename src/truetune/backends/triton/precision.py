@@ -10,7 +10,13 @@ _TF32 = r"tt\.dot .*inputPrecision = tf32 :.*?xf32> \*"
 _REPEATS = r"scf\.(?:for|while)|tt\.(?:reduce|scan)"
 _MATRIX_SLACK = 8  # matrix units cut their sums off rather than round them
 _LOCKED_SLACK, _MOST = 8, 0.125  # under a lock, hundreds of blocks may add to an output in turn, in any order
+PRODUCT_SLACK = 2  # where values that were cast to eight bits are multiplied and summed, many roundings add up
 SUM_SLACK = 4  # a long sum in few bits rounds at every step
+
+
+def _multiplies_a_cast(ir: str) -> bool:
+    casts = set(re.findall(r"(%[\w.$-]+) = tt\.fp_to_fp .*rounding", ir))
+    return any(casts.intersection(pair) for pair in re.findall(r"tt\.dot (%[\w.$-]+), (%[\w.$-]+)", ir))
 
 
 def read_errors(ir: str) -> tuple[float, float]:
@@ -27,7 +33,7 @@ def read_errors(ir: str) -> tuple[float, float]:
     )
     narrowing = max(
         coarsest(r"arith\.truncf .* to "),
-        coarsest(r"tt\.fp_to_fp .*rounding.* -> "),
+        coarsest(r"tt\.fp_to_fp .*rounding.* -> ") * (PRODUCT_SLACK if _multiplies_a_cast(ir) else 1),
         SUM_SLACK * coarsest(r"tt\.dot.* -> "),
         SUM_SLACK * coarsest(r"arith\.addf [^:]*: ") * bool(re.search(_REPEATS, ir)),
     )

@@ -11,7 +11,7 @@ from truetune.backends.triton.access import FOREIGN, Access
 from truetune.backends.triton.call import Call
 from truetune.backends.triton.compiling import innermost
 from truetune.backends.triton.internals import interpreter_builder
-from truetune.backends.triton.precision import SUM_SLACK
+from truetune.backends.triton.precision import PRODUCT_SLACK, SUM_SLACK
 from truetune.backends.triton.request import HookedLaunch
 from truetune.core.dtypes import DTYPES
 from truetune.core.memory import Region
@@ -81,7 +81,10 @@ def trace_access(launch: HookedLaunch, call: Call, regions: Mapping[str, Region]
             if not isinstance(error.__cause__ or error, _Stray):
                 raise
     quantizes = any(source.is_floating() and to.is_int() for source, to in casts)
-    narrowing = max([0.0, *(_tolerance(to) for _, to in casts), *(SUM_SLACK * _tolerance(each) for each in sums)])
+    slack = {to: PRODUCT_SLACK if sums and to.is_fp8() else 1 for _, to in casts}
+    narrowing = max(
+        [0.0, *(slack[to] * _tolerance(to) for to in slack), *(SUM_SLACK * _tolerance(each) for each in sums)]
+    )
     iterates = "while" in inspect.getsource(innermost(launch.kernel).fn).split()
     return Access(frozenset(reads), frozenset(writes), iterates, quantizes, frozenset(tiled)), narrowing
 
