@@ -1,5 +1,6 @@
 """`@tt.autotune` as a drop-in for `triton.autotune`."""
 
+import gc
 import json
 import logging
 import subprocess
@@ -393,6 +394,7 @@ def test_with_too_little_memory_the_default_runs_and_a_later_call_tunes(monkeypa
 @pytest.mark.parametrize("fits", [True, False])
 def test_all_scratch_is_freed_whether_or_not_the_copies_fit(fits):
     x = torch.zeros(1 << 26, device="cuda")
+    gc.collect()  # of earlier tests' tensors
     torch.cuda.empty_cache()
     before, total = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction(1.0 if fits else (torch.cuda.memory_reserved() + 2 * x.nbytes) / total)

@@ -43,7 +43,7 @@ class BuildCache:
         return Artifact(code=code, **json.loads(header))
 
     def put(self, key: str, artifact: Artifact) -> None:
-        header = {"digest": artifact.digest, "usage": artifact.usage, "details": artifact.details}
+        header = {name: getattr(artifact, name) for name in ("digest", "usage", "details", "rounding", "narrowing")}
         body = json.dumps(header).encode() + b"\n" + artifact.code
         path = self._path(key)
         draft = path.with_name(f"draft-{uuid.uuid4().hex}")

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 class Building:
     cached: bool = True  # artifacts go in the build cache
     disturbs_timing: bool = False  # so building and measuring take turns
+    beside_checks: bool = False  # even so, checks go on during builds, since their times are only rough
     instant: bool = False  # a build in the caller's process that costs nothing, and so needs no thread
 
 

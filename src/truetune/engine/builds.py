@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
+from truetune.cache import BuildCache
 from truetune.core.backend import Artifact, Runnable
 from truetune.core.config import Config
 from truetune.core.digest import digest
@@ -30,7 +31,8 @@ def _may_be_a_mishap(failure: Failure) -> bool:
 
 
 class Builds:
-    def __init__(self, problem: Problem, scheduler: Scheduler, start: Callable[[], Worker]) -> None:
+    def __init__(self, problem: Problem, scheduler: Scheduler, start: Callable[[], Worker], cached: bool) -> None:
+        self._cache = BuildCache() if cached else None  # a hit here saves starting a builder
         self._problem, self._scheduler, self._start = problem, scheduler, start
         self._worker = start()
         self._artifacts: OrderedDict[str, Future[Artifact | Failure]] = OrderedDict()
@@ -94,6 +96,9 @@ class Builds:
         return max(self.least_limit_s, _PATIENCE * (self._slowest_s or 0.0))
 
     async def _build(self, config: Config, workload: Workload, key: str) -> Artifact | Failure:
+        if self._cache and (found := self._cache.get(key)):
+            self.count, self._slowest_s = self.count + 1, self._slowest_s or 0.0
+            return found
         worker, limit_s = self._worker, self._limit_s()
         outcome = await self._attempt(config, workload, key, limit_s)
         if isinstance(outcome, Failure) and outcome.status is Status.TIMEOUT:

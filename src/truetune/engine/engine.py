@@ -32,6 +32,7 @@ Times = dict[Candidate, dict[str, list[float]]]  # samples, by candidate and the
 
 _DEATHS_TO_BLAME = 2  # once may be a power cut
 _ROUND_ATTEMPTS = 5
+_SLOWED_BY_BUILDS = 2  # how many times too slow a check may read, where builds run beside it
 
 
 class Engine:
@@ -41,14 +42,15 @@ class Engine:
         self._problem, self._log, self._cluster = problem, log, cluster
         self._sampling, self._random = problem.backend.traits.sampling, Random(problem.options.seed)
         backend, device, jobs = problem.backend, problem.devices[0], problem.options.jobs
+        cached &= backend.traits.building.cached
         builder = Builder(backend, device, cached)
         self.scheduler = Scheduler()
-        self.builds = Builds(problem, self.scheduler, lambda: cluster.builders(backend, builder, device, jobs))
+        self.builds = Builds(problem, self.scheduler, lambda: cluster.builders(backend, builder, device, jobs), cached)
         self.deadlines = Deadlines(problem, log, self.builds)
         self.queue = CandidateQueue(problem, self.scheduler, log, self.builds, self.deadlines, started)
         self.workers: list[DeviceWorker] = []
         self.warnings: list[str] = []
-        self._retries = Retries(problem, self.deadlines)
+        self._retries = Retries(problem, self.deadlines, self.queue)
 
     def run(self, work: Coroutine[Any, Any, T], idle: Callable[[], None] = lambda: None) -> T:
         return self.scheduler.run(work, idle)
@@ -169,8 +171,10 @@ class Engine:
         race = Race(field, stages, sampling.counts, worker.tick, sampling.resolution, anchor=timed, known_noise=noise)
         outside_s = standings.best_seconds(workloads[0]) if timed is None and len(workloads) == 1 else float("inf")
 
+        slack = _SLOWED_BY_BUILDS if self._problem.backend.traits.building.beside_checks else 1
+
         def plan(workload: str) -> dict[Candidate, int]:
-            return race.plan(lambda each: self.seconds(each, workload), standings.best_seconds(workload))
+            return race.plan(lambda each: self.seconds(each, workload), slack * standings.best_seconds(workload))
 
         times: Times = {}
         while race.running:

@@ -66,9 +66,20 @@ class CandidateQueue:
         return self.expired or not (self._queue or self._racing)
 
     @property
+    def is_disturbing(self) -> bool:
+        """Whether builds are under way that would spoil a timing."""
+        return self._problem.backend.traits.building.disturbs_timing and self._building > 0
+
+    @property
     def has_work(self) -> bool:
-        paused = self._problem.backend.traits.building.disturbs_timing and self._building
+        paused = self.is_disturbing and not (self._problem.backend.traits.building.beside_checks and self._log.baseline)
         return len(self._queue) > self._building and not paused and not self.expired
+
+    async def quiet(self) -> None:
+        """Wait until no build disturbs timing. Once the time is up, builds are stopped instead."""
+        await until(lambda: not self.is_disturbing or self.expired)
+        if self.is_disturbing:
+            self._builds.abandon()
 
     def capacity(self) -> int | None:
         """Return how many configs the whole run can afford, if that is known."""
@@ -101,7 +112,8 @@ class CandidateQueue:
         adaptive = getattr(self._strategy, "adaptive", True)
         waiting = len(self._queue) - self._building + self._racing
         if traits.building.disturbs_timing:
-            room = 0 if self._queue or self._racing else size if adaptive else max(4 * size, traits.sampling.batch)
+            few = adaptive or (traits.building.beside_checks and self._log.baseline is None)
+            room = 0 if self._queue or self._racing else size if few else max(4 * size, traits.sampling.batch)
         elif adaptive:  # each result that a proposal has not seen makes it worse
             room = size - self._building - max(0, waiting - max(size // 2, len(self._problem.devices)))
         else:

@@ -10,6 +10,7 @@ from truetune.engine.candidate import Candidate
 from truetune.engine.deadlines import Deadlines
 from truetune.engine.device import DeviceWorker
 from truetune.engine.problem import Problem
+from truetune.engine.queue import CandidateQueue
 
 T = TypeVar("T")
 
@@ -18,8 +19,9 @@ _OUTSIDE_SIGNALS = "SIGKILL", "SIGTERM", "SIGHUP", "SIGINT"
 
 
 class Retries:
-    def __init__(self, problem: Problem, deadlines: Deadlines) -> None:
+    def __init__(self, problem: Problem, deadlines: Deadlines, queue: CandidateQueue) -> None:
         self._problem, self._deadlines, self._traits = problem, deadlines, problem.backend.traits
+        self._queue = queue
         self._doubts: float = _DOUBTS
         self._controls: dict[str, list[Candidate]] = {}  # by case: the last two candidates that passed on it
 
@@ -39,6 +41,7 @@ class Retries:
             died = worker.deaths > deaths
             if self._is_mishap(outcome, died):
                 candidate.setup_s = self._deadlines.setup(limit_s)
+                await self._queue.quiet()
                 outcome = await check()
             elif self._traits.checking.validates and outcome.status is not Status.TIMEOUT:
                 # State that is shared on a GPU shows in the control, and a fresh process costs more there.

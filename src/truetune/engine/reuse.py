@@ -46,6 +46,8 @@ def why_not_reused(problem: Problem, store: Store) -> list[str]:
             for part, same in (("source", old.source == new.source), ("device", old.device == new.device))
             if not same
         }
+    if problem.backend.traits.hosting.in_process and not changed & {"compiler", "source", "device"}:
+        return []  # a decorated kernel has a job for each key, so this one is no rerun
     causes = ["the compiler"] if "compiler" in changed else ["the source"] * ("source" in changed)
     causes += ["the device or its driver"] * ("device" in changed) + ["the inputs"] * bool(
         changed & {"shapes", "values"}

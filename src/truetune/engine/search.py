@@ -40,7 +40,7 @@ class SearchStage:
             await until(lambda: self._queue.has_work or self._queue.is_over)
             try:
                 if self._queue.has_work:
-                    await self._try_batch(await self._update_leader())
+                    await self._try_batch()
             except WorkerGone as error:
                 self._hand_over(error)
             finally:
@@ -74,11 +74,15 @@ class SearchStage:
             )
         return self._leader
 
-    async def _try_batch(self, leader: Candidate) -> None:
+    async def _try_batch(self) -> None:
         """Take a batch through the workloads, cheapest first, leaving behind those that can no longer win."""
         standings, device = self._log.standings, self._worker.device.label
         first, *others = standings.baseline.workloads
-        field = await self._race(await self._gather(first), leader, first)
+        await self._engine.baseline_on(self._worker)
+        field = await self._gather(first)
+        await self._queue.quiet()
+        leader = await self._update_leader()
+        field = await self._race(field, leader, first)
         for index, workload in enumerate(others):
             if index % (1 + len(others) // _PRUNINGS) == 0:
                 unpaid = [each for each in field if all(workload not in one.also_ran for one in each.passed.values())]
@@ -91,7 +95,12 @@ class SearchStage:
     async def _gather(self, workload: str) -> list[Candidate]:
         field: list[Candidate] = []
         closes = time.monotonic() + _GATHERING_S
-        while len(field) < self._queue.share() and (candidate := self._queue.take()):
+        while True:
+            if self._queue.is_disturbing:  # nothing can be timed yet, so check whatever is built meanwhile
+                await until(lambda: self._queue.has_work or not self._queue.is_disturbing or self._queue.expired)
+                closes = time.monotonic() + _GATHERING_S
+            if len(field) >= self._queue.share() or not (candidate := self._queue.take()):
+                break
             if candidate.workers_lost and field:
                 self._queue.release(1)
                 self._queue.put_back([candidate])
@@ -107,9 +116,12 @@ class SearchStage:
                 await self._passes(candidate, unbuilt[0])
             elif not self._log.shares_a_trial(candidate) and await self._passes(candidate, workload):
                 field.append(candidate)
-            if candidate.workers_lost or (time.monotonic() > closes and not self._traits.building.instant):
+            if candidate.workers_lost or (time.monotonic() > closes and not self._can_linger()):
                 break
         return field
+
+    def _can_linger(self) -> bool:
+        return self._traits.building.instant or self._queue.is_disturbing
 
     async def _passes(self, candidate: Candidate, workload: str) -> bool:
         outcome = await self._engine.first_check(self._worker, candidate, workload)

@@ -21,7 +21,7 @@ class Stage(Enum):
     FIRST = 0.01, 1
     SECOND = 0.04, 3
     FINAL = 0.15, 5
-    RUN_OFF = 0.05, 1
+    RUN_OFF = 0.03, 1
     CONFIRM = 0.3, 9
 
     def depth(self, counts: Counts, seconds: float) -> int:

@@ -72,7 +72,7 @@ class CBackend(Backend):
         self._outside = Outside(self._compiler, self._unit)
         self.warnings, self.short_names = [*self._unit.warnings, *self._outside.warnings], kernel.short_names()
         self.traits = Traits(
-            Building(disturbs_timing=True),
+            Building(disturbs_timing=True, beside_checks=True),
             checking=Checking(self._unit.verifies, validates=True),
             sampling=Sampling(resolution=0.02, placements=16),
             cutoff=Cutoff(0.4, setup_s=2.5),
