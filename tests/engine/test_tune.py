@@ -16,6 +16,7 @@ import truetune as tt
 from truetune.backends.replay import Replay
 from truetune.core.config import Config
 from truetune.core.trial import Failure, Status
+from truetune.engine.engine import Engine
 
 WAIT = tt.CKernel(KERNELS / "wait.c", "twice")
 
@@ -51,6 +52,21 @@ def test_a_tie_goes_to_the_first_config_in_space_order():
 
     assert result.best == {"MICROS": 300, "TAG": 5}
     assert result.ties == [{"MICROS": 300, "TAG": 3}, {"MICROS": 300, "TAG": 4}]
+
+
+def test_timing_waits_for_builds_though_checks_do_not(monkeypatch):
+    seen = []
+    for name in ("first_check", "sample"):
+
+        def noting(engine, *arguments, name=name, method=getattr(Engine, name), **options):
+            seen.append((name, engine.queue.is_disturbing))
+            return method(engine, *arguments, **options)
+
+        monkeypatch.setattr(Engine, name, noting)
+
+    tt.tune(waiting_job(range(100, 112)), strategy="exhaustive", jobs=1)
+
+    assert set(seen) == {("first_check", True), ("first_check", False), ("sample", False)}
 
 
 def test_configs_with_one_binary_are_measured_once_and_the_idle_parameter_is_named():

@@ -57,7 +57,7 @@ def test_a_fast_variant_gives_way_to_the_next_if_it(tuned, cheat, referenced):
 
     result = tuned(slower + body, variants=(0, 1, 2), **{} if referenced else {"reference": None})
 
-    assert (result.verdict, result.best) == ("faster", {"V": 2})
+    assert (result.verdict, result.best) == ("faster", {"V": 2}), result.trials
     assert status in (None, statuses(result, "V")[1]) and statuses(result, "V")[1] != "ok"
 
 

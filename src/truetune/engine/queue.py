@@ -72,8 +72,10 @@ class CandidateQueue:
 
     @property
     def has_work(self) -> bool:
-        paused = self.is_disturbing and not (self._problem.backend.traits.building.beside_checks and self._log.baseline)
-        return len(self._queue) > self._building and not paused and not self.expired
+        if self.is_disturbing:  # they are taken in the order admitted, so that a seeded search repeats
+            early = self._problem.backend.traits.building.beside_checks and self._log.baseline
+            return bool(early and next(iter(self._queue.values()))) and not self.expired
+        return len(self._queue) > self._building and not self.expired
 
     async def quiet(self) -> None:
         """Wait until no build disturbs timing. Once the time is up, builds are stopped instead."""

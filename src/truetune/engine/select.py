@@ -65,7 +65,8 @@ class SelectStage:
         )
         least = standings.scores[ranking[0]] / (1 + doubt)
         close = (each for each in ranking if standings.undisturbed_score(each, doubt) >= least)
-        return list(islice(close, max(_FEWEST_FINALISTS, min(_MOST_FINALISTS, affordable))))
+        doubted = [each for each in standings.underrated() if each not in self._barred][:_FEWEST_FINALISTS]
+        return [*islice(close, max(_FEWEST_FINALISTS, min(_MOST_FINALISTS, affordable))), *doubted]
 
     async def _decide(self) -> Pick | None:
         field, failed = {self._base.variant: self._base}, self._log.failed

@@ -18,6 +18,7 @@ class Standings:
         self.baseline, self.board, self._max_slowdown = baseline, board, max_slowdown
         self.scores: dict[str, float] = {}  # of each variant that may be picked
         self._passed: set[str] = set()
+        self._anchors: set[str] = set()  # the variants that others were scored against
         self._best: str | None = None
         self._noise: dict[str, float] = {}
         self._spread: dict[tuple[str, str], float] = {}  # by variant and workload: its time over its fastest sample
@@ -50,6 +51,17 @@ class Standings:
                 speedups[workload] *= spread
         return score(speedups, self.board.weights)
 
+    def underrated(self) -> list[str]:
+        """Return the variants by their own times, fastest first, if some were scored against one that has since failed.
+
+        That one may have got faster by skipping its work, which makes all that were timed beside it look slow.
+        """
+        if self._anchors <= self._passed | {self.baseline.variant}:
+            return []
+        board, base = self.board, self.board.times[self.baseline.variant]
+        speedups = {each: {name: base[name] / board.times[each][name] for name in base} for each in self.scores}
+        return sorted(speedups, key=lambda each: -score(speedups[each], board.weights))
+
     def is_hopeless(self, variant: str) -> bool:
         """Return whether the workloads run so far already rule a variant out."""
         doubt = 1 + race.margin(max(self._noise.values(), default=0.0), 0, 1)
@@ -64,6 +76,7 @@ class Standings:
         rescored: dict[str, None] = {}
         for index, round in enumerate(rounds):
             self.board.add(round)
+            self._anchors.add(round.anchor)
             recent = len(rounds) - index <= _ROUNDS_FOR_NOISE + len(self.board.weights)
             if recent and (seen := noise(round.samples.values())) is not None:
                 self._noise[round.workload] = 0.7 * self._noise.get(round.workload, seen) + 0.3 * seen

@@ -179,8 +179,10 @@ class CudaBackend(StopsItself):
         instruments(device)
 
     def free_bytes(self, device: Device) -> int:
+        from truetune.devices.cuda.context import gpu_for
         from truetune.devices.cuda.driver import cu, ok
 
+        gpu_for(device)
         return int(ok(cu.cuMemGetInfo())[0])
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
