@@ -56,14 +56,15 @@ def test_a_tie_goes_to_the_first_config_in_space_order():
 
 def test_timing_waits_for_builds_though_checks_do_not(monkeypatch):
     seen = []
-    for name in ("first_check", "sample"):
 
-        def noting(engine, *arguments, name=name, method=getattr(Engine, name), **options):
-            seen.append((name, engine.queue.is_disturbing))
+    def noting(method):
+        def noted(engine, *arguments, **options):
+            seen.append((method.__name__, engine.queue.is_disturbing))
             return method(engine, *arguments, **options)
 
-        monkeypatch.setattr(Engine, name, noting)
+        monkeypatch.setattr(Engine, method.__name__, noted)
 
+    noting(Engine.first_check), noting(Engine.sample)
     tt.tune(waiting_job(range(100, 112)), strategy="exhaustive", jobs=1)
 
     assert set(seen) == {("first_check", True), ("first_check", False), ("sample", False)}

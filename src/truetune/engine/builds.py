@@ -45,10 +45,10 @@ class Builds:
         self.least_limit_s = problem.backend.build_limit_s(problem.options.trial_timeout)
 
     def _new_order(self) -> BuildOrder:
-        # In this process, the caller's thread may be too busy to hand out turns.
-        return BuildOrder(
-            sys.maxsize if self._problem.backend.traits.hosting.in_process else self.size + self.size // 2 + 1
-        )
+        # In this process, the caller's thread may be too busy to hand out turns. Checks beside builds go in order.
+        traits = self._problem.backend.traits
+        as_asked = traits.hosting.in_process or traits.building.beside_checks
+        return BuildOrder(sys.maxsize if as_asked else self.size + self.size // 2 + 1)
 
     async def candidate(self, config: Config) -> Candidate:
         builds, identity = await self.runnables(config, self._problem.job.workloads)
