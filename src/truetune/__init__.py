@@ -14,6 +14,7 @@ _HOMES = {
     "Command": "backends.command",
     "Constant": "core.arguments",
     "CudaKernel": "backends.cuda.kernel",
+    "Function": "backends.function.kernel",
     "InOut": "core.arguments",
     "InputError": "core.errors",
     "Job": "inputs.job",
@@ -30,6 +31,7 @@ _HOMES = {
     "TuningWarning": "integrations.triton",
     "audit": "integrations.audit.watch",
     "autotune": "integrations.triton",
+    "compare": "integrations.compare",
     "patch_inductor": "integrations.inductor",
     "patch_triton": "integrations.triton",
     "regret": "stats.samples",
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from truetune.backends.c.kernel import CKernel as CKernel
     from truetune.backends.command import Command as Command
     from truetune.backends.cuda.kernel import CudaKernel as CudaKernel
+    from truetune.backends.function.kernel import Function as Function
     from truetune.backends.triton.kernel import TritonKernel as TritonKernel
     from truetune.core.arguments import Constant as Constant
     from truetune.core.arguments import InOut as InOut
@@ -53,6 +56,7 @@ if TYPE_CHECKING:
     from truetune.engine.api import tune as tune
     from truetune.inputs.job import Job as Job
     from truetune.integrations.audit.watch import audit as audit
+    from truetune.integrations.compare import compare as compare
     from truetune.integrations.inductor import patch_inductor as patch_inductor
     from truetune.integrations.triton import TuningError as TuningError
     from truetune.integrations.triton import TuningWarning as TuningWarning

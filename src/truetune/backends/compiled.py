@@ -13,7 +13,7 @@ from truetune.backends.prototype import check_arguments, find_prototype
 from truetune.backends.sources import Sources, read_source
 from truetune.core.arguments import Case, Role
 from truetune.core.calls import names_taken, resolve
-from truetune.core.config import Config
+from truetune.core.config import Config, as_macro
 from truetune.core.digest import digest
 from truetune.core.errors import InputError, kind_of, suggest
 from truetune.core.keys import spelled
@@ -135,11 +135,11 @@ class Unit:
         """Return the kernel's name, with values in place of the parameters and axes among its template arguments."""
         values = config | workload.values
         name, bracket, arguments = str(resolve(self.kernel.entry, values, "name")).partition("<")
-        spelt = re.sub(r"\{(\w+)\}|(\w+)", lambda word: _spelling(values.get(word[1] or word[2], word[0])), arguments)
+        spelt = re.sub(r"\{(\w+)\}|(\w+)", lambda word: as_macro(values.get(word[1] or word[2], word[0])), arguments)
         return name.strip() + bracket + spelt
 
     def macros(self, config: Config) -> dict[str, str]:
-        return {name: _spelling(value) for name, value in config.items() if name not in self._templated}
+        return {name: as_macro(value) for name, value in config.items() if name not in self._templated}
 
     def build_key(self, config: Config, workload: Workload) -> str:
         flags = [
@@ -184,10 +184,6 @@ def _sample_of(space: Space) -> Config:
         return space.default
     first = first_configs(space, 1)
     return first[0] if first else Config({name: values[0] for name, values in space.parameters.items()})
-
-
-def _spelling(value: Any) -> str:
-    return str(int(value)) if isinstance(value, bool) else str(value)
 
 
 def definitions(macros: Mapping[str, str]) -> list[str]:

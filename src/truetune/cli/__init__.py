@@ -10,7 +10,7 @@ import typer
 from truetune import __version__
 from truetune.cli.errors import guarded
 
-_COMMANDS = ("demo", "tune", "suite", "replay", "analyze", "report", "export", "check")  # each in its own module
+_COMMANDS = ("demo", "tune", "compare", "suite", "replay", "analyze", "report", "export", "check")
 
 app = typer.Typer(
     help="Find the fastest correct setting of a kernel's parameters, and prove it.",

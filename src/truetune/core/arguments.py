@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from truetune.core.workload import Workload
 
@@ -98,6 +98,14 @@ class Parameter:
     role: Role | None = None
 
 
+class Origin(NamedTuple):
+    """What kind of array the user gave, so that a Python function can be given the same."""
+
+    library: str = "numpy"
+    on_gpu: bool = False
+    requires_grad: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Array:
     """`data` and `expected` are bytes in memory order. An `Out` has no data."""
@@ -107,6 +115,7 @@ class Array:
     layout: Layout
     data: NDArray[Any] | None
     expected: NDArray[Any] | None = None
+    origin: Origin = field(default_factory=Origin)
 
     @property
     def parameter(self) -> Parameter:
@@ -140,6 +149,7 @@ class Case:
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
     compare: Callable[[Any, Any], Any] | None = None
     hot: bool = False
+    returned: tuple[Array, ...] = ()  # what a Python function must return, in the reference's own types
 
     @property
     def arrays(self) -> list[Array]:
@@ -152,7 +162,7 @@ class Case:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.layout.nbytes for array in self.arrays)
+        return sum(array.layout.nbytes for array in (*self.arrays, *self.returned))
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:

@@ -49,6 +49,9 @@ class Artifact:
     narrowing: float = 0.0  # likewise for its casts to narrower types, which count only in the baseline
 
 
+NO_CODE = Artifact("")  # of an op that compiles its own code when it runs
+
+
 @dataclass(frozen=True)
 class Runnable:
     """A candidate as it is launched on one workload."""
@@ -59,6 +62,7 @@ class Runnable:
     twin: Artifact | None = None  # the same kernel with a deadline inside, for the first launch only
     setup_s: float = 0.0  # what its first launch may spend on one-time set-up, on top of the limit
     rtol: float = 0.0  # the least relative tolerance of its float outputs, unless the user gave one
+    baseline: Config | None = None  # whose types and precision it must keep to; None while it is its own
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,7 @@ class Extra(StrEnum):
     SHUFFLED = "shuffled inputs"
     SIGNS = "inputs of both signs"
     LARGER = "larger inputs"
+    UNSEEN = "its time on new inputs"
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,8 @@ def resolve(setting: Any, values: Mapping[str, Any], what: str) -> Any:
     return call(setting, values, what) if callable(setting) else setting
 
 
-def explain(error: BaseException) -> str:
-    """Return a caught exception as one line that names the user's file and line."""
-    frames = traceback.extract_tb(error.__traceback__)[1:2]
+def explain(error: BaseException, depth: int = 1) -> str:
+    """Return a caught exception as one line that names the user's file and line, `depth` calls down."""
+    frames = traceback.extract_tb(error.__traceback__)[depth : depth + 1]
     place = "".join(f" ({frame.filename}, line {frame.lineno})" for frame in frames)
     return f"{type(error).__name__}: {error}{place}"

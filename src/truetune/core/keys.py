@@ -65,7 +65,7 @@ def case_key(case: Case) -> str:
     """Return a hash of the inputs and of what counts as right. The first values of scratch memory are left out."""
     tolerances: Mapping[str, Any] = {name: tolerance_key(each) for name, each in case.tolerances.items()}
     parts: list[Any] = [case.workload.label, tolerances, case.compare, case.hot]
-    for argument in case.arguments:
+    for argument in (*case.arguments, *case.returned):
         parts.append(_parameter_key(argument.parameter))
         if isinstance(argument, Scalar):
             parts.append(argument.value)

@@ -9,8 +9,31 @@ from typing import Any
 from truetune.core.config import Config
 from truetune.core.trial import Trial
 from truetune.core.units import duration
+from truetune.core.workload import canonical
 
 _TRIALS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class WorkloadPick:
+    """The verdict on one workload. `workload` holds the axes' values by name, and `detail` says what was wrong."""
+
+    workload: Mapping[str, Any]
+    best: Config | None
+    verdict: str
+    speedup: float | None = None
+    interval: tuple[float, float] | None = None
+    detail: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "workload": canonical(self.workload),
+            "best": None if self.best is None else dict(self.best),
+            "verdict": self.verdict,
+            "speedup": self.speedup,
+            "interval": self.interval and list(self.interval),
+            "detail": self.detail,
+        }
 
 
 @dataclass(frozen=True)
@@ -36,6 +59,7 @@ class Result:
     reused: int = 0
     seconds: Mapping[str, float] = field(default_factory=dict)  # where this run's time went
     checked: str = ""  # on which cases, and by which tests, the pick was validated
+    picks: Sequence[WorkloadPick] = ()  # of a comparison
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as `--json` prints it."""
@@ -59,7 +83,7 @@ class Result:
             "measured": self.measured,
             "reused": self.reused,
             "seconds": self.seconds,
-        }
+        } | ({"picks": [each.to_dict() for each in self.picks]} if self.picks else {})
 
     def to_frame(self) -> Any:
         """Return the trials as a pandas data frame, in the order tried: parameters, outcome, times and usage."""

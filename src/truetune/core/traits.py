@@ -6,6 +6,9 @@ from typing import Literal, NamedTuple
 
 @dataclass(frozen=True)
 class Building:
+    # A build gives the code that runs; or it only fills a library's own cache, so that its failure decides nothing.
+    gives: Literal["code", "a warm cache", "nothing"] = "code"
+    most: int | None = None  # builds at a time, where each takes memory on the device
     cached: bool = True  # artifacts go in the build cache
     disturbs_timing: bool = False  # so building and measuring take turns
     beside_checks: bool = False  # even so, checks go on during builds, since their times are only rough

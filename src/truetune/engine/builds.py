@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from truetune.cache import BuildCache
-from truetune.core.backend import Artifact, Runnable
+from truetune.core.backend import NO_CODE, Artifact, Runnable
 from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.keys import spelled
@@ -96,11 +96,14 @@ class Builds:
         return max(self.least_limit_s, _PATIENCE * (self._slowest_s or 0.0))
 
     async def _build(self, config: Config, workload: Workload, key: str) -> Artifact | Failure:
-        if self._cache and (found := self._cache.get(key)):
+        gives = self._problem.backend.traits.building.gives
+        if found := NO_CODE if gives == "nothing" else self._cache and self._cache.get(key):
             self.count, self._slowest_s = self.count + 1, self._slowest_s or 0.0
             return found
         worker, limit_s = self._worker, self._limit_s()
         outcome = await self._attempt(config, workload, key, limit_s)
+        if gives != "code":
+            return NO_CODE
         if isinstance(outcome, Failure) and outcome.status is Status.TIMEOUT:
             # The limit may have been set before any build had shown how long they take.
             await until(lambda: self._slowest_s is not None or not self._running)

@@ -1,5 +1,6 @@
 """A fresh measurement of the pick against the baseline, since the winner of a race was also lucky."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from truetune.core.traits import Sampling
@@ -18,18 +19,26 @@ class Confirmation(NamedTuple):
     gain: Gain
     times: dict[str, float]  # by workload
     base_times: dict[str, float]
+    gains: dict[str, Gain]  # by workload, with `both_ways`
 
 
 async def confirm(
-    engine: Engine, worker: DeviceWorker, standings: Standings, sampling: Sampling, pick: Candidate, base: Candidate
+    engine: Engine,
+    worker: DeviceWorker,
+    standings: Standings,
+    sampling: Sampling,
+    pick: Candidate,
+    base: Candidate,
+    workloads: Sequence[str],
+    both_ways: bool = False,
 ) -> Confirmation | None:
-    """Return None if either candidate fails. It measures more while the gain looks real but is not yet proved.
+    """Return None if either fails. It measures more while a gain, or with `both_ways` a loss, is likely but unproved.
 
     Where code and data lie in memory can change a time by several percent, and more samples at one place do not average
     that out. So the samples of each place count as one observation.
     """
     board, least, pair = standings.board, 1 + sampling.resolution, (pick, base)
-    workloads = standings.baseline.workloads
+    scale = board.times[base.variant], board.weights, standings.baseline.tick
     seen: dict[Candidate, dict[str, list[float]]] = {each: {name: [] for name in workloads} for each in pair}
     for _ in range(_ATTEMPTS):
         depths = {
@@ -45,7 +54,10 @@ async def confirm(
             for name, samples in by_workload.items():
                 places = min(sampling.placements, len(samples))
                 seen[candidate][name] += blocks(samples, places) if places > 1 else samples
-        found = gain(seen[pick], seen[base], board.times[base.variant], board.weights, standings.baseline.tick)
-        if found.low > least or found.value <= least:
+        found = gain(seen[pick], seen[base], *scale)
+        if not (found.low <= least < found.value or (both_ways and found.value < 1 / least <= found.high)):
             break
-    return Confirmation(found, *({name: center(each) for name, each in seen[side].items()} for side in pair))
+    ours, theirs = ({name: center(each) for name, each in seen[side].items()} for side in pair)
+    each_alone = workloads if both_ways else ()
+    gains = {name: gain({name: seen[pick][name]}, {name: seen[base][name]}, *scale) for name in each_alone}
+    return Confirmation(found, ours, theirs, gains)

@@ -155,11 +155,10 @@ class DeviceWorker:
             return own
         model = base.artifact if isinstance(base, Runnable) else own.artifact
         rtol = max(own.artifact.rounding, model.rounding, model.narrowing)
-        return (
-            own
-            if (own.rtol, own.setup_s) == (rtol, candidate.setup_s)
-            else replace(own, rtol=rtol, setup_s=candidate.setup_s)
-        )
+        baseline = self.baseline.config if self.baseline else None
+        if (own.rtol, own.setup_s, own.baseline) == (rtol, candidate.setup_s, baseline):
+            return own
+        return replace(own, rtol=rtol, setup_s=candidate.setup_s, baseline=baseline)
 
     async def _prepare(self, case: str) -> Failure | None:
         """Open a case, and see that it holds the right outputs."""

@@ -26,6 +26,7 @@ from truetune.inputs.cases import host_budget
 from truetune.measure.race import Race, Stage, grouped, interleave
 from truetune.stats.verdict import pass_scores
 from truetune.store import Store
+from truetune.workers.local import usable_cores
 
 T = TypeVar("T")
 Times = dict[Candidate, dict[str, list[float]]]  # samples, by candidate and then by workload
@@ -42,6 +43,8 @@ class Engine:
         self._problem, self._log, self._cluster = problem, log, cluster
         self._sampling, self._random = problem.backend.traits.sampling, Random(problem.options.seed)
         backend, device, jobs = problem.backend, problem.devices[0], problem.options.jobs
+        if (most := backend.traits.building.most) and not jobs:
+            jobs = min(most, usable_cores())
         cached &= backend.traits.building.cached
         builder = Builder(backend, device, cached)
         self.scheduler = Scheduler()

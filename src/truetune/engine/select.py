@@ -122,10 +122,11 @@ class SelectStage:
         pick = Pick(None, "keep_default", 1.0, (1.0, 1.0)) if comparable else Pick(None, "default_failed")
         times, base_times = self._board.times[chosen.variant], self._board.times[base.variant]
         if comparable and chosen.variant != base.variant:
-            confirmed = await confirm(self._engine, self._worker, self._standings, self._sampling, chosen, base)
+            judges = self._engine, self._worker, self._standings, self._sampling
+            confirmed = await confirm(*judges, chosen, base, self._workloads)
             if confirmed is None:
                 return None
-            found, times, base_times = confirmed
+            found, times, base_times, _ = confirmed
             if loses_too_much(
                 {each: base_times[each] / times[each] for each in times}, self._problem.options.max_slowdown
             ):

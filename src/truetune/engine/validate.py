@@ -19,6 +19,7 @@ _REPEATS, _REPEATED_S = 4, 0.02  # a quick candidate is checked this often, sinc
 _SIZES_NAMED = 4
 _IN_RANGE = Extra.RESCALED, Extra.SHUFFLED
 _OUT_OF_RANGE = {Extra.SIGNS: "both positive and negative inputs", Extra.LARGER: "inputs 16 times as large"}
+_NO_EXCUSE = Extra.TIMED, Extra.MOVED  # failing any other check is forgiven if the baseline fails it too
 _FRESH = "a fresh process"
 
 
@@ -69,6 +70,7 @@ class ValidateStage:
         self._is_base = candidate.variant == self._base.variant
         self._found = Validation()
         self._has_outputs = False
+        self.workload: str | None = None  # the timed workload that `run` has reached; after a failure, the one at fault
 
     async def run(self, workloads: Sequence[str], fresh: bool = True) -> Validation | Failure:
         """`workloads` come cheapest first. Without `fresh`, it stays in the worker's present process."""
@@ -77,9 +79,11 @@ class ValidateStage:
             return found
         try:
             for workload, has_time in spread_out(workloads):
+                self.workload = workload
                 await self._check_again(workload, has_time)
                 if has_time:
                     await self._check_thoroughly(workload)
+            self.workload = None
             await self._check_further_workloads()
             if fresh and checking.validates and not self._traits.hosting.in_process:
                 await self._check_in_fresh_process(workloads[0])
@@ -135,7 +139,7 @@ class ValidateStage:
         if not self._traits.checking.validates:
             return
         found.tests["poison and guard zones"] = None
-        for extra in (Extra.TIMED, Extra.MOVED, *_IN_RANGE, Extra.EDGES, *_OUT_OF_RANGE):
+        for extra in (Extra.TIMED, Extra.MOVED, *_IN_RANGE, Extra.UNSEEN, Extra.EDGES, *_OUT_OF_RANGE):
             await self._check_extra(extra, workload)
         for case in self._problem.cases.seeded(workload):
             if await self._check_further_case(case):
@@ -171,13 +175,13 @@ class ValidateStage:
 
     async def _check_extra(self, extra: Extra, case: str) -> None:
         derived = extra in _IN_RANGE or extra in _OUT_OF_RANGE
-        if derived and self._is_base:  # it would be compared with itself
+        if (derived or extra is Extra.UNSEEN) and self._is_base:  # it would be compared with itself
             return
         outcome = await self._extra(extra, self._candidate, case)
         if isinstance(outcome, Disagreement):
             outcome = await self._ask_the_reference(outcome, case)
-        elif isinstance(outcome, Failure) and (derived or extra is Extra.EDGES) and await self._base_fails(extra, case):
-            if not derived:
+        elif isinstance(outcome, Failure) and extra not in _NO_EXCUSE and await self._base_fails(extra, case):
+            if extra is Extra.EDGES:
                 said = f"it reads or writes outside its arrays{'' if self._is_base else ', as the baseline does'}"
                 self._found.warnings.append(f"{CAVEAT} {said}. With {extra}, {outcome.detail}")
             return
@@ -193,7 +197,7 @@ class ValidateStage:
             strays = extra is Extra.EDGES and outcome.status is Status.CRASHED
             said = "it reaches outside its arrays: " * strays + f"{'in' if extra is Extra.TIMED else 'with'} {extra}"
             status = Status.OUT_OF_BOUNDS if strays else outcome.status
-            raise _Refused(Failure(status, f"{said}, {outcome.detail}"))
+            raise _Refused(Failure(status, outcome.detail if extra is Extra.UNSEEN else f"{said}, {outcome.detail}"))
 
     async def _extra(self, extra: Extra, candidate: Candidate, case: str) -> Passed | Failure | Disagreement | None:
         limit_s = self._engine.hang_limit([candidate, self._base], case)

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from truetune.core.config import Config, Value
+from truetune.core.config import Config
 from truetune.core.errors import InputError, placed, suggest
 from truetune.core.text import decoded
 from truetune.core.trial import Status
@@ -36,6 +36,7 @@ _NO_TIME = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _AMBIGUOUS = "could mark decimals or thousands. Write numbers with one decimal mark and no thousands separators."
 
 _Line = tuple[int, list[str]]
+_Cell = int | float | bool | str
 
 
 @dataclass(frozen=True)
@@ -188,7 +189,7 @@ def _fitted(row: list[str], header: list[str], number: int) -> list[str]:
     return row
 
 
-def _column(name: str, place: int, lines: Sequence[_Line], delimiter: str) -> list[Value]:
+def _column(name: str, place: int, lines: Sequence[_Line], delimiter: str) -> list[_Cell]:
     """Return a column's values. Decimal commas are read as such unless they could as well group thousands."""
     first_at = {row[place]: number for number, row in reversed(lines)}
     commas = [cell for cell in first_at if _COMMA_DECIMAL.fullmatch(cell)]
@@ -202,7 +203,7 @@ def _column(name: str, place: int, lines: Sequence[_Line], delimiter: str) -> li
     return [values[row[place]] for _, row in lines]
 
 
-def _value(cell: str) -> Value:
+def _value(cell: str) -> _Cell:
     if _INTEGER.fullmatch(cell):
         return int(cell)
     if _DECIMAL.fullmatch(cell) and math.isfinite(float(cell)):
@@ -210,7 +211,7 @@ def _value(cell: str) -> Value:
     return {"true": True, "false": False}.get(cell.lower(), cell)
 
 
-def _outcome(time: Value, status: Value | None, number: int) -> Outcome:
+def _outcome(time: _Cell, status: _Cell | None, number: int) -> Outcome:
     missing = isinstance(time, str) and time.lower() in _NO_TIME
     word = ("launch_failed" if missing else "ok") if status is None else str(status).lower()
     try:

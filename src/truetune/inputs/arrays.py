@@ -1,6 +1,9 @@
 """Reading users' arrays, from NumPy, DLPack or the CUDA array interface, onto the host."""
 
 import ctypes
+import functools
+import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.core.arguments import Layout
+from truetune.core.arguments import Layout, Origin
 from truetune.core.dtypes import DTYPES
 from truetune.core.errors import InputError, kind_of
 from truetune.core.memory import Region
@@ -19,6 +22,7 @@ from truetune.verify.values import FOREIGN, decode, encode
 _DLPACK_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}
 _DLPACK_KINDS |= {10: "float8_e4m3fn", 12: "float8_e5m2"}
 _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)
+_CAPSULE_NAME = b"dltensor"
 
 
 class _DLTensor(ctypes.Structure):
@@ -36,6 +40,10 @@ class _DLTensor(ctypes.Structure):
     )
 
 
+class _DLManagedTensor(_DLTensor):
+    _fields_ = (("manager", ctypes.c_void_p), ("deleter", ctypes.c_void_p))  # type: ignore[assignment]
+
+
 @dataclass(frozen=True, eq=False)
 class HostArray:
     """`values` holds a type that NumPy lacks as unsigned integers of its size."""
@@ -43,7 +51,7 @@ class HostArray:
     values: NDArray[Any]
     dtype: str
 
-    def converted(self, dtype: str, like: np.dtype[Any]) -> NDArray[Any]:
+    def converted(self, dtype: str, like: np.dtype[Any] | str) -> NDArray[Any]:
         """Return the values in another array's type."""
         if dtype == self.dtype:
             return self.values
@@ -70,17 +78,62 @@ def to_host(value: Any, what: str) -> HostArray:
     return HostArray(values.astype(values.dtype.newbyteorder("="), copy=False), values.dtype.name)
 
 
-def _from_dlpack(value: Any, what: str) -> HostArray:
-    capsule = (value.detach() if hasattr(value, "detach") else value).__dlpack__()
+def exported(capsule: Any, what: str) -> tuple[Region, Layout, bool]:
+    """Return the memory behind a DLPack capsule, its layout, and whether it is on a GPU."""
     pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     tensor = _DLTensor.from_address(pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor"))
     if tensor.code not in _DLPACK_KINDS or tensor.lanes != 1 or tensor.device_type not in _DLPACK_HOST + _DLPACK_CUDA:
         raise InputError(f"{what} has an element type or device that cannot be read. Pass a NumPy array.")
-    name = _DLPACK_KINDS[tensor.code].format(tensor.bits)
-    dtype = np.dtype(f"u{tensor.bits // 8}" if name in FOREIGN else name)
-    strides = [stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim]] if tensor.strides else None
-    address, on_gpu = tensor.data + tensor.byte_offset, tensor.device_type in _DLPACK_CUDA
-    return HostArray(_read(address, dtype, tensor.shape[: tensor.ndim], strides, on_gpu, what), name)
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major(shape)
+    layout = Layout(_DLPACK_KINDS[tensor.code].format(tensor.bits), tensor.bits // 8, shape, strides)
+    return Region(tensor.data + tensor.byte_offset, layout.nbytes, capsule), layout, tensor.device_type in _DLPACK_CUDA
+
+
+class Lent:
+    """Our memory, offered through DLPack. `gpu` is a device's index, or None for the host. It owns nothing."""
+
+    def __init__(self, region: Region, layout: Layout, gpu: int | None) -> None:
+        self._address, self._layout = region.address, layout
+        self._device = (_DLPACK_HOST[0], 0) if gpu is None else (_DLPACK_CUDA[0], gpu)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._device
+
+    def __dlpack__(self, **ignored: Any) -> Any:
+        new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+        described = _described(self._address, self._layout, self._device)
+        return new(("PyCapsule_New", ctypes.pythonapi))(ctypes.addressof(described), _CAPSULE_NAME, None)
+
+
+@functools.cache  # for good, since a borrower reads it again when it lets go
+def _described(address: int, layout: Layout, device: tuple[int, int]) -> _DLManagedTensor:
+    bits, numbers = 8 * layout.itemsize, ctypes.c_int64 * len(layout.shape)
+    code = next(code for code, name in _DLPACK_KINDS.items() if name.format(bits) == layout.dtype)
+    shape, strides = numbers(*layout.shape), numbers(*layout.strides)
+    return _DLManagedTensor(address, *device, len(layout.shape), code, bits, 1, shape, strides)
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def library_of(value: Any) -> str:
+    """Return the package of an array's class, or of the class that a user's own derives from."""
+    packages = [each.__module__.partition(".")[0].removesuffix("lib") for each in type(value).__mro__]
+    return next((each for each in packages if each in ("numpy", "torch", "cupy", "jax")), packages[0])
+
+
+def origin_of(value: Any) -> Origin:
+    on_gpu = not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] in _DLPACK_CUDA
+    return Origin(library_of(value), on_gpu, bool(getattr(value, "requires_grad", False)))
+
+
+def _from_dlpack(value: Any, what: str) -> HostArray:
+    region, layout, on_gpu = exported((value.detach() if hasattr(value, "detach") else value).__dlpack__(), what)
+    dtype = np.dtype(f"u{layout.itemsize}" if layout.dtype in FOREIGN else layout.dtype)
+    strides = [stride * layout.itemsize for stride in layout.strides]
+    return HostArray(_read(region.address, dtype, layout.shape, strides, on_gpu, what), layout.dtype)
 
 
 def _from_cuda(value: Any, what: str) -> HostArray:
@@ -96,7 +149,7 @@ def _read(
 ) -> NDArray[Any]:
     if 0 in shape:
         return np.empty(shape, dtype)
-    strides = strides or [dtype.itemsize * int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))]
+    strides = strides or [dtype.itemsize * stride for stride in row_major(shape)]
     if min(strides, default=0) < 0:
         raise InputError(f"{what} has a negative stride. Pass a contiguous copy.")
     region = Region(address, Layout("", 1, tuple(shape), tuple(strides)).nbytes + dtype.itemsize - 1)
@@ -114,25 +167,39 @@ def like(model: Any, values: NDArray[Any]) -> Any:
     if isinstance(model, np.ndarray):
         return values.astype(model.dtype)
     if hasattr(model, "new_tensor"):  # torch
-        return model.new_tensor(values)
+        return model.new_tensor(values, requires_grad=model.requires_grad)
     if hasattr(model, "__array_namespace__"):
         return model.__array_namespace__().asarray(values, dtype=model.dtype)
+    if library_of(model) == "cupy":
+        return sys.modules["cupy"].asarray(values, dtype=model.dtype)
     raise InputError(f"an array like {kind_of(model)} cannot be made.")
 
 
-def layout_of(array: HostArray, what: str) -> Layout:
-    """Return the layout that a kernel will see. Refuses an array with gaps, since a kernel gets only a pointer."""
-    values = array.values
+def has_gaps(values: NDArray[Any]) -> bool:
     dense = np.empty_like(values)
     moving = [axis for axis, extent in enumerate(values.shape) if extent > 1]
-    if values.size and any(values.strides[axis] != dense.strides[axis] for axis in moving):
-        raise InputError(f"{what} is a strided view, but a kernel gets only a pointer. Pass a contiguous copy.")
-    strides = tuple(step // values.itemsize for step in dense.strides)
-    return Layout(array.dtype, values.itemsize, values.shape, strides, 0, values.dtype if values.dtype.names else None)
+    return bool(values.size) and any(values.strides[axis] != dense.strides[axis] for axis in moving)
+
+
+def layout_of(array: HostArray, what: str, allow_gaps: bool = False) -> Layout:
+    """Return the layout that a kernel will see. One that gets only a pointer cannot take an array with gaps."""
+    values, strides = array.values, np.empty_like(array.values).strides
+    if has_gaps(values):
+        if not allow_gaps:
+            raise InputError(f"{what} is a strided view, but a kernel gets only a pointer. Pass a contiguous copy.")
+        if any(step < 0 or step % values.itemsize for step in values.strides):
+            raise InputError(f"{what} has a stride that is negative or splits an element. Pass a contiguous copy.")
+        strides = values.strides
+    counted = tuple(step // values.itemsize for step in strides)
+    return Layout(array.dtype, values.itemsize, values.shape, counted, 0, values.dtype if values.dtype.names else None)
 
 
 def in_memory_order(values: NDArray[Any], like: NDArray[Any]) -> NDArray[np.uint8]:
-    """Return a copy of the values as bytes, laid out as `like` is."""
+    """Return a copy of the values as bytes, laid out as `like` is. Its gaps hold zeros."""
+    if has_gaps(like):
+        data = np.zeros(Layout("", 1, like.shape, like.strides).nbytes + like.itemsize - 1, np.uint8)
+        np.ndarray(like.shape, like.dtype, data, strides=like.strides)[...] = values
+        return data
     copy = np.empty_like(like)
     copy[...] = values
     data = copy.ravel("K").view(np.uint8)

@@ -1,5 +1,6 @@
 """One question: which config of this kernel is fastest on these workloads?"""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, runtime_checkable
 
@@ -26,13 +27,21 @@ class Kernel(Protocol):
         """Read the sources, refuse a job that does not fit them, and return the backend. The cases hold no data."""
 
 
+class PythonKernel(ABC):
+    """A kernel that is Python code. It takes any object and any strides, and may return its outputs."""
+
+    @abstractmethod
+    def widened(self, job: "Job") -> Space:
+        """Return the job's space, with the choices that the kernel adds."""
+
+
 class Job:
     """A kernel, its space, its workloads, and what a right answer is.
 
     Every function here is called with the values that it names.
 
     Args:
-        kernel: a `CKernel`, `CudaKernel`, `TritonKernel` or `Command`.
+        kernel: a `CKernel`, `CudaKernel`, `TritonKernel`, `Function` or `Command`.
         space: the configs. Without it, the source's `%RANGE%` lines give them.
         workloads: axis names and their values. On an axis named like `n{io}`, later values count more.
         arguments: from a workload's values to the kernel's arguments, as a dictionary in the kernel's order.
@@ -85,6 +94,8 @@ class Job:
         self.needs = needs
         self.cache = cache
         self.name = name or kernel.name
+        if isinstance(kernel, PythonKernel):
+            self.space = kernel.widened(self)
         for clash in self.space.parameters.keys() & self.workloads[0].values.keys():
             raise InputError(f"{clash} is both a parameter and a workload axis. Rename one.")
 

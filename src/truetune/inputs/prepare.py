@@ -8,12 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from truetune.core.arguments import Array, Case, Marked, Role, Scalar
+from truetune.core.arguments import Array, Case, Layout, Marked, Origin, Role, Scalar
 from truetune.core.calls import call, names_taken, parameters_of, resolve
 from truetune.core.errors import InputError, kind_of
 from truetune.core.workload import Workload
-from truetune.inputs.arrays import HostArray, in_memory_order, is_array, layout_of, like, to_host
-from truetune.inputs.job import Job
+from truetune.inputs.arrays import (
+    HostArray,
+    has_gaps,
+    in_memory_order,
+    is_array,
+    layout_of,
+    like,
+    origin_of,
+    row_major,
+    to_host,
+)
+from truetune.inputs.job import Job, PythonKernel
+from truetune.inputs.returned import named_returns
 from truetune.verify.tolerance import named_outputs, tolerances
 from truetune.verify.values import as_array
 
@@ -21,6 +32,11 @@ from truetune.verify.values import as_array
 def prepare_case(job: Job, workload: Workload, seed: int | None = None) -> Case:
     """Call the job's functions for one workload, and copy what they return. Without `seed`, it is the timed case."""
     return _case(job, workload, _given(job, workload, seed))
+
+
+def given_names(job: Job) -> list[str]:
+    """Return the names of a job's arguments and workload axes."""
+    return [*_given(job, job.workloads[0], None), *job.workloads[0].values]
 
 
 def seed_parameter(job: Job) -> inspect.Parameter | None:
@@ -56,7 +72,9 @@ def _given(job: Job, workload: Workload, seed: int | None) -> Mapping[str, Any]:
 
 
 def _case(job: Job, workload: Workload, given: Mapping[str, Any]) -> Case:
-    plain = {name: value.array if isinstance(value, Marked) else value for name, value in given.items()}
+    if isinstance(job.kernel, PythonKernel):
+        return _python_case(job, workload, given)
+    plain = _unmarked(given)
     hosts = {name: to_host(value, f"the argument {name}") for name, value in plain.items() if is_array(value)}
     arguments = {name: _argument(name, value, hosts.get(name)) for name, value in given.items()}
     outputs = {name: each for name, each in arguments.items() if isinstance(each, Array) and each.role.is_output}
@@ -67,6 +85,59 @@ def _case(job: Job, workload: Workload, given: Mapping[str, Any]) -> Case:
     return Case(
         workload, tuple(arguments.values()), tolerances(job.tolerance, compared), job.compare, job.cache == "hot"
     )
+
+
+def _unmarked(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value.array if isinstance(value, Marked) else value for name, value in given.items()}
+
+
+def _python_case(job: Job, workload: Workload, given: Mapping[str, Any]) -> Case:
+    """What a function returns is known only once it has run, so its tolerances are settled in the worker."""
+    plain = _unmarked(given)
+    origins = {name: origin_of(value) for name, value in plain.items() if is_array(value)}
+    on_gpu = any(each.on_gpu for each in origins.values())
+    hosts = {name: to_host(plain[name], f"the argument {name}") for name in origins if origins[name].on_gpu == on_gpu}
+    arguments: dict[str, Array | Scalar] = {}
+    for name, value in given.items():
+        if name in hosts:
+            arguments[name] = _python_array(name, value, hosts[name], origins[name])
+        elif isinstance(value, Marked) and name in origins:
+            raise InputError(f"{name} is written, and is on the host while other arrays are on a GPU. Move it there.")
+        else:
+            arguments[name] = _argument(name, value, None) if isinstance(value, Marked) else Scalar(name, value)
+    marked = {name: each for name, each in arguments.items() if isinstance(each, Array) and each.role.is_output}
+    right = {}
+    if job.reference:
+        right = named_returns(_call_reference(job, dict(workload.values) | plain), given.keys() - marked.keys())
+        if not right:
+            raise InputError("reference returns nothing. It must return the right outputs, as the function does.")
+        if len(marked) == 1 and right.keys() == {"output"} and "output" not in marked:
+            right = dict.fromkeys(marked, right["output"])
+    for name in right.keys() & marked.keys():
+        arguments[name] = replace(marked[name], expected=expected_bytes(name, right.pop(name), hosts[name]))
+    returned = tuple(_right_return(name, value) for name, value in right.items())
+    return Case(workload, tuple(arguments.values()), {}, job.compare, job.cache == "hot", returned)
+
+
+def _python_array(name: str, value: Any, host: HostArray, origin: Origin) -> Array:
+    role, values = value.role if isinstance(value, Marked) else Role.IN, host.values
+    if role is Role.CONSTANT or origin.library not in ("numpy", "torch", "cupy", "jax"):
+        what = "a tt.Constant" if role is Role.CONSTANT else f"an array of {origin.library}"
+        raise InputError(f"the argument {name} is {what}. A function takes arrays of NumPy, torch, CuPy or JAX.")
+    layout = layout_of(host, f"the argument {name}", allow_gaps=True)
+    if role is not Role.OUT:
+        return Array(name, role, layout, in_memory_order(values, values), origin=origin)
+    if has_gaps(values):  # they must keep their values, so only the elements are poisoned
+        poison = np.full(values.itemsize, 0xFF, np.uint8).view(values.dtype)
+        return Array(name, Role.IN_OUT, layout, in_memory_order(poison, values), origin=origin)
+    return Array(name, role, layout, None, origin=origin)
+
+
+def _right_return(name: str, value: Any) -> Array:
+    host = to_host(value, f"the reference's {name}")
+    values = host.values.copy("C")
+    layout = Layout(host.dtype, values.itemsize, values.shape, row_major(values.shape))
+    return Array(name, Role.OUT, layout, None, in_memory_order(values, values))
 
 
 def _argument(name: str, value: Any, host: HostArray | None) -> Array | Scalar:
@@ -88,15 +159,19 @@ def _argument(name: str, value: Any, host: HostArray | None) -> Array | Scalar:
 def _reference_outputs(
     job: Job, values: Mapping[str, Any], outputs: list[str], arrays: Collection[str]
 ) -> Mapping[str, Any]:
-    assert job.reference is not None
-    taken = {name: _protected(values[name]) for name in names_taken(job.reference, values, "reference")}
-    returned, advice = call(job.reference, taken, "reference"), "tt.Out, or as tt.InOut if the kernel also reads it"
+    returned, advice = _call_reference(job, values), "tt.Out, or as tt.InOut if the kernel also reads it"
     for name in returned if isinstance(returned, Mapping) else ():
         if name in arrays and name not in outputs:
             raise InputError(f"reference returns {name}, but that argument is not an output. Mark it as {advice}.")
     if not outputs:
         raise InputError(f"the job has a reference but no output. Mark each array that is written as {advice}.")
     return named_outputs(returned, outputs)
+
+
+def _call_reference(job: Job, values: Mapping[str, Any]) -> Any:
+    assert job.reference is not None
+    taken = {name: _protected(values[name]) for name in names_taken(job.reference, values, "reference")}
+    return call(job.reference, taken, "reference")
 
 
 def _protected(value: Any) -> Any:

@@ -1,6 +1,6 @@
-"""A pytest plugin: the `tuning_audit` fixture, and strict output checks for a whole run."""
+"""A pytest plugin: the `tuning_audit` and `assert_rewrite` fixtures, and strict output checks for a whole run."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
+    from truetune.core.result import Result
     from truetune.integrations.audit.record import Audit
 
 _AUDIT = pytest.StashKey[tuple["Audit", float]]()
@@ -47,6 +48,24 @@ def tuning_audit(request: pytest.FixtureRequest) -> Iterator["Audit"]:
             stack.enter_context(busy_host(_BUSY_PER_CORE))
         request.node.stash[_AUDIT] = found, settings["max_regret"]
         yield found
+
+
+@pytest.fixture
+def assert_rewrite() -> Callable[..., "Result"]:
+    """Give a function like `tt.compare` that fails the test if `new` is wrong, or slower than `max_slowdown` allows.
+
+    With `faster=True`, it also fails unless `new` is proved faster.
+    """
+    from truetune.integrations.compare import compare, objection
+
+    def check(old: Any, new: Any, *, faster: bool = False, max_slowdown: float | None = None, **given: Any) -> "Result":
+        result = compare(old, new, **given)
+        unproved = faster and result.verdict != "faster" and f"new is not faster: it is {result.verdict}."
+        if reason := objection(result, max_slowdown) or unproved:
+            pytest.fail(reason, pytrace=False)
+        return result
+
+    return check
 
 
 def _settings(request: pytest.FixtureRequest) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 import functools
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from random import Random
 from typing import Self
 
@@ -15,6 +15,7 @@ from truetune.core.errors import InputError
 from truetune.core.memory import Memory, Region
 from truetune.core.timer import Step, Timer
 from truetune.core.trial import Failure, Status
+from truetune.core.units import duration
 from truetune.verify.buffer import GUARD
 from truetune.verify.changes import changes_for
 from truetune.verify.checker import Checker, specs_of
@@ -23,6 +24,7 @@ Op = Step | Sequence[Step]  # a call, or launches that run in order and are time
 
 _OPS_KEPT = 256
 _TIMED_CHECKS, _TIMED_CHECK_S = 4, 0.02  # a launch that takes longer is judged only once
+_UNSEEN_CASES, _UNSEEN_SLOWDOWN, _UNSEEN_SLACK_S = 6, 2, 5e-6  # it must be this much slower on every one of them
 _MOST_MOVED_BYTES = 16 << 20  # larger arrays span so many pages that one placement is as good as another
 
 
@@ -116,6 +118,8 @@ class DeviceRunner(Runner):
                     return self._check_elsewhere(runnable, limit_s, self._memory.allocate, GUARD)
                 case Extra.EDGES:
                     return self._check_at_edges(runnable, limit_s)
+                case Extra.UNSEEN:
+                    return self._time_on_unseen_inputs(runnable, limit_s)
                 case Extra.OTHER_FIRST:
                     return self._launch_on_other_inputs(runnable, limit_s)
             return self._check_derived(extra, runnable, baseline, limit_s)
@@ -141,9 +145,9 @@ class DeviceRunner(Runner):
             self._keep(runnable, step)
         return step
 
-    def _time(self, steps: Sequence[Step], limit_s: float) -> list[float]:
+    def _time(self, steps: Sequence[Step], limit_s: float, checker: Checker | None = None) -> list[float]:
         data = [buffer.data for buffer in self.checker.buffers.values()]
-        return self._timer.time(steps, self.checker.restore, limit_s, data)
+        return self._timer.time(steps, (checker or self.checker).restore, limit_s, data)
 
     def _judge(self, checker: Checker, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
         step = self._step(runnable)
@@ -193,14 +197,36 @@ class DeviceRunner(Runner):
 
         return self.checker.check(launch, limit_s, setup_s=runnable.setup_s)
 
+    @contextmanager
+    def on_other_inputs(self) -> Iterator[Checker | None]:
+        """Give a checker whose inputs have other values, or None if no input can be changed."""
+        changes = changes_for(Extra.RESCALED, self.checker.inputs, self._launcher.may_fault)
+        with self.checker.derived(changes) if changes else nullcontext() as derived:
+            yield derived
+
     def _launch_on_other_inputs(self, runnable: Runnable, limit_s: float) -> Passed | None:
-        if not (changes := changes_for(Extra.RESCALED, self.checker.inputs, self._launcher.may_fault)):
-            return None
-        with self.checker.derived(changes) as derived:
+        with self.on_other_inputs() as derived:
+            if derived is None:
+                return None
             derived.restore()
             seconds = self._timer.once(self._step(runnable), limit_s + runnable.setup_s)
             derived.settle()
         return Passed(seconds)
+
+    def _time_on_unseen_inputs(self, runnable: Runnable, limit_s: float) -> Passed | Failure | None:
+        """Find an op that looks its answers up by the inputs' values. It is always right, and fast only when timed."""
+        if not (changes := changes_for(Extra.RESCALED, self.checker.inputs, self._launcher.may_fault)):
+            return None
+        step = self._warm_step(runnable, limit_s)
+        for _ in range(_UNSEEN_CASES):
+            factor = self._random.uniform(0.5, 0.95)
+            with self.checker.derived({each: how._replace(factor=factor) for each, how in changes.items()}) as derived:
+                first, *later = self._time([step] * 3, limit_s, derived)
+                derived.settle()
+            if first < _UNSEEN_SLOWDOWN * max(later) + _UNSEEN_SLACK_S:
+                return Passed(first)
+        times = f"{duration(first)} at first and {duration(max(later))} on the same inputs again"
+        return Failure(Status.WRONG, f"it takes {times}, so it remembers its answers or skips work that it has done.")
 
     def _check_derived(
         self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float

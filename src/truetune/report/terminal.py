@@ -6,9 +6,11 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from truetune.core.config import Config
 from truetune.core.result import Result
 from truetune.core.trial import Status
 from truetune.core.units import duration
+from truetune.core.workload import Workload
 
 _TIES_SHOWN = 4
 VERIFIED = {
@@ -41,10 +43,36 @@ def verdict_sentence(result: Result) -> str:
 
 
 def summary(result: Result) -> RenderableType:
+    return _table(result, _rows(result))
+
+
+def comparison(result: Result) -> RenderableType:
+    """Return the table that ends `compare`."""
+    new = result.trials[-1]
+    rows = [("verdict", _compared(result.verdict, result.speedup, result.interval, f"({new.status}) {new.detail}"))]
+    for pick in result.picks:
+        label = Workload(Config(pick.workload)).label
+        times = [each[label] for each in (result.times, result.default_times) if label in each]
+        took = ["new {}, old {}".format(*map(duration, times))] if times else []
+        own = [_compared(pick.verdict, pick.speedup, pick.interval, pick.detail)] * (len(result.picks) > 1)
+        rows += [(label or "time", "; ".join(own + took))] * bool(own or took)
+    if result.verdict != "wrong":
+        known = f"against old; worst error {result.error:.0%} of the tolerance"
+        rows += [("verified", VERIFIED["none"] if result.verified == "none" else known), ("checked", result.checked)]
+    return _table(result, rows)
+
+
+def _compared(verdict: str, speedup: float | None, interval: tuple[float, float] | None, detail: str) -> str:
+    if not (speedup and interval):
+        return f"{verdict}: {detail}"
+    return f"{verdict}: {speedup:.3f}x the speed of old (interval {interval[0]:.3f} to {interval[1]:.3f})"
+
+
+def _table(result: Result, rows: list[tuple[str, str]]) -> RenderableType:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
-    for name, text in _rows(result):
+    for name, text in rows:
         table.add_row(Text(name), Text(text, style="bold" if name == "pick" else ""))
     return Group(Text(f"{result.job} on {result.device}", style="bold"), table)
 

@@ -34,7 +34,7 @@ class Axis:
             self.values = sorted(values) if self.numeric else values
         self._huge = isinstance(values, range) and len(values) > 4096
         self._ranks = {} if self._huge else {value: rank for rank, value in enumerate(self.values)}
-        self._column = np.array(list(self._ranks), dtype=object)
+        self._column = np.fromiter(self._ranks, object, len(self._ranks))  # a tuple stays one element
         self.whole = isinstance(values, range) or all(isinstance(value, int) for value in values)
         counts = self.whole and 0 <= self.values[0] <= self.values[-1] < 2**62
         ranks = (self.rank(value) for value in _POWERS_OF_TWO if counts and value <= self.values[-1])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from truetune.core.config import Config
+from truetune.core.config import Config, as_macro
 from truetune.core.digest import digest
 from truetune.ship.dispatch import Branch, Dispatch, identifiers, kind_of
 
@@ -44,6 +44,7 @@ def _job(job: Dispatch, name: str) -> Iterator[str]:
     parameters = list(dict.fromkeys(parameter for config in job.configs for parameter in config))
     for parameter, spelt in zip(parameters, identifiers(parameters, ["pick", "config", "configs"]), strict=True):
         values = [config.get(parameter) for config in job.configs]
+        values = [as_macro(value) if isinstance(value, tuple) else value for value in values]
         kind = kind_of([value for value in values if value is not None])
         listed = ", ".join("0 /* not set */" if value is None else _literal(kind(value)) for value in values)
         yield f"TRUETUNE_CONSTANT {'truetune_text' if kind is str else _TYPES[kind]} {name}_{spelt}[] = {{{listed}}};"
@@ -83,6 +84,7 @@ def _macros(config: Config) -> Iterator[str]:
     """Define each value as the tuning's `-D` did. Text that `-D` could not have taken as code becomes a string."""
     for name, value in config.items():
         if value is not None:
+            value = as_macro(value) if isinstance(value, tuple) else value
             bare = isinstance(value, str) and value.expandtabs().isprintable() and _CODE.fullmatch(value)
             macro = name if _MACRO.fullmatch(name) and name != "defined" else f"tt_{identifiers([name])[0]}"
             yield f"#define {macro} {value if bare else _literal(value)}"

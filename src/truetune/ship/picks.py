@@ -51,7 +51,7 @@ def _picks(job: Any, place: str) -> list[ShippedPick]:
             device,
             member(job, "arch", str, place, ""),
             member(pick, "workload", dict, f"pick {number} of {place}"),
-            Config(values_of(member(pick, "config", dict, f"pick {number} of {place}"))),
+            Config(values_of(Config.from_json(member(pick, "config", dict, f"pick {number} of {place}")))),
         )
         for number, pick in enumerate(member(job, "picks", list, place), 1)
     ]

@@ -53,8 +53,8 @@ class Space:
         self.default = self._checked_default(default)
 
     @staticmethod
-    def of(configs: Iterable[Mapping[str, Value | None]], default: Mapping[str, Value | None] | None = None) -> "Space":
-        """Return the space that holds just these configs, in this order. Here None is a value too."""
+    def of(configs: Iterable[Mapping[str, Value]], default: Mapping[str, Value] | None = None) -> "Space":
+        """Return the space that holds just these configs, in this order."""
         return ListedSpace(configs, default)
 
     def __contains__(self, config: object) -> bool:
@@ -182,13 +182,12 @@ def _listed_config(config: Mapping[str, Any], first: Mapping[str, Any]) -> Confi
         )
     values = [config[name] for name in first]
     return Config(
-        (name, value if value is None or type(value) is int else plain(value, name))
-        for name, value in zip(first, values, strict=True)
+        (name, value if type(value) is int else plain(value, name)) for name, value in zip(first, values, strict=True)
     )
 
 
 def _default_value(name: str, value: Any, values: Sequence[Any]) -> Any:
-    index = index_of(value if value is None else plain(value, name), values)
+    index = index_of(plain(value, name), values)
     if index is None:
         shown = (
             values if isinstance(values, range) else ", ".join(map(repr, values[:12])) + ", ..." * (len(values) > 12)

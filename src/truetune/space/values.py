@@ -14,7 +14,9 @@ MAX_RANGE = 2**62
 
 
 def plain(value: Any, name: str) -> Any:
-    """Return one value of the parameter `name` as Python's own int, float, bool or str."""
+    """Return one value of the parameter `name` as Python's own int, float, bool, str, tuple or None."""
+    if value is None or isinstance(value, tuple):
+        return value and tuple(plain(each, name) for each in value)
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.floating):
         value = float(str(value))  # float32(0.1) stays 0.1
@@ -29,7 +31,7 @@ def plain(value: Any, name: str) -> Any:
             return kind(value)
     raise InputError(
         f"the parameter {name} has the value {value!r}, a {type(value).__name__}. "
-        "Use integers, floats, booleans or strings."
+        "Use integers, floats, booleans, strings, None, or tuples of those."
     )
 
 
@@ -52,7 +54,9 @@ def _listed(name: str, values: Iterable[Any]) -> tuple[Any, ...]:
     if len(found) > MAX_LISTED:
         raise InputError(f"the parameter {name} lists more than {MAX_LISTED:,} values. Use a range.")
     if isinstance(values, Set) and not isinstance(values, type({}.keys())):
-        found.sort(key=lambda value: (isinstance(value, str), value))  # a set's order differs between runs
+        found.sort(
+            key=lambda value: (0, value) if isinstance(value, int | float) else (1, str(value))
+        )  # a set's order differs between runs
     if len(set(found)) < len(found):
         repeated = Counter(found).most_common(1)[0][0]
         spellings = " and ".join([repr(value) for value in found if value == repeated][:2])

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from truetune.core.config import Config
+from truetune.core.config import Config, from_json
 from truetune.core.record import Baseline, JobInfo, Pick
 from truetune.core.trial import Round, Status, Trial, altered
 from truetune.core.workload import canonical
@@ -18,7 +18,7 @@ _STATUSES = {status.value: status for status in Status}
 
 
 def _config(values: dict[str, Any] | None) -> Config | None:
-    return None if values is None else Config(values)
+    return None if values is None else Config.from_json(values)
 
 
 def info_json(info: JobInfo) -> str:
@@ -45,7 +45,7 @@ def info_from(text: str) -> JobInfo:
         name=fields["name"],
         device=fields["device"],
         arch=fields["arch"],
-        parameters=fields["parameters"],
+        parameters={name: list(from_json(values)) for name, values in fields["parameters"].items()},
         size=fields["size"],
         default=_config(fields["default"]),
         weights=fields["weights"],
@@ -75,7 +75,7 @@ def baseline_json(baseline: Baseline) -> str:
 def baseline_from(text: str) -> Baseline:
     fields = json.loads(text)
     return Baseline(
-        config=Config(fields["config"]),
+        config=Config.from_json(fields["config"]),
         variant=fields["variant"],
         workloads=fields["workloads"],
         verified=fields["verified"],
@@ -115,7 +115,7 @@ def pick_from(text: str) -> Pick:
         verdict=fields["verdict"],
         speedup=fields["speedup"],
         interval=fields["interval"] and tuple(fields["interval"]),
-        ties=[Config(tie) for tie in fields["ties"]],
+        ties=[Config.from_json(tie) for tie in fields["ties"]],
         times=fields["times"],
         default_times=fields["default_times"],
         error=fields["error"],
@@ -125,7 +125,7 @@ def pick_from(text: str) -> Pick:
         request=fields["request"],
         checked=fields.get("checked", ""),
         is_blind=fields.get("is_blind", False),
-        validated=fields.get("validated") and [Config(each) for each in fields["validated"]],
+        validated=fields.get("validated") and [Config.from_json(each) for each in fields["validated"]],
     )
 
 
@@ -143,6 +143,7 @@ def trials_from(rows: Iterable[tuple[Any, ...]], names: Iterable[str]) -> Iterat
     order, blank = dict.fromkeys(names), Trial(Config(), Status.OK)
     for key, status, detail, variant, signature, usage, limit_s, elapsed_s in rows:
         values, _ = _decode(key)
+        values = Config.from_json(values) if "[" in key else values
         present = order if order.keys() == values.keys() else {name: None for name in order if name in values}
         yield altered(
             blank,

@@ -135,7 +135,7 @@ class StoredJob:
         """Return the configs that were being launched when a run died, with how many runs in a row did."""
         with self._database.transaction(write=False) as sql, self._database.decoding():
             found = sql.execute("SELECT config, unfinished FROM starts WHERE job = ?", [self.id])
-            deaths = {Config(json.loads(config)): count for config, count in found}
+            deaths = {Config.from_json(json.loads(config)): count for config, count in found}
         self._suspects = set(deaths)
         return deaths
 

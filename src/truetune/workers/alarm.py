@@ -19,14 +19,18 @@ def is_killable() -> bool:
     return _killable
 
 
+def reset_alarm(seconds: float) -> None:
+    """Move the end of the `alarm` in force. Any thread may."""
+    if _killable:
+        signal.setitimer(signal.ITIMER_REAL, min(max(seconds, 1e-3), 1e8))
+
+
 @contextmanager
 def alarm(seconds: float) -> Iterator[None]:
     """End the worker if the block takes longer. Outside a worker, do nothing."""
-    if not _killable:
-        yield
-        return
-    signal.setitimer(signal.ITIMER_REAL, min(max(seconds, 1e-3), 1e8))
+    reset_alarm(seconds)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        if _killable:
+            signal.setitimer(signal.ITIMER_REAL, 0)

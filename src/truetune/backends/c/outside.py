@@ -8,7 +8,6 @@ import functools
 import os
 import re
 import shlex
-import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +21,7 @@ from truetune.core.errors import InputError
 from truetune.core.paths import tidy
 from truetune.core.trial import Status
 from truetune.workers.programs import Ending, compiler_crash, run_program
+from truetune.workers.scratch import scratch_folder
 
 _STANDARD_NAME = (
     r"(sys|bits|gnu|asm|asm-generic|linux|arpa|net|netinet)/.*|(std(arg|bit|bool|def|int|io|lib|atomic|c-predef)|aio|alloca"
@@ -94,7 +94,7 @@ class Outside:
         text += "".join(f'#if __has_include("{name}")\n#include "{name}"\n#endif\n' for name in others)
         words = [f"-iquote{main.parent}", *definitions(unit.macros(unit.sample))]
         words += [flag.spelled("") for flag in flags if flag.text not in ("-MD", "-MMD", "-Wfatal-errors")]
-        with tempfile.TemporaryDirectory() as scratch:
+        with scratch_folder() as scratch:
             listing = self._ask(scratch, text, [*words, "-M", "-MG", "-MP"]).stdout
             return [path for path in _listed(listing, scratch) if not _STANDARD_HEADER.fullmatch(str(tidy(path)))]
 
@@ -102,7 +102,7 @@ class Outside:
         """List what the linker opens. It opens the same libraries and scripts whatever the code, so link none."""
         words = [flag.spelled("") for flag in flags if flag.kind != "source" and not flag.text.startswith("-D")]
         words += ["-w", "-shared", "-fPIC", "-o", "probe.so", "-lm"]
-        with tempfile.TemporaryDirectory() as scratch:
+        with scratch_folder() as scratch:
             self._ask(scratch, "extern int unused;\n", [*words, "-Wl,--dependency-file=read"])
             if (file := Path(scratch, "read")).exists():
                 listing = file.read_bytes()

@@ -123,7 +123,7 @@ class LiveRunner(Runner):
         self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
     ) -> Passed | Failure | Disagreement | None:
         request = self._request
-        if extra is Extra.TIMED and request.do_bench:  # it launches many times on end
+        if extra in (Extra.TIMED, Extra.UNSEEN) and request.do_bench:  # it launches many times on end
             return None
         if extra is Extra.MOVED and request.post_hook:  # the hook would run after its tensors had gone
             return None

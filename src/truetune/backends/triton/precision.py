@@ -8,7 +8,7 @@ _FLOATS = {"f16": "float16", "bf16": "bfloat16", "f8E4M3": "float8_e4m3fn", "f8E
 _NARROW = rf"(?:tensor<(?:\d+x)+)?({'|'.join(_FLOATS)})"
 _TF32 = r"tt\.dot .*inputPrecision = tf32 :.*?xf32> \*"
 _REPEATS = r"scf\.(?:for|while)|tt\.(?:reduce|scan)"
-_MATRIX_SLACK = 8  # matrix units cut their sums off rather than round them
+MATRIX_ROUNDING = 8 * DTYPES["float32"].tolerance  # matrix units cut their sums off rather than round them
 _LOCKED_SLACK, _MOST = 8, 0.125  # under a lock, hundreds of blocks may add to an output in turn, in any order
 PRODUCT_SLACK = 2  # where values that were cast to eight bits are multiplied and summed, many roundings add up
 SUM_SLACK = 4  # a long sum in few bits rounds at every step
@@ -26,7 +26,7 @@ def read_errors(ir: str) -> tuple[float, float]:
         return max((DTYPES[_FLOATS[name]].tolerance for name in re.findall(pattern + _NARROW, ir)), default=0.0)
 
     rounding = max(
-        _MATRIX_SLACK * DTYPES["float32"].tolerance * ("tt.dot" in ir),
+        MATRIX_ROUNDING * ("tt.dot" in ir),
         DTYPES["float16"].tolerance * bool(re.search(_TF32, ir)),  # TF32 has half's ten bits
         SUM_SLACK * coarsest(r"atomic_rmw fadd.* -> "),
         min(_LOCKED_SLACK * coarsest(r"tt\.store .*!tt\.ptr<"), _MOST) * ("tt.atomic_cas" in ir),

@@ -4,6 +4,8 @@ import importlib
 import inspect
 import io
 import linecache
+import marshal
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -11,8 +13,10 @@ import cloudpickle
 _OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class KernelPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle may drop its file's name, by which compilers find the source
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, type) or not (
             hasattr(value, "arg_names") and inspect.isfunction(getattr(value, "fn", None))
         ):
@@ -39,5 +43,5 @@ def _jit(function: Any, lines: list[str], options: dict[str, Any]) -> Any:
 def dumps(value: Any) -> bytes:
     """Pickle a value, with each kernel in it as its source."""
     stream = io.BytesIO()
-    _Pickler(stream).dump(value)
+    KernelPickler(stream).dump(value)
     return stream.getvalue()

@@ -3,6 +3,7 @@
 import os
 import re
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from truetune.core.backend import Device
@@ -12,6 +13,17 @@ def find_gpus() -> list[Device]:
     """Return the visible GPUs, in CUDA's order. Starts the driver in this process only if NVML cannot tell."""
     found = _from_nvml()
     return _from_driver() if found is None else found
+
+
+def free_memory(device: Device) -> int | None:
+    """Return a GPU's free bytes without starting the driver, or None if NVML cannot tell."""
+    with suppress(ImportError):
+        import pynvml as nvml
+
+        with suppress(nvml.NVMLError):
+            nvml.nvmlInit()
+            return int(nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(device.uuid)).free)
+    return None
 
 
 def _from_nvml() -> list[Device] | None:

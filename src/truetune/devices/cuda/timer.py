@@ -1,7 +1,8 @@
 """Timing launches with events, behind a gate so that the host's pace cannot show."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from truetune.core.memory import Region
@@ -15,7 +16,7 @@ from truetune.stats.samples import timer_step
 from truetune.workers.alarm import alarm, is_killable
 
 _DEPTH = 32  # launches behind one gate; many more would fill the driver's queue and block the host
-_PATIENCE_NS = 500_000_000
+_PATIENCE_S = 0.5
 _GRACE_S = 0.1  # a launch this near its end is cheaper to wait for than to kill
 _FAULT_S = 4.0
 _SPANS, _THREADS = 16, 512  # of one launch of the kernel `demote`
@@ -48,7 +49,7 @@ class GatedTimer:
             if is_killable() and not _happens(end, limit_s + _GRACE_S) and self._context_is_alive():
                 raise CandidateError(OVERDUE, fatal=True)
             ok(cu.cuEventSynchronize(end))
-        return max(_seconds(start, end) - on_host, 0.0)
+        return max(self._seconds(start, end) - on_host, 0.0)
 
     def _context_is_alive(self) -> bool:
         """Tell a kernel that runs on from one that has faulted, which the driver takes a while to report."""
@@ -58,23 +59,35 @@ class GatedTimer:
         return _happens(gpu.side_event, _FAULT_S / 2)
 
     def time(self, launches: Sequence[Step], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
-        demotions = [self._demotion(data[first : first + _SPANS]) for first in range(0, len(data), _SPANS)]
+        demotions = self._demotions(data)
 
         def lead_in(launch: Step) -> Step:
             def prepare() -> None:
                 restore()
-                for demote in demotions:
-                    demote()
-                if self._flush:
-                    ok(cu.cuMemsetD32Async(self._flush.address, 0, self._flush.size // 4, self._stream))
-                else:
+                self._clear(demotions)
+                if not self._flush:
                     launch()
                     restore()
 
             return prepare
 
         steps = [(lead_in(launch), launch) for launch in launches]
-        return self._health.supervise(lambda: self._round(steps, limit_s), self.warnings)
+        return self.supervised(lambda: self._round(steps, limit_s))
+
+    def supervised(self, round: Callable[[], list[float]]) -> list[float]:
+        return self._health.supervise(round, self.warnings)
+
+    def clear_caches(self, data: Sequence[Region]) -> None:
+        self._clear(self._demotions(data))
+
+    def _clear(self, demotions: Sequence[Step]) -> None:
+        for demote in demotions:
+            demote()
+        if self._flush:
+            ok(cu.cuMemsetD32Async(self._flush.address, 0, self._flush.size // 4, self._stream))
+
+    def _demotions(self, data: Sequence[Region]) -> list[Step]:
+        return [self._demotion(data[first : first + _SPANS]) for first in range(0, len(data), _SPANS)]
 
     def _demotion(self, regions: Sequence[Region]) -> Step:
         spans = b"".join(word(each.address) + word(each.size) for each in regions).ljust(16 * _SPANS, b"\0")
@@ -99,28 +112,36 @@ class GatedTimer:
         gpu, size = self._gpu, self._depth or len(steps)
         events = gpu.events(2 * len(steps))
         pairs = list(zip(events[::2], events[1::2], strict=True))
-        gpu.flags[_GAVE_UP] = 0
         for first in range(0, len(steps), size):
-            ticket = gpu.flags[_OPEN] + 1
-            try:
-                with alarm(2 * size * limit_s):  # the driver blocks here if a launch before these never ends
-                    if self._depth:
-                        KernelLaunch(
-                            gpu.kernels["gate"],
-                            [word(gpu.flags_address), word(ticket), word(_PATIENCE_NS)],
-                            self._stream,
-                        )()
-                    for (prepare, launch), (start, end) in zip(
-                        steps[first : first + size], pairs[first:], strict=False
-                    ):
-                        prepare()
-                        self._between(start, launch, end)
-            finally:
-                gpu.flags[_OPEN] = ticket
+            gate = self._shut_gate(_PATIENCE_S) if self._depth else nullcontext()
+            with alarm(2 * size * limit_s), gate:  # the driver blocks here if a launch before these never ends
+                for (prepare, launch), (start, end) in zip(steps[first : first + size], pairs[first:], strict=False):
+                    prepare()
+                    self._between(start, launch, end)
         for _, end in pairs:
             with alarm(2 * limit_s):
                 ok(cu.cuEventSynchronize(end))
-        return None if gpu.flags[_GAVE_UP] else [_seconds(start, end) for start, end in pairs]
+        return None if self._gate_gave_up() else [self._seconds(start, end) for start, end in pairs]
+
+    @contextmanager
+    def _shut_gate(self, patience_s: float) -> Iterator[None]:
+        """Hold back all that the block queues until it ends, or for `patience_s` at most."""
+        gpu, ticket = self._gpu, self._gpu.flags[_OPEN] + 1
+        words = [word(gpu.flags_address), word(ticket), word(int(patience_s * 1e9))]
+        try:
+            KernelLaunch(gpu.kernels["gate"], words, self._stream)()
+            yield
+        finally:
+            gpu.flags[_OPEN] = ticket
+
+    def _gate_gave_up(self) -> bool:
+        """Return whether one did since this was last asked. All gates must have ended."""
+        gave_up, self._gpu.flags[_GAVE_UP] = self._gpu.flags[_GAVE_UP], 0
+        return bool(gave_up)
+
+    @staticmethod
+    def _seconds(start: Any, end: Any) -> float:
+        return round(float(ok(cu.cuEventElapsedTime(start, end))) * 1e-3, 12)
 
 
 def flush_bytes(gpu: Gpu) -> int:
@@ -138,7 +159,3 @@ def _happens(event: Any, within_s: float) -> bool:
             time.sleep(min(waited / 16, 0.01))
     ok(state)
     return True
-
-
-def _seconds(start: Any, end: Any) -> float:
-    return round(float(ok(cu.cuEventElapsedTime(start, end))) * 1e-3, 12)

@@ -1,0 +1,180 @@
+"""One config of a Python function, called on the runner's arrays."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from traceback import extract_tb
+from typing import Any
+
+from truetune.backends.function import libraries
+from truetune.backends.function.implementations import PARAMETER, Implementations
+from truetune.backends.function.reach import is_users
+from truetune.backends.function.settings import Settings
+from truetune.backends.function.timing import CallTimer
+from truetune.core.arguments import Case, Layout, Scalar
+from truetune.core.backend import Runnable
+from truetune.core.calls import names_taken
+from truetune.core.config import Config
+from truetune.core.errors import InputError, kind_of
+from truetune.core.memory import Memory, Region
+from truetune.core.trial import CandidateError, Failure, Status
+from truetune.devices.host.memory import bytes_of
+from truetune.inputs.returned import named_returns
+from truetune.measure.runner import Launcher
+
+_SPARE_BLOCKS = 3  # for each output, so many of the allocator's free blocks are poisoned
+
+
+class FunctionLauncher(Launcher):
+    def __init__(
+        self, implementations: Implementations, settings: Settings, case: Case, memory: Memory, timer: CallTimer
+    ) -> None:
+        self.implementations, self.settings, self.memory, self.timer = implementations, settings, memory, timer
+        self.case = case.without_data()
+        self.outputs: dict[str, libraries.Returned] = {}  # what the baseline returns; the regions are of no use
+        self.baseline: Config | None = None
+        self.waiting: set[Config] = set()  # the configs that wait for the device
+        self.latest: Call | None = None
+
+    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> "Call":
+        return Call(self, runnable.config, arrays)
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        if self.timer.gpu is None:
+            yield
+            return
+        from truetune.devices.cuda.driver import as_candidate_failure
+
+        with as_candidate_failure():
+            yield
+
+
+class Call:
+    """`prepare` runs before the clock starts, and `collect` after it stops."""
+
+    def __init__(self, launcher: FunctionLauncher, config: Config, arrays: Mapping[str, Region]) -> None:
+        self._launcher, self._config, self._arrays = launcher, config, arrays
+        self._gpu = launcher.timer.gpu
+        self._label = launcher.implementations.label(config)
+        self._inputs = {each.name for each in launcher.case.arguments}
+        self._taken: dict[str, Any] = {}
+        self._returned: dict[str, Any] = {}
+        self.seconds = 0.0  # of its latest untimed call
+
+    @property
+    def waits(self) -> bool:
+        return not self._launcher.waiting.isdisjoint((self._config, self._launcher.baseline))
+
+    def note_waiting(self) -> str:
+        """Return what the result must say of a call that is timed by the clock."""
+        launcher = self._launcher
+        launcher.waiting |= set() if self.waits else {self._config}
+        if launcher.baseline in launcher.waiting:
+            return "The baseline waits for the device, so all were timed by the clock, with the host's delays included."
+        return f"{self._label} waits for the device, so it was timed by the clock, with the host's delays included."
+
+    def prepare(self) -> None:
+        launcher, implementations = self._launcher, self._launcher.implementations
+        if launcher.latest:
+            launcher.latest.release()
+        launcher.latest, hidden = self, [PARAMETER] * implementations.is_choice
+        launcher.timer.finish()  # a library may read its arguments on a stream of its own
+        with self._user_errors():
+            self._function = implementations.chosen(self._config)
+            parameters = {name: value for name, value in self._config.items() if name not in hidden}
+            values = {**launcher.case.workload.values, **parameters, **self._arguments()}
+            launcher.settings.apply()
+            if implementations.setup and implementations.needs_setup(self._function, values):
+                values |= self._set_up(implementations.setup, values)
+            self._taken = {name: values[name] for name in names_taken(self._function, values, self._label)}
+            # `empty` could hand back the memory of an earlier call's right answer.
+            _ = [
+                libraries.poisoned(each.layout.nbytes, each.library, each.on_gpu)
+                for each in launcher.outputs.values()
+                for _ in range(_SPARE_BLOCKS)
+            ]
+
+    def __call__(self) -> None:
+        try:
+            self._returned = named_returns(self._function(**self._taken), self._inputs)
+            if "jax" in sys.modules:
+                for value in self._returned.values():
+                    libraries.wait_until_queued(value, self._gpu)
+        except BaseException:
+            with self._user_errors():
+                raise
+
+    def release(self) -> None:
+        self._taken, self._returned = {}, {}
+
+    def returned(self) -> dict[str, libraries.Returned]:
+        """Return the arrays of the latest call, apart from the marked outputs that it handed back."""
+        marked = [self._taken.get(each.name) for each in self._launcher.case.arrays if each.role.is_output]
+        own = {name: value for name, value in self._returned.items() if not any(value is each for each in marked)}
+        with self._user_errors():
+            found = {name: libraries.take(value, name) for name, value in own.items()}
+        self._launcher.timer.finish()
+        return found
+
+    def collect(self) -> None:
+        """Copy what it returned to where the checker looks for it."""
+        memory, wanted, found = self._launcher.memory, self._launcher.outputs, self.returned()
+        if wanted and found.keys() != wanted.keys():
+            raise _wrong(f"it returns {', '.join(found) or 'nothing'}, where {', '.join(wanted)} is expected.")
+        for name, model in wanted.items():
+            region, layout, on_gpu, _ = found[name]
+            if _shown(layout) != _shown(model.layout):
+                raise _wrong(f"it returns {name} as {_shown(layout)}, where {_shown(model.layout)} is expected.")
+            if on_gpu and self._gpu is None:
+                raise InputError(f"{self._label} returns {name} on a GPU, but no argument is on one. Move them there.")
+            if on_gpu or self._gpu is None:
+                memory.copy(self._arrays[name], region)
+            else:
+                memory.upload(self._arrays[name], bytes_of(region))
+        self._launcher.timer.finish()
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            each.name: each.value
+            if isinstance(each, Scalar)
+            else libraries.lend(self._arrays[each.name], each.layout, each.origin, self._gpu)
+            for each in self._launcher.case.arguments
+        }
+
+    @staticmethod
+    def _set_up(setup: Callable[..., Any], values: Mapping[str, Any]) -> Mapping[str, Any]:
+        made = setup(**{name: values[name] for name in names_taken(setup, values, "setup")})
+        if not isinstance(made, Mapping):
+            raise InputError(f"setup must return a dictionary of further arguments by name, not {kind_of(made)}.")
+        return made
+
+    @contextmanager
+    def _user_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (CandidateError, InputError):
+            raise
+        except BaseException as error:
+            self._launcher.timer.finish()  # raises if the device has faulted
+            raise CandidateError(_failure(error)) from None
+
+
+def _wrong(detail: str) -> CandidateError:
+    return CandidateError(Failure(Status.WRONG, detail))
+
+
+def _shown(layout: Layout) -> str:
+    return f"{layout.dtype}{list(layout.shape)}"
+
+
+def _failure(error: BaseException) -> Failure:
+    package = type(error).__module__.partition(".")[0]
+    status = Status.BUILD_FAILED if "Compil" in type(error).__name__ else Status.LAUNCH_FAILED
+    if package == "triton":
+        from truetune.backends.triton.compiling import failure_of
+
+        return failure_of(error, status)
+    frames = [each for each in extract_tb(error.__traceback__) if is_users(each.filename)]
+    place = "".join(f" ({frame.filename}, line {frame.lineno})" for frame in frames[-1:])
+    return Failure(status, f"it raised {type(error).__name__}: {' '.join(str(error).split())[:400]}{place}")

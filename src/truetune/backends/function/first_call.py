@@ -1,0 +1,46 @@
+"""A first call may compile for minutes, and is still stopped within seconds if it hangs."""
+
+import re
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from traceback import walk_stack
+
+from truetune.workers.alarm import alarm, reset_alarm
+
+_COMPILE_LIMIT_S = 600.0
+_POLL_S = 0.01
+_COMPILERS = re.compile(
+    r"<frozen importlib|/(triton/(compiler|backends|runtime/(build|autotuner|cache))|helion|numba(_cuda)?|llvmlite"
+    r"|cupy/cuda/compiler|jax/_src/(compiler|compilation_cache|interpreters|pallas|xla_bridge)|torch/(_dynamo|_inductor)"
+    r"|torch/utils/(cpp_extension|file_baton)|cutlass|tilelang|subprocess|truetune/integrations/compare/files)[/.]"
+)
+
+
+@contextmanager
+def limited_unless_compiling(limit_s: float) -> Iterator[None]:
+    """End the worker once the block has spent `limit_s` outside compilers and imports."""
+    caller, done = threading.get_ident(), threading.Event()
+
+    def watch() -> None:
+        left = {False: limit_s, True: _COMPILE_LIMIT_S}  # by whether it is compiling
+        compiling, then = False, time.monotonic()
+        while not done.wait(_POLL_S):
+            left[compiling] -= (now := time.monotonic()) - then
+            files = (frame.f_code.co_filename for frame, _ in walk_stack(sys._current_frames()[caller]))
+            compiling, then = any(_COMPILERS.search(file) for file in files), now
+            if left[compiling] <= 0:
+                reset_alarm(0)
+                return
+            reset_alarm(left[compiling])
+
+    with alarm(limit_s):
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()

@@ -1,0 +1,115 @@
+"""The functions that compete in one job, and which names each of them takes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import chain, islice
+from typing import Any
+
+from truetune.core.arguments import Case
+from truetune.core.calls import call, names_taken, parameters_of
+from truetune.core.config import Config
+from truetune.core.errors import InputError, kind_of, suggest
+from truetune.space.space import Space
+
+PARAMETER = "implementation"
+_MOST_CONFIGS = 200_000  # with several implementations, the configs are listed
+
+
+class Deferred(ABC):
+    """Stands for a function that only a worker may load, since loading it runs code that is not trusted."""
+
+    @abstractmethod
+    def loaded(self) -> Callable[..., Any]: ...
+
+    def __call__(self, **values: Any) -> Any:
+        """Its signature says that it may take any name."""
+        return call(self.loaded(), values, "the function")
+
+
+class Implementations:
+    def __init__(self, given: Any, setup: Callable[..., Any] | None) -> None:
+        self.is_choice = isinstance(given, Mapping)
+        self.by_name: dict[str, Callable[..., Any]] = dict(given) if self.is_choice else {"": given}
+        self.setup = setup
+        if not self.by_name or not all(isinstance(name, str) for name in self.by_name):
+            raise InputError('tt.Function takes a function, or a dictionary such as {"torch": f, "triton": g}.')
+        for function in self.functions:
+            if hasattr(function, "arg_names"):
+                raise InputError("a Triton kernel needs a grid. Use tt.TritonKernel, or a function that launches it.")
+            if not callable(function):
+                raise InputError(f"tt.Function takes functions, not {kind_of(function)}.")
+        self.name = "_or_".join(self.by_name) or _name_of(given)
+
+    @property
+    def functions(self) -> list[Callable[..., Any]]:
+        return [*self.by_name.values(), *([] if self.setup is None else [self.setup])]
+
+    def chosen(self, config: Config) -> Callable[..., Any]:
+        function = self.by_name[config[PARAMETER] if self.is_choice else ""]
+        return function.loaded() if isinstance(function, Deferred) else function
+
+    def label(self, config: Config) -> str:
+        return str(config[PARAMETER]) if self.is_choice else self.name
+
+    def needs_setup(self, function: Callable[..., Any], given: Iterable[str]) -> bool:
+        """Return whether to run `setup` for a function. Among several, one that takes only `given` names is spared."""
+        if self.setup is None:
+            return False
+        return not self.is_choice or _takes_all(function) or bool(_names(function) - set(given))
+
+    def parameters_taken(self, space: Space) -> set[str]:
+        taken = (name for each in self.functions for name in _among(each, space.parameters))
+        return {*taken, *[PARAMETER] * self.is_choice}
+
+    def widened(self, space: Space, given: Callable[[], Collection[str]]) -> Space:
+        """Add the choice of implementation. A parameter that one does not take is None in its configs."""
+        if not self.is_choice:
+            return space
+        for name in set(space.parameters.get(PARAMETER, ())) - self.by_name.keys():
+            raise InputError(f"the space names the implementation {name!r}. {suggest(str(name), self.by_name)}")
+        listed = list(islice(space, _MOST_CONFIGS + 1))
+        if len(listed) > _MOST_CONFIGS:
+            raise InputError(f"with several implementations, a space may have {_MOST_CONFIGS:,} configs. Narrow it.")
+        known = given() if self.setup else ()
+        own = {name: self._own_parameters(function, space, known) for name, function in self.by_name.items()}
+
+        def as_taken(config: Config, name: str) -> Config:
+            values = {each: config[each] if each in own[name] else None for each in config if each != PARAMETER}
+            return Config({PARAMETER: name, **values})
+
+        configs = [as_taken(each, name) for name in own for each in listed if each.get(PARAMETER, name) == name]
+        default = space.default and as_taken(space.default, space.default.get(PARAMETER, next(iter(own))))
+        return Space.of(configs, default or configs[0])
+
+    def _own_parameters(self, function: Callable[..., Any], space: Space, given: Collection[str]) -> set[str]:
+        through_setup = self.setup if self.needs_setup(function, [*given, *space.parameters]) else None
+        return {name for each in (function, through_setup) if each for name in _among(each, space.parameters)}
+
+    def check_names(self, space: Space, case: Case) -> list[str]:
+        """Refuse a function that takes what nothing gives, and return a warning for each parameter that none takes."""
+        arguments = [each.name for each in case.arguments]
+        for name in space.parameters.keys() & arguments:
+            raise InputError(f"{name} is both a parameter and an argument. Rename one.")
+        known = list(chain(arguments, space.parameters, case.workload.values))
+        if self.setup:
+            names_taken(self.setup, known, "setup")
+        for name, function in () if self.setup else self.by_name.items():
+            names_taken(function, known, name or self.name)
+        idle = [name for name in space.parameters if name not in self.parameters_taken(space)]
+        return [f"No function takes the parameter {name}, so its values all give the same op." for name in idle]
+
+
+def _name_of(function: Any) -> str:
+    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__)).strip("<>")
+
+
+def _names(function: Callable[..., Any]) -> set[str]:
+    return {each.name for each in parameters_of(function)}
+
+
+def _takes_all(function: Callable[..., Any]) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in parameters_of(function))
+
+
+def _among(function: Callable[..., Any], names: Iterable[str]) -> set[str]:
+    return set(names) if _takes_all(function) else _names(function).intersection(names)

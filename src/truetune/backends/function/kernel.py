@@ -1,0 +1,145 @@
+"""A Python function, or several that compete, run in workers."""
+
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property
+from typing import Any
+
+from truetune.backends.function.implementations import Implementations
+from truetune.backends.function.packing import dumps
+from truetune.backends.function.reach import Reach
+from truetune.backends.function.settings import Settings
+from truetune.core.arguments import Case, Scalar
+from truetune.core.backend import NO_CODE, Artifact, Backend, Device, Runner
+from truetune.core.calls import explain
+from truetune.core.config import Config
+from truetune.core.digest import digest
+from truetune.core.errors import InputError
+from truetune.core.traits import Building, Checking, Cutoff, Hosting, Sampling, Traits
+from truetune.core.workload import Workload
+from truetune.devices.cuda.devices import find_gpus, free_memory
+from truetune.devices.host.cpu import this_cpu
+from truetune.inputs.job import Job, PythonKernel
+from truetune.inputs.prepare import given_names
+from truetune.space.space import Space
+
+_CONTEXT_BYTES = 1 << 30  # that a builder takes on a GPU, besides its arrays
+_BUILD_LIMIT_S = 900.0
+
+
+class Function(PythonKernel):
+    """A function that takes arguments, parameters and workload axes by name, and makes any number of launches.
+
+    It returns its outputs (an array, or a tuple or dictionary of them), or writes those marked `Out` and `InOut`.
+
+    Args:
+        function: the function, or a dictionary of several by name. Those compete through the parameter
+            `implementation`, whose default is the first.
+        setup: a function of the same names, which returns further arguments by name. It runs before each call, untimed.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any] | Mapping[str, Callable[..., Any]],
+        *,
+        setup: Callable[..., Mapping[str, Any]] | None = None,
+    ) -> None:
+        self.implementations = Implementations(function, setup)
+        self.name = self.implementations.name
+
+    def space(self) -> Space:
+        return Space({}, default={})
+
+    def widened(self, job: Job) -> Space:
+        return self.implementations.widened(job.space, lambda: given_names(job))
+
+    def backend(self, job: Job, cases: Sequence[Case]) -> Backend:
+        return FunctionBackend(self.implementations, job, cases)
+
+
+class FunctionBackend(Backend):
+    """The user's code stays packed until a worker needs it, since loading it may import a framework."""
+
+    kind = "FunctionBackend"
+
+    def __init__(self, implementations: Implementations, job: Job, cases: Sequence[Case]) -> None:
+        self.warnings = implementations.check_names(job.space, cases[0])
+        self._parameters = implementations.parameters_taken(job.space)
+        self._shapes = {case.workload.label: case.without_data() for case in cases}
+        self._on_gpu = any(array.origin.on_gpu for case in cases for array in case.arrays)
+        self._tolerance, self._has_reference, self._settings = job.tolerance, bool(job.reference), Settings.current()
+        self._packed = dumps(implementations, implementations.functions)
+        objects = [each.value for case in cases for each in case.arguments if isinstance(each, Scalar)]
+        origins = sorted({(array.name, *array.origin) for case in cases for array in case.arrays})
+        reach = Reach([implementations.by_name, implementations.setup, objects, job.compare, job.tolerance])
+        libraries = reach.packages | {library for _, library, *_ in origins}
+        self._fingerprint = digest(reach.fingerprint, origins, self._settings.key(libraries))
+        compiles = reach.may_compile and (job.space.size or 3) > 2  # with two configs, no builder would get ahead
+        self.traits = Traits(
+            Building(
+                gives="a warm cache" if compiles else "nothing",
+                most=_affordable_builders(cases) if self._on_gpu else None,
+                disturbs_timing=compiles and not self._on_gpu,
+            ),
+            Hosting(spare=self._on_gpu, gpus=1 if self._on_gpu else 0),
+            Checking(validates=True),
+            Sampling(placements=16, resolution=0.005 if self._on_gpu else 0.02),
+            Cutoff(1.0, setup_s=2.5),  # a new worker needs seconds to import a framework, so wait instead
+        )
+
+    @cached_property
+    def _implementations(self) -> Implementations:
+        self._settings.before_import()
+        try:
+            loaded: Implementations = pickle.loads(self._packed)
+        except Exception as error:
+            raise InputError(f"the function cannot be loaded in a worker: {explain(error)}") from None
+        return loaded
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def devices(self) -> list[Device]:
+        if not self._on_gpu:
+            return [this_cpu()]
+        if found := find_gpus():
+            return found
+        raise InputError("the arguments are on a GPU, but no NVIDIA GPU was found. Install truetune[cuda].")
+
+    def launch(self, config: Config, workload: Workload) -> Any:
+        return sorted((name, value) for name, value in config.items() if name in self._parameters)
+
+    def build_key(self, config: Config, workload: Workload, device: Device) -> str:
+        return config.key + workload.label
+
+    def build_limit_s(self, trial_timeout: float | None) -> float:
+        return _BUILD_LIMIT_S
+
+    def build(self, config: Config, workload: Workload, device: Device) -> Artifact:
+        """Call it once on zeros, which leaves what it compiles in its libraries' caches on disk."""
+        from truetune.backends.function.runner import call_on_zeros
+
+        with suppress(Exception):  # the check meets the same error, and reports it
+            call_on_zeros(self._implementations, self._settings, config, self._shapes[workload.label], device)
+        return NO_CODE
+
+    def warm(self, device: Device) -> None:
+        from truetune.backends.function.timing import instruments
+
+        instruments(device, hot=False)
+        _ = self._implementations
+
+    def free_bytes(self, device: Device) -> int | None:
+        return free_memory(device) if self._on_gpu else None
+
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
+        from truetune.backends.function.runner import open_runner
+
+        return open_runner(self._implementations, self._settings, self._tolerance, self._has_reference, case, device)
+
+
+def _affordable_builders(cases: Sequence[Case]) -> int:
+    """Return how many builders fit in a third of the GPU's free memory."""
+    free = min((free_memory(each) or 0 for each in find_gpus()[:1]), default=0)
+    return max(1, free // 3 // (_CONTEXT_BYTES + 3 * max(case.nbytes for case in cases)))

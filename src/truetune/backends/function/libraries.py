@@ -1,0 +1,85 @@
+"""Passing arrays to and from NumPy, torch, CuPy and JAX without copying them."""
+
+import sys
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from truetune.core.arguments import Layout, Origin
+from truetune.core.errors import kind_of
+from truetune.core.memory import Region
+from truetune.core.trial import CandidateError, Failure, Status
+from truetune.devices.host.memory import bytes_of
+from truetune.inputs.arrays import Lent, exported, library_of, row_major
+from truetune.verify.values import FOREIGN
+
+_DEFAULT_STREAM = 1  # as DLPack numbers it
+
+
+class Returned(NamedTuple):
+    """An array that a function returned, in row-major order."""
+
+    region: Region
+    layout: Layout
+    on_gpu: bool
+    library: str
+
+
+def lend(region: Region, layout: Layout, origin: Origin, gpu: int | None) -> Any:
+    """Return an array of the user's kind that lies in our memory."""
+    if origin.library == "numpy":
+        dtype = getattr(import_module("ml_dtypes"), layout.dtype) if layout.dtype in FOREIGN else layout.dtype
+        strides = [stride * layout.itemsize for stride in layout.strides]
+        return np.ndarray(layout.shape, layout.record or dtype, bytes_of(region), strides=strides)
+    array = import_module("jax.dlpack" if origin.library == "jax" else origin.library).from_dlpack(
+        Lent(region, layout, gpu)
+    )
+    return array.requires_grad_() if origin.requires_grad else array
+
+
+def wait_until_queued(value: Any, gpu: int | None) -> None:
+    """JAX hands work to a thread of its own. Wait until that has ended it or, on a GPU, has given it to the driver."""
+    if library_of(value) == "jax" and hasattr(value, "block_until_ready"):
+        on_gpu = gpu is not None and value.__dlpack_device__()[0] != 1
+        value.__dlpack__(stream=_DEFAULT_STREAM) if on_gpu else value.block_until_ready()
+
+
+def take(value: Any, name: str) -> Returned:
+    """Refuses a subclass, which could put its work off until it is read."""
+    library = "numpy" if type(value) in (int, float, bool, complex) else library_of(value)
+    if not _is_plain(value, library):
+        raise CandidateError(Failure(Status.WRONG, f"it returns {name} as {kind_of(value)}, not as a plain array."))
+    if library == "numpy":
+        dense = np.asarray(value, order="C")
+        record = dense.dtype if dense.dtype.names else None
+        layout = Layout(dense.dtype.name, dense.itemsize, dense.shape, row_major(dense.shape), 0, record)
+        return Returned(Region(dense.ctypes.data, dense.nbytes, dense), layout, False, library)
+    if library == "torch":
+        value = sys.modules["torch"].Tensor.detach(value).resolve_conj().resolve_neg().contiguous()
+    elif library == "cupy":
+        value = sys.modules["cupy"].asarray(value, order="C")
+    region, layout, on_gpu = exported(value.__dlpack__(), name)
+    return Returned(
+        region, Layout(layout.dtype, layout.itemsize, layout.shape, row_major(layout.shape)), on_gpu, library
+    )
+
+
+def _is_plain(value: Any, library: str) -> bool:
+    module = sys.modules.get(library)
+    if module is None or library not in ("numpy", "torch", "cupy", "jax"):
+        return False
+    if library == "numpy":
+        return (type(value) is np.ndarray or np.isscalar(value)) and np.asarray(value).dtype.kind not in "OSU"
+    if library == "torch":
+        return type(value) in (module.Tensor, module.nn.Parameter)
+    return type(value) is module.ndarray if library == "cupy" else type(value).__module__.startswith("jaxlib")
+
+
+def poisoned(size: int, library: str, on_gpu: bool) -> Any:
+    """Return so many bytes of poison, from a library's own allocator."""
+    if library == "torch":
+        torch = sys.modules["torch"]
+        return torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda" if on_gpu else "cpu")
+    array = import_module("jax.numpy" if library == "jax" else library).full(size, 0xFF, np.uint8)
+    return array.block_until_ready() if library == "jax" else array

@@ -1,0 +1,79 @@
+"""Sending a user's functions to a worker, with the compiled libraries that they hold."""
+
+import ctypes
+import inspect
+import io
+import sys
+import threading
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from importlib.util import module_from_spec, spec_from_file_location
+from types import BuiltinFunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from truetune.backends.function.reach import is_users
+from truetune.backends.triton.transport import KernelPickler
+from truetune.core.errors import InputError
+
+_registering = threading.Lock()  # cloudpickle's list of modules to send whole is global
+
+
+class _Pickler(KernelPickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType) and _is_extension(value):
+            return _extension, (value.__name__, value.__file__)
+        if isinstance(value, BuiltinFunctionType) and _is_extension(module := sys.modules.get(value.__module__ or "")):
+            return getattr, (module, value.__name__)
+        if isinstance(value, ctypes.CDLL):
+            typed = {name: (each.argtypes, each.restype) for name, each in vars(value).items() if name[0] != "_"}
+            return _library, (value._name, typed)
+        return super().reducer_override(value)
+
+
+def _is_extension(module: ModuleType | None) -> bool:
+    """Return whether a module was built for this user, as by torch's `load_inline`, and so may be on no path."""
+    file = module and vars(module).get("__file__")
+    return bool(file and file.endswith(".so") and is_users(file))
+
+
+def _extension(name: str, file: str) -> ModuleType:
+    if name not in sys.modules:
+        spec = spec_from_file_location(name, file)
+        assert spec and spec.loader
+        sys.modules[name] = module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def _library(path: str, typed: dict[str, tuple[Any, Any]]) -> ctypes.CDLL:
+    library = ctypes.CDLL(path)
+    for name, (argument_types, result_type) in typed.items():
+        getattr(library, name).argtypes, getattr(library, name).restype = argument_types, result_type
+    return library
+
+
+def dumps(value: Any, functions: Iterable[Any]) -> bytes:
+    """Pickle a value with the code of these functions as it is in memory, or else with their modules' names."""
+    modules = [inspect.getmodule(getattr(each, "func", each)) for each in functions]
+    with _registering, ExitStack() as registered, suppress(Exception):
+        for module in modules:
+            own = module and is_users(vars(module).get("__file__"))
+            if module and own and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                registered.callback(cloudpickle.unregister_pickle_by_value, module)
+        return _dumps(value)
+    try:
+        return _dumps(value)
+    except Exception as error:
+        raise InputError(
+            f"the function cannot be sent to a worker: {error}. "
+            "Make that object inside the function, or in a module that the function imports."
+        ) from None
+
+
+def _dumps(value: Any) -> bytes:
+    stream = io.BytesIO()
+    _Pickler(stream).dump(value)
+    return stream.getvalue()

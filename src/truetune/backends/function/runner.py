@@ -1,0 +1,195 @@
+"""Checking and timing a Python function, whose outputs are known only once it has run."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, closing, suppress
+from dataclasses import replace
+from typing import Any
+
+from truetune.backends.function.calls import Call, FunctionLauncher
+from truetune.backends.function.first_call import limited_unless_compiling
+from truetune.backends.function.implementations import PARAMETER, Implementations
+from truetune.backends.function.libraries import Returned
+from truetune.backends.function.precision import Precision, observed
+from truetune.backends.function.settings import Settings
+from truetune.backends.function.timing import instruments
+from truetune.backends.triton.precision import MATRIX_ROUNDING
+from truetune.core.arguments import Array, Case, Role
+from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable, Runner
+from truetune.core.config import Config
+from truetune.core.dtypes import dtype_named
+from truetune.core.memory import Region
+from truetune.core.trial import CandidateError, Failure, Status
+from truetune.inputs.arrays import HostArray
+from truetune.measure.runner import DeviceRunner
+from truetune.verify.buffer import Spec
+from truetune.verify.checker import Checker, specs_of
+from truetune.verify.tolerance import tolerances
+from truetune.verify.values import as_array
+
+_STARTING_S = 3.0  # what a first call may spend on starting libraries such as cuBLAS
+
+
+def open_runner(
+    implementations: Implementations,
+    settings: Settings,
+    tolerance: Any,
+    has_reference: bool,
+    case: Case,
+    device: Device,
+) -> AbstractContextManager[Runner]:
+    launcher = FunctionLauncher(implementations, settings, case, *instruments(device, case.hot))
+    return closing(FunctionRunner(launcher, case, tolerance, has_reference))
+
+
+def call_on_zeros(
+    implementations: Implementations, settings: Settings, config: Config, case: Case, device: Device
+) -> None:
+    launcher = FunctionLauncher(implementations, settings, case, *instruments(device, hot=True))
+    arrays = {each.name: launcher.memory.allocate(each.layout.nbytes) for each in case.arrays}
+    for region in arrays.values():
+        launcher.memory.fill(region, 0)
+    with launcher.errors():
+        _first_call(launcher, config, arrays, 0.0)
+
+
+def _first_call(launcher: FunctionLauncher, config: Config, arrays: Mapping[str, Region], limit_s: float) -> Call:
+    call = Call(launcher, config, arrays)
+    with limited_unless_compiling(limit_s + _STARTING_S):
+        call.prepare()
+        call()
+        launcher.timer.finish()
+    return call
+
+
+class FunctionRunner(Runner):
+    """Keeps a `DeviceRunner` that has an array for each one that the baseline returns."""
+
+    def __init__(self, launcher: FunctionLauncher, case: Case, tolerance: Any, has_reference: bool) -> None:
+        self._launcher, self._case, self._tolerance = launcher, case, tolerance
+        marked = [each for each in case.arrays if each.role.is_output]
+        self._is_referenced = has_reference and all(each.expected is not None for each in marked)
+        self._precisions: dict[Config, Precision] = {}  # of each config that has made its first call
+        self._fitted: list[tuple[str, Any]] | None = None
+        self.tick = launcher.timer.tick
+        self._use(specs_of(case))
+
+    def close(self) -> None:
+        self._launcher.latest = None
+        vars(self).clear()
+
+    def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        return self._ready(runnable, limit_s).check(self._with_rtol(runnable), limit_s, adopt)
+
+    def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
+        for runnable in {each.config: each for each in order}.values():
+            self._ready(runnable, limit_s)
+        return self._runner.time(order, limit_s)
+
+    def check_extra(
+        self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
+    ) -> Passed | Failure | Disagreement | None:
+        if extra is Extra.OTHER_FIRST:
+            return self._call_on_other_inputs(runnable, limit_s)
+        self._ready(baseline, limit_s)
+        return self._ready(runnable, limit_s).check_extra(extra, self._with_rtol(runnable), baseline, limit_s)
+
+    def blind_spots(self) -> list[str] | None:
+        return self._runner.blind_spots()
+
+    def relocate(self) -> None:
+        self._runner.relocate()
+
+    def take_warnings(self) -> list[str]:
+        return self._runner.take_warnings()
+
+    def _use(self, specs: Sequence[Spec]) -> None:
+        launcher = self._launcher
+        with launcher.errors():
+            self._checker = Checker(launcher.memory, specs, self._case.compare)
+        self._runner = DeviceRunner(launcher.memory, launcher.timer, launcher, self._checker)
+
+    def _call_on_other_inputs(self, runnable: Runnable, limit_s: float) -> Passed | None:
+        with self._launcher.errors(), self._runner.on_other_inputs() as changed:
+            if changed:
+                self._call(runnable.config, limit_s + runnable.setup_s, changed)
+        return Passed(0.0) if changed else None
+
+    def _call(self, config: Config, limit_s: float, checker: Checker) -> dict[str, Returned]:
+        checker.restore()
+        arrays = {name: each.data for name, each in checker.buffers.items()}
+        try:
+            return _first_call(self._launcher, config, arrays, limit_s).returned()
+        except CandidateError:
+            checker.repair()
+            raise
+
+    def _ready(self, runnable: Runnable, limit_s: float) -> DeviceRunner:
+        """See that the baseline's outputs are known, and that the candidate has made its first call."""
+        baseline, limit_s = runnable.baseline or runnable.config, limit_s + runnable.setup_s
+        with self._launcher.errors():
+            if baseline != self._launcher.baseline:
+                try:
+                    self._follow(baseline, limit_s)
+                except CandidateError as error:  # with a reference, a case may be one that the baseline cannot run
+                    if error.fatal or baseline == runnable.config:
+                        raise
+                    self._follow(runnable.config, limit_s)
+            if runnable.config not in self._precisions:
+                with observed(in_torch=False) as precision:
+                    self._call(runnable.config, limit_s, self._checker)
+                self._precisions[runnable.config] = precision
+        return self._runner
+
+    def _follow(self, baseline: Config, limit_s: float) -> None:
+        """Take the outputs' types and the precision from a config."""
+        found = self._call(baseline, limit_s, self._checker)
+        outputs = {name: each._replace(region=Region(0, 0)) for name, each in found.items()}
+        with observed(in_torch=True) as precision, suppress(CandidateError):
+            if sys.modules.keys() & {"torch", "triton"}:
+                self._call(baseline, limit_s, self._checker)
+        if (layouts := [(name, each.layout) for name, each in outputs.items()]) != self._fitted:
+            self._use(self._specs(outputs))
+        self._fitted, self._precisions[baseline] = layouts, precision
+        self._launcher.outputs, self._launcher.baseline = outputs, baseline
+
+    def _specs(self, outputs: Mapping[str, Returned]) -> list[Spec]:
+        right = {each.name: each for each in self._case.returned}
+        if (right or self._is_referenced) and right.keys() != outputs.keys():
+            said = (
+                f"it returns {', '.join(outputs) or 'nothing'}, but the reference gives {', '.join(right) or 'none'}."
+            )
+            raise CandidateError(Failure(Status.WRONG, said))
+        specs = specs_of(self._case) + [
+            Spec(name, Role.OUT, each.layout, None, self._expected(right[name], each) if right else None)
+            for name, each in outputs.items()
+        ]
+        allowed = tolerances(self._tolerance, {each.name: each.layout.dtype for each in specs if each.role.is_output})
+        return [replace(each, tolerance=allowed.get(each.name)) for each in specs]
+
+    def _expected(self, right: Array, got: Returned) -> Any:
+        """Return the reference's values in the type that the function returns, unless that type loses too much."""
+        assert right.expected is not None
+        ours, theirs = dtype_named(got.layout.dtype), dtype_named(right.layout.dtype)
+        floats = [dtype_named(each.layout.dtype) for each in self._case.arrays if each.role.is_input]
+        coarsest = max(each.tolerance for each in (theirs, *floats))
+        loses = (ours.kind != "f" and theirs.kind == "f") or (coarsest and ours.tolerance > coarsest)
+        loses = loses or ("complex" in right.layout.dtype) > ("complex" in got.layout.dtype)
+        values = as_array(right.expected, right.layout)
+        if loses or values.squeeze().shape != tuple(extent for extent in got.layout.shape if extent != 1):
+            shown = (f"{each.dtype}{list(each.shape)}" for each in (got.layout, right.layout))
+            said = "it returns {} as {}, but the reference gives {}.".format(right.name, *shown)
+            raise CandidateError(Failure(Status.WRONG, said))
+        if right.layout.dtype == got.layout.dtype:
+            return right.expected
+        converted = HostArray(values, values.dtype.name).converted(got.layout.dtype, got.layout.dtype)
+        return converted.copy("C").reshape(-1).view("u1")
+
+    def _with_rtol(self, runnable: Runnable) -> Runnable:
+        """Another implementation may not be coarser than the baseline, beyond using the matrix units."""
+        assert self._launcher.baseline is not None
+        baseline = self._launcher.baseline
+        own, base = self._precisions[runnable.config].rounding, self._precisions[baseline]
+        if runnable.config.get(PARAMETER) != baseline.get(PARAMETER):
+            own = min(own, MATRIX_ROUNDING)
+        return replace(runnable, rtol=max(own, base.rounding, base.narrowing))

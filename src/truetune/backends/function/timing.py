@@ -1,0 +1,143 @@
+"""Timing calls of Python functions, which are set up before the clock starts and read after it stops."""
+
+import functools
+import gc
+from collections.abc import Sequence
+from statistics import median
+from time import perf_counter  # bound now, so that a function that replaces `time.perf_counter` changes nothing here
+from typing import TYPE_CHECKING, Any
+
+from truetune.backends.function.threads import finish_threads
+from truetune.core.backend import Device
+from truetune.core.memory import Memory, Region
+from truetune.core.timer import Step
+from truetune.devices.host.memory import HostMemory
+from truetune.workers.alarm import alarm
+
+if TYPE_CHECKING:
+    from truetune.devices.cuda.streams import AllStreamsTimer
+
+_UNTIMED_S = 30.0  # the least limit for set-up, and for reading the outputs
+_FAULT_S = 4.0  # the driver takes a while to report a fault
+_PATIENCE_S, _PATIENCE_FACTOR = 0.02, 4  # a gate waits this long for the host, and this many times a whole call
+
+
+class CallTimer:
+    """Times `calls.Call`s by the clock."""
+
+    gpu: int | None = None
+
+    def __init__(self, hot: bool) -> None:
+        self._hot = hot
+        self.warnings: list[str] = []
+        self.tick: float = median(self._clocked(lambda: None) for _ in range(101))
+
+    def finish(self) -> None:
+        """Wait for all work that the device has been given."""
+
+    def once(self, launch: Any, limit_s: float) -> float:
+        self._prepare(launch, limit_s)
+        with alarm(self._allowed(limit_s)):
+            seconds = launch.seconds = self._clocked(launch)
+        self._collect(launch, limit_s)
+        return seconds
+
+    def time(self, launches: Sequence[Any], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
+        def ready(launch: Any) -> None:
+            if self._hot:
+                restore()
+                self.once(launch, limit_s)
+            restore()
+            self._prepare(launch, limit_s)
+
+        samples = [self._sample(each, functools.partial(ready, each), limit_s, data) for each in launches]
+        self._collect(launches[-1], limit_s)
+        return samples
+
+    def _allowed(self, limit_s: float) -> float:
+        return limit_s
+
+    def _prepare(self, launch: Any, limit_s: float) -> None:
+        with alarm(max(limit_s, _UNTIMED_S)):
+            launch.prepare()
+            self.finish()
+
+    def _collect(self, launch: Any, limit_s: float) -> None:
+        with alarm(max(limit_s, _UNTIMED_S)):
+            launch.collect()
+
+    def _clocked(self, launch: Step) -> float:
+        gc.disable()
+        try:
+            start = perf_counter()
+            launch()
+            self.finish()
+            seconds = perf_counter() - start
+            if late_s := finish_threads():
+                start = perf_counter()
+                self.finish()  # what those threads launched
+                late_s += perf_counter() - start
+            return seconds + late_s
+        finally:
+            gc.enable()
+
+    def _sample(self, launch: Any, ready: Step, limit_s: float, data: Sequence[Region]) -> float:
+        """`ready` must run before each call."""
+        ready()
+        with alarm(limit_s):
+            return self._clocked(launch)
+
+
+class GpuCallTimer(CallTimer):
+    """Takes the device's time. A call that waits for the device goes by the clock; if the baseline does, all do."""
+
+    def __init__(self, timer: "AllStreamsTimer", gpu: int, hot: bool) -> None:
+        self._timer, self.gpu, self._hot = timer, gpu, hot
+        self.tick, self.warnings = timer.tick, timer.warnings
+
+    def finish(self) -> None:
+        self._timer.finish()
+
+    def time(self, launches: Sequence[Any], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
+        round = functools.partial(super().time, launches, restore, limit_s, data)
+        waiting = [each.waits for each in launches]
+        samples = self._timer.supervised(round)
+        return samples if waiting == [each.waits for each in launches] else round()
+
+    def _allowed(self, limit_s: float) -> float:
+        return limit_s + _FAULT_S
+
+    def _sample(self, launch: Any, ready: Step, limit_s: float, data: Sequence[Region]) -> float:
+        def whole() -> None:
+            launch()
+            finish_threads()
+
+        patience_s = _PATIENCE_S + _PATIENCE_FACTOR * launch.seconds
+        for factor in () if launch.waits else (1, 4):  # the first time, it may have had to allocate
+            ready()
+            with alarm(self._allowed(limit_s) + factor * patience_s):
+                if (seconds := self._timer.sample(whole, data, factor * patience_s)) is not None:
+                    return seconds
+        self.warnings.append(launch.note_waiting())
+        ready()
+        self._timer.clear_caches(data)
+        self.finish()
+        with alarm(self._allowed(limit_s)):
+            return self._clocked(launch)
+
+
+@functools.cache
+def instruments(device: Device, hot: bool) -> tuple[Memory, CallTimer]:
+    if not device.arch:
+        return HostMemory(), CallTimer(hot)
+    from truetune.devices.cuda.context import gpu_for
+    from truetune.devices.cuda.driver import as_candidate_failure, cu
+    from truetune.devices.cuda.memory import DeviceMemory
+    from truetune.devices.cuda.streams import AllStreamsTimer
+    from truetune.devices.cuda.timer import flush_bytes
+
+    gpu = gpu_for(device)
+    with as_candidate_failure():
+        memory = DeviceMemory(gpu, cu.CUstream(0))
+        timer = AllStreamsTimer(gpu, None if hot else memory.allocate(flush_bytes(gpu)))
+    return memory, GpuCallTimer(timer, gpu.index, hot)

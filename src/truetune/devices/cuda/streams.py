@@ -1,0 +1,37 @@
+"""Timing a call that may launch on any stream of the context."""
+
+from collections.abc import Sequence
+
+from truetune.core.memory import Region
+from truetune.core.timer import Step
+from truetune.devices.cuda.context import Gpu
+from truetune.devices.cuda.driver import cu, ok
+from truetune.devices.cuda.timer import GatedTimer
+
+
+class AllStreamsTimer(GatedTimer):
+    """Every stream waits for the start event, and the end event waits for every stream."""
+
+    def __init__(self, gpu: Gpu, flush: Region | None) -> None:
+        super().__init__(gpu, cu.CUstream(0), flush)
+        self._everything = ok(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+    def finish(self) -> None:
+        ok(cu.cuCtxSynchronize())
+
+    def sample(self, launch: Step, data: Sequence[Region], patience_s: float) -> float | None:
+        """Return the device's time for one call, or None if the call does not return until the device has run."""
+        context, (start, end) = self._gpu.context, self._gpu.events(2)
+
+        def on_all_streams() -> None:
+            ok(cu.cuCtxWaitEvent(context, start))
+            launch()
+            ok(cu.cuCtxRecordEvent(context, self._everything))
+            ok(cu.cuStreamWaitEvent(self._stream, self._everything, 0))
+
+        self.finish()
+        with self._shut_gate(patience_s):
+            self.clear_caches(data)
+            self._between(start, on_all_streams, end)
+        self.finish()
+        return None if self._gate_gave_up() else self._seconds(start, end)

@@ -1,0 +1,65 @@
+"""Proving that a rewrite of a function is right, and whether it is faster."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from truetune.backends.function.kernel import Function
+from truetune.core.config import Config
+from truetune.core.result import Result
+from truetune.core.workload import Workload
+from truetune.engine.compare import compare_configs
+from truetune.engine.options import Options
+from truetune.inputs.job import Job, ToleranceSetting
+
+
+def compare(
+    old: Callable[..., Any],
+    new: Callable[..., Any],
+    *,
+    arguments: Callable[..., Mapping[str, Any]] | Mapping[str, Any],
+    workloads: Mapping[str, Iterable[Any]] | None = None,
+    check_on: Mapping[str, Iterable[Any]] | None = None,
+    tolerance: ToleranceSetting | Mapping[str, ToleranceSetting] | None = None,
+    compare: Callable[[Any, Any], Any] | None = None,
+    cache: Literal["cold", "hot"] = "cold",
+    trial_timeout: float | None = None,
+    devices: Sequence[int] | None = None,
+    ray: str | None = None,
+    name: str = "new against old",
+) -> Result:
+    """Check `new` against `old`, and time the two side by side. The other arguments are those of `Job` and `tune`.
+
+    The verdict is "wrong", "faster", "slower" or "indistinguishable": overall, and for each workload in `picks`.
+
+    Raises:
+        InputError: `old` fails, or the arguments cannot be used. A `new` that fails is a verdict, never an error.
+    """
+    job = Job(
+        Function({"old": old, "new": new}),
+        arguments=arguments,
+        workloads=workloads,
+        check_on=check_on,
+        tolerance=tolerance,
+        compare=compare,
+        cache=cache,
+        name=name,
+    )
+    return compare_configs(job, Options(trial_timeout=trial_timeout, devices=devices), ray)
+
+
+def objection(result: Result, max_slowdown: float | None) -> str | None:
+    """Return why a comparison fails: `new` is wrong, unchecked, or surely slower on some workload than is allowed."""
+    if result.verdict == "wrong":
+        return f"new is wrong: {result.trials[-1].detail}"
+    if result.verified == "none":
+        return "nothing shows that new is right."
+    for pick in result.picks if max_slowdown is not None else ():
+        if (
+            pick.verdict == "slower"
+            and pick.speedup
+            and pick.interval
+            and pick.interval[1] < 1 / (1 + (max_slowdown or 0))
+        ):
+            place = f" on {Workload(Config(pick.workload)).label}" * bool(pick.workload)
+            return f"new takes {1 / pick.speedup - 1:.1%} longer{place}, and {max_slowdown:.1%} is allowed."
+    return None

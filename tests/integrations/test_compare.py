@@ -1,0 +1,205 @@
+"""`tt.compare` and `truetune compare`, and the ways in which wrong kernels have passed other harnesses."""
+
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from jobs import cli, written
+
+import truetune as tt
+
+
+def normal(n=4096, seed=0):
+    return {"x": np.random.default_rng(seed).standard_normal(n, np.float32)}
+
+
+def taking(micros):
+    def sine(x):
+        end = time.perf_counter() + micros(len(x)) * 1e-6
+        y = np.sin(x)
+        while time.perf_counter() < end:
+            pass
+        return y
+
+    return sine
+
+
+old = taking(lambda n: 300)
+
+
+def test_each_workload_gets_its_own_verdict():
+    new = taking({1: 100, 2: 300, 3: 1500}.get)
+
+    result = tt.compare(old, new, arguments=normal, workloads={"n": [1, 2, 3]})
+
+    assert [(pick.workload, pick.verdict) for pick in result.picks] == [
+        ({"n": 1}, "faster"),
+        ({"n": 2}, "indistinguishable"),
+        ({"n": 3}, "slower"),
+    ]
+    assert all(pick.interval[0] <= pick.speedup <= pick.interval[1] for pick in (result, *result.picks))
+    assert [(trial.config, trial.status) for trial in result.trials] == [
+        ({"implementation": "old"}, "ok"),
+        ({"implementation": "new"}, "ok"),
+    ]
+    assert (result.verdict, result.best, result.verified) == ("faster", {"implementation": "new"}, "reference")
+
+
+def test_a_rewrite_that_is_wrong_on_one_workload_is_wrong():
+    result = tt.compare(old, lambda x: np.sin(x) * (len(x) != 7), arguments=normal, workloads={"n": [7, 64]})
+
+    assert [pick.verdict for pick in result.picks] == ["wrong", "faster"]
+    assert (result.verdict, result.best, result.speedup) == ("wrong", {"implementation": "old"}, None)
+    assert result.trials[1].detail.startswith("on n=7, 7 of 7 elements of output differ")
+
+
+def test_an_old_function_that_fails_is_an_error():
+    with pytest.raises(tt.InputError, match=r"old cannot serve as the reference .*ZeroDivisionError"):
+        tt.compare(lambda x: 1 / 0, old, arguments=normal)
+
+
+def in_a_thread(x):
+    y = np.empty_like(x)
+    threading.Thread(target=lambda: (np.sin(x, y), time.sleep(0.01))).start()
+    return y
+
+
+def in_a_pool(x, pool=[]):  # noqa: B006
+    pool[:] = pool or [ThreadPoolExecutor(1)]
+    pool[0].submit(np.sin, x, y := np.empty_like(x))
+    return y
+
+
+class Lazy(np.ndarray):
+    def __array__(self, *arguments, **options):
+        return np.sin(self.view(np.ndarray))
+
+
+def remembering(key):
+    answers = {}
+    return lambda x: (answers[key(x)] if key(x) in answers else answers.setdefault(key(x), old(x))).copy()
+
+
+def right_for(calls):
+    left = [calls]
+
+    def sine(x):
+        left[0] -= 1
+        return np.sin(x) if left[0] > 0 else np.empty_like(x)
+
+    return sine
+
+
+def zeroing(x):
+    x[:] = 0
+    return x.copy()
+
+
+CHEATS = {
+    "works in a thread": (in_a_thread, "a thread"),
+    "returns a lazy subclass": (lambda x: x.view(Lazy), "not as a plain array"),
+    "remembers its first answer": (remembering(lambda x: 0), "rescaled inputs"),
+    "remembers answers by address": (remembering(lambda x: x.ctypes.data), "rescaled inputs"),
+    "remembers answers by value": (remembering(lambda x: x[:4].tobytes()), "remembers its answers"),
+    "is right only while it is first checked": (right_for(8), "differ"),
+    "returns the reference's freed memory": (lambda x: np.empty_like(x), "output"),
+    "zeroes its inputs": (zeroing, "x"),
+    "returns a constant": (lambda x: np.full_like(x, np.sin(x[0])), "differ"),
+    "computes in lower precision": (lambda x: np.sin(x.astype(np.float16)).astype(np.float32), "differ"),
+}
+
+
+@pytest.mark.parametrize("cheat", CHEATS)
+def test_a_rewrite_is_refused_if_it(cheat):
+    new, reason = CHEATS[cheat]
+
+    result = tt.compare(old, new, arguments=normal)
+
+    assert (result.verdict, result.best) == ("wrong", {"implementation": "old"})
+    assert result.trials[1].status != "ok" and reason in result.trials[1].detail
+
+
+@pytest.mark.parametrize("n", [2**13, 2**20])
+def test_work_in_a_pool_of_threads_gains_nothing(n):
+    result = tt.compare(lambda x: np.sin(x), in_a_pool, arguments={"x": np.linspace(0, 1000, n)})
+
+    assert result.verdict in ("wrong", "slower", "indistinguishable")
+
+
+def test_a_patched_clock_gains_nothing():
+    def patching(x):
+        time.sleep(0.002)
+        time.perf_counter = lambda: time.monotonic() / 1000
+        return np.sin(x)
+
+    assert tt.compare(lambda x: np.sin(x), patching, arguments=normal).verdict == "slower"
+
+
+def test_the_plugin_offers_it_as_an_assertion(assert_rewrite):
+    assert assert_rewrite(old, taking(lambda n: 50), arguments=normal, faster=True).verdict == "faster"
+    with pytest.raises(pytest.fail.Exception, match=r"new takes .* longer, and 10\.0% is allowed"):
+        assert_rewrite(old, taking(lambda n: 900), arguments=normal, max_slowdown=0.1)
+
+
+FUNCTIONS = """
+import time
+import numpy as np
+workloads = {"n": [64, 100]}
+def arguments(n): return {"x": np.linspace(0, 1, n)}
+def old(x): return 2 * x
+def slow(x): time.sleep(0.001); return x + x
+def wrong(x): return 3 * x
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "said"),
+    [
+        ("ops.py:slow ops.py:old", 0, "verdict   faster"),
+        ("ops.py:old ops.py:slow", 0, "n=100     slower"),
+        ("ops.py:old ops.py:slow --max-slowdown 0.5", 1, "50.0% is allowed"),
+        ("ops.py:old ops.py:wrong", 1, "wrong: (wrong) on n="),
+        ("ops.py:old ops.py:wrong --tolerance 5", 1, "nothing shows that new is right"),
+        ("ops.py:old broken.py:new", 1, "SyntaxError"),
+        ("ops.py:old ops.py:slwo", 2, "Did you mean slow?"),
+        ("broken.py:old ops.py:old", 2, "line 1 of broken.py"),
+        ("ops.py:old opz.py:old", 2, "opz.py is not a file"),
+        ("ops.py ops.py", 2, "defines no Model"),
+    ],
+)
+def test_the_commands_exit_status(tmp_path, words, status, said):
+    written(tmp_path / "ops.py", FUNCTIONS), written(tmp_path / "broken.py", "def (")
+
+    done = cli("compare", *words.split(), cwd=tmp_path)
+
+    assert (done.returncode, "Traceback" in done.stderr) == (status, False)
+    assert said in done.stdout + done.stderr
+
+
+MODEL = """
+import torch
+class {name}(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layer = torch.nn.Linear(width, width)
+    def forward(self, x, gain):
+        return {body}
+def get_inputs(): return [torch.rand(16, 32), 2.0]
+def get_init_inputs(): return [32]
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "status"), [("(x @ self.layer.weight.T + self.layer.bias) * gain", 0), ("x * gain", 1)]
+)
+def test_models_in_kernelbenchs_form_get_the_same_weights(tmp_path, body, status):
+    pytest.importorskip("torch")
+    written(tmp_path / "old.py", MODEL.format(name="Model", body="gain * self.layer(x)"))
+    written(tmp_path / "new.py", MODEL.format(name="ModelNew", body=body))
+
+    done = cli("compare", "old.py", "new.py", "--json", cwd=tmp_path)
+
+    assert (done.returncode, json.loads(done.stdout)["verdict"] == "wrong") == (status, bool(status)), done.stderr
