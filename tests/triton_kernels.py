@@ -155,3 +155,9 @@ def eight_bit_product(out, x, BLOCK: tl.constexpr):
     i = tl.arange(0, BLOCK)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     value = tl.load(x + i).to(tl.float8e5)
     tl.store(out + i, tl.dot(value, value))
+
+
+@triton.jit
+def gathered(y, rolled, places):
+    i = tl.arange(0, 64)
+    tl.store(y + i, tl.load(rolled + tl.load(places + i)))

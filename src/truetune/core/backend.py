@@ -169,6 +169,10 @@ class Backend(ABC):
         """Return how a config is launched, as data that `core.keys.spelled` takes."""
         return None
 
+    def set_up_by(self) -> Sequence[str]:
+        """Return the parameters that shape untimed arguments. Configs that differ in one never share samples."""
+        return ()
+
     def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
         """Refuse a config that is over a hard limit. Called before the build, and again with its artifact."""
         return None

@@ -67,7 +67,8 @@ class Builds:
             built = await wait(future)
             if isinstance(built, Artifact):
                 launch = problem.backend.launch(config, workload)
-                identity.append((workload.label, built.digest, spelled(launch)))
+                set_up = [config[name] for name in problem.backend.set_up_by() if name in config]
+                identity.append((workload.label, built.digest, spelled([launch, set_up] if set_up else launch)))
                 built = replace(built, usage=problem.backend.usage(built, launch, problem.devices[0]))
                 builds[workload.label] = problem.screen(config, workload, built) or Runnable(config, built, launch)
             else:

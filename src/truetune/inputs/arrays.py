@@ -111,7 +111,8 @@ def _described(address: int, layout: Layout, device: tuple[int, int]) -> _DLMana
     bits, numbers = 8 * layout.itemsize, ctypes.c_int64 * len(layout.shape)
     code = next(code for code, name in _DLPACK_KINDS.items() if name.format(bits) == layout.dtype)
     shape, strides = numbers(*layout.shape), numbers(*layout.strides)
-    return _DLManagedTensor(address, *device, len(layout.shape), code, bits, 1, shape, strides)
+    harmless = ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p)  # JAX calls the deleter even if it is null
+    return _DLManagedTensor(address, *device, len(layout.shape), code, bits, 1, shape, strides, 0, None, harmless)
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:

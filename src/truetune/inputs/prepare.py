@@ -18,6 +18,7 @@ from truetune.inputs.arrays import (
     in_memory_order,
     is_array,
     layout_of,
+    library_of,
     like,
     origin_of,
     row_major,
@@ -76,7 +77,7 @@ def _case(job: Job, workload: Workload, given: Mapping[str, Any]) -> Case:
         return _python_case(job, workload, given)
     plain = _unmarked(given)
     hosts = {name: to_host(value, f"the argument {name}") for name, value in plain.items() if is_array(value)}
-    arguments = {name: _argument(name, value, hosts.get(name)) for name, value in given.items()}
+    arguments = {name: kernel_argument(name, value, hosts.get(name)) for name, value in given.items()}
     outputs = {name: each for name, each in arguments.items() if isinstance(each, Array) and each.role.is_output}
     if job.reference and given:
         for name, value in _reference_outputs(job, dict(workload.values) | plain, list(outputs), hosts).items():
@@ -104,7 +105,7 @@ def _python_case(job: Job, workload: Workload, given: Mapping[str, Any]) -> Case
         elif isinstance(value, Marked) and name in origins:
             raise InputError(f"{name} is written, and is on the host while other arrays are on a GPU. Move it there.")
         else:
-            arguments[name] = _argument(name, value, None) if isinstance(value, Marked) else Scalar(name, value)
+            arguments[name] = kernel_argument(name, value, None) if isinstance(value, Marked) else Scalar(name, value)
     marked = {name: each for name, each in arguments.items() if isinstance(each, Array) and each.role.is_output}
     right = {}
     if job.reference:
@@ -140,7 +141,7 @@ def _right_return(name: str, value: Any) -> Array:
     return Array(name, Role.OUT, layout, None, in_memory_order(values, values))
 
 
-def _argument(name: str, value: Any, host: HostArray | None) -> Array | Scalar:
+def kernel_argument(name: str, value: Any, host: HostArray | None) -> Array | Scalar:
     if host is None:
         if isinstance(value, Marked):
             marker = f"tt.{type(value).__name__}"
@@ -153,7 +154,10 @@ def _argument(name: str, value: Any, host: HostArray | None) -> Array | Scalar:
         return Scalar(name, value)
     role = value.role if isinstance(value, Marked) else Role.IN
     layout = layout_of(host, f"the argument {name}")
-    return Array(name, role, layout, None if role is Role.OUT else in_memory_order(host.values, host.values))
+    data = None if role is Role.OUT else in_memory_order(host.values, host.values)
+    return Array(
+        name, role, layout, data, origin=Origin(library_of(value.array if isinstance(value, Marked) else value))
+    )
 
 
 def _reference_outputs(

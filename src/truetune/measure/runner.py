@@ -28,6 +28,10 @@ _UNSEEN_CASES, _UNSEEN_SLOWDOWN, _UNSEEN_SLACK_S = 6, 2, 5e-6  # it must be this
 _MOST_MOVED_BYTES = 16 << 20  # larger arrays span so many pages that one placement is as good as another
 
 
+def as_step(op: Op) -> Step:
+    return op if callable(op) else lambda: [launch() for launch in op]
+
+
 class Misfit(Exception):
     """The job's arguments do not fit the candidate's kernel."""
 
@@ -128,7 +132,7 @@ class DeviceRunner(Runner):
         if arrays is None and runnable.config in self._ops:
             return self._ops[runnable.config]
         op = self._launcher.op(runnable, arrays or {name: each.data for name, each in self.checker.buffers.items()})
-        return op if callable(op) else lambda: [launch() for launch in op]
+        return as_step(op)
 
     def _keep(self, runnable: Runnable, step: Step) -> None:
         self._ops[runnable.config] = step

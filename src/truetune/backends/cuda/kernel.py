@@ -46,6 +46,8 @@ class CudaKernel(SourceKernel):
         shared_bytes: dynamic shared memory for each block.
         flags: NVRTC's options.
         include: folders to search for headers. CUDA's and CCCL's are always found.
+        setup: a function of the parameters, axes and arguments that it names. It returns arguments that depend
+            on the config. They take the places of the job's own, and making them is not timed.
     """
 
     def __init__(
@@ -58,9 +60,11 @@ class CudaKernel(SourceKernel):
         shared_bytes: int | Callable[..., int] = 0,
         flags: Flags = (),
         include: PathLike | Iterable[PathLike] = (),
+        setup: Callable[..., Mapping[str, Any]] | None = None,
     ) -> None:
         super().__init__(path, name, flags, include)
         self.grid, self.block, self.shared_bytes = grid, block, shared_bytes
+        self.setup = setup
 
     def backend(self, job: Job, cases: Sequence[Case]) -> Backend:
         return CudaBackend(self, job, cases)
@@ -98,8 +102,13 @@ class CudaBackend(StopsItself):
     kind = "CudaBackend"
 
     def __init__(self, kernel: CudaKernel, job: Job, cases: Sequence[Case]) -> None:
+        self._setup = None
+        if kernel.setup is not None:
+            from truetune.backends.setup import Setup
+
+            self._setup = Setup(kernel.setup, job, cases[0], adds=False)
+        self._unit = Unit(kernel, job, cases, [kernel.grid, kernel.block, kernel.shared_bytes, kernel.setup])
         self._kernel = kernel
-        self._unit = Unit(kernel, job, cases, [kernel.grid, kernel.block, kernel.shared_bytes])
         self._constants = sorted(
             {f"&{each.name}" for case in cases for each in case.arrays if each.role is Role.CONSTANT}
         )
@@ -119,10 +128,14 @@ class CudaBackend(StopsItself):
         self.launch(self._unit.sample, cases[0].workload)
 
     def fingerprint(self) -> str:
-        return digest(self._unit.fingerprint(), nvrtc.version(), header_versions())
+        setup = [self._setup.fingerprint] if self._setup else []
+        return digest(self._unit.fingerprint(), nvrtc.version(), header_versions(), *setup)
 
     def toolchain(self) -> str:
         return digest(nvrtc.version(), header_versions())
+
+    def set_up_by(self) -> Sequence[str]:
+        return self._setup.names if self._setup else ()
 
     def devices(self) -> list[Device]:
         return require_gpus()
@@ -188,4 +201,4 @@ class CudaBackend(StopsItself):
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.cuda.launcher import open_runner
 
-        return open_runner(device, case, self._unit.declared[case.workload.label])
+        return open_runner(device, case, self._unit.declared[case.workload.label], self._setup)

@@ -5,6 +5,7 @@ import itertools
 import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, closing
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,6 +24,9 @@ from truetune.devices.cuda.timer import GatedTimer, flush_bytes
 from truetune.measure.runner import DeviceRunner, Launcher, Misfit, Op
 from truetune.verify.checker import Checker
 
+if TYPE_CHECKING:
+    from truetune.backends.setup import Setup
+
 _STREAM = cu.CUstream(0)
 
 
@@ -35,10 +39,15 @@ def instruments(device: Device) -> tuple[DeviceMemory, GatedTimer, GatedTimer]:
         return memory, GatedTimer(gpu, _STREAM, memory.allocate(flush_bytes(gpu))), GatedTimer(gpu, _STREAM, None)
 
 
-def open_runner(device: Device, case: Case, declared: Mapping[str, str]) -> AbstractContextManager[Runner]:
+def open_runner(
+    device: Device, case: Case, declared: Mapping[str, str], setup: "Setup | None"
+) -> AbstractContextManager[Runner]:
     memory, cold, hot = instruments(device)
     timer = hot if case.hot else cold
-    return closing(DeviceRunner.for_case(memory, timer, _CudaLauncher(case, declared, memory, timer), case))
+    launcher = functools.partial(_CudaLauncher, declared=declared, memory=memory, timer=timer)
+    if setup:
+        return closing(setup.runner(memory, timer, launcher, case))
+    return closing(DeviceRunner.for_case(memory, timer, launcher(case), case))
 
 
 class _Module:

@@ -1,18 +1,16 @@
 """A Python function, or several that compete, run in workers."""
 
-import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from typing import Any
 
 from truetune.backends.function.implementations import Implementations
-from truetune.backends.function.packing import dumps
+from truetune.backends.function.packing import Packed
 from truetune.backends.function.reach import Reach
 from truetune.backends.function.settings import Settings
 from truetune.core.arguments import Case, Scalar
 from truetune.core.backend import NO_CODE, Artifact, Backend, Device, Runner
-from truetune.core.calls import explain
 from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
@@ -59,8 +57,6 @@ class Function(PythonKernel):
 
 
 class FunctionBackend(Backend):
-    """The user's code stays packed until a worker needs it, since loading it may import a framework."""
-
     kind = "FunctionBackend"
 
     def __init__(self, implementations: Implementations, job: Job, cases: Sequence[Case]) -> None:
@@ -68,11 +64,12 @@ class FunctionBackend(Backend):
         self._parameters = implementations.parameters_taken(job.space)
         self._shapes = {case.workload.label: case.without_data() for case in cases}
         self._on_gpu = any(array.origin.on_gpu for case in cases for array in case.arrays)
-        self._tolerance, self._has_reference, self._settings = job.tolerance, bool(job.reference), Settings.current()
-        self._packed = dumps(implementations, implementations.functions)
+        self._tolerance, self._has_reference = job.tolerance, bool(job.reference)
+        self._packed = Packed(implementations, implementations.functions)
         objects = [each.value for case in cases for each in case.arguments if isinstance(each, Scalar)]
         origins = sorted({(array.name, *array.origin) for case in cases for array in case.arrays})
         reach = Reach([implementations.by_name, implementations.setup, objects, job.compare, job.tolerance])
+        self._settings = Settings.current(reach.names)
         libraries = reach.packages | {library for _, library, *_ in origins}
         self._fingerprint = digest(reach.fingerprint, origins, self._settings.key(libraries))
         compiles = reach.may_compile and (job.space.size or 3) > 2  # with two configs, no builder would get ahead
@@ -91,10 +88,7 @@ class FunctionBackend(Backend):
     @cached_property
     def _implementations(self) -> Implementations:
         self._settings.before_import()
-        try:
-            loaded: Implementations = pickle.loads(self._packed)
-        except Exception as error:
-            raise InputError(f"the function cannot be loaded in a worker: {explain(error)}") from None
+        loaded: Implementations = self._packed.value
         return loaded
 
     def fingerprint(self) -> str:

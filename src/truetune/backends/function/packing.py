@@ -3,10 +3,12 @@
 import ctypes
 import inspect
 import io
+import pickle
 import sys
 import threading
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from importlib.util import module_from_spec, spec_from_file_location
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
@@ -54,7 +56,27 @@ def _library(path: str, typed: dict[str, tuple[Any, Any]]) -> ctypes.CDLL:
     return library
 
 
-def dumps(value: Any, functions: Iterable[Any]) -> bytes:
+class Packed:
+    """A value that a worker loads only when it needs it, since loading may import a framework."""
+
+    def __init__(self, value: Any, functions: Iterable[Any]) -> None:
+        self._source: tuple[Any, list[Any]] | None = value, list(functions)
+        self._data = _with_code(*self._source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For another machine, the modules beside the job are sent whole, so the value is packed again."""
+        again = self._source and cloudpickle.list_registry_pickle_by_value()
+        return {"_source": None, "_data": _with_code(*self._source) if again and self._source else self._data}
+
+    @cached_property
+    def value(self) -> Any:
+        try:
+            return pickle.loads(self._data)
+        except Exception as error:
+            raise InputError(f"the function cannot be loaded in a worker: {type(error).__name__}: {error}") from None
+
+
+def _with_code(value: Any, functions: Iterable[Any]) -> bytes:
     """Pickle a value with the code of these functions as it is in memory, or else with their modules' names."""
     modules = [inspect.getmodule(getattr(each, "func", each)) for each in functions]
     with _registering, ExitStack() as registered, suppress(Exception):

@@ -21,7 +21,7 @@ from truetune.inputs.arrays import is_array, library_of, to_host
 _OURS = str(Path(__file__).parents[2]) + os.sep
 _INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-    *(folder for folder in sys.path if folder.endswith("-packages")),
+    *(folder for folder in sys.path if os.path.isabs(folder) and any(Path(folder).glob("*.dist-info"))),
 )
 _COMPILE_NOTHING = {"numpy", "scipy", "ml_dtypes", "torch", "truetune", *sys.stdlib_module_names} - {"subprocess"}
 _COMPILING_NAMES = {"compile", "load_inline", "cpp_extension", "_torchdynamo_orig_callable"}
@@ -40,13 +40,13 @@ class Reach:
         self._files: set[Path] = set()
         self._folders = {Path.cwd(): None}  # where a relative path may start
         self.packages: set[str] = set()  # the installed ones
-        self.may_compile = False
+        self.names: set[str] = set()  # of the variables and attributes that its code reads
         waiting = [root]
         while waiting:
             parts = list(self._parts(waiting.pop()))
             self._hasher.update(b"(%d" % len(parts))
             waiting += reversed(parts)
-        self.may_compile |= not self.packages <= _COMPILE_NOTHING
+        self.may_compile = not self.packages <= _COMPILE_NOTHING or not self.names.isdisjoint(_COMPILING_NAMES)
         self.fingerprint = self._hasher.hexdigest()[:32]
 
     def _note(self, *texts: object) -> None:
@@ -80,7 +80,7 @@ class Reach:
     def _parts_of_code(self, value: Any) -> Iterable[Any]:
         if isinstance(value, CodeType):
             self._note(value.co_names, value.co_varnames)
-            self.may_compile |= not _COMPILING_NAMES.isdisjoint(value.co_names)
+            self.names.update(value.co_names)
             return value.co_code, value.co_consts
         if isinstance(value, FunctionType):
             return self._function(value)
@@ -100,7 +100,7 @@ class Reach:
 
     def _function(self, function: FunctionType) -> Iterator[Any]:
         code = function.__code__
-        self.may_compile |= not _COMPILING_NAMES.isdisjoint(vars(function))
+        self.names.update(vars(function))
         held = [*(_contents(cell) for cell in function.__closure__ or ()), vars(function).get("__wrapped__")]
         if not is_users(code.co_filename):
             self._note(function.__qualname__)
@@ -195,6 +195,12 @@ class Reach:
             large = status.st_size > _LARGEST_HASHED
             self._hasher.update(b"%d %d" % (status.st_size, status.st_mtime_ns) if large else path.read_bytes())
         return True
+
+
+def users_modules() -> dict[str, ModuleType]:
+    """Return the imported modules that are the user's own, apart from the program itself."""
+    found = {name: each for name, each in list(sys.modules.items()) if isinstance(each, ModuleType) and _file_of(each)}
+    return {name: each for name, each in found.items() if not name.startswith("__")}
 
 
 def _file_of(module: ModuleType) -> str | None:

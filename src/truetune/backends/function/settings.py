@@ -2,10 +2,13 @@
 
 import os
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any
 
+from truetune.backends.function.reach import Reach, users_modules
 from truetune.core.paths import cache_folder
 
 _SWITCHES = (  # attributes of `torch.backends`
@@ -24,24 +27,35 @@ _SWITCHES = (  # attributes of `torch.backends`
 class Settings:
     torch: dict[str, Any] = field(default_factory=dict)  # empty if the caller has not imported it
     variables: dict[str, str] = field(default_factory=dict)
+    imports: list[str] = field(default_factory=list)  # modules and shared libraries that may add to `torch.ops`
+    operators: str = ""  # a hash of those
 
     @staticmethod
-    def current() -> "Settings":
+    def current(names: Collection[str]) -> "Settings":
+        """`names` are those that the function's code reads."""
         jax = sys.modules.get("jax")
         variables = {"JAX_ENABLE_X64": str(jax.config.jax_enable_x64)} if jax else {}
         if jax and jax.config.jax_default_matmul_precision:
             variables["JAX_DEFAULT_MATMUL_PRECISION"] = jax.config.jax_default_matmul_precision
-        return Settings(_of_torch() if "torch" in sys.modules else {}, variables)
+        settings = Settings(_of_torch() if "torch" in sys.modules else {}, variables)
+        if settings.torch and "ops" in names:
+            modules = users_modules() | {name: sys.modules[name] for name in sorted(names) if name in sys.modules}
+            libraries = sorted(sys.modules["torch"].ops.loaded_libraries)
+            settings.imports, settings.operators = [*modules, *libraries], Reach([modules, libraries]).fingerprint
+        return settings
 
     def key(self, libraries: set[str]) -> object:
         """Return those that matter to a function that uses these libraries."""
-        return self.torch if "torch" in libraries else None, self.variables if "jax" in libraries else None
+        return "torch" in libraries and (self.torch, self.operators), "jax" in libraries and self.variables
 
     def before_import(self) -> None:
-        """Have JAX share the GPU, and keep what it compiles on disk as the other libraries do."""
+        """Have JAX share the GPU and keep its compiles on disk, and give torch the caller's own operators."""
         os.environ.update(self.variables, XLA_PYTHON_CLIENT_PREALLOCATE="false")
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "jax"))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        for name in self.imports:
+            with suppress(Exception):  # the function may not need it
+                import_module("torch").ops.load_library(name) if os.sep in name else import_module(name)
 
     def apply(self) -> None:
         if (torch := sys.modules.get("torch")) is None:

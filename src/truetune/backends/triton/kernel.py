@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from truetune.backends.cuda.kernel import Shape, dimensions, require_gpus
+from truetune.backends.setup import Setup, with_arguments
 from truetune.core.arguments import Case, Role
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.calls import explain, resolve
@@ -17,7 +18,7 @@ from truetune.core.digest import digest
 from truetune.core.errors import InputError, suggest
 from truetune.core.paths import locate
 from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sampling, Traits
-from truetune.core.trial import Failure
+from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.workload import Workload
 from truetune.inputs.job import Job
 from truetune.resources.screen import launch_over_limit
@@ -35,16 +36,20 @@ class TritonKernel:
         kernel: the function, with or without heuristics; or the path of the Python file that defines it.
         name: with a path, the function's name.
         grid: one to three numbers, or a function of the parameters and workload axes that it names.
+        setup: a function of the parameters, axes and arguments that it names. It returns arguments that depend
+            on the config. Making them is not timed.
     """
 
-    def __init__(self, kernel: Any, name: str | None = None, *, grid: Shape) -> None:
+    def __init__(
+        self, kernel: Any, name: str | None = None, *, grid: Shape, setup: Callable[..., Any] | None = None
+    ) -> None:
         if isinstance(kernel, str | os.PathLike):
             kernel = _defined_in(kernel, name)
         if hasattr(kernel, "configs"):
             kernel = kernel.fn
         if not hasattr(kernel, "arg_names"):
             raise InputError(f"TritonKernel takes a function made by triton.jit, not {kernel!r}.")
-        self.kernel, self.grid = kernel, grid
+        self.kernel, self.grid, self.setup = kernel, grid, setup
         while not inspect.isfunction(kernel):
             kernel = kernel.fn
         self.name: str = name or kernel.__name__
@@ -81,7 +86,10 @@ class TritonBackend(Backend):
         self._fingerprint, self._interpreted = kernel_fingerprint(kernel.kernel), interpreting()
         self._names = list(kernel.kernel.arg_names)
         self._shapes = {case.workload.label: case.without_data() for case in cases}
-        _check_names(kernel, job, cases[0])
+        self._setup = None if kernel.setup is None else Setup(kernel.setup, job, cases[0], adds=True)
+        if self._setup:
+            self._fingerprint = digest(self._fingerprint, self._setup.fingerprint)
+        _check_names(kernel, job, cases[0], self._setup)
         verifies = any(array.role.is_output for case in cases for array in case.arrays)
         self.warnings = [] if verifies else ["No argument is a tt.Out or tt.InOut, so no output was checked."]
         self.traits = Traits(
@@ -101,6 +109,9 @@ class TritonBackend(Backend):
 
     def fingerprint(self) -> str:
         return self._fingerprint
+
+    def set_up_by(self) -> Sequence[str]:
+        return self._setup.names if self._setup else ()
 
     def devices(self) -> list[Device]:
         return [Device("Triton's interpreter")] if self._interpreted else require_gpus()
@@ -123,7 +134,13 @@ class TritonBackend(Backend):
             return Artifact(digest(config.key))
         from truetune.backends.triton.remote import compile_for
 
-        return compile_for(device, self._kernel(), self._shapes[workload.label], self._settings(config))
+        case = self._shapes[workload.label]
+        if self._setup:  # the compiler needs the types of what it makes
+            try:
+                case = with_arguments(case, self._setup.made(config, case, lambda each: 0))
+            except CandidateError as error:
+                return Failure(Status.BUILD_FAILED, f"on inputs of zeros, {error.failure.detail}")
+        return compile_for(device, self._kernel(), case, self._settings(config))
 
     def _settings(self, config: Config) -> dict[str, Any]:
         return {name: value for name, value in config.items() if name in self._names or name in LAUNCH_OPTIONS}
@@ -141,20 +158,21 @@ class TritonBackend(Backend):
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.triton.remote import open_runner
 
-        return open_runner(device, self._kernel(), case, self._settings)
+        return open_runner(device, self._kernel(), case, self._settings, self._setup)
 
 
-def _check_names(kernel: TritonKernel, job: Job, case: Case) -> None:
+def _check_names(kernel: TritonKernel, job: Job, case: Case, setup: Setup | None) -> None:
     takes, inner, given = kernel.kernel.arg_names, kernel.kernel, {each.name for each in case.arguments}
     for each in case.parameters:
-        if each.name not in takes or each.role is Role.CONSTANT:
+        if each.name not in (*takes, *(setup.names if setup else ())) or each.role is Role.CONSTANT:
             raise InputError(f"{kernel.name} has no argument {each.name}. {suggest(each.name, takes)}")
     used = getattr(getattr(kernel.grid, "__code__", None), "co_varnames", ())
+    used = (*used, *(setup.names if setup else ()))
     for name in job.space.parameters:
         if name not in (*takes, *LAUNCH_OPTIONS, *used):
             raise InputError(f"{kernel.name} has no argument {name}. {suggest(name, [*takes, *LAUNCH_OPTIONS])}")
     while not inspect.isfunction(inner):
         given, inner = given | set(getattr(inner, "values", ())), inner.fn
-    for name, parameter in inspect.signature(inner).parameters.items():
+    for name, parameter in () if setup else inspect.signature(inner).parameters.items():
         if name not in given and name not in job.space.parameters and parameter.default is parameter.empty:
             raise InputError(f"{kernel.name} takes {name}, which is neither among the arguments nor a parameter.")

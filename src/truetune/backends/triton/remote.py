@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 from triton.backends.compiler import GPUTarget
 
+from truetune.backends.setup import Setup
 from truetune.backends.triton import internals
 from truetune.backends.triton.call import view
 from truetune.backends.triton.compiling import AbsentDriver, artifact_of, as_candidate_failure, failure_of
@@ -26,12 +27,13 @@ from truetune.devices.torch.instruments import new_instruments
 from truetune.measure.runner import DeviceRunner, Launcher, Op
 
 
-def _arguments(case: Case, tensor: Callable[[Array], Any]) -> dict[str, Any]:
+def _arguments(kernel: Any, case: Case, tensor: Callable[[Array], Any]) -> dict[str, Any]:
     return {
         each.name: getattr(each.value, "item", lambda each=each: each.value)()
         if isinstance(each, Scalar)
         else tensor(each)
         for each in case.arguments
+        if each.name in kernel.arg_names  # others are for `setup` alone
     }
 
 
@@ -44,7 +46,7 @@ def compile_for(device: Device, kernel: Any, case: Case, settings: Mapping[str, 
 
     internals.use_driver(AbsentDriver(GPUTarget("cuda", int(device.arch.replace(".", "")), 32)))
     try:
-        compiled = kernel.run(grid=(1,), warmup=True, **_arguments(case, empty), **settings)
+        compiled = kernel.run(grid=(1,), warmup=True, **_arguments(kernel, case, empty), **settings)
     except Exception as error:
         return failure_of(error, Status.BUILD_FAILED)
     files = {name: Path(path).read_bytes() for name, path in compiled.metadata_group.items()}
@@ -78,12 +80,15 @@ def free_bytes() -> int | None:
 
 
 def open_runner(
-    device: Device, kernel: Any, case: Case, settings: Callable[[Config], Mapping[str, Any]]
+    device: Device, kernel: Any, case: Case, settings: Callable[[Config], Mapping[str, Any]], setup: Setup | None
 ) -> AbstractContextManager[Runner]:
     with as_candidate_failure(torch_device := use_device(device)):
         memory, timer = new_instruments(torch_device, case.hot)
     timer = _timers.setdefault((device, case.hot), timer)
-    return closing(DeviceRunner.for_case(memory, timer, _TritonLauncher(kernel, case, settings), case))
+    launcher = functools.partial(_TritonLauncher, kernel, settings=settings)
+    if setup:
+        return closing(setup.runner(memory, timer, launcher, case))
+    return closing(DeviceRunner.for_case(memory, timer, launcher(case), case))
 
 
 class _TritonLauncher(Launcher):
@@ -94,7 +99,7 @@ class _TritonLauncher(Launcher):
         return as_candidate_failure(current_device())
 
     def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
-        arguments = _arguments(self._case, lambda array: view(arrays[array.name], array.layout))
+        arguments = _arguments(self._kernel, self._case, lambda array: view(arrays[array.name], array.layout))
         run = functools.partial(self._kernel.run, grid=runnable.launch, **arguments, **self._settings(runnable.config))
         if not interpreting():
             _install(runnable.artifact)

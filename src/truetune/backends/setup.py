@@ -1,0 +1,151 @@
+"""A kernel's `setup`: untimed arguments that depend on the config, such as workspaces and repacked weights."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from truetune.backends.function.libraries import lend
+from truetune.backends.function.packing import Packed
+from truetune.backends.function.reach import Reach
+from truetune.core.arguments import Array, Case, Marked, Role, Scalar
+from truetune.core.backend import Runnable
+from truetune.core.calls import call, names_taken
+from truetune.core.config import Config
+from truetune.core.errors import InputError, kind_of
+from truetune.core.memory import Memory, Region
+from truetune.core.timer import Step, Timer
+from truetune.core.trial import CandidateError, Failure, Status
+from truetune.devices.host.memory import HostMemory
+from truetune.inputs.arrays import is_array, to_host
+from truetune.inputs.job import Job
+from truetune.inputs.prepare import kernel_argument
+from truetune.measure.runner import DeviceRunner, Launcher, as_step
+
+
+class Setup:
+    """With `adds`, it may give names that the job's arguments lack. Else those fix the order, and it replaces some."""
+
+    def __init__(self, function: Callable[..., Any], job: Job, case: Case, adds: bool) -> None:
+        known = [*job.space.parameters, *case.workload.values, *(each.name for each in case.arguments)]
+        self.names = names_taken(function, known, "setup")
+        self._packed, self._adds = Packed(function, [function]), adds
+        self.fingerprint = Reach(function).fingerprint
+
+    def made(self, config: Config, case: Case, read: Callable[[Array], Any]) -> dict[str, Array | Scalar]:
+        """Return the arguments that it makes. `read` gives an array's bytes, which the function gets on the host."""
+        host, values = HostMemory(), {**case.workload.values, **config}
+        regions = []  # they must outlive the call
+        for each in (each for each in case.arguments if each.name in self.names):
+            if isinstance(each, Scalar):
+                values[each.name] = each.value
+                continue
+            regions.append(host.allocate(each.layout.nbytes))
+            host.upload(regions[-1], read(each))
+            origin = each.origin._replace(library="torch" if each.origin.library == "torch" else "numpy")
+            values[each.name] = lend(regions[-1], each.layout, origin, None)
+        try:
+            made = call(self._packed.value, values, "setup")
+        except InputError as error:
+            raise CandidateError(Failure(Status.LAUNCH_FAILED, str(error))) from None
+        if not isinstance(made, Mapping):
+            raise InputError(f"setup must return a dictionary of arguments by name, not {kind_of(made)}.")
+        return {name: self._argument(name, value, case) for name, value in made.items()}
+
+    def _argument(self, name: str, value: Any, case: Case) -> Array | Scalar:
+        given = next((each for each in case.arguments if each.name == name), None)
+        if given is None and not self._adds:
+            raise InputError(f"setup gives {name}. Keep its place in the job's arguments, with None or 0.")
+        plain = value.array if isinstance(value, Marked) else value
+        made = kernel_argument(name, value, to_host(plain, f"setup's {name}") if is_array(plain) else None)
+        if {each.parameter.role for each in (made, given) if each} & {Role.OUT, Role.IN_OUT, Role.CONSTANT}:
+            raise InputError(f"setup cannot give the output or constant {name}. Mark a workspace as tt.Scratch.")
+        return made
+
+    def runner(self, memory: Memory, timer: Timer, launcher: Callable[[Case], Launcher], case: Case) -> DeviceRunner:
+        """`launcher` makes the backend's own, for a case with the set-up arguments in it."""
+        return DeviceRunner.for_case(memory, _SetupTimer(timer), _SetupLauncher(self, launcher, case, memory), case)
+
+
+def with_arguments(case: Case, made: Mapping[str, Array | Scalar]) -> Case:
+    return replace(case, arguments=tuple(({each.name: each for each in case.arguments} | dict(made)).values()))
+
+
+class _SetupLauncher(Launcher):
+    def __init__(self, setup: Setup, launcher: Callable[[Case], Launcher], case: Case, memory: Memory) -> None:
+        self.setup, self.launcher, self.case, self.memory = setup, launcher, case, memory
+        self._plain = launcher(case)
+
+    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> "_Launch":
+        return _Launch(self, runnable, arrays)
+
+    def errors(self) -> AbstractContextManager[None]:
+        return self._plain.errors()
+
+    def reload(self) -> None:
+        self._plain.reload()
+
+
+class _Launch:
+    """Its own arrays last only from `set_up` to `release`, since they follow the inputs, which checks change."""
+
+    def __init__(self, owner: _SetupLauncher, runnable: Runnable, arrays: Mapping[str, Region]) -> None:
+        self._owner, self._runnable, self._arrays = owner, runnable, arrays
+        self._held: Mapping[str, Region] = {}
+        self._workspaces: list[tuple[Region, Region]] = []  # each with its first values
+
+    def set_up(self) -> None:
+        self.release()
+        owner, memory, arrays = self._owner, self._owner.memory, dict(self._arrays)
+        made = owner.setup.made(
+            self._runnable.config,
+            owner.case,
+            lambda each: each.data if each.role is Role.CONSTANT else memory.download(self._arrays[each.name]),
+        )
+        for each in made.values():
+            if isinstance(each, Array) and each.data is not None:
+                arrays[each.name] = memory.allocate(each.layout.nbytes)
+                memory.upload(arrays[each.name], each.data)
+                if each.role is Role.SCRATCH:
+                    self._workspaces.append((arrays[each.name], memory.allocate(each.layout.nbytes)))
+                    memory.upload(self._workspaces[-1][1], each.data)
+        self._held = arrays
+        self._step = as_step(owner.launcher(with_arguments(owner.case, made)).op(self._runnable, arrays))
+
+    def restore(self) -> None:
+        for workspace, first_values in self._workspaces:
+            self._owner.memory.copy(workspace, first_values)
+
+    def release(self) -> None:
+        self._held, self._workspaces = {}, []
+        vars(self).pop("_step", None)
+
+    def __call__(self) -> None:
+        self._step()
+
+
+class _SetupTimer:
+    def __init__(self, timer: Timer) -> None:
+        self._timer, self.tick, self.warnings = timer, timer.tick, timer.warnings
+
+    def once(self, launch: Any, limit_s: float) -> float:
+        launch.set_up()
+        seconds = self._timer.once(launch, limit_s)
+        launch.release()
+        return seconds
+
+    def time(self, launches: Sequence[Any], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
+        distinct = list(dict.fromkeys(launches))
+
+        def restore_all() -> None:
+            restore()
+            for each in distinct:
+                each.restore()
+
+        restore()
+        for each in distinct:
+            each.set_up()
+        samples = self._timer.time(launches, restore_all, limit_s, data)
+        for each in distinct:
+            each.release()
+        return samples
