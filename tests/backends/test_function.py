@@ -1,6 +1,7 @@
 """`tt.Function` on the CPU."""
 
 import ctypes
+import functools
 import importlib
 import json
 import os
@@ -14,6 +15,7 @@ from jobs import cli, cli_json, first_is_default, statuses, written
 
 import truetune as tt
 from truetune.backends.function.reach import Reach
+from truetune.core.paths import cache_folder
 
 
 def normal(n=256, seed=0):
@@ -171,13 +173,18 @@ def test_a_parameter_multiplies_only_the_implementations_that_take_it():
 
 
 JOB = """
+import functools
 import time
 import numpy as np
 import truetune as tt
 
+@functools.cache
+def pause(tile):
+    return 2 * pause((2, 4)) if tile is None else {(2, 4): 0.002, (8, 8): 0}[tile]
+
 def tiled(x, TILE):
     import helper
-    time.sleep({None: 0.004, (2, 4): 0.002, (8, 8): 0}[TILE])
+    time.sleep(pause(TILE))
     return helper.double(x)
 
 space = tt.Space({"TILE": [None, (2, 4), (8, 8)]}, default={"TILE": None})
@@ -272,6 +279,19 @@ def test_builders_compile_ahead_and_compiling_is_no_timeout(tmp_path):
 
     assert set(statuses(result, "V").values()) == {"ok"}
     assert all(int((tmp_path / name).read_text()) > os.nice(0) for name in "012")  # builders run at a lower priority
+
+
+def test_what_numba_compiles_in_a_builder_is_kept_on_disk():
+    numba = pytest.importorskip("numba")
+
+    @functools.cache
+    def compiled(step):
+        return numba.njit(lambda values: values[::step].sum())
+
+    result = tt.tune(job_of(lambda x, STEP: compiled(STEP)(x), {"STEP": [1, 2, 3]}))
+
+    assert statuses(result, "STEP") == {1: "ok", 2: "wrong", 3: "wrong"}
+    assert len(list((cache_folder() / "numba").rglob("*.nbc"))) >= 3
 
 
 LOCK = threading.Lock()

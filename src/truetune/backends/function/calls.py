@@ -60,6 +60,7 @@ class Call:
         self._inputs = {each.name for each in launcher.case.arguments}
         self._taken: dict[str, Any] = {}
         self._returned: dict[str, Any] = {}
+        self.is_all_jax = False  # of what it last returned
         self.seconds = 0.0  # of its latest untimed call
 
     @property
@@ -99,8 +100,8 @@ class Call:
         try:
             self._returned = named_returns(self._function(**self._taken), self._inputs)
             if "jax" in sys.modules:
-                for value in self._returned.values():
-                    libraries.wait_until_queued(value, self._gpu)
+                awaited = [libraries.wait_until_queued(each, self._gpu) for each in self._returned.values()]
+                self.is_all_jax = bool(awaited) and all(awaited)
         except BaseException:
             with self._user_errors():
                 raise

@@ -73,6 +73,7 @@ class FunctionBackend(Backend):
         libraries = reach.packages | {library for _, library, *_ in origins}
         self._fingerprint = digest(reach.fingerprint, origins, self._settings.key(libraries))
         compiles = reach.may_compile and (job.space.size or 3) > 2  # with two configs, no builder would get ahead
+        self._settings.job = self._fingerprint * compiles
         self.traits = Traits(
             Building(
                 gives="a warm cache" if compiles else "nothing",
@@ -121,7 +122,7 @@ class FunctionBackend(Backend):
     def warm(self, device: Device) -> None:
         from truetune.backends.function.timing import instruments
 
-        instruments(device, hot=False)
+        instruments(device, False)
         _ = self._implementations
 
     def free_bytes(self, device: Device) -> int | None:

@@ -38,11 +38,16 @@ def lend(region: Region, layout: Layout, origin: Origin, gpu: int | None) -> Any
     return array.requires_grad_() if origin.requires_grad else array
 
 
-def wait_until_queued(value: Any, gpu: int | None) -> None:
-    """JAX hands work to a thread of its own. Wait until that has ended it or, on a GPU, has given it to the driver."""
-    if library_of(value) == "jax" and hasattr(value, "block_until_ready"):
-        on_gpu = gpu is not None and value.__dlpack_device__()[0] != 1
-        value.__dlpack__(stream=_DEFAULT_STREAM) if on_gpu else value.block_until_ready()
+def wait_until_queued(value: Any, gpu: int | None) -> bool:
+    """JAX hands work to a thread of its own. Wait for it or, on a GPU, have the default stream wait for it.
+
+    Return whether the value is JAX's.
+    """
+    if not (library_of(value) == "jax" and _is_plain(value, "jax")):
+        return False
+    on_gpu = gpu is not None and value.__dlpack_device__()[0] != 1
+    value.__dlpack__(stream=_DEFAULT_STREAM) if on_gpu else value.block_until_ready()
+    return True
 
 
 def take(value: Any, name: str) -> Returned:

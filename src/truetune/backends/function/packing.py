@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from functools import cached_property
+from functools import cache, cached_property, lru_cache, update_wrapper
 from importlib.util import module_from_spec, spec_from_file_location
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
@@ -19,6 +19,7 @@ from truetune.backends.function.reach import is_users
 from truetune.backends.triton.transport import KernelPickler
 from truetune.core.errors import InputError
 
+_CACHED: Any = type(cache(len))
 _registering = threading.Lock()  # cloudpickle's list of modules to send whole is global
 
 
@@ -28,6 +29,8 @@ class _Pickler(KernelPickler):
             return _extension, (value.__name__, value.__file__)
         if isinstance(value, BuiltinFunctionType) and _is_extension(module := sys.modules.get(value.__module__ or "")):
             return getattr, (module, value.__name__)
+        if isinstance(value, _CACHED) and inspect.isfunction(inner := value.__wrapped__) and _goes_whole(inner):
+            return _cached, (value.cache_parameters(),), inner, None, None, _set_cached
         if isinstance(value, ctypes.CDLL):
             typed = {name: (each.argtypes, each.restype) for name, each in vars(value).items() if name[0] != "_"}
             return _library, (value._name, typed)
@@ -38,6 +41,27 @@ def _is_extension(module: ModuleType | None) -> bool:
     """Return whether a module was built for this user, as by torch's `load_inline`, and so may be on no path."""
     file = module and vars(module).get("__file__")
     return bool(file and file.endswith(".so") and is_users(file))
+
+
+def _goes_whole(function: Any) -> bool:
+    """Return whether cloudpickle would send a function's code rather than its name."""
+    module = function.__module__
+    is_local = "<" in function.__qualname__ or module == "__main__" or module not in sys.modules
+    return is_local or module in cloudpickle.list_registry_pickle_by_value()
+
+
+def _cached(parameters: dict[str, Any]) -> Any:
+    """Return a `functools.lru_cache` whose function comes later, since that may refer to the cache itself."""
+
+    def late(*arguments: Any, **keywords: Any) -> Any:
+        return made.__wrapped__(*arguments, **keywords)
+
+    made: Any = lru_cache(**parameters)(late)
+    return made
+
+
+def _set_cached(made: Any, function: Any) -> None:
+    update_wrapper(made, function)
 
 
 def _extension(name: str, file: str) -> ModuleType:

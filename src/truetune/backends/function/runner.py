@@ -10,6 +10,7 @@ from truetune.backends.function.calls import Call, FunctionLauncher
 from truetune.backends.function.first_call import limited_unless_compiling
 from truetune.backends.function.implementations import PARAMETER, Implementations
 from truetune.backends.function.libraries import Returned
+from truetune.backends.function.numba_cache import numba_cached_in
 from truetune.backends.function.precision import Precision, observed
 from truetune.backends.function.settings import Settings
 from truetune.backends.function.timing import instruments
@@ -17,6 +18,7 @@ from truetune.backends.triton.precision import MATRIX_ROUNDING
 from truetune.core.arguments import Array, Case, Role
 from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
+from truetune.core.digest import digest
 from truetune.core.dtypes import dtype_named
 from truetune.core.memory import Region
 from truetune.core.trial import CandidateError, Failure, Status
@@ -55,9 +57,11 @@ def call_on_zeros(
 
 def _first_call(launcher: FunctionLauncher, config: Config, arrays: Mapping[str, Region], limit_s: float) -> Call:
     call = Call(launcher, config, arrays)
+    folder = launcher.settings.numba_folder(digest(config.key, launcher.case.workload.label))
     with limited_unless_compiling(limit_s + _STARTING_S):
         call.prepare()
-        call()
+        with numba_cached_in(folder):
+            call()
         launcher.timer.finish()
     return call
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from truetune.backends.function.reach import Reach, users_modules
@@ -29,6 +30,7 @@ class Settings:
     variables: dict[str, str] = field(default_factory=dict)
     imports: list[str] = field(default_factory=list)  # modules and shared libraries that may add to `torch.ops`
     operators: str = ""  # a hash of those
+    job: str = ""  # a hash of the job's code, or empty if no builder compiles for it
 
     @staticmethod
     def current(names: Collection[str]) -> "Settings":
@@ -43,6 +45,9 @@ class Settings:
             libraries = sorted(sys.modules["torch"].ops.loaded_libraries)
             settings.imports, settings.operators = [*modules, *libraries], Reach([modules, libraries]).fingerprint
         return settings
+
+    def numba_folder(self, build: str) -> Path | None:
+        return cache_folder() / "numba" / self.job / build if self.job else None
 
     def key(self, libraries: set[str]) -> object:
         """Return those that matter to a function that uses these libraries."""

@@ -108,9 +108,11 @@ class GpuCallTimer(CallTimer):
         return limit_s + _FAULT_S
 
     def _sample(self, launch: Any, ready: Step, limit_s: float, data: Sequence[Region]) -> float:
-        def whole() -> None:
+        def whole() -> bool:
             launch()
             finish_threads()
+            # JAX follows its kernels with callbacks to the host, which would count if every stream were waited for.
+            return not launch.is_all_jax
 
         patience_s = _PATIENCE_S + _PATIENCE_FACTOR * launch.seconds
         for factor in () if launch.waits else (1, 4):  # the first time, it may have had to allocate

@@ -1,9 +1,8 @@
 """Timing a call that may launch on any stream of the context."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from truetune.core.memory import Region
-from truetune.core.timer import Step
 from truetune.devices.cuda.context import Gpu
 from truetune.devices.cuda.driver import cu, ok
 from truetune.devices.cuda.timer import GatedTimer
@@ -19,15 +18,18 @@ class AllStreamsTimer(GatedTimer):
     def finish(self) -> None:
         ok(cu.cuCtxSynchronize())
 
-    def sample(self, launch: Step, data: Sequence[Region], patience_s: float) -> float | None:
-        """Return the device's time for one call, or None if the call does not return until the device has run."""
+    def sample(self, launch: Callable[[], bool], data: Sequence[Region], patience_s: float) -> float | None:
+        """Return the device's time for one call, or None if the call does not return until the device has run.
+
+        The call returns whether its work may be on streams that the default one does not yet wait for.
+        """
         context, (start, end) = self._gpu.context, self._gpu.events(2)
 
         def on_all_streams() -> None:
             ok(cu.cuCtxWaitEvent(context, start))
-            launch()
-            ok(cu.cuCtxRecordEvent(context, self._everything))
-            ok(cu.cuStreamWaitEvent(self._stream, self._everything, 0))
+            if launch():
+                ok(cu.cuCtxRecordEvent(context, self._everything))
+                ok(cu.cuStreamWaitEvent(self._stream, self._everything, 0))
 
         self.finish()
         with self._shut_gate(patience_s):
