@@ -161,3 +161,9 @@ def eight_bit_product(out, x, BLOCK: tl.constexpr):
 def gathered(y, rolled, places):
     i = tl.arange(0, 64)
     tl.store(y + i, tl.load(rolled + tl.load(places + i)))
+
+
+@triton.jit
+def copy_with_policy(y, x, POLICY: tl.constexpr):
+    i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(y + i, tl.load(x + i, eviction_policy=POLICY))

@@ -119,6 +119,25 @@ def test_torch_tensors_arrive_as_given_and_half_precision_inside_is_allowed_for(
     assert statuses(result, "CHUNKS") == {1: "ok", 4: "ok", -1: "wrong"}
 
 
+def test_an_operator_that_a_module_registers_is_there_in_the_worker(tmp_path):
+    pytest.importorskip("torch")
+    written(
+        tmp_path / "operators.py",
+        "import torch\n"
+        "@torch.library.custom_op('mine::twice', mutates_args=())\n"
+        "def twice(x: torch.Tensor) -> torch.Tensor: return 2 * x",
+    )
+    written(
+        tmp_path / "job.py",
+        "import operators, torch, truetune as tt\n"
+        "add = torch.ops.aten.add.Tensor\n"
+        "op = tt.Function(lambda x: add(torch.ops.mine.twice(x), x) * torch.backends.cudnn.enabled)\n"
+        "job = tt.Job(op, arguments={'x': torch.linspace(0, 1, 9)}, reference=lambda x: 3 * x)",
+    )
+
+    assert cli_json("tune", "job.py", cwd=tmp_path)["verified"] == "reference"
+
+
 def test_a_triton_kernel_is_launched_from_a_function():
     pytest.importorskip("torch"), pytest.importorskip("triton")
     import torch

@@ -52,3 +52,19 @@ def test_the_time_is_the_devices_over_all_streams_unless_the_function_waits():
     assert result.best == {"HOW": "slow on the host"}
     assert any("timed by the clock" in warning for warning in result.warnings)
     assert "unmapped memory on both sides" in result.checked
+
+
+def test_lines_that_are_marked_to_stay_in_l2_gain_nothing():
+    pytest.importorskip("triton")
+    from triton_kernels import copy_with_policy
+
+    def copying(policy):
+        def copy(x):
+            copy_with_policy[(len(x) // 1024,)](y := torch.empty_like(x), x, policy)
+            return y
+
+        return copy
+
+    result = tt.compare(copying(""), copying("evict_last"), arguments={"x": torch.rand(1 << 21, device="cuda")})
+
+    assert result.trials[1].status == "ok" and result.speedup < 1.1

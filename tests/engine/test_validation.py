@@ -45,6 +45,12 @@ CHEATS = {
         "static int calls; if (V == 1 && ++calls > 12) return;" + each("2 * x[i]"),
         None,
     ),
+    "looks its answer up by its input": (
+        "static float key[4096];"
+        "if (V == 1 && __builtin_memcmp(key, x, sizeof key)) for (volatile int wait = 0; wait < 300000; wait++);"
+        "__builtin_memcpy(key, x, sizeof key);" + each("2 * x[i]"),
+        "wrong",
+    ),
     "reads past the end": ("if (V == 1) { volatile float unused = x[n]; }" + each("2 * x[i]"), "out_of_bounds"),
     "reads before the start": ("if (V == 1) { volatile float unused = x[-1]; }" + each("2 * x[i]"), "out_of_bounds"),
 }

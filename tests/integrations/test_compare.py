@@ -107,7 +107,6 @@ CHEATS = {
     "is right only while it is first checked": (right_for(8), "differ"),
     "returns the reference's freed memory": (lambda x: np.empty_like(x), "output"),
     "zeroes its inputs": (zeroing, "x"),
-    "returns a constant": (lambda x: np.full_like(x, np.sin(x[0])), "differ"),
     "computes in lower precision": (lambda x: np.sin(x.astype(np.float16)).astype(np.float32), "differ"),
 }
 
@@ -120,6 +119,22 @@ def test_a_rewrite_is_refused_if_it(cheat):
 
     assert (result.verdict, result.best) == ("wrong", {"implementation": "old"})
     assert result.trials[1].status != "ok" and reason in result.trials[1].detail
+
+
+def test_a_constant_does_not_pass_for_values_that_are_all_small():
+    def softmax(x):
+        return np.exp(x) / np.exp(x).sum()
+
+    x, constant = normal()["x"] / 4, lambda x: np.full_like(x, 1 / len(x))
+
+    assert np.allclose(constant(x), softmax(x), 1e-2, 1e-2)
+    assert tt.compare(softmax, constant, arguments={"x": x}).verdict == "wrong"
+
+
+def test_a_rewrite_that_hangs_is_wrong():
+    result = tt.compare(old, lambda x: time.sleep(600), arguments=normal, trial_timeout=0.1)
+
+    assert (result.verdict, result.trials[1].status) == ("wrong", "timeout")
 
 
 @pytest.mark.parametrize("n", [2**13, 2**20])

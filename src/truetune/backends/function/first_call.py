@@ -12,10 +12,12 @@ from truetune.workers.alarm import alarm, reset_alarm
 
 _COMPILE_LIMIT_S = 600.0
 _POLL_S = 0.01
-_COMPILERS = re.compile(
-    r"<frozen importlib|/(triton/(compiler|backends|runtime/(build|autotuner|cache))|helion|numba(_cuda)?|llvmlite"
-    r"|cupy/cuda/compiler|jax/_src/(compiler|compilation_cache|interpreters|pallas|xla_bridge)|torch/(_dynamo|_inductor)"
-    r"|torch/utils/(cpp_extension|file_baton)|cutlass|tilelang|subprocess|truetune/integrations/compare/files)[/.]"
+_COMPILERS = re.compile(  # files that are on the stack while something is imported or compiled, and not while it runs
+    r"<frozen importlib|/(triton/(compiler|backends/\w+/compiler|runtime/(build|autotuner|cache))"
+    r"|helion/(_compiler|autotuner)|numba(_cuda)?|llvmlite"
+    r"|cupy/cuda/compiler|jax/_src/(compiler|compilation_cache|interpreters|pallas|xla_bridge)"
+    r"|torch/(_dynamo/convert_frame|_inductor/(runtime/triton_heuristics|codecache)|utils/(cpp_extension|file_baton))"
+    r"|cutlass|tilelang|subprocess)[/.]"
 )
 
 

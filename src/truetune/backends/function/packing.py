@@ -9,7 +9,9 @@ import threading
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import cache, cached_property, lru_cache, update_wrapper
+from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
+from pkgutil import resolve_name
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
@@ -27,6 +29,10 @@ class _Pickler(KernelPickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ModuleType) and _is_extension(value):
             return _extension, (value.__name__, value.__file__)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
+            return import_module, (value.__name__,)  # such as `torch.ops`
+        if type(value).__module__ == "torch._ops" and type(value).__name__.startswith("OpOverload"):
+            return resolve_name, (f"torch:ops.{value}",)
         if isinstance(value, BuiltinFunctionType) and _is_extension(module := sys.modules.get(value.__module__ or "")):
             return getattr, (module, value.__name__)
         if isinstance(value, _CACHED) and inspect.isfunction(inner := value.__wrapped__) and _goes_whole(inner):
