@@ -86,7 +86,8 @@ def _measure(problem: Problem, engine: Engine, workload: str, order: list[Candid
         samples.extend(times)
 
     torch = import_module("torch") if problem.backend.traits.hosting.gpus and find_spec("torch") else None
-    if not (torch and torch.cuda.is_available()):
+    is_one_launch = problem.backend.traits.building.gives == "code" and not problem.backend.set_up_by()
+    if not (is_one_launch and torch and torch.cuda.is_available()):
         work()
         return samples
     from truetune.integrations.audit.profiler import device_activity
