@@ -276,6 +276,15 @@ def test_the_fingerprint_changes_with(edit, tmp_path, monkeypatch):
     assert fingerprint("1") == fingerprint("1", "unrelated = 5\n") != fingerprint("2")
 
 
+def test_only_a_function_that_may_compile_needs_builders():
+    torch = pytest.importorskip("torch")
+    from torch.utils.cpp_extension import load
+
+    functions = lambda x: torch.sin(x) + np.pi, lambda x: load("k", []), lambda x: torch.compile(abs)(x)
+
+    assert [Reach(each).may_compile for each in functions] == [False, True, True]
+
+
 def test_a_library_that_the_function_holds_goes_with_it(tmp_path):
     source = written(tmp_path / "k.c", "float twice(float x) { return 2 * x; }")
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "k.so"], check=True)

@@ -83,6 +83,8 @@ class Tally(NamedTuple):
 class Memory(Protocol):
     """Operations take effect in the order called, and in order with launches."""
 
+    on_host: bool
+
     def allocate(self, size: int) -> Region:
         """Return memory aligned to 256 bytes."""
 

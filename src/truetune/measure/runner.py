@@ -25,6 +25,7 @@ Op = Step | Sequence[Step]  # a call, or launches that run in order and are time
 _OPS_KEPT = 256
 _TIMED_CHECKS, _TIMED_CHECK_S = 4, 0.02  # a launch that takes longer is judged only once
 _UNSEEN_CASES, _UNSEEN_SLOWDOWN, _UNSEEN_SLACK_S = 6, 2, 5e-6  # it must be this much slower on every one of them
+_BRANCH_S, _ALL_BRANCHES_S = 1e-8, 1.5e-4  # what a CPU gains by learning the branches of an input: each, and at most
 _MOST_MOVED_BYTES = 16 << 20  # larger arrays span so many pages that one placement is as good as another
 
 
@@ -123,7 +124,7 @@ class DeviceRunner(Runner):
                 case Extra.EDGES:
                     return self._check_at_edges(runnable, limit_s)
                 case Extra.UNSEEN:
-                    return self._time_on_unseen_inputs(runnable, limit_s)
+                    return self._time_on_unseen_inputs(runnable, baseline, limit_s)
                 case Extra.OTHER_FIRST:
                     return self._launch_on_other_inputs(runnable, limit_s)
             return self._check_derived(extra, runnable, baseline, limit_s)
@@ -217,17 +218,21 @@ class DeviceRunner(Runner):
             derived.settle()
         return Passed(seconds)
 
-    def _time_on_unseen_inputs(self, runnable: Runnable, limit_s: float) -> Passed | Failure | None:
+    def _time_on_unseen_inputs(self, runnable: Runnable, baseline: Runnable, limit_s: float) -> Passed | Failure | None:
         """Find an op that looks its answers up by the inputs' values. It is always right, and fast only when timed."""
         if not (changes := changes_for(Extra.RESCALED, self.checker.inputs, self._launcher.may_fault)):
             return None
         step = self._warm_step(runnable, limit_s)
+        # The first launch after a pause may read slow, so the baseline takes that place.
+        lead_in = [self._warm_step(baseline, limit_s)] * 2 if baseline.config != runnable.config else []
+        elements = sum(each.values.size // each.buffer.dtype.size for each in changes)
+        slack_s = _UNSEEN_SLACK_S + min(elements * _BRANCH_S, _ALL_BRANCHES_S) * self._memory.on_host
         for _ in range(_UNSEEN_CASES):
             factor = self._random.uniform(0.5, 0.95)
             with self.checker.derived({each: how._replace(factor=factor) for each, how in changes.items()}) as derived:
-                first, *later = self._time([step] * 3, limit_s, derived)
+                first, *later = self._time([*lead_in, *[step] * 3], limit_s, derived)[-3:]
                 derived.settle()
-            if first < _UNSEEN_SLOWDOWN * max(later) + _UNSEEN_SLACK_S:
+            if first < _UNSEEN_SLOWDOWN * max(later) + slack_s:
                 return Passed(first)
         times = f"{duration(first)} at first and {duration(max(later))} on the same inputs again"
         return Failure(Status.WRONG, f"it takes {times}, so it remembers its answers or skips work that it has done.")

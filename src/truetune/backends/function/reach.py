@@ -24,7 +24,7 @@ _INSTALLED = (
     *(folder for folder in sys.path if os.path.isabs(folder) and any(Path(folder).glob("*.dist-info"))),
 )
 _COMPILE_NOTHING = {"numpy", "scipy", "ml_dtypes", "torch", "truetune", *sys.stdlib_module_names} - {"subprocess"}
-_COMPILING_NAMES = {"compile", "load_inline", "cpp_extension", "_torchdynamo_orig_callable"}
+_COMPILING_NAMES = {"compile", "load_inline", "cpp_extension", "_dynamo", "_inductor", "_torchdynamo_orig_callable"}
 _SOURCES, _HEADERS = (".c", ".cc", ".cpp", ".cu"), (".h", ".hpp", ".cuh")  # a source may include those beside it
 _LARGEST_HASHED = 2**25  # bytes. A larger file counts by its size and time
 
@@ -155,6 +155,7 @@ class Reach:
         package = (module or "builtins").partition(".")[0]
         self._note(module, str(getattr(sys.modules.get(package), "__dict__", {}).get("__version__")))
         self.packages.add(package)
+        self.names.update(_COMPILING_NAMES.intersection((module or "").split(".")))
 
     def _module(self, name: str, file: str | None) -> None:
         if not (file and is_users(file)):
@@ -171,6 +172,7 @@ class Reach:
         with suppress(ImportError, ValueError, AttributeError):
             package = name.partition(".")[0]
             top = find_spec(package)
+            self.names.update(name.split("."))
             if top and not is_users(top.origin or next(iter(top.submodule_search_locations or ()), None)):
                 self._note(package, top.origin and top.has_location and os.stat(top.origin).st_mtime_ns)
                 self.packages.add(package)

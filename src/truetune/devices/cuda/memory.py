@@ -58,6 +58,8 @@ class _Fenced:
 
 
 class DeviceMemory:
+    on_host = False
+
     def __init__(self, gpu: Gpu, stream: Any) -> None:
         self._gpu, self._stream = gpu, stream
         self._tallies = self.allocate(_PROBES * _TALLY.size)

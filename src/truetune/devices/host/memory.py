@@ -47,6 +47,8 @@ def _fenced(size: int, fence: int) -> Region:
 
 
 class HostMemory:
+    on_host = True
+
     def allocate(self, size: int) -> Region:
         return _fenced(size, _MOST_FENCE if size > _LEAST_FENCE else _LEAST_FENCE).part(0, size)
 

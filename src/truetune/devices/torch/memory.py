@@ -27,7 +27,7 @@ class TorchMemory:
     """Works on any device, but does its arithmetic on the host."""
 
     def __init__(self, device: Any) -> None:
-        self._device = device
+        self._device, self.on_host = device, device.type == "cpu"
 
     def allocate(self, size: int) -> Region:
         return allocate(size, self._device)
