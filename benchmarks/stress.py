@@ -172,7 +172,7 @@ def crowded(tags=10):
 
 def full_disk(tags=20):
     """A limit on each file's size stands in for the disk."""
-    for kilobytes in (1, 50, 150, 300):
+    for kilobytes in (1, 30, 42, 50):
         with scratch() as folder:
             job = job_in(folder, tags)
             error = one_error(start(folder, "tune", job, file_limit=1024 * kilobytes))

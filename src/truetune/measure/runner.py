@@ -258,6 +258,21 @@ class DeviceRunner(Runner):
             return Disagreement(outcome, {name: self._memory.download(each) for name, each in changed.items() if each})
 
 
+class RefittedRunner(Runner):
+    """For an op whose arrays are not all known at the start. It replaces its `DeviceRunner` as it learns more."""
+
+    _runner: DeviceRunner
+
+    def blind_spots(self) -> list[str] | None:
+        return self._runner.blind_spots()
+
+    def relocate(self) -> None:
+        self._runner.relocate()
+
+    def take_warnings(self) -> list[str]:
+        return self._runner.take_warnings()
+
+
 def _overflows(derived: Checker, given: Checker) -> bool:
     """Return whether the derived outputs have infinities or NaNs where the given ones have numbers."""
     pairs = [pair for pair in zip(derived.outputs, given.outputs, strict=True) if pair[0].dtype.kind == "f"]

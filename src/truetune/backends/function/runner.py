@@ -23,7 +23,7 @@ from truetune.core.dtypes import dtype_named
 from truetune.core.memory import Region
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.inputs.arrays import HostArray
-from truetune.measure.runner import DeviceRunner
+from truetune.measure.runner import DeviceRunner, RefittedRunner
 from truetune.verify.buffer import Spec
 from truetune.verify.checker import Checker, specs_of
 from truetune.verify.tolerance import tolerances
@@ -66,7 +66,7 @@ def _first_call(launcher: FunctionLauncher, config: Config, arrays: Mapping[str,
     return call
 
 
-class FunctionRunner(Runner):
+class FunctionRunner(RefittedRunner):
     """Keeps a `DeviceRunner` that has an array for each one that the baseline returns."""
 
     def __init__(self, launcher: FunctionLauncher, case: Case, tolerance: Any, has_reference: bool) -> None:
@@ -97,15 +97,6 @@ class FunctionRunner(Runner):
             return self._call_on_other_inputs(runnable, limit_s)
         self._ready(baseline, limit_s)
         return self._ready(runnable, limit_s).check_extra(extra, self._with_rtol(runnable), baseline, limit_s)
-
-    def blind_spots(self) -> list[str] | None:
-        return self._runner.blind_spots()
-
-    def relocate(self) -> None:
-        self._runner.relocate()
-
-    def take_warnings(self) -> list[str]:
-        return self._runner.take_warnings()
 
     def _use(self, specs: Sequence[Spec]) -> None:
         launcher = self._launcher

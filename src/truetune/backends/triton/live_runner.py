@@ -11,7 +11,7 @@ from truetune.backends.triton.access import FOREIGN, Access
 from truetune.backends.triton.compiling import as_candidate_failure
 from truetune.backends.triton.request import HookedLaunch, Request
 from truetune.backends.triton.specs import specs_for
-from truetune.core.backend import Disagreement, Extra, Passed, Runnable, Runner
+from truetune.core.backend import Disagreement, Extra, Passed, Runnable
 from truetune.core.calls import call
 from truetune.core.config import Config
 from truetune.core.errors import InputError
@@ -19,7 +19,7 @@ from truetune.core.memory import Memory, Region
 from truetune.core.patching import replaced
 from truetune.core.timer import Timer
 from truetune.core.trial import Failure, Status
-from truetune.measure.runner import DeviceRunner, Launcher, Op
+from truetune.measure.runner import DeviceRunner, Launcher, Op, RefittedRunner
 from truetune.verify.buffer import Spec
 from truetune.verify.checker import Checker
 from truetune.verify.tolerance import named_outputs
@@ -71,7 +71,7 @@ class _CallLauncher(Launcher):
             self._request.post_hook(launch.named, exception=None)
 
 
-class LiveRunner(Runner):
+class LiveRunner(RefittedRunner):
     """Keeps a `DeviceRunner` whose arrays have the roles that `access` gives. Each new build may add to those."""
 
     def __init__(
@@ -129,15 +129,6 @@ class LiveRunner(Runner):
             return None
         self._fit(limit_s)
         return self._runner.check_extra(extra, runnable, baseline, limit_s)
-
-    def blind_spots(self) -> list[str] | None:
-        return self._runner.blind_spots()
-
-    def relocate(self) -> None:
-        self._runner.relocate()
-
-    def take_warnings(self) -> list[str]:
-        return self._runner.take_warnings()
 
     def _use(self, specs: Sequence[Spec], access: Access) -> None:
         self._launcher = _CallLauncher(self._request, access)
