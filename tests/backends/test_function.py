@@ -80,7 +80,7 @@ def test_a_narrow_type_does_not_pass_for_being_first():
     def narrow(x, TYPE):
         return (3 * x).astype(TYPE)
 
-    result = tt.tune(job_of(narrow, tt.Space({"TYPE": ["float16", "float32"]}), reference=lambda x: 3 * x))
+    result = tt.tune(job_of(narrow, tt.Space({"TYPE": ["float16", "float32"]}), reference=lambda x: {"y": 3 * x}))
 
     assert statuses(result, "TYPE") == {"float16": "wrong", "float32": "ok"}
 

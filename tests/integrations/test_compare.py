@@ -56,6 +56,22 @@ def test_a_rewrite_that_is_wrong_on_one_workload_is_wrong():
     assert result.trials[1].detail.startswith("on n=7, 7 of 7 elements of output differ")
 
 
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (lambda x: float(x.sum()), lambda x: float(x[::-1].sum())),
+        (lambda x: x[x > 0], lambda x: np.compress(x > 0, x)),
+        (lambda x: np.fft.fft(x), lambda x: np.conj(np.fft.ifft(x)) * len(x)),
+        (lambda x, /: np.argsort(x), lambda x: np.argsort(x, kind="stable")),
+    ],
+    ids=["a Python float", "a shape that depends on the values", "complex values", "a positional-only parameter"],
+)
+def test_a_right_rewrite_passes_with(first, second):
+    result = tt.compare(first, second, arguments=lambda seed: normal(200, seed))
+
+    assert (result.trials[1].status, result.verified) == ("ok", "reference"), result.trials[1].detail
+
+
 def test_an_old_function_that_fails_is_an_error():
     with pytest.raises(tt.InputError, match=r"old cannot serve as the reference .*ZeroDivisionError"):
         tt.compare(lambda x: 1 / 0, old, arguments=normal)

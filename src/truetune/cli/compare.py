@@ -71,7 +71,7 @@ def _settings(old: str, new: str, arguments: str | None) -> dict[str, Any]:
     except InputError:
         raise
     except SyntaxError as error:
-        raise InputError(f"line {error.lineno} of {file.name}: {error.msg}.") from None
+        raise InputError(f"line {error.lineno} of " * bool(error.lineno) + f"{file.name}: {error.msg}.") from None
     except (Exception, SystemExit) as error:
         raise InputError(f"{file} cannot be run: {explain(error, depth=2)}") from None
     if not old_name:

@@ -13,7 +13,7 @@ from truetune.backends.function.settings import Settings
 from truetune.backends.function.timing import CallTimer
 from truetune.core.arguments import Case, Layout, Scalar
 from truetune.core.backend import Runnable
-from truetune.core.calls import names_taken
+from truetune.core.calls import names_taken, parameters_of
 from truetune.core.config import Config
 from truetune.core.errors import InputError, kind_of
 from truetune.core.memory import Memory, Region
@@ -58,7 +58,9 @@ class Call:
         self._gpu = launcher.timer.gpu
         self._label = launcher.implementations.label(config)
         self._inputs = {each.name for each in launcher.case.arguments}
-        self._taken: dict[str, Any] = {}
+        self._taken: dict[str, Any] = {}  # all its arguments, of which some go in order and the others by name
+        self._in_order: list[Any] = []
+        self._by_name: dict[str, Any] = {}
         self._returned: dict[str, Any] = {}
         self.is_all_jax = False  # of what it last returned
         self.seconds = 0.0  # of its latest untimed call
@@ -89,6 +91,9 @@ class Call:
             if implementations.setup and implementations.needs_setup(self._function, values):
                 values |= self._set_up(implementations.setup, values)
             self._taken = {name: values[name] for name in names_taken(self._function, values, self._label)}
+            in_order = [each.name for each in parameters_of(self._function) if each.kind is each.POSITIONAL_ONLY]
+            self._by_name = dict(self._taken)
+            self._in_order = [self._by_name.pop(name) for name in in_order if name in self._taken]
             # `empty` could hand back the memory of an earlier call's right answer.
             _ = [
                 libraries.poisoned(each.layout.nbytes, each.library, each.on_gpu)
@@ -98,7 +103,7 @@ class Call:
 
     def __call__(self) -> None:
         try:
-            self._returned = named_returns(self._function(**self._taken), self._inputs)
+            self._returned = named_returns(self._function(*self._in_order, **self._by_name), self._inputs)
             if "jax" in sys.modules:
                 awaited = [libraries.wait_until_queued(each, self._gpu) for each in self._returned.values()]
                 self.is_all_jax = bool(awaited) and all(awaited)
@@ -107,7 +112,7 @@ class Call:
                 raise
 
     def release(self) -> None:
-        self._taken, self._returned = {}, {}
+        self._taken, self._in_order, self._by_name, self._returned = {}, [], {}, {}
 
     def returned(self) -> dict[str, libraries.Returned]:
         """Return the arrays of the latest call, apart from the marked outputs that it handed back."""

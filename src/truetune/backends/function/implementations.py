@@ -91,6 +91,7 @@ class Implementations:
         for name in space.parameters.keys() & arguments:
             raise InputError(f"{name} is both a parameter and an argument. Rename one.")
         known = list(chain(arguments, space.parameters, case.workload.values))
+        known = [name for name in known if not (self.is_choice and name == PARAMETER)]
         if self.setup:
             names_taken(self.setup, known, "setup")
         for name, function in () if self.setup else self.by_name.items():

@@ -24,6 +24,7 @@ class Returned(NamedTuple):
     layout: Layout
     on_gpu: bool
     library: str
+    is_pythons: bool = False  # a float of Python's, which is a double whatever it was computed in
 
 
 def lend(region: Region, layout: Layout, origin: Origin, gpu: int | None) -> Any:
@@ -59,7 +60,7 @@ def take(value: Any, name: str) -> Returned:
         dense = np.asarray(value, order="C")
         record = dense.dtype if dense.dtype.names else None
         layout = Layout(dense.dtype.name, dense.itemsize, dense.shape, row_major(dense.shape), 0, record)
-        return Returned(Region(dense.ctypes.data, dense.nbytes, dense), layout, False, library)
+        return Returned(Region(dense.ctypes.data, dense.nbytes, dense), layout, False, library, type(value) is float)
     if library == "torch":
         value = sys.modules["torch"].Tensor.detach(value).resolve_conj().resolve_neg().contiguous()
     elif library == "cupy":

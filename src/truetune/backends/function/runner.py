@@ -15,7 +15,7 @@ from truetune.backends.function.precision import Precision, observed
 from truetune.backends.function.settings import Settings
 from truetune.backends.function.timing import instruments
 from truetune.backends.triton.precision import MATRIX_ROUNDING
-from truetune.core.arguments import Array, Case, Role
+from truetune.core.arguments import Array, Case, Role, Tolerance
 from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.digest import digest
@@ -150,6 +150,8 @@ class FunctionRunner(RefittedRunner):
 
     def _specs(self, outputs: Mapping[str, Returned]) -> list[Spec]:
         right = {each.name: each for each in self._case.returned}
+        if len(right) == len(outputs) == 1:  # a name is needed only to tell outputs apart
+            right = dict(zip(outputs, right.values(), strict=True))
         if (right or self._is_referenced) and right.keys() != outputs.keys():
             said = (
                 f"it returns {', '.join(outputs) or 'nothing'}, but the reference gives {', '.join(right) or 'none'}."
@@ -160,14 +162,19 @@ class FunctionRunner(RefittedRunner):
             for name, each in outputs.items()
         ]
         allowed = tolerances(self._tolerance, {each.name: each.layout.dtype for each in specs if each.role.is_output})
+        if self._inputs_rtol():
+            allowed = {name: Tolerance(self._inputs_rtol()) for name in outputs if outputs[name].is_pythons} | allowed
         return [replace(each, tolerance=allowed.get(each.name)) for each in specs]
+
+    def _inputs_rtol(self) -> float:
+        inputs = (dtype_named(each.layout.dtype) for each in self._case.arrays if each.role.is_input)
+        return max((each.tolerance for each in inputs), default=0.0)
 
     def _expected(self, right: Array, got: Returned) -> Any:
         """Return the reference's values in the type that the function returns, unless that type loses too much."""
         assert right.expected is not None
         ours, theirs = dtype_named(got.layout.dtype), dtype_named(right.layout.dtype)
-        floats = [dtype_named(each.layout.dtype) for each in self._case.arrays if each.role.is_input]
-        coarsest = max(each.tolerance for each in (theirs, *floats))
+        coarsest = max(theirs.tolerance, self._inputs_rtol())
         loses = (ours.kind != "f" and theirs.kind == "f") or (coarsest and ours.tolerance > coarsest)
         loses = loses or ("complex" in right.layout.dtype) > ("complex" in got.layout.dtype)
         values = as_array(right.expected, right.layout)
