@@ -129,7 +129,7 @@ class Call:
         if wanted and found.keys() != wanted.keys():
             raise _wrong(f"it returns {', '.join(found) or 'nothing'}, where {', '.join(wanted)} is expected.")
         for name, model in wanted.items():
-            region, layout, on_gpu, _ = found[name]
+            region, layout, on_gpu, *_ = found[name]
             if _shown(layout) != _shown(model.layout):
                 raise _wrong(f"it returns {name} as {_shown(layout)}, where {_shown(model.layout)} is expected.")
             if on_gpu and self._gpu is None:
