@@ -182,6 +182,18 @@ def eventually(condition):
         time.sleep(0.02)
 
 
+def test_the_baselines_trial_is_stored_only_with_the_baseline(tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("truetune.store.StoredJob.set_baseline", interrupt)
+
+    with pytest.raises(KeyboardInterrupt):
+        tt.tune(waiting_job([1, 2]), db=tmp_path / "t.db")
+
+    assert stored_trials(tmp_path / "t.db") == 0
+
+
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_stopped_run_loses_no_trial_and_leaves_nothing_behind(tmp_path, how, status):
     gate = written(tmp_path / "hold", "")

@@ -178,9 +178,10 @@ class TrialLog:
     def set_baseline(self, baseline: Baseline, candidate: Candidate, rounds: Sequence[Round], device: str) -> None:
         self.baseline = baseline
         self._begin_standings(baseline)
-        self.add_rounds(rounds)
-        self.finish([candidate], device=device)
-        self._stored.set_baseline(baseline)
+        with self._stored.together():
+            self.add_rounds(rounds)
+            self.finish([candidate], device=device)
+            self._stored.set_baseline(baseline)
 
     def add_rounds(self, rounds: Sequence[Round]) -> None:
         self._stored.add_rounds(rounds)

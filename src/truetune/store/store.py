@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Self
@@ -53,6 +53,10 @@ class StoredJob:
         with self._database.transaction(write=False) as sql, self._database.decoding():
             (text,) = sql.execute("SELECT baseline FROM jobs WHERE id = ?", [self.id]).fetchone()
             return rows.baseline_from(text) if text else None
+
+    def together(self) -> AbstractContextManager[object]:
+        """Store all that the block writes, or none of it."""
+        return self._database.transaction()
 
     def add_trials(self, trials: Iterable[tuple[int, Trial]]) -> None:
         """Store trials, each with its position in the order tried. A config's new trial replaces its old one."""
