@@ -32,6 +32,7 @@ class AllStreamsTimer(GatedTimer):
                 ok(cu.cuStreamWaitEvent(self._stream, self._everything, 0))
 
         self.finish()
+        self._forget_gates()
         cu.cuCtxResetPersistingL2Cache()  # lines that an access policy has pinned; not every device has any
         with self._shut_gate(patience_s):
             self.clear_caches(data)

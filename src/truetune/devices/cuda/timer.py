@@ -112,6 +112,7 @@ class GatedTimer:
         gpu, size = self._gpu, self._depth or len(steps)
         events = gpu.events(2 * len(steps))
         pairs = list(zip(events[::2], events[1::2], strict=True))
+        self._forget_gates()
         for first in range(0, len(steps), size):
             gate = self._shut_gate(_PATIENCE_S) if self._depth else nullcontext()
             with alarm(2 * size * limit_s), gate:  # the driver blocks here if a launch before these never ends
@@ -134,10 +135,12 @@ class GatedTimer:
         finally:
             gpu.flags[_OPEN] = ticket
 
+    def _forget_gates(self) -> None:
+        self._gpu.flags[_GAVE_UP] = 0
+
     def _gate_gave_up(self) -> bool:
-        """Return whether one did since this was last asked. All gates must have ended."""
-        gave_up, self._gpu.flags[_GAVE_UP] = self._gpu.flags[_GAVE_UP], 0
-        return bool(gave_up)
+        """Return whether one did since `_forget_gates`. All gates must have ended."""
+        return bool(self._gpu.flags[_GAVE_UP])
 
     @staticmethod
     def _seconds(start: Any, end: Any) -> float:
