@@ -210,7 +210,7 @@ def test_a_node_killed_in_mid_run_loses_nothing(nodes, project):
 
 
 def test_a_killed_driver_resumes(nodes, project):
-    values = [4, 1, *range(5, 20)]
+    values = [4, 1, *range(5, 30)]  # more than the baseline's builds and one batch, whose trials end together
     driver = project.start(nodes.address, values)
     wait_until(lambda: (project.launches() and len(project.record().trials) > 2) or driver.poll() is not None)
     driver.kill()
