@@ -16,9 +16,9 @@ import truetune as tt
 SAMPLE = 12  # configs that the serial loop really runs
 
 
-def cold(job, *flags):
+def cold(job):
     with scratch() as folder:
-        result = ours(job, folder, "--strategy", "exhaustive", *flags)
+        result = ours(job, folder, "--strategy", "exhaustive")
     counts = dict(Counter(trial["status"] for trial in result["trials"]))
     (seconds,) = result["times"].values()
     stages = {name: round(each, 1) for name, each in result["seconds"].items()}

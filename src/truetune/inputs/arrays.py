@@ -19,6 +19,8 @@ from truetune.devices.host.memory import bytes_of
 from truetune.verify.records import clear_padding
 from truetune.verify.values import FOREIGN, decode, encode
 
+LIBRARIES = ("numpy", "torch", "cupy", "jax")  # whose arrays a Python function can take and return
+
 _DLPACK_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}
 _DLPACK_KINDS |= {10: "float8_e4m3fn", 12: "float8_e5m2"}
 _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)
@@ -81,7 +83,7 @@ def to_host(value: Any, what: str) -> HostArray:
 def exported(capsule: Any, what: str) -> tuple[Region, Layout, bool]:
     """Return the memory behind a DLPack capsule, its layout, and whether it is on a GPU."""
     pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    tensor = _DLTensor.from_address(pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor"))
+    tensor = _DLTensor.from_address(pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, _CAPSULE_NAME))
     if tensor.code not in _DLPACK_KINDS or tensor.lanes != 1 or tensor.device_type not in _DLPACK_HOST + _DLPACK_CUDA:
         raise InputError(f"{what} has an element type or device that cannot be read. Pass a NumPy array.")
     shape = tuple(tensor.shape[: tensor.ndim])
@@ -122,7 +124,7 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
 def library_of(value: Any) -> str:
     """Return the package of an array's class, or of the class that a user's own derives from."""
     packages = [each.__module__.partition(".")[0].removesuffix("lib") for each in type(value).__mro__]
-    return next((each for each in packages if each in ("numpy", "torch", "cupy", "jax")), packages[0])
+    return next((each for each in packages if each in LIBRARIES), packages[0])
 
 
 def origin_of(value: Any) -> Origin:

@@ -13,6 +13,7 @@ from truetune.core.calls import call, names_taken, parameters_of, resolve
 from truetune.core.errors import InputError, kind_of
 from truetune.core.workload import Workload
 from truetune.inputs.arrays import (
+    LIBRARIES,
     HostArray,
     has_gaps,
     in_memory_order,
@@ -122,7 +123,7 @@ def _python_case(job: Job, workload: Workload, given: Mapping[str, Any]) -> Case
 
 def _python_array(name: str, value: Any, host: HostArray, origin: Origin) -> Array:
     role, values = value.role if isinstance(value, Marked) else Role.IN, host.values
-    if role is Role.CONSTANT or origin.library not in ("numpy", "torch", "cupy", "jax"):
+    if role is Role.CONSTANT or origin.library not in LIBRARIES:
         what = "a tt.Constant" if role is Role.CONSTANT else f"an array of {origin.library}"
         raise InputError(f"the argument {name} is {what}. A function takes arrays of NumPy, torch, CuPy or JAX.")
     layout = layout_of(host, f"the argument {name}", allow_gaps=True)
@@ -136,9 +137,9 @@ def _python_array(name: str, value: Any, host: HostArray, origin: Origin) -> Arr
 
 def _right_return(name: str, value: Any) -> Array:
     host = to_host(value, f"the reference's {name}")
-    values = host.values.copy("C")
+    values = host.values
     layout = Layout(host.dtype, values.itemsize, values.shape, row_major(values.shape))
-    return Array(name, Role.OUT, layout, None, in_memory_order(values, values))
+    return Array(name, Role.OUT, layout, None, in_memory_order(values, np.empty(values.shape, values.dtype)))
 
 
 def kernel_argument(name: str, value: Any, host: HostArray | None) -> Array | Scalar:

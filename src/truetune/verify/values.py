@@ -11,17 +11,17 @@ from truetune.core.dtypes import DTYPES, DType
 FOREIGN = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 
 
-def _numpy_type(dtype: DType) -> Any:
-    if dtype.name not in FOREIGN:
-        return dtype.name
+def numpy_type(name: str) -> Any:
+    if name not in FOREIGN:
+        return name
     import ml_dtypes  # only now, so that other jobs' workers start sooner
 
-    return getattr(ml_dtypes, dtype.name)
+    return getattr(ml_dtypes, name)
 
 
 def decode(data: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """Return the numbers in a flat array of bits. The types that NumPy lacks come as float32."""
-    values: NDArray[Any] = data.view(_numpy_type(dtype))
+    values: NDArray[Any] = data.view(numpy_type(dtype.name))
     with np.errstate(invalid="ignore"):
         return values.astype(np.float32) if dtype.name in FOREIGN else values
 
@@ -33,7 +33,7 @@ def encode(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
             np.isinf(values) & (dtype.fraction == 2), values, np.clip(values, -dtype.largest, dtype.largest)
         )
     with np.errstate(all="ignore"):
-        return values.astype(_numpy_type(dtype)).view(f"u{dtype.size}")
+        return values.astype(numpy_type(dtype.name)).view(f"u{dtype.size}")
 
 
 def as_array(data: NDArray[Any], layout: Layout) -> NDArray[Any]:

@@ -1,10 +1,13 @@
 """Requests run in processes that can be killed."""
 
 import queue
+import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
 from pickle import PickleBuffer
+from types import ModuleType
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -28,6 +31,17 @@ def pack(value: Any, set_aside: Callable[[PickleBuffer], None] | None = None) ->
             "Let it refer only to plain values and importable modules."
         ) from None
     return packed
+
+
+@contextmanager
+def sent_whole(modules: Iterable[ModuleType]) -> Iterator[None]:
+    """Inside the block, what these modules define is pickled as its code rather than by its name."""
+    with ExitStack() as registered:
+        for module in modules:
+            if module.__name__ in sys.modules and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                registered.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
 
 
 class ProcessWorker:

@@ -130,8 +130,8 @@ class Call:
             raise _wrong(f"it returns {', '.join(found) or 'nothing'}, where {', '.join(wanted)} is expected.")
         for name, model in wanted.items():
             region, layout, on_gpu, *_ = found[name]
-            if _shown(layout) != _shown(model.layout):
-                raise _wrong(f"it returns {name} as {_shown(layout)}, where {_shown(model.layout)} is expected.")
+            if shown(layout) != shown(model.layout):
+                raise _wrong(f"it returns {name} as {shown(layout)}, where {shown(model.layout)} is expected.")
             if on_gpu and self._gpu is None:
                 raise InputError(f"{self._label} returns {name} on a GPU, but no argument is on one. Move them there.")
             if on_gpu or self._gpu is None:
@@ -170,7 +170,7 @@ def _wrong(detail: str) -> CandidateError:
     return CandidateError(Failure(Status.WRONG, detail))
 
 
-def _shown(layout: Layout) -> str:
+def shown(layout: Layout) -> str:
     return f"{layout.dtype}{list(layout.shape)}"
 
 

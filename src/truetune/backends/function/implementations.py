@@ -96,7 +96,8 @@ class Implementations:
             names_taken(self.setup, known, "setup")
         for name, function in () if self.setup else self.by_name.items():
             names_taken(function, known, name or self.name)
-        idle = [name for name in space.parameters if name not in self.parameters_taken(space)]
+        taken = self.parameters_taken(space)
+        idle = [name for name in space.parameters if name not in taken]
         return [f"No function takes the parameter {name}, so its values all give the same op." for name in idle]
 
 

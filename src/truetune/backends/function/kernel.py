@@ -1,7 +1,6 @@
 """A Python function, or several that compete, run in workers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from typing import Any
@@ -117,28 +116,14 @@ class FunctionBackend(Backend):
         from truetune.backends.function.runner import call_on_zeros
 
         with suppress(Exception):  # the check meets the same error, and reports it
-            self._load(device)
             call_on_zeros(self._implementations, self._settings, config, self._shapes[workload.label], device)
         return NO_CODE
 
     def warm(self, device: Device) -> None:
         from truetune.backends.function.timing import instruments
 
-        self._load(device)
         instruments(device, False)
-
-    def _load(self, device: Device) -> None:
-        """Start the driver while the function's framework is imported."""
-        if not self._on_gpu:
-            _ = self._implementations
-            return
-        from truetune.devices.cuda.context import gpu_for
-
-        with ThreadPoolExecutor(1) as thread:
-            starting = thread.submit(gpu_for, device)
-            _ = self._implementations
-            starting.result()
-        gpu_for(device)
+        _ = self._implementations
 
     def free_bytes(self, device: Device) -> int | None:
         return free_memory(device) if self._on_gpu else None

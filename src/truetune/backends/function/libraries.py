@@ -11,8 +11,8 @@ from truetune.core.errors import kind_of
 from truetune.core.memory import Region
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.memory import bytes_of
-from truetune.inputs.arrays import Lent, exported, library_of, row_major
-from truetune.verify.values import FOREIGN
+from truetune.inputs.arrays import LIBRARIES, Lent, exported, library_of, row_major
+from truetune.verify.values import numpy_type
 
 _DEFAULT_STREAM = 1  # as DLPack numbers it
 
@@ -30,7 +30,7 @@ class Returned(NamedTuple):
 def lend(region: Region, layout: Layout, origin: Origin, gpu: int | None) -> Any:
     """Return an array of the user's kind that lies in our memory."""
     if origin.library == "numpy":
-        dtype = getattr(import_module("ml_dtypes"), layout.dtype) if layout.dtype in FOREIGN else layout.dtype
+        dtype = numpy_type(layout.dtype)
         strides = [stride * layout.itemsize for stride in layout.strides]
         return np.ndarray(layout.shape, layout.record or dtype, bytes_of(region), strides=strides)
     array = import_module("jax.dlpack" if origin.library == "jax" else origin.library).from_dlpack(
@@ -73,7 +73,7 @@ def take(value: Any, name: str) -> Returned:
 
 def _is_plain(value: Any, library: str) -> bool:
     module = sys.modules.get(library)
-    if module is None or library not in ("numpy", "torch", "cupy", "jax"):
+    if module is None or library not in LIBRARIES:
         return False
     if library == "numpy":
         return (type(value) is np.ndarray or np.isscalar(value)) and np.asarray(value).dtype.kind not in "OSU"

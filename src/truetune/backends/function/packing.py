@@ -2,12 +2,11 @@
 
 import ctypes
 import inspect
-import io
 import pickle
 import sys
 import threading
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import cache, cached_property, lru_cache, update_wrapper
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
@@ -17,9 +16,10 @@ from typing import Any
 
 import cloudpickle
 
-from truetune.backends.function.reach import is_users
-from truetune.backends.triton.transport import KernelPickler
+from truetune.backends.function.reach import users_file
+from truetune.backends.triton.transport import KernelPickler, dumps
 from truetune.core.errors import InputError
+from truetune.workers.process import sent_whole
 
 _CACHED: Any = type(cache(len))
 _registering = threading.Lock()  # cloudpickle's list of modules to send whole is global
@@ -45,8 +45,7 @@ class _Pickler(KernelPickler):
 
 def _is_extension(module: ModuleType | None) -> bool:
     """Return whether a module was built for this user, as by torch's `load_inline`, and so may be on no path."""
-    file = module and vars(module).get("__file__")
-    return bool(file and file.endswith(".so") and is_users(file))
+    return module is not None and (users_file(module) or "").endswith(".so")
 
 
 def _goes_whole(function: Any) -> bool:
@@ -109,23 +108,12 @@ class Packed:
 def _with_code(value: Any, functions: Iterable[Any]) -> bytes:
     """Pickle a value with the code of these functions as it is in memory, or else with their modules' names."""
     modules = [inspect.getmodule(getattr(each, "func", each)) for each in functions]
-    with _registering, ExitStack() as registered, suppress(Exception):
-        for module in modules:
-            own = module and is_users(vars(module).get("__file__"))
-            if module and own and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
-                cloudpickle.register_pickle_by_value(module)
-                registered.callback(cloudpickle.unregister_pickle_by_value, module)
-        return _dumps(value)
+    with _registering, suppress(Exception), sent_whole(each for each in modules if each and users_file(each)):
+        return dumps(value, _Pickler)
     try:
-        return _dumps(value)
+        return dumps(value, _Pickler)
     except Exception as error:
         raise InputError(
             f"the function cannot be sent to a worker: {error}. "
             "Make that object inside the function, or in a module that the function imports."
         ) from None
-
-
-def _dumps(value: Any) -> bytes:
-    stream = io.BytesIO()
-    _Pickler(stream).dump(value)
-    return stream.getvalue()

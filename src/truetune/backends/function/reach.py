@@ -16,7 +16,7 @@ from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from truetune.inputs.arrays import is_array, library_of, to_host
+from truetune.inputs.arrays import LIBRARIES, is_array, library_of, to_host
 
 _OURS = str(Path(__file__).parents[2]) + os.sep
 _INSTALLED = (
@@ -113,17 +113,17 @@ class Reach:
         held += [function.__globals__[name] for name in names if name in function.__globals__]
         for name in sorted({name for each in codes for name in _imports(each, function.__globals__)}):
             self._import(name)
-        modules = [each for each in held if isinstance(each, ModuleType) and is_users(vars(each).get("__file__"))]
+        modules = [each for each in held if isinstance(each, ModuleType) and users_file(each)]
         for module in modules:  # it grows, for `package.module.function`
             found = [vars(module)[name] for name in names if name in vars(module)]
             held += found
-            modules += [e for e in found if isinstance(e, ModuleType) and e not in modules and _file_of(e)]
+            modules += [e for e in found if isinstance(e, ModuleType) and e not in modules and users_file(e)]
         yield from (code, function.__defaults__, function.__kwdefaults__, *held)
 
     def _class(self, kind: type) -> Iterator[Any]:
         self._note(kind.__qualname__)
         module = sys.modules.get(kind.__module__)
-        if module and not _file_of(module) and kind.__module__ != "__main__":
+        if module and not users_file(module) and kind.__module__ != "__main__":
             self._installed(kind.__module__)
             return
         yield kind.__bases__
@@ -133,7 +133,7 @@ class Reach:
 
     def _object(self, value: Any) -> Iterable[Any]:
         kind = type(value)
-        if is_array(value) and library_of(value) in ("numpy", "torch", "cupy", "jax"):
+        if is_array(value) and library_of(value) in LIBRARIES:
             with suppress(Exception):
                 host = to_host(value, "an array")
                 return host.dtype, host.values.shape, host.values.tobytes()
@@ -201,11 +201,13 @@ class Reach:
 
 def users_modules() -> dict[str, ModuleType]:
     """Return the imported modules that are the user's own, apart from the program itself."""
-    found = {name: each for name, each in list(sys.modules.items()) if isinstance(each, ModuleType) and _file_of(each)}
+    found = {
+        name: each for name, each in list(sys.modules.items()) if isinstance(each, ModuleType) and users_file(each)
+    }
     return {name: each for name, each in found.items() if not name.startswith("__")}
 
 
-def _file_of(module: ModuleType) -> str | None:
+def users_file(module: ModuleType) -> str | None:
     """Return the file of a module of the user's own."""
     file: str | None = vars(module).get("__file__")
     return file if is_users(file) else None

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from truetune.backends.function.calls import Call, FunctionLauncher
+from truetune.backends.function.calls import Call, FunctionLauncher, shown
 from truetune.backends.function.first_call import limited_unless_compiling
 from truetune.backends.function.implementations import PARAMETER, Implementations
 from truetune.backends.function.libraries import Returned
@@ -179,8 +179,7 @@ class FunctionRunner(RefittedRunner):
         loses = loses or ("complex" in right.layout.dtype) > ("complex" in got.layout.dtype)
         values = as_array(right.expected, right.layout)
         if loses or values.squeeze().shape != tuple(extent for extent in got.layout.shape if extent != 1):
-            shown = (f"{each.dtype}{list(each.shape)}" for each in (got.layout, right.layout))
-            said = "it returns {} as {}, but the reference gives {}.".format(right.name, *shown)
+            said = f"it returns {right.name} as {shown(got.layout)}, but the reference gives {shown(right.layout)}."
             raise CandidateError(Failure(Status.WRONG, said))
         if right.layout.dtype == got.layout.dtype:
             return right.expected

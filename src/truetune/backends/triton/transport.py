@@ -40,8 +40,8 @@ def _jit(function: Any, lines: list[str], options: dict[str, Any]) -> Any:
     return triton.jit(function, **options)
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: Any, pickler: type[KernelPickler] = KernelPickler) -> bytes:
     """Pickle a value, with each kernel in it as its source."""
     stream = io.BytesIO()
-    KernelPickler(stream).dump(value)
+    pickler(stream).dump(value)
     return stream.getvalue()

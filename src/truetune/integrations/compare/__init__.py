@@ -53,13 +53,10 @@ def objection(result: Result, max_slowdown: float | None) -> str | None:
         return f"new is wrong: {result.trials[-1].detail}"
     if result.verified == "none":
         return "nothing shows that new is right."
-    for pick in result.picks if max_slowdown is not None else ():
-        if (
-            pick.verdict == "slower"
-            and pick.speedup
-            and pick.interval
-            and pick.interval[1] < 1 / (1 + (max_slowdown or 0))
-        ):
+    if max_slowdown is None:
+        return None
+    for pick in result.picks:
+        if pick.verdict == "slower" and pick.speedup and pick.interval and pick.interval[1] < 1 / (1 + max_slowdown):
             place = f" on {Workload(Config(pick.workload)).label}" * bool(pick.workload)
             return f"new takes {1 / pick.speedup - 1:.1%} longer{place}, and {max_slowdown:.1%} is allowed."
     return None

@@ -3,15 +3,12 @@
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import cloudpickle
-
-from truetune.workers.process import pack
+from truetune.workers.process import pack, sent_whole
 
 
 @dataclass(frozen=True)
@@ -42,14 +39,7 @@ class Packer:
         self._modules = [module for folder in folders for module in _modules_in(folder)]
 
     def __call__(self, value: Any) -> bytes:
-        with ExitStack() as registered:
-            for module in self._modules:
-                if (
-                    module.__name__ in sys.modules
-                    and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
-                ):
-                    cloudpickle.register_pickle_by_value(module)
-                    registered.callback(cloudpickle.unregister_pickle_by_value, module)
+        with sent_whole(self._modules):
             return pack(value)
 
 
