@@ -20,9 +20,9 @@ MAY_IMPORT = {
     "inputs": {"core", "space", "verify", "devices"},
     "measure": {"core", "stats", "verify"},
     "backends": BELOW_BACKENDS,
-    "engine": BELOW_BACKENDS - {"devices"} | {"search", "store"},
+    "engine": BELOW_BACKENDS - {"devices"} | {"search", "store", "ship"},
     "formats": {"core", "space", "stats", "store"},
-    "ship": {"core", "stats", "formats"},
+    "ship": {"core", "space", "stats", "formats"},
     "report": {"core", "space", "stats", "store"},
 }
 FRONT_ENDS = {"cli", "demo", "integrations"}

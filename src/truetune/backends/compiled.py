@@ -9,7 +9,7 @@ from typing import Any
 
 from truetune.backends.flags import Flag, parse_flags, paths
 from truetune.backends.parameter_use import IDENTIFIER, idle_parameters
-from truetune.backends.prototype import check_arguments, find_prototype
+from truetune.backends.prototype import Declared, check_arguments, find_prototype
 from truetune.backends.sources import Sources, read_source
 from truetune.core.arguments import Case, Role
 from truetune.core.calls import names_taken, resolve
@@ -98,6 +98,11 @@ class Unit:
         if not self.verifies:
             self.warnings.append("No argument is a tt.Out or tt.InOut, so no output was checked.")
 
+    def declared_for(self, case: Case) -> dict[str, str]:
+        """Return the types that the source declares for a case's scalars."""
+        label = case.workload.label
+        return self.declared[label] if label in self.declared else self._check(self.sources.code(), case)
+
     def fingerprint(self) -> str:
         """Return a hash of the snapshot, and of the order in which variables such as CPATH offer its files."""
         order = [
@@ -164,12 +169,16 @@ class Unit:
             defined = re.findall(r"\bvoid\s+(?:__\w+\([^)]*\)\s*)*(\w+)\s*\(", code)
             raise InputError(f"{self.kernel.path} has no kernel named {name}. {suggest(name, defined)}")
         given = [each for each in case.parameters if each.role is not Role.CONSTANT]
-        if (declared := find_prototype(code, name)) is None:
+        if (declared := self._prototype(code, name, case)) is None:
             return {}
         doubts = check_arguments(given, declared, f"{name} in {self.kernel.path.name}")
         self.warnings += [each for each in doubts if each not in self.warnings]
         pairs = zip(given, declared, strict=True)
         return {argument.name: each.dtype for argument, each in pairs if each.dtype and not each.is_pointer}
+
+    def _prototype(self, code: str, name: str, case: Case) -> list[Declared] | None:
+        """Return the function's parameters that the job's arguments must fill, where the source shows them."""
+        return find_prototype(code, name)
 
 
 def folders_in(variable: str) -> list[Path]:

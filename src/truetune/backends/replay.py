@@ -3,7 +3,7 @@
 import math
 import pickle
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -46,12 +46,15 @@ class Simulation:
 
 
 class Replay(Backend):
-    """Both the kernel and its backend. `outcomes` gives each config's seconds, or the status it failed with."""
+    """Both the kernel and its backend. `outcomes` gives each config's seconds, or the status it failed with.
+
+    With workloads, it gives a mapping of those by workload label. A config with no entry there is screened.
+    """
 
     kind = "Replay"
 
     def __init__(
-        self, name: str, device: str, outcomes: Mapping[Config, float | Status], simulation: Simulation | None = None
+        self, name: str, device: str, outcomes: Mapping[Config, Any], simulation: Simulation | None = None
     ) -> None:
         self.name, self._device, self._outcomes = name, device, outcomes
         self._simulation = simulation = simulation or Simulation()
@@ -95,30 +98,46 @@ class Replay(Backend):
     def devices(self) -> list[Device]:
         return [Device(self._device, index=index) for index in range(self._simulation.devices)]
 
+    def _outcome(self, config: Config, workload: Workload) -> float | Status:
+        recorded = self._outcomes[config]
+        found: float | Status = (
+            recorded.get(workload.label, Status.SCREENED) if isinstance(recorded, dict) else recorded
+        )
+        return found
+
     def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
-        return Failure(Status.SCREENED, _DETAIL) if self._outcomes[config] is Status.SCREENED else None
+        return Failure(Status.SCREENED, _DETAIL) if self._outcome(config, workload) is Status.SCREENED else None
+
+    def build_key(self, config: Config, workload: Workload, device: Device) -> str:
+        fails = self._outcome(config, workload) is Status.BUILD_FAILED
+        return config.key + " fails" * (fails and bool(workload.label))
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         if self._simulation.build_s:
             time.sleep(self._simulation.build_s)
-        failed = self._outcomes[config] is Status.BUILD_FAILED
+        failed = self._outcome(config, workload) is Status.BUILD_FAILED
         return Failure(Status.BUILD_FAILED, _DETAIL) if failed else Artifact(config.key)
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
-        return nullcontext(_Lookup(self._outcomes, self._simulation, device))
+        return nullcontext(
+            _Lookup(lambda config: self._outcome(config, case.workload), self._simulation, device, case.workload)
+        )
 
 
 class _Lookup(Runner):
-    def __init__(self, outcomes: Mapping[Config, float | Status], simulation: Simulation, device: Device) -> None:
-        self._outcomes, self._simulation = outcomes, simulation
-        self._random = Random(None if simulation.seed is None else f"{simulation.seed} {device.label}")
+    def __init__(
+        self, outcome: Callable[[Config], float | Status], simulation: Simulation, device: Device, workload: Workload
+    ) -> None:
+        self._outcome, self._simulation = outcome, simulation
+        stream = f"{simulation.seed} {device.label} {workload.label}".rstrip()
+        self._random = Random(None if simulation.seed is None else stream)
 
     def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
         if self._simulation.trial_s:
             time.sleep(self._simulation.trial_s)
-        outcome = self._outcomes[runnable.config]
+        outcome = self._outcome(runnable.config)
         return Failure(outcome, _DETAIL) if isinstance(outcome, Status) else Passed(outcome, outcome)
 
     def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         noise = self._simulation.noise
-        return [float(self._outcomes[each.config]) * math.exp(self._random.gauss(0, noise)) for each in order]
+        return [float(self._outcome(each.config)) * math.exp(self._random.gauss(0, noise)) for each in order]

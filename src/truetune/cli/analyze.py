@@ -10,10 +10,15 @@ from typer import Argument, Option
 from truetune.cli.flags import DEFAULT_STORE
 from truetune.core.errors import InputError
 
+_USUAL = DEFAULT_STORE, Path("cccl_meta_bench.db")
+
 
 def analyze(
     files: Annotated[
-        list[Path] | None, Argument(help="Stores, or other tuners' results. [default: truetune.db]", show_default=False)
+        list[Path] | None,
+        Argument(
+            help="Stores, or other tuners' results. [default: truetune.db, cccl_meta_bench.db]", show_default=False
+        ),
     ] = None,
     top: Annotated[int | None, Option(metavar="N", help="Trials for each job. [default: 7, or all as JSON]")] = None,
     pattern: Annotated[str, Option("-R", metavar="REGEX", help="The jobs whose names start with a match.")] = "",
@@ -24,7 +29,7 @@ def analyze(
         raise InputError(f"--top must be at least 1, not {top}.")
     gc.disable()  # records hold no cycles, and looking for some among a million objects would double the time
     try:
-        _show(files or [DEFAULT_STORE], top, pattern, as_json)
+        _show(files or [each for each in _USUAL if each.exists()] or [DEFAULT_STORE], top, pattern, as_json)
     finally:
         gc.enable()
 

@@ -47,8 +47,10 @@ def check(
 def _describe(checked: "Checked") -> str:
     lines = [
         f"{checked.job} on {checked.device}: {'ok' if checked.status == 'ok' else f'FAILED ({checked.status})'}",
-        f"  {checked.pick.label}: {checked.detail}",
     ]
+    for label, each in (checked.picks or {"": checked}).items():
+        said = "ok" if checked.picks and each.status == "ok" else each.detail
+        lines.append(f"  {label}{label and ': '}{each.pick.label}: {said}")
     for label, seconds in checked.times.items():
         then = f", {duration(checked.stored_times[label])} when tuned" if label in checked.stored_times else ""
         lines.append(f"  {label or 'time'}: {duration(seconds)}{then}")

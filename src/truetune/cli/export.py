@@ -20,6 +20,7 @@ _FORMATS = {
     "t4": (".t4", ".t4.json"),
     "json": (".json",),
     "csv": (".csv",),
+    "table": (),
 }
 
 
@@ -27,17 +28,20 @@ def export(
     db: Source = DEFAULT_STORE,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="[default: standard output]")] = None,
     format: Annotated[
-        str | None, Option(metavar="NAME", help="header, python, json, csv or t4. [default: by suffix, else json]")
+        str | None, Option(metavar="NAME", help="header, python, json, table, csv or t4. [default: by suffix]")
     ] = None,
     within: Annotated[float, Option(metavar="SHARE", help="How far behind a workload's best a config may be.")] = 0.02,
+    axis: Annotated[str | None, Option(metavar="NAME", help="The axis whose sizes are a table's keys.")] = None,
     job: JobName = None,
     device: DeviceName = None,
 ) -> None:
-    """Write picks as a header, a Python module or JSON; or trials as CSV or T4."""
+    """Write picks as a header, a Python module, JSON or a table; or trials as CSV or T4."""
     from truetune.formats.t4 import write_t4
     from truetune.formats.trials_csv import write_csv
 
     format = _format(format, output)
+    if axis is not None and format != "table":
+        raise InputError("--axis goes with --format table.")
     if not 0 <= within < 1:
         raise InputError(f"--within is a share from 0 to below 1, such as 0.02 for 2%, not {within:g}.")
     if output and format in ("header", "python") and _is_someones_source(output):
@@ -46,7 +50,7 @@ def export(
     if format in ("csv", "t4"):
         write_out((write_csv if format == "csv" else write_t4)(records), output, db)
     else:
-        write_out(_picks(records, format, within), output, db)
+        write_out(_picks(records, format, within, axis), output, db)
 
 
 def _is_someones_source(path: Path) -> bool:
@@ -70,12 +74,13 @@ def _format(given: str | None, output: Path | None) -> str:
     raise InputError(f"the suffix of {output} names no format. Give --format: {', '.join(_FORMATS)}.")
 
 
-def _picks(records: "list[Record]", format: str, within: float) -> str:
+def _picks(records: "list[Record]", format: str, within: float, axis: str | None) -> str:
     from truetune.ship.dispatch import dispatch
     from truetune.ship.header import write_header
     from truetune.ship.module import write_module
     from truetune.ship.picks import write_picks
     from truetune.ship.shipment import shipments
+    from truetune.ship.table import write_table
 
     found = shipments(_shippable(records, dispatched=format != "json"), within)
     if not found:
@@ -90,16 +95,20 @@ def _picks(records: "list[Record]", format: str, within: float) -> str:
         print(f"{each.name}: {counts}, at most {each.worst_loss:.1%} behind the best of each.{doubt}", file=sys.stderr)
     if format == "json":
         return write_picks(found)
+    if format == "table":
+        return write_table(found, axis)
     return (write_header if format == "header" else write_module)([dispatch(each) for each in found])
 
 
 def _shippable(records: "list[Record]", dispatched: bool) -> "list[Record]":
     """Leave out, with a warning, what has no pick or cannot share a dispatch function with a later tuning."""
+    from truetune.stats.summary import unserved
+
     kept, shapes, devices = [], dict[str, object](), dict[tuple[str, str], str]()
     for record in records:
         info, place = record.info, place_of(record)
         shape = set(info.parameters), {axis for values in info.workloads.values() for axis in values}
-        if record.pick is None or record.pick.best is None:
+        if record.pick is None or not record.pick.configs:
             warn(f"{place} is left out: {'no config passed' if record.pick else 'its tuning was cut short'}.")
         elif dispatched and shapes.setdefault(info.name, shape) != shape:
             warn(f"{place} is left out: a later tuning has other parameters or workload axes.")
@@ -109,4 +118,11 @@ def _shippable(records: "list[Record]", dispatched: bool) -> "list[Record]":
             kept.append(record)
             if record.pick.is_blind or (record.baseline and record.baseline.verified == "none"):
                 warn(f"The outputs of {place} were never checked by truetune.")
+            for label in (label for label, each in record.pick.each.items() if each.best is None):
+                warn(f"{info.name} has no pick for {label}, so that workload gets the configs of those near it.")
+            for warning in unserved(record.pick):
+                warn(warning)
+            if dispatched and info.has_function_rules:
+                tested = "only on a sample of the untuned sizes" if info.each else "only on the tuned sizes"
+                warn(f"A rule of {info.name} is a function, so it was tested {tested}. Write it as text to export it.")
     return kept

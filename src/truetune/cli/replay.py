@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from truetune.cli.errors import warn
 from truetune.cli.flags import Flags, with_flags
+from truetune.core.config import Config
+from truetune.core.errors import placed
 
 _IN_FLIGHT = 4
 
@@ -20,10 +22,12 @@ def replay(
     build_time: Annotated[float, Option(metavar="SECONDS", help="Sleep this long in each build.")] = 0.0,
     trial_time: Annotated[float, Option(metavar="SECONDS", help="Sleep this long in each trial.")] = 0.0,
     simulated_devices: Annotated[int, Option(metavar="N", help="Share the trials among this many devices.")] = 1,
+    axes: Annotated[str, Option(metavar="M,N", help="The columns that name a workload rather than a config.")] = "",
 ) -> None:
     """Run a search over a recorded space, with --jobs trials in flight (4 by default)."""
     from truetune.backends.replay import Replay, Simulation
     from truetune.cli.runner import run_jobs
+    from truetune.core.workload import listed
     from truetune.formats.records import read_replayable
     from truetune.inputs.job import Job
 
@@ -31,7 +35,13 @@ def replay(
     recording, warnings = read_replayable(file)
     for warning in warnings:
         warn(warning)
-    outcomes = {config: outcome.seconds or outcome.status for config, outcome in recording.outcomes.items()}
-    job = Job(Replay(recording.kernel, recording.device, outcomes, simulation))
+    with placed(file):
+        tables = recording.by_workload([name.strip() for name in axes.split(",") if name.strip()])
+        workloads, outcomes = listed(list(tables)), dict[Config, Any]()
+    for workload, table in zip(workloads, tables.values(), strict=True):
+        for config, outcome in table.items():
+            outcomes.setdefault(config, {})[workload.label] = outcome.seconds or outcome.status
+    outcomes = {config: each.get("", each) for config, each in outcomes.items()}
+    job = Job(Replay(recording.kernel, recording.device, outcomes, simulation), workloads=workloads)
     jobs = _IN_FLIGHT if flags.jobs is None else flags.jobs
     run_jobs([job], replace(flags, jobs=jobs, devices=flags.devices or "all"), flags.db)

@@ -34,13 +34,23 @@ def run_jobs(jobs: Iterable[Job], flags: Flags, db: Path | None, after: Callable
                 show(result, flags.json)
                 if after and not flags.json:
                     after(result)
-                all_picked &= result.best is not None
+                all_picked &= result.is_picked
     if not all_picked:
         raise typer.Exit(NO_PICK)
 
 
 def options_from(flags: Flags, **more: Any) -> Options:
-    shared = ("budget", "time_limit", "trial_timeout", "strategy", "seed", "jobs", "max_slowdown", "retry_failed")
+    shared = (
+        "budget",
+        "time_limit",
+        "trial_timeout",
+        "strategy",
+        "seed",
+        "jobs",
+        "max_slowdown",
+        "retry_failed",
+        "each",
+    )
     return Options(devices=_devices(flags.devices), **{name: getattr(flags, name) for name in shared}, **more)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -161,9 +161,32 @@ class Case:
         return Case(self.workload, tuple(bare))
 
     @property
+    def data(self) -> dict[str, NDArray[Any]]:
+        """The first values of the arrays that have any, by name."""
+        return {each.name: each.data for each in self.arrays if each.data is not None}
+
+    def with_data(self, data: Mapping[str, NDArray[Any] | None]) -> Case:
+        changed = (
+            replace(each, data=data[each.name]) if isinstance(each, Array) and each.name in data else each
+            for each in self.arguments
+        )
+        return replace(self, arguments=tuple(changed))
+
+    @property
     def nbytes(self) -> int:
         return sum(array.layout.nbytes for array in (*self.arrays, *self.returned))
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
         return tuple(argument.parameter for argument in self.arguments)
+
+
+class Shapes:
+    """The cases without their data, by workload. A workload that was added later brings its own."""
+
+    def __init__(self, cases: Iterable[Case]) -> None:
+        self._cases = {case.workload.label: case.without_data() for case in cases}
+
+    def __getitem__(self, workload: Workload) -> Case:
+        found: Case = workload.case or self._cases[workload.label]
+        return found

@@ -27,6 +27,8 @@ class Device:
     index: int = 0
     uuid: str = ""
     alias: str = ""  # its name in a cluster, where each worker sees only its own GPU, at index 0
+    exclusive: bool = False  # only one process at a time may use it
+    limits: tuple[tuple[str, int], ...] = ()  # from the driver, for an architecture that `resources` does not know
 
     @property
     def model(self) -> tuple[str, str, str]:

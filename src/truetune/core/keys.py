@@ -4,7 +4,7 @@ They are part of the store's format. Each is written out here, so that renaming 
 stored trials stale.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 from truetune.core.arguments import Case, Layout, Parameter, Role, Scalar, Tolerance
@@ -61,8 +61,11 @@ def _layout_key(each: Layout) -> tuple[str]:
     return (f"Layout({element}, {extent}, record={each.record!r})",)
 
 
-def case_key(case: Case) -> str:
-    """Return a hash of the inputs and of what counts as right. The first values of scratch memory are left out."""
+def case_key(case: Case, stand_in: Callable[[Any], Any] = lambda array: array.data) -> str:
+    """Return a hash of the inputs and of what counts as right. The first values of scratch memory are left out.
+
+    `stand_in` gives what is hashed for an array's bytes.
+    """
     tolerances: Mapping[str, Any] = {name: tolerance_key(each) for name, each in case.tolerances.items()}
     parts: list[Any] = [case.workload.label, tolerances, case.compare, case.hot]
     for argument in (*case.arguments, *case.returned):
@@ -71,5 +74,5 @@ def case_key(case: Case) -> str:
             parts.append(argument.value)
         else:
             contents = None if argument.role is Role.SCRATCH else argument.data, argument.expected
-            parts += [_layout_key(argument.layout), *(each if each is None else each.data for each in contents)]
+            parts += [_layout_key(argument.layout), *(each if each is None else stand_in(each) for each in contents)]
     return digest(*parts)

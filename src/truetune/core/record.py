@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from truetune.core.config import Config
@@ -24,11 +26,18 @@ class JobInfo:
     short_names: Mapping[str, str] = field(default_factory=dict)  # of parameters declared by `%RANGE%` lines
     source: str = ""  # a hash of the kernel's source and compiler, the same for all its workloads; empty if unknown
     parts: Mapping[str, str] = field(default_factory=dict)  # a hash of each part of its key, to say which has changed
+    each: bool = False  # it has a pick for each workload
+    rules: Sequence[str] = ()  # the expressions that name workload axes
+    has_function_rules: bool = False  # some rules that name axes are functions, which cannot be stored
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """The config that scores 1: the default or, where that is missing or fails, a stand-in."""
+    """The config that scores 1: the default or, where that is missing or fails, a stand-in.
+
+    With a pick for each workload, some may have `stand_ins` of their own. Then `variant` names the mixture, which has
+    no trial, and each of its configs is tried like any other.
+    """
 
     config: Config
     variant: str
@@ -39,6 +48,14 @@ class Baseline:
     signature: str = ""
     warnings: Sequence[str] = ()
     dropped_at_s: float | None = None  # the limit that it ran into on a dropped workload
+    stand_ins: Mapping[str, Config] = field(default_factory=dict)  # by workload
+
+    def config_on(self, workload: str) -> Config:
+        return self.stand_ins.get(workload, self.config)
+
+    @cached_property
+    def configs(self) -> list[Config]:
+        return list(dict.fromkeys([self.config, *self.stand_ins.values()]))
 
 
 @dataclass(frozen=True)
@@ -60,6 +77,15 @@ class Pick:
     checked: str = ""  # what the pick's validation covered, in one line
     is_blind: bool = False  # the check would have accepted a corrupted output
     validated: Sequence[Config] | None = None  # those that may be shipped; None where all that passed may be
+    each: Mapping[str, "Pick"] = field(default_factory=dict)  # by workload, where each has its own
+    between: Mapping[str, Sequence[Config]] = field(default_factory=dict)  # by range of untuned sizes: its configs
+    unserved: Sequence[str] = ()  # untuned workloads on which no config was found right
+
+    @property
+    def configs(self) -> list[Config]:
+        """Every config that it names for the job, a workload or a range of sizes."""
+        named = [self.best, *(each.best for each in self.each.values()), *chain(*self.between.values())]
+        return [config for config in dict.fromkeys(named) if config is not None]
 
 
 @dataclass(frozen=True)

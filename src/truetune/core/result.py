@@ -9,7 +9,7 @@ from typing import Any
 from truetune.core.config import Config
 from truetune.core.trial import Trial
 from truetune.core.units import duration
-from truetune.core.workload import canonical
+from truetune.core.workload import Workload, canonical
 
 _TRIALS_SHOWN = 10
 
@@ -24,6 +24,12 @@ class WorkloadPick:
     speedup: float | None = None
     interval: tuple[float, float] | None = None
     detail: str = ""
+    time: float | None = None  # in seconds
+    default_time: float | None = None
+
+    @property
+    def label(self) -> str:
+        return Workload(Config(self.workload)).label
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -33,6 +39,8 @@ class WorkloadPick:
             "speedup": self.speedup,
             "interval": self.interval and list(self.interval),
             "detail": self.detail,
+            "time": self.time,
+            "default_time": self.default_time,
         }
 
 
@@ -59,7 +67,13 @@ class Result:
     reused: int = 0
     seconds: Mapping[str, float] = field(default_factory=dict)  # where this run's time went
     checked: str = ""  # on which cases, and by which tests, the pick was validated
-    picks: Sequence[WorkloadPick] = ()  # of a comparison
+    picks: Sequence[WorkloadPick] = ()  # of a comparison, or of a job with `each`
+    short_names: Mapping[str, str] = field(default_factory=dict, repr=False)  # of a suite's parameters
+
+    @property
+    def is_picked(self) -> bool:
+        """Whether every workload has a config."""
+        return all(each.best is not None for each in self.picks) if self.picks else self.best is not None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as `--json` prints it."""
@@ -103,6 +117,7 @@ class Result:
             f"pick: {'none' if self.best is None else self.best.label}",
             f"verified: {self.verified}; {len(passed):,} of {len(self.trials):,} configs passed",
             *[f"checked: {self.checked}"] * bool(self.checked),
+            *(f"{each.label}: {each.verdict}, {each.best.label if each.best else 'no pick'}" for each in self.picks),
             *(f"warning: {warning}" for warning in self.warnings),
         ]
         rows = [["config", "score", *(label or "time" for label in self.times)]] * bool(passed)
@@ -135,3 +150,4 @@ class Progress:
     remaining_s: float | None
     status: str
     devices: Mapping[str, int]  # trials ended in this run, by device label
+    workloads: Mapping[str, float] = field(default_factory=dict)  # with `each`: the best speedup on each so far

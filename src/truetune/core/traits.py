@@ -12,6 +12,8 @@ class Building:
     cached: bool = True  # artifacts go in the build cache
     disturbs_timing: bool = False  # so building and measuring take turns
     beside_checks: bool = False  # even so, checks go on during builds, since their times are only rough
+    whole_config: bool = False  # one builder takes all of a config's workloads, as a library may share code among them
+    screens_for_free: bool = False  # a screened config does not count towards the budget
     instant: bool = False  # a build in the caller's process that costs nothing, and so needs no thread
 
 

@@ -57,7 +57,8 @@ class CandidateError(Exception):
 class Trial:
     """One config's outcome. `score` is its weighted mean speedup over the default, None if it failed.
 
-    A `partial` score covers only the cheap workloads. `times` (seconds) and `speedups` are keyed by workload label.
+    A `partial` score covers only some workloads. `times` (seconds), `speedups` and `failures` are keyed by workload
+    label. In a job with a pick for each workload, a config that passed on some is `ok`, and has `failures` on the rest.
     """
 
     config: Config
@@ -72,10 +73,11 @@ class Trial:
     elapsed_s: float = 0.0  # tuning time spent on the job, over all its runs, when this trial ended
     variant: str = ""  # equal for configs with the same binary and launch, which share their samples
     signature: str = ""  # changes when the config would be built or launched differently
+    failures: Mapping[str, Failure] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the trial as `--json` prints it."""
-        return {
+        fields = {
             "config": dict(self.config),
             "status": self.status.value,
             "detail": self.detail,
@@ -87,6 +89,11 @@ class Trial:
             "limit_s": self.limit_s,
             "elapsed_s": self.elapsed_s,
         }
+        if self.failures:
+            fields["failures"] = {
+                label: {"status": each.status.value, "detail": each.detail} for label, each in self.failures.items()
+            }
+        return fields
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
 from truetune.core.backend import Backend, Device
 from truetune.core.errors import InputError
@@ -40,6 +40,12 @@ class Worker(Protocol):
 
     def close(self) -> None:
         """Stop at once, and leave no process behind."""
+
+
+@runtime_checkable
+class KeepsSpares(Protocol):
+    def expect_deaths(self, count: int) -> None:
+        """Start so many successors now, all at once, rather than one after each death."""
 
 
 class Cluster(Protocol):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 from truetune.core.calls import call
 from truetune.core.config import Config
@@ -17,6 +17,7 @@ MAX_WORKLOADS = 10_000
 ORDERED = "{io}"
 COMPILE_TIME = "{ct}"  # in a suite, each value of such an axis is a job of its own
 
+T = TypeVar("T")
 Weights = Mapping[str, Sequence[float]] | Sequence[float] | Callable[..., float]
 
 
@@ -26,6 +27,7 @@ class Workload:
 
     values: Config = field(default_factory=Config)
     weight: float = 1.0
+    case: Any = field(default=None, compare=False, repr=False)  # without data; only where the backend has not seen it
 
     def __hash__(self) -> int:
         return hash(self.label)  # a value may be a list
@@ -49,6 +51,16 @@ def canonical(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(name): canonical(each) for name, each in value.items()}
     return getattr(value, "__name__", None) or str(value)
+
+
+def spread_out(items: Sequence[T]) -> list[T]:
+    """Return the ends first, and then those between, ever finer.
+
+    >>> spread_out("abcdefg")
+    ['a', 'g', 'e', 'c', 'b', 'd', 'f']
+    """
+    last = len(items) - 1
+    return [items[i] for i in sorted(range(last + 1), key=lambda i: (i not in (0, last), i != 0, -(i & -i)))]
 
 
 def position_weight(index: int, count: int) -> float:
@@ -102,15 +114,29 @@ def expand(axes: Mapping[str, Iterable[Any]], weights: Weights | None = None) ->
     for name in (name for name in names if names.count(name) > 1):
         raise InputError(f"{name} is a workload axis twice, with and without {ORDERED}. Keep one.")
     points = [Config(zip(names, values, strict=True)) for values in itertools.product(*declared.values())]
-    if callable(weights):
-        given = [call(weights, point, "weights") for point in points]
-    elif weights is None or isinstance(weights, Mapping):
-        given = [math.prod(each) for each in itertools.product(*_axis_weights(declared, weights or {}))]
-    else:
-        given = list(weights) if isinstance(weights, Iterable) else [weights]
+    if weights is None or isinstance(weights, Mapping):
+        weights = [math.prod(each) for each in itertools.product(*_axis_weights(declared, weights or {}))]
+    return _weighed(points, weights, "a workload axis repeats a value. List each once.")
+
+
+def listed(points: Sequence[Mapping[str, Any]], weights: Weights | None = None) -> tuple[Workload, ...]:
+    """Return workloads that were given one by one. `weights` is one list over them all, or a function of the axes."""
+    if len(points) > MAX_WORKLOADS:
+        raise InputError(f"there are more than {MAX_WORKLOADS:,} workloads. Keep the ones that matter.")
+    for number, point in enumerate(points, 1):
+        if odd := ", ".join(sorted(map(str, point.keys() ^ points[0].keys()))):
+            raise InputError(f"workloads 1 and {number} do not both set {odd}. Give every workload the same axes.")
+    if isinstance(weights, Mapping) or any(ORDERED in str(name) for name in points[0]):
+        raise InputError(f"a list of workloads takes weights as one list or a function, not by axis or {ORDERED}.")
+    alike = [Config((name, _values(name, [point[name]])[0]) for name in points[0]) for point in points]
+    return _weighed(alike, [1.0] * len(alike) if weights is None else weights, "a workload is listed twice. Keep one.")
+
+
+def _weighed(points: Sequence[Config], weights: Any, if_repeated: str) -> tuple[Workload, ...]:
+    given = [call(weights, point, "weights") for point in points] if callable(weights) else weights
     workloads = tuple(map(Workload, points, _checked(given, len(points), "weights")))
     if len({workload.label for workload in workloads}) < len(workloads):
-        raise InputError("a workload axis repeats a value. List each once.")
+        raise InputError(if_repeated)
     return workloads
 
 
@@ -119,11 +145,11 @@ def _values(name: str, values: Iterable[Any]) -> list[Any]:
         raise InputError(f"a workload axis's name must be a string, not {name!r}.")
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise InputError(f"the workload axis {name} must be a list of values, such as [{values!r}].")
-    listed = list(itertools.islice(values, MAX_WORKLOADS + 1))
-    if not listed:
+    given = list(itertools.islice(values, MAX_WORKLOADS + 1))
+    if not given:
         raise InputError(f"the workload axis {name} has no values.")
     return [
-        value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value for value in listed
+        value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value for value in given
     ]
 
 
@@ -141,7 +167,7 @@ def _axis_weights(axes: Mapping[str, list[Any]], weights: Mapping[str, Sequence[
 
 
 def _checked(weights: Any, count: int, what: str) -> list[float]:
-    listed = list(weights) if isinstance(weights, Iterable) else [weights]
-    if len(listed) != count or not all(isinstance(each, Real) and 0 < float(each) < math.inf for each in listed):
+    given = list(weights) if isinstance(weights, Iterable) else [weights]
+    if len(given) != count or not all(isinstance(each, Real) and 0 < float(each) < math.inf for each in given):
         raise InputError(f"{what} must be {count} positive numbers, not {weights!r}.")
-    return [float(each) for each in listed]
+    return [float(each) for each in given]

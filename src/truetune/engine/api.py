@@ -104,6 +104,7 @@ def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:
         raise InputError(f"tune takes one tt.Job, not a {type(job).__name__}.")
     if isinstance(options.strategy, str):
         strategy_named(options.strategy)
+    job = job._settled(options.each)
     cases = Cases(job)
     backend = job.kernel.backend(job, cases.shapes)
     by_model = defaultdict(list)

@@ -2,7 +2,7 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -21,6 +21,8 @@ from truetune.engine.problem import Problem
 from truetune.engine.remote import Builder
 from truetune.engine.tasks import Scheduler, until, wait
 
+_Built = dict[str, Artifact | Failure]  # by build key
+
 _KEPT = 256  # artifacts in memory; others come back from the build cache
 _PATIENCE = 10  # a build may take this many times the slowest that succeeded
 _CRASHED = "the compiler crashed"
@@ -35,10 +37,12 @@ class Builds:
         self._cache = BuildCache() if cached else None  # a hit here saves starting a builder
         self._problem, self._scheduler, self._start = problem, scheduler, start
         self._worker = start()
-        self._artifacts: OrderedDict[str, Future[Artifact | Failure]] = OrderedDict()
+        self._artifacts: OrderedDict[str, Future[_Built]] = OrderedDict()
         self._slowest_s: float | None = None
         self._running = 0
         self.size = self._worker.size
+        enough = (problem.info.size or self.size) >= self.size  # configs to keep every builder busy
+        self._whole_config = problem.backend.traits.building.whole_config and enough
         self._order = self._new_order()
         self.count = 0
         self.seconds = 0.0
@@ -60,11 +64,12 @@ class Builds:
         """Return a config's builds by workload label, and a hash of their binaries and launches."""
         problem = self._problem
         screened = {each.label: problem.screen(config, each) for each in workloads}
-        started = {each: self._artifact(config, each) for each in workloads if not screened[each.label]}
+        keys = {each: problem.build_key(config, each) for each in workloads if not screened[each.label]}
+        started = self._started(config, {key: each for each, key in reversed(keys.items())})
         builds: dict[str, Runnable | Failure] = {label: failure for label, failure in screened.items() if failure}
         identity = []
-        for workload, future in started.items():
-            built = await wait(future)
+        for workload, key in keys.items():
+            built = (await wait(started[key]))[key]
             if isinstance(built, Artifact):
                 launch = problem.backend.launch(config, workload)
                 set_up = [config[name] for name in problem.backend.set_up_by() if name in config]
@@ -85,54 +90,60 @@ class Builds:
                     continue
                 candidate.builds[label] = replace(runnable, twin=twin)
 
-    def _artifact(self, config: Config, workload: Workload) -> Future[Artifact | Failure]:
-        key = self._problem.build_key(config, workload)
-        if key not in self._artifacts:
-            self._artifacts[key] = self._scheduler.spawn(self._build(config, workload, key))
-            if len(self._artifacts) > _KEPT:
-                self._artifacts.popitem(last=False)
-        return self._artifacts[key]
+    def _started(self, config: Config, wanted: Mapping[str, Workload]) -> dict[str, Future[_Built]]:
+        new = {key: wanted[key] for key in reversed(list(wanted)) if key not in self._artifacts}
+        for group in [new] if self._whole_config and new else [{key: each} for key, each in new.items()]:
+            self._artifacts.update(dict.fromkeys(group, self._scheduler.spawn(self._build(config, group))))
+        started = {key: self._artifacts[key] for key in wanted}
+        while len(self._artifacts) > _KEPT:
+            self._artifacts.popitem(last=False)
+        return started
 
     def _limit_s(self) -> float:
         return max(self.least_limit_s, _PATIENCE * (self._slowest_s or 0.0))
 
-    async def _build(self, config: Config, workload: Workload, key: str) -> Artifact | Failure:
+    async def _build(self, config: Config, wanted: Mapping[str, Workload]) -> _Built:
         gives = self._problem.backend.traits.building.gives
-        if found := NO_CODE if gives == "nothing" else self._cache and self._cache.get(key):
-            self.count, self._slowest_s = self.count + 1, self._slowest_s or 0.0
-            return found
+        if gives == "a warm cache" and self._problem.devices[0].exclusive:  # such a build runs on the device
+            gives = "nothing"
+        stored = {key: NO_CODE if gives == "nothing" else self._cache and self._cache.get(key) for key in wanted}
+        if found := {key: each for key, each in stored.items() if each}:
+            self.count, self._slowest_s = self.count + len(found), self._slowest_s or 0.0
+        if not (missing := {key: each for key, each in wanted.items() if key not in found}):
+            return {**found}
         worker, limit_s = self._worker, self._limit_s()
-        outcome = await self._attempt(config, workload, key, limit_s)
+        built = await self._attempt(config, missing, limit_s * len(missing))
         if gives != "code":
-            return NO_CODE
-        if isinstance(outcome, Failure) and outcome.status is Status.TIMEOUT:
-            # The limit may have been set before any build had shown how long they take.
-            await until(lambda: self._slowest_s is not None or not self._running)
-            fair_s = _PATIENCE * limit_s if self._slowest_s is None else self._limit_s()
-            limit_s = max(limit_s, fair_s)
-        if isinstance(outcome, Failure) and worker is self._worker and _may_be_a_mishap(outcome):
-            outcome = await self._attempt(config, workload, key, limit_s)
-        return outcome
+            return dict.fromkeys(wanted, NO_CODE)
+        for key, outcome in built.items():
+            if isinstance(outcome, Failure) and outcome.status is Status.TIMEOUT:
+                # The limit may have been set before any build had shown how long they take.
+                await until(lambda: self._slowest_s is not None or not self._running)
+                limit_s = max(limit_s, _PATIENCE * self.least_limit_s if self._slowest_s is None else self._limit_s())
+            if isinstance(outcome, Failure) and worker is self._worker and _may_be_a_mishap(outcome):
+                built |= await self._attempt(config, {key: wanted[key]}, limit_s)
+        return found | built
 
-    async def _attempt(self, config: Config, workload: Workload, key: str, limit_s: float) -> Artifact | Failure:
+    async def _attempt(self, config: Config, wanted: Mapping[str, Workload], limit_s: float) -> _Built:
         self._running += 1
         order, seconds = self._order, 0.0
         await order.enter(config)
         try:
-            outcome, seconds = await wait(self._worker.submit(Builder.build, config, workload, key, limit_s=limit_s))
+            built, seconds = await wait(self._worker.submit(Builder.build, config, wanted, limit_s=limit_s))
         except CandidateError as error:
+            failure = Failure(Status.BUILD_FAILED, f"{_CRASHED}: {error.failure.detail}")
             if error.failure.status is Status.TIMEOUT:
-                return Failure(Status.TIMEOUT, f"the compiler ran past its limit of {duration(limit_s)}.", limit_s)
-            return Failure(Status.BUILD_FAILED, f"{_CRASHED}: {error.failure.detail}")
+                failure = Failure(Status.TIMEOUT, f"the compiler ran past its limit of {duration(limit_s)}.", limit_s)
+            return dict.fromkeys(wanted, failure)
         finally:
             self._running -= 1
             if order is self._order:
                 order.leave(config, seconds)
-        self.count += 1
+        self.count += len(built)
         self.seconds += seconds
-        if isinstance(outcome, Artifact):
+        if any(isinstance(outcome, Artifact) for outcome in built.values()):
             self._slowest_s = max(self._slowest_s or 0.0, seconds)
-        return outcome
+        return built
 
     def abandon(self) -> None:
         """Stop the builds under way, so that they cannot disturb the timing that follows."""

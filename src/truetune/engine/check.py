@@ -7,8 +7,8 @@ from typing import Any
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError, suggest
-from truetune.core.record import Record
-from truetune.core.trial import Failure, Status
+from truetune.core.record import Pick, Record
+from truetune.core.trial import Failure, Status, Trial
 from truetune.core.units import duration
 from truetune.core.worker import WorkerGone
 from truetune.engine.api import prepare
@@ -49,6 +49,7 @@ class Checked:
     compared: Sequence[Config] = ()
     warnings: Sequence[str] = ()
     seconds: float = 0.0
+    picks: Mapping[str, "Checked"] = field(default_factory=dict)  # by workload, where each has its pick
 
     def to_dict(self) -> dict[str, Any]:
         """Return it as `--json` prints it."""
@@ -66,7 +67,20 @@ class Checked:
             "compared": self.compared,
             "warnings": self.warnings,
             "seconds": self.seconds,
-        }
+        } | (
+            {"picks": [{"workload": label, **each.to_dict()} for label, each in self.picks.items()]}
+            if self.picks
+            else {}
+        )
+
+
+@dataclass
+class _Check:
+    """One pick to check: the job's, or one workload's."""
+
+    checked: Checked
+    workload: str | None
+    leads: dict[Config, float]  # the default, the pick and its rivals, each with its greatest possible lead when tuned
 
 
 def check_each(job: Job, options: Options, store: Store) -> Iterator[Checked]:
@@ -74,19 +88,66 @@ def check_each(job: Job, options: Options, store: Store) -> Iterator[Checked]:
     started, cluster = time.monotonic(), LocalCluster(spares=False)
     for problem in prepare(job, options, cluster):
         record, changed = _last_tuning(problem, store)
-        assert record.pick and record.pick.best is not None
-        pick = record.pick.best
-        checked = Checked(job.name, problem.info.device, pick, "ok", "", changed, stored_times=record.pick.times)
-        if not problem.offers(pick):
-            checked = replace(checked, status="not_in_space", detail="the job's space no longer holds it.")
-        else:
-            leads = _leads(problem, record, pick)
-            jobs = options.jobs or min(len(leads), usable_cores())
-            narrowed = replace(problem, options=replace(options, budget=len(leads), jobs=jobs))
+        assert record.pick
+        if record.info.each and not problem.job.each:  # it was tuned with --each
+            own = prepare(job, replace(options, each=True), cluster)
+            problem = next(each for each in own if each.devices == problem.devices)
+            record, changed = _last_tuning(problem, store)
+        checks = _checks(problem, record, changed)
+        configs = list(dict.fromkeys(config for each in checks for config in each.leads))
+        if configs:
+            jobs = options.jobs or min(len(configs), usable_cores())
+            narrowed = replace(problem, options=replace(options, budget=len(configs), jobs=jobs))
             with unstored_engine(narrowed, cluster) as (engine, log):
-                checked = _Recheck(narrowed, engine, log, record, leads).run(checked)
+                found = _Recheck(narrowed, engine, log, record).run(checks, configs)
+        else:
+            found = [each.checked for each in checks]
+        checked = _together(checks, found) if record.info.each else found[0]
         yield replace(checked, seconds=time.monotonic() - started)
         started = time.monotonic()
+
+
+def _checks(problem: Problem, record: Record, changed: bool) -> list[_Check]:
+    assert record.pick
+    picks: Mapping[Any, Pick] = record.pick.each or {None: record.pick}
+    trials, checks = scored_trials(record), []
+    workloads = {each.label: each for each in problem.job.workloads}
+    for label, pick in picks.items():
+        if pick.best is None or (label is not None and label not in workloads):
+            continue
+        checked = Checked(problem.job.name, problem.info.device, pick.best, "ok", "", changed, stored_times=pick.times)
+        if problem.offers(pick.best) and not (label and problem.breaks_a_rule(pick.best, workloads[label])):
+            own = trials if label is None else [_alone(each, label) for each in trials if label in each.speedups]
+            checks.append(_Check(checked, label, _leads(problem, record, pick, own)))
+        else:
+            detail = "the job's space no longer holds it."
+            checks.append(_Check(replace(checked, status="not_in_space", detail=detail), label, {}))
+    if missing := [label for label in workloads if record.pick.each and label not in picks]:
+        raise InputError(f"the store has no pick for {problem.job.name} on {missing[0]}. Tune it first.")
+    if not checks:
+        raise InputError(f"the store has no pick for any workload of {problem.job.name}. Tune it first.")
+    return checks
+
+
+def _alone(trial: Trial, workload: str) -> Trial:
+    speedup = trial.speedups[workload]
+    return replace(trial, score=speedup, partial=False, speedups={workload: speedup})
+
+
+def _together(checks: Sequence[_Check], found: Sequence[Checked]) -> Checked:
+    """Return the outcomes of all workloads as one, which is that of the first to fail."""
+    picks = {str(check.workload): each for check, each in zip(checks, found, strict=True)}
+    label, first = min(picks.items(), key=lambda each: each[1].status == "ok")
+    return replace(
+        first,
+        detail=first.detail if first.status == "ok" or label in first.detail else f"on {label}, {first.detail}",
+        verified="none" if any(each.verified == "none" for each in found) else first.verified,
+        times={name: time for each in found for name, time in each.times.items()},
+        stored_times={name: time for each in found for name, time in each.stored_times.items()},
+        compared=list(dict.fromkeys(config for each in found for config in each.compared)),
+        warnings=list(dict.fromkeys(warning for each in found for warning in each.warnings)),
+        picks=picks,
+    )
 
 
 def _last_tuning(problem: Problem, store: Store) -> tuple[Record, bool]:
@@ -108,12 +169,12 @@ def _last_tuning(problem: Problem, store: Store) -> tuple[Record, bool]:
 
 
 def _has_pick(record: Record) -> bool:
-    return record.pick is not None and record.pick.best is not None
+    return record.pick is not None and bool(record.pick.configs)
 
 
-def _leads(problem: Problem, record: Record, pick: Config) -> dict[Config, float]:
-    """Return the default, the pick and its nearest rivals, each with its greatest possible lead when tuned."""
-    passed = [trial for trial in sorted(scored_trials(record), key=rank) if trial.score and not trial.partial]
+def _leads(problem: Problem, record: Record, stored: Pick, trials: Sequence[Trial]) -> dict[Config, float]:
+    assert stored.best is not None
+    pick, passed = stored.best, [trial for trial in sorted(trials, key=rank) if trial.score and not trial.partial]
     taken = {trial.variant for trial in passed if trial.config in (pick, problem.default)}
     rivals: list[Config] = []
     for trial in passed:
@@ -121,36 +182,57 @@ def _leads(problem: Problem, record: Record, pick: Config) -> dict[Config, float
         if len(rivals) < _RIVALS and eligible and problem.offers(trial.config):
             taken.add(trial.variant)
             rivals.append(trial.config)
-    failed_before = record.pick and record.pick.verdict == "default_failed" and problem.default == record.info.default
+    failed_before = stored.verdict == "default_failed" and problem.default == record.info.default
     default = [] if problem.default is None or failed_before else [problem.default]
     field = [*default, pick, *rivals]
-    scores = {trial.config: score_interval(record, trial) for trial in passed if trial.config in field}
+    own = replace(record, rounds=[each for each in record.rounds if each.workload in stored.times])
+    scores = {trial.config: score_interval(own, trial) for trial in passed if trial.config in field}
     return {each: scores[each].high / scores[pick].low if scores.keys() >= {each, pick} else 1.0 for each in field}
 
 
 class _Recheck:
-    def __init__(
-        self, problem: Problem, engine: Engine, log: TrialLog, old: Record, leads: Mapping[Config, float]
-    ) -> None:
-        assert old.pick and old.pick.best is not None
+    def __init__(self, problem: Problem, engine: Engine, log: TrialLog, old: Record) -> None:
         self._problem, self._engine, self._log, self._worker = problem, engine, log, engine.live_workers(1)[0]
-        self._old, self._pick, self._leads = old, old.pick.best, leads
+        self._old = old
         self._candidates: dict[Config, Candidate] = {}
         self._times: dict[str, dict[str, list[float]]] = {}  # of the latest rounds, by variant and then workload
-        self._validation = Validation()
 
-    def run(self, checked: Checked) -> Checked:
+    def run(self, checks: Sequence[_Check], configs: Sequence[Config]) -> list[Checked]:
+        async def judge_all() -> list[Checked]:
+            await self._check_all(checks, configs)
+            return [await self._judged(each) if each.leads else each.checked for each in checks]
+
         try:
-            status, detail = self._engine.run(self._judge())
+            return self._engine.run(judge_all())
         except WorkerGone:
             raise InputError("the device's worker was lost. Run the check again.") from None
-        pick, baseline = self._candidates.get(self._pick), self._log.baseline
-        times = {name: center(each) for name, each in self._times.get(pick.variant if pick else "", {}).items()}
-        warnings = [*(baseline.warnings if baseline else ()), *self._worker.warnings, *self._validation.warnings]
+
+    def _workloads(self, check: _Check) -> Sequence[str]:
+        every = self._log.baseline.workloads if self._log.baseline else []
+        return every if check.workload is None else [check.workload]
+
+    def _failure(self, check: _Check, config: Config) -> Failure | None:
+        if trial := self._log.trials.get(config):
+            failure = trial.failures.get(str(check.workload), trial)
+            return None if failure.status is Status.OK else Failure(failure.status, failure.detail)
+        return None
+
+    async def _judged(self, check: _Check) -> Checked:
+        checked, pick, baseline = check.checked, check.checked.pick, self._log.baseline
+        self._times, validation = {}, Validation()
+        loss = None if self._failure(check, pick) else await self._lasting_loss(check)
+        if not self._failure(check, pick):
+            stage = ValidateStage(self._problem, self._engine, self._worker, self._candidates[pick], validation)
+            if isinstance(outcome := await stage.run(self._workloads(check), fresh=False), Failure):
+                self._engine.fail(self._worker, self._candidates[pick], outcome, stage.workload)
+        status, detail = self._verdict(check, loss)
+        own = self._times.get(self._candidates[pick].variant, {}) if pick in self._candidates else {}
+        times, others = {name: center(each) for name, each in own.items()}, [e for e in check.leads if e != pick]
+        warnings = [*(baseline.warnings if baseline else ()), *self._worker.warnings, *validation.warnings]
         warnings += [
             f"{config.label} now fails ({failure.status}): {failure.detail}"
-            for config in self._leads
-            if config != self._pick and (failure := self._failure(config))
+            for config in others
+            if (failure := self._failure(check, config))
         ]
         warnings += [
             f"The pick takes {duration(now)}{name and ' on '}{name}, and took {duration(then)} when it was tuned."
@@ -161,26 +243,14 @@ class _Recheck:
             checked,
             status=status,
             detail=detail,
-            verified=baseline.verified if baseline and not self._validation.is_blind else "none",
+            verified=baseline.verified if baseline and not validation.is_blind else "none",
             times=times,
-            compared=[config for config in self._leads if config != self._pick],
+            compared=others,
             warnings=list(dict.fromkeys(warnings)),
         )
 
-    def _failure(self, config: Config) -> Failure | None:
-        trial = self._log.trials.get(config)
-        return Failure(trial.status, trial.detail) if trial and trial.status is not Status.OK else None
-
-    async def _judge(self) -> tuple[str, str]:
-        await self._check_all()
-        loss = None if self._failure(self._pick) else await self._lasting_loss()
-        if not self._failure(self._pick):
-            stage = ValidateStage(self._problem, self._engine, self._worker, pick := self._candidates[self._pick])
-            if isinstance(outcome := await stage.run(self._log.standings.baseline.workloads, fresh=False), Failure):
-                self._engine.fail(self._worker, pick, outcome)
-            else:
-                self._validation = outcome
-        if failure := self._failure(self._pick) or self._dissent():
+    def _verdict(self, check: _Check, loss: tuple[Config, Gain] | None) -> tuple[str, str]:
+        if failure := self._failure(check, check.checked.pick) or self._dissent(check):
             return failure.status.value, failure.detail
         if loss is None:
             return "ok", "it passes, and no rival beats it by more than noise and one tick."
@@ -188,64 +258,68 @@ class _Recheck:
         who = f"the default ({config.label})" if config == self._problem.default else config.label
         return "lost", f"{who} is now {found.value:.3f}x as fast (interval {found.low:.3f} to {found.high:.3f})."
 
-    async def _check_all(self) -> None:
-        engine, worker = self._engine, self._worker
+    async def _check_all(self, checks: Sequence[_Check], configs: Sequence[Config]) -> None:
+        engine, worker, log = self._engine, self._worker, self._log
         worker.begin_opening(self._problem.workloads[0])
-        for config in self._leads:
+        for config in configs:
             engine.queue.admit(config)
-        await BaselineStage(self._problem, engine, self._log, worker).run()
+        await BaselineStage(self._problem, engine, log, worker).run()
         if worker.gone:
             raise WorkerGone
-        if self._log.baseline is None:
+        if log.baseline is None:
             return
         base = await engine.baseline_on(worker)
         self._candidates[base.config] = base
         while candidate := await engine.queue.next_in_order():
             self._candidates[candidate.config] = candidate
-            limit_s = (
-                engine.deadlines.longest_s if candidate.config == self._pick else None
-            )  # a slow pick must be timed
             candidate.setup_s = engine.deadlines.setup(0.0)
-            for workload in self._log.baseline.workloads:
-                if isinstance(outcome := await engine.check(worker, candidate, workload, limit_s), Failure):
-                    engine.fail(worker, candidate, outcome)
-                    break
-            else:
-                self._log.finish([candidate])
+            for check in (each for each in checks if candidate.config in each.leads):
+                is_pick = candidate.config == check.checked.pick  # a slow pick must be timed
+                for workload in self._workloads(check):
+                    if candidate.config in log.trials or log.has_failed(candidate.variant, [workload]):
+                        continue
+                    limit_s = engine.deadlines.longest_s if is_pick else None
+                    if isinstance(outcome := await engine.check(worker, candidate, workload, limit_s), Failure):
+                        engine.fail(worker, candidate, outcome, workload)
+            if candidate.config not in log.trials:
+                log.finish([candidate])
 
-    def _dissent(self) -> Failure | None:
+    def _dissent(self, check: _Check) -> Failure | None:
         """Without a reference, the others may be compared with the pick. It is wrong if they all now differ."""
-        failures = [self._failure(config) for config in self._leads if config != self._pick]
+        pick = check.checked.pick
+        failures = [self._failure(check, config) for config in check.leads if config != pick]
         alone = bool(failures) and all(failure and failure.status is Status.WRONG for failure in failures)
-        if alone and failures[0] and self._problem.adopts and self._log.standings.baseline.config == self._pick:
+        is_model = self._problem.adopts and self._log.standings.baseline.config_on(str(check.workload)) == pick
+        if alone and failures[0] and is_model:
             return Failure(Status.WRONG, f"no config that once matched its output does now: {failures[0].detail}")
         return None
 
-    async def _lasting_loss(self) -> tuple[Config, Gain] | None:
+    async def _lasting_loss(self, check: _Check) -> tuple[Config, Gain] | None:
         """Return a config that beats the pick in every one of several fresh processes."""
-        suspects = [config for config in self._candidates if config != self._pick]
+        pick = check.checked.pick
+        suspects = [config for config in check.leads if config != pick and config in self._candidates]
         for attempt in range(_LOSSES):
             if attempt:
                 await self._worker.restart()
-            field = [self._candidates[config] for config in suspects]
-            workloads, pick = self._log.standings.baseline.workloads, self._candidates[self._pick]
-            times = await self._engine.race(self._worker, field, pick, workloads, [Stage.FINAL])
+            field, anchor = [self._candidates[config] for config in suspects], self._candidates[pick]
+            times = await self._engine.race(self._worker, field, anchor, self._workloads(check), [Stage.FINAL])
             self._times = {candidate.variant: samples for candidate, samples in times.items()}
-            if self._failure(self._pick):
+            if self._failure(check, pick):
                 return None
-            wins = {config: found for config in suspects if (found := self._win(config))}
+            wins = {config: found for config in suspects if (found := self._win(check, config))}
             if not (suspects := list(wins)):
                 return None
         return max(wins.items(), key=lambda each: each[1].value)
 
-    def _win(self, config: Config) -> Gain | None:
+    def _win(self, check: _Check, config: Config) -> Gain | None:
         """Return a config's gain over the pick, if beyond noise, a tick and any lead that the tuning left open."""
-        board, old = self._log.standings.board, self._old
-        rival, pick = (self._times.get(self._candidates[each].variant, {}) for each in (config, self._pick))
-        if self._failure(config) or not rival:
+        board = self._log.standings.board
+        rival, pick = (self._times.get(self._candidates[each].variant, {}) for each in (config, check.checked.pick))
+        if self._failure(check, config) or not rival:
             return None
         found = gain(rival, pick, board.times[board.baseline], board.weights, self._worker.tick)
-        then = noise(samples for round in old.rounds[-4 * len(pick) :] for samples in round.samples.values())
+        rounds = [each for each in self._old.rounds if each.workload in pick][-4 * len(pick) :]
+        then = noise(samples for round in rounds for samples in round.samples.values())
         spread = max(then or 0.0, noise([*rival.values(), *pick.values()]) or 0.0)
-        least = max(1.0, self._leads[config]) * (1 + self._problem.backend.traits.sampling.resolution + spread)
+        least = max(1.0, check.leads[config]) * (1 + self._problem.backend.traits.sampling.resolution + spread)
         return found if found.low > least else None

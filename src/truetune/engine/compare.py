@@ -15,9 +15,9 @@ from truetune.engine.confirm import Confirmation, confirm
 from truetune.engine.engine import Engine, unstored_engine
 from truetune.engine.options import Options
 from truetune.engine.problem import Problem
-from truetune.engine.select import with_validation
 from truetune.engine.trials import TrialLog
 from truetune.engine.validate import ValidateStage, Validation
+from truetune.engine.validator import with_validation
 from truetune.inputs.job import Job
 from truetune.measure.race import Stage
 from truetune.stats.summary import summarize

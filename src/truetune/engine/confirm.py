@@ -38,7 +38,7 @@ async def confirm(
     that out. So the samples of each place count as one observation.
     """
     board, least, pair = standings.board, 1 + sampling.resolution, (pick, base)
-    scale = board.times[base.variant], board.weights, standings.baseline.tick
+    scale = board.times[base.variant], standings.weights, standings.baseline.tick
     seen: dict[Candidate, dict[str, list[float]]] = {each: {name: [] for name in workloads} for each in pair}
     for _ in range(_ATTEMPTS):
         depths = {

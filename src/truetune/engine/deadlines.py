@@ -1,5 +1,7 @@
 """How long a launch may take, and whether stopping kernels from inside is worth a second build."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from truetune.core.backend import StopsItself
@@ -29,13 +31,19 @@ class Deadlines:
     def first_launch(self, workload: str) -> float:
         """Return the limit of a candidate's first launch: past it, the candidate could not have won."""
         baseline, cutoff = self._log.baseline, self._traits.cutoff
-        if baseline is None or self._log.best is None or cutoff.allowance_s is None or workload not in baseline.first_s:
+        if baseline is None or cutoff.allowance_s is None or self._best_seconds(workload) is None:
             return self.longest_s
-        standings, first_s = self._log.standings, baseline.first_s[workload]
+        standings, first_s = self._log.standings_on([workload]), baseline.first_s[workload]
         start_up = max(0.0, first_s - standings.board.times[baseline.variant][workload])
         patience = max(cutoff.over_default, _OVER_DEFAULT if len(baseline.workloads) > 1 else 0)
         limit = cutoff.allowance_s + max(_OVER_BEST * (standings.best_seconds(workload) + start_up), patience * first_s)
         return min(limit, self.longest_s)
+
+    def _best_seconds(self, workload: str) -> float | None:
+        if self._log.baseline is None or workload not in self._log.baseline.first_s:
+            return None
+        standings = self._log.standings_on([workload])
+        return standings.best_seconds(workload) if standings.best else None
 
     def setup(self, limit_s: float) -> float:
         """Return what a launch that was stopped at this limit may add to it, in case it was setting itself up."""
@@ -50,20 +58,26 @@ class Deadlines:
         if failure.status is not Status.TIMEOUT:
             return failure
         detail = f"it ran past the limit of {duration(limit_s)}"
-        if limit_s < self.longest_s and self._log.best:
-            detail += f", where the best so far takes {duration(self._log.standings.best_seconds(workload))}."
+        if limit_s < self.longest_s and (best_s := self._best_seconds(workload)):
+            detail += f", where the best so far takes {duration(best_s)}."
         else:
             detail += ". If it needs longer, raise the trial timeout."
         return replace(failure, detail=detail, limit_s=limit_s)
 
     def was_too_tight(self, trial: Trial) -> bool:
         """Return whether a stored timeout would be given clearly more time now."""
+        timeouts = {label: each for label, each in trial.failures.items() if each.status is Status.TIMEOUT}
+        if any(self._is_too_tight(each.limit_s or math.inf, [label]) for label, each in timeouts.items()):
+            return True
         if trial.status is not Status.TIMEOUT or trial.limit_s is None:
             return False
         if not trial.variant:
             return trial.limit_s < self._builds.least_limit_s
-        now = min(map(self.first_launch, self._log.baseline.workloads if self._log.baseline else [""]))
-        return trial.limit_s < (now if now == self.longest_s else now / 2)
+        return self._is_too_tight(trial.limit_s, self._log.baseline.workloads if self._log.baseline else [""])
+
+    def _is_too_tight(self, limit_s: float, workloads: Sequence[str]) -> bool:
+        now = min(map(self.first_launch, workloads))
+        return limit_s < (now if now == self.longest_s else now / 2)
 
     def count_overrun(self, wasted_s: float, had_twin: bool) -> None:
         self._avoidable_s += _KILL_S if had_twin else max(0.0, wasted_s)

@@ -11,12 +11,13 @@ from typing import Any
 from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable
 from truetune.core.errors import InputError
 from truetune.core.trial import CandidateError, Failure
-from truetune.core.worker import Worker
+from truetune.core.worker import KeepsSpares, Worker
 from truetune.engine.candidate import Candidate
 from truetune.engine.problem import Problem
 from truetune.engine.remote import DeviceState, NoRoom, Reply
 from truetune.engine.tasks import wait
 
+_MOST_SPARES = 8  # each holds a context on the device
 _ADOPTIONS = 5  # attempts
 _LAUNCHES_IN_A_CHECK = 60  # at most, counted in first-launch limits
 _OVERHEAD_S = 120  # a request's own limit is a last resort: launches have theirs inside the worker
@@ -39,6 +40,7 @@ class DeviceWorker:
         self.device = device
         self._open: set[str] = set()
         self._opening: dict[str, Future[Reply]] = {}
+        self._sent: dict[str, Any] = {}  # the inputs' bytes in the case that the process opened last, by name
         self._adopted: dict[str, str] = {}  # by case: the variant whose outputs it holds as the right ones
         self.launched: set[str] = set()  # the variants that have run in this process
         self.baseline: Candidate | None = None  # its outputs stand in for those that no reference gives
@@ -61,10 +63,17 @@ class DeviceWorker:
                     "load", time.perf_counter(), self._worker.submit(DeviceState.retire, limit_s=_OVERHEAD_S)
                 )
 
+    def expect_restarts(self, count: int) -> None:
+        if isinstance(self._worker, KeepsSpares):
+            self._worker.expect_deaths(min(count, _MOST_SPARES))
+
     def begin_opening(self, case: str) -> None:
         """Start the worker and fill its buffers, while the first candidates build."""
         if case not in self._open and not self._opening:
-            self._opening[case] = self._submit(DeviceState.open, case, self._problem.cases[case])
+            given = self._problem.cases[case]
+            unsent = {name: None for name, data in given.data.items() if data is self._sent.get(name)}
+            self._sent = given.data
+            self._opening[case] = self._submit(DeviceState.open, case, given.with_data(unsent), list(unsent))
 
     async def open(self, case: str) -> Failure | None:
         while case not in self._open:
@@ -155,7 +164,7 @@ class DeviceWorker:
             return own
         model = base.artifact if isinstance(base, Runnable) else own.artifact
         rtol = max(own.artifact.rounding, model.rounding, model.narrowing)
-        baseline = self.baseline.config if self.baseline else None
+        baseline = None if self.baseline is None else (base if isinstance(base, Runnable) else self.baseline).config
         if (own.rtol, own.setup_s, own.baseline) == (rtol, candidate.setup_s, baseline):
             return own
         return replace(own, rtol=rtol, setup_s=candidate.setup_s, baseline=baseline)
@@ -215,7 +224,7 @@ class DeviceWorker:
             return await wait(request)
         except CandidateError:  # the process has ended
             self.deaths += 1
-            for each in (self._open, self._opening, self._adopted, self.launched):
+            for each in (self._open, self._opening, self._sent, self._adopted, self.launched):
                 each.clear()
             raise
         finally:

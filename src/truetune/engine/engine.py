@@ -1,6 +1,7 @@
 """The one object that builds, checks and measures. Tuning, `check`, the dry run and the audit are its clients."""
 
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -33,6 +34,7 @@ Times = dict[Candidate, dict[str, list[float]]]  # samples, by candidate and the
 
 _DEATHS_TO_BLAME = 2  # once may be a power cut
 _ROUND_ATTEMPTS = 5
+_RECALLED = 128  # candidates kept in memory
 _SLOWED_BY_BUILDS = 2  # how many times too slow a check may read, where builds run beside it
 
 
@@ -53,6 +55,7 @@ class Engine:
         self.queue = CandidateQueue(problem, self.scheduler, log, self.builds, self.deadlines, started)
         self.workers: list[DeviceWorker] = []
         self.warnings: list[str] = []
+        self._recalled: OrderedDict[str, Candidate] = OrderedDict()  # by variant
         self._retries = Retries(problem, self.deadlines, self.queue)
 
     def run(self, work: Coroutine[Any, Any, T], idle: Callable[[], None] = lambda: None) -> T:
@@ -84,11 +87,20 @@ class Engine:
         for worker in self.workers:
             if worker.baseline and worker.baseline.variant == variant:
                 return worker.baseline
-        candidate = await self.build(
-            baseline.config if variant == baseline.variant else self._log.configs_of(variant)[0]
-        )
+        if variant in self._recalled:
+            self._recalled.move_to_end(variant)
+            return self._recalled[variant]
+        if variant != baseline.variant:
+            candidate = await self.build(self._log.configs_of(variant)[0])
+        else:
+            built = {config: await self.build(config) for config in baseline.configs}
+            candidate = built[baseline.config]
+            candidate.builds |= {label: built[config].builds[label] for label, config in baseline.stand_ins.items()}
         candidate.variant = variant  # a compiler may not give the same bytes twice
         candidate.setup_s = self.deadlines.setup(0.0)
+        self._recalled[variant] = candidate
+        if len(self._recalled) > _RECALLED:
+            self._recalled.popitem(last=False)
         return candidate
 
     async def baseline_on(self, worker: DeviceWorker) -> Candidate:
@@ -108,7 +120,10 @@ class Engine:
         if failure := await worker.open(workload):
             return failure
         with self._log.launching(candidate.config):
-            return await self.check(worker, candidate, workload, self.deadlines.first_launch(workload), adopt)
+            start, is_new = time.monotonic(), not candidate.passed
+            outcome = await self.check(worker, candidate, workload, self.deadlines.first_launch(workload), adopt)
+        self.queue.runs, self.queue.runs_s = self.queue.runs + is_new, self.queue.runs_s + time.monotonic() - start
+        return outcome
 
     async def check(
         self, worker: DeviceWorker, candidate: Candidate, case: str, limit_s: float | None = None, adopt: bool = False
@@ -142,15 +157,18 @@ class Engine:
         """Name the case in a failure, unless it is the job's only one."""
         return failure if self._problem.workloads == [case] else replace(failure, detail=f"on {case}, {failure.detail}")
 
-    def fail(self, worker: DeviceWorker, candidate: Candidate, failure: Failure) -> None:
-        if candidate.config in self._log.trials:
+    def fail(self, worker: DeviceWorker, candidate: Candidate, failure: Failure, workload: str | None = None) -> None:
+        """Fail a candidate. Where each workload has its pick, a failure on one leaves it in the running elsewhere."""
+        if self._problem.job.each and workload is not None and candidate.variant:
+            self._log.fail_on(candidate.variant, workload, failure)
+        elif candidate.config in self._log.trials:
             self._log.disqualify(candidate.variant, failure)
         else:
             self._log.finish([candidate], failure, worker.device.label)
 
-    def sound(self, candidates: Iterable[Candidate | None]) -> list[Candidate]:
-        """Return the candidates that have not failed, one for each variant."""
-        return list({e.variant: e for e in candidates if e and not self._log.has_failed(e.variant)}.values())
+    def sound(self, candidates: Iterable[Candidate | None], workloads: Sequence[str] = ()) -> list[Candidate]:
+        """Return the candidates that have failed neither as a whole nor on these workloads, one for each variant."""
+        return list({e.variant: e for e in candidates if e and not self._log.has_failed(e.variant, workloads)}.values())
 
     def seconds(self, candidate: Candidate, workload: str) -> float:
         """Return a candidate's time, or a rough one if it has only been checked."""
@@ -167,9 +185,9 @@ class Engine:
         time_anchor: bool = True,
     ) -> Times:
         """Race candidates beside the `anchor` that they are scored against, and return the last round's samples."""
-        standings, sampling = self._log.standings, self._sampling
-        timed = next(iter(self.sound([anchor] * time_anchor)), None)
-        field = self.sound(each for each in candidates if not timed or each.variant != timed.variant)
+        standings, sampling = self._log.standings_on(workloads), self._sampling
+        timed = next(iter(self.sound([anchor] * time_anchor, workloads)), None)
+        field = self.sound((each for each in candidates if not timed or each.variant != timed.variant), workloads)
         noise = max(map(standings.noise, workloads))
         race = Race(field, stages, sampling.counts, worker.tick, sampling.resolution, anchor=timed, known_noise=noise)
         outside_s = standings.best_seconds(workloads[0]) if timed is None and len(workloads) == 1 else float("inf")
@@ -192,7 +210,7 @@ class Engine:
         anchor: Candidate,
         confirms: bool = False,
     ) -> Times:
-        """Time and log one round on each workload. A candidate that fails has failed its trial, and is left out."""
+        """Time and log one round on each workload. A candidate that fails is failed in the log, and left out."""
         times: Times = {each: {} for plan in plans.values() for each in plan}
         rounds = []
         for workload, plan in plans.items():
@@ -205,7 +223,7 @@ class Engine:
                 rounds.append(Round(workload, worker.device.label, anchor.variant, by_variant, confirms))
             for candidate, failure in failures.items():
                 del times[candidate]
-                self.fail(worker, candidate, failure)
+                self.fail(worker, candidate, failure, workload)
         self._log.add_rounds(rounds)
         return times
 

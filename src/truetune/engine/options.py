@@ -26,6 +26,7 @@ class Options:
     max_slowdown: float | None = None
     progress: Callable[[Progress], None] | None = None
     retry_failed: bool = False
+    each: bool = False  # as if the job said so
     first: Sequence[Config] = ()  # tried right after the default
 
     def __post_init__(self) -> None:

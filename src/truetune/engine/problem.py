@@ -10,7 +10,7 @@ from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.keys import spelled
 from truetune.core.record import JobInfo
-from truetune.core.trial import Failure
+from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.engine.options import Options
 from truetune.inputs.cases import Cases
@@ -59,9 +59,8 @@ class Problem:
     @cached_property
     def key(self) -> str:
         """Equal only where stored trials still hold. The space is no part of it, so a space can grow."""
-        return digest(
-            self.job.name, self.fingerprint, self._default_key, sorted(self.cases.keys[each] for each in self.workloads)
-        )
+        cases = sorted(self.cases.keys[each] for each in self.workloads)
+        return digest(self.job.name, self.fingerprint, self._default_key, cases, *["each"] * self.job.each)
 
     @cached_property
     def _default_key(self) -> object:
@@ -73,7 +72,9 @@ class Problem:
     def signature(self, config: Config) -> str:
         """Return a hash of how one config is screened, built and launched."""
         steps = [
-            (
+            "barred"
+            if self.breaks_a_rule(config, each)
+            else (
                 self.backend.build_key(config, each, self.devices[0]),
                 self.backend.launch(config, each),
                 self._needs(config, each),
@@ -82,8 +83,14 @@ class Problem:
         ]
         return digest(spelled(steps))
 
+    def breaks_a_rule(self, config: Config, workload: Workload) -> Failure | None:
+        clause = self.job.space._on_axes.broken(config, workload.values)
+        return Failure(Status.SCREENED, f"it breaks {clause.label}.") if clause else None
+
     def screen(self, config: Config, workload: Workload, built: Artifact | None = None) -> Failure | None:
         device = self.devices[0]
+        if not built and (barred := self.breaks_a_rule(config, workload)):
+            return barred
         declared = None if built else over_limit(device.arch, self._needs(config, workload))
         return declared or self.backend.screen(config, workload, device, built)
 
@@ -116,4 +123,7 @@ class Problem:
                 "shapes": self.cases.shapes_key(),
                 "values": digest(sorted(self.cases.keys.values())),
             },
+            each=self.job.each,
+            rules=space._on_axes.texts,
+            has_function_rules=space._on_axes.has_functions,
         )

@@ -8,6 +8,7 @@ from itertools import islice
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError
+from truetune.core.trial import Failure, Status
 from truetune.engine.builds import Builds
 from truetune.engine.candidate import Candidate
 from truetune.engine.deadlines import Deadlines
@@ -17,7 +18,8 @@ from truetune.engine.trials import TrialLog
 from truetune.search.strategy import Strategy
 
 _MOST_WAITING = 128  # built candidates that may wait for a device
-_SEARCH_SHARE = 0.9  # of a time limit; the rest is for the final
+_SEARCH_SHARE, _EACH_SHARE = 0.9, 0.7  # of a time limit; the rest is for the final, or one for each workload
+_FINAL_RUNS, _MOST_FOR_FINAL = 18, 0.4  # where samples are costly: the runs of a final, and its greatest share
 _MOST_REPEATS = 1000
 _IN_ORDER = 64  # configs; if none of these can be the baseline, the strategy chooses the next
 _OVERTIME = 16  # configs that may be tried for a baseline whatever the time
@@ -35,8 +37,8 @@ class CandidateQueue:
     ) -> None:
         self._problem, self._scheduler, self._log = problem, scheduler, log
         self._builds, self._deadlines = builds, deadlines
-        limit = problem.options.time_limit
-        self._opened, self._closes = time.monotonic(), None if limit is None else started + _SEARCH_SHARE * limit
+        limit, share = problem.options.time_limit, _EACH_SHARE if problem.job.each else _SEARCH_SHARE
+        self._opened, self._closes = time.monotonic(), None if limit is None else started + share * limit
         self._earlier_s = max((trial.elapsed_s for trial in log.trials.values()), default=0.0)  # of stored trials
         self._queue: dict[Config, Candidate | None] = {}  # in the order admitted; None while it builds
         self._first: deque[Config] = deque()
@@ -45,6 +47,7 @@ class CandidateQueue:
         self._dry_at = -1  # how many trials had ended when the strategy last had nothing to offer
         self._nominated = 0
         self._building = 0
+        self.runs, self.runs_s = 0, 0.0  # how many candidates have had a first check, and the wall time of those
         self._racing = 0  # candidates that a device has taken
 
     def open(self, strategy: Strategy, first: Iterable[Config], in_order: bool) -> None:
@@ -59,7 +62,20 @@ class CandidateQueue:
         """Whether the time is up. A run goes on until it has one config to offer, or has tried many in vain."""
         if self._closes is None or (self._log.baseline is None and self._nominated < _OVERTIME):
             return False
-        return time.monotonic() > self._closes
+        return time.monotonic() > self._closes - self._final_s() and not self._owes_a_stand_in()
+
+    def _final_s(self) -> float:
+        """Return how much sooner the search must end, where a final takes many runs of a slow program."""
+        options, baseline = self._problem.options, self._log.baseline
+        if not (self._problem.backend.traits.sampling.costly and options.time_limit and baseline and self.runs):
+            return 0.0
+        needed_s = min(_MOST_FOR_FINAL * options.time_limit, _FINAL_RUNS * self.runs_s / self.runs)
+        return max(0.0, needed_s - (1 - _SEARCH_SHARE) * options.time_limit)
+
+    def _owes_a_stand_in(self) -> bool:
+        """Return whether a config of a mixed baseline has yet to be tried, so that a workload may have no pick."""
+        baseline = self._log.baseline
+        return bool(baseline and baseline.stand_ins and not self._log.trials.keys() >= set(baseline.configs))
 
     @property
     def is_over(self) -> bool:
@@ -124,8 +140,19 @@ class CandidateQueue:
         if self._in_order and adaptive and self._log.baseline is None:
             room = min(room, 2 - len(self._queue))
         if (budget := self._problem.options.budget) is not None:
-            room = min(room, budget - len(self._log.trials) - self._log.unfinished)
+            room = min(room, budget - self.spent - self._log.unfinished)
         return room
+
+    @property
+    def spent(self) -> int:
+        """How many of the trials that have ended count towards the budget."""
+        trials, free = self._log.trials, self._problem.backend.traits.building.screens_for_free
+        return len(trials) - (sum(each.status is Status.SCREENED for each in trials.values()) if free else 0)
+
+    @property
+    def has_a_rate(self) -> bool:
+        """Whether a trial besides the baseline's has been paid for, so that the time left can be guessed."""
+        return self.spent > 1
 
     def _propose(self, count: int) -> list[Config]:
         assert self._strategy is not None
@@ -158,6 +185,11 @@ class CandidateQueue:
             await self._builds.add_twins(candidate)
         self._queue[config] = candidate
         self._building -= 1
+        refusals = [e for e in candidate.builds.values() if isinstance(e, Failure) and e.status is Status.SCREENED]
+        is_free = self._problem.backend.traits.building.screens_for_free and self._log.baseline
+        if is_free and len(refusals) == len(candidate.builds):  # it need not wait for a device
+            del self._queue[config]
+            self._log.finish([candidate], refusals[0])
         self.fill()
 
     def take(self) -> Candidate | None:

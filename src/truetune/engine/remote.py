@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
@@ -23,8 +23,12 @@ class Builder:
         self._backend, self._device, self._cached = backend, device, cached and backend.traits.building.cached
         self._cache: BuildCache | None = None
 
-    def build(self, config: Config, workload: Workload, key: str) -> tuple[Artifact | Failure, float]:
-        """Return the artifact, and the seconds spent compiling: none if it was in the cache."""
+    def build(self, config: Config, wanted: Mapping[str, Workload]) -> tuple[dict[str, Artifact | Failure], float]:
+        """Return the artifacts by their keys, and the seconds spent compiling: none for those in the cache."""
+        built = {key: self._build(config, workload, key) for key, workload in wanted.items()}
+        return {key: outcome for key, (outcome, _) in built.items()}, sum(seconds for _, seconds in built.values())
+
+    def _build(self, config: Config, workload: Workload, key: str) -> tuple[Artifact | Failure, float]:
         if self._cached:
             self._cache = self._cache or BuildCache()
         if self._cache and (found := self._cache.get(key)):
@@ -66,6 +70,7 @@ class DeviceState:
         self._open: dict[str, _Open] = {}
         self._closed: list[str] = []
         self._room = 1.0
+        self._last: dict[str, Any] = {}  # the inputs' bytes in the case that was opened last, by name
 
     def warm(self) -> None:
         self._backend.warm(self._device)
@@ -89,11 +94,17 @@ class DeviceState:
         closed, self._closed = self._closed, []
         return Reply(value, self._open[name].runner.take_warnings() if name in self._open else [], closed)
 
-    def open(self, name: str, case: Case) -> float:
-        """Cases are used in turn, so the newest makes way. Closing the oldest would close each just before its turn."""
-        copies = _COPIES * case.nbytes
+    def open(self, name: str, case: Case, unsent: Collection[str] = ()) -> float:
+        """Cases are used in turn, so the newest makes way. Closing the oldest would close each just before its turn.
+
+        The `unsent` inputs have the same bytes as in the case before.
+        """
+        shared = {each: self._last[each] for each in unsent}
+        case, shared_bytes = case.with_data(shared), sum(each.nbytes for each in shared.values())
+        self._last, own_bytes = case.data, case.nbytes - shared_bytes
+        copies = _COPIES * own_bytes + shared_bytes
         on_device = copies / self._device_bytes if self._device_bytes else 0.0
-        on_host = (2 * case.nbytes if self._device_bytes else copies) / self._host_bytes
+        on_host = (2 * own_bytes if self._device_bytes else copies) / self._host_bytes
         load = max(on_device, on_host, len(case.arrays) / _MOST_ARRAYS)
         while self._open and self._load() + load > self._room:
             self._close_newest()

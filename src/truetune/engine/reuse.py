@@ -6,10 +6,10 @@ from truetune.core.trial import Failure
 from truetune.engine.device import BaselineFails, DeviceWorker
 from truetune.engine.engine import Engine
 from truetune.engine.problem import Problem
-from truetune.engine.select import with_validation
 from truetune.engine.tasks import wait
 from truetune.engine.trials import TrialLog
 from truetune.engine.validate import ValidateStage
+from truetune.engine.validator import with_validation
 from truetune.store import Store, StoredJob
 
 RETUNED = "The job was tuned again"
@@ -27,7 +27,7 @@ def stored_key(problem: Problem, store: Store) -> str:
     """Return the job's key. Stored work is passed over if its baseline has since changed or left the space."""
     key = problem.key
     while (found := store.find(key)) and (baseline := found.baseline()):
-        if problem.offers(baseline.config) and baseline.signature == problem.signature(baseline.config):
+        if all(map(problem.offers, baseline.configs)) and baseline.signature == problem.signature(baseline.config):
             break
         key = digest(key)
     return key
@@ -63,12 +63,15 @@ def why_not_reused(problem: Problem, store: Store) -> list[str]:
 
 async def checked_again(problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker, pick: Pick) -> Pick:
     """Return a stored pick once it, and all that may be shipped with it, have passed their checks anew."""
-    if pick.best is None or not problem.backend.traits.checking.verifies:
+    if not pick.configs or not problem.backend.traits.checking.verifies:
         return pick
     standings = log.standings
-    workloads, own = standings.baseline.workloads, log.trials[pick.best].variant
+    workloads, own = standings.baseline.workloads, log.trials[pick.configs[0]].variant
     worker.begin_opening(workloads[0])
-    variants = [own, *(log.trials[each].variant for each in pick.validated or () if each in log.trials)]
+    variants = [
+        own,
+        *(log.trials[each].variant for each in (*pick.configs, *(pick.validated or ())) if each in log.trials),
+    ]
     if standings.baseline.verified == "agreement":  # the pick may be the baseline, which cannot be wrong by itself
         variants += standings.ranking()[:2]
     builds = [engine.scheduler.spawn(engine.recall(each)) for each in dict.fromkeys(variants)]
@@ -76,6 +79,7 @@ async def checked_again(problem: Problem, engine: Engine, log: TrialLog, worker:
     for build in builds:
         candidate = await wait(build)
         timed = [each for each in workloads if each in standings.board.speedups[candidate.variant]]
+        timed = [each for each in timed if not log.has_failed(candidate.variant, [each])]
         stage = ValidateStage(problem, engine, worker, candidate)
         try:
             if candidate.variant == own and not pick.checked:  # it was stored before picks were validated

@@ -1,5 +1,6 @@
 """One run of one job: find a baseline, search, select."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
@@ -19,6 +20,7 @@ from truetune.core.trial import Status
 from truetune.core.worker import Cluster, WorkerGone
 from truetune.engine.baseline import BaselineStage
 from truetune.engine.device import DeviceWorker
+from truetune.engine.each import EachStage
 from truetune.engine.engine import Engine
 from truetune.engine.hints import Hints
 from truetune.engine.machine import machine_state
@@ -127,7 +129,10 @@ class Run:
         return digest(self._problem.job.space.fingerprint(), settings)
 
     def _basis(self) -> str:
-        trials = sorted((each.config.key, each.variant, each.status.value) for each in self._log.trials.values())
+        trials = sorted(
+            (each.config.key, each.variant, each.status.value, *sorted(each.failures))
+            for each in self._log.trials.values()
+        )
         return digest(spelled(trials), self._problem.info.weights, self._problem.options.max_slowdown)
 
     @cached_property
@@ -140,7 +145,9 @@ class Run:
             raise InputError(f"strategy must be a name, or a class with ask and tell methods, not {chosen!r}.")
         seed = randrange(2**31) if options.seed is None else int(options.seed)
         costs = self._queue.capacity, self._queue.trial_cost
-        context = SearchContext(problem.job.space, seed, options.budget, options.time_limit, self._hints, *costs)
+        context = SearchContext(
+            problem.job.space, seed, options.budget, options.time_limit, self._hints, *costs, problem.job.each
+        )
         if not parameters_of(chosen) or not hasattr(strategy := chosen(context), "ask"):
             raise InputError(
                 f"strategy must take a SearchContext and give an object with ask and tell, unlike {chosen!r}."
@@ -159,6 +166,9 @@ class Run:
         again = [*self._forget_the_disputed(), *self._forget_the_unfairly_stopped()]
         log.inform(self._strategy)
         first = [*([] if problem.default is None else [problem.default]), *problem.options.first, *again]
+        if problem.job.each:
+            first[:0] = log.baseline.configs if log.baseline else ()
+            first += filter(problem.offers, self._hints.picks())
         walkable = problem.info.size is not None  # in a vast, tight space the first config may be out of reach
         queue.open(self._strategy, first, in_order=problem.adopts and problem.default is None and walkable)
         if not queue.is_over:
@@ -168,12 +178,12 @@ class Run:
         self._builds.abandon()
         pick = self._stored_pick
         if pick is None or pick.basis != self._basis():
-            failed, pick = log.failed, await self._final()
+            setbacks, pick = log.setbacks, await self._final()
             # A finalist that fails may be the one that others were dropped for.
-            while log.failed > failed and await self._give_second_chances():
+            while log.setbacks > setbacks and await self._give_second_chances():
                 self._builds.abandon()
-                failed, pick = log.failed, await self._final()
-            cut_short |= log.failed > failed and queue.expired
+                setbacks, pick = log.setbacks, await self._final()
+            cut_short |= log.setbacks > setbacks and queue.expired
         search = getattr(self._strategy, "reason", type(self._strategy).__name__)
         return replace(pick, search=search, basis=self._basis(), request="" if cut_short else self._request())
 
@@ -198,7 +208,8 @@ class Run:
         log, again = self._log, []
         for trial in log.trials.values():
             partial = trial.status is Status.OK and not log.standings.board.is_complete(trial.variant)
-            if self._deadlines.was_too_tight(trial) or (partial and not log.standings.is_hopeless(trial.variant)):
+            pruned = partial and not self._problem.job.each
+            if self._deadlines.was_too_tight(trial) or (pruned and not log.standings.is_hopeless(trial.variant)):
                 again.append(trial.config)
         log.forget(again)
         return again
@@ -222,11 +233,16 @@ class Run:
 
     async def _final(self) -> Pick:
         self._stage = "confirming"
-        if self._log.best is None:
+        if (self._log.baseline if self._problem.job.each else self._log.best) is None:
             return Pick(None, "none")
-        pick = await self._on_a_device(lambda worker: SelectStage(self._problem, self._engine, self._log, worker).run())
+        pick = await self._on_a_device(self._select)
         noticed = [warning for worker in self._engine.workers for warning in worker.warnings]
         return replace(pick, warnings=[*pick.warnings, *noticed, *self._engine.warnings])
+
+    async def _select(self, worker: DeviceWorker) -> Pick:
+        await self._engine.baseline_on(worker)
+        stage = EachStage if self._problem.job.each else SelectStage
+        return await stage(self._problem, self._engine, self._log, worker).run()
 
     async def _on_a_device(self, work: Callable[[DeviceWorker], Awaitable[Pick]]) -> Pick:
         """Do work on the first device, or on the next if that is lost."""
@@ -243,7 +259,8 @@ class Run:
             return
         self._reported, best, done = now, log.best, len(log.trials)
         total = min((each for each in (self._problem.info.size, self._queue.capacity()) if each), default=None)
-        rate = len(log.measured) / (now - self._prepared)
+        rate, limit_s = len(log.measured) / (now - self._prepared), self._problem.options.time_limit
+        left_s = max(0, total - self._queue.spent) / rate if total and rate and self._queue.has_a_rate else None
         progress = Progress(
             job=self._problem.job.name,
             done=done,
@@ -252,9 +269,10 @@ class Run:
             best=log.configs_of(best)[0] if best else None,
             score=log.standings.scores[best] if best else None,
             elapsed_s=now - self._started,
-            remaining_s=max(0, total - done) / rate if total and rate else None,
+            remaining_s=left_s and min(left_s, max(0.0, (limit_s or math.inf) - (now - self._started))),
             status=self._stage or getattr(self._strategy, "status", ""),
             devices={device.label: log.by_device[device.label] for device in self._problem.devices},
+            workloads=log.leading_speedups(),
         )
         listener(progress)
 

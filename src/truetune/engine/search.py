@@ -1,18 +1,23 @@
 """The search on one device: check candidates as they arrive, and race them beside the leader."""
 
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 
 from truetune.core.trial import Failure, Status
 from truetune.core.worker import WorkerGone
+from truetune.core.workload import spread_out
 from truetune.engine.candidate import Candidate
 from truetune.engine.device import DeviceWorker
 from truetune.engine.engine import Engine
 from truetune.engine.problem import Problem
+from truetune.engine.standings import Standings
 from truetune.engine.tasks import until
 from truetune.engine.trials import TrialLog
 from truetune.measure.race import Stage
 
 _GATHERING_S = 0.25  # a batch takes no more candidates after this, so that trials end and are stored steadily
+_MOST_DEATHS = 8  # a candidate that crashes or hangs on so many workloads, from all over their range, is tried no more
 _PRUNINGS = 64  # with more workloads than this, hopeless candidates are not looked for before every one
 
 
@@ -30,8 +35,9 @@ class SearchStage:
         self, problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker, leader: Candidate | None = None
     ) -> None:
         self._engine, self._queue, self._log, self._worker = engine, engine.queue, log, worker
-        self._traits = problem.backend.traits
-        self._leader = leader  # whom newcomers are timed beside. None until one has been timed on this device
+        self._traits, self._each = problem.backend.traits, problem.job.each
+        # Whom newcomers are timed beside, in each ranking. None until one has been timed on this device.
+        self._leaders: dict[Standings, Candidate | None] = defaultdict(lambda: leader)
         self._taken: list[Candidate] = []
         self._suspect: Candidate | None = None  # has lost one worker, and now runs alone on one that was seen alive
 
@@ -40,7 +46,7 @@ class SearchStage:
             await until(lambda: self._queue.has_work or self._queue.is_over)
             try:
                 if self._queue.has_work:
-                    await self._try_batch()
+                    await (self._try_batch_on_each() if self._each else self._try_batch())
             except WorkerGone as error:
                 self._hand_over(error)
             finally:
@@ -59,20 +65,39 @@ class SearchStage:
                 else:
                     self._queue.put_back([candidate])
 
-    async def _update_leader(self) -> Candidate:
+    async def _update_leader(self, standings: Standings) -> Candidate:
         """Time a new best beside the baseline afresh, so that its luck is not passed on to those scored against it."""
-        engine, standings, sampling = self._engine, self._log.standings, self._traits.sampling
+        engine, sampling, workloads = self._engine, self._traits.sampling, standings.workloads
         base, best, scores = await engine.baseline_on(self._worker), standings.best, standings.scores
-        rivals = []
-        leading = scores.get((self._leader or base).variant, 0.0)
+        leader, rivals = self._leaders[standings], []
+        leading = scores.get((leader or base).variant, 0.0)
         if best and sampling.beside_leader and scores[best] > leading * (1 + sampling.resolution):
-            rivals = engine.sound([self._leader, await engine.recall(best)])
-        if self._leader is None or rivals:
-            await engine.race(self._worker, rivals, base, standings.baseline.workloads, [Stage.SECOND])
-            self._leader = max(
-                engine.sound([base, *rivals]), key=lambda each: scores.get(each.variant, 0.0), default=base
-            )
-        return self._leader
+            rivals = engine.sound([leader, await engine.recall(best)], workloads)
+        if leader is None or rivals:
+            await engine.race(self._worker, rivals, base, workloads, [Stage.SECOND])
+            field = engine.sound([base, *rivals], workloads)
+            leader = self._leaders[standings] = max(field, key=lambda e: scores.get(e.variant, 0.0), default=base)
+        return leader
+
+    async def _try_batch_on_each(self) -> None:
+        """Take a batch through every workload. Only a candidate that never finishes anywhere is left behind."""
+        workloads = spread_out(self._log.standings.baseline.workloads)
+        await self._engine.baseline_on(self._worker)
+        batch = await self._gather(None)
+        await self._queue.quiet()
+        for index, workload in enumerate(workloads):
+            field = [each for each in self._engine.sound(batch, [workload]) if await self._passes(each, workload)]
+            if field:
+                await self._race(field, await self._update_leader(self._log.standings_on([workload])), workload)
+            if index + 1 == _MOST_DEATHS:
+                batch = [each for each in batch if not self._ended_for_dying(each, workloads[: index + 1])]
+        self._log.finish(batch, device=self._worker.device.label)
+
+    def _ended_for_dying(self, candidate: Candidate, workloads: Sequence[str]) -> bool:
+        failures = [self._log.failure(candidate.variant, [each]) for each in workloads]
+        if dies := all(each and each.status in (Status.CRASHED, Status.TIMEOUT) for each in failures):
+            self._log.finish([candidate], failures[0], self._worker.device.label)
+        return dies
 
     async def _try_batch(self) -> None:
         """Take a batch through the workloads, cheapest first, leaving behind those that can no longer win."""
@@ -81,7 +106,7 @@ class SearchStage:
         await self._engine.baseline_on(self._worker)
         field = await self._gather(first)
         await self._queue.quiet()
-        leader = await self._update_leader()
+        leader = await self._update_leader(standings)
         field = await self._race(field, leader, first)
         for index, workload in enumerate(others):
             if index % (1 + len(others) // _PRUNINGS) == 0:
@@ -92,7 +117,8 @@ class SearchStage:
             field = await self._race([each for each in field if await self._passes(each, workload)], leader, workload)
         self._log.finish(field, device=device)
 
-    async def _gather(self, workload: str) -> list[Candidate]:
+    async def _gather(self, workload: str | None) -> list[Candidate]:
+        """Return the candidates that are ready. With a `workload`, they have passed their check on it."""
         field: list[Candidate] = []
         closes = time.monotonic() + _GATHERING_S
         while True:
@@ -109,16 +135,20 @@ class SearchStage:
             if candidate.workers_lost:  # this worker may have gone with the last, if they shared a machine
                 await self._worker.ping()
                 self._suspect = candidate
-            unbuilt = [
-                each for each in self._log.standings.baseline.workloads if isinstance(candidate.builds[each], Failure)
-            ]
-            if unbuilt:
-                await self._passes(candidate, unbuilt[0])
-            elif not self._log.shares_a_trial(candidate) and await self._passes(candidate, workload):
-                field.append(candidate)
+            if await self._is_built(candidate) and not self._log.shares_a_trial(candidate):
+                field += [candidate] * (workload is None or await self._passes(candidate, workload))
             if candidate.workers_lost or (time.monotonic() > closes and not self._can_linger()):
                 break
         return field
+
+    async def _is_built(self, candidate: Candidate) -> bool:
+        """Fail a candidate wherever it has no build, and return whether its trial goes on."""
+        for workload in self._log.standings.baseline.workloads:
+            if isinstance(built := candidate.builds[workload], Failure):
+                self._engine.fail(self._worker, candidate, self._engine.placed(built, workload), workload)
+                if candidate.config in self._log.trials:
+                    return False
+        return True
 
     def _can_linger(self) -> bool:
         return self._traits.building.instant or self._queue.is_disturbing
@@ -129,7 +159,7 @@ class SearchStage:
             return True
         if outcome.covers_more:
             raise Overruled(candidate, outcome)
-        self._engine.fail(self._worker, candidate, outcome)
+        self._engine.fail(self._worker, candidate, outcome, workload)
         return False
 
     async def _race(self, field: list[Candidate], leader: Candidate, workload: str) -> list[Candidate]:

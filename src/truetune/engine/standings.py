@@ -12,10 +12,17 @@ _ROUNDS_FOR_NOISE = 16
 
 
 class Standings:
-    """Variants are the hashes of `Candidate.variant`. Only one that has been entered as passed can be picked."""
+    """A ranking over all the workloads, or over the one called `only`.
 
-    def __init__(self, baseline: Baseline, board: Scoreboard, max_slowdown: float | None) -> None:
+    Variants are the hashes of `Candidate.variant`. Only one that has been entered as passed can be picked.
+    """
+
+    def __init__(
+        self, baseline: Baseline, board: Scoreboard, max_slowdown: float | None = None, only: str | None = None
+    ) -> None:
         self.baseline, self.board, self._max_slowdown = baseline, board, max_slowdown
+        self.workloads = baseline.workloads if only is None else [only]
+        self.weights = board.weights if only is None else {only: 1.0}
         self.scores: dict[str, float] = {}  # of each variant that may be picked
         self._passed: set[str] = set()
         self._anchors: set[str] = set()  # the variants that others were scored against
@@ -45,11 +52,11 @@ class Standings:
 
     def undisturbed_score(self, variant: str, margin: float) -> float:
         """Return the score with the fastest sample in place of each time that lies more than `margin` above it."""
-        speedups = dict(self.board.speedups[variant])
+        speedups = {name: self.board.speedups[variant][name] for name in self.weights}
         for workload in speedups:
             if (spread := self._spread.get((variant, workload), 1.0)) > 1 + margin:
                 speedups[workload] *= spread
-        return score(speedups, self.board.weights)
+        return score(speedups, self.weights)
 
     def underrated(self) -> list[str]:
         """Return the variants by their own times, fastest first, if some were scored against one that has since failed.
@@ -59,8 +66,8 @@ class Standings:
         if self._anchors <= self._passed | {self.baseline.variant}:
             return []
         board, base = self.board, self.board.times[self.baseline.variant]
-        speedups = {each: {name: base[name] / board.times[each][name] for name in base} for each in self.scores}
-        return sorted(speedups, key=lambda each: -score(speedups[each], board.weights))
+        speedups = {each: {name: base[name] / board.times[each][name] for name in self.weights} for each in self.scores}
+        return sorted(speedups, key=lambda each: -score(speedups[each], self.weights))
 
     def is_hopeless(self, variant: str) -> bool:
         """Return whether the workloads run so far already rule a variant out."""
@@ -72,10 +79,9 @@ class Standings:
         return self.best is not None and self.board.hope(variant) < self.scores[self.best]
 
     def add(self, rounds: Sequence[Round]) -> list[str]:
-        """Take in rounds, and return the variants that passed earlier and now have new scores."""
+        """Take in rounds that the board has, and return the variants that passed earlier and now have new scores."""
         rescored: dict[str, None] = {}
         for index, round in enumerate(rounds):
-            self.board.add(round)
             self._anchors.add(round.anchor)
             recent = len(rounds) - index <= _ROUNDS_FOR_NOISE + len(self.board.weights)
             if recent and (seen := noise(round.samples.values())) is not None:
@@ -95,10 +101,10 @@ class Standings:
             self._rank(each)
 
     def _rank(self, variant: str) -> None:
-        board, merit = self.board, None
-        eligible = variant in self._passed and board.is_complete(variant)
-        if eligible and not loses_too_much(board.speedups[variant], self.max_slowdown):
-            merit = board.score(variant)
+        speedups, merit = self.board.speedups.get(variant, {}), None
+        eligible = variant in self._passed and speedups.keys() >= self.weights.keys()
+        if eligible and not loses_too_much(speedups, self.max_slowdown):
+            merit = score(speedups, self.weights)
         if merit is None:
             self.scores.pop(variant, None)
         else:

@@ -4,11 +4,10 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 
 from truetune.core.config import Config
 from truetune.core.record import Baseline
-from truetune.core.trial import Failure, Round, Status, Trial
+from truetune.core.trial import Failure, Round, Status, Trial, altered
 from truetune.engine.candidate import Candidate
 from truetune.engine.problem import Problem
 from truetune.engine.standings import Standings
@@ -24,6 +23,8 @@ class TrialLog:
         self._epoch = started - max((trial.elapsed_s for trial in record.trials), default=0.0)
         self._strategy: Strategy | None = None
         self._standings: Standings | None = None
+        self._each: dict[str, Standings] = {}  # by workload, where each has its pick
+        self._failures: dict[str, dict[str, Failure]] = defaultdict(dict)  # there too: by variant and then workload
         self.baseline = record.baseline
         self.trials: dict[Config, Trial] = {}
         self._positions = dict(zip((trial.config for trial in record.trials), stored.positions(), strict=True))
@@ -33,18 +34,21 @@ class TrialLog:
         self._expected: set[Config] = set()
         self._deaths = stored.unfinished_launches()
         self.measured: set[Config] = set()
-        self.failed = 0
+        self.failed = 0  # trials
+        self.setbacks = 0  # grows with every failure, also of a config on one workload
         self.by_device: Counter[str] = Counter()
         if record.baseline:
-            self._begin_standings(record.baseline).add(record.rounds)
+            self._begin_standings(record.baseline)
+            self._score(record.rounds)
         for trial in record.trials:
             judged = self.baseline is not None or trial.status is not Status.OK
             if judged and problem.offers(trial.config) and trial.signature == problem.signature(trial.config):
+                self._failures[trial.variant] |= trial.failures
                 self._enter(trial)
         if record.trials:
             stored.mark_stale(trial.config for trial in record.trials if trial.config not in self.trials)
         self.stored_pick = record.pick
-        if record.pick and record.pick.best is not None and record.pick.best not in self.trials:
+        if record.pick and not self.trials.keys() >= set(record.pick.configs):
             self.stored_pick = None
             stored.clear_pick()
 
@@ -53,10 +57,18 @@ class TrialLog:
         assert self._standings is not None, "there is no baseline yet"
         return self._standings
 
+    def standings_on(self, workloads: Sequence[str]) -> Standings:
+        """Return the ranking that counts for these workloads: a single one's own, where each has its pick."""
+        return self._each.get(workloads[0], self.standings) if len(workloads) == 1 else self.standings
+
     @property
     def best(self) -> str | None:
         """The variant with the highest score, if any may be picked."""
         return self._standings.best if self._standings else None
+
+    def leading_speedups(self) -> dict[str, float]:
+        """Return the best speedup on each workload, where each has its pick."""
+        return {label: each.scores[each.best] for label, each in self._each.items() if each.best}
 
     def launching(self, config: Config) -> AbstractContextManager[None]:
         return self._stored.launching(config)
@@ -68,8 +80,16 @@ class TrialLog:
     def configs_of(self, variant: str) -> Sequence[Config]:
         return self._configs[variant]
 
-    def has_failed(self, variant: str) -> bool:
-        return any(self.trials[config].status is not Status.OK for config in self._configs[variant][:1])
+    def has_failed(self, variant: str, workloads: Iterable[str] = ()) -> bool:
+        """Return whether a variant has failed as a whole, or on one of these workloads."""
+        return self.failure(variant, workloads) is not None
+
+    def failure(self, variant: str, workloads: Iterable[str] = ()) -> Failure | None:
+        for trial in (self.trials[config] for config in self._configs[variant][:1]):
+            if trial.status is not Status.OK:
+                return Failure(trial.status, trial.detail, trial.limit_s)
+        own = self._failures.get(variant)
+        return next((own[each] for each in workloads if each in own), None) if own else None
 
     def in_order(self) -> list[Trial]:
         """Return the trials in the order tried, with their scores."""
@@ -102,15 +122,14 @@ class TrialLog:
             self.failed -= trial.status is not Status.OK
             if trial.variant:
                 self._configs[trial.variant].remove(config)
-                if self._standings and not self._configs[trial.variant]:
-                    self._standings.enter(trial.variant, passed=False)
+                if not self._configs[trial.variant]:
+                    self._failures.pop(trial.variant, None)
+                    self._rank(trial.variant)
 
     def shares_a_trial(self, candidate: Candidate) -> bool:
         """Return whether another config with the same binary and launch is, or will be, measured in its place."""
-        if known := self._configs[candidate.variant]:
-            original = self.trials[known[0]]
-            passed = original.status is Status.OK
-            self.finish([candidate], None if passed else Failure(original.status, original.detail, original.limit_s))
+        if self._configs[candidate.variant]:
+            self.finish([candidate], self.failure(candidate.variant))
             return True
         waiting = self._waiting.setdefault(candidate.variant, [candidate])
         if waiting[0] is not candidate:
@@ -129,8 +148,9 @@ class TrialLog:
         self, candidates: Iterable[Candidate], failure: Failure | None = None, device: str | None = None
     ) -> None:
         """End the trials of these candidates, and of those that wait for them."""
-        outcome, trials = failure or Failure(Status.OK, ""), []
+        trials = []
         for first in candidates:
+            outcome, failures = self._outcome(first.variant, failure)
             for candidate in self._waiting.pop(first.variant) if self.is_measuring(first) else [first]:
                 same = self._configs[candidate.variant][:1] if candidate.variant else []
                 detail = outcome.detail or "".join(f"the same binary and launch as {each.label}." for each in same)
@@ -143,6 +163,7 @@ class TrialLog:
                     elapsed_s=time.monotonic() - self._epoch,
                     variant=candidate.variant,
                     signature=candidate.signature,
+                    failures=failures,
                 )
                 trials.append(trial)
                 self.measured.add(candidate.config)
@@ -152,16 +173,37 @@ class TrialLog:
             self.by_device[device] += len(trials)
         self._save(trials)
 
-    def disqualify(self, variant: str, failure: Failure) -> None:
-        """Fail a variant whose trials had ended well."""
-        configs = list(self._configs[variant])
-        changes = {"status": failure.status, "detail": failure.detail, "limit_s": failure.limit_s}
-        trials = [replace(self.trials[config], **changes) for config in configs]  # type: ignore[arg-type]
+    def fail_on(self, variant: str, workload: str, failure: Failure) -> None:
+        """Put a variant out of the running on one workload, whether or not its trials have ended."""
+        if not self.has_failed(variant, [workload]):
+            self._failures[variant][workload] = failure
+            self.setbacks += 1
+            self.disqualify(variant)
+
+    def disqualify(self, variant: str, failure: Failure | None = None) -> None:
+        """Fail a variant whose trials had ended well, or else bring them up to date with its failures."""
+        if not (configs := list(self._configs[variant])):
+            return
+        (outcome, failures), known = self._outcome(variant, failure), self._failures[variant]
+        changes = {"status": outcome.status, "detail": outcome.detail, "limit_s": outcome.limit_s, "failures": failures}
+        trials = [altered(self.trials[config], **changes) for config in configs]
         self._stored.clear_pick()
         self.forget(configs)
+        self._failures[variant] = known
         for trial in trials:
             self._enter(trial)
         self._save(trials)
+
+    def _outcome(self, variant: str, failure: Failure | None) -> tuple[Failure, dict[str, Failure]]:
+        """Return a trial's status and detail, and the failures on single workloads that it must keep."""
+        own = self._failures.get(variant)
+        if failure or not own:
+            return failure or Failure(Status.OK, ""), {}
+        worst = min(own.values(), key=lambda each: (each.status.never_finished, each.status is Status.SCREENED))
+        if all(each in own for each in (self.baseline or self._problem).workloads):
+            return worst, {}
+        count = f"{len(own):,} workload{'s' * (len(own) > 1)}"
+        return Failure(Status.OK, f"it is out on {count} ({worst.status}): {worst.detail}"), dict(own)
 
     def start_over(self, failure: Failure | None = None) -> None:
         """Have the store forget the baseline, and the verdicts that rested on it.
@@ -180,28 +222,45 @@ class TrialLog:
         self._begin_standings(baseline)
         with self._stored.together():
             self.add_rounds(rounds)
-            self.finish([candidate], device=device)
+            self.finish([] if baseline.stand_ins else [candidate], device=device)
             self._stored.set_baseline(baseline)
 
     def add_rounds(self, rounds: Sequence[Round]) -> None:
         self._stored.add_rounds(rounds)
-        for variant in self.standings.add(rounds):
+        for variant in self._score(rounds):
             for config in self._configs[variant]:
                 self._tell(self.trials[config])
 
-    def _begin_standings(self, baseline: Baseline) -> Standings:
-        problem = self._problem
+    def _score(self, rounds: Sequence[Round]) -> Iterable[str]:
+        """Return the variants that passed earlier and now have new scores."""
+        for round in rounds:
+            self.standings.board.add(round)
+        rescored = self.standings.add(rounds)
+        for round in rounds if self._each else ():
+            rescored += self._each[round.workload].add([round])
+        return dict.fromkeys(rescored)
+
+    def _begin_standings(self, baseline: Baseline) -> None:
+        problem, board = self._problem, Scoreboard(baseline, self._problem.info.weights)
         limit = problem.options.max_slowdown if problem.default in (None, baseline.config) else None
-        self._standings = Standings(baseline, Scoreboard(baseline, problem.info.weights), limit)
-        return self._standings
+        self._standings = Standings(baseline, board, limit)
+        self._each = {each: Standings(baseline, board, only=each) for each in baseline.workloads if problem.job.each}
 
     def _enter(self, trial: Trial) -> None:
         self.trials[trial.config] = trial
         self.failed += trial.status is not Status.OK
+        self.setbacks += trial.status is not Status.OK
         if trial.variant:
             self._configs[trial.variant].append(trial.config)
-            if self._standings:
-                self._standings.enter(trial.variant, not self.has_failed(trial.variant))
+            self._rank(trial.variant)
+
+    def _rank(self, variant: str) -> None:
+        passed = bool(self._configs[variant]) and not self.has_failed(variant)
+        failures = self._failures.get(variant, {})
+        if self._standings:
+            self._standings.enter(variant, passed and failures.keys().isdisjoint(self._standings.workloads))
+        for workload, standings in self._each.items():
+            standings.enter(variant, passed and workload not in failures)
 
     def _save(self, trials: Sequence[Trial]) -> None:
         self._stored.add_trials((self._positions[trial.config], trial) for trial in trials)
@@ -213,5 +272,8 @@ class TrialLog:
             return
         if trial.usage and hasattr(self._strategy, "observe"):
             self._strategy.observe(trial.config, trial.usage)
-        passed = trial.status is Status.OK and self.baseline is not None
-        self._strategy.tell(trial.config, self.standings.board.score(trial.variant) if passed else None)
+        scored = self.standings.board.scored(trial) if self.baseline else trial
+        if self._problem.job.each and hasattr(self._strategy, "tell_each"):
+            self._strategy.tell_each(trial.config, scored.speedups)
+        else:
+            self._strategy.tell(trial.config, scored.score)

@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from truetune.core.backend import Disagreement, Extra, Passed
+from truetune.core.backend import Disagreement, Extra, Passed, Runnable
 from truetune.core.trial import Failure, Status
+from truetune.core.workload import spread_out
 from truetune.engine.candidate import Candidate
 from truetune.engine.device import BaselineFails, DeviceWorker
 from truetune.engine.engine import Engine
@@ -38,6 +39,7 @@ class Validation:
     tests: dict[str, None] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     is_blind: bool = False
+    has_outputs: bool = False
     error: float = 0.0  # the worst on the timed cases, as a share of the tolerance
 
     def describe(self) -> str:
@@ -52,45 +54,53 @@ class Validation:
         return f"{self.cases:,} case{'s' * (self.cases != 1)}{sizes}; {', '.join(self.tests)}{among}".removesuffix("; ")
 
 
-def spread_out(workloads: Sequence[str]) -> Iterator[tuple[str, bool]]:
-    """Yield the workloads with the ends first and then ever finer between, each with whether time is left for it."""
-    last, closes = len(workloads) - 1, time.monotonic() + _THOROUGH_S
-    order = sorted(range(last + 1), key=lambda index: (index not in (0, last), -(index & -index)))
-    for done, index in enumerate(order):
-        yield workloads[index], done < _FEWEST_WORKLOADS or time.monotonic() < closes
+def _while_time_lasts(workloads: Sequence[str]) -> Iterator[tuple[str, bool]]:
+    """Yield the workloads from all over their range, each with whether time is left to be thorough on it."""
+    closes = time.monotonic() + _THOROUGH_S
+    for done, workload in enumerate(spread_out(workloads)):
+        yield workload, done < _FEWEST_WORKLOADS or time.monotonic() < closes
 
 
 class ValidateStage:
     """Validates one candidate on a worker that has its baseline."""
 
-    def __init__(self, problem: Problem, engine: Engine, worker: DeviceWorker, candidate: Candidate) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        engine: Engine,
+        worker: DeviceWorker,
+        candidate: Candidate,
+        found: Validation | None = None,
+    ) -> None:
+        """`found` is what the candidate has passed so far, and is added to."""
         assert worker.baseline is not None
         self._problem, self._engine, self._worker = problem, engine, worker
         self._candidate, self._base, self._traits = candidate, worker.baseline, problem.backend.traits
-        self._is_base = candidate.variant == self._base.variant
-        self._found = Validation()
-        self._has_outputs = False
+        self._found = found or Validation()
         self.workload: str | None = None  # the timed workload that `run` has reached; after a failure, the one at fault
 
-    async def run(self, workloads: Sequence[str], fresh: bool = True) -> Validation | Failure:
-        """`workloads` come cheapest first. Without `fresh`, it stays in the worker's present process."""
+    async def run(self, workloads: Sequence[str], fresh: bool = True, on_all: bool = False) -> Validation | Failure:
+        """`workloads` come cheapest first. Without `fresh`, it stays in the worker's present process.
+
+        With `on_all`, every workload gets every test, however long that takes.
+        """
         checking, found = self._traits.checking, self._found
         if self._traits.sampling.costly and not checking.verifies:
             return found
         try:
-            for workload, has_time in spread_out(workloads):
+            for workload, has_time in _while_time_lasts(workloads):
                 self.workload = workload
-                await self._check_again(workload, has_time)
-                if has_time:
+                await self._check_again(workload, has_time or on_all)
+                if has_time or on_all:
                     await self._check_thoroughly(workload)
             self.workload = None
             await self._check_further_workloads()
-            if fresh and checking.validates and not self._traits.hosting.in_process:
-                await self._check_in_fresh_process(workloads[0])
         except _Refused as refused:
             return refused.failure
-        found.workloads[:0] = workloads
-        if checking.verifies and not self._has_outputs:
+        if fresh and (failure := await self.run_in_fresh_process(workloads[0])):
+            return failure
+        found.workloads = list(dict.fromkeys([*workloads, *found.workloads]))
+        if checking.verifies and not found.has_outputs:
             found.is_blind = True
             found.warnings.append("No value was compared, as every output is empty or scratch.")
         return found
@@ -98,7 +108,7 @@ class ValidateStage:
     async def run_quickly(self, workloads: Sequence[str]) -> Validation | Failure:
         """Give a candidate that an earlier run validated the quick check alone, on the cases that the job names."""
         try:
-            for workload, has_time in spread_out(workloads):
+            for workload, has_time in _while_time_lasts(workloads):
                 await self._check_further_case(workload, required=True)
                 if has_time:
                     await self._check_the_check(workload)
@@ -117,6 +127,21 @@ class ValidateStage:
             return refused.failure
         return None
 
+    async def run_untuned(self, workload: str, compares: bool) -> Failure | None:
+        """Check on a workload that was not tuned. Without `compares`, no right outputs are known for it."""
+        try:
+            outcome = await self._engine.check(self._worker, self._candidate, workload, adopt=not compares)
+            if isinstance(outcome, Passed) and compares and self._traits.checking.validates:
+                await self._check_extra(Extra.EDGES, workload)
+        except _Refused as refused:
+            return refused.failure
+        return outcome if isinstance(outcome, Failure) else None
+
+    def _is_base(self, case: str) -> bool:
+        built = self._base.builds.get(self._problem.cases.workload(case).label)
+        is_stand_in = isinstance(built, Runnable) and built.config == self._candidate.config
+        return is_stand_in or self._candidate.variant == self._base.variant
+
     async def _check_again(self, workload: str, has_time: bool) -> None:
         quick = self._engine.seconds(self._candidate, workload) < _REPEATED_S and not self._traits.sampling.costly
         for _ in range(_REPEATS if quick and has_time else 1):
@@ -128,7 +153,7 @@ class ValidateStage:
 
     async def _check_the_check(self, workload: str) -> None:
         if self._traits.checking.verifies and (spots := await self._worker.blind_spots(workload)) is not None:
-            self._has_outputs = True
+            self._found.has_outputs = True
             self._found.is_blind |= bool(spots)
             self._found.warnings += spots
 
@@ -151,8 +176,8 @@ class ValidateStage:
         for candidate in (self._candidate, self._base):
             if further and further[0].label not in candidate.builds:
                 candidate.builds |= (await self._engine.builds.runnables(candidate.config, further))[0]
-        for label in (workload.label for workload in further):
-            if await self._check_further_case(label):
+        for label in (each.label for each in further if not self._problem.breaks_a_rule(self._candidate.config, each)):
+            if label not in self._found.workloads and await self._check_further_case(label):
                 self._found.workloads.append(label)
                 self._found.thorough += 1
                 if self._traits.checking.validates:
@@ -175,14 +200,14 @@ class ValidateStage:
 
     async def _check_extra(self, extra: Extra, case: str) -> None:
         derived = extra in _IN_RANGE or extra in _OUT_OF_RANGE
-        if (derived or extra is Extra.UNSEEN) and self._is_base:  # it would be compared with itself
+        if (derived or extra is Extra.UNSEEN) and self._is_base(case):  # it would be compared with itself
             return
         outcome = await self._extra(extra, self._candidate, case)
         if isinstance(outcome, Disagreement):
             outcome = await self._ask_the_reference(outcome, case)
         elif isinstance(outcome, Failure) and extra not in _NO_EXCUSE and await self._base_fails(extra, case):
             if extra is Extra.EDGES:
-                said = f"it reads or writes outside its arrays{'' if self._is_base else ', as the baseline does'}"
+                said = f"it reads or writes outside its arrays{'' if self._is_base(case) else ', as the baseline does'}"
                 self._found.warnings.append(f"{CAVEAT} {said}. With {extra}, {outcome.detail}")
             return
         if isinstance(outcome, Passed):
@@ -206,7 +231,7 @@ class ValidateStage:
         )
 
     async def _base_fails(self, extra: Extra, case: str) -> bool:
-        if self._is_base:
+        if self._is_base(case):
             return True
         built = self._base.builds[self._problem.cases.workload(case).label]
         return not isinstance(built, Failure) and isinstance(await self._extra(extra, self._base, case), Failure)
@@ -224,8 +249,10 @@ class ValidateStage:
                 return ours
             return failure if isinstance(await self._worker.check(self._base, name, limit_s), Passed) else None
 
-    async def _check_in_fresh_process(self, workload: str) -> None:
+    async def run_in_fresh_process(self, workload: str) -> Failure | None:
         """Run the candidate before any other, and first on other inputs, so that it can borrow and remember nothing."""
+        if not self._traits.checking.validates or self._traits.hosting.in_process:
+            return None
         worker, candidate = self._worker, self._candidate
         limit_s = self._engine.hang_limit([candidate, self._base], workload)
 
@@ -234,13 +261,14 @@ class ValidateStage:
             if isinstance(await worker.check_extra(Extra.OTHER_FIRST, candidate, workload, limit_s), Failure):
                 await worker.restart()  # those inputs may break what the kernel assumes
             outcome = await worker.check(candidate, workload, limit_s, adopt=True)
-            if isinstance(outcome, Passed) and self._problem.adopts and not self._is_base:
+            if isinstance(outcome, Passed) and self._problem.adopts and not self._is_base(workload):
                 return await worker.check_against_adopted(self._base, workload, limit_s)
             return outcome
 
         if isinstance(outcome := await self._engine.judged(worker, candidate, workload, limit_s, check), Failure):
-            raise _Refused(replace(outcome, detail=f"in {_FRESH}, after {Extra.OTHER_FIRST}, {outcome.detail}"))
+            return replace(outcome, detail=f"in {_FRESH}, after {Extra.OTHER_FIRST}, {outcome.detail}")
         self._found.tests[_FRESH] = None
+        return None
 
 
 def failed_later(failure: Failure) -> Failure:

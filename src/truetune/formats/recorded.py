@@ -55,6 +55,19 @@ class Recording:
     device: str
     outcomes: Mapping[Config, Outcome]
 
+    def by_workload(self, axes: Sequence[str]) -> dict[Config, dict[Config, Outcome]]:
+        """Return the outcomes by workload and then config, where the columns called `axes` name the workload."""
+        columns = list(next(iter(self.outcomes)))
+        for name in (name for name in axes if name not in columns):
+            raise InputError(f"--axes names {name}, which is not a column. {suggest(name, columns)}")
+        if axes and set(columns) <= set(axes):
+            raise InputError("--axes names every column, which leaves no parameter. Name only those of the shapes.")
+        tables: dict[Config, dict[Config, Outcome]] = {}
+        for row, outcome in self.outcomes.items():
+            config = Config((name, value) for name, value in row.items() if name not in axes) if axes else row
+            tables.setdefault(Config((name, row[name]) for name in axes), {})[config] = outcome
+        return tables
+
 
 def read_recording(path: str | os.PathLike[str]) -> Recording:
     """Read `KERNEL-DEVICE.csv` or `KERNEL-DEVICE.csv.gz`."""

@@ -110,23 +110,24 @@ def _results(record: Record) -> Iterator[dict[str, Any]]:
     )
     for trial in scored_trials(record):
         for label, workload in info.workloads.items():
-            if trial.status is Status.OK and label not in trial.times:
+            outcome = trial.failures.get(label, trial)
+            if outcome.status is Status.OK and label not in trial.times:
                 continue
             yield {
                 "configuration": trial.config | dict(workload if len(info.workloads) > 1 else {}),
-                "invalidity": _INVALIDITIES.get(trial.status, "correctness"),
-                "correctness": int(verified and trial.status is Status.OK),
+                "invalidity": _INVALIDITIES.get(outcome.status, "correctness"),
+                "correctness": int(verified and outcome.status is Status.OK),
                 "objectives": ["time"],
-                "measurements": _measurements(trial, label),
+                "measurements": _measurements(trial, label, outcome.status),
                 "times": {"runtimes": [each * 1e3 for each in latest.get((label, trial.variant), ())]},
                 "job": info.name,
                 "device": info.device,
                 "workload": workload,
-                "detail": trial.detail,
+                "detail": "" if trial.failures and outcome is trial else outcome.detail,
             }
 
 
-def _measurements(trial: Trial, workload: str) -> list[dict[str, Any]]:
-    time = trial.times[workload] * 1e3 if trial.times else trial.status.value
+def _measurements(trial: Trial, workload: str, status: Status) -> list[dict[str, Any]]:
+    time = trial.times[workload] * 1e3 if workload in trial.times else status.value
     usage = [{"name": name, "value": value, "unit": ""} for name, value in trial.usage.items()]
     return [{"name": "time", "value": time, "unit": "ms"}, *usage]

@@ -25,13 +25,16 @@ def write_csv(records: Sequence[Record]) -> str:
 
 
 def _rows(record: Record, parameters: Sequence[str], usage: Sequence[str]) -> Iterator[list[Any]]:
-    info, best = record.info, record.pick and record.pick.best
+    info, pick = record.info, record.pick
     for trial in scored_trials(record):
-        labels = [label for label in info.workloads if label in trial.times or trial.status is not Status.OK]
-        for label in labels:
+        for label in info.workloads:
+            failure = trial.failures.get(label, trial)
+            if label not in trial.times and failure.status is Status.OK:
+                continue
             time_ms = trial.times[label] * 1e3 if label in trial.times else None
-            outcome = time_ms, trial.status.value, trial.speedups.get(label), trial.score, trial.partial
-            place = trial.config == best, label, info.name, info.device, trial.detail
+            outcome = time_ms, failure.status.value, trial.speedups.get(label), trial.score, trial.partial
+            is_pick = pick and trial.config == pick.each.get(label, pick).best
+            place = bool(is_pick), label, info.name, info.device, "" if trial.failures and time_ms else failure.detail
             yield [*map(trial.config.get, parameters), *outcome, *place, *map(trial.usage.get, usage)]
 
 

@@ -5,6 +5,7 @@ import functools
 import math
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,8 +133,16 @@ def origin_of(value: Any) -> Origin:
     return Origin(library_of(value), on_gpu, bool(getattr(value, "requires_grad", False)))
 
 
+def _on_its_device(value: Any) -> Any:
+    """Make an array's GPU the current one, since torch and CuPy export from no other."""
+    if library_of(value) == "torch" and value.is_cuda:
+        return sys.modules["torch"].cuda.device(value.device)
+    return value.device if library_of(value) == "cupy" else nullcontext()
+
+
 def _from_dlpack(value: Any, what: str) -> HostArray:
-    region, layout, on_gpu = exported((value.detach() if hasattr(value, "detach") else value).__dlpack__(), what)
+    with _on_its_device(value):
+        region, layout, on_gpu = exported((value.detach() if hasattr(value, "detach") else value).__dlpack__(), what)
     dtype = np.dtype(f"u{layout.itemsize}" if layout.dtype in FOREIGN else layout.dtype)
     strides = [stride * layout.itemsize for stride in layout.strides]
     return HostArray(_read(region.address, dtype, layout.shape, strides, on_gpu, what), layout.dtype)

@@ -1,14 +1,16 @@
 """One question: which config of this kernel is fastest on these workloads?"""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from truetune.core.arguments import Case
 from truetune.core.backend import Backend
 from truetune.core.config import Config
 from truetune.core.errors import InputError, kind_of, placed, suggest
-from truetune.core.workload import MAX_WORKLOADS, Weights, Workload, expand
+from truetune.core.workload import MAX_WORKLOADS, Weights, Workload, expand, listed
 from truetune.space.space import Space
 
 ToleranceSetting = float | tuple[float, float]
@@ -44,6 +46,7 @@ class Job:
         kernel: a `CKernel`, `CudaKernel`, `TritonKernel`, `Function` or `Command`.
         space: the configs. Without it, the source's `%RANGE%` lines give them.
         workloads: axis names and their values. On an axis named like `n{io}`, later values count more.
+            Or a list of dictionaries, one for each workload.
         arguments: from a workload's values to the kernel's arguments, as a dictionary in the kernel's order.
             If it takes `seed`, a pick is also checked on the cases of other seeds.
         check_on: more values for some axes, on which a pick is checked but never timed.
@@ -56,6 +59,7 @@ class Job:
             `static_shared_bytes`), so that one over a hard limit is screened without a build.
         cache: "cold" clears the caches before each timed launch; "hot" runs it once before instead.
         name: what results and the store call the job. By default, the kernel's name.
+        each: find a pick for each workload, from one search.
     """
 
     def __init__(
@@ -63,7 +67,7 @@ class Job:
         kernel: Kernel,
         space: Space | None = None,
         *,
-        workloads: Mapping[str, Iterable[Any]] | Iterable[Workload] | None = None,
+        workloads: Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]] | Iterable[Workload] | None = None,
         arguments: Callable[..., Mapping[str, Any]] | Mapping[str, Any] | None = None,
         reference: Callable[..., Any] | None = None,
         tolerance: ToleranceSetting | Mapping[str, ToleranceSetting] | None = None,
@@ -73,6 +77,7 @@ class Job:
         cache: Literal["cold", "hot"] = "cold",
         name: str | None = None,
         check_on: Mapping[str, Iterable[Any]] | None = None,
+        each: bool = False,
     ) -> None:
         if not isinstance(kernel, Kernel):
             raise InputError(f"a job's first argument must be a kernel such as tt.CKernel(path, name), not {kernel!r}.")
@@ -80,6 +85,8 @@ class Job:
             raise InputError('space must be a tt.Space, such as tt.Space({"TILE": [8, 16]}).')
         if cache not in ("cold", "hot"):
             raise InputError(f'cache must be "cold" or "hot", not {cache!r}.')
+        if not isinstance(each, bool):
+            raise InputError(f"each must be True or False, not {each!r}. The workloads go in workloads=.")
         for what, function in (("reference", reference), ("compare", compare), ("needs", needs)):
             if function is not None and not callable(function):
                 raise InputError(f"{what} must be a function, not {kind_of(function)}.")
@@ -94,10 +101,26 @@ class Job:
         self.needs = needs
         self.cache = cache
         self.name = name or kernel.name
+        self.each = each
+        self.space._on_axes.check_names(self.space.parameters, self.workloads[0].values)
         if isinstance(kernel, PythonKernel):
             self.space = kernel.widened(self)
         for clash in self.space.parameters.keys() & self.workloads[0].values.keys():
             raise InputError(f"{clash} is both a parameter and a workload axis. Rename one.")
+
+    def _settled(self, each: bool) -> "Job":
+        """Return the job as it is tuned. Its space holds only configs that the rules on axes leave a chance."""
+        job, rules, default = copy.copy(self), self.space._on_axes, self.space.default
+        job.each = self.each or each
+        if not rules:
+            return job
+        broken = [(one.label, rules.broken(default, one.values)) for one in self.workloads if default is not None]
+        barred = [(label, clause) for label, clause in broken if clause]
+        if default and barred and not (job.each and len(barred) < len(broken)):
+            way = "Change one of them" + ", or give each=True" * (len(barred) < len(broken))
+            raise InputError(f"the default ({default.label}) breaks {barred[0][1].label} on {barred[0][0]}. {way}.")
+        job.space = self.space._narrowed(rules.over((one.values for one in self.workloads), on_all=not job.each))
+        return job
 
     def __repr__(self) -> str:
         return f"Job({self.name!r}, parameters={list(self.space.parameters)}, workloads={len(self.workloads)})"
@@ -126,7 +149,11 @@ def _checked_only(axes: Any, timed: Sequence[Workload]) -> tuple[Workload, ...]:
 def _workloads(given: Any, weights: Weights | None) -> tuple[Workload, ...]:
     if given is None or isinstance(given, Mapping):
         return expand(given or {}, weights)
-    listed = tuple(given) if isinstance(given, Iterable) else ()
-    if not listed or not all(isinstance(workload, Workload) for workload in listed):
-        raise InputError('workloads must map each axis to its values, such as {"n": [1024, 65536]}.')
-    return listed
+    given = tuple(islice(given, MAX_WORKLOADS + 1)) if isinstance(given, Iterable) else ()
+    if given and all(isinstance(workload, Workload) for workload in given):
+        return tuple(given)
+    if not given or not all(isinstance(workload, Mapping) for workload in given):
+        raise InputError(
+            'workloads must map each axis to its values, such as {"n": [1024, 65536]}, or be a list of dictionaries.'
+        )
+    return listed(given, weights)

@@ -1,9 +1,9 @@
 """From a job's `arguments` and `reference` to what a device is given."""
 
-import copy
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,14 +26,15 @@ from truetune.inputs.arrays import (
     to_host,
 )
 from truetune.inputs.job import Job, PythonKernel
+from truetune.inputs.repeats import Repeats, protected
 from truetune.inputs.returned import named_returns
 from truetune.verify.tolerance import named_outputs, tolerances
 from truetune.verify.values import as_array
 
 
-def prepare_case(job: Job, workload: Workload, seed: int | None = None) -> Case:
+def prepare_case(job: Job, workload: Workload, seed: int | None = None, repeats: Repeats | None = None) -> Case:
     """Call the job's functions for one workload, and copy what they return. Without `seed`, it is the timed case."""
-    return _case(job, workload, _given(job, workload, seed))
+    return _case(job, workload, _given(job, workload, seed), repeats or Repeats())
 
 
 def given_names(job: Job) -> list[str]:
@@ -56,7 +57,7 @@ def with_inputs(job: Job, case: Case, changed: Mapping[str, Any]) -> Case | None
         for array in (each for each in case.arrays if each.data is not None):
             old, values = given[array.name], as_array(changed.get(array.name, array.data), array.layout)
             given[array.name] = type(old)(like(old.array, values)) if isinstance(old, Marked) else like(old, values)
-        return _case(job, case.workload, given)
+        return _case(job, case.workload, given, Repeats())
     except InputError:  # the inputs break what the reference assumes of them
         return None
 
@@ -73,36 +74,52 @@ def _given(job: Job, workload: Workload, seed: int | None) -> Mapping[str, Any]:
     return given
 
 
-def _case(job: Job, workload: Workload, given: Mapping[str, Any]) -> Case:
+def _case(job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats) -> Case:
     if isinstance(job.kernel, PythonKernel):
-        return _python_case(job, workload, given)
+        return _python_case(job, workload, given, repeats)
     plain = _unmarked(given)
-    hosts = {name: to_host(value, f"the argument {name}") for name, value in plain.items() if is_array(value)}
-    arguments = {name: kernel_argument(name, value, hosts.get(name)) for name, value in given.items()}
+    arrays, host = [name for name in plain if is_array(plain[name])], _copier(plain)
+
+    def argument(name: str) -> Any:
+        return kernel_argument(name, given[name], host(name) if name in arrays else None)
+
+    arguments = {
+        name: repeats.array(name, value, partial(argument, name)) if name in arrays else argument(name)
+        for name, value in given.items()
+    }
     outputs = {name: each for name, each in arguments.items() if isinstance(each, Array) and each.role.is_output}
     if job.reference and given:
-        for name, value in _reference_outputs(job, dict(workload.values) | plain, list(outputs), hosts).items():
-            arguments[name] = replace(outputs[name], expected=expected_bytes(name, value, hosts[name]))
+        for name, value in _reference_outputs(job, dict(workload.values) | plain, list(outputs), arrays).items():
+            arguments[name] = replace(outputs[name], expected=expected_bytes(name, value, host(name)))
     compared = {name: array.layout.dtype for name, array in outputs.items()}
     return Case(
         workload, tuple(arguments.values()), tolerances(job.tolerance, compared), job.compare, job.cache == "hot"
     )
 
 
+def _copier(arrays: Mapping[str, Any]) -> Callable[[str], HostArray]:
+    """Return a function that gives an argument's values on the host, and copies each only once."""
+    return cache(lambda name: to_host(arrays[name], f"the argument {name}"))
+
+
 def _unmarked(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value.array if isinstance(value, Marked) else value for name, value in given.items()}
 
 
-def _python_case(job: Job, workload: Workload, given: Mapping[str, Any]) -> Case:
+def _python_case(job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats) -> Case:
     """What a function returns is known only once it has run, so its tolerances are settled in the worker."""
     plain = _unmarked(given)
     origins = {name: origin_of(value) for name, value in plain.items() if is_array(value)}
     on_gpu = any(each.on_gpu for each in origins.values())
-    hosts = {name: to_host(plain[name], f"the argument {name}") for name in origins if origins[name].on_gpu == on_gpu}
+    host = _copier(plain)
+
+    def array(name: str) -> Array:
+        return _python_array(name, given[name], host(name), origins[name])
+
     arguments: dict[str, Array | Scalar] = {}
     for name, value in given.items():
-        if name in hosts:
-            arguments[name] = _python_array(name, value, hosts[name], origins[name])
+        if name in origins and origins[name].on_gpu == on_gpu:
+            arguments[name] = repeats.array(name, value, partial(array, name))
         elif isinstance(value, Marked) and name in origins:
             raise InputError(f"{name} is written, and is on the host while other arrays are on a GPU. Move it there.")
         else:
@@ -116,7 +133,7 @@ def _python_case(job: Job, workload: Workload, given: Mapping[str, Any]) -> Case
         if len(marked) == 1 and right.keys() == {"output"} and "output" not in marked:
             right = dict.fromkeys(marked, right["output"])
     for name in right.keys() & marked.keys():
-        arguments[name] = replace(marked[name], expected=expected_bytes(name, right.pop(name), hosts[name]))
+        arguments[name] = replace(marked[name], expected=expected_bytes(name, right.pop(name), host(name)))
     returned = tuple(_right_return(name, value) for name, value in right.items())
     return Case(workload, tuple(arguments.values()), {}, job.compare, job.cache == "hot", returned)
 
@@ -175,16 +192,9 @@ def _reference_outputs(
 
 def _call_reference(job: Job, values: Mapping[str, Any]) -> Any:
     assert job.reference is not None
-    taken = {name: _protected(values[name]) for name in names_taken(job.reference, values, "reference")}
-    return call(job.reference, taken, "reference")
-
-
-def _protected(value: Any) -> Any:
-    """Return a copy of an array, since a reference may work in place."""
-    try:
-        return copy.deepcopy(value) if is_array(value) else value
-    except (TypeError, ValueError, RuntimeError):
-        return value.clone() if hasattr(value, "clone") else value
+    taken = {name: values[name] for name in names_taken(job.reference, values, "reference")}
+    copies = {name: protected(value) for name, value in taken.items() if is_array(value)}  # it may work in place
+    return call(job.reference, taken | copies, "reference")
 
 
 def expected_bytes(name: str, value: Any, output: HostArray) -> Any:

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
 from truetune.core.config import Config
+from truetune.core.result import WorkloadPick
 from truetune.core.trial import Trial
 from truetune.core.units import duration
 from truetune.stats.verdict import Gain
@@ -125,6 +126,35 @@ def workloads(picked: Mapping[str, float], best: Mapping[str, float]) -> str:
     axes.axvline(1, color=_INK, linewidth=0.8, linestyle="--")
     axes.set(xlim=(0, 1.4 * max(tops)), xlabel="speedup")
     axes.xaxis.set_major_formatter(_TIMES)
+    return _svg(figure)
+
+
+def sizes(picks: Sequence[WorkloadPick]) -> str:
+    """Plot times along the numeric axis with the most values, with a line for each value of the other axes."""
+    numeric = [name for name in picks[0].workload if all(type(each.workload[name]) in (int, float) for each in picks)]
+    axis = max(numeric, key=lambda name: len({each.workload[name] for each in picks}), default=None)
+    lines: dict[str, list[tuple[float, WorkloadPick]]] = {}
+    for place, pick in enumerate(picks):
+        others = " ".join(f"{name}={value}" for name, value in pick.workload.items() if axis not in (name, None))
+        lines.setdefault(others, []).append((pick.workload[axis] if axis else place, pick))
+    figure, axes = _canvas(1.2 * _HEIGHT, _WHOLE)
+    for number, (name, points) in enumerate(lines.items()):
+        xs, own = zip(*sorted(points, key=lambda point: point[0]), strict=True)
+        color = _PICK if len(lines) == 1 else f"C{number % 10}"
+        axes.plot(xs, [each.time for each in own], "o-", markersize=4, color=color, label=_short(name or "pick", 32))
+        axes.plot(xs, [each.default_time or math.nan for each in own], ".--", linewidth=1, color=color, alpha=0.6)
+    if axis and all(each.workload[axis] > 0 for each in picks):
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    elif not axis and len(picks) <= _MOST_LABELS:
+        axes.set_xticks(range(len(picks)), map(_short, _distinctions([each.label for each in picks])))
+    axes.set(xlabel=_short(axis or "workload", 40), yscale="log")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter(_SECONDS)
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.grid(axis="y")
+    if 1 < len(lines) <= 10:
+        figure.legend(loc="outside right upper")
     return _svg(figure)
 
 

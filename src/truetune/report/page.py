@@ -1,6 +1,6 @@
 """The HTML report: one file, with no script and nothing to fetch."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib.resources import files
@@ -11,7 +11,7 @@ from truetune.core.result import Result
 from truetune.core.trial import Status, Trial
 from truetune.core.units import duration
 from truetune.report import charts
-from truetune.report.terminal import VERIFIED, verdict_sentence
+from truetune.report.terminal import VERIFIED, failures_by_cause, pick_rows, shared_by_picks, verdict_sentence
 from truetune.stats.insight import importance, score_interval
 from truetune.stats.score import rank
 from truetune.stats.summary import summarize
@@ -93,8 +93,10 @@ def _title(record: Record) -> str:
 def _header(title: str, result: Result) -> str:
     facts = {}
     if result.best is not None:
-        facts = {"pick": result.best.label, "time": _times(result), "verified": VERIFIED[result.verified]}
-        facts |= {"checked": result.checked} if result.checked else {}
+        label = result.best.label
+        facts = {"for all": label} if result.picks else {"pick": label, "time": _times(result)}
+    if result.best is not None or result.checked:
+        facts |= {"verified": VERIFIED[result.verified]} | ({"checked": result.checked} if result.checked else {})
     passed = sum(trial.status is Status.OK for trial in result.trials)
     facts["trials"] = f"{len(result.trials):,} tried, {passed:,} passed"
     facts["trials"] += f", {len(result.ties):,} tied with the pick" * bool(result.ties)
@@ -128,6 +130,8 @@ def _table(header: Iterable[Any], rows: Iterable[Iterable[Any]]) -> str:
 
 def _sections(record: Record, result: Result) -> Iterator[str]:
     ranked = sorted((trial for trial in result.trials if trial.score and not trial.partial), key=rank)
+    if result.picks:
+        yield from _picks(result)
     if ranked:
         yield _section("Best so far", "Each config's score, and the best up to then.", charts.progress(result.trials))
         chart, table = _finalists(record, result, ranked)
@@ -139,6 +143,14 @@ def _sections(record: Record, result: Result) -> Iterator[str]:
     yield chart
     yield from [_usage(result, ranked)] if ranked else []
     yield table
+
+
+def _picks(result: Result) -> Iterator[str]:
+    if timed := [each for each in result.picks if each.time]:
+        note = "Solid: each workload's pick. Dashed: the default. Both are from the confirmation."
+        yield _section("Time against size", note, charts.sizes(timed), wide=True)
+    table = f'<div class="scrolls">{_table(*pick_rows(result))}</div>'
+    yield _section("The pick for each workload", f"{shared_by_picks(result)}.", table, wide=True)
 
 
 def _finalists(record: Record, result: Result, ranked: Sequence[Trial]) -> tuple[str, str]:
@@ -204,17 +216,16 @@ def _usage(result: Result, ranked: Sequence[Trial]) -> str:
 
 
 def _failures(result: Result) -> tuple[str, str]:
-    by_cause = defaultdict(list)
-    for trial in result.trials:
-        if trial.status is not Status.OK:
-            by_cause[trial.status.value].append(trial)
-    if not by_cause:
+    if not (found := failures_by_cause(result.trials)):
         return _section("Failures by cause", "No config failed."), ""
-    causes = sorted(by_cause.items(), key=lambda each: -len(each[1]))
-    chart = charts.failures({cause: len(trials) for cause, trials in causes})
-    rows = [[cause, f"{len(trials):,}", trials[0].config.label, trials[0].detail] for cause, trials in causes]
+    chart = charts.failures({status: sum(map(len, causes)) for status, causes in found.items()})
+    rows = [
+        [status, f"{len(each):,}", each[0][0].label, each[0][1]]
+        for status, causes in found.items()
+        for each in causes[:_FINALISTS]
+    ]
     return (
-        _section("Failures by cause", "None of these can be picked.", chart),
+        _section("Failures by cause", "None can be picked where it failed.", chart),
         _section(
             "Why they failed", "The first of each kind.", _table(["cause", "configs", "first", "why"], rows), True
         ),

@@ -16,7 +16,7 @@ from truetune.core.config import Config
 from truetune.core.record import JobInfo, Record
 from truetune.core.result import Result
 from truetune.core.trial import Status, Trial
-from truetune.report.terminal import verdict_sentence
+from truetune.report.terminal import name_of, picks_table, verdict_sentence
 from truetune.space.ranges import variant_name
 from truetune.stats.score import loses_too_much, rank
 from truetune.stats.summary import summarize
@@ -76,7 +76,8 @@ def ranking(result: Result, info: JobInfo, top: int, superseded: bool) -> Render
         notes.add_row(Text(name), Text(text))
     if superseded:
         notes.add_row("superseded", "by a later tuning, shown above")
-    return Group(Text(f"{result.job}:", style="bold"), table(result, info.short_names, top, info.default), notes)
+    ranked = table(result, info.short_names, top, info.default)
+    return Group(Text(f"{result.job}:", style="bold"), ranked, notes, *[picks_table(result)] * bool(result.picks))
 
 
 def table(
@@ -93,19 +94,15 @@ def table(
     rows.add_column("")
     for trial in [*trials, *sorted(always, key=rank)]:
         figures = ["-"] * 4 if trial.score is None else [f"{each:.6f}" for each in (trial.score, *_spread(trial))]
-        rows.add_row(*map(Text, (_name(trial.config, short_names), *figures, _remark(trial, result, default))))
+        rows.add_row(*map(Text, (name_of(trial.config, short_names), *figures, _remark(trial, result, default))))
     return rows
 
 
-def _name(config: Mapping[str, Any], short_names: Mapping[str, str]) -> str:
-    return variant_name(config, short_names) if config.keys() <= short_names.keys() else Config(config).label
-
-
 def _namer(short_names: Mapping[str, str]) -> Callable[[Mapping[str, Any]], str]:
-    """Return a function like `_name` for one job. It fills a template, which is quicker for many configs."""
+    """Return a function like `name_of` for one job. It fills a template, which is quicker for many configs."""
     template, values = variant_name(dict.fromkeys(short_names, "%s"), short_names), itemgetter(*short_names)
     macros = short_names.keys()
-    return lambda config: template % values(config) if config.keys() == macros else _name(config, short_names)
+    return lambda config: template % values(config) if config.keys() == macros else name_of(config, short_names)
 
 
 def _spread(trial: Trial) -> tuple[float, ...]:
@@ -132,7 +129,7 @@ def _notes(result: Result, info: JobInfo) -> list[tuple[str, str]]:
     verdict = verdict_sentence(result)
     if result.verdict == UNCONFIRMED:
         verdict = "unconfirmed: no fresh run has confirmed the best score, so it has no interval"
-    ties = [_name(tie, info.short_names) for tie in result.ties[:_TIES_SHOWN]]
+    ties = [name_of(tie, info.short_names) for tie in result.ties[:_TIES_SHOWN]]
     ties += [f"and {len(result.ties) - _TIES_SHOWN:,} more"] * (len(result.ties) > _TIES_SHOWN)
     only = [("workload", label) for label in info.weights if label] if len(info.weights) == 1 else []
     notes = [("device", result.device), *only, ("verdict", verdict), *[("ties", ", ".join(ties))] * bool(ties)]

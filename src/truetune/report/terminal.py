@@ -1,6 +1,10 @@
 """The short table that ends a tuning."""
 
+import re
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -8,11 +12,13 @@ from rich.text import Text
 
 from truetune.core.config import Config
 from truetune.core.result import Result
-from truetune.core.trial import Status
+from truetune.core.trial import Status, Trial
 from truetune.core.units import duration
-from truetune.core.workload import Workload
+from truetune.space.ranges import variant_name
 
 _TIES_SHOWN = 4
+_CAUSES_SHOWN = 3  # for each status
+_NARROW = 8
 VERIFIED = {
     "reference": "against the reference",
     "default": "against the default's output",
@@ -34,6 +40,8 @@ def verdict_sentence(result: Result) -> str:
         return f"faster: {result.speedup:.3f}x the default (interval {low:.3f} to {high:.3f})"
     if result.verdict == "unconfirmed" and result.speedup:
         return f"unconfirmed: {result.speedup:.3f}x the baseline, by the recorded times"
+    if result.best is None and any(each.best is not None for each in result.picks):
+        return "none: no one config passed on every workload"
     if result.best is None and any(trial.status is Status.OK for trial in result.trials):
         return "none: the tuning was cut short before it confirmed a pick"
     return {
@@ -42,8 +50,53 @@ def verdict_sentence(result: Result) -> str:
     }.get(result.verdict, "none: no config passed")
 
 
+def name_of(config: Mapping[str, Any], short_names: Mapping[str, str]) -> str:
+    """Return a config as CCCL names it, if `%RANGE%` lines declared its parameters."""
+    return variant_name(config, short_names) if config.keys() <= short_names.keys() else Config(config).label
+
+
 def summary(result: Result) -> RenderableType:
-    return _table(result, _rows(result))
+    return Group(_table(result, _rows(result)), *[picks_table(result)] * bool(result.picks))
+
+
+def pick_rows(result: Result) -> tuple[list[str], list[list[str]]]:
+    """Return the header and rows of a table of each workload's pick. Values that all picks share get no column."""
+    configs = [each.best for each in result.picks if each.best]
+    names = [name for config in configs[:1] for name in config if len({each.get(name) for each in configs}) > 1]
+    rows = [
+        [
+            pick.label or "all",
+            *(str(pick.best.get(name)) if pick.best else "" for name in names),
+            duration(pick.time) if pick.time else "",
+            duration(pick.default_time) if pick.default_time else "",
+            f"{pick.speedup:.2f}x ({pick.interval[0]:.2f} to {pick.interval[1]:.2f})"
+            if pick.verdict == "faster" and pick.interval
+            else pick.verdict,
+        ]
+        for pick in result.picks
+    ]
+    return ["workload", *(result.short_names.get(name, name) for name in names), "time", "default", "speedup"], rows
+
+
+def shared_by_picks(result: Result) -> str:
+    """Return a line that counts the picks, and gives the values that they share."""
+    configs = list(dict.fromkeys(each.best for each in result.picks if each.best is not None))
+    shared = Config(
+        item for config in configs[:1] for item in config.items() if all(item in e.items() for e in configs)
+    )
+    counts = f"{len(configs):,} config{'s' * (len(configs) != 1)} for {len(result.picks):,} workloads"
+    return counts + f", with {shared.label}" * bool(shared)
+
+
+def picks_table(result: Result) -> RenderableType:
+    header, rows = pick_rows(result)
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for place, name in enumerate(header):  # a long name wraps at its underscores, so that the figures fit
+        title = Text(name.replace("_", "_\n") if len(name) > _NARROW else name)
+        table.add_column(title, justify="right" if place else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return Group(Text(shared_by_picks(result), style="bold"), table)
 
 
 def comparison(result: Result) -> RenderableType:
@@ -51,7 +104,7 @@ def comparison(result: Result) -> RenderableType:
     new = result.trials[-1]
     rows = [("verdict", _compared(result.verdict, result.speedup, result.interval, f"({new.status}) {new.detail}"))]
     for pick in result.picks:
-        label = Workload(Config(pick.workload)).label
+        label = pick.label
         times = [each[label] for each in (result.times, result.default_times) if label in each]
         took = ["new {}, old {}".format(*map(duration, times))] if times else []
         own = [_compared(pick.verdict, pick.speedup, pick.interval, pick.detail)] * (len(result.picks) > 1)
@@ -78,16 +131,18 @@ def _table(result: Result, rows: list[tuple[str, str]]) -> RenderableType:
 
 
 def _rows(result: Result) -> list[tuple[str, str]]:
-    rows = [("verdict", verdict_sentence(result))]
+    rows, name = [("verdict", verdict_sentence(result))], partial(name_of, short_names=result.short_names)
     if result.best is not None:
+        rows += [("for all", name(result.best))] if result.picks else [("pick", name(result.best)), *_times(result)]
+    if result.best is not None or any(each.best is not None for each in result.picks):
         error = f"; worst error {result.error:.0%} of the tolerance" if result.verified != "none" else ""
-        rows += [("pick", result.best.label), *_times(result), ("verified", VERIFIED[result.verified] + error)]
-        rows += [("checked", result.checked)] * bool(result.checked)
+        rows += [("verified", VERIFIED[result.verified] + error), *[("checked", result.checked)] * bool(result.checked)]
+    if result.best is not None and not result.picks:
         usage = next((trial.usage for trial in result.trials if trial.config == result.best), {})
         rows += [("uses", ", ".join(f"{value:,} {name.replace('_', ' ')}" for name, value in usage.items()))] * bool(
             usage
         )
-    ties = [tie.label for tie in result.ties[:_TIES_SHOWN]]
+    ties = [name(tie) for tie in result.ties[:_TIES_SHOWN]]
     ties += [f"and {len(result.ties) - _TIES_SHOWN} more"] * (len(result.ties) > _TIES_SHOWN)
     rows += [("ties", "\n".join(ties))] * bool(ties)
     rows.append(("trials", f"{result.measured:,} measured, {result.reused:,} reused. Search: {result.search}"))
@@ -107,11 +162,24 @@ def _times(result: Result) -> list[tuple[str, str]]:
 
 
 def _failures(result: Result) -> list[tuple[str, str]]:
-    by_cause = defaultdict(list)
-    for trial in result.trials:
-        if trial.status is not Status.OK:
-            by_cause[trial.status].append(trial)
-    return [
-        (f"{len(trials):,} {status}", f"{trials[0].config.label}: {trials[0].detail}")
-        for status, trials in sorted(by_cause.items(), key=lambda each: -len(each[1]))
-    ]
+    rows = []
+    for status, causes in failures_by_cause(result.trials).items():
+        lines = [
+            f"{len(each):,} like " * (len(causes) > 1 and len(each) > 1)
+            + f"{name_of(each[0][0], result.short_names)}: {each[0][1]}"
+            for each in causes[:_CAUSES_SHOWN]
+        ]
+        lines += [f"and {sum(map(len, causes[_CAUSES_SHOWN:])):,} others"] * (len(causes) > _CAUSES_SHOWN)
+        rows.append((f"{sum(map(len, causes)):,} {status}", "\n".join(lines)))
+    return rows
+
+
+def failures_by_cause(trials: Iterable[Trial]) -> dict[str, list[list[tuple[Config, str]]]]:
+    """Return configs and details by status, grouped by their message without its numbers. The commonest come first."""
+    found: dict[str, dict[str, list[tuple[Config, str]]]] = defaultdict(lambda: defaultdict(list))
+    for trial in trials:
+        causes = {f"{each.status} on some workloads": each.detail for each in reversed(list(trial.failures.values()))}
+        for status, detail in causes.items() if trial.status is Status.OK else [(trial.status.value, trial.detail)]:
+            found[status][re.sub(r"[-+]?\d[\d,.e+-]*|\b(nan|inf)\b", "", detail)].append((trial.config, detail))
+    grouped = {status: sorted(causes.values(), key=len, reverse=True) for status, causes in found.items()}
+    return dict(sorted(grouped.items(), key=lambda each: -sum(map(len, each[1]))))

@@ -10,7 +10,7 @@ STRATEGIES = {
     "exhaustive": "exhaustive:Exhaustive",
     "random": "random:Random",
     "evolution": "evolution:Evolution",
-    "model": "model:Model",
+    "model": "shapes:guided",
 }
 
 

@@ -1,7 +1,7 @@
 """The default strategy: try every config if that is affordable, else let the model choose."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from truetune.core.config import Config
 from truetune.core.units import duration
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 _MARGIN = 0.8  # the share of a time limit that an exhaustive search may expect to need when it starts
 _GAIN = 1.01  # less than this is no progress
 _PATIENCE, _PATIENCE_PER_PARAMETER = 120, 12  # trials without progress
+_PATIENCE_FOR_EACH = 48  # a trial then tells of every workload
 
 # With no budget or time limit, every config is tried:
 _FEW = 2 * _PATIENCE  # at any cost up to this size, as the model would try over half of it
@@ -29,6 +30,7 @@ class Auto:
         self._exhaustive = Exhaustive(context)
         self._model: Model | None = None
         self._scores: dict[Config, float | None] = {}
+        self._speedups: dict[Config, Mapping[str, float]] = {}  # where each workload gets its pick
         self._usage: dict[Config, Mapping[str, float]] = {}
         self._asked: set[Config] = set()
         self._whole = False  # whether every config is to be tried
@@ -67,7 +69,8 @@ class Auto:
             f"beyond {limit}" if limit else "too many to try"
         )
         if idle := self._idle():
-            why += f"; stopped as the last {idle:,} trials gained under {_GAIN - 1:.0%} (set a budget to go on)"
+            gained = "little on any workload" if context.each else f"under {_GAIN - 1:.0%}"
+            why += f"; stopped as the last {idle:,} trials gained {gained} (set a budget to go on)"
         return why
 
     def ask(self, count: int) -> list[Config]:
@@ -85,7 +88,18 @@ class Auto:
         self._scores[config] = score
         self._exhaustive.tell(config, score)
         if self._model:
-            self._model.tell(config, score)
+            self._tell_model(config)
+
+    def tell_each(self, config: Config, speedups: Mapping[str, float]) -> None:
+        self._speedups[config] = speedups
+        self.tell(config, max(speedups.values(), default=None))
+
+    def _tell_model(self, config: Config) -> None:
+        model: Any = self._model
+        if self._context.each:
+            model.tell_each(config, self._speedups[config])
+        else:
+            model.tell(config, self._scores[config])
 
     def observe(self, config: Config, usage: Mapping[str, float]) -> None:
         self._usage[config] = usage
@@ -101,6 +115,8 @@ class Auto:
                 self._whole = size <= capacity * (1 if was_whole or capacity == context.budget else _MARGIN)
         elif context.budget is not None or size <= _FEW:
             self._whole = True
+        elif context.each:
+            self._whole = False
         elif (cost := context.trial_cost()) is None:
             self._whole = size <= _SMALL
         else:
@@ -111,13 +127,13 @@ class Auto:
 
     def _started_model(self) -> "Model":
         if self._model is None:
-            from truetune.search.model import Model  # an exhaustive search never pays for NumPy or SciPy
+            from truetune.search.shapes import guided  # an exhaustive search never pays for NumPy or SciPy
 
-            self._model = Model(self._context)
+            self._model = guided(self._context)
             for config, usage in self._usage.items():
                 self._model.observe(config, usage)
-            for config, score in self._scores.items():
-                self._model.tell(config, score)
+            for config in self._scores:
+                self._tell_model(config)
         return self._model
 
     def _idle(self) -> int:
@@ -130,8 +146,13 @@ class Auto:
             return 0
         scores = [score or 0.0 for score in self._scores.values()]
         best = max(scores, default=0.0)
-        reached = next((place + 1 for place, score in enumerate(scores) if score * _GAIN >= best), 0)
         varied = sum(len(values) > 1 for values in self._context.space.parameters.values())
-        patience = max(_PATIENCE, _PATIENCE_PER_PARAMETER * varied, reached // 2) if best else _SMALL
+        if self._context.each and best and not self._whole:
+            model: Any = self._started_model()
+            reached = model.reached()
+            patience = max(_PATIENCE_FOR_EACH, _PATIENCE_PER_PARAMETER * varied // 2, reached // 3)
+        else:
+            reached = next((place + 1 for place, score in enumerate(scores) if score * _GAIN >= best), 0)
+            patience = max(_PATIENCE, _PATIENCE_PER_PARAMETER * varied, reached // 2) if best else _SMALL
         idle = len(scores) - max(reached, self._guided_from)
         return idle if idle >= patience else 0

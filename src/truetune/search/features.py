@@ -141,6 +141,9 @@ class Encoder:
         _, trends, logarithms = zip(*(axis(rows) for axis in self._axes), strict=True)
         return np.column_stack([*trends, *logarithms])
 
+    def logarithms(self, rows: Rows) -> Singles:
+        return np.column_stack([axis(rows)[2] for axis in self._axes])
+
     def _pair_matrix(self) -> Singles:
         """Return the matrix that turns the values' logarithms into those of their products and ratios.
 

@@ -28,12 +28,16 @@ class Process:
     def noise(self) -> float:
         return math.exp(self._logs[-1]) + _LEAST_NOISE
 
-    def fit(self, points: Points, targets: Floats) -> None:
-        """Take a few steps from the present weights towards the most probable ones (resilient propagation)."""
+    def fit(self, points: Points, targets: Floats, worth: float = 1.0) -> None:
+        """Take a few steps from the present weights towards the most probable ones (resilient propagation).
+
+        `targets` may have a column for each workload. Together they count as `worth` independent ones.
+        """
+        residuals = targets.reshape(len(targets), -1) - points.guess[:, None]
         step, last = np.full(len(self._logs), 0.3), np.zeros(len(self._logs))
         for _ in range(_STEPS):
             pull = (self._prior - self._logs) / _PRIOR_SPREAD**2
-            slope = np.sign(self._gradient(self.scale(points, np.float64), targets - points.guess) + pull)
+            slope = np.sign(worth * self._gradient(self.scale(points, np.float64), residuals) + pull)
             step *= np.where(slope * last < 0, 0.5, np.where(slope * last > 0, 1.2, 1))
             self._logs, last = self._logs + slope * step, slope
 
@@ -74,7 +78,7 @@ class Process:
         whitener = self.whitener(matern + trend @ trend.T + 1)
         inverse = whitener.T @ whitener
         solved = inverse @ residuals
-        slope = (np.outer(solved, solved) - inverse) / 2  # along each entry of the covariance
+        slope = (solved @ solved.T / solved.shape[1] - inverse) / 2  # along each entry of the covariance
         bent = -3 * slope * decay
         gradient = np.zeros(count)
         gradient += np.bincount(self._layout.shape, (shape**2).T @ bent.sum(1) - (shape * (bent @ shape)).sum(0), count)
@@ -95,13 +99,21 @@ class Posterior:
         exact = process.scale(points, np.float64)
         covariance = process.covariance(exact, exact)
         whitener = process.whitener(covariance)
-        self._weights = whitener[:known].T @ (whitener[:known, :known] @ (targets - points.guess[:known]))
+        guess = _like(targets, points.guess)
+        self._weights = whitener[:known].T @ (whitener[:known, :known] @ (targets - guess[:known]))
         self._whitener = whitener.T.astype(np.float32)
-        self._best = float((covariance @ self._weights + points.guess)[:known].max()) if known else None
+        self.means = covariance @ self._weights + guess  # at its own points
+        self._best = float(self.means[:known].max()) if known else None
 
     def mean(self, points: Points) -> Floats:
         covariance = self._process.covariance(self._process.scale(points), self._points)
         return np.asarray(covariance @ self._weights.astype(np.float32) + points.guess)
+
+    def predict(self, candidates: Points) -> "Prediction":
+        points = self._process.scale(candidates)
+        covariance = self._process.covariance(points, self._points)
+        mean = covariance @ self._weights.astype(np.float32) + _like(self._weights, points.guess)
+        return Prediction(self._process, points, mean, covariance @ self._whitener)
 
     def gains(self, candidates: Points, doubt: float) -> Iterator[Floats]:
         """Yield each candidate's expected improvement, once for each config of a batch.
@@ -109,19 +121,39 @@ class Posterior:
         After each yield, the best candidate is treated as running, so the next best lies elsewhere. `doubt` multiplies
         the predicted standard deviation.
         """
-        process = self._process
-        points = process.scale(candidates)
-        covariance = process.covariance(points, self._points)
-        mean, explained = covariance @ self._weights.astype(np.float32) + points.guess, covariance @ self._whitener
-        variance = process.variance(points) - np.einsum("ij,ij->i", explained, explained)
-        lead = mean - (mean.max() if self._best is None else self._best)
-        updates, gone = np.zeros((0, len(mean)), np.float32), np.zeros(len(mean), bool)
-        while not gone.all():
-            spread = doubt * np.sqrt(np.maximum(variance, 1e-6))
-            z = lead / spread
-            gain = np.where(gone, -np.inf, lead * ndtr(z) + spread * np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+        found = self.predict(candidates)
+        lead = found.mean - (found.mean.max() if self._best is None else self._best)
+        while not found.taken.all():
+            gain = np.where(found.taken, -np.inf, improvement(lead, doubt * found.spread))
             yield gain
-            i = int(gain.argmax())
-            shared = process.covariance(points, points.take(slice(i, i + 1)))[:, 0] - explained @ explained[i]
-            update = (shared - updates[:, i] @ updates) / math.sqrt(max(variance[i], 0) + process.noise)
-            updates, variance, gone[i] = np.vstack([updates, update]), variance - update**2, True
+            found.take(int(gain.argmax()))
+
+
+class Prediction:
+    """What is expected of some candidates, while they are taken one by one."""
+
+    def __init__(self, process: Process, points: Points, mean: Floats, explained: Floats) -> None:
+        self._process, self._points, self._explained, self.mean = process, points, explained, mean
+        self._variance = process.variance(points) - np.einsum("ij,ij->i", explained, explained)
+        self._updates, self.taken = np.zeros((0, len(mean)), np.float32), np.zeros(len(mean), bool)
+
+    @property
+    def spread(self) -> Floats:
+        return np.asarray(np.sqrt(np.maximum(self._variance, 1e-6)))
+
+    def take(self, i: int) -> None:
+        """Treat a candidate as running, which lowers the uncertainty around it."""
+        process, points, explained, updates = self._process, self._points, self._explained, self._updates
+        shared = process.covariance(points, points.take(slice(i, i + 1)))[:, 0] - explained @ explained[i]
+        update = (shared - updates[:, i] @ updates) / math.sqrt(max(self._variance[i], 0) + process.noise)
+        self._updates, self._variance, self.taken[i] = np.vstack([updates, update]), self._variance - update**2, True
+
+
+def improvement(lead: Floats, spread: Floats) -> Floats:
+    """Return the expected gain over the best, given the mean's lead over it and the standard deviation."""
+    z = lead / spread
+    return np.asarray(lead * ndtr(z) + spread * np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+
+
+def _like(targets: Floats, guess: Floats) -> Floats:
+    return guess if targets.ndim == 1 else guess[:, None]

@@ -82,7 +82,7 @@ class Model:
         """Return the next `count` rows to try."""
         if not self._hints and (len(self._history) < _OPENERS or not self._history.merits.any()):
             return openers(self._pool, count)
-        candidates = self._candidates()
+        candidates = self._candidates(self._history.best(100))
         if len(candidates) <= 1:
             return candidates
         running = np.vstack([candidates[:0], *list(self._running.values())[-2 * _BATCH :]])
@@ -90,13 +90,13 @@ class Model:
         self._carried = candidates[np.argsort(-gains[0], kind="stable")[:_CARRIED]]
         return candidates.take([gain.argmax() for gain in gains], axis=0)
 
-    def _candidates(self) -> Rows:
-        """Return untried rows to choose from: changes of the best trials and of recent runners-up, and random ones."""
+    def _candidates(self, leaders: Rows) -> Rows:
+        """Return untried rows to choose from: changes of the leaders and of recent runners-up, and random ones."""
         pool, rng = self._pool, self._pool.rng
         if pool.table is not None and pool.free.sum() <= _MUTANTS + _STRANGERS:
             return pool.table[pool.free]
         borrowed = np.vstack([self._carried[:0], *(hint.best(_CARRIED // 2) for hint in self._hints)])
-        best = np.vstack([self._history.best(100), borrowed])
+        best = np.vstack([leaders, borrowed])
         parents = best[(rng.geometric(1 / _PARENTS, _MUTANTS) - 1) % len(best)]
         parents[: _MUTANTS // 4] = best[0]
         parents = np.vstack([parents, self._carried.repeat(4, axis=0), borrowed.repeat(4, axis=0)])

@@ -16,7 +16,9 @@ class Strategy(Protocol):
     - `reason: str`, a sentence on which search runs and why, and on why it stopped;
     - `status: str`, a few words for the progress bar;
     - `adaptive: bool`, False if scores do not change what is asked for, so that builds can run far ahead;
-    - `observe(config, usage)`, given the compiler's figures (registers, spills) before the config is told.
+    - `observe(config, usage)`, given the compiler's figures (registers, spills) before the config is told;
+    - `tell_each(config, speedups)`, called in place of `tell` where each workload gets its pick. The speedups are
+      keyed by workload label, and leave out those on which the config failed.
     """
 
     def ask(self, count: int) -> list[Config]:
@@ -54,6 +56,7 @@ class SearchContext:
     hints: Sequence[Mapping[Config, float | None]] = ()
     capacity: Callable[[], int | None] = lambda: None
     trial_cost: Callable[[], float | None] = lambda: None
+    each: bool = False  # every workload gets a pick of its own
 
 
 StrategyFactory = Callable[[SearchContext], Strategy]

@@ -28,14 +28,14 @@ class Surrogate:
         self._encode = Encoder(grid, len(hints) + _FIGURES)
         self._process = Process(self._encode.layout)
         self._fitted_at = 0
-        with _one_thread():
+        with one_thread():
             self._related = [self._learn(hint) for hint in hints]
 
     def gains(
         self, history: History, running: Rows, usage: Mapping[bytes, Mapping[str, float]], candidates: Rows, count: int
     ) -> list[Floats]:
         """Return `count` arrays of expected improvement. Each assumes that the earlier arrays' best are running."""
-        with _one_thread():
+        with one_thread():
             rows, targets = self._training(history)
             points = self._points(np.vstack([rows, running, candidates]), usage)
             if len(history) > max(self._fitted_at * _REFIT, 2):
@@ -59,7 +59,7 @@ class Surrogate:
             best, rest = np.split(np.argsort(-merits, kind="stable"), [_TRAINED_ON // 3])
             kept = np.concatenate([best, self._rng.choice(rest, _TRAINED_ON - len(best), replace=False)])
             rows, merits = rows[kept], merits[kept]
-        return rows, _targets(merits)
+        return rows, targets_of(merits)
 
     def _points(self, rows: Rows, usage: Mapping[bytes, Mapping[str, float]]) -> Points:
         if not self._related:
@@ -98,7 +98,7 @@ def _doubt(history: History) -> float:
     return _DOUBT + (_MOST_DOUBT - _DOUBT) * min(stalled / _STALL, 1) ** 2
 
 
-def _targets(merits: Floats) -> Floats:
+def targets_of(merits: Floats) -> Floats:
     """Return standardised scores, blended with ranks so that failures and very slow configs do not dominate."""
     ordered = np.sort(merits)
     ranks = (ordered.searchsorted(merits, "left") + ordered.searchsorted(merits, "right")) / max(2 * len(merits), 1)
@@ -114,7 +114,7 @@ def _controller() -> Any:
     return ThreadpoolController()
 
 
-def _one_thread() -> AbstractContextManager[Any]:
+def one_thread() -> AbstractContextManager[Any]:
     """Keep BLAS on one thread. The matrices are small, and the other cores belong to the compilers."""
     limited: AbstractContextManager[Any] = _controller().limit(limits=1, user_api="blas")
     return limited

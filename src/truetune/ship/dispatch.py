@@ -1,47 +1,28 @@
 """A shipment as a numbered list of configs and a tree of tests, which each exporter writes in its language."""
 
 import keyword
-import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError
+from truetune.ship.axes import Input, points_of
+from truetune.ship.cells import Branch, Cell, leaves, partition
+from truetune.ship.cover import fewest
+from truetune.ship.guards import guard
 from truetune.ship.shipment import Shipment
 
 _OBJECT = re.compile(r"<[^<>]* at 0x[0-9a-f]+>")  # how Python prints an object that has no name
-_Point = tuple[tuple[Any, ...], int]  # a value for each input, and the number of its config
+_NEAR_TIE = 0.005  # between tuned sizes, a config this far behind the best will do, if that saves one
 
 
-@dataclass(frozen=True)
-class Input:
-    """A value that the dispatch function tests. One that is `ordered` is a size; any other must match exactly."""
+class Choice(NamedTuple):
+    """The first config whose guard holds. Configs go by their numbers; None means that no config keeps the rules."""
 
-    axis: str | None  # None for the architecture
-    kind: type
-    ordered: bool
-    element: int | None = None  # its place in the axis's value, if that is a tuple
-    from_text: bool = False  # a size that was tuned as digits
-
-    @property
-    def parameter(self) -> str:
-        return "arch" if self.axis is None else self.axis
-
-    @property
-    def name(self) -> str:
-        return self.parameter if self.element is None else f"{self.parameter}_{self.element}"
-
-
-@dataclass(frozen=True)
-class Branch:
-    """Takes the first case whose value the input equals or, if it is ordered, is below."""
-
-    input: int
-    cases: Sequence[tuple[Any, "Branch | int"]]
-    otherwise: "Branch | int"
+    guarded: tuple[tuple[str, int], ...]
+    otherwise: int | None
 
 
 @dataclass(frozen=True)
@@ -49,49 +30,82 @@ class Dispatch:
     name: str
     configs: Sequence[Config]  # the first is the fallback
     inputs: Sequence[Input]
-    tree: Branch | int
+    tree: Branch[Choice] | Choice
     devices: Sequence[str]
 
 
 def dispatch(shipment: Shipment) -> Dispatch:
-    """Send a size to the nearest one tuned, by ratio, and any other value that was not tuned to the fallback."""
+    """Send any value that was not tuned, and is no size, to the fallback."""
     picks = shipment.picks
-    configs = list(dict.fromkeys([shipment.fallback, *(pick.config for pick in picks)]))
-    inputs = [Input(None, int, False)] * any(pick.arch for pick in picks)
-    columns: list[list[Any]] = [[arch_number(pick.arch) for pick in picks]] * len(inputs)
-    for axis in dict.fromkeys(axis for pick in picks for axis in pick.workload):
-        whole = {i: pick.workload[axis] for i, pick in enumerate(picks) if axis in pick.workload}
-        if found := _OBJECT.search(str(whole)):
+    for axis, value in (each for pick in picks for each in pick.workload.items()):
+        if found := _OBJECT.search(str(value)):
             raise InputError(
                 f"the axis {axis} of {shipment.name} has the value {found[0]}, which no other process can match. "
                 "Use numbers, text, types or tuples of them, and tune again."
             )
-        for element, part in _elements(whole).items():
-            values = _sizes(axis, part)
-            kind = kind_of(list(values.values()))
-            inputs.append(Input(axis, kind, kind in (int, float), element, values is not part))
-            columns.append([kind(values[i]) if i in values else None for i in range(len(picks))])
-    points = [(tuple(column[i] for column in columns), configs.index(pick.config)) for i, pick in enumerate(picks)]
-    order = sorted(range(len(inputs)), key=lambda index: inputs[index].ordered)
-    devices = list(dict.fromkeys(pick.device for pick in picks))
-    return Dispatch(shipment.name, configs, inputs, _tree(points, inputs, order), devices)
+    inputs, points = points_of([pick.workload for pick in picks])
+    if any(pick.arch for pick in picks):
+        inputs.insert(0, Input(None, int, False))
+        points = [(arch_number(pick.arch), *point) for pick, point in zip(picks, points, strict=True)]
+    tree = partition(
+        inputs, points, {index for index, each in enumerate(shipment.evidence) if each.between is not None}
+    )
+    chains = _chains(shipment, list(leaves(tree)), inputs)
+    numbers = {config: number for number, config in enumerate(dict.fromkeys([shipment.fallback, *shipment.configs]))}
+
+    def choice(cell: Cell) -> Choice:
+        guarded: list[tuple[str, int]] = []
+        known = {index: each for index, each in cell.bounds.items() if not inputs[index].ordered}
+        for config in dict.fromkeys(chains[id(cell)]):
+            if test := guard(shipment.rules, config, inputs, known):
+                number = numbers.setdefault(config, len(numbers))
+                if test is True:
+                    return Choice(tuple(guarded), number)
+                guarded.append((test, number))
+        return Choice(tuple(guarded), None)
+
+    chosen = _simplified(tree, choice, inputs)
+    return Dispatch(shipment.name, list(numbers), inputs, chosen, list(dict.fromkeys(pick.device for pick in picks)))
 
 
-def _elements(values: dict[int, Any]) -> dict[int | None, dict[int, Any]]:
-    """Split an axis of tuples of one length, which the store keeps as lists, into an axis for each element."""
-    lengths = {len(value) if isinstance(value, list) else 0 for value in values.values()}
-    if len(lengths) > 1 or lengths == {0}:
-        return {None: values}
-    return {element: {key: value[element] for key, value in values.items()} for element in range(lengths.pop())}
+def _chains(shipment: Shipment, cells: Sequence[Cell], inputs: Sequence[Input]) -> dict[int, Sequence[Config]]:
+    """Return each cell's configs by the cell's identity. Those after the first serve where a rule bars it."""
+    chains: dict[int, Sequence[Config]] = {}
+    unplanned, evidence = {}, shipment.evidence
+    shares = [each.shares for each in evidence]
+    for cell in cells:
+        if cell.own is not None:
+            own = evidence[cell.own]
+            chains[id(cell)] = [shipment.picks[cell.own].config, *sorted(own.shares, key=lambda e: -own.shares[e])]
+            chains[id(cell)] = chains[id(cell)][: None if own.between is None else 1]
+        elif cell.near is None:
+            chains[id(cell)] = [shipment.fallback]
+        elif (planned := (evidence[cell.nearest[0]].between or {}).get(cell.key(inputs))) is not None:
+            chains[id(cell)] = planned
+        else:
+            unplanned[id(cell)] = cell.ranking(shares)
+    near_ties = [
+        {config: loss for config, loss in ranking.items() if loss <= _NEAR_TIE} or dict([next(iter(ranking.items()))])
+        for ranking in unplanned.values()
+    ]
+    chosen = fewest([*near_ties, *({config: 0.0} for config in shipment.configs)]) if unplanned else []
+    return chains | {cell: [first, *unplanned[cell]] for cell, first in zip(unplanned, chosen, strict=False)}
 
 
-def _sizes(axis: str, values: dict[int, Any]) -> dict[int, Any]:
-    """Return NVBench's sizes as numbers. It gives them as text, and as exponents on a `[pow2]` axis."""
-    exponents = axis.endswith("[pow2]")
-    digits = r"[0-5]?[0-9]" if exponents else r"0|[1-9][0-9]{0,17}"
-    if not all(isinstance(value, str) and re.fullmatch(digits, value) for value in values.values()):
-        return values
-    return {key: 2 ** int(value) if exponents else int(value) for key, value in values.items()}
+def _simplified(
+    tree: Branch[Cell] | Cell, choice: Callable[[Cell], Choice], inputs: Sequence[Input]
+) -> Branch[Choice] | Choice:
+    """Return the tree with choices for cells, and without the tests that decide nothing."""
+    if isinstance(tree, Cell):
+        return choice(tree)
+    cases = [(value, _simplified(below, choice, inputs)) for value, below in tree.cases]
+    otherwise = _simplified(tree.otherwise, choice, inputs)
+    if inputs[tree.input].ordered:
+        following = [*(below for _, below in cases[1:]), otherwise]
+        cases = [case for case, above in zip(cases, following, strict=False) if case[1] != above]
+    else:
+        cases = [case for case in cases if case[1] != otherwise]
+    return Branch(tree.input, cases, otherwise) if cases else otherwise
 
 
 def arch_number(arch: str) -> int:
@@ -101,49 +115,6 @@ def arch_number(arch: str) -> int:
     (90, 121, 0)
     """
     return int(arch.replace(".", "")) if re.fullmatch(r"[0-9]{1,3}\.[0-9]", arch) else 0
-
-
-def kind_of(values: Sequence[Any]) -> type:
-    """Return the narrowest of bool, int, float and str that holds all the values."""
-    if all(isinstance(value, bool) for value in values):
-        return bool
-    if not all(
-        isinstance(value, int | float) and abs(value) < (2**63 if isinstance(value, int) else math.inf)
-        for value in values
-    ):
-        return str
-    return int if all(isinstance(value, int) for value in values) else float
-
-
-def _tree(points: Sequence[_Point], inputs: Sequence[Input], order: Sequence[int]) -> Branch | int:
-    if not order:
-        return points[0][1]
-    index, groups = order[0], dict[Any, list[_Point]]()
-    for point in points:
-        groups.setdefault(point[0][index], []).append(point)
-    lacking = groups.pop(None, [])  # the benchmarks of one executable can have different axes
-    rest = _tree(lacking, inputs, order[1:]) if lacking else 0
-    if not groups:
-        return rest
-    below = [(value, _tree(groups[value], inputs, order[1:])) for value in sorted(groups)]
-    if inputs[index].ordered:
-        cases = [(_between(low, high), tree) for (low, tree), (high, above) in pairwise(below) if tree != above]
-        otherwise = below[-1][1]
-    else:
-        cases, otherwise = [(value, tree) for value, tree in below if tree != rest], rest
-    return Branch(index, cases, otherwise) if cases else otherwise
-
-
-def _between(low: Any, high: Any) -> Any:
-    """Return the least value that belongs with `high`.
-
-    >>> _between(100, 10_000), _between(1, 2), _between(0, 10), _between(0.5, 2.0)
-    (1001, 2, 6, 1.0)
-    """
-    if isinstance(low, int):
-        return (math.isqrt(low * high) if low > 0 else (low + high) // 2) + 1
-    middle = math.sqrt(low * high) if low > 0 else (low + high) / 2
-    return middle if low < middle <= high else high
 
 
 def identifiers(names: Iterable[str], reserved: Iterable[str] = ()) -> list[str]:

@@ -6,7 +6,10 @@ from typing import Any
 
 from truetune.core.config import Config, as_macro
 from truetune.core.digest import digest
-from truetune.ship.dispatch import Branch, Dispatch, identifiers, kind_of
+from truetune.ship.axes import kind_of
+from truetune.ship.cells import Branch
+from truetune.ship.dispatch import Choice, Dispatch, identifiers
+from truetune.ship.guards import in_c
 
 _TYPES = {bool: "int", int: "long long", float: "double", str: "const char *"}
 _MACRO = re.compile(r"[A-Za-z_]\w*", re.ASCII)
@@ -53,7 +56,7 @@ def _job(job: Dispatch, name: str) -> Iterator[str]:
     declared = [
         f"{_TYPES[each.kind]} {spelt}".replace("* ", "*") for each, spelt in zip(job.inputs, inputs, strict=True)
     ]
-    yield "\n/* The number of the config to use. */"
+    yield "\n/* The number of the config to use, or -1 if none keeps the rules. */"
     yield f"TRUETUNE_FUNCTION int {name}_pick({', '.join(declared) or 'void'}) {{"
     yield from (f"    (void){each};" for each in inputs)
     yield from _statements(job, job.tree, inputs, "    ")
@@ -65,16 +68,17 @@ def _job(job: Dispatch, name: str) -> Iterator[str]:
     yield f'#else\n#error "{upper}_CONFIG must be from 0 to {len(job.configs) - 1}"\n#endif\n#endif'
 
 
-def _statements(job: Dispatch, tree: Branch | int, inputs: Sequence[str], indent: str) -> Iterator[str]:
-    if isinstance(tree, int):
-        yield f"{indent}return {tree};"
+def _statements(job: Dispatch, tree: Branch[Choice] | Choice, inputs: Sequence[str], indent: str) -> Iterator[str]:
+    if isinstance(tree, Choice):
+        yield from (f"{indent}if ({in_c(test, inputs, job.inputs)} != 0) return {n};" for test, n in tree.guarded)
+        yield f"{indent}return {-1 if tree.otherwise is None else tree.otherwise};"
         return
     name, input = inputs[tree.input], job.inputs[tree.input]
     for value, below in tree.cases:
         test = f"{name} {'<' if input.ordered else '=='} {_literal(value)}"
         test = f"truetune_same({name}, {_literal(value)})" if input.kind is str else test
-        if isinstance(below, int):
-            yield f"{indent}if ({test}) return {below};"
+        if isinstance(below, Choice) and not below.guarded:
+            yield f"{indent}if ({test}) {next(_statements(job, below, inputs, ''))}"
         else:
             yield from (f"{indent}if ({test}) {{", *_statements(job, below, inputs, f"{indent}    "), f"{indent}}}")
     yield from _statements(job, tree.otherwise, inputs, indent)

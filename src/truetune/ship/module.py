@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from truetune.ship.dispatch import Branch, Dispatch, identifiers
+from truetune.ship.cells import Branch
+from truetune.ship.dispatch import Choice, Dispatch, identifiers
+from truetune.ship.guards import in_python
 
 # Written into the module. `_stored` follows `core.workload.canonical`. The Triton decorator stores `str(value)`.
 _HELPERS = '''
@@ -24,6 +26,8 @@ def _names(value):
 
 def _size(value):
     return int(value) if isinstance(value, str) else value'''
+
+_REFUSAL = 'raise ValueError("no shipped config keeps the rules of the job on this workload")'
 
 
 def write_module(jobs: Sequence[Dispatch]) -> str:
@@ -57,9 +61,13 @@ def _job(job: Dispatch, name: str) -> Iterator[str]:
     yield from _statements(job, job.tree, inputs, table, "    ")
 
 
-def _statements(job: Dispatch, tree: Branch | int, inputs: Sequence[str], table: str, indent: str) -> Iterator[str]:
-    if isinstance(tree, int):
-        yield f"{indent}return {table}[{tree}].copy()"
+def _statements(
+    job: Dispatch, tree: Branch[Choice] | Choice, inputs: Sequence[str], table: str, indent: str
+) -> Iterator[str]:
+    if isinstance(tree, Choice):
+        for test, number in tree.guarded:
+            yield from (f"{indent}if {in_python(test, inputs)}:", f"{indent}    return {table}[{number}].copy()")
+        yield indent + (_REFUSAL if tree.otherwise is None else f"return {table}[{tree.otherwise}].copy()")
         return
     name, input = inputs[tree.input], job.inputs[tree.input]
     for value, below in tree.cases:

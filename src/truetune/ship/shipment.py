@@ -23,6 +23,15 @@ class ShippedPick:
 
 
 @dataclass(frozen=True)
+class Evidence:
+    """What a tuning found on one workload, besides its pick."""
+
+    label: str
+    shares: Mapping[Config, float]  # of each config that may be shipped near it: the best time over its own
+    between: Mapping[str, Sequence[Config]] | None  # as in `Pick`; None where sizes go to the nearest tuned one
+
+
+@dataclass(frozen=True)
 class Shipment:
     """All that is shipped under one job name, the most recently tuned first."""
 
@@ -32,6 +41,12 @@ class Shipment:
     defaults: Mapping[str, Config | None]  # by device; None where it is missing or failed
     worst_loss: float  # the most that a pick is behind its workload's best, as a share
     untimed: int = 0  # how many configs passed but were dropped before some workload, where they might have won
+    evidence: Sequence[Evidence] = ()  # for each pick
+    rules: Sequence[str] = ()
+
+    @property
+    def configs(self) -> list[Config]:
+        return list(dict.fromkeys(pick.config for pick in self.picks))
 
 
 def current(records: Sequence[Record]) -> list[Record]:
@@ -60,18 +75,20 @@ def shipments(records: Sequence[Record], within: float) -> list[Shipment]:
     """Return, for each name, the fewest configs that come `within` a share of each workload's best."""
     by_name: dict[str, list[Record]] = {}
     for record in current(records):
-        if record.baseline and record.pick and record.pick.best is not None:
+        if record.baseline and record.pick and record.pick.configs:
             by_name.setdefault(record.info.name, []).append(record)
     return [shipment for name, group in by_name.items() if (shipment := _shipment(name, group, within)).picks]
 
 
 def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
-    places, losses, choices = [], [], []
+    places, losses, choices, evidence = [], [], [], []
     for record in records:
         assert record.pick
-        validated = record.pick.validated
         for label, loss in _losses(record).items():
-            usable = {config: each for config, each in loss.items() if validated is None or config in validated}
+            pick = record.pick.each.get(label, record.pick)
+            if pick.best is None:
+                continue
+            usable = _among(loss, pick.validated)
             least = min(usable.values())
             # The pick was raced and confirmed, so it wins a tie, and is always shipped for a job's only workload.
             fit = {
@@ -79,8 +96,10 @@ def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
                 for config, each in usable.items()
                 if each <= max(within, least)
             }
-            if record.pick.best in fit or (len(record.info.weights) == 1 and record.pick.best in loss):
-                fit[record.pick.best] = 0.0
+            if pick.best in fit or ((record.info.each or len(record.info.weights) == 1) and pick.best in loss):
+                fit[pick.best] = 0.0
+            shares = {config: 1 / (1 + each) for config, each in _among(loss, record.pick.validated).items()}
+            evidence.append(Evidence(label, shares, record.pick.between if record.info.each else None))
             places.append((record.info, label))
             losses.append(loss)
             choices.append(fit)
@@ -90,15 +109,20 @@ def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
         for (info, label), config in zip(places, chosen, strict=True)
     ]
     defaults = {record.info.device: _working_default(record) for record in reversed(records)}
-    default, pick = _working_default(records[0]), records[0].pick
-    assert pick and pick.best is not None
+    default, latest = _working_default(records[0]), records[0].pick
+    assert latest
     worst = max((loss[config] for loss, config in zip(losses, chosen, strict=True)), default=0.0)
-    untimed = sum(trial.partial for record in records for trial in scored_trials(record))
-    return Shipment(name, picks, pick.best if default is None else default, defaults, worst, untimed)
+    untimed = sum(trial.partial for record in records if not record.info.each for trial in scored_trials(record))
+    fallback = latest.configs[0] if default is None else default
+    return Shipment(name, picks, fallback, defaults, worst, untimed, evidence, records[0].info.rules)
+
+
+def _among(losses: dict[Config, float], validated: Sequence[Config] | None) -> dict[Config, float]:
+    return losses if validated is None else {config: losses[config] for config in validated if config in losses}
 
 
 def _working_default(record: Record) -> Config | None:
-    return record.info.default if record.pick and record.pick.verdict != "default_failed" else None
+    return record.info.default if record.pick and record.pick.verdict not in ("default_failed", "none") else None
 
 
 def _losses(record: Record) -> dict[str, dict[Config, float]]:

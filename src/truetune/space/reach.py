@@ -4,7 +4,7 @@ from contextlib import suppress
 from itertools import islice
 
 from truetune.core.config import Config
-from truetune.space.rules import TooMuchWorkError, Walk, clauses_of
+from truetune.space.rules import TooMuchWorkError, Walk
 from truetune.space.space import Space
 
 _WORK = 600_000  # about a fifth of a second
@@ -14,9 +14,8 @@ def first_configs(space: Space, count: int) -> list[Config]:
     """Return up to `count` configs in space order. If the rules make them slow to find, return fewer, or none."""
     if space.size is not None:
         return list(islice(space, count))
-    clauses = [clause for rule in space.where for clause in clauses_of(rule, space.parameters)]
     found: list[Config] = []
     with suppress(TooMuchWorkError):
-        for config in islice(Walk(space.parameters, clauses, _WORK), count):
+        for config in islice(Walk(space.parameters, space._clauses, _WORK), count):
             found.append(Config(config))
     return found

@@ -4,9 +4,10 @@ import ast
 import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import Parameter
 from typing import Any
 
-from truetune.core.calls import explain, names_taken
+from truetune.core.calls import explain, names_taken, parameters_of
 from truetune.core.config import Config
 from truetune.core.errors import InputError, suggest
 from truetune.space.expression import Expression
@@ -17,7 +18,7 @@ Parameters = Mapping[str, Sequence[Any]]
 
 @dataclass(frozen=True)
 class Clause:
-    """A rule, or one side of its `and`, with the parameters it reads."""
+    """A rule, or one side of its `and`, with the parameters and workload axes that it reads."""
 
     label: str
     names: tuple[str, ...]
@@ -39,15 +40,30 @@ def clauses_of(rule: Rule, parameters: Parameters) -> list[Clause]:
         code = getattr(rule, "__code__", None)
         place = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
         label = f"the rule {getattr(rule, '__name__', rule)}{place}"
-        return [Clause(label, tuple(names_taken(rule, parameters, label)), rule)]
+        required = [each.name for each in parameters_of(rule) if _is_required(each)]
+        others = _possible_axes(required, parameters, label)
+        return [Clause(label, tuple(names_taken(rule, [*parameters, *others], label)), rule)]
     if not isinstance(rule, str):
         raise InputError(f'a rule must be a function or a string such as "TILE % UNROLL == 0", not {rule!r}.')
     label, whole = f'the rule "{rule}"', Expression(rule)
-    for name in sorted(whole.names - set(parameters)):
-        raise InputError(f"{label} uses {name}, which is not a parameter. {suggest(name, parameters)}")
+    known = [*parameters, *_possible_axes(whole.names, parameters, label)]
     sides = _sides(ast.parse(rule.strip(), mode="eval").body)
     parts = [Expression(ast.unparse(side)) for side in sides] if len(sides) > 1 else [whole]
-    return [Clause(label, tuple(name for name in parameters if name in part.names), part) for part in parts]
+    return [Clause(label, tuple(name for name in known if name in part.names), part) for part in parts]
+
+
+def _is_required(parameter: Parameter) -> bool:
+    starred = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    return parameter.default is parameter.empty and not starred
+
+
+def _possible_axes(names: Iterable[str], parameters: Parameters, label: str) -> list[str]:
+    """Return the names that are no parameters. The job checks them, but a parameter cut short is refused at once."""
+    others = sorted(set(names) - set(parameters))
+    for name in others:
+        if len(name) > 2 and (meant := [each for each in parameters if each[:-1] == name and each[-1].isalpha()]):
+            raise InputError(f"{label} uses {name}, which is not a parameter. {suggest(name, meant)}")
+    return others
 
 
 def _sides(node: ast.expr) -> list[ast.expr]:
@@ -75,6 +91,8 @@ def first_broken(clauses: Iterable[Clause], config: Mapping[str, Any]) -> Clause
     if raised is None:
         return None
     clause, error = raised
+    if isinstance(error, InputError):  # a clause that stands for several has named the one at fault
+        raise error
     cause = f"{type(error).__name__}: {error}" if isinstance(clause.test, Expression) else explain(error)
     at = Config({name: config[name] for name in clause.names}).label
     raise InputError(

@@ -11,6 +11,7 @@ from truetune.core.config import Config, Value
 from truetune.core.digest import digest
 from truetune.core.errors import InputError, suggest
 from truetune.core.keys import spelled
+from truetune.space.axis_rules import AxisRules
 from truetune.space.rules import Clause, Parameters, Rule, TooMuchWorkError, Walk, clauses_of, first_broken, groups_of
 from truetune.space.values import checked_values, index_of, plain
 
@@ -23,8 +24,8 @@ _WORK = 600_000  # about a fifth of a second
 class Space:
     """Parameters with their values, the rules that a config must keep, and the config to beat.
 
-    A rule is an expression, or a function that takes the parameters it names. Configs are made on demand, so
-    a space may be of any size.
+    A rule is an expression, or a function that takes the names it needs. It may name a job's workload axes too, and
+    then applies once the job is tuned. Configs are made on demand, so a space may be of any size.
 
     >>> space = Space({"TILE": [8, 12], "UNROLL": range(1, 5)}, where="TILE % UNROLL == 0")
     >>> space.size, {"TILE": 8, "UNROLL": 3} in space, next(iter(space))
@@ -34,6 +35,7 @@ class Space:
     parameters: dict[str, Sequence[Any]]
     where: tuple[Rule, ...]
     default: Config | None
+    _on_axes = AxisRules()
 
     def __init__(
         self,
@@ -48,7 +50,9 @@ class Space:
         self.parameters = {name: checked_values(name, values) for name, values in parameters.items()}
         where = () if where is None else where
         self.where = tuple(where) if isinstance(where, Iterable) and not isinstance(where, str) else (where,)
-        self._clauses = [clause for rule in self.where for clause in clauses_of(rule, self.parameters)]
+        clauses = [clause for rule in self.where for clause in clauses_of(rule, self.parameters)]
+        self._clauses = [each for each in clauses if self.parameters.keys() >= set(each.names)]
+        self._on_axes = AxisRules([each for each in clauses if set(each.names) - self.parameters.keys()], parameters)
         self._refuse_if_empty()
         self.default = self._checked_default(default)
 
@@ -96,6 +100,21 @@ class Space:
     def fingerprint(self) -> str:
         """Return a hash of the parameters and rules."""
         return digest(self.parameters, self.where)
+
+    def _narrowed(self, clause: Clause) -> "Space":
+        """Return the space with one more clause, which the default must keep."""
+        narrowed = Space(self.parameters)
+        narrowed.where, narrowed._clauses, narrowed._on_axes = self.where, [*self._clauses, clause], self._on_axes
+        del narrowed._groups
+        narrowed._refuse_if_empty()
+        narrowed.default = self.default
+        return narrowed
+
+    def _with(self, configs: Iterable[Config], default: Config | None) -> "Space":
+        """Return a list of configs under this space's rules on axes."""
+        listed = ListedSpace(configs, default)
+        listed._on_axes = self._on_axes
+        return listed
 
     @cached_property
     def _groups(self) -> list[tuple[Parameters, list[Clause]]]:
@@ -166,6 +185,11 @@ class ListedSpace(Space):
 
     def fingerprint(self) -> str:
         return self._fingerprint
+
+    def _narrowed(self, clause: Clause) -> Space:
+        if not (kept := [config for config in self if first_broken([clause], config) is None]):
+            raise _empty([clause])
+        return self._with(kept, self.default)
 
     @cached_property
     def _fingerprint(self) -> str:

@@ -83,7 +83,12 @@ class Scoreboard:
         speedups = self.speedups.get(trial.variant)
         if trial.status is not Status.OK or not speedups:
             return trial
-        partial, times = len(speedups) < len(self.weights), self.times[trial.variant]
+        times = self.times[trial.variant]
+        if trial.failures:  # it may have been timed before it failed
+            speedups, times = ({k: v for k, v in each.items() if k not in trial.failures} for each in (speedups, times))
+            if not speedups:
+                return trial
+        partial = len(speedups) < len(self.weights)
         return altered(trial, score=score(speedups, self.weights), partial=partial, speedups=speedups, times=times)
 
 

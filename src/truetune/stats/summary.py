@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from truetune.core.record import JobInfo, Pick, Record
-from truetune.core.result import Result
+from truetune.core.result import Result, WorkloadPick
 from truetune.core.trial import Trial
 from truetune.stats.score import loses_too_much, rank, scored_trials
 
+_FEWEST_MEASURED = 5
+_SIZES_NAMED = 3
 _FEWEST_TICKS = 50  # below this, one tick is over 2% of the time
 
 
@@ -16,7 +18,8 @@ def summarize(record: Record, trials: Sequence[Trial] | None = None) -> Result:
     tick = baseline.tick if baseline else 0.0
     trials = scored_trials(record) if trials is None else list(trials)
     warnings = [*(baseline.warnings if baseline else ()), *pick.warnings, *_too_short(pick.times, tick)]
-    warnings += [*_barred(record.info, pick, trials), *_at_an_edge(record.info, pick, trials)]
+    warnings += [*_barred(record.info, pick, trials), *_few_measured(trials), *unserved(pick)]
+    warnings += [] if pick.each else _at_an_edge(record.info, pick, trials)
     return Result(
         job=record.info.name,
         device=record.info.device,
@@ -35,7 +38,34 @@ def summarize(record: Record, trials: Sequence[Trial] | None = None) -> Result:
         warnings=list(dict.fromkeys(warnings)),
         trials=trials,
         reused=len(record.trials),
+        short_names=record.info.short_names,
+        picks=[_on_workload(record.info, label, each) for label, each in pick.each.items()],
     )
+
+
+def _on_workload(info: JobInfo, label: str, pick: Pick) -> WorkloadPick:
+    times = pick.times.get(label), pick.default_times.get(label)
+    return WorkloadPick(info.workloads[label], pick.best, pick.verdict, pick.speedup, pick.interval, "", *times)
+
+
+def unserved(pick: Pick) -> list[str]:
+    said = (
+        f"No config was found right on {' or '.join(pick.unserved[:_SIZES_NAMED])}, between the tuned sizes. An export "
+        'still gives a config for such sizes. If the op does not take them, add a rule such as "n % 4 == 0".'
+    )
+    return [said] if pick.unserved else []
+
+
+def _few_measured(trials: Sequence[Trial]) -> list[str]:
+    """Warn where most of what was tried gave no time, so that the verdict says little about the space."""
+    timed = len({trial.variant or trial.config for trial in trials if trial.score is not None})
+    failed = sum(trial.status.never_finished for trial in trials)
+    if not timed or timed >= _FEWEST_MEASURED or failed < max(_FEWEST_MEASURED, 2 * timed):
+        return []
+    return [
+        f"The verdict rests on only {timed} measured config{'s' * (timed > 1)}, as {failed:,} of the {len(trials):,} "
+        "that were tried never ran to an end. Mend their cause, or leave them out of the space."
+    ]
 
 
 def _too_short(times: Mapping[str, float], tick: float) -> list[str]:
@@ -68,6 +98,7 @@ def _at_an_edge(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[str]
         ordered = len(values) >= 3 and all(type(each) in (int, float) for each in values)
         if not ordered or len(tried) < 2 or any(tie.get(name) != value for tie in pick.ties):
             continue
+        name = info.short_names.get(name, name)
         if value == max(values):
             edges.append(f"{name}={value} is the largest")
         elif value == min(values) and value not in (0, 1):  # no count or size goes lower

@@ -10,7 +10,7 @@ from typing import Any
 
 from truetune.core.config import Config, from_json
 from truetune.core.record import Baseline, JobInfo, Pick
-from truetune.core.trial import Round, Status, Trial, altered
+from truetune.core.trial import Failure, Round, Status, Trial, altered
 from truetune.core.workload import canonical
 
 _decode = json.JSONDecoder().raw_decode  # twice as fast as `loads` on a short text
@@ -35,6 +35,9 @@ def info_json(info: JobInfo) -> str:
         "short_names": dict(info.short_names),
         "source": info.source,
         "parts": dict(info.parts),
+        "each": info.each,
+        "rules": list(info.rules),
+        "has_function_rules": info.has_function_rules,
     }
     return json.dumps(fields)
 
@@ -54,6 +57,9 @@ def info_from(text: str) -> JobInfo:
         short_names=fields.get("short_names", {}),
         source=fields.get("source", ""),
         parts=fields.get("parts", {}),
+        each=fields.get("each", False),
+        rules=fields.get("rules", []),
+        has_function_rules=fields.get("has_function_rules", False),
     )
 
 
@@ -68,6 +74,7 @@ def baseline_json(baseline: Baseline) -> str:
         "signature": baseline.signature,
         "warnings": baseline.warnings,
         "dropped_at_s": baseline.dropped_at_s,
+        "stand_ins": baseline.stand_ins,
     }
     return json.dumps(fields)
 
@@ -84,11 +91,16 @@ def baseline_from(text: str) -> Baseline:
         signature=fields["signature"],
         warnings=fields["warnings"],
         dropped_at_s=fields.get("dropped_at_s"),
+        stand_ins={label: Config.from_json(each) for label, each in fields.get("stand_ins", {}).items()},
     )
 
 
 def pick_json(pick: Pick) -> str:
-    fields = {
+    return json.dumps(_pick_fields(pick))
+
+
+def _pick_fields(pick: Pick) -> dict[str, Any]:
+    return {
         "best": pick.best,
         "verdict": pick.verdict,
         "speedup": pick.speedup,
@@ -104,12 +116,17 @@ def pick_json(pick: Pick) -> str:
         "checked": pick.checked,
         "is_blind": pick.is_blind,
         "validated": pick.validated,
+        "each": {label: _pick_fields(each) for label, each in pick.each.items()},
+        "between": pick.between,
+        "unserved": pick.unserved,
     }
-    return json.dumps(fields)
 
 
 def pick_from(text: str) -> Pick:
-    fields = json.loads(text)
+    return _pick(json.loads(text))
+
+
+def _pick(fields: dict[str, Any]) -> Pick:
     return Pick(
         best=_config(fields["best"]),
         verdict=fields["verdict"],
@@ -126,22 +143,30 @@ def pick_from(text: str) -> Pick:
         checked=fields.get("checked", ""),
         is_blind=fields.get("is_blind", False),
         validated=fields.get("validated") and [Config.from_json(each) for each in fields["validated"]],
+        each={label: _pick(each) for label, each in fields.get("each", {}).items()},
+        between={key: list(map(Config.from_json, each)) for key, each in fields.get("between", {}).items()},
+        unserved=fields.get("unserved", []),
     )
 
 
-TRIAL_COLUMNS = "config, status, detail, variant, signature, usage, limit_s, elapsed_s"
+TRIAL_COLUMNS = "config, status, detail, variant, signature, usage, limit_s, elapsed_s, failures"
 
 
 def trial_row(trial: Trial) -> tuple[Any, ...]:
     detail = trial.detail.encode(errors="replace").decode()
     text = trial.config.key, trial.status.value, detail, trial.variant, trial.signature, json.dumps(trial.usage)
-    return (*text, trial.limit_s, trial.elapsed_s)
+    failures = {label: [each.status.value, each.detail, each.limit_s] for label, each in trial.failures.items()}
+    return (*text, trial.limit_s, trial.elapsed_s, json.dumps(failures))
+
+
+def _failures(text: str) -> dict[str, Failure]:
+    return {label: Failure(_STATUSES[status], *rest) for label, (status, *rest) in _decode(text)[0].items()}
 
 
 def trials_from(rows: Iterable[tuple[Any, ...]], names: Iterable[str]) -> Iterator[Trial]:
     """`names` gives the order of the parameters, which a config's key does not keep."""
     order, blank = dict.fromkeys(names), Trial(Config(), Status.OK)
-    for key, status, detail, variant, signature, usage, limit_s, elapsed_s in rows:
+    for key, status, detail, variant, signature, usage, limit_s, elapsed_s, failures in rows:
         values, _ = _decode(key)
         values = Config.from_json(values) if "[" in key else values
         present = order if order.keys() == values.keys() else {name: None for name in order if name in values}
@@ -155,6 +180,7 @@ def trials_from(rows: Iterable[tuple[Any, ...]], names: Iterable[str]) -> Iterat
             elapsed_s=elapsed_s,
             variant=variant,
             signature=signature,
+            failures=blank.failures if failures == "{}" else _failures(failures),
         )
 
 

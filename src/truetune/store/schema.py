@@ -30,6 +30,10 @@ _STEPS = [
         "ALTER TABLE rounds ADD COLUMN metric TEXT NOT NULL DEFAULT 'seconds'",
         "ALTER TABLE trials ADD COLUMN stale INTEGER NOT NULL DEFAULT 0",
     ],
+    [
+        "ALTER TABLE trials ADD COLUMN failures TEXT NOT NULL DEFAULT '{}'",
+        "CREATE TABLE calls (key TEXT PRIMARY KEY, job TEXT NOT NULL, config TEXT NOT NULL) WITHOUT ROWID",
+    ],
 ]
 VERSION = len(_STEPS)
 

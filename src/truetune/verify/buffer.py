@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,16 @@ GUARD = 65536
 PASSES = (0, 1)
 SAMPLE = 4096  # elements
 _POISON = (0xFF, 0x40)  # repeated, these read as NaN and as a moderate value in every float type
+
+
+@dataclass(eq=False)
+class _Copy:
+    region: Region
+    data: Any  # these two are held so that their identities stay their own
+    memory: Memory
+
+
+_copies: WeakValueDictionary[tuple[int, int], _Copy] = WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +68,15 @@ def sample_of(memory: Memory, region: Region, dtype: DType) -> NDArray[Any]:
     return decode(memory.download(sample), dtype)
 
 
+def _copy_of(data: Any, memory: Memory, size: int) -> _Copy:
+    """Return a copy of bytes on the device. Buffers that are given the very same array share one."""
+    key = id(data), id(memory)
+    if (kept := _copies.get(key)) is None:
+        memory.upload(region := memory.allocate(size), data)
+        kept = _copies[key] = _Copy(region, data, memory)
+    return kept
+
+
 class Buffer:
     def __init__(self, memory: Memory, spec: Spec, index: int, shared: "Buffer | None" = None) -> None:
         """With `shared`, the kernel sees that buffer's addresses."""
@@ -75,7 +95,8 @@ class Buffer:
         self._poison = (0, 1) if self.dtype.kind == "b" else _POISON
         self.initial = spec.initial if isinstance(spec.initial, Region) else None
         if self.initial is None and spec.initial is not None:
-            self.initial = memory.allocate(size)
+            self._copy = _copy_of(spec.initial, memory, size)
+            self.initial = self._copy.region
         self.on_host = spec.expected
         tolerance = None if spec.layout.dtype.startswith("void") else spec.tolerance  # raw bytes match exactly
         self.has_own_atol = tolerance is not None and tolerance.atol is not None
@@ -88,7 +109,9 @@ class Buffer:
             self.earlier: Region = shared.earlier if shared else memory.allocate(size)  # another launch's output
             first = memory.allocate(size)
             self.expected = first, (memory.allocate(size) if spec.partial and self.role is Role.OUT else first)
-        self.repair(thoroughly=True)
+        if self.on_host is not None:
+            memory.upload(self.expected[0], self.on_host)
+        self.repair(thoroughly=False)
 
     def place(self, shift: int) -> None:
         """Take new memory for the kernel to run on, starting `shift` bytes further in than it must."""

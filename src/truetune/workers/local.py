@@ -52,4 +52,4 @@ class LocalCluster:
     def measurer(self, backend: Backend, state: Any, device: Device) -> Worker:
         if backend.traits.hosting.in_process:
             return InlineWorker(state)
-        return ProcessWorker(state, spare=self._spares and backend.traits.hosting.spare)
+        return ProcessWorker(state, spare=self._spares and backend.traits.hosting.spare and not device.exclusive)

@@ -55,7 +55,7 @@ class ProcessWorker:
     ) -> None:
         self.size = size
         self._recipe = pack(state), environment, niceness
-        self._stock = 2 if spare else 1
+        self._stock, self._more = 2 if spare else 1, 0
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._children: set[Child] = set()
@@ -75,6 +75,9 @@ class ProcessWorker:
                 self._threads[-1].start()
         return future
 
+    def expect_deaths(self, count: int) -> None:
+        self._more = count if self._stock > 1 else 0
+
     def _attend(self) -> None:
         mine: list[Child] = []
         try:
@@ -87,7 +90,8 @@ class ProcessWorker:
     def _answer(self, mine: list[Child], future: Future[Any], payload: Message, limit_s: float | None) -> None:
         value, failure = None, None
         try:
-            while len(mine) < self._stock:
+            wanted, self._more = max(self._stock, 1 + self._more), 0
+            while len(mine) < wanted:
                 mine.append(self._start())
             value = mine[0].ask(payload, limit_s)
         except Exception as error:

@@ -10,7 +10,7 @@ from truetune.backends.c.compiler import Compiler
 from truetune.backends.c.outside import Outside
 from truetune.backends.compiled import Flags, Name, PathLike, SourceKernel, Unit, definitions
 from truetune.backends.scalars import scalar_bytes
-from truetune.core.arguments import Case, Scalar
+from truetune.core.arguments import Case, Scalar, Shapes
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
 from truetune.core.digest import digest
@@ -61,12 +61,12 @@ class CBackend(Backend):
     def __init__(self, kernel: CKernel, job: Job, cases: Sequence[Case]) -> None:
         self._unit = Unit(kernel, job, cases)
         self._compiler = Compiler(kernel.compiler, cplusplus=kernel.path.suffix != ".c", base=kernel.base)
-        self._parameters = {case.workload.label: case.parameters for case in cases}
+        self._shapes = Shapes(cases)
         for case in cases:
             caller("", "", case.parameters)
             for each in case.arguments:
                 if isinstance(each, Scalar):
-                    scalar_bytes(each, self._unit.declared[case.workload.label].get(each.name))  # refuses an overflow
+                    scalar_bytes(each, self._unit.declared_for(case).get(each.name))  # refuses an overflow
         threaded = any("openmp" in flag.text for flag in self._unit.flags(self._unit.sample, cases[0].workload))
         self._threading = _openmp_settings() if threaded else None
         self._outside = Outside(self._compiler, self._unit)
@@ -94,12 +94,12 @@ class CBackend(Backend):
         return None
 
     def build_key(self, config: Config, workload: Workload, device: Device) -> str:
-        return self._unit.build_key(config, workload) + caller("", "", self._parameters[workload.label])
+        return self._unit.build_key(config, workload) + caller("", "", self._shapes[workload].parameters)
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         unit = self._unit
         entry, main = unit.entry(config, workload), unit.sources.main
-        source = caller(main.name, entry, self._parameters[workload.label])
+        source = caller(main.name, entry, self._shapes[workload].parameters)
         # Paths are relative to the snapshot's root, so that they are the same in every builder's binary.
         flags = [f"-iquote.{main.parent}", *definitions(unit.macros(config))]
         flags += [flag.spelled(".") for flag in unit.flags(config, workload)]

@@ -79,7 +79,7 @@ class Implementations:
 
         configs = [as_taken(each, name) for name in own for each in listed if each.get(PARAMETER, name) == name]
         default = space.default and as_taken(space.default, space.default.get(PARAMETER, next(iter(own))))
-        return Space.of(configs, default or configs[0])
+        return space._with(configs, default or configs[0])
 
     def _own_parameters(self, function: Callable[..., Any], space: Space, given: Collection[str]) -> set[str]:
         through_setup = self.setup if self.needs_setup(function, [*given, *space.parameters]) else None

@@ -1,7 +1,7 @@
 """A Python function, or several that compete, run in workers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -9,12 +9,13 @@ from truetune.backends.function.implementations import Implementations
 from truetune.backends.function.packing import Packed
 from truetune.backends.function.reach import Reach
 from truetune.backends.function.settings import Settings
-from truetune.core.arguments import Case, Scalar
+from truetune.core.arguments import Case, Scalar, Shapes
 from truetune.core.backend import NO_CODE, Artifact, Backend, Device, Runner
 from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.core.traits import Building, Checking, Cutoff, Hosting, Sampling, Traits
+from truetune.core.trial import CandidateError
 from truetune.core.workload import Workload
 from truetune.devices.cuda.devices import find_gpus, free_memory
 from truetune.devices.host.cpu import this_cpu
@@ -62,7 +63,7 @@ class FunctionBackend(Backend):
     def __init__(self, implementations: Implementations, job: Job, cases: Sequence[Case]) -> None:
         self.warnings = implementations.check_names(job.space, cases[0])
         self._parameters = implementations.parameters_taken(job.space)
-        self._shapes = {case.workload.label: case.without_data() for case in cases}
+        self._shapes = Shapes(cases)
         self._on_gpu = any(array.origin.on_gpu for case in cases for array in case.arrays)
         self._tolerance, self._has_reference = job.tolerance, bool(job.reference)
         self._packed = Packed(implementations, implementations.functions)
@@ -79,6 +80,7 @@ class FunctionBackend(Backend):
                 gives="a warm cache" if compiles else "nothing",
                 most=_affordable_builders(cases) if self._on_gpu else None,
                 disturbs_timing=compiles and not self._on_gpu,
+                whole_config=True,
             ),
             Hosting(spare=self._on_gpu, gpus=1 if self._on_gpu else 0),
             Checking(validates=True),
@@ -115,8 +117,11 @@ class FunctionBackend(Backend):
         """Call it once on zeros, which leaves what it compiles in its libraries' caches on disk."""
         from truetune.backends.function.runner import call_on_zeros
 
-        with suppress(Exception):  # the check meets the same error, and reports it
-            call_on_zeros(self._implementations, self._settings, config, self._shapes[workload.label], device)
+        try:
+            call_on_zeros(self._implementations, self._settings, config, self._shapes[workload], device)
+        except Exception as error:  # the check meets the same error, and reports it
+            if isinstance(error, CandidateError) and error.fatal:
+                raise  # this builder could launch nothing more
         return NO_CODE
 
     def warm(self, device: Device) -> None:

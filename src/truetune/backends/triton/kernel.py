@@ -4,13 +4,14 @@ import inspect
 import os
 import pickle
 import runpy
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from truetune.backends.cuda.kernel import Shape, dimensions, require_gpus
 from truetune.backends.setup import Setup, with_arguments
-from truetune.core.arguments import Case, Role
+from truetune.core.arguments import Case, Role, Shapes
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.calls import explain, resolve
 from truetune.core.config import Config
@@ -63,6 +64,8 @@ class TritonKernel:
 
 def _defined_in(path: str | os.PathLike[str], name: str | None) -> Any:
     file = locate(path)
+    if str(file.parent) not in sys.path:  # for good, as the workers import what it imports
+        sys.path.append(str(file.parent))
     try:
         defined = runpy.run_path(str(file))
     except Exception as error:
@@ -85,7 +88,7 @@ class TritonBackend(Backend):
         self._grid: Shape | Callable[..., Any] = kernel.grid
         self._fingerprint, self._interpreted = kernel_fingerprint(kernel.kernel), interpreting()
         self._names = list(kernel.kernel.arg_names)
-        self._shapes = {case.workload.label: case.without_data() for case in cases}
+        self._shapes = Shapes(cases)
         self._setup = None if kernel.setup is None else Setup(kernel.setup, job, cases[0], adds=True)
         if self._setup:
             self._fingerprint = digest(self._fingerprint, self._setup.fingerprint)
@@ -93,7 +96,7 @@ class TritonBackend(Backend):
         verifies = any(array.role.is_output for case in cases for array in case.arrays)
         self.warnings = [] if verifies else ["No argument is a tt.Out or tt.InOut, so no output was checked."]
         self.traits = Traits(
-            Building(cached=False),
+            Building(cached=False, whole_config=True),
             Hosting() if self._interpreted else Hosting(spare=True, gpus=1),
             Checking(verifies, validates=True),
             Sampling(Counts(2, 3, 5, 9), resolution=0.02) if self._interpreted else Sampling(placements=16),
@@ -134,7 +137,7 @@ class TritonBackend(Backend):
             return Artifact(digest(config.key))
         from truetune.backends.triton.remote import compile_for
 
-        case = self._shapes[workload.label]
+        case = self._shapes[workload]
         if self._setup:  # the compiler needs the types of what it makes
             try:
                 case = with_arguments(case, self._setup.made(config, case, lambda each: 0))

@@ -1,0 +1,157 @@
+"""Dividing all values of the axes into cells, each of which a dispatch function treats as one."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from truetune.core.config import Config
+from truetune.ship.axes import Input
+
+L = TypeVar("L")
+
+_FALL_OFF = 3  # a tuned workload counts by this inverse power of its distance, in doublings
+
+
+@dataclass(frozen=True)
+class Branch(Generic[L]):
+    """Takes the first case whose value the input equals or, if it is ordered, is below."""
+
+    input: int
+    cases: Sequence[tuple[Any, Branch[L] | L]]
+    otherwise: Branch[L] | L
+
+
+class Span(NamedTuple):
+    """The whole numbers strictly between two tuned sizes. None stands for no end."""
+
+    low: int | None
+    high: int | None
+
+    @property
+    def middle(self) -> float:
+        """Its middle in doublings or, if it has only one end, that."""
+        ends = [_doublings(each) for each in self if each is not None]
+        return sum(ends) / len(ends)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """`bounds` holds a value or a `Span` by the input's number. Tuned workloads go by their numbers too."""
+
+    bounds: Mapping[int, Any]
+    own: int | None = None  # the tuned workload that it is or, where sizes go to the nearest, that serves it
+    near: Mapping[int, float] | None = None  # otherwise those around it, with their weights; None if there are none
+
+    def key(self, inputs: Sequence[Input]) -> str:
+        """Return what names it in a stored pick."""
+        named = {inputs[index].name: each for index, each in self.bounds.items() if inputs[index].axis is not None}
+        return json.dumps(named, sort_keys=True)
+
+    @property
+    def nearest(self) -> list[int]:
+        assert self.near
+        return [index for index, weight in self.near.items() if 2 * weight >= max(self.near.values())]
+
+    def ranking(self, shares: Sequence[Mapping[Config, float]]) -> dict[Config, float]:
+        """Return configs with their losses here, from 0 to 1, best first.
+
+        `shares` holds, for each tuned workload, the best time over the time of each config that passed on it. A config
+        that failed on one of the nearest comes after all that did not.
+        """
+        assert self.near
+        merits: dict[Config, float] = {}
+        for index, weight in self.near.items():
+            for config, share in shares[index].items():
+                merits[config] = merits.get(config, 0.0) + weight * share
+        nearest, total = [shares[index] for index in self.nearest], sum(self.near.values())
+        sound = {config: merit for config, merit in merits.items() if all(config in each for each in nearest)}
+        top = max(sound.values(), default=total)
+        losses = {each: (1 - merits[each] / top) if each in sound else 2 - merits[each] / total for each in merits}
+        return {each: min(losses[each], 1.0) for each in sorted(losses, key=losses.__getitem__)}
+
+
+def around(label: str) -> str:
+    """Return the key, in a stored pick, of the sizes that are nearer to this tuned one than to any other."""
+    return f"around {label}"
+
+
+def partition(
+    inputs: Sequence[Input], points: Sequence[tuple[Any, ...]], spanned: Container[int]
+) -> Branch[Cell] | Cell:
+    """Return a tree of tests. Sizes between `spanned` points get cells of their own; others go to the nearest."""
+    order = sorted(range(len(inputs)), key=lambda index: (inputs[index].ordered, inputs[index].kind is int))
+
+    def split(members: Sequence[int], order: Sequence[int], bounds: Mapping[int, Any]) -> Branch[Cell] | Cell:
+        if not order:
+            return _cell(bounds, {member: points[member] for member in members})
+        index, groups = order[0], dict[Any, list[int]]()
+        for member in members:
+            groups.setdefault(points[member][index], []).append(member)
+        lacking = groups.pop(None, [])  # the benchmarks of one executable can have different axes
+        rest = split(lacking, order[1:], bounds) if lacking else Cell(bounds)
+        if not (values := sorted(groups)):
+            return rest
+        if inputs[index].kind is int and all(member in spanned for member in members):
+            parts = list(_with_spans(values))
+        else:
+            ends = [*map(_between, values, values[1:]), None] if inputs[index].ordered else values
+            parts = [(end, value, [value]) for end, value in zip(ends, values, strict=True)]
+        cases = [
+            (end, split([each for value in near for each in groups[value]], order[1:], {**bounds, index: bound}))
+            for end, bound, near in parts
+        ]
+        return Branch(index, cases[:-1], cases[-1][1]) if inputs[index].ordered else Branch(index, cases, rest)
+
+    return split(range(len(points)), order, {})
+
+
+def leaves(tree: Branch[Cell] | Cell) -> Iterator[Cell]:
+    if isinstance(tree, Branch):
+        for below in (*(below for _, below in tree.cases), tree.otherwise):
+            yield from leaves(below)
+    else:
+        yield tree
+
+
+def _with_spans(values: Sequence[int]) -> Iterator[tuple[Any, Any, Sequence[int]]]:
+    """Yield each part of an axis: the least size above it, its bound, and the tuned sizes that are near it."""
+    yield values[0], Span(None, values[0]), values[:1]
+    for place, (value, following) in enumerate(pairwise([*values, None])):
+        assert value is not None
+        yield value + 1, value, values[max(place - 1, 0) : place + 2]
+        if following != value + 1:
+            yield following, Span(value, following), values[place : place + 2]
+
+
+def _cell(bounds: Mapping[int, Any], points: Mapping[int, tuple[Any, ...]]) -> Cell:
+    distances = {}
+    for member, point in points.items():
+        others = {index: bound for index, bound in bounds.items() if point[index] not in (bound, None)}
+        if not others:
+            return Cell(bounds, own=member)
+        middles = [each.middle if isinstance(each, Span) else _doublings(each) for each in others.values()]
+        distances[member] = math.dist(middles, [_doublings(point[index]) for index in others])
+    if ends := [member for member, distance in distances.items() if not distance]:
+        return Cell(bounds, near=dict.fromkeys(ends, 1.0))
+    return Cell(bounds, near={member: distance**-_FALL_OFF for member, distance in distances.items()})
+
+
+def _doublings(size: int) -> float:
+    return math.log2(size) if size > 0 else -math.log2(2 - size)
+
+
+def _between(low: Any, high: Any) -> Any:
+    """Return the least value that belongs with `high`.
+
+    >>> _between(100, 10_000), _between(1, 2), _between(0, 10), _between(0.5, 2.0)
+    (1001, 2, 6, 1.0)
+    """
+    if isinstance(low, int):
+        return (math.isqrt(low * high) if low > 0 else (low + high) // 2) + 1
+    middle = math.sqrt(low * high) if low > 0 else (low + high) / 2
+    return middle if low < middle <= high else high

@@ -1,0 +1,162 @@
+"""A job's rules on axes, as tests that an exported dispatch function makes before it returns a config."""
+
+import ast
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from truetune.core.config import Config
+from truetune.core.errors import InputError
+from truetune.ship.axes import Input
+from truetune.space.expression import Expression
+
+_C_OPERATORS: dict[type, str] = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.LShift: "<<",
+    ast.RShift: ">>",
+    ast.BitAnd: "&",
+    ast.BitOr: "|",
+    ast.BitXor: "^",
+    ast.And: "&&",
+    ast.Or: "||",
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+    ast.Not: "!",
+    ast.USub: "-",
+    ast.UAdd: "+",
+}
+
+
+def guard(rules: Sequence[str], config: Config, inputs: Sequence[Input], known: Mapping[int, Any]) -> str | bool:
+    """Return what must hold for a config to keep the rules, or the answer itself if no size has a say.
+
+    `known` holds the values of inputs that are no sizes. The test is Python, in which input number i is called `_i`.
+
+    >>> guard(["n % TILE == 0", "TILE > 1"], Config(TILE=8), [Input("n", int, True)], {})
+    '_0 % 8 == 0'
+    """
+    tests = []
+    for rule in rules:
+        names = Expression(rule).names
+        if any(config.get(name, True) is None for name in names):
+            continue
+        values = {name: ast.Constant(config[name]) if name in config else _axis(name, inputs, known) for name in names}
+        if None in values.values():
+            return False
+        test = _Filled(values).visit(ast.parse(rule.strip(), mode="eval").body)
+        if not isinstance(test, ast.Constant):
+            tests.append(test)
+        elif not test.value:
+            return False
+    return ast.unparse(ast.BoolOp(ast.And(), tests) if len(tests) > 1 else tests[0]) if tests else True
+
+
+def _axis(name: str, inputs: Sequence[Input], known: Mapping[int, Any]) -> ast.expr | None:
+    own = {index: each for index, each in enumerate(inputs) if each.axis == name}
+    if not own or any(not each.ordered and index not in known for index, each in own.items()):
+        return None
+    parts = [ast.Name(f"_{index}") if each.ordered else ast.Constant(known[index]) for index, each in own.items()]
+    return ast.Tuple([*parts]) if any(each.element is not None for each in own.values()) else parts[0]
+
+
+class _Filled(ast.NodeTransformer):
+    """Puts values in place of names, and works out each part that no longer reads a size."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Name):
+            return self._values.get(node.id, node)
+        match node := self.generic_visit(node):
+            case ast.Subscript(ast.Tuple(items), ast.Constant(int() as index)) if -len(items) <= index < len(items):
+                return items[index]
+            case ast.Tuple() | ast.List() | ast.Set():
+                return node
+            case ast.expr() if not (part := Expression(ast.unparse(node))).names:
+                try:
+                    return ast.Constant(part({}))
+                except (
+                    ArithmeticError,
+                    LookupError,
+                    TypeError,
+                    ValueError,
+                ):  # an earlier test may keep it from running
+                    return node
+        return node
+
+
+def in_python(test: str, names: Sequence[str]) -> str:
+    """Return a guard with the inputs under these names."""
+    tree = ast.parse(test, mode="eval")
+    numbered = {f"_{index}": name for index, name in enumerate(names)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            node.id = numbered.get(node.id, node.id)
+    return ast.unparse(tree)
+
+
+def in_c(test: str, names: Sequence[str], inputs: Sequence[Input]) -> str:
+    """Return a guard as C, which rounds a quotient towards zero where Python rounds it down.
+
+    >>> in_c("_0 / 2 >= 8 or _0 in (1, 2)", ["n"], [Input("n", int, True)])
+    '((((double)n / 2LL) >= 8LL) || ((n == 1LL) || (n == 2LL)))'
+    """
+    numbered = {f"_{index}": name for index, name in enumerate(names)}
+    floats = {f"_{index}" for index, each in enumerate(inputs) if each.kind is float}
+
+    def is_whole(node: ast.expr) -> bool:
+        return not any(
+            isinstance(each, ast.Div) or getattr(each, "id", "") in floats or type(getattr(each, "value", 0)) is float
+            for each in ast.walk(node)
+        )
+
+    def joined(operator: str, parts: Sequence[str]) -> str:
+        return f"({f' {operator} '.join(parts)})"
+
+    def c(node: ast.expr) -> str:
+        match node:
+            case ast.Constant(int() as value) if abs(value) < 2**63:
+                return f"{int(value)}LL"
+            case ast.Constant(float() as value):
+                return repr(value)
+            case ast.Name(name) if name in numbered:
+                return numbered[name]
+            case ast.UnaryOp(op, operand):
+                return f"({_C_OPERATORS[type(op)]}{c(operand)})"
+            case ast.BoolOp(op, values):
+                return joined(_C_OPERATORS[type(op)], [*map(c, values)])
+            case ast.BinOp(left, ast.Div(), right):
+                return f"((double){c(left)} / {c(right)})"
+            case ast.BinOp(left, ast.Mod(), right) if is_whole(node):
+                return f"(({c(left)} % {c(right)} + {c(right)}) % {c(right)})"
+            case ast.BinOp(left, ast.FloorDiv(), right) if is_whole(node):
+                return f"(({c(left)} - {c(ast.BinOp(left, ast.Mod(), right))}) / {c(right)})"
+            case ast.BinOp(left, ast.Pow(), ast.Constant(2 | 3 as power)):
+                return joined("*", [c(left)] * (2 if power == 2 else 3))
+            case ast.BinOp(left, op, right) if type(op) in _C_OPERATORS:
+                return joined(_C_OPERATORS[type(op)], [c(left), c(right)])
+            case ast.Compare(
+                left, [ast.In() | ast.NotIn() as op], [ast.Tuple(items) | ast.List(items) | ast.Set(items)]
+            ):
+                among = joined("||", [f"({c(left)} == {c(each)})" for each in items] or ["0"])
+                return among if isinstance(op, ast.In) else f"(!{among})"
+            case ast.Compare(left, ops, rights) if all(type(op) in _C_OPERATORS for op in ops):
+                links = zip([left, *rights], ops, rights, strict=False)
+                tests = [joined(_C_OPERATORS[type(op)], [c(a), c(b)]) for a, op, b in links]
+                return joined("&&", tests) if len(tests) > 1 else tests[0]
+            case ast.IfExp(condition, yes, no):
+                return f"({c(condition)} ? {c(yes)} : {c(no)})"
+            case ast.Call(ast.Name("min" | "max" as name), [a, b]):
+                return f"({c(a)} {'<' if name == 'min' else '>'} {c(b)} ? {c(a)} : {c(b)})"
+            case ast.Call(ast.Name("abs"), [a]):
+                return f"({c(a)} < 0 ? -{c(a)} : {c(a)})"
+        part = in_python(ast.unparse(node), [each.name for each in inputs])
+        raise InputError(f"a rule of the job needs {part}, which a header cannot test. Simplify it, or export Python.")
+
+    return c(ast.parse(test, mode="eval").body)

@@ -1,0 +1,273 @@
+import csv
+import io
+import json
+import runpy
+
+import numpy as np
+import pytest
+from jobs import KERNELS, doubling, doubling_job, job_file, written
+
+import truetune as tt
+from truetune.backends.replay import Replay, Simulation
+from truetune.cli import main
+from truetune.core.config import Config
+from truetune.core.trial import Status
+
+
+def tiled_job(parameters, sizes, **options):
+    kernel = tt.CKernel(KERNELS / "tiles.c", "twice")
+    return doubling_job(kernel, parameters, **{"workloads": {"n": sizes}, "each": True} | options)
+
+
+def recorded_job(times, sizes, default=None, where=(), devices=1, **options):
+    """`times` has a row for each value of A, with microseconds or a status for each size."""
+    outcomes = {
+        Config(A=a): {f"n={n}": Status(t) if isinstance(t, str) else t * 1e-6 for n, t in zip(sizes, row, strict=True)}
+        for a, row in times.items()
+    }
+    space = tt.Space({"A": list(times)}, where, None if default is None else {"A": default})
+    kernel = Replay("k", "d", outcomes, Simulation(devices=devices))
+    return tt.Job(kernel, space, **{"workloads": {"n": sizes}, "each": True} | options)
+
+
+def picks(result, name="A"):
+    return [each.best and each.best[name] for each in result.picks]
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr("sys.argv", ["truetune", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        printed = capsys.readouterr()
+        assert (exit.value.code or 0) == status, printed.err
+        return printed
+
+    return run
+
+
+def exported(run, db="truetune.db"):
+    run("export", db, "-o", "picks.py")
+    return runpy.run_path("picks.py")["pick"]
+
+
+SPECIALISTS = {1: [30, 30, 30], 2: [10, 500, 900], 3: [900, 500, 10], 4: [12, 12, 12]}
+
+
+def test_each_workload_gets_its_own_confirmed_pick_and_the_job_the_best_for_all():
+    result = tt.tune(recorded_job(SPECIALISTS, [1, 16, 256], default=1), seed=0)
+
+    assert picks(result) == [2, 4, 3]
+    assert [each["speedup"] for each in result.to_dict()["picks"]] == pytest.approx([3, 2.5, 3])
+    assert [(each.workload, each.verdict) for each in result.picks] == [({"n": n}, "faster") for n in (1, 16, 256)]
+    assert (result.best, result.speedup) == ({"A": 4}, pytest.approx(2.5))
+    assert not any(trial.partial for trial in result.trials)
+
+
+@pytest.mark.parametrize("failure", ["wrong", "crashed", "screened", "build_failed", "timeout"])
+def test_a_config_that_fails_on_one_workload_still_wins_the_others(failure, run):
+    job = recorded_job({1: [30, 30, 30], 2: [failure, 10, 10], 3: [20, 20, 20]}, [4, 16, 64], default=1)
+
+    result, again = (tt.tune(job, seed=0, db="truetune.db") for _ in range(2))
+
+    assert picks(result) == picks(again) == [3, 2, 2]
+    assert (result.best, again.measured) == ({"A": 3}, 0)
+    (trial,) = (each.to_dict() for each in again.trials if each.config["A"] == 2)
+    assert (trial["failures"]["n=4"]["status"], sorted(trial["times"])) == (failure, ["n=16", "n=64"])
+    pick = exported(run)
+    assert [pick(n)["A"] for n in (1, 4, 5, 15, 16, 17, 99)] == [3, 3, 3, 3, 2, 2, 2]
+    rows = list(csv.DictReader(io.StringIO(run("export", "--format", "csv").out)))
+    assert [(each["status"], each["pick"]) for each in rows if each["A"] == "2"] == [
+        (failure, "False"),
+        ("ok", "True"),
+        ("ok", "True"),
+    ]
+
+
+def test_a_workload_that_the_default_cannot_run_gets_a_pick_too():
+    times = {1: ["crashed", 30, 30], 2: [40, 10, "wrong"], 3: [20, "wrong", 50]}
+
+    result = tt.tune(recorded_job(times, [1, 2, 3], default=1), seed=0)
+
+    assert picks(result) == [3, 2, 1]
+    assert [each.verdict for each in result.picks] == ["default_failed", "faster", "keep_default"]
+    assert (result.best, result.verdict, result.is_picked) == (None, "none", True)
+
+
+def test_a_workload_that_no_config_passes_has_no_pick_and_says_so():
+    result = tt.tune(recorded_job({1: ["wrong", 30], 2: ["wrong", 10]}, [1, 2], default=1), seed=0)
+
+    assert (picks(result), result.is_picked) == ([None, 2], False)
+    assert any("n=1 has no pick" in each for each in result.warnings)
+
+
+@pytest.mark.parametrize("rule", ["A <= n", lambda A, n: n >= A])
+def test_a_rule_on_an_axis_bars_a_config_only_where_it_breaks(rule):
+    times = {1: [30, 30], 8: [10, 10], 64: [5, 5]}
+
+    each, one = (tt.tune(recorded_job(times, [4, 16], where=rule, each=each), seed=0) for each in (True, False))
+
+    assert picks(each) == [1, 8]
+    assert [[trial.config["A"] for trial in result.trials] for result in (each, one)] == [[1, 8], [1]]
+
+
+def test_workloads_may_be_listed_one_by_one():
+    job = recorded_job(SPECIALISTS, [1, 16, 256], workloads=[{"n": 256}, {"n": np.int64(1)}])
+
+    assert [(each.workload, each.best["A"]) for each in tt.tune(job).picks] == [({"n": 256}, 3), ({"n": 1}, 2)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"workloads": [{"n": 1}, {"m": 1}]}, "workloads 1 and 2 do not both set m, n"),
+        ({"workloads": [{"n": 1}, {"n": 1}]}, "listed twice"),
+        ({"workloads": [{"n": 1}], "weights": {"n": [1]}}, "one list or a function"),
+        ({"each": ["n"]}, "each must be True or False"),
+        ({"where": "A < nn"}, "nn, which is neither a parameter nor a workload axis. Did you mean n"),
+        ({"where": "A > 999 * n"}, "the space is empty: no config keeps .* on any workload"),
+        ({"where": "A <= n", "default": 2, "each": False}, "default .* on n=1. Change one of them, or give each=True"),
+        ({"where": "A % (n - 1) == 0"}, "fails at A=1 n=1: ZeroDivisionError"),
+    ],
+)
+def test_a_bad_job_is_refused_with_its_cause(options, message):
+    with pytest.raises(tt.InputError, match=message):
+        tt.tune(recorded_job(SPECIALISTS, [1, 16, 256], **options))
+
+
+def smooth_job(sizes, devices=1):
+    """Each size has its own best of 400 values of A."""
+    times = {a: [10 + 100 * np.log2(a / n) ** 2 for n in sizes] for a in range(1, 401)}
+    return recorded_job(times, sizes, default=1, devices=devices)
+
+
+def test_the_search_finds_every_specialist_and_stops_by_itself():
+    result = tt.tune(smooth_job([3, 20, 110, 350], devices=2), seed=0, jobs=4, devices="all")
+
+    assert max(each.time for each in result.picks) < 10.5e-6
+    assert len(result.trials) < 200
+    assert "gained little on any workload" in result.search
+
+
+def test_a_new_workload_starts_from_the_stored_configs(tmp_path):
+    first = tt.tune(smooth_job([20, 300]), seed=0, jobs=4, budget=40, db=tmp_path / "db")
+
+    wider = tt.tune(smooth_job([20, 290, 300]), seed=1, jobs=4, budget=5, db=tmp_path / "db")
+
+    assert len(wider.trials) == 5
+    assert picks(wider)[::2] == picks(first)
+
+
+def test_a_size_between_two_specialists_gets_the_config_that_is_good_on_both_sides(run):
+    tt.tune(recorded_job({1: [30, 30], 2: [10, 90], 3: [90, 10], 4: [12, 12]}, [16, 256]), db="truetune.db")
+
+    pick = exported(run)
+
+    assert [pick(n)["A"] for n in (1, 16, 17, 100, 255, 256, 9999)] == [2, 2, 4, 4, 4, 3, 3]
+    assert json.loads(run("export", "--format", "table", "--axis", "n").out) == {"16": {"A": 2}, "256": {"A": 3}}
+
+
+def test_near_ties_ship_as_one_config(run):
+    times = {1: [1000, 1004, 1003], 2: [1004, 1000, 1004], 3: [1003, 1003, 1000]}
+    tt.tune(recorded_job(times, [16, 64, 256]), db="truetune.db")
+
+    pick = exported(run)
+
+    assert len({pick(n)["A"] for n in range(300)}) == 1
+
+
+def test_a_replay_of_shapes_is_shown_by_every_command(run, tmp_path):
+    rows = [f"{m},{n},{a},{1 + abs(a - m) + n / 64}" for m in (1, 4) for n in (8, 64) for a in (1, 2, 4)]
+    table = written(tmp_path / "k-gpu.csv", "\n".join(["M,N,A,time_ms", *rows]))
+
+    summary = run("replay", table, "--axes", "M, N", "--each", "--db", "truetune.db").out
+
+    for text in (summary, run("analyze").out):
+        assert "2 configs for 4 workloads" in text
+        assert [line.split()[2] for line in text.splitlines() if line.startswith("M=")] == ["1", "1", "4", "4"]
+    assert [each["best"]["A"] for each in json.loads(run("analyze", "--json").out)["picks"]] == [1, 1, 4, 4]
+    run("report", "-o", "report.html")
+    assert "Time against size" in (tmp_path / "report.html").read_text()
+    assert "N varies besides M" in run("export", "--format", "table", "--axis", "M", status=2).err
+    assert "K, which is not a column" in run("replay", table, "--axes", "K", status=2).err
+
+
+def test_a_config_that_is_wrong_between_the_tuned_sizes_is_shipped_only_for_them(run, tmp_path):
+    sizes = []
+
+    def arguments(n):
+        sizes.append(n)
+        return doubling(n)
+
+    job = tiled_job({"SLOPPY": [0, 1], "TILE": [4, 64]}, [16, 4096], arguments=arguments)
+
+    result = tt.tune(job, seed=0, db="truetune.db")
+
+    assert [dict(each.best) for each in result.picks] == [{"SLOPPY": 1, "TILE": 4}, {"SLOPPY": 1, "TILE": 64}]
+    assert result.verified == "reference"
+    assert "a fresh process" in result.checked
+    assert any(16 < n < 4096 and n % 2 for n in sizes)
+    pick = exported(run)
+    assert [pick(n)["SLOPPY"] for n in (3, 16, 17, 1001, 4096, 4097)] == [0, 1, 0, 0, 1, 0]
+    table = json.loads(run("export", "--format", "table").out)
+    assert table == {"16": {"SLOPPY": 0, "TILE": 4}, "4096": {"SLOPPY": 0, "TILE": 64}}
+
+
+def test_without_a_reference_or_a_default_each_workload_finds_configs_that_agree(run):
+    space = tt.Space({"DIES": [16, 0], "TILE": [4, 64]})
+
+    result = tt.tune(tiled_job(space, [16, 4096], reference=None), seed=0, db="truetune.db")
+
+    assert (picks(result, "TILE"), result.picks[0].best["DIES"], result.verified) == ([4, 64], 0, "agreement")
+    assert exported(run)(17)["DIES"] == 0
+
+
+def test_sizes_that_no_config_gets_right_are_named():
+    result = tt.tune(tiled_job({"SLOPPY": [1], "TILE": [4, 8]}, [16, 32]), seed=0)
+
+    assert any("No config was found right on n=23" in each for each in result.warnings)
+
+
+def test_check_judges_the_pick_of_each_workload(run, tmp_path):
+    source = written(tmp_path / "tiles.c", (KERNELS / "tiles.c").read_text())
+    job = job_file(
+        tmp_path, 'job = doubling_job(tt.CKernel("tiles.c", "twice"), {"TILE": [4, 64]}, workloads={"n": [16, 4096]})'
+    )
+    run("tune", job, "--each")
+    assert "n=4096: TILE=64: ok" in run("check", job).out
+
+    source.write_text(source.read_text().replace("2 * x[i]", "(n > 99 && TILE > 4 ? 3 : 2) * x[i]"))
+
+    found = json.loads(run("check", job, "--json", status=1).out)
+    assert [each["status"] for each in found["picks"]] == ["ok", "wrong"]
+    assert found["status"] == "wrong"
+
+
+def test_a_function_gets_its_picks_and_a_shared_input_may_change_between_workloads():
+    weights = np.zeros(1 << 18, np.float32)
+
+    def arguments(n):
+        weights[:] = 1 + (n > 6)  # one array, refilled
+        return {"x": np.random.default_rng(n).random(n, np.float32), "w": weights}
+
+    def scaled(x, w, n, ONLY):
+        return x * w[0] * (ONLY in (0, n))
+
+    job = tt.Job(
+        tt.Function(scaled),
+        tt.Space({"ONLY": [4, 0]}, where="ONLY <= n", default={"ONLY": 4}),
+        workloads={"n": [3, 4, 5, 6, 7]},
+        arguments=arguments,
+        reference=lambda x, w: x * w[0],
+        each=True,
+    )
+
+    result = tt.tune(job, seed=0)
+
+    assert picks(result, "ONLY")[:1] + picks(result, "ONLY")[2:] == [0, 0, 0, 0]
+    failures = {label: each.status for label, each in result.trials[0].failures.items()}
+    assert failures == {"n=3": "screened", "n=5": "wrong", "n=6": "wrong", "n=7": "wrong"}
+    assert result.verified == "reference"
