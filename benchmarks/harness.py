@@ -68,7 +68,7 @@ def opened(path, configs):
     builder = Builder(backend, device)
 
     def variant(config):
-        built, _ = builder.build(config, workload, problem.build_key(config, workload))
+        (built,) = builder.build(config, {problem.build_key(config, workload): workload})[0].values()
         usable = isinstance(built, Artifact) and not problem.screen(config, workload, built)
         return Runnable(config, built, backend.launch(config, workload)) if usable else None
 
