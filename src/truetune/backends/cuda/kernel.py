@@ -201,4 +201,4 @@ class CudaBackend(StopsItself):
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.cuda.launcher import open_runner
 
-        return open_runner(device, case, self._unit.declared[case.workload.label], self._setup)
+        return open_runner(device, case, self._unit.declared_for(case), self._setup)
