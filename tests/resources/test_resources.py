@@ -165,7 +165,7 @@ def test_occupancy_equals_nvidias_calculator_for_random_arguments(nvcc, tmp_path
         (resources.scan_bytes, (128, 4.0, "raking"), "item_bytes"),
         (resources.reduce_bytes, (128, 4, None), "not a reduce algorithm"),
         (resources.reduce_bytes, ("128", 4, "raking"), "threads"),
-        (resources.blocks_per_sm, ("sm_90", 128, 32, 0), "The choices are: 7.5, 8.0"),
+        (resources.blocks_per_sm, ("sm_90", 128, 32, 0), "The choices are: 7.0, 7.2, 7.5"),
         (resources.blocks_per_sm, (9.0, 128, 32, 0), "must be text"),
         (resources.blocks_per_sm, ("9.0", 0, 32, 0), "threads"),
         (resources.blocks_per_sm, ("9.0", 128, -1, 0), "registers"),

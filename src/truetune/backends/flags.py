@@ -88,7 +88,7 @@ def _expanded(words: Iterable[str], base: Path, read: Callable[[Path], bytes], d
         if "\0" in word:
             raise InputError(f"flags cannot hold a NUL character, as {word!r} does.")
         if not word.startswith("@"):
-            yield word
+            yield from [word] * bool(word)
             continue
         path = tidy(base / word[1:])
         if depth > _DEEPEST:

@@ -1,9 +1,12 @@
 """`truetune tune --dry-run`."""
 
 import json
+import sys
 from collections.abc import Iterable
 
-from truetune.cli.errors import warn
+import typer
+
+from truetune.cli.errors import NO_PICK, warn
 from truetune.cli.flags import Flags
 from truetune.cli.output import aside
 from truetune.cli.runner import options_from
@@ -13,12 +16,19 @@ from truetune.inputs.job import Job
 
 
 def show_previews(jobs: Iterable[Job], flags: Flags, arch: str | None) -> None:
+    """Exits with status 1 if, for one of the jobs, no sample build works."""
+    all_build = True
     for job in jobs:
         with aside():
             found = preview(job, options_from(flags), arch)
         print(json.dumps(found.to_dict()) if flags.json else "\n".join(_lines(found)))
         for warning in found.warnings:
             warn(warning)
+        all_build &= not found.nothing_builds
+        if found.nothing_builds:
+            print(f"error: every sample build of {found.job} failed, so a tuning may find nothing.", file=sys.stderr)
+    if not all_build:
+        raise typer.Exit(NO_PICK)
 
 
 def _lines(found: Preview) -> list[str]:
@@ -27,6 +37,8 @@ def _lines(found: Preview) -> list[str]:
     lines = [f"{found.job} for {found.device}: {size}", f"{found.screened:,}{among} screened before any build"]
     lines += [f"  {each.count:,} such as {each.config.label}: {each.detail}" for each in found.reasons]
     lines += [f"A sample build failed. {failure}" for failure in found.failures]
+    if found.nothing_builds:
+        return lines
     if found.build_s is not None:
         lines.append(f"One build takes about {duration(found.build_s)}, and {found.jobs} run at a time.")
     if found.estimated_s is not None:

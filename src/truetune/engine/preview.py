@@ -48,6 +48,7 @@ class Preview:
     build_s: float | None
     estimated_s: float | None
     warnings: list[str]
+    nothing_builds: bool = False  # every sample build failed
 
     def to_dict(self) -> dict[str, Any]:
         """Return it as `--json` prints it."""
@@ -64,6 +65,7 @@ class Preview:
             "build_s": self.build_s,
             "estimated_s": self.estimated_s,
             "warnings": self.warnings,
+            "nothing_builds": self.nothing_builds,
         }
 
 
@@ -99,7 +101,8 @@ def preview(job: Job, options: Options, arch: str | None) -> Preview:
         else:
             passed.append(config)
     with unstored_engine(problem, cluster, cached=False) as (engine, _):
-        failures = engine.run(_sample_builds(engine, passed[:_SAMPLE_BUILDS], job.workloads[0]))
+        sample = _sample(passed, problem.default)
+        failures = engine.run(_sample_builds(engine, sample, job.workloads[0]))
         jobs, build_s = engine.builds.size, engine.builds.seconds / engine.builds.count if engine.builds.count else None
     tried = min((each for each in (job.space.size, options.budget) if each), default=None)
     keys = {problem.build_key(config, each) for config in passed for each in job.workloads}
@@ -118,7 +121,14 @@ def preview(job: Job, options: Options, arch: str | None) -> Preview:
         build_s=build_s,
         estimated_s=estimated_s and min(estimated_s, options.time_limit or math.inf),
         warnings=list(problem.backend.warnings),
+        nothing_builds=bool(sample) and len(failures) == len(sample),
     )
+
+
+def _sample(passed: list[Config], default: Config | None) -> list[Config]:
+    """Return the configs to build. The default is among them, since it builds if any does."""
+    first = [default] if default is not None and default in passed else []
+    return list(dict.fromkeys([*first, *passed[:_SAMPLE_BUILDS]]))[:_SAMPLE_BUILDS]
 
 
 async def _sample_builds(engine: Engine, configs: list[Config], workload: Workload) -> list[str]:

@@ -91,7 +91,7 @@ class Problem:
         device = self.devices[0]
         if not built and (barred := self.breaks_a_rule(config, workload)):
             return barred
-        declared = None if built else over_limit(device.arch, self._needs(config, workload))
+        declared = None if built else over_limit(device, self._needs(config, workload))
         return declared or self.backend.screen(config, workload, device, built)
 
     def _needs(self, config: Config, workload: Workload) -> Mapping[str, int]:

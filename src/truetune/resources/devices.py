@@ -1,7 +1,9 @@
 """The hard limits of each NVIDIA architecture, and how many blocks they let an SM hold."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from truetune.core.backend import Device
 from truetune.core.errors import InputError
 from truetune.resources.checks import whole
 from truetune.resources.layout import ceil_div, round_up
@@ -40,7 +42,10 @@ def _since_ampere(threads: int, blocks: int, shared_kib: int) -> Limits:
     return Limits(threads, blocks, shared_kib * _KIB, (shared_kib - 1) * _KIB, _KIB, shared_step_bytes=128)
 
 
+_VOLTA = Limits(2048, 32, 96 * _KIB, 96 * _KIB, reserved_shared_bytes=0, shared_step_bytes=256)
 _LIMITS = {
+    "7.0": _VOLTA,
+    "7.2": _VOLTA,
     "7.5": Limits(1024, 16, 64 * _KIB, 64 * _KIB, reserved_shared_bytes=0, shared_step_bytes=256),
     "8.0": _since_ampere(2048, 32, 164),
     "8.6": _since_ampere(1536, 16, 100),
@@ -67,6 +72,14 @@ def limits(cc: str) -> Limits | None:
     return _LIMITS.get(cc)
 
 
+def limits_of(device: Device | str) -> Limits | None:
+    """Return the limits of a device or a compute capability. Where the table has none, the driver's serve."""
+    if isinstance(device, str):
+        return limits(device)
+    told: dict[str, Any] = dict(device.limits)
+    return limits(device.arch) or (Limits(**told, shared_step_bytes=128) if told else None)
+
+
 def known_limits(cc: str) -> Limits:
     """Return the limits of a compute capability, or refuse it."""
     if (device := limits(cc)) is None:
@@ -82,7 +95,10 @@ def blocks_per_sm(cc: str, threads: int, registers: int, shared_bytes: int) -> i
     >>> blocks_per_sm("9.0", 256, 128, 0), blocks_per_sm("9.0", 256, 129, 0), blocks_per_sm("9.0", 1024, 65, 0)
     (2, 1, 0)
     """
-    device = known_limits(cc)
+    return resident_blocks(known_limits(cc), threads, registers, shared_bytes)
+
+
+def resident_blocks(device: Limits, threads: int, registers: int, shared_bytes: int) -> int:
     warps = ceil_div(whole("threads", threads, 1), WARP_THREADS)
     registers = round_up(whole("registers", registers, 0), _REGISTER_STEP)
     shared_bytes = whole("shared_bytes", shared_bytes, 0)

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from truetune.core.backend import Device
 from truetune.core.errors import InputError, suggest
 from truetune.core.trial import Failure, Status
-from truetune.resources.devices import blocks_per_sm, limits
+from truetune.resources.devices import limits_of, resident_blocks
 
 _NEEDS = {
     "threads": "threads a block",
@@ -21,13 +22,13 @@ def _over(need: int, what: str, limit: int) -> Failure:
     return Failure(Status.SCREENED, f"it needs {need:,} {what}, and the device allows {limit:,}.")
 
 
-def over_limit(cc: str, needs: Mapping[str, Any]) -> Failure | None:
+def over_limit(target: Device | str, needs: Mapping[str, Any]) -> Failure | None:
     """Return why a launch with these needs cannot run, or None if it can or the device is not known."""
     if not isinstance(needs, Mapping) or not all(isinstance(need, Integral) for need in needs.values()):
         raise InputError(f'needs must return whole numbers by name, such as {{"threads": 256}}, not {needs!r}.')
     for name in needs.keys() - _NEEDS.keys():
         raise InputError(f"needs returns {name}, which is not a resource. {suggest(str(name), _NEEDS)}")
-    if not needs or (device := limits(cc)) is None:
+    if not needs or (device := limits_of(target)) is None:
         return None
     allowed = {
         "threads": device.threads_per_block,
@@ -41,20 +42,20 @@ def over_limit(cc: str, needs: Mapping[str, Any]) -> Failure | None:
 
 
 def launch_over_limit(
-    cc: str, grid: Sequence[int], block: Sequence[int], shared_bytes: int, registers: int = 0
+    target: Device | str, grid: Sequence[int], block: Sequence[int], shared_bytes: int, registers: int = 0
 ) -> Failure | None:
     """Return why a launch of this shape cannot run. `registers` is the count for each thread, once it is known."""
     threads = block[0] * block[1] * block[2]
     if min(*grid, *block) < 1:
         return Failure(Status.SCREENED, f"its grid {tuple(grid)} or its block {tuple(block)} is empty.")
-    failure, device = over_limit(cc, {"threads": threads, "shared_bytes": shared_bytes}), limits(cc)
+    failure, device = over_limit(target, {"threads": threads, "shared_bytes": shared_bytes}), limits_of(target)
     if failure or device is None:
         return failure
     for what, extents, most in (("threads", block, device.block), ("blocks", grid, device.grid)):
         for axis, extent, limit in zip("xyz", extents, most, strict=True):
             if extent > limit:
                 return _over(extent, f"{what} along {axis}", limit)
-    if registers and not blocks_per_sm(cc, threads, registers, 0):
+    if registers and not resident_blocks(device, threads, registers, 0):
         detail = (
             f"{threads:,} threads of {registers} registers each do not fit a block's {device.registers_per_block:,}."
         )
@@ -63,12 +64,12 @@ def launch_over_limit(
 
 
 def with_occupancy(
-    usage: Mapping[str, int], arch: str, threads: int, dynamic_shared_bytes: int = 0
+    usage: Mapping[str, int], target: Device | str, threads: int, dynamic_shared_bytes: int = 0
 ) -> Mapping[str, int]:
     """Add to the compiler's figures the share of an SM's threads that a launch can keep resident."""
-    device = limits(arch)
+    device = limits_of(target)
     if device is None or threads < 1 or "registers" not in usage:
         return usage
     shared_bytes = usage.get("shared_bytes", 0) + dynamic_shared_bytes
-    resident = blocks_per_sm(arch, threads, usage["registers"], shared_bytes) * 32 * math.ceil(threads / 32)
+    resident = resident_blocks(device, threads, usage["registers"], shared_bytes) * 32 * math.ceil(threads / 32)
     return {**usage, "occupancy_percent": round(100 * resident / device.threads_per_sm)}

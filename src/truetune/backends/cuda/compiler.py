@@ -9,36 +9,36 @@ from pathlib import Path
 
 from truetune.backends.compiled import definitions
 from truetune.backends.cuda.headers import STAND_INS, header_folders
+from truetune.backends.cuda.opening import opening_of, split_macros
+from truetune.backends.sources import Sources
 from truetune.core.backend import Artifact
 from truetune.core.digest import digest
 from truetune.devices.cuda import nvrtc
 
-_LIBRARY = (
-    rb"(?:cub|cuda|thrust)/.*|cuda_\w+\.h|mma\.h|cooperative_groups.*|c?(?:std\w+|math|float|limits|assert)(?:\.h)?"
-)
-_LIBRARY_HEAD = re.compile(rb"(?:\s*(?://.*|#include\s*<(?:%s)>))*" % _LIBRARY)
-_LIBRARY_MACROS = ("CUB_", "THRUST_", "CCCL_", "_", "LIBCUDACXX_", "NDEBUG")
+_PRECOMPILES = 12, 8  # the first NVRTC that can
+_PARAMETER = re.compile(r"\.param\b[^,]*?\.[a-z]+(\d+)\s[^,\[]*(?:\[(\d+)\])?")
 
 
 def compile_variant(
-    source: bytes, name: str, macros: Mapping[str, str], flags: Sequence[str], names: Sequence[str], precompile: bool
+    sources: Sources,
+    macros: Mapping[str, str],
+    flags: Sequence[str],
+    names: Sequence[str],
+    precompile: bool,
+    declarations: str = "",
 ) -> nvrtc.Compiled:
-    """Compile with the parameters defined after NVRTC's own header and any opening includes of CUDA's.
+    """Compile with `declarations` and the parameters after NVRTC's own header and the source's opening includes.
 
     So a parameter such as T cannot clash with a name inside those, and CCCL's headers can be precompiled.
     """
-    forced = any(flag.startswith(("-include", "--pre-include")) for flag in flags)
-    early = {macro: value for macro, value in macros.items() if forced or macro.startswith(_LIBRARY_MACROS)}
+    early, late = split_macros(macros, flags)
     options = (*flags, *definitions(early), *(f"-I{folder}" for folder in header_folders()), "--ptxas-options=-v")
-    head = found[0] if (found := _LIBRARY_HEAD.match(source)) else b""
+    source, name, head = sources.files[sources.main], sources.main.name, opening_of(sources)
     opening, header = head + b"\n", None
-    if precompile and not early and re.search(rb"<(?:cub|cuda|thrust)/", head):
+    if precompile and not early and re.search(rb"<(?:cub|cuda|thrust)/", head) and nvrtc.version() >= _PRECOMPILES:
         opening += b"#pragma nv_hdrstop\n"
         header = _precompiled(opening, name, options)
-    late = "".join(
-        f"#define {macro} {' '.join(macros[macro].splitlines())}\n" for macro in macros if macro not in early
-    )
-    text = opening + late.encode() + b"#line %d\n" % (head.count(b"\n") + 1) + source[len(head) :]
+    text = opening + f"{declarations}\n{late}".encode() + b"#line %d\n" % (head.count(b"\n") + 1) + source[len(head) :]
     using = [f"--use-pch={header.name}/pch"] if header else []
     return nvrtc.compile_source(text, name, [*options, *using], names, STAND_INS)
 
@@ -55,14 +55,31 @@ def artifact_of(compiled: nvrtc.Compiled, entry: str) -> Artifact:
     """Return the cubin with its PTX packed behind it, and the figures that the assembler printed."""
     symbol = compiled.symbols[entry]
     report = compiled.log.partition(f"Compiling entry function '{symbol}'")[2].partition("Compiling entry")[0]
+    details = {"symbol": symbol, "symbols": dict(compiled.symbols), "cubin_bytes": len(compiled.cubin)}
+    details["sizes"] = _parameter_sizes(compiled.ptx.decode(errors="replace"), symbol)
+    return Artifact(
+        digest(compiled.cubin, symbol), compiled.cubin + zlib.compress(compiled.ptx, 1), usage_in(report), details
+    )
+
+
+def usage_in(report: str) -> dict[str, int]:
+    """Return the figures in what the assembler printed of one kernel."""
     figures = {
         "registers": r"Used (\d+) reg",
         "spill_bytes": r"(\d+) bytes spill stores",
         "shared_bytes": r"(\d+) bytes smem",
     }
-    usage = {name: int(found[1]) if (found := re.search(pattern, report)) else 0 for name, pattern in figures.items()}
-    details = {"symbol": symbol, "symbols": dict(compiled.symbols), "cubin_bytes": len(compiled.cubin)}
-    return Artifact(digest(compiled.cubin, symbol), compiled.cubin + zlib.compress(compiled.ptx, 1), usage, details)
+    return {name: int(found[1]) if (found := re.search(pattern, report)) else 0 for name, pattern in figures.items()}
+
+
+def _parameter_sizes(ptx: str, symbol: str) -> list[int]:
+    """Return the bytes of each parameter of a kernel. Drivers before CUDA 12.4 cannot be asked.
+
+    >>> _parameter_sizes(".entry k(.param .u64 .ptr .align 1 a, .param .align 8 .b8 b[24], .param .f32 c)", "k")
+    [8, 24, 4]
+    """
+    listed = ptx.partition(f".entry {symbol}(")[2].partition(")")[0]
+    return [int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(listed)]
 
 
 def build_twin(artifact: Artifact, threads: int) -> Artifact | None:

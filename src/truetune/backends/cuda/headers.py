@@ -1,53 +1,118 @@
-"""The headers that a kernel may include: CUDA's and CCCL's, and stand-ins for the C library's, which NVRTC lacks."""
+"""The headers that a kernel may include: CUDA's and CCCL's, and stand-ins for the host's, which NVRTC lacks."""
 
 import functools
 import os
+import re
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
-_STDINT = "".join(
-    f"typedef signed {kind} int{bits}_t; typedef unsigned {kind} uint{bits}_t;\n"
-    for bits, kind in ((8, "char"), (16, "short"), (32, "int"), (64, "long"))
+from truetune.devices.cuda import nvrtc
+
+_WHEELS = {12: ("cuda_runtime", "cuda_cccl", "cuda_nvcc", "curand")}  # from CUDA 13 on, they share one folder
+
+# CCCL declares these types too, and a 64-bit one must be `long long` to agree with it.
+_INTEGERS = {
+    f"{prefix}int{bits}_t": f"{sign} {kind}"
+    for bits, kind in ((8, "char"), (16, "short"), (32, "int"), (64, "long long"), ("ptr", "long long"))
+    for prefix, sign in (("", "signed"), ("u", "unsigned"))
+}
+_SHORTHANDS = "typedef unsigned int uint; typedef unsigned short ushort; typedef unsigned long ulong;"
+_MATH = (
+    "abs acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp2 expm1 fabs floor fma "
+    "fmax fmin fmod frexp hypot isfinite isinf isnan ldexp lgamma log log10 log1p log2 lrint lround nearbyint pow "
+    "remainder rint round signbit sin sinh sqrt tan tanh tgamma trunc"
 )
-_STANDARD = {
-    "stdint": (
-        _STDINT + "typedef long intptr_t; typedef unsigned long uintptr_t;\n"
-        "namespace std { using ::int8_t; using ::int16_t; using ::int32_t; using ::int64_t; using ::uintptr_t;\n"
-        "using ::uint8_t; using ::uint16_t; using ::uint32_t; using ::uint64_t; using ::size_t; }\n",
-        {"INT32_MAX": "2147483647", "INT32_MIN": "(-2147483647 - 1)", "UINT32_MAX": "4294967295U"},
-    ),
-    "limits": ("", {"INT_MAX": "2147483647", "INT_MIN": "(-2147483647 - 1)", "UINT_MAX": "4294967295U"}),
-    "float": (
-        "",
-        {"FLT_MAX": "0x1.fffffep127f", "FLT_MIN": "0x1p-126f", "FLT_EPSILON": "0x1p-23f"}
-        | {"DBL_MAX": "0x1.fffffffffffffp1023", "DBL_MIN": "0x1p-1022", "DBL_EPSILON": "0x1p-52"},
-    ),
-    "math": (
-        "",
-        {"INFINITY": "__int_as_float(0x7f800000)", "NAN": "__int_as_float(0x7fffffff)", "M_PI": "3.141592653589793"},
-    ),
-    **{name: ("", {}) for name in ("assert", "stddef", "stdio", "stdlib", "string")},  # NVRTC declares what works
+_MIN_AND_MAX = """namespace std {
+template <class _T> __device__ constexpr const _T &min(const _T &__a, const _T &__b) { return __b < __a ? __b : __a; }
+template <class _T> __device__ constexpr const _T &max(const _T &__a, const _T &__b) { return __a < __b ? __b : __a; }
+template <class _T> __device__ constexpr const _T &clamp(const _T &__x, const _T &__low, const _T &__high) {
+  return __x < __low ? __low : __high < __x ? __high : __x;
 }
+}"""
+_FROM_CCCL = (
+    "array bit complex concepts functional iterator limits numbers numeric optional span tuple type_traits utility"
+)
+# Device code can use nothing in these, so a header of kernels that includes one needs nothing from it.
+_HOST_ONLY = (
+    "chrono ctime fstream initializer_list iomanip iostream map memory random sstream stdexcept string vector "
+    "cublas_v2.h cublasLt.h sys/time.h time.h unistd.h"
+)
 
 
-def _stand_in(name: str, text: str, macros: dict[str, str]) -> str:
-    defined = "".join(f"#ifndef {macro}\n#define {macro} {value}\n#endif\n" for macro, value in macros.items())
-    return f"#ifndef TRUETUNE_{name}\n#define TRUETUNE_{name}\n{text}{defined}#endif\n"
+def _in_std(names: str) -> str:
+    return "namespace std { " + "".join(f"using ::{name}; " for name in names.split()) + "}"
 
 
+def _if_installed(name: str, then: str = "") -> str:
+    return f"#if __has_include(<cuda/std/{name}>)\n#include <cuda/std/{name}>\n{then}\n#endif\n"
+
+
+def _defined(**macros: str) -> str:
+    return "".join(f"#ifndef {macro}\n#define {macro} {value}\n#endif\n" for macro, value in macros.items())
+
+
+_C_LIBRARY = {
+    "stdint": _if_installed("cstdint")
+    + "".join(f"typedef {kind} {name};\n" for name, kind in _INTEGERS.items())
+    + _defined(INT32_MAX="2147483647", INT32_MIN="(-2147483647 - 1)", UINT32_MAX="4294967295U")
+    + _in_std(" ".join(_INTEGERS) + " size_t"),
+    "inttypes": "#include <stdint.h>",
+    "limits": _if_installed("climits")
+    + _defined(INT_MAX="2147483647", INT_MIN="(-2147483647 - 1)", UINT_MAX="4294967295U"),
+    "float": _if_installed("cfloat")
+    + _defined(FLT_MAX="0x1.fffffep127f", FLT_MIN="0x1p-126f", FLT_EPSILON="0x1p-23f")
+    + _defined(DBL_MAX="0x1.fffffffffffffp1023", DBL_MIN="0x1p-1022", DBL_EPSILON="0x1p-52"),
+    "math": _defined(INFINITY="__int_as_float(0x7f800000)", NAN="__int_as_float(0x7fffffff)", M_PI="3.141592653589793")
+    + _defined(M_E="2.718281828459045", M_LOG2E="1.4426950408889634", M_LN2="0.6931471805599453")
+    + _defined(M_SQRT2="1.4142135623730951", M_SQRT1_2="0.7071067811865476", M_2_SQRTPI="1.1283791670955126")
+    + _in_std(_MATH),
+    "stddef": _in_std("size_t ptrdiff_t"),
+    "stdio": _in_std("printf"),
+    "stdlib": _in_std("size_t abs"),
+    "string": _in_std("memcpy memset"),
+    "assert": "",  # NVRTC declares it
+    "stdbool": "",
+}
 STAND_INS = {
-    spelling: _stand_in(name, *contents)
-    for name, contents in _STANDARD.items()
-    for spelling in (f"{name}.h", f"c{name}")
+    name: f"#pragma once\n{text}\n"
+    for name, text in {
+        **{spelling: text for name, text in _C_LIBRARY.items() for spelling in (f"{name}.h", f"c{name}")},
+        **{name: _if_installed(name, "namespace std { using namespace ::cuda::std; }") for name in _FROM_CCCL.split()},
+        **dict.fromkeys(_HOST_ONLY.split(), ""),
+        "algorithm": _MIN_AND_MAX,
+        "sys/types.h": _SHORTHANDS,
+    }.items()
 }
+
+
+def implicit_types(code: str, macros: Collection[str]) -> str:
+    """Return the declarations that nvcc's own includes would give, such as `uint`, unless the code has its own."""
+    wanted = []
+    for declaration in _SHORTHANDS.split(";")[:-1]:
+        name = declaration.split()[-1]
+        own = re.search(rf"\btypedef\b[^;]*\b{name}\s*;|\b(?:using|define|struct)\s+{name}\b", code)
+        wanted += [f"{declaration};"] * (not own and name not in macros)
+    return "".join(wanted)
+
+
+def _release_of(folder: Path) -> int | None:
+    try:
+        found = re.search(rb"#define\s+CUDART_VERSION\s+(\d+)", (folder / "cuda_runtime_api.h").read_bytes())
+    except OSError:
+        return None
+    return int(found[1]) // 1000 if found else None
 
 
 @functools.cache
 def header_folders() -> list[Path]:
-    """Return the include folders of NVIDIA's wheels, then those of a toolkit if there is one."""
-    toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
-    roots = [*(Path(each, "nvidia", "cu13") for each in sys.path), Path(toolkit)]
-    return [folder for root in roots for folder in (root / "include", root / "include" / "cccl") if folder.is_dir()]
+    """Return the include folders of NVIDIA's wheels, then a toolkit's. Other releases than NVRTC's are left out."""
+    major, _ = nvrtc.version()
+    wheels = [Path(each, "nvidia", name, "include") for each in sys.path for name in _WHEELS.get(major, [f"cu{major}"])]
+    roots = [folder for folder in wheels if folder.is_dir()]
+    toolkit = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda", "include")
+    roots += [toolkit] * (not roots or _release_of(toolkit) == major)
+    return [folder for root in roots for folder in (root, root / "cccl") if folder.is_dir()]
 
 
 def header_versions() -> list[bytes]:

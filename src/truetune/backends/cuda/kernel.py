@@ -7,11 +7,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from truetune.backends.compiled import Flags, Name, PathLike, SourceKernel, Unit
 from truetune.backends.cuda.compiler import artifact_of, build_twin, compile_variant
-from truetune.backends.cuda.headers import header_versions
+from truetune.backends.cuda.gpus import free_bytes, usable_gpus
+from truetune.backends.cuda.headers import header_versions, implicit_types
 from truetune.core.arguments import Case, Role
 from truetune.core.backend import Artifact, Backend, Device, Runnable, Runner, StopsItself
 from truetune.core.calls import resolve
@@ -29,13 +31,14 @@ from truetune.resources.screen import launch_over_limit, with_occupancy
 Shape = int | Sequence[int] | Callable[..., int | Sequence[int]]
 
 _BUILDS_TO_PRECOMPILE = 3  # for each core: a precompiled header costs one build, and saves over half of each
+_HOST_CODE_ADVICE = "tt.CudaKernel builds device code only. For a file with host code, use tt.CudaLauncher."
 
 
 class CudaKernel(SourceKernel):
     """A `__global__` function, compiled by NVRTC. Parameters are macros.
 
-    `name`, `grid`, `block`, `shared_bytes` and `flags` are values, or functions of the parameters and workload
-    axes that they name.
+    `name`, `grid`, `block`, `shared_bytes`, `cooperative` and `flags` are values, or functions of the parameters
+    and workload axes that they name.
 
     Args:
         path: the source file.
@@ -44,6 +47,7 @@ class CudaKernel(SourceKernel):
         grid: blocks, in one to three dimensions.
         block: threads of a block, likewise.
         shared_bytes: dynamic shared memory for each block.
+        cooperative: launch all blocks at once, as `grid.sync()` needs.
         flags: NVRTC's options.
         include: folders to search for headers. CUDA's and CCCL's are always found.
         setup: a function of the parameters, axes and arguments that it names. It returns arguments that depend
@@ -61,10 +65,11 @@ class CudaKernel(SourceKernel):
         flags: Flags = (),
         include: PathLike | Iterable[PathLike] = (),
         setup: Callable[..., Mapping[str, Any]] | None = None,
+        cooperative: bool | Callable[..., bool] = False,
     ) -> None:
         super().__init__(path, name, flags, include)
         self.grid, self.block, self.shared_bytes = grid, block, shared_bytes
-        self.setup = setup
+        self.setup, self.cooperative = setup, cooperative
 
     def backend(self, job: Job, cases: Sequence[Case]) -> Backend:
         return CudaBackend(self, job, cases)
@@ -74,9 +79,15 @@ class Geometry(NamedTuple):
     grid: tuple[int, ...]
     block: tuple[int, ...]
     shared_bytes: int
+    cooperative: bool = False
 
     def spelled(self) -> str:
-        return f"Geometry(grid={spelled(self.grid)}, block={spelled(self.block)}, shared_bytes={self.shared_bytes})"
+        shape = f"grid={spelled(self.grid)}, block={spelled(self.block)}, shared_bytes={self.shared_bytes}"
+        return f"Geometry({shape}{', cooperative' * self.cooperative})"
+
+
+def _is_about_host_code(log: str, has_some: bool) -> bool:
+    return "not allowed in JIT mode" in log or (has_some and "static assertion failed" not in log)
 
 
 def dimensions(given: Any, what: str) -> tuple[int, ...]:
@@ -90,14 +101,6 @@ def dimensions(given: Any, what: str) -> tuple[int, ...]:
     return (*extents, 1, 1)[:3]
 
 
-def require_gpus() -> list[Device]:
-    from truetune.devices.cuda.devices import find_gpus
-
-    if found := find_gpus():
-        return found
-    raise InputError("no NVIDIA GPU was found. Check the driver and CUDA_VISIBLE_DEVICES, or try --dry-run.")
-
-
 class CudaBackend(StopsItself):
     kind = "CudaBackend"
 
@@ -107,17 +110,22 @@ class CudaBackend(StopsItself):
             from truetune.backends.setup import Setup
 
             self._setup = Setup(kernel.setup, job, cases[0], adds=False)
-        self._unit = Unit(kernel, job, cases, [kernel.grid, kernel.block, kernel.shared_bytes, kernel.setup])
+        settings = kernel.grid, kernel.block, kernel.shared_bytes, kernel.cooperative, kernel.setup
+        self._unit = Unit(kernel, job, cases, settings)
         self._kernel = kernel
         self._constants = sorted(
             {f"&{each.name}" for case in cases for each in case.arrays if each.role is Role.CONSTANT}
         )
         builds = job.space.size or math.inf
         self._precompile = builds >= _BUILDS_TO_PRECOMPILE * (os.cpu_count() or 1) and not callable(kernel.flags)
+        code = self._unit.sources.code()
         # NVRTC can skip its declarations of textures and the runtime, which are much of a small kernel's build.
-        self._plain = not re.search(
-            r"#\s*include\s*<|cuda[A-Z]|\b(?:tex|surf)\w*\s*[<(]|<<<", self._unit.sources.code()
-        )
+        plain = not re.search(r"#\s*include\s*<|cuda[A-Z]|\b(?:tex|surf)\w*\s*[<(]|<<<", code)
+        self._options = ["-minimal"] * (plain and nvrtc.version() >= (12, 4))
+        # The driver's header declares host functions, which NVRTC refuses unless it may take them for the device's.
+        self._options += ["-default-device"] * bool(re.search(r'#\s*include\s*[<"]cuda(?:Typedefs)?\.h', code))
+        self._declarations = implicit_types(code, job.space.parameters)
+        self._has_host_code = bool(re.search(r"<<<|\bint\s+main\s*\(", code))
         self.warnings, self.short_names = self._unit.warnings, kernel.short_names()
         self.traits = Traits(
             hosting=Hosting(spare=True, gpus=1),
@@ -138,7 +146,7 @@ class CudaBackend(StopsItself):
         return self._setup.names if self._setup else ()
 
     def devices(self) -> list[Device]:
-        return require_gpus()
+        return usable_gpus()
 
     def launch(self, config: Config, workload: Workload) -> Geometry:
         kernel, values = self._kernel, config | workload.values
@@ -146,18 +154,18 @@ class CudaBackend(StopsItself):
         shared_bytes = resolve(kernel.shared_bytes, values, "shared_bytes")
         if not hasattr(shared_bytes, "__index__") or shared_bytes < 0:
             raise InputError(f"shared_bytes must be a whole number of bytes, not {shared_bytes!r}.")
-        return Geometry(grid, block, int(shared_bytes))
+        return Geometry(grid, block, int(shared_bytes), bool(resolve(kernel.cooperative, values, "cooperative")))
 
     def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
-        grid, block, shared_bytes = self.launch(config, workload)
+        grid, block, shared_bytes, _ = self.launch(config, workload)
         usage = built.usage if built else {"shared_bytes": 0, "registers": 0}
-        return launch_over_limit(device.arch, grid, block, shared_bytes + usage["shared_bytes"], usage["registers"])
+        return launch_over_limit(device, grid, block, shared_bytes + usage["shared_bytes"], usage["registers"])
 
     def usage(self, built: Artifact, launch: Geometry, device: Device) -> Mapping[str, int]:
-        return with_occupancy(built.usage, device.arch, math.prod(launch.block), launch.shared_bytes)
+        return with_occupancy(built.usage, device, math.prod(launch.block), launch.shared_bytes)
 
     def build_key(self, config: Config, workload: Workload, device: Device) -> str:
-        return self._unit.build_key(config, workload) + spelled(self._constants)
+        return self._unit.build_key(config, workload) + spelled([self._constants, nvrtc.architecture(device.arch)])
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         unit = self._unit
@@ -165,18 +173,25 @@ class CudaBackend(StopsItself):
         flags = [f"-I{root}{main.parent}", *(flag.spelled(root) for flag in unit.flags(config, workload))]
         if not any(flag.startswith(("-arch", "--gpu-architecture")) for flag in flags):
             flags.append(f"-arch={nvrtc.architecture(device.arch)}")
-        flags += ["-minimal"] * self._plain
-        source, names = unit.sources.files[main], [entry, *self._constants]
-        compiled = compile_variant(source, main.name, unit.macros(config), flags, names, self._precompile)
+        flags += self._options
+        names = [entry, *self._constants]
+        compiled = compile_variant(
+            unit.sources, unit.macros(config), flags, names, self._precompile, self._declarations
+        )
         if compiled.cubin:
             return artifact_of(compiled, entry)
         failure = unit.failure(compiled.log, root)
+        if _is_about_host_code(compiled.log, self._has_host_code):
+            cause = failure.detail.partition(" Consider ")[0].rstrip(".")
+            return replace(failure, detail=f"{cause}. {_HOST_CODE_ADVICE}")
         if config == unit.sample and failure.detail.startswith(("__nv_name_map", "nvrtc: error")):
             cause = failure.detail.partition("error: ")[2]
             raise InputError(f"{main.name} cannot be built for {', '.join(names).replace('&', '')}: {cause}.")
         return failure
 
     def twin(self, runnable: Runnable, device: Device) -> Artifact | None:
+        if runnable.launch.cooperative:  # a block that stopped early would leave the others waiting
+            return None
         return build_twin(runnable.artifact, math.prod(runnable.launch.block))
 
     def warm(self, device: Device) -> None:
@@ -192,11 +207,7 @@ class CudaBackend(StopsItself):
         instruments(device)
 
     def free_bytes(self, device: Device) -> int:
-        from truetune.devices.cuda.context import gpu_for
-        from truetune.devices.cuda.driver import cu, ok
-
-        gpu_for(device)
-        return int(ok(cu.cuMemGetInfo())[0])
+        return free_bytes(device)
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.cuda.launcher import open_runner

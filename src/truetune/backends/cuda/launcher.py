@@ -1,7 +1,6 @@
 """How a CUDA kernel is loaded and launched."""
 
 import functools
-import itertools
 import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, closing
@@ -55,8 +54,7 @@ class _Module:
         self._handle = ok(cu.cuModuleLoadData(artifact.code[: artifact.details["cubin_bytes"]]))
         weakref.finalize(self, cu.cuModuleUnload, self._handle)
         self.function = ok(cu.cuModuleGetFunction(self._handle, artifact.details["symbol"].encode()))
-        answers = (cu.cuFuncGetParamInfo(self.function, index) for index in itertools.count())
-        self.sizes = [each[2] for each in itertools.takewhile(lambda each: not each[0], answers)]  # of its parameters
+        self.sizes: list[int] = artifact.details["sizes"]  # of its parameters
 
     def variable(self, symbol: str) -> Region:
         address, size = ok(cu.cuModuleGetGlobal(self._handle, symbol.encode()))
@@ -109,12 +107,12 @@ class _CudaLauncher(Launcher):
         return module
 
     def _launch(self, module: _Module, runnable: Runnable, arrays: Mapping[str, Region]) -> KernelLaunch:
-        grid, block, shared_bytes = runnable.launch
+        grid, block, shared_bytes, cooperative = runnable.launch
         allowed = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         if shared_bytes > ok(cu.cuFuncGetAttribute(allowed, module.function)):
             ok(cu.cuFuncSetAttribute(module.function, allowed, shared_bytes))
         return KernelLaunch(
-            module.function, self._arguments(module, arrays), _STREAM, grid, block, shared_bytes, module
+            module.function, self._arguments(module, arrays), _STREAM, grid, block, shared_bytes, module, cooperative
         )
 
     def _arguments(self, module: _Module, arrays: Mapping[str, Region]) -> list[bytes]:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from truetune.backends.cuda.kernel import Shape, dimensions, require_gpus
+from truetune.backends.cuda.gpus import require_gpus
+from truetune.backends.cuda.kernel import Shape, dimensions
 from truetune.backends.setup import Setup, with_arguments
 from truetune.core.arguments import Case, Role, Shapes
 from truetune.core.backend import Artifact, Backend, Device, Runner
@@ -127,7 +128,7 @@ class TritonBackend(Backend):
             (32 * (config.get("num_warps") or 4), 1, 1),
             built.usage.get("shared_bytes", 0) if built else 0,
         )
-        return launch_over_limit(device.arch, self.launch(config, workload), block, shared_bytes)
+        return launch_over_limit(device, self.launch(config, workload), block, shared_bytes)
 
     def build_key(self, config: Config, workload: Workload, device: Device) -> str:
         return config.key + workload.label

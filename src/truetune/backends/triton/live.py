@@ -103,7 +103,7 @@ class LiveKernel(Backend):
         return [config.get(name) for name in sorted(given.kwargs)], digest(code_of(given.pre_hook))
 
     def usage(self, built: Artifact, launch: Any, device: Device) -> Mapping[str, int]:
-        return with_occupancy(built.usage, device.arch, built.usage.get("threads", 0))
+        return with_occupancy(built.usage, device, built.usage.get("threads", 0))
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         try:

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,6 +13,22 @@ from truetune.core.errors import InputError
 from truetune.devices.cuda.devices import describe
 from truetune.devices.cuda.driver import CudaError, cu, ok
 from truetune.devices.cuda.support import KERNELS, support_code
+from truetune.devices.cuda.versions import why_driver_is_too_old
+
+_TAKEN = cu.CUresult.CUDA_ERROR_DEVICE_UNAVAILABLE, cu.CUresult.CUDA_ERROR_INVALID_DEVICE
+_HANDOVER_S = 5.0  # how long the driver may take to free an exclusive GPU, once its last process has ended
+
+
+def _retained(handle: Any, exclusive: bool) -> Any:
+    end = time.monotonic() + _HANDOVER_S
+    while (answer := cu.cuDevicePrimaryCtxRetain(handle))[0] in _TAKEN and exclusive:
+        if time.monotonic() > end:
+            raise InputError(
+                "the GPU is in exclusive-process mode, and another process holds it. "
+                "If that is the tuning program, give the job its arrays on the host."
+            )
+        time.sleep(0.05)
+    return ok(answer)
 
 
 class Gpu:
@@ -20,7 +37,7 @@ class Gpu:
     def __init__(self, index: int, support: Future[bytes]) -> None:
         self.device, self.index = describe(index), index
         handle, attribute = ok(cu.cuDeviceGet(index)), cu.CUdevice_attribute
-        self.context = ok(cu.cuDevicePrimaryCtxRetain(handle))
+        self.context = _retained(handle, self.device.exclusive)
         ok(cu.cuCtxSetCurrent(self.context))
         self.l2_bytes: int = ok(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, handle))
         self.sms: int = ok(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle))
@@ -47,6 +64,8 @@ def gpu_for(device: Device) -> Gpu:
     """Return a device's `Gpu`, and make its context current in this thread."""
     try:
         if device not in _gpus:
+            if reason := why_driver_is_too_old():
+                raise InputError(reason)
             with ThreadPoolExecutor(1) as compiler:  # starting the driver takes as long as building our kernels
                 support = compiler.submit(support_code, device.arch)
                 ok(cu.cuInit(0))

@@ -8,6 +8,18 @@ from pathlib import Path
 
 from truetune.core.backend import Device
 
+_LIMITS = {
+    "threads_per_sm": "MAX_THREADS_PER_MULTIPROCESSOR",
+    "blocks_per_sm": "MAX_BLOCKS_PER_MULTIPROCESSOR",
+    "shared_bytes_per_sm": "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
+    "shared_bytes_per_block": "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+    "reserved_shared_bytes": "RESERVED_SHARED_MEMORY_PER_BLOCK",
+    "static_shared_bytes_per_block": "MAX_SHARED_MEMORY_PER_BLOCK",
+    "threads_per_block": "MAX_THREADS_PER_BLOCK",
+    "registers_per_block": "MAX_REGISTERS_PER_BLOCK",
+    "registers_per_sm": "MAX_REGISTERS_PER_MULTIPROCESSOR",
+}
+
 
 def find_gpus() -> list[Device]:
     """Return the visible GPUs, in CUDA's order. Starts the driver in this process only if NVML cannot tell."""
@@ -50,12 +62,22 @@ def _from_nvml() -> list[Device] | None:
                 driver,
                 index,
                 nvml.nvmlDeviceGetUUID(each),
+                exclusive=_is_exclusive(each),
             )
             for name in names
             for index, each in enumerate(visible)
         ]
     except nvml.NVMLError:
         return None
+
+
+def _is_exclusive(handle: object) -> bool:
+    import pynvml as nvml
+
+    try:
+        return bool(nvml.nvmlDeviceGetComputeMode(handle) == nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+    except nvml.NVMLError:
+        return False
 
 
 def _is_partitioned(handle: object) -> bool:
@@ -77,16 +99,33 @@ def _from_driver() -> list[Device]:
         return []
 
 
+def _attribute(index: int, name: str) -> int:
+    from truetune.devices.cuda.driver import cu, ok
+
+    return int(
+        ok(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], ok(cu.cuDeviceGet(index))))
+    )
+
+
 def describe(index: int) -> Device:
     """Return a device by its CUDA ordinal. The driver must have been started."""
     from truetune.devices.cuda.driver import cu, ok
 
-    device, attribute = ok(cu.cuDeviceGet(index)), cu.CUdevice_attribute
-    major = ok(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
-    minor = ok(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
-    name = ok(cu.cuDeviceGetName(256, device)).split(b"\0")[0].decode()
-    identity = uuid.UUID(bytes=bytes(ok(cu.cuDeviceGetUuid(device)).bytes))
-    return Device(name, f"{major}.{minor}", _release() or str(ok(cu.cuDriverGetVersion())), index, f"GPU-{identity}")
+    device = ok(cu.cuDeviceGet(index))
+    return Device(
+        ok(cu.cuDeviceGetName(256, device)).split(b"\0")[0].decode(),
+        f"{_attribute(index, 'COMPUTE_CAPABILITY_MAJOR')}.{_attribute(index, 'COMPUTE_CAPABILITY_MINOR')}",
+        _release() or str(ok(cu.cuDriverGetVersion())),
+        index,
+        f"GPU-{uuid.UUID(bytes=bytes(ok(cu.cuDeviceGetUuid(device)).bytes))}",
+        exclusive=_attribute(index, "COMPUTE_MODE") == cu.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS,
+    )
+
+
+def limits_from_driver(device: Device) -> tuple[tuple[str, int], ...]:
+    """Return a device's hard limits, named as in `resources.Limits`. There are none if the driver does not start."""
+    index = next((each.index for each in _from_driver() if each.uuid == device.uuid), None)
+    return () if index is None else tuple((name, _attribute(index, each)) for name, each in _LIMITS.items())
 
 
 def _release() -> str:

@@ -21,15 +21,17 @@ class KernelLaunch:
         block: Sequence[int] = ONE,
         shared_bytes: int = 0,
         owner: object = None,
+        cooperative: bool = False,
     ) -> None:
         self._owner = owner
         self._values = [ctypes.create_string_buffer(argument, len(argument)) for argument in arguments]
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._values))
         table = ctypes.addressof(self._pointers) if arguments else 0
-        self._call = function, *grid, *block, shared_bytes, stream, table, 0
+        self._call = function, *grid, *block, shared_bytes, stream, table, *([] if cooperative else [0])
+        self._launch = cu.cuLaunchCooperativeKernel if cooperative else cu.cuLaunchKernel
 
     def __call__(self) -> None:
-        ok(cu.cuLaunchKernel(*self._call))
+        ok(self._launch(*self._call))
 
 
 def word(value: int) -> bytes:

@@ -22,7 +22,8 @@ def _library() -> Any:
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:
         raise InputError(
-            f"CUDA kernels need NVRTC ({error}). Install truetune with its extra: truetune[cuda]."
+            f"CUDA kernels need NVRTC ({error}). Install truetune with its extra: truetune[cuda], "
+            "or truetune[cuda12] for a CUDA 12 driver."
         ) from None
     return nvrtc
 
@@ -32,8 +33,18 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def architectures() -> list[int]:
+    """Return the compute capabilities that it builds for, such as 90."""
+    return list(_library().nvrtcGetSupportedArchs()[1])
+
+
 def architecture(cc: str) -> str:
-    return "sm_" + cc.replace(".", "")
+    """Return the target with all of a device's features, such as Hopper's `wgmma`.
+
+    >>> architecture("8.6"), architecture("9.0"), architecture("10.0")
+    ('sm_86', 'sm_90a', 'sm_100a')
+    """
+    return "sm_" + cc.replace(".", "") + "a" * (int(cc.partition(".")[0]) >= 9)
 
 
 def compile_source(

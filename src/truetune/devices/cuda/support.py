@@ -8,6 +8,7 @@ from truetune.core.backend import Artifact
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.devices.cuda import nvrtc
+from truetune.devices.cuda.versions import bindings_major, why_unusable
 
 KERNELS = "gate", "spin", "watch", "demote", "scan", "rewrite", "add_moves"
 
@@ -15,11 +16,11 @@ KERNELS = "gate", "spin", "watch", "demote", "scan", "rewrite", "add_moves"
 @functools.cache
 def support_code(cc: str) -> bytes:
     source = files(__package__).joinpath("kernels.cu").read_bytes()
-    key, cache = digest(source, cc), BuildCache()
+    key, cache = digest(source, cc, bindings_major()), BuildCache()
     if found := cache.get(key):
         return found.code
     compiled = nvrtc.compile_source(source, "kernels.cu", [f"-arch={nvrtc.architecture(cc)}"])
     if not compiled.cubin:
-        raise InputError(f"this NVRTC cannot build for compute capability {cc}: {compiled.log.strip()}")
+        raise InputError(why_unusable(cc) or f"NVRTC cannot build for compute capability {cc}: {compiled.log.strip()}")
     cache.put(key, Artifact(key, compiled.cubin))
     return compiled.cubin

@@ -72,6 +72,7 @@ class Host:
 
     def __init__(self) -> None:
         self._worker: Worker | None = None
+        self._exclusive = False
         with suppress(OSError):  # Ray's own setting would time an OpenMP kernel on one thread
             if b"\0OMP_NUM_THREADS=" not in b"\0" + Path(f"/proc/{os.getppid()}/environ").read_bytes():
                 os.environ.pop("OMP_NUM_THREADS", None)
@@ -79,14 +80,16 @@ class Host:
     def gpu(self, packed: bytes) -> tuple[str, Device] | str:
         """Return Ray's name for the GPU that it gave this actor, and that GPU; or the reason why it is unusable."""
         try:
-            return str(ray.get_gpu_ids()[0]), pickle.loads(packed).devices()[0]
+            device: Device = pickle.loads(packed).devices()[0]
         except InputError as error:
             return str(error).rstrip(".")
+        self._exclusive = device.exclusive
+        return str(ray.get_gpu_ids()[0]), device
 
     def run(self, state: bytes | None, traits: Traits, request: Request) -> Reply:
         """Answer a request. The first request for a worker also carries that worker's pickled state."""
         if state is not None:
-            self._worker = _worker(state, traits, spare=traits.hosting.spare)
+            self._worker = _worker(state, traits, spare=traits.hosting.spare and not self._exclusive)
         assert self._worker is not None
         return _answer(self._worker, request)
 

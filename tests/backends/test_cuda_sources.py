@@ -1,0 +1,209 @@
+"""What NVRTC builds, and on which drivers and devices. CI runs this file under CUDA 12 as well as CUDA 13."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from jobs import KERNELS, doubling_job, job_file, statuses, written
+from typer.testing import CliRunner
+
+import truetune as tt
+from truetune.backends.cuda import gpus
+from truetune.cli import app
+from truetune.core.backend import Artifact, Device, Runnable
+from truetune.core.config import Config
+from truetune.devices.cuda import nvrtc, versions
+from truetune.devices.cuda.support import support_code
+from truetune.engine.api import prepare
+from truetune.engine.options import Options
+from truetune.engine.preview import _Assumed
+from truetune.inputs.arrays import to_host
+from truetune.workers.local import LocalCluster
+
+pytest.importorskip("cuda.bindings")
+gpu = pytest.mark.gpu
+TWICE = "__global__ void twice(float *y, const float *x, int n) { y[threadIdx.x] = V * x[threadIdx.x]; %s }\n"
+
+
+def backend_of(path, **settings):
+    job = doubling_job(tt.CudaKernel(path, "twice", **{"grid": 1, "block": 32} | settings), {"V": [2]})
+    return prepare(job, Options(), _Assumed("sm_90"))[0].backend, Config(V=2), job.workloads[0]
+
+
+def built(tmp_path, headers="", statement="", cc="9.0", rest="", **settings):
+    text = "".join(f"#include <{each}>\n" for each in headers.split()) + TWICE % statement + rest
+    backend, config, workload = backend_of(written(tmp_path / "k.cu", text), **settings)
+    return backend.build(config, workload, Device("GPU", cc))
+
+
+@pytest.mark.parametrize(
+    ("headers", "statement"),
+    [
+        ("cuda.h cuda_runtime.h", "y[0] = sizeof(CUtensorMap) + CU_TENSOR_MAP_SWIZZLE_128B + cuuint32_t(1);"),
+        ("type_traits limits cfloat", "y[0] = std::numeric_limits<std::decay_t<float &>>::max() - FLT_MAX;"),
+        ("stdint.h cuda/std/cstdint climits", "y[0] = std::uint64_t(INT64_MAX) + cuda::std::int64_t(CHAR_BIT);"),
+        ("algorithm cmath cstdio iostream cublas_v2.h", "y[0] = std::min(std::sqrt(x[0]), 1.f); using namespace std;"),
+        ("mma.h cuda_bf16.h sys/types.h", "uint i = 0; y[i] = nvcuda::wmma::mem_row_major;"),
+        ("", 'uint i = 0; asm volatile("wgmma.fence.sync.aligned;");'),
+    ],
+)
+def test_device_code_builds_with_the_usual_headers_and_the_devices_own_features(tmp_path, headers, statement):
+    artifact = built(tmp_path, headers, statement)
+
+    assert isinstance(artifact, Artifact), artifact
+    assert artifact.details["sizes"] == [8, 8, 4]
+
+
+def test_a_source_keeps_its_own_uint_and_its_own_header_sees_the_parameters(tmp_path):
+    written(tmp_path / "cuda_extras.h", 'typedef unsigned long long uint; static_assert(V == 2, "");')
+
+    assert isinstance(built(tmp_path, "cuda_extras.h", include=tmp_path), Artifact)
+
+
+@pytest.mark.parametrize("rest", ["void run() { twice<<<1, 1>>>(0, 0, 0); }", "int main() {}"])
+@pytest.mark.parametrize("headers", ["", "cuda.h sys/mman.h"])
+def test_host_code_is_sent_to_the_launcher(tmp_path, headers, rest):
+    assert "use tt.CudaLauncher" in built(tmp_path, headers, rest=rest).detail
+
+
+def test_an_error_in_device_code_is_not_sent_to_the_launcher(tmp_path):
+    assert "CudaLauncher" not in built(tmp_path, statement="undeclared();").detail
+
+
+def test_a_dry_run_fails_only_if_every_sample_build_does(tmp_path):
+    written(tmp_path / "k.cu", TWICE % 'static_assert(V == 2, "only two");')
+
+    def dry_run(values):
+        job = job_file(
+            tmp_path, f"job = doubling_job(tt.CudaKernel('k.cu', 'twice', grid=1, block=32), {{'V': {values}}})"
+        )
+        return CliRunner().invoke(app, ["tune", str(job), "--dry-run", "--jobs", "1"])
+
+    none, only_the_default = dry_run([3, 4]), dry_run(list(range(2, 200)))
+
+    assert (none.exit_code, only_the_default.exit_code) == (1, 0)
+    assert "only two" in none.stdout and "every sample build of twice failed" in none.stderr
+
+
+def test_our_own_kernels_and_a_twin_build_for_the_oldest_architecture():
+    cc = "7.0" if nvrtc.version() < (13, 0) else "7.5"
+    backend, config, workload = backend_of(KERNELS / "slow.cu", flags="-DKIND=0 -DSLOW=1 -DTAG=0")
+    artifact = backend.build(config, workload, device := Device("GPU", cc))
+
+    assert support_code(cc)
+    assert backend.twin(Runnable(config, artifact, backend.launch(config, workload)), device).code
+    assert versions.why_unusable(cc) == ""
+
+
+@pytest.mark.parametrize(
+    ("driver", "library", "cc", "message"),
+    [
+        ((12, 4), 13, "9.0", r"driver is too old: it supports CUDA 12\.4, .* is CUDA 13\. .*truetune\[cuda12\]"),
+        ((11, 8), 12, "8.0", r"driver is too old: it supports CUDA 11\.8, .* Upgrade the driver\.$"),
+        ((13, 0), 13, "7.0", r"cannot build for compute capability 7\.0\. Install truetune\[cuda12\]"),
+    ],
+)
+def test_a_driver_or_gpu_that_is_too_old_is_named(monkeypatch, driver, library, cc, message):
+    monkeypatch.setattr(versions, "driver_version", lambda: driver)
+    monkeypatch.setattr(versions, "bindings_major", lambda: library)
+    monkeypatch.setattr(nvrtc, "version", lambda: (library, 0))
+    monkeypatch.setattr(nvrtc, "architectures", lambda: [75, 80, 90])
+    monkeypatch.setattr(gpus, "find_gpus", lambda: [Device("GPU", cc)])
+
+    with pytest.raises(tt.InputError, match=message):
+        tt.tune(doubling_job(tt.CudaKernel(KERNELS / "faults.cu", "twice", grid=4, block=256), {"MODE": [0]}))
+
+
+def test_an_unknown_architecture_is_screened_by_the_drivers_limits(monkeypatch):
+    told = {"threads_per_sm": 2048, "blocks_per_sm": 32, "reserved_shared_bytes": 0}
+    told |= {"shared_bytes_per_sm": 1000, "shared_bytes_per_block": 1000}
+    monkeypatch.setattr(gpus, "find_gpus", lambda: [Device("Future", "99.0"), Device("Known", "9.0")])
+    monkeypatch.setattr(gpus, "limits_from_driver", lambda device: tuple(told.items()))
+    backend, config, workload = backend_of(KERNELS / "faults.cu", shared_bytes=1001)
+
+    future, known = (backend.screen(config, workload, device, None) for device in gpus.require_gpus())
+
+    assert ("the device allows 1,000" in future.detail, known) == (True, None)
+
+
+def test_an_exclusive_gpu_gets_no_spare_worker():
+    backend, *_ = backend_of(KERNELS / "faults.cu")
+
+    workers = [LocalCluster().measurer(backend, None, Device("GPU", exclusive=each)) for each in (False, True)]
+
+    assert [worker._stock for worker in workers] == [2, 1]
+
+
+def test_an_exclusive_gpu_is_waited_for_and_then_named(monkeypatch):
+    from truetune.devices.cuda import context
+
+    busy = context.cu.CUresult.CUDA_ERROR_DEVICE_UNAVAILABLE, None
+    answers = [busy, busy, (0, "context")]
+    monkeypatch.setattr(context, "cu", SimpleNamespace(cuDevicePrimaryCtxRetain=lambda _: (answers or [busy]).pop(0)))
+
+    assert context._retained(0, exclusive=True) == "context"
+    monkeypatch.setattr(context, "_HANDOVER_S", 0)
+    with pytest.raises(tt.InputError, match="exclusive-process mode, and another process holds it"):
+        context._retained(0, exclusive=True)
+
+
+def test_an_array_is_read_while_its_own_gpu_is_current():
+    current = []
+
+    class Gpu:
+        def __enter__(self):
+            current.append(self)
+
+        def __exit__(self, *error):
+            current.pop()
+
+    class Array:
+        __module__, device = "cupy", Gpu()
+
+        def __dlpack__(self):
+            if current != [self.device]:
+                raise BufferError("it is on another device")
+            return np.arange(3.0).__dlpack__()
+
+    assert to_host(Array(), "x").values.tolist() == [0, 1, 2]
+
+
+@gpu
+def test_the_drivers_limits_equal_the_tables():
+    from truetune.devices.cuda.devices import describe, limits_from_driver
+    from truetune.resources.devices import limits, limits_of
+
+    device = gpus.require_gpus()[0]
+    unknown = replace(device, arch="99.0", limits=limits_from_driver(device))
+
+    assert limits_of(unknown) == replace(limits(device.arch), shared_step_bytes=128)
+    assert describe(0).exclusive == device.exclusive
+
+
+@gpu
+def test_a_job_runs_with_the_single_worker_of_an_exclusive_gpu(monkeypatch):
+    found = [replace(gpus.find_gpus()[0], exclusive=True)]
+    monkeypatch.setattr(gpus, "find_gpus", lambda: found)
+
+    result = tt.tune(doubling_job(tt.CudaKernel(KERNELS / "faults.cu", "twice", grid=4, block=256), {"MODE": [0]}))
+
+    assert result.verified == "reference" and "a fresh process" in result.checked
+
+
+@gpu
+def test_a_cooperative_launch_may_sync_its_grid_and_fails_if_that_does_not_fit(tmp_path):
+    source = """
+        #include <cooperative_groups.h>
+        __global__ void twice(float *y, const float *x, int n) {
+          const int i = blockIdx.x * 256 + threadIdx.x;
+          if (i < n) y[i] = x[i];
+          cooperative_groups::this_grid().sync();
+          if (i < n) y[n - 1 - i] *= 2;
+        }"""
+    path = written(tmp_path / "k.cu", source)
+    kernel = tt.CudaKernel(path, "twice", grid=lambda GRID: GRID, block=256, cooperative=True)
+
+    result = tt.tune(doubling_job(kernel, {"GRID": [4, 8, 100_000]}))
+
+    assert statuses(result, "GRID") == {4: "ok", 8: "ok", 100_000: "launch_failed"}
