@@ -14,6 +14,7 @@ _HOMES = {
     "Command": "backends.command",
     "Constant": "core.arguments",
     "CudaKernel": "backends.cuda.kernel",
+    "CudaLauncher": "backends.cuda_launcher.kernel",
     "Function": "backends.function.kernel",
     "InOut": "core.arguments",
     "InputError": "core.errors",
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from truetune.backends.c.kernel import CKernel as CKernel
     from truetune.backends.command import Command as Command
     from truetune.backends.cuda.kernel import CudaKernel as CudaKernel
+    from truetune.backends.cuda_launcher.kernel import CudaLauncher as CudaLauncher
     from truetune.backends.function.kernel import Function as Function
     from truetune.backends.triton.kernel import TritonKernel as TritonKernel
     from truetune.core.arguments import Constant as Constant

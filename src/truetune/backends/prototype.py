@@ -41,6 +41,7 @@ class Declared:
     name: str
     is_pointer: bool
     dtype: str | None
+    default: str | None = None
 
     @property
     def points_to_const(self) -> bool:
@@ -48,23 +49,26 @@ class Declared:
         return len(stars) == 1 and "const" in pointee.split()
 
 
-def find_prototype(code: str, name: str) -> list[Declared] | None:
+def find_prototype(code: str, name: str, defaults: bool = False) -> list[Declared] | None:
     """Return the parameters of a function's one definition, or None if macros or overloads could hide them.
+
+    Unless `defaults`, it is also None if one has a default value.
 
     >>> [each.dtype for each in find_prototype("void f(const float *x, T y, size_t n) {}", "f")]
     ['float32', None, 'uint64']
     """
     found = re.findall(rf"\b{re.escape(name)}\s*\(((?:[^(){{}};]|\([^()]*\))*)\)\s*(?:noexcept\s*)?\{{", code)
-    if len(found) != 1 or re.search(r"[#=<(]|\.\.\.", found[0]):
+    if len(found) != 1 or re.search(r"[#<(]|\.\.\.", found[0]) or ("=" in found[0] and not defaults):
         return None
     texts = [] if found[0].strip() in ("", "void") else [" ".join(text.split()) for text in found[0].split(",")]
     declared = []
-    for text in texts:
+    for text, _, default in (map(str.strip, each.partition("=")) for each in texts):
         words = [word for word in re.findall(r"\w+", text.split("[")[0]) if word not in _QUALIFIERS]
         if len(words) < 2:
             return None
         depth = text.count("*") + min(text.count("["), 1)
-        declared.append(Declared(text, words[-1], depth > 0, _TYPES.get(" ".join(words[:-1])) if depth < 2 else None))
+        dtype = _TYPES.get(" ".join(words[:-1])) if depth < 2 else None
+        declared.append(Declared(text, words[-1], depth > 0, dtype, default or None))
     return declared
 
 

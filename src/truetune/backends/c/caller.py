@@ -13,7 +13,7 @@ _SCALARS |= {f"{sign}int{bits}": f"__{sign.upper()}INT{bits}_TYPE__" for sign in
 # The user's -Werror is meant for the user's code.
 _QUIET = ("missing-declarations", "conversion", "sign-conversion", "float-conversion", "cast-align", "unused-result")
 _IGNORED = "\n".join(f'#pragma GCC diagnostic ignored "-W{name}"' for name in _QUIET)
-_PREAMBLE = f"""
+PREAMBLE = f"""
 #line 1 "{PLACE}"
 {_IGNORED}
 #ifdef __cplusplus
@@ -36,12 +36,13 @@ __attribute__((visibility("default")))
 
 def caller(source: str, entry: str, parameters: Sequence[Parameter]) -> str:
     """Return a translation unit that includes the kernel's source and exports `ENTRY`."""
-    arguments = ", ".join(_argument(parameter, f"truetune_arguments[{i}]") for i, parameter in enumerate(parameters))
+    arguments = ", ".join(passed(parameter, f"truetune_arguments[{i}]") for i, parameter in enumerate(parameters))
     body = f"(void)truetune_arguments; {entry}({arguments});"
-    return f'#include "{source}"\n{_PREAMBLE}void {ENTRY}(void **truetune_arguments) {{ {body} }}\n'
+    return f'#include "{source}"\n{PREAMBLE}void {ENTRY}(void **truetune_arguments) {{ {body} }}\n'
 
 
-def _argument(parameter: Parameter, slot: str) -> str:
+def passed(parameter: Parameter, slot: str) -> str:
+    """Return the expression that reads an argument from its slot."""
     if parameter.role is Role.CONSTANT:
         raise InputError(f"the argument {parameter.name} is a tt.Constant, which only CUDA kernels take.")
     if parameter.role or parameter.dtype == "NoneType":

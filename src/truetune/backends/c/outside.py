@@ -4,7 +4,6 @@ The headers and libraries of the language itself are left out. They belong to th
 else has the same key on every machine.
 """
 
-import functools
 import os
 import re
 import shlex
@@ -12,12 +11,11 @@ import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from truetune.backends.c.compiler import Compiler
 from truetune.backends.compiled import Unit, definitions, folders_in
+from truetune.backends.file_hashes import file_hash, refuse_if_edited
 from truetune.backends.flags import Flag, paths
-from truetune.core.digest import digest
-from truetune.core.errors import InputError
 from truetune.core.paths import tidy
 from truetune.core.trial import Status
 from truetune.workers.programs import Ending, compiler_crash, run_program
@@ -40,13 +38,15 @@ _STANDARD_LIBRARY = re.compile(
 )
 _NAMES_NO_FILE = re.compile(r"-[DUOgm].*|-std=.*|-W(?![lpa],).*|-f(?!use-ld).*|--param.*|[\w-]+=\d+", re.DOTALL)
 _LIMIT_S = 20.0
-_LARGEST_HASHED = 2**25  # bytes. A larger file counts by its size and time, so that a rerun stays quick.
 
 
 class Outside:
-    """Asks once for each list of flags that could lead to other files. Headers of the user's join the snapshot."""
+    """Asks once for each list of flags that could lead to other files. Headers of the user's join the snapshot.
 
-    def __init__(self, compiler: Compiler, unit: Unit) -> None:
+    `compiler` is a `c.compiler.Compiler`. A subclass may say how to ask another kind.
+    """
+
+    def __init__(self, compiler: Any, unit: Unit) -> None:
         self._compiler, self._unit = compiler, unit
         self._library_path = folders_in("LIBRARY_PATH")
         self.warnings: list[str] = []
@@ -63,20 +63,17 @@ class Outside:
         sources.add(path for path in headers if any(map(path.is_relative_to, (sources.main.parent, *sources.folders))))
         named = [path for flags in distinct for path in paths(flags, "input") if path.is_file()]
         read = [*(path for path in map(tidy, headers) if path not in sources.files), *libraries, *named]
-        self._hashes = {path: _hash(path) for each in read for path in (each, *_members(each))}
+        self._hashes = {path: file_hash(path) for each in read for path in (each, *_members(each))}
         shared = sorted({str(path.parent) for path in (*libraries, *named) if ".so" in path.suffixes})
         self.run_paths = [word for folder in shared for word in ("-Xlinker", "-rpath", "-Xlinker", folder)]
 
     def identity(self) -> list[object]:
         """Return what to hash for these inputs, as the calling machine has them. It is empty if there are none."""
-        files = [(path.name, _hash(path)) for path in self._hashes]
+        files = [(path.name, file_hash(path)) for path in self._hashes]
         return [*self.run_paths, *files, *self.added_flags, *self._unlisted]
 
     def refuse_if_edited(self) -> None:
-        """Builds read these files where they are, so after an edit they would be cached under the old key."""
-        for path, hashed in self._hashes.items():
-            if _hash(path) != hashed:
-                raise InputError(f"{path} changed during the tuning. Run again to tune it as it is now.")
+        refuse_if_edited(self._hashes)
 
     def variables(self, root: str) -> dict[str, str]:
         """Return the search paths as they were when the job began, with headers taken from the snapshot at `root`."""
@@ -92,15 +89,23 @@ class Outside:
         others = [name for name in sorted(unit.sources.elsewhere) if not re.fullmatch(rf"\w+|{_STANDARD_NAME}", name)]
         text = f'#include "{main.name}"\n'
         text += "".join(f'#if __has_include("{name}")\n#include "{name}"\n#endif\n' for name in others)
-        words = [f"-iquote{main.parent}", *definitions(unit.macros(unit.sample))]
-        words += [flag.spelled("") for flag in flags if flag.text not in ("-MD", "-MMD", "-Wfatal-errors")]
         with scratch_folder() as scratch:
-            listing = self._ask(scratch, text, [*words, "-M", "-MG", "-MP"]).stdout
-            return [path for path in _listed(listing, scratch) if not _STANDARD_HEADER.fullmatch(str(tidy(path)))]
+            listing = self._ask(scratch, text, [*definitions(unit.macros(unit.sample)), *self._header_words(flags)])
+            return [path for path in _listed(listing.stdout, scratch) if not self._is_compilers(path)]
+
+    def _header_words(self, flags: Sequence[Flag]) -> list[str]:
+        words = [flag.spelled("") for flag in flags if flag.text not in ("-MD", "-MMD", "-Wfatal-errors")]
+        return [f"-iquote{self._unit.sources.main.parent}", *words, "-M", "-MG", "-MP"]
+
+    def _link_words(self, flags: Sequence[Flag]) -> list[str]:
+        return [flag.spelled("") for flag in flags]
+
+    def _is_compilers(self, header: Path) -> bool:
+        return bool(_STANDARD_HEADER.fullmatch(str(tidy(header))))
 
     def _libraries(self, flags: Sequence[Flag]) -> list[Path]:
         """List what the linker opens. It opens the same libraries and scripts whatever the code, so link none."""
-        words = [flag.spelled("") for flag in flags if flag.kind != "source" and not flag.text.startswith("-D")]
+        words = self._link_words([flag for flag in flags if flag.kind != "source" and not flag.text.startswith("-D")])
         words += ["-w", "-shared", "-fPIC", "-o", "probe.so", "-lm"]
         with scratch_folder() as scratch:
             self._ask(scratch, "extern int unused;\n", [*words, "-Wl,--dependency-file=read"])
@@ -161,16 +166,3 @@ def _members(path: Path) -> Iterator[Path]:
     with path.open("rb") as file:
         if file.read(8) == b"!<thin>\n":
             yield from (path.parent / os.fsdecode(name) for name in re.findall(rb"(?m)^(.+)/$", file.read()))
-
-
-def _hash(path: Path) -> str | None:
-    try:
-        status = path.stat()
-        return _hash_version(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    except OSError:
-        return None
-
-
-@functools.lru_cache(maxsize=8192)
-def _hash_version(path: Path, size: int, modified_ns: int, changed_ns: int) -> str:
-    return digest(size, modified_ns) if size > _LARGEST_HASHED else digest(path.read_bytes())

@@ -1,0 +1,1 @@
+"""A host function that launches CUDA kernels, built with nvcc."""
