@@ -12,7 +12,7 @@ import pytest
 from jobs import EXAMPLES, KERNELS, written
 from typer.testing import CliRunner
 
-from truetune.backends.nvbench.recipe import Inputs
+from truetune.backends.nvbench.inputs import Inputs
 from truetune.backends.nvbench.sources import SourceFolder
 from truetune.cli import app
 from truetune.formats.records import read_records
@@ -122,14 +122,16 @@ def test_a_failure_costs_one_variant_and_a_state_that_base_cannot_run_is_dropped
     trials = {trial["config"].get("TUNE_ITEMS"): trial for trial in result["trials"]}
     assert {items: trial["status"] for items, trial in trials.items()} == {
         None: "ok",
-        1: "build_failed",
+        1: "screened",
         2: "crashed",
         3: "timeout",
         4: "launch_failed",
         5: "ok",
         6: "ok",
+        7: "build_failed",
     }
-    assert "one item is too few" in trials[1]["detail"]
+    assert trials[1]["detail"].endswith("faulty.cu, line 5 rules it out: one item is too few.")
+    assert "seven is too many" in trials[7]["detail"]
     assert (trials[4]["score"], trials[4]["detail"]) == (None, f"on {SIZES}=28, NVBench skipped it: Too large.")
     assert (result["best"], set(result["times"])) == ({"TUNE_ITEMS": 5}, {f"{SIZES}={each}" for each in (16, 24, 28)})
     assert "dropped" in result["warnings"][0]
@@ -150,7 +152,7 @@ def test_listing_builds_nothing_and_shards_split_the_sorted_names(tmp_path):
     shards = [results(build, "-l", "--num-shards", 3, "--run-shard", index) for index in range(3)]
 
     assert [[(each["benchmark"][10:], each["variants"]) for each in shard] for shard in shards] == [
-        [("dear", 2), ("faulty", 6)],
+        [("dear", 2), ("faulty", 7)],
         [("plain", 0)],
         [("reduce.sum", 6)],
     ]
@@ -201,7 +203,7 @@ def test_a_source_folder_takes_an_undeclared_size_and_an_edited_header_makes_tri
 
 def test_a_source_that_is_broken_or_edited_in_mid_run_is_named(sources):
     source = sources / "reduce/sum.cu"
-    inputs = Inputs(SourceFolder(sources).recipe("reduce.sum", "variant"))
+    inputs = Inputs(*(SourceFolder(sources).recipe("reduce.sum", kind) for kind in ("variant", "base")))
     source.write_text(source.read_text() + "#error broken\n")
     os.utime(source, (1, 1))
 

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -30,19 +31,21 @@ def suite(
     only_list: Annotated[bool, Option("-l", "--list-benches", help="List the benchmarks and build nothing.")] = False,
     num_shards: Annotated[int, Option(metavar="N", help="Split the benchmarks into this many shards.")] = 1,
     run_shard: Annotated[int, Option(metavar="I", help="The shard to tune, from 0.")] = 0,
+    priority_only: Annotated[bool, Option("-P0", help="Only CCCL's priority benchmarks and workloads.")] = False,
 ) -> None:
     """Tune annotated NVBench benchmarks."""
     from truetune.backends.nvbench.axes import parse_overrides
     from truetune.backends.nvbench.suite import find_benchmarks
 
     overrides = parse_overrides(axis or ())
-    benchmarks = find_benchmarks(folder, pattern, num_shards, run_shard, lambda text: print(text, file=sys.stderr))
+    announce = partial(print, file=sys.stderr)
+    benchmarks = find_benchmarks(folder, pattern, num_shards, run_shard, announce, priority_only)
     if only_list:
         _list(benchmarks, flags.json)
     elif not benchmarks:
         warn(f"shard {run_shard} is empty, as there are fewer benchmarks than shards.")
     else:
-        _tune(_with_ranges(benchmarks, sharded=num_shards > 1), overrides, flags)
+        _tune(_with_ranges(benchmarks, sharded=num_shards > 1), overrides, priority_only, flags)
 
 
 def _list(benchmarks: Iterable["Benchmark"], as_json: bool) -> None:
@@ -68,7 +71,7 @@ def _with_ranges(benchmarks: Sequence["Benchmark"], sharded: bool) -> list["Benc
     return tunable
 
 
-def _tune(benchmarks: Sequence["Benchmark"], overrides: "Overrides", flags: Flags) -> None:
+def _tune(benchmarks: Sequence["Benchmark"], overrides: "Overrides", priority_only: bool, flags: Flags) -> None:
     from truetune.cli.output import show_plainly
     from truetune.cli.runner import run_jobs
     from truetune.report.ranking import table
@@ -81,7 +84,7 @@ def _tune(benchmarks: Sequence["Benchmark"], overrides: "Overrides", flags: Flag
             short_names.clear()
             short_names.update({each.macro: each.short for each in benchmark.ranges})
             with placed(benchmark.name):
-                found = benchmark.jobs(overrides)
+                found = benchmark.jobs(overrides, priority_only)
             yield from found
 
     def show_ranking(result: "Result") -> None:

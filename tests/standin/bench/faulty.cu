@@ -1,8 +1,10 @@
-// %RANGE% TUNE_ITEMS ipt 1:6:1
+// %RANGE% TUNE_ITEMS ipt 1:7:1
 #include "nvbench.h"
 
 #if TUNE_ITEMS == 1
 #error "one item is too few"
+#elif TUNE_ITEMS == 7
+_Static_assert(0, "seven is too many");
 #endif
 
 static double seconds(const char *bench, const char *type, int exponent) {

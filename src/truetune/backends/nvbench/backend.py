@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
+from truetune.backends.nvbench.inputs import Inputs
 from truetune.backends.nvbench.protocol import list_devices
-from truetune.backends.nvbench.recipe import Inputs, Recipe
+from truetune.backends.nvbench.recipe import Recipe
 from truetune.backends.nvbench.runner import Session, StateRunner
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
 from truetune.core.digest import digest
-from truetune.core.traits import Checking, Counts, Cutoff, Hosting, Sampling, Traits
+from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
 from truetune.inputs.job import Job
@@ -20,6 +21,7 @@ from truetune.space.space import Space
 
 _OVER_BASE_BUILD, _OVER_BASE_RUN = 10, 50  # as in CCCL, a variant may take this many times as long as base
 _SHORTEST_BUILD_LIMIT_S = 10.0
+_USUAL_BUILD_S = 60.0  # stands in for the time of a base that was already built
 
 
 @dataclass
@@ -41,6 +43,7 @@ class NvbenchBackend(Backend):
     def __post_init__(self) -> None:
         self.short_names = {each.macro: each.short for each in self.ranges}
         self.traits = Traits(
+            building=Building(screens_for_free=True),
             hosting=Hosting(gpus=1),
             checking=Checking(verifies=False),
             # Each sample costs a process. Six pairs are the fewest that give a 95% interval.
@@ -67,12 +70,12 @@ class NvbenchBackend(Backend):
         return Config()  # base, which is built with no parameter
 
     def build_limit_s(self, trial_timeout: float | None) -> float:
-        return max(_SHORTEST_BUILD_LIMIT_S, _OVER_BASE_BUILD * float(self.base.details["build_s"]))
+        return max(_SHORTEST_BUILD_LIMIT_S, _OVER_BASE_BUILD * (self.base.details["build_s"] or _USUAL_BUILD_S))
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         if not config:
             return self.base
-        outcome = self.recipe.build({**config, **self.macros})
+        outcome = self.recipe.build({**config, **self.macros}, device.arch)
         self.inputs.refuse_if_edited()
         return outcome
 

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from truetune.backends.nvbench.recipe import Recipe, Step, executable_artifact
+from truetune.backends.nvbench.recipe import Recipe, Step, executable_artifact, existing
 from truetune.backends.nvbench.sources import ranges_in
 from truetune.backends.sources import read_source
 from truetune.core.backend import Artifact
@@ -26,6 +26,7 @@ class BuildFolder:
         self._generator = self._settings.get("CMAKE_GENERATOR")
         if self._generator not in ("Ninja", "Unix Makefiles"):
             raise InputError(f"{folder} uses the generator {self._generator}. Configure it with -G Ninja.")
+        self._tool = self._settings.get("CMAKE_MAKE_PROGRAM", "ninja" if self._generator == "Ninja" else "make")
 
     @staticmethod
     def _text(path: Path) -> str:
@@ -44,15 +45,24 @@ class BuildFolder:
         return found[0] if found else self._registry().get(name, [])
 
     def prepare(self, name: str) -> Artifact | None:
-        """Bring base up to date, with the libraries that variants link to. Return it if that took a build."""
+        """Bring base up to date, with the libraries that variants link to, and return it."""
         executable = self._folder / "bin" / f"{name}.base"
         before = executable.exists() and executable.stat().st_mtime_ns
         cmake = self._settings.get("CMAKE_COMMAND", "cmake")
         ending = run_program([cmake, "--build", ".", "--target", executable.name], self._folder)
         if failure := ending.build_failure():
             raise InputError(f"base does not build: {failure.detail}")
-        built = executable.exists() and executable.stat().st_mtime_ns != before
-        return executable_artifact(executable, ending.seconds) if built else None
+        if not executable.exists():
+            return None
+        return executable_artifact(executable, ending.seconds if executable.stat().st_mtime_ns != before else None)
+
+    def read_by_base(self, name: str) -> list[Path]:
+        if self._generator != "Ninja":
+            return []
+        objects = [word for step in self.recipe(name, "base").steps[:-1] for word in step.after("-o")]
+        listing = run_program([self._tool, "-t", "deps", *objects], self._folder).log if objects else ""
+        is_whole = listing.count("(VALID)") == len(objects)
+        return existing(self._folder, re.findall(r"(?m)^    (.+)", listing)) if is_whole else []
 
     def recipe(self, name: str, kind: str) -> Recipe:
         recipe = self._recipe(name, kind)
@@ -74,13 +84,12 @@ class BuildFolder:
 
     def _commands(self, target: str) -> list[str]:
         """Return the command lines that the build tool would run for a target, without running any."""
-        tool = self._settings.get("CMAKE_MAKE_PROGRAM", "ninja" if self._generator == "Ninja" else "make")
         if self._generator == "Ninja":
-            return run_program([tool, "-t", "commands", target], self._folder).log.splitlines()
+            return run_program([self._tool, "-t", "commands", target], self._folder).log.splitlines()
         for line in self._text(self._folder / "CMakeFiles" / "TargetDirectories.txt").splitlines():
             if Path(line).name == f"{target}.dir":
                 place = os.path.relpath(os.path.realpath(line), os.path.realpath(self._folder))
-                command = [tool, "-n", "-B", "-k", "-f", f"{place}/build.make", f"{place}/build"]
+                command = [self._tool, "-n", "-B", "-k", "-f", f"{place}/build.make", f"{place}/build"]
                 return run_program(command, self._folder).stdout.decode(errors="replace").splitlines()
         return []
 

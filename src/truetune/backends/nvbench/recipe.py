@@ -2,24 +2,31 @@
 
 import os
 import re
-import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from truetune.backends.sources import SUFFIXES, Sources
+from truetune.backends.nvcc import code_for
+from truetune.backends.sources import SUFFIXES
 from truetune.core.backend import Artifact
 from truetune.core.digest import digest
-from truetune.core.errors import InputError
 from truetune.core.trial import Failure, Status
 from truetune.workers.programs import run_program
 
 BASE_MACROS = {"TUNE_BASE": "1"}
+NATIVE = "-arch=native"
 _WRITES = ("-o", "-MF")
 _INCLUDE = re.compile(r"(?:-I|-isystem|-iquote)=?(.*)")
 _LINK_DEPENDENCIES = re.compile(r"(?<=--dependency-file=).*")
+
+
+def existing(folder: Path, names: Iterable[str]) -> list[Path]:
+    """Return the files among these names, which start from `folder`."""
+    paths = (os.path.normpath(os.path.join(folder, name)) for name in names)
+    return [Path(path) for path in paths if os.path.isfile(path)]
 
 
 @dataclass(frozen=True)
@@ -30,12 +37,17 @@ class Step:
     def after(self, *flags: str) -> list[str]:
         return [word for flag, word in zip(self.words, self.words[1:], strict=False) if flag in flags]
 
-    def files(self) -> Iterator[Path]:
-        """Yield the existing files that the step reads by name."""
+    def files(self) -> list[Path]:
+        """Return the existing files that the step reads by name."""
         written = self.after(*_WRITES)
-        for word in self.words[1:]:
-            if word not in written and os.path.isfile(path := os.path.normpath(self.folder / word)):
-                yield Path(path)
+        return existing(self.folder, (word for word in self.words[1:] if word not in written))
+
+    def without_outputs(self) -> list[str]:
+        """Return the words of a command that compiles, without those that write or link files."""
+        valued = (*_WRITES, "-MT", "-MQ")
+        dropped = {*valued, *self.after(*valued), "-c", "-MD", "-MMD"}
+        kept = (word for word in self.words[1:] if word not in dropped and not word.endswith((".a", ".o", ".so")))
+        return [self.words[0], *kept]
 
     def include_folders(self) -> Iterator[Path]:
         for word, following in zip(self.words, self.words[1:], strict=False):
@@ -57,21 +69,51 @@ class Recipe:
         files = (path for step in self.steps for path in step.files())
         return [path for path in files if path.suffix in SUFFIXES and path.name != self.header]
 
-    def build(self, macros: Mapping[str, object]) -> Artifact | Failure:
-        start = time.perf_counter()
-        with tempfile.TemporaryDirectory(prefix="truetune-") as folder:
-            definitions = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-            Path(folder, self.header).write_text(f"#pragma once\n{definitions}")
+    def libraries(self) -> set[Path]:
+        """Return the files that the steps name, apart from those that they write."""
+        written = {Path(os.path.normpath(step.folder / word)) for step in self.steps for word in step.after(*_WRITES)}
+        return {path for step in self.steps for path in step.files() if path.name != self.header} - written
+
+    def files_read(self, macros: Mapping[str, object]) -> list[Path] | Failure:
+        """Return the sources and headers of a build, by running only the preprocessor."""
+        found = []
+        with self._own_header(macros) as folder:
+            for step in (each for each in self.steps if Recipe([each], self.header).sources()):
+                words = [self._redirected(word, folder) for word in step.without_outputs()]
+                ending = run_program([*words, "-M"], step.folder)
+                if failure := ending.build_failure():
+                    return failure
+                names = re.findall(r"(?:\\[ #]|[^\s\\])+", os.fsdecode(ending.stdout))
+                found += existing(step.folder, (re.sub(r"\\(.)|\$(\$)", r"\1\2", name) for name in names))
+            return [path for path in found if not path.is_relative_to(folder)]
+
+    def build(self, macros: Mapping[str, object], cc: str = "") -> Artifact | Failure:
+        """With a compute capability, build for that where the commands ask for the machine's own.
+
+        A build that an #error stops is screened. The preprocessor ends at that line, so it costs little.
+        """
+        start, target = time.perf_counter(), {NATIVE: code_for("sm_" + cc.replace(".", ""))} if cc else {}
+        stops_early = {"NVCC_APPEND_FLAGS": f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -Xcompiler=-Wfatal-errors"}
+        with self._own_header(macros) as folder:
             written = [word for step in self.steps for word in step.after(*_WRITES)]
-            moved = {word: f"{folder}/{index}-{Path(word).name}" for index, word in enumerate(written)}
+            moved = {word: f"{folder}/{index}-{Path(word).name}" for index, word in enumerate(written)} | target
             for step in self.steps:
                 command = [moved.get(word) or self._redirected(word, folder) for word in step.words]
-                if failure := run_program(command, step.folder).build_failure():
-                    return failure
+                ending = run_program(command, step.folder, env=stops_early)
+                if failure := ending.build_failure():
+                    return _rejection(ending.log) or failure
             executable = Path(moved[self.steps[-1].after("-o")[-1]])
             if not executable.is_file():
                 return Failure(Status.BUILD_FAILED, "the build ended well, but wrote no executable.")
             return executable_artifact(executable, time.perf_counter() - start)
+
+    @contextmanager
+    def _own_header(self, macros: Mapping[str, object]) -> Iterator[str]:
+        """Give a folder for one build, with the header that defines its macros."""
+        with tempfile.TemporaryDirectory(prefix="truetune-") as folder:
+            definitions = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+            Path(folder, self.header).write_text(f"#pragma once\n{definitions}")
+            yield folder
 
     def _redirected(self, word: str, folder: str) -> str:
         if forced := re.fullmatch(rf"(-include=?|--include=|--pre-include=)?(?:.*/)?{re.escape(self.header)}", word):
@@ -79,35 +121,19 @@ class Recipe:
         return _LINK_DEPENDENCIES.sub(lambda _: f"{folder}/link.d", word)
 
 
-def executable_artifact(path: Path, build_s: float) -> Artifact:
+def _rejection(log: str) -> Failure | None:
+    """Return a screening if the first error is an #error line. Clang shows that only in the line that it quotes.
+
+    >>> _rejection('/a/b.cu:7:4: error: #error "Too few"\\n    7 | #  error "Too few"').detail
+    'b.cu, line 7 rules it out: Too few.'
+    """
+    first = re.search(r"(?m)^(?:.*/)?(.*?):(\d+):\d+: (?:fatal )?error: (.*)\n?(.*)", log)
+    if not first or not (first[3].startswith("#error") or re.match(r"[\s\d|]*#\s*error\b", first[4])):
+        return None
+    reason = first[3].removeprefix("#error").strip(' ".')[:400] or "#error"
+    return Failure(Status.SCREENED, f"{first[1]}, line {first[2]} rules it out: {reason}.")
+
+
+def executable_artifact(path: Path, build_s: float | None) -> Artifact:
     code = path.read_bytes()
     return Artifact(digest(code), code, details={"build_s": build_s})
-
-
-class Inputs:
-    """All that a recipe reads, as it was when the tuning began."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        main, *others = recipe.sources()
-        folders = list(dict.fromkeys(folder for step in recipe.steps for folder in step.include_folders()))
-        sources = Sources(main, others, folders)
-        written = {step.folder / word for step in recipe.steps for word in step.after(*_WRITES)}
-        named = {path for step in recipe.steps for path in step.files() if path.name != recipe.header} - written
-        libraries = [digest(path.read_bytes()) for path in sorted(named - sources.files.keys())]
-        tools = sorted({step.words[0] for step in recipe.steps if shutil.which(step.words[0])})
-        versions = [run_program([tool, "--version"], limit_s=60).stdout for tool in tools]
-        self.fingerprint = digest(sources.fingerprint(), libraries, versions, [step.words for step in recipe.steps])
-        self._stamps = {path: _stamp(path) for path in sources.files}
-
-    def refuse_if_edited(self) -> None:
-        """Stop if an input was edited. Builds read the user's files, so new code would be stored under the old key."""
-        for path, stamp in self._stamps.items():
-            if _stamp(path) != stamp:
-                raise InputError(f"{path} changed during the tuning. Run again to tune it as it is now.")
-
-
-def _stamp(path: Path) -> int | None:
-    try:
-        return path.stat().st_mtime_ns
-    except OSError:
-        return None

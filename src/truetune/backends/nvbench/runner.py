@@ -13,13 +13,11 @@ from truetune.backends.unpacked import Unpacked
 from truetune.core.backend import Passed, Runnable, Runner
 from truetune.core.trial import CandidateError, Failure
 
-_FEWEST, _MOST, _SAMPLING_S = 12, 100, 0.02  # launches behind one reading: fewer, where they are slow
+_FEWEST, _MOST = 5, 100  # launches behind one reading: fewer, where they are slow
+_UNKNOWN = 12  # launches, while their time is not known
+_SAMPLING_S, _ALL_SAMPLING_S = 0.02, 0.25  # for one workload, and for all: a score over many averages out their noise
 _LAUNCH_S = 2e-4  # NVBench's own work around a launch
 _BUNDLE_S = 1.0  # about one start-up: past this, a run that a hopeless variant can be spared is worth a process
-
-
-def _launches(seconds: float) -> int:
-    return max(_FEWEST, min(_MOST, int(_SAMPLING_S / seconds))) if seconds else _MOST
 
 
 class Session:
@@ -77,15 +75,21 @@ class Session:
             raise CandidateError(outcomes[0])
 
     def _measure(self, runnable: Runnable, bundle: Sequence[str], limit_s: float) -> list[Reading | Failure]:
-        requests = [(self._states[each], _launches(self._seconds.get(each, 0.0))) for each in bundle]
+        requests = [(self._states[each], self._launches(each)) for each in bundle]
         return measure(self._executables.folder(runnable.artifact) / EXECUTABLE, self._device, requests, limit_s)
+
+    def _launches(self, workload: str) -> int:
+        if workload not in self._seconds:
+            return _UNKNOWN
+        sampling_s = min(_SAMPLING_S, _ALL_SAMPLING_S / len(self._states))
+        return max(_FEWEST, min(_MOST, int(sampling_s / (self._seconds[workload] + _LAUNCH_S))))
 
     def _bundle_of(self, workload: str) -> list[str]:
         """Return the workloads that run together with this one: those that base has run, packed cheapest first."""
         bundle: list[str] = []
         total_s = 0.0
         for each, seconds in sorted(self._seconds.items(), key=lambda item: item[1]):
-            cost_s = _launches(seconds) * (seconds + _LAUNCH_S)
+            cost_s = self._launches(each) * (seconds + _LAUNCH_S)
             if total_s + cost_s > _BUNDLE_S:
                 if workload in bundle:
                     break

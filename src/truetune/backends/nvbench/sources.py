@@ -2,19 +2,18 @@
 
 import os
 import re
-import shutil
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 
-from truetune.backends.nvbench.recipe import Recipe, Step
+from truetune.backends.nvbench.recipe import NATIVE, Recipe, Step
+from truetune.backends.nvcc import code_for, find_nvcc
 from truetune.backends.sources import read_source
 from truetune.core.errors import InputError
 from truetune.devices.cuda.devices import find_gpus
 from truetune.space.ranges import Range, parse_ranges
 from truetune.workers.programs import run_program
 
-NATIVE = "-arch=native"
 _HEADER = "truetune.variant.h"
 
 
@@ -44,6 +43,9 @@ class SourceFolder:
     def prepare(self, name: str) -> None:
         return None
 
+    def read_by_base(self, name: str) -> list[Path]:
+        return []
+
     def recipe(self, name: str, kind: str) -> Recipe:
         nvcc, nvbench = self._toolchain
         words = [nvcc, "-std=c++17", "-O3", "--extended-lambda", *self._architectures, "-include", _HEADER]
@@ -57,18 +59,17 @@ class SourceFolder:
     def _architectures(self) -> list[str]:
         """Return nvcc's flags for the GPUs. `native` is the last resort, as it starts the driver in every build."""
         found = sorted({device.arch.replace(".", "") for device in find_gpus()})
-        return [f"-gencode=arch=compute_{each},code=sm_{each}" for each in found] or [NATIVE]
+        return [code_for(f"sm_{each}") for each in found] or [NATIVE]
 
     @cached_property
     def _toolchain(self) -> tuple[str, Path]:
-        nvcc = shutil.which(os.environ.get("CUDACXX") or "nvcc")
-        release = nvcc and re.search(r"release (\d+)\.", run_program([nvcc, "--version"], limit_s=60).log)
-        if not nvcc or not release:
-            raise InputError("nvcc was not found. Put the CUDA toolkit on the PATH, or set CUDACXX.")
+        nvcc = find_nvcc()
+        if not (release := re.search(r"release (\d+)\.", run_program([nvcc, "--version"], limit_s=60).log)):
+            raise InputError(f"{nvcc} does not answer --version as nvcc does. Set CUDACXX to the toolkit's nvcc.")
         try:
             nvbench = Path(str(metadata.distribution("cuda-bench").locate_file(f"cuda/bench/cu{release[1]}/nvbench")))
         except metadata.PackageNotFoundError:
             raise InputError("NVBench was not found. Install it with: pip install --no-deps cuda-bench") from None
         if not nvbench.is_dir():
             raise InputError(f"the installed cuda-bench has no NVBench for CUDA {release[1]}. Upgrade it.")
-        return os.path.abspath(nvcc), nvbench.absolute()
+        return nvcc, nvbench.absolute()

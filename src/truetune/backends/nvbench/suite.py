@@ -5,12 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
-from truetune.backends.nvbench import axes
+from truetune.backends.nvbench import axes, priority
 from truetune.backends.nvbench.backend import NvbenchBackend
 from truetune.backends.nvbench.cmake import CACHE, BuildFolder
+from truetune.backends.nvbench.inputs import Inputs
 from truetune.backends.nvbench.protocol import list_subbenches
-from truetune.backends.nvbench.recipe import BASE_MACROS, Inputs, Recipe
-from truetune.backends.nvbench.sources import NATIVE, SourceFolder
+from truetune.backends.nvbench.recipe import BASE_MACROS, NATIVE, Recipe
+from truetune.backends.nvbench.sources import SourceFolder
 from truetune.cache import BuildCache
 from truetune.core.backend import Artifact
 from truetune.core.digest import digest
@@ -29,7 +30,10 @@ class Project(Protocol):
         """Return a benchmark's parameters, without building anything."""
 
     def prepare(self, name: str) -> Artifact | None:
-        """Build what the recipes need, such as libraries. If that built base too, return it."""
+        """Build what the recipes need, such as libraries. If base is among them, return it."""
+
+    def read_by_base(self, name: str) -> list[Path]:
+        """Return the sources and headers that the build tool recorded in `prepare`, if it keeps such a record."""
 
     def recipe(self, name: str, kind: str) -> Recipe:
         """Return the commands that build a benchmark. `kind` is "base" or "variant"."""
@@ -44,12 +48,24 @@ class Benchmark:
 
     @cached_property
     def base(self) -> Artifact:
+        return self._prepared or self._built_base()
+
+    @cached_property
+    def _prepared(self) -> Artifact | None:
         self._announce(f"{self.name}: building base")
-        built = self._project.prepare(self.name)
-        recipe, cache = self._project.recipe(self.name, "base"), BuildCache()
-        key = digest("base", Inputs(recipe).fingerprint)
+        return self._project.prepare(self.name)
+
+    @cached_property
+    def _inputs(self) -> Inputs:
+        _ = self._prepared  # the libraries must be up to date before they are hashed
+        variant, base = (self._project.recipe(self.name, kind) for kind in ("variant", "base"))
+        return Inputs(variant, base, self._project.read_by_base(self.name))
+
+    def _built_base(self) -> Artifact:
+        recipe = self._project.recipe(self.name, "base")
+        cache, key = BuildCache(), digest("base", self._inputs.fingerprint)
         keeps = not any(NATIVE in step.words for step in recipe.steps)  # the cache may serve another GPU too
-        outcome = built or (keeps and cache.get(key)) or recipe.build(BASE_MACROS)
+        outcome = (keeps and cache.get(key)) or recipe.build(BASE_MACROS)
         if isinstance(outcome, Failure):
             raise InputError(f"base does not build: {outcome.detail}")
         if keeps:
@@ -63,11 +79,14 @@ class Benchmark:
     def axis_names(self) -> set[str]:
         return {axis.name for subbench in self.subbenches for axis in subbench.axes}
 
-    def jobs(self, overrides: axes.Overrides) -> list[Job]:
+    def jobs(self, overrides: axes.Overrides, priority_only: bool = False) -> list[Job]:
+        overrides = priority.narrowed(self.name, overrides) if priority_only else overrides
         compile_time = axes.compile_time_axes(self.subbenches)
         recipe = self._project.recipe(self.name, "variant")
-        inputs, jobs = Inputs(recipe), []
+        inputs, jobs = self._inputs, []
         for point in axes.points(compile_time, overrides):
+            if priority_only and not priority.keeps_types(self.name, point):
+                continue
             states = axes.states(self.subbenches, point, overrides)
             name, macros = suite_job_name(self.name, point), axes.macros_for(compile_time, point)
             arguments = {state.workload.label: state.arguments for state in states}
@@ -82,6 +101,7 @@ def find_benchmarks(
     shards: int = 1,
     shard: int = 0,
     announce: Callable[[str], None] = lambda text: None,
+    priority_only: bool = False,
 ) -> list[Benchmark]:
     """Return one shard of the benchmarks whose names start with a match of `pattern`, sorted by name."""
     if not folder.is_dir():
@@ -93,7 +113,10 @@ def find_benchmarks(
     project: Project = BuildFolder(folder) if is_configured else SourceFolder(folder)
     if not (names := sorted(project.names())):
         raise InputError(f"{folder} has no benchmarks: no .cu file, and no entry in a {REGISTRY}.")
-    return [Benchmark(project, name, announce) for name in _shard(matching(pattern, names, "benchmark"), shards, shard)]
+    names = matching(pattern, names, "benchmark")
+    if priority_only and not (names := list(filter(priority.has_priority, names))):
+        raise InputError("-P0 keeps only CCCL's priority benchmarks, and none of those chosen is one. Leave it out.")
+    return [Benchmark(project, name, announce) for name in _shard(names, shards, shard)]
 
 
 def _shard(names: Sequence[str], shards: int, shard: int) -> Sequence[str]:
