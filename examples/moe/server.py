@@ -72,8 +72,10 @@ def job_for(server, layer, tokens=TOKENS, block_shape=None, space=SPACE):
     run, is_fp8 = {"vllm": run_vllm, "sglang": run_sglang}[server], layer.weight_dtype != layer.dtype
 
     def quantization(w1, w2):
+        if not is_fp8:
+            return {"fp8": {}}
         given = {"w1_scale": scales(w1, block_shape), "w2_scale": scales(w2, block_shape), "block_shape": block_shape}
-        return {"fp8": given if is_fp8 else {}}
+        return {"fp8": given}
 
     def fused_moe(x, w1, w2, gates, ids, fp8, **values):
         return run({name: values[name] for name in PARAMETERS}, x, w1, w2, gates, ids, fp8)

@@ -1,5 +1,6 @@
 """Running a job file."""
 
+import ast
 import inspect
 import os
 import pkgutil
@@ -8,7 +9,7 @@ import runpy
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from truetune.formats.files import holds_json
 from truetune.inputs.job import Job
 
 _WANTED = "Give a Python file that defines `job`, or a T1 job in JSON."
+_SLOW_TO_IMPORT = "torch", "triton", "cupy", "helion"  # JAX is left out, as a worker sets it up before importing it
 
 
 def is_t1(path: Path) -> bool:
@@ -51,6 +53,25 @@ def jobs_in(path: Path) -> Iterator[list[Job]]:
             yield _run(file)
     finally:
         sys.path.remove(str(file.parent))
+
+
+def frameworks_of(path: Path) -> list[str]:
+    """Return the frameworks that a job file with a `tt.Function` imports before any code of the user's has run."""
+    found: list[str] = []
+    with suppress(OSError, SyntaxError, ValueError):
+        if b"Function(" not in (source := path.read_bytes()):
+            return found
+        module = ast.parse(source)
+        own = {each.name for each in pkgutil.iter_modules([str(path.parent)])}
+        for statement in module.body[ast.get_docstring(module) is not None :]:
+            if not isinstance(statement, ast.Import | ast.ImportFrom):
+                break
+            names = [each.name for each in statement.names] if isinstance(statement, ast.Import) else [statement.module]
+            packages = [(name or "").partition(".")[0] for name in names]
+            if not own.isdisjoint(packages):
+                break
+            found += [each for each in packages if each in _SLOW_TO_IMPORT and each not in found]
+    return found
 
 
 def _hides_a_module(file: Path) -> bool:

@@ -45,7 +45,7 @@ class Worker(Protocol):
 @runtime_checkable
 class KeepsSpares(Protocol):
     def expect_deaths(self, count: int) -> None:
-        """Start so many successors now, all at once, rather than one after each death."""
+        """Start successors for so many deaths ahead of time, rather than one after each."""
 
 
 class Cluster(Protocol):

@@ -17,7 +17,6 @@ from truetune.engine.problem import Problem
 from truetune.engine.remote import DeviceState, NoRoom, Reply
 from truetune.engine.tasks import wait
 
-_MOST_SPARES = 8  # each holds a context on the device
 _ADOPTIONS = 5  # attempts
 _LAUNCHES_IN_A_CHECK = 60  # at most, counted in first-launch limits
 _OVERHEAD_S = 120  # a request's own limit is a last resort: launches have theirs inside the worker
@@ -65,7 +64,7 @@ class DeviceWorker:
 
     def expect_restarts(self, count: int) -> None:
         if isinstance(self._worker, KeepsSpares):
-            self._worker.expect_deaths(min(count, _MOST_SPARES))
+            self._worker.expect_deaths(count)
 
     def begin_opening(self, case: str) -> None:
         """Start the worker and fill its buffers, while the first candidates build."""

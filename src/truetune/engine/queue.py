@@ -133,7 +133,11 @@ class CandidateQueue:
             few = adaptive or (traits.building.beside_checks and self._log.baseline is None)
             room = 0 if self._queue or self._racing else size if few else max(4 * size, traits.sampling.batch)
         elif adaptive:  # each result that a proposal has not seen makes it worse
-            room = size - self._building - max(0, waiting - max(size // 2, len(self._problem.devices)))
+            slow_trials = (
+                self._problem.job.each and not traits.building.instant
+            )  # builders would idle during each batch
+            may_wait = max(size if slow_trials else size // 2, len(self._problem.devices))
+            room = size - self._building - max(0, waiting - may_wait)
         else:
             ahead = 2 * size if self._closes else 8 * size  # with no hurry, the builders can choose their order
             room = ahead - self._building if waiting < _MOST_WAITING else 0

@@ -93,6 +93,11 @@ def exported(capsule: Any, what: str) -> tuple[Region, Layout, bool]:
     return Region(tensor.data + tensor.byte_offset, layout.nbytes, capsule), layout, tensor.device_type in _DLPACK_CUDA
 
 
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+
+
 class Lent:
     """Our memory, offered through DLPack. `gpu` is a device's index, or None for the host. It owns nothing."""
 
@@ -104,9 +109,8 @@ class Lent:
         return self._device
 
     def __dlpack__(self, **ignored: Any) -> Any:
-        new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
         described = _described(self._address, self._layout, self._device)
-        return new(("PyCapsule_New", ctypes.pythonapi))(ctypes.addressof(described), _CAPSULE_NAME, None)
+        return _new_capsule(ctypes.addressof(described), _CAPSULE_NAME, None)
 
 
 @functools.cache  # for good, since a borrower reads it again when it lets go

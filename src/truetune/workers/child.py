@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pickle
 import shutil
 import signal
 import socket
@@ -10,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from truetune.workers import wire
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from truetune.workers.programs import users_values; users_values.update(json.loads(sys.argv[4])); "
-    "from truetune.workers.serve import serve; serve(int(sys.argv[2]), int(sys.argv[3]))"
+    "from truetune.workers.serve import serve; serve(int(sys.argv[2]), int(sys.argv[3]), sys.argv[5:])"
 )
 # Kills the worker's process group and removes its folder if the parent dies, which ends `read` without a line.
 # A thread in the worker could be stuck behind a running kernel, and a parent-death signal would miss the worker's own
@@ -38,23 +39,31 @@ _CAUSES = {
 }
 
 
-class Child:
-    """A fresh interpreter with its own process group, temporary folder and output file. It dies with its parent."""
+def _paths() -> list[str]:
+    return [os.path.abspath(path) for path in sys.path]
 
-    def __init__(self, state: bytes, environment: Mapping[str, str], niceness: int) -> None:
+
+class Child:
+    """A fresh interpreter with its own process group, temporary folder and output file. It dies with its parent.
+
+    It loads `imports` while it waits to be given its state.
+    """
+
+    def __init__(self, environment: Mapping[str, str], niceness: int, imports: Sequence[str] = ()) -> None:
+        self.settings, self._is_early = (environment, niceness), bool(imports)
         self._folder = Path(tempfile.mkdtemp(prefix="truetune-"))
         self._output = open(self._folder / "output", "a+b", buffering=0)  # noqa: SIM115
         self._channel, theirs = socket.socketpair()
-        paths = json.dumps([os.path.abspath(path) for path in sys.path])
         users_values = json.dumps({name: os.environ.get(name) for name in environment})
         with theirs:
+            arguments = json.dumps(_paths()), str(theirs.fileno()), str(niceness), users_values, *imports
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, paths, str(theirs.fileno()), str(niceness), users_values],
+                [sys.executable, "-P", "-c", _START, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **environment, "TMPDIR": str(self._folder)},
+                env=self._variables(),
                 start_new_session=True,
             )
         self._reaper = subprocess.Popen(
@@ -65,16 +74,25 @@ class Child:
             start_new_session=True,
         )
         self._ready = False
-        self._greeting = threading.Thread(target=self._greet, args=(state,), daemon=True)
+        self._greeting: threading.Thread | None = None
+
+    def give(self, state: bytes) -> None:
+        """Send the state, once. A process that started early also learns what has changed around it since."""
+        changes = (self._variables(), _paths(), os.getcwd()) if self._is_early else None
+        self._greeting = threading.Thread(target=self._greet, args=(pickle.dumps(changes), state), daemon=True)
         self._greeting.start()
 
-    def _greet(self, state: bytes) -> None:
+    def _variables(self) -> dict[str, str]:
+        return {**os.environ, **self.settings[0], "TMPDIR": str(self._folder)}
+
+    def _greet(self, *messages: bytes) -> None:
         with contextlib.suppress(OSError):  # `ask` finds the worker dead
-            wire.send(self._channel, [state])
+            for message in messages:
+                wire.send(self._channel, [message])
 
     def ask(self, request: wire.Message, limit_s: float | None) -> Any:
         """Return the reply to a request. After a fatal `CandidateError`, only `close` may be called."""
-        if not self._ready:
+        if self._greeting and not self._ready:
             self._greeting.join()
             try:
                 self._exchange(None, _START_LIMIT_S)
@@ -123,7 +141,8 @@ class Child:
         self.kill()
         self._reaper.communicate(b"\n")
         self._process.wait()
-        self._greeting.join()
+        if self._greeting:
+            self._greeting.join()
         self._channel.close()
         self._output.close()
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -2,14 +2,19 @@
 
 import math
 import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from truetune.core.backend import Backend, Device
 from truetune.core.worker import Choice, Worker, select
+from truetune.workers.early import started_early
 from truetune.workers.inline import InlineWorker, ThreadWorker
 from truetune.workers.process import ProcessWorker
 
+_CORES_TO_START_EARLY = 8  # with fewer, the workers' imports would hold up the caller's
+_MOST_EARLY_BUILDERS = 16  # the device's memory may not allow more
 _BUILDER_NICENESS = 5  # the measuring worker and the tuner must not wait for a core behind compilers
 _BUILDER_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # or importing NumPy starts a thread for each core
@@ -26,6 +31,14 @@ def usable_cores() -> int:
         return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         return cores
+
+
+def workers_importing(modules: Sequence[str], builders: int | None) -> AbstractContextManager[None]:
+    """Start a tuning's workers before its job is known, if it will need these modules in them."""
+    if not modules or usable_cores() < _CORES_TO_START_EARLY:
+        return nullcontext()
+    count = min(builders or usable_cores(), _MOST_EARLY_BUILDERS)
+    return started_early(modules, [({}, 0), ({}, 0), *[(_BUILDER_ENVIRONMENT, _BUILDER_NICENESS)] * count])
 
 
 class LocalCluster:

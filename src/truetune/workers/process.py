@@ -15,10 +15,12 @@ import cloudpickle
 from truetune.core.errors import InputError
 from truetune.core.trial import CandidateError
 from truetune.workers.child import Child
+from truetune.workers.early import claim
 from truetune.workers.wire import Message
 
 T = TypeVar("T")
 _Request = tuple[Future[Any], Message, float | None]
+_MOST_SPARES = 8  # each may hold a context on a device
 
 
 def pack(value: Any, set_aside: Callable[[PickleBuffer], None] | None = None) -> bytes:
@@ -54,7 +56,7 @@ class ProcessWorker:
         self, state: Any, size: int = 1, spare: bool = False, environment: Mapping[str, str] = {}, niceness: int = 0
     ) -> None:
         self.size = size
-        self._recipe = pack(state), environment, niceness
+        self._state, self._environment, self._niceness = pack(state), environment, niceness
         self._stock, self._more = 2 if spare else 1, 0
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -90,13 +92,13 @@ class ProcessWorker:
     def _answer(self, mine: list[Child], future: Future[Any], payload: Message, limit_s: float | None) -> None:
         value, failure = None, None
         try:
-            wanted, self._more = max(self._stock, 1 + self._more), 0
-            while len(mine) < wanted:
+            while len(mine) < max(self._stock, 1 + min(self._more, _MOST_SPARES)):
                 mine.append(self._start())
             value = mine[0].ask(payload, limit_s)
         except Exception as error:
             failure = error
             if isinstance(error, CandidateError) and error.fatal:
+                self._more -= 1
                 self._retire(mine.pop(0))
         with self._lock:
             self._pending -= 1
@@ -107,9 +109,10 @@ class ProcessWorker:
 
     def _start(self) -> Child:
         try:
-            child = Child(*self._recipe)
+            child = claim(self._environment, self._niceness) or Child(self._environment, self._niceness)
         except OSError as error:
             raise InputError(f"a worker process could not be started: {error}.") from None
+        child.give(self._state)
         with self._lock:
             self._children.add(child)
             if self._closed:

@@ -5,7 +5,11 @@ import os
 import pickle
 import resource
 import socket
+import sys
 import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 from truetune.core.errors import InputError
@@ -14,13 +18,21 @@ from truetune.workers import wire
 from truetune.workers.alarm import allow_alarms
 
 
-def serve(descriptor: int, niceness: int) -> None:
+def serve(descriptor: int, niceness: int, imports: Sequence[str]) -> None:
     """Take a state, then answer requests with `(succeeded, value)` until the parent goes."""
     os.nice(niceness)
     allow_alarms()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
+    with suppress(Exception):  # whatever needs them meets the same error
+        for name in imports:
+            import_module(name)
+    if changes := wire.receive(channel):
+        variables, sys.path[:], folder = changes
+        os.environ.clear()
+        os.environ.update(variables)
+        os.chdir(folder)
     state, ready = None, False
     while True:
         reply: tuple[bool, Any] = True, None

@@ -1,13 +1,15 @@
 """A Python function, or several that compete, run in workers."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 from truetune.backends.function.implementations import Implementations
 from truetune.backends.function.packing import Packed
-from truetune.backends.function.reach import Reach
+from truetune.backends.function.reach import Reach, users_file
 from truetune.backends.function.settings import Settings
 from truetune.core.arguments import Case, Scalar, Shapes
 from truetune.core.backend import NO_CODE, Artifact, Backend, Device, Runner
@@ -71,6 +73,7 @@ class FunctionBackend(Backend):
         origins = sorted({(array.name, *array.origin) for case in cases for array in case.arrays})
         reach = Reach([implementations.by_name, implementations.setup, objects, job.compare, job.tolerance])
         self._settings = Settings.current(reach.names)
+        self._imports = [e for e in sorted(reach.imports) if e in sys.modules and not users_file(sys.modules[e])]
         libraries = reach.packages | {library for _, library, *_ in origins}
         self._fingerprint = digest(reach.fingerprint, origins, self._settings.key(libraries))
         compiles = reach.may_compile and (job.space.size or 3) > 2  # with two configs, no builder would get ahead
@@ -125,10 +128,18 @@ class FunctionBackend(Backend):
         return NO_CODE
 
     def warm(self, device: Device) -> None:
+        """Do what would otherwise hold up the first call. Of late imports, it makes those that the caller has made."""
         from truetune.backends.function.timing import instruments
 
         instruments(device, False)
         _ = self._implementations
+        with suppress(Exception):  # the call meets the same error, and reports it
+            for name in self._imports:
+                import_module(name)
+            if self._on_gpu and "triton" in sys.modules:
+                from truetune.backends.triton.internals import compiler_identity
+
+                compiler_identity()  # Triton hashes its own files before its first launch
 
     def free_bytes(self, device: Device) -> int | None:
         return free_memory(device) if self._on_gpu else None

@@ -1,5 +1,6 @@
 """Passing arrays to and from NumPy, torch, CuPy and JAX without copying them."""
 
+import functools
 import sys
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -33,10 +34,15 @@ def lend(region: Region, layout: Layout, origin: Origin, gpu: int | None) -> Any
         dtype = numpy_type(layout.dtype)
         strides = [stride * layout.itemsize for stride in layout.strides]
         return np.ndarray(layout.shape, layout.record or dtype, bytes_of(region), strides=strides)
-    array = import_module("jax.dlpack" if origin.library == "jax" else origin.library).from_dlpack(
-        Lent(region, layout, gpu)
-    )
-    return array.requires_grad_() if origin.requires_grad else array
+    if origin.library == "torch":  # a new tensor each time, so that a call can leave nothing on it for the next
+        return _tensor_at(region.address, layout, gpu).data.requires_grad_(origin.requires_grad)
+    library = import_module("jax.dlpack" if origin.library == "jax" else origin.library)
+    return library.from_dlpack(Lent(region, layout, gpu))
+
+
+@functools.lru_cache(maxsize=256)
+def _tensor_at(address: int, layout: Layout, gpu: int | None) -> Any:
+    return import_module("torch").from_dlpack(Lent(Region(address, layout.nbytes), layout, gpu))
 
 
 def wait_until_queued(value: Any, gpu: int | None) -> bool:

@@ -41,6 +41,7 @@ class Reach:
         self._folders = {Path.cwd(): None}  # where a relative path may start
         self.packages: set[str] = set()  # the installed ones
         self.names: set[str] = set()  # of the variables and attributes that its code reads
+        self.imports: set[str] = set()  # the modules that its functions import when they run
         waiting = [root]
         while waiting:
             parts = list(self._parts(waiting.pop()))
@@ -112,6 +113,7 @@ class Reach:
         names = sorted({name for each in codes for name in each.co_names} - {"__file__"})
         held += [function.__globals__[name] for name in names if name in function.__globals__]
         for name in sorted({name for each in codes for name in _imports(each, function.__globals__)}):
+            self.imports.add(name)
             self._import(name)
         modules = [each for each in held if isinstance(each, ModuleType) and users_file(each)]
         for module in modules:  # it grows, for `package.module.function`

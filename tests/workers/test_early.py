@@ -1,0 +1,46 @@
+"""Workers that start before their job is known."""
+
+import os
+import sys
+from contextlib import closing
+
+import pytest
+from jobs import written
+
+from truetune.cli.jobfile import frameworks_of
+from truetune.workers import early
+from truetune.workers.process import ProcessWorker
+
+
+def test_an_early_worker_has_its_imports_and_follows_what_changed_since(tmp_path, monkeypatch):
+    def surroundings(_):
+        return "wave" in sys.modules, os.environ.get("SET"), os.environ.get("UNSET"), os.getcwd(), sys.path[0]
+
+    monkeypatch.setenv("UNSET", "1")
+    with early.started_early(["wave", "no_such_module"], [({}, 0), ({}, 5)]):
+        unclaimed = early._waiting[1]._process
+        monkeypatch.setenv("SET", "2")
+        monkeypatch.delenv("UNSET")
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(tmp_path)
+        with closing(ProcessWorker(None)) as first, closing(ProcessWorker(None)) as second:
+            found = [each.submit(surroundings).result() for each in (first, second)]
+
+    assert found == [(imported, "2", None, str(tmp_path), str(tmp_path)) for imported in (True, False)]
+    assert unclaimed.poll() is not None
+
+
+@pytest.mark.parametrize(
+    ("start", "frameworks"),
+    [
+        ('"""A job."""\nimport os, torch\nfrom triton.language import dot\nimport jax', ["torch", "triton"]),
+        ("import torch\nos.environ['TRITON_INTERPRET'] = '1'\nimport triton", ["torch"]),
+        ("import mine\nimport torch", []),
+        ("import torch(", []),
+    ],
+)
+def test_only_what_is_imported_before_the_users_code_is_imported_early(tmp_path, start, frameworks):
+    written(tmp_path / "mine.py", "")
+
+    assert frameworks_of(written(tmp_path / "job.py", f"{start}\ntt.Function(f)")) == frameworks
+    assert frameworks_of(written(tmp_path / "job.py", f"{start}\ntt.CKernel(f)")) == []
