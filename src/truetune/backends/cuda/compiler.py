@@ -16,6 +16,7 @@ from truetune.core.digest import digest
 from truetune.devices.cuda import nvrtc
 
 _PRECOMPILES = 12, 8  # the first NVRTC that can
+_LINKER_CACHES = 12, 5  # the first nvJitLink that knows -no-cache
 _PARAMETER = re.compile(r"\.param\b[^,]*?\.[a-z]+(\d+)\s[^,\[]*(?:\[(\d+)\])?")
 
 
@@ -96,7 +97,8 @@ def _assemble(ptx: bytes, target: str) -> bytes | None:
     try:
         from cuda.bindings import nvjitlink
 
-        handle = nvjitlink.create(2, [f"-arch={target}", "-no-cache"])
+        options = [f"-arch={target}", *["-no-cache"] * (nvjitlink.version() >= _LINKER_CACHES)]
+        handle = nvjitlink.create(len(options), options)
     except Exception:  # without the library there are no twins, and killing the worker remains
         return None
     try:
