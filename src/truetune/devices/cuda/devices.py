@@ -102,9 +102,8 @@ def _from_driver() -> list[Device]:
 def _attribute(index: int, name: str) -> int:
     from truetune.devices.cuda.driver import cu, ok
 
-    return int(
-        ok(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], ok(cu.cuDeviceGet(index))))
-    )
+    attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(ok(cu.cuDeviceGetAttribute(attribute, ok(cu.cuDeviceGet(index)))))
 
 
 def describe(index: int) -> Device:
