@@ -8,7 +8,7 @@ from truetune.core.backend import Artifact
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.devices.cuda import nvrtc
-from truetune.devices.cuda.versions import bindings_major, why_unusable
+from truetune.devices.cuda.versions import driver_version, why_unusable
 
 KERNELS = "gate", "spin", "watch", "demote", "scan", "rewrite", "add_moves"
 
@@ -16,11 +16,13 @@ KERNELS = "gate", "spin", "watch", "demote", "scan", "rewrite", "add_moves"
 @functools.cache
 def support_code(cc: str) -> bytes:
     source = files(__package__).joinpath("kernels.cu").read_bytes()
-    key, cache = digest(source, cc, bindings_major()), BuildCache()
+    key, cache = digest(source, cc, driver_version()), BuildCache()
     if found := cache.get(key):
         return found.code
+    if reason := why_unusable(cc):
+        raise InputError(reason)
     compiled = nvrtc.compile_source(source, "kernels.cu", [f"-arch={nvrtc.architecture(cc)}"])
     if not compiled.cubin:
-        raise InputError(why_unusable(cc) or f"NVRTC cannot build for compute capability {cc}: {compiled.log.strip()}")
+        raise InputError(f"this NVRTC cannot build for compute capability {cc}: {compiled.log.strip()}")
     cache.put(key, Artifact(key, compiled.cubin))
     return compiled.cubin

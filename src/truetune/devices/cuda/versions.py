@@ -33,7 +33,7 @@ def too_old_for(major: int, what: str, instead: str) -> str:
 
 
 def bindings_major() -> int:
-    """Return the CUDA release of `cuda-bindings`, which is also that of the NVRTC that it loads."""
+    """Return the CUDA release of `cuda-bindings`. Where two are installed, it may load the other's NVRTC."""
     from cuda.bindings import __version__
 
     return int(__version__.partition(".")[0])
@@ -50,7 +50,7 @@ def why_unusable(cc: str) -> str:
         (major, minor), known = nvrtc.version(), nvrtc.architectures()
     except InputError as error:
         return str(error)
-    if reason := why_driver_is_too_old():
+    if reason := why_driver_is_too_old() or too_old_for(major, "the NVRTC that was found", _TAKE_CUDA_12):
         return reason
     if (number := int(cc.replace(".", ""))) in known:
         return ""
