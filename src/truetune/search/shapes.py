@@ -66,7 +66,9 @@ class ShapesModel(Model):
     def _plan(self, count: int) -> Rows:
         pool, rows = self._pool, self._history.rows
         if len(rows) < _OPENERS or np.count_nonzero(self._history.merits) < 2:
-            return openers(pool, count)
+            # Openers favour extreme values, which teach much but seldom win, so a large first batch has only a few.
+            extreme = max(0, _OPENERS - len(rows) - len(self._running))
+            return openers(pool, min(count, extreme)) if extreme else pool.sample(count, insist=True)[:count]
         shares = self._shares()
         if pool.table is not None and pool.free.sum() <= _LISTED:
             candidates = pool.table[pool.free]

@@ -12,6 +12,9 @@ _TRAINED_ON, _MOST_OUTPUTS = 300, 64  # at most, which bounds the cost of a prop
 _REFIT = 1.15  # the weights are learned again when the trials have grown by this factor
 _WORTH = 3.0  # workloads resemble each other, so together they count as only so many
 _DOUBT = 1.4
+# A fast config often stands between slow ones, such as a tile that spills with fewer warps, and the model then rules it
+# out. So every third proposal is one step away from a workload's leaders, and is chosen with far more doubt.
+_NEARBY_EVERY, _NEARBY_AFTER, _NEARBY_DOUBT, _LEADERS = 3, 16, 6.0, 3
 _LEAST_STAKE = 0.03
 _SLOPE_VARIANCE, _NEWTON_STEPS = 5.0, 8  # of the model of failure
 
@@ -39,9 +42,11 @@ class ShapesSurrogate:
             best = np.vstack([targets, posterior.means[len(known) :]]).max(axis=0)
             # Where the best quarter of the trials are nearly alike, little is left to win.
             stakes = _LEAST_STAKE + shares.max(axis=0) - np.quantile(shares, 0.75, axis=0)
-            chosen = []
-            for _ in range(min(count, len(candidates))):
-                gains = improvement(found.mean - best, _DOUBT * found.spread[:, None]) @ stakes
+            chosen, near = [], _next_to_leaders(candidates, known, shares)
+            for number in range(first := len(rows) + len(running), first + min(count, len(candidates))):
+                stays_near = number > _NEARBY_AFTER and number % _NEARBY_EVERY == 0 and near[~found.taken].any()
+                doubt, among = (_NEARBY_DOUBT, near) if stays_near else (_DOUBT, True)
+                gains = (improvement(found.mean - best, doubt * found.spread[:, None]) * among) @ stakes
                 chosen.append(place := int(np.where(found.taken, -np.inf, gains * odds).argmax()))
                 found.take(place)
                 best = np.maximum(best, found.mean[place])
@@ -56,6 +61,13 @@ class ShapesSurrogate:
         best, rest = np.split(np.argsort(-shares.max(axis=1), kind="stable"), [_TRAINED_ON // 2])
         kept = np.concatenate([best, self._rng.choice(rest, _TRAINED_ON - len(best), replace=False)])
         return rows[kept], shares[kept]
+
+
+def _next_to_leaders(candidates: Rows, known: Rows, shares: Floats) -> Mask:
+    """Return, for each candidate and workload, whether one step in one parameter leads to one of its best configs."""
+    leaders = np.argsort(-shares, axis=0)[:_LEADERS]
+    steps = {each: np.abs(candidates - known[each]).sum(axis=1) == 1 for each in np.unique(leaders)}
+    return np.column_stack([np.any([steps[each] for each in column], axis=0) for column in leaders.T])
 
 
 def _chance_to_pass(tried: Floats, passed: Mask, candidates: Floats) -> Floats:
