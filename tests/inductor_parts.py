@@ -64,9 +64,9 @@ class Request:
 class Choice(ChoiceCaller):
     """Like a template, it can launch only between its loading and its clean-up."""
 
-    def __init__(self, micros):
+    def __init__(self, micros, timer=lambda launch: benchmarker.benchmark_cpu(launch, warmup=1, rep=10)):
         super().__init__(f"triton_mm_{micros}", [], None, "")
-        self.micros, self.bmreq = micros, Request()
+        self.micros, self.bmreq, self.timer = micros, Request(), timer
 
     def launch(self):
         assert self.bmreq.loaded
@@ -77,7 +77,7 @@ class Choice(ChoiceCaller):
     def benchmark(self, *args, out):
         self.bmreq.loaded = True
         try:
-            return benchmarker.benchmark(self.launch, device="cpu", warmup=1, rep=10)
+            return self.timer(self.launch)
         finally:
             self.bmreq.cleanup_run_fn()
 

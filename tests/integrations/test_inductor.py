@@ -68,6 +68,35 @@ def test_templates_are_timed_in_milliseconds_while_loaded_and_a_failure_costs_on
     assert not any(each.bmreq.loaded or "cleanup_run_fn" in vars(each.bmreq) for each in choices)
 
 
+@pytest.mark.skipif(not hasattr(benchmarker, "benchmark_gpu_with_cuda_graph"), reason="this torch has no such timer")
+def test_choices_that_ask_for_a_cuda_graph_are_raced_too():
+    choices = [
+        Choice(micros, lambda launch: benchmarker.benchmark_gpu_with_cuda_graph(launch)) for micros in (3000, 300)
+    ]
+
+    with tt.patch_inductor():
+        slow, fast = map(timings_of(choices).get, choices)
+
+    assert 0.3 <= fast < 3 <= slow
+
+
+def test_where_inductor_reworks_a_time_that_it_got_from_us_it_warns_and_times_by_itself():
+    choices = [Choice(micros, lambda launch: benchmarker.benchmark_cpu(launch, 1, 10) / 1) for micros in (3000, 300)]
+
+    with tt.patch_inductor(), pytest.warns(tt.TuningWarning, match="times them in a new way"):
+        slow, fast = map(timings_of(choices).get, choices)
+
+    assert 0.3 <= fast < 3 <= slow
+
+
+def test_a_patch_that_inductors_timing_passes_by_is_undone_with_a_warning(monkeypatch):
+    monkeypatch.setattr(type(benchmarker), "benchmark", lambda *_, **__: 1.0)
+    before = patchable_state()
+
+    with pytest.warns(tt.TuningWarning, match="does not go through our patch"), tt.patch_inductor():
+        assert patchable_state() == before
+
+
 def test_inductor_times_by_itself_where_memory_is_too_short_for_a_race(monkeypatch):
     def refuse(*_):
         raise torch.OutOfMemoryError

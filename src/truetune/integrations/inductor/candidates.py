@@ -1,5 +1,6 @@
 """Getting hold of Inductor's candidates. Its own code prepares each one, and hands it to a timer that only keeps it."""
 
+import math
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +15,10 @@ from truetune.core.timer import Step
 from truetune.integrations.launches import Launches, on_copies
 
 _here = threading.local()
+
+
+class NotCollected(Exception):
+    """Inductor timed candidates by a way that our patches do not reach, or changed what they gave it."""
 
 
 class Kept(float):
@@ -31,6 +36,7 @@ def keep(launch: Step) -> Kept:
         launch()  # an error must reach Inductor, which knows those that cost only the candidate
     kept = Kept(1.0)
     kept.launch = launch
+    _here.kept = getattr(_here, "kept", 0) + 1
     return kept
 
 
@@ -38,8 +44,15 @@ def collecting(on: bool = True) -> AbstractContextManager[Any]:
     return replaced(_here, "collecting", on)
 
 
-def _launches(timings: Mapping[Any, float]) -> dict[Any, Step]:
-    return {key: each.launch for key, each in timings.items() if isinstance(each, Kept)}
+def _collected(benchmark: Callable[[], Mapping[Any, float]]) -> tuple[dict[Any, Step], Mapping[Any, float]]:
+    """Return the launches that Inductor hands over, and its timings. No stand-in may pass for a time."""
+    with collecting(), replaced(_here, "kept", 0):
+        timings, handed_over = benchmark(), _here.kept
+    launches = {key: each.launch for key, each in timings.items() if isinstance(each, Kept)}
+    numbers = [each for key, each in timings.items() if key not in launches and 0 < each < math.inf]
+    if numbers and (handed_over > len(launches) or not launches):
+        raise NotCollected
+    return launches, timings
 
 
 def of_kernel(
@@ -51,7 +64,7 @@ def of_kernel(
         device = torch.device(device.type, torch.get_device_module(device).current_device())
     names, zeroed = list(tuner.fn.arg_names), set(tuner.reset_to_zero_arg_names or ())
     copies, keywords, renew = on_copies(Call(names, args, kwargs, device), device, {*tuner.mutated_arg_names, *zeroed})
-    named = dict(zip(names, copies, strict=False)) | keywords
+    named = dict(zip(names, copies, strict=False), **keywords)
 
     def restore() -> None:
         renew()
@@ -60,12 +73,13 @@ def of_kernel(
 
     plain = object.__new__(type(tuner))  # one that copies and zeroes nothing between the timer's events
     vars(plain).update(vars(tuner), mutated_arg_names=[], reset_to_zero_arg_names=[], optimize_mem=False)
-    timings = {}
-    with collecting():
-        for launcher in launchers:
-            restore()
-            timings[launcher] = plain.bench(launcher, *copies, **keywords)
-    return Launches(device, _launches(timings), restore, lambda launcher: str(launcher.config)), timings
+
+    def bench(launcher: Any) -> Any:
+        restore()
+        return plain.bench(launcher, *copies, **keywords)
+
+    launches, timings = _collected(lambda: {launcher: bench(launcher) for launcher in launchers})
+    return Launches(device, launches, restore, lambda launcher: str(launcher.config)), dict(timings)
 
 
 @contextmanager
@@ -77,11 +91,10 @@ def of_template(
         for request in [each.bmreq for each in choices if hasattr(getattr(each, "bmreq", None), "cleanup_run_fn")]:
             loaded.callback(request.cleanup_run_fn)
             loaded.enter_context(replaced(request, "cleanup_run_fn", lambda: None))
-        with collecting():
-            timings = benchmark()
+        launches, timings = _collected(benchmark)
         output = tensors.get_benchmark_tensors().unpack()[1]
         label = lambda choice: f"{choice.name} {choice.description}".strip()  # noqa: E731
-        yield Launches(output.device, _launches(timings), label=label), timings
+        yield Launches(output.device, launches, label=label), timings
 
 
 def operation_name(choices: Sequence[Any], tensors: Any) -> str:

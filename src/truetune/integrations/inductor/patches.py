@@ -3,28 +3,29 @@
 import functools
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
 from truetune.core.patching import replaced
-from truetune.integrations.inductor import wrappers
+from truetune.integrations.inductor import candidates, wrappers
 from truetune.integrations.triton.outcome import warn
 
 _BENCHMARKING = "torch._inductor.runtime.benchmarking"
 _KERNEL = "torch._inductor.runtime.triton_heuristics:CachingAutotuner"
 _SELECTOR = "torch._inductor.select_algorithm:AlgorithmSelectorCache"
 _ALSO_USED = (
-    f"{_BENCHMARKING}:may_ban_benchmarking",
     "torch._inductor.select_algorithm:AutotuneArgs.get_benchmark_tensors",
     "torch._inductor.select_algorithm:BenchmarkTensors.unpack",
 )
+_BY_GRAPH = "benchmark_gpu_with_cuda_graph"  # older releases have none
 _KERNEL_FIELDS = "mutated_arg_names", "reset_to_zero_arg_names", "optimize_mem", "custom_kernel", "device_props"
 _WRAPPERS: dict[tuple[str, str], Callable[..., Any]] = {
     (f"{_BENCHMARKING}:benchmarker", "benchmark_gpu"): wrappers.benchmark_gpu,
     (f"{_BENCHMARKING}:benchmarker", "benchmark_cpu"): wrappers.benchmark_cpu,
+    (f"{_BENCHMARKING}:benchmarker", _BY_GRAPH): wrappers.benchmark_gpu,
     (_KERNEL, "bench"): wrappers.bench,
     (_KERNEL, "benchmark_all_configs"): wrappers.all_configs,
     (_KERNEL, "coordinate_descent_tuning"): wrappers.descend,
@@ -38,7 +39,7 @@ def patch_inductor() -> AbstractContextManager[Any]:
     """Have Inductor race its candidates with our timer, under `torch.compile` and AOTInductor.
 
     It holds from this call on. Used in a `with` statement, it is undone at the end. On a torch whose private names
-    have moved, it warns and changes nothing.
+    have moved, or no longer do what they did, it warns and Inductor keeps its own timer.
     """
     return step_in("race", "Inductor keeps its own timer")
 
@@ -52,7 +53,12 @@ def step_in(purpose: str, consequence: str) -> ExitStack:
                 warn(f"{consequence}, since torch {torch.__version__} has no {', '.join(missing)}.")
                 return undo
             for (owner, name), wrapper in _WRAPPERS.items():
-                _patches.enter_context(_wrapped(resolve_name(owner), name, wrapper))
+                if hasattr(resolve_name(owner), name):
+                    _patches.enter_context(_wrapped(resolve_name(owner), name, wrapper))
+            if not _timing_reaches_us():
+                _patches.close()
+                warn(f"{consequence}, since the timer of torch {torch.__version__} does not go through our patch.")
+                return undo
         wrappers.users[purpose] += 1
     undo.callback(_step_out, purpose)
     return undo
@@ -67,13 +73,21 @@ def _step_out(purpose: str) -> None:
 
 def _missing() -> list[str]:
     missing = []
-    for name in [*(f"{owner}.{name}" for owner, name in _WRAPPERS), *_ALSO_USED]:
+    for name in [*(f"{owner}.{name}" for owner, name in _WRAPPERS if name != _BY_GRAPH), *_ALSO_USED]:
         try:
             resolve_name(name)
         except (ImportError, AttributeError):
             missing.append(name.replace(":", "."))
     known = () if missing else resolve_name(_KERNEL).__init__.__code__.co_names
     return missing or [f"CachingAutotuner.{name}" for name in _KERNEL_FIELDS if name not in known]
+
+
+def _timing_reaches_us() -> bool:
+    """Have Inductor time a call, and see that we are handed it. Each pick is later proved in the same way."""
+    with suppress(Exception), candidates.collecting():
+        timing = resolve_name(f"{_BENCHMARKING}:benchmarker").benchmark(id, (torch.empty(0, device="cpu"),), {})
+        return isinstance(timing, candidates.Kept)
+    return False
 
 
 def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:

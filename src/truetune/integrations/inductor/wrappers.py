@@ -3,8 +3,8 @@
 import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pkgutil import resolve_name
 from statistics import mean
 from time import perf_counter
@@ -17,6 +17,7 @@ from truetune.integrations.audit.record import Evidence, is_auditing
 from truetune.integrations.audit.retiming import examine
 from truetune.integrations.inductor import candidates, racing
 from truetune.integrations.launches import Launches
+from truetune.integrations.triton.outcome import warn
 from truetune.stats.samples import center
 
 _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {"all": list, "min": min, "max": max, "mean": mean}
@@ -44,16 +45,31 @@ def _noting(name: str, value: Any) -> AbstractContextManager[Any]:
     return replaced(_here, name, value)
 
 
+def _warn_unraced() -> None:
+    warn(f"Inductor keeps its own timer for some picks, since torch {torch.__version__} times them in a new way.")
+
+
+@contextmanager
+def _if_collected() -> Iterator[None]:
+    try:
+        yield
+    except candidates.NotCollected:
+        _warn_unraced()
+
+
 def benchmark_cpu(original: _Original, launch: Any, *args: Any, **options: Any) -> Any:
     return candidates.keep(launch) if candidates.is_collecting() else original(launch, *args, **options)
 
 
 def benchmark_gpu(original: _Original, launch: Any, *args: Any, **options: Any) -> Any:
-    """Time one nameless callable, as for padding and fusion, so that its time compares with those of a race."""
+    """Time one nameless callable, as for padding and fusion, so that its time compares with those of a race.
+
+    It also stands in for timing by a CUDA graph, whose purpose our gate serves: to leave the host's pace out.
+    """
     if not (_is_racing() or candidates.is_collecting()):
         return original(launch, *args, **options)
-    if not options.get("is_vetted_benchmarking"):
-        resolve_name("torch._inductor.runtime.benchmarking").may_ban_benchmarking()
+    if not options.get("is_vetted_benchmarking"):  # torch 2.8 has no such ban
+        getattr(resolve_name("torch._inductor.runtime.benchmarking"), "may_ban_benchmarking", bool)()
     if candidates.is_collecting():
         return candidates.keep(launch)
 
@@ -71,7 +87,7 @@ def benchmark_gpu(original: _Original, launch: Any, *args: Any, **options: Any) 
 
 def _race_launchers(tuner: Any, launchers: Sequence[Any], args: Any, kwargs: Any) -> dict[Any, float]:
     """Return nothing where memory is too short, since Inductor's own timing can keep its copies on the host."""
-    with suppress(torch.OutOfMemoryError):
+    with suppress(torch.OutOfMemoryError), _if_collected():
         launches, timings = candidates.of_kernel(tuner, launchers, args, kwargs)
         return timings | racing.milliseconds(launches)
     return {}
@@ -92,8 +108,11 @@ def bench(original: _Original, tuner: Any, launcher: Any, *args: Any, **kwargs: 
 def all_configs(original: _Original, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     evidence = _examine_launchers(tuner, tuner.launchers, args, kwargs)  # now, since Inductor unloads the losers
     start = perf_counter()
-    with _noting("raced", _race_launchers(tuner, tuner.launchers, args, kwargs) if _is_racing() else {}):
+    raced = _race_launchers(tuner, tuner.launchers, args, kwargs) if _is_racing() else {}
+    with _noting("raced", raced):
         timings = original(tuner, *args, **kwargs)
+    if any(timings.get(launcher) != time for launcher, time in raced.items()):
+        _warn_unraced()
     if evidence:
         kind = "user" if tuner.custom_kernel else "generated"
         evidence.enter(kind, _kernel_name(tuner), min(timings, key=timings.get), perf_counter() - start)
@@ -114,7 +133,9 @@ def descend(original: _Original, tuner: Any, launcher: Any, *args: Any, **kwargs
 def _examine_launchers(tuner: Any, launchers: Sequence[Any], args: Any, kwargs: Any) -> Evidence | None:
     if not is_auditing() or len(launchers) < 2:
         return None
-    return examine(candidates.of_kernel(tuner, launchers, args, kwargs)[0])
+    with _if_collected():
+        return examine(candidates.of_kernel(tuner, launchers, args, kwargs)[0])
+    return None
 
 
 def _kernel_name(tuner: Any) -> str:
@@ -129,7 +150,7 @@ def all_choices(original: _Original, choices: Sequence[Any], tensors: Any, *args
         return benchmark()
     evidence = None
     if is_auditing() and len(choices) > 1:
-        with candidates.of_template(benchmark, choices, tensors) as (launches, _):
+        with _if_collected(), candidates.of_template(benchmark, choices, tensors) as (launches, _):
             evidence = examine(launches)
     start = perf_counter()
     timings = (_is_racing() and _race_choices(benchmark, choices, tensors)) or benchmark()
@@ -140,6 +161,10 @@ def all_choices(original: _Original, choices: Sequence[Any], tensors: Any, *args
 
 
 def _race_choices(benchmark: _Original, choices: Sequence[Any], tensors: Any) -> Mapping[Any, float]:
-    with suppress(torch.OutOfMemoryError), candidates.of_template(benchmark, choices, tensors) as (launches, timings):
+    with (
+        suppress(torch.OutOfMemoryError),
+        _if_collected(),
+        candidates.of_template(benchmark, choices, tensors) as (launches, timings),
+    ):
         return {**timings, **racing.milliseconds(launches)}
     return {}
