@@ -1,10 +1,12 @@
 import functools
 import os
+import warnings
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+import truetune
 from truetune.devices.cuda.devices import find_gpus
 
 _gpus = functools.cache(find_gpus)
@@ -30,6 +32,15 @@ def _own_build_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRUETUNE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def kernel_db(tmp_path, monkeypatch):
+    """A new store for the Triton decorator. A warning of its that a test does not expect is an error."""
+    monkeypatch.setenv("TRUETUNE_DB", str(tmp_path / "t.db"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", truetune.TuningWarning)
+        yield tmp_path / "t.db"
 
 
 def pytest_runtest_setup(item):

@@ -1,15 +1,11 @@
-"""Triton kernels in job files, and what their IR says of each pointer."""
+"""Triton kernels in job files."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import triton_kernels as kernels
-from jobs import cli, job_file, statuses
+from jobs import cli, job_file, statuses, written
 
 import truetune as tt
 from truetune.workers.inline import InlineWorker
@@ -72,51 +68,32 @@ def test_builders_compile_a_kernel_from_a_file_without_a_gpu(tmp_path, monkeypat
     assert [failure.split(": ")[-1] for failure in found["failures"]] == ["32 is not supported"]
 
 
-ROLES = """
-import json
-from triton.backends.compiler import GPUTarget
-from triton.tools.tensor_descriptor import TensorDescriptor
-from triton_kernels import *
-from truetune.backends.triton.access import read_access
-from truetune.backends.triton.compiling import AbsentDriver
-from truetune.backends.triton.precision import read_errors
+def test_a_kernel_file_may_call_a_function_beside_it_and_a_constexpr_function(tmp_path):
+    constant = "constexpr_function" if hasattr(kernels.triton, "constexpr_function") else pytest.skip("Triton 3.5")
+    parts = f"""
+        import triton, triton.language as tl
 
-triton.runtime.driver.set_active(AbsentDriver(GPUTarget("cuda", 90, 32)))
-f, half = torch.empty(64, 32), torch.empty(64, 32).bfloat16()
-described = TensorDescriptor.from_tensor(f, [16, 32])
-calls = {
-    "add": (add, 2, (f, f, None, 9, 16)),
-    "increment": (increment, 1, (f, 9, 16)),
-    "through_table": (through_table, 1, (f.long(), 9, 16)),
-    "described": (described_double, 2, (described, described, 16)),
-    "tf32": (matmul, 3, (f, f, f, 32, 64, 16, 1)),
-    "split": (matmul, 3, (half, half, half, 32, 64, 16, 2)),
-    "eight bits": (eight_bit_product, 2, (f, f, 32)),
-    "winding": (winding, 4, (f, f, f, f, 9, triton.__version__.startswith("3.6"))),
-}
-found = {}
-for name, (kernel, count, arguments) in calls.items():
-    ir = kernel.run(*arguments, grid=(1,), warmup=True).asm["ttir"]
-    access = read_access(ir, count)
-    found[name] = [sorted(access.reads), sorted(access.writes), max(read_errors(ir))]
-print(json.dumps(found))
-"""
+        @triton.{constant}
+        def doubled(n):
+            return 2 * n
 
+        @triton.jit
+        def halve(values):
+            return values / 2
+    """
+    source = """
+        import triton, triton.language as tl
+        from kernel_parts import doubled, halve
 
-def test_the_ir_shows_what_is_read_what_is_written_and_how_coarsely():
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+        @triton.jit
+        def halves(out, BLOCK: tl.constexpr):
+            i = tl.program_id(0) * doubled(BLOCK) + tl.arange(0, doubled(BLOCK))
+            tl.store(out + i, halve(i))
+    """
+    written(tmp_path / "kernel_parts.py", parts)
+    kernel = tt.TritonKernel(written(tmp_path / "halves.py", source), "halves", grid=lambda BLOCK: 32 // BLOCK)
+    arguments, right = {"out": tt.Out(np.zeros(64, np.float32))}, np.arange(64, dtype=np.float32) / 2
 
-    done = subprocess.run(
-        [sys.executable, "-c", ROLES], cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
-    )
+    result = tt.tune(tt.Job(kernel, tt.Space({"BLOCK": [16, 32]}), arguments=arguments, reference=lambda: right))
 
-    assert json.loads(done.stdout or pytest.fail(done.stderr)) == {
-        "add": [[1], [0], 0],
-        "increment": [[0], [0], 0],
-        "through_table": [[-1, 0], [-1], 0],
-        "described": [[1], [0], 0],
-        "tf32": [[1, 2], [0], 2**-8],
-        "split": [[0, 1, 2], [0], 2**-3],
-        "eight bits": [[1], [0], 0.5],
-        "winding": [[0], [1, 2, 3], 0],
-    }
+    assert statuses(result, "BLOCK") == {16: "ok", 32: "ok"}

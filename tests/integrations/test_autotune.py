@@ -12,32 +12,13 @@ from pathlib import Path
 import pytest
 import triton_kernels as kernels
 from jobs import cli, statuses, written
-from triton_kernels import DEVICE, blocks_of, configs, rand, torch, triton
+from triton_kernels import DEVICE, N, added, blocks_of, configs, rand, torch, triton, tuned
 
 import truetune as tt
 from truetune.core.timer import THROTTLED
 
 gpu = pytest.mark.gpu
-N = 1024
-
-
-@pytest.fixture(autouse=True)
-def db(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRUETUNE_DB", str(tmp_path / "t.db"))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", tt.TuningWarning)
-        yield tmp_path / "t.db"
-
-
-def tuned(kernel, *blocks, key=("n",), **options):
-    return tt.autotune(configs("BLOCK", *blocks or (128, 512)), key, **options)(kernel)
-
-
-def added(kernel, n=N, grid=None, dtype=torch.float32):
-    x, y = rand(n, dtype=dtype), rand(n, 1, dtype=dtype).flatten()
-    out = torch.zeros_like(x)
-    kernel[grid or blocks_of(n)](out, x, y, n)
-    return torch.equal(out, x + y)
+pytestmark = pytest.mark.usefixtures("kernel_db")
 
 
 def test_two_configs_that_each_write_half_leave_one_launchs_work_and_a_warning():
@@ -185,15 +166,6 @@ def test_tensor_descriptors_are_sized_by_each_configs_hook():
     assert torch.equal(out, 2 * x) and kernel.result.verified == "agreement"
 
 
-def test_a_kernel_that_writes_through_a_table_of_pointers_runs_once_untuned():
-    x = torch.zeros(N, device=DEVICE)
-
-    with pytest.warns(tt.TuningWarning, match="would change live memory"):
-        tuned(kernels.through_table)[blocks_of(N)](torch.tensor([x.data_ptr()], device=DEVICE), N)
-
-    assert x.unique().tolist() == [1]
-
-
 def test_a_config_that_does_not_compile_is_skipped_with_its_reason(caplog):
     kernel = tuned(kernels.add, 32, 128, 512)
 
@@ -204,11 +176,11 @@ def test_a_config_that_does_not_compile_is_skipped_with_its_reason(caplog):
     assert kernel.configs_timings[kernel.configs[0]] == [float("inf")] * 3
 
 
-def test_when_no_config_can_run_one_error_counts_the_causes_and_nothing_is_kept(db):
+def test_when_no_config_can_run_one_error_counts_the_causes_and_nothing_is_kept(kernel_db):
     with pytest.raises(tt.TuningError, match=r"(?s)none of its 2 configs can run \(2 build_failed\).*power of 2"):
         added(tuned(kernels.add, 32, 100))
 
-    assert "add" not in cli("analyze", db, cwd=db.parent).stdout
+    assert "add" not in cli("analyze", kernel_db, cwd=kernel_db.parent).stdout
 
 
 @gpu
@@ -354,42 +326,6 @@ def test_two_threads_that_call_together_tune_once():
     assert (len(kernel.cache), kernel.result.measured) == (1, 2)
 
 
-def test_with_tuning_off_a_stored_or_shipped_pick_runs_and_else_the_default(db, monkeypatch):
-    def fastest_when_largest(call, quantiles):
-        call()
-        return [1 / seen[-1]]
-
-    def block_used(n=N, **options):
-        kernel = tuned(noting, 128, 256, 512, do_bench=fastest_when_largest, **options)
-        kernel[blocks_of(n)](rand(n), rand(n), n=n)
-        return kernel.best_config.kwargs["BLOCK"], kernel.result is not None
-
-    seen = []
-    noting = triton.heuristics({"y": lambda named: seen.append(named["BLOCK"])})(kernels.add)
-    assert block_used() == (512, True)
-    assert cli("export", db, "-o", "picks.json", cwd=db.parent).returncode == 0
-    monkeypatch.setenv("TRUETUNE_TUNE", "0")
-
-    assert [block_used(), block_used(n=100)] == [(512, False), (128, False)]
-    db.unlink()
-    assert [block_used(picks=db.parent / "picks.json"), block_used()] == [(512, False), (128, False)]
-
-
-def test_with_too_little_memory_the_default_runs_and_a_later_call_tunes(monkeypatch):
-    from truetune.devices.torch.memory import TorchMemory
-
-    def refuse(self, size):
-        raise torch.OutOfMemoryError
-
-    kernel = tuned(kernels.add)
-    with monkeypatch.context() as patch, pytest.warns(tt.TuningWarning, match="too little free memory"):
-        patch.setattr(TorchMemory, "allocate", refuse)
-        assert added(kernel)
-
-    assert (kernel.cache, kernel.best_config) == ({}, kernel.configs[0])
-    assert added(kernel) and kernel.result.measured == 2
-
-
 @gpu
 @pytest.mark.parametrize("fits", [True, False])
 def test_all_scratch_is_freed_whether_or_not_the_copies_fit(fits):
@@ -432,6 +368,17 @@ def test_without_the_gate_torchs_events_and_memory_serve(monkeypatch):
 
     assert kernel.best_config.kwargs == {"BLOCK": 1024}
     assert 0 < kernel.result.tick < 2e-6
+
+
+@gpu
+def test_with_a_driver_too_old_for_our_kernels_torchs_events_serve_and_a_warning_says_why(monkeypatch):
+    monkeypatch.setattr("truetune.devices.cuda.versions.driver_version", lambda: (11, 8))
+    kernel = tuned(kernels.add, 16, 1024)
+
+    with pytest.warns(tt.TuningWarning, match="plain events, since the NVIDIA driver is too old"):
+        assert added(kernel, 1 << 22)
+
+    assert kernel.best_config.kwargs == {"BLOCK": 1024}
 
 
 @gpu

@@ -35,6 +35,7 @@ def picks_of(tmp_path, monkeypatch):
     return picks_of
 
 
+@pytest.mark.filterwarnings("ignore:.*tuning is off")
 def test_the_variable_names_the_picks_and_the_argument_overrules_it(picks_of, monkeypatch):
     without = block_used()
     monkeypatch.setenv("TRUETUNE_PICKS", picks_of(512))

@@ -47,7 +47,10 @@ class Forks:
         finally:
             for channel in theirs:
                 channel.close()
-        threading.Thread(target=_reap, args=([first],), name="truetune", daemon=True).start()
+        with suppress(OSError):
+            os.setpgid(first, first)
+        self._group, self._reaper = first, threading.Thread(target=_reap, args=([first],), name="truetune", daemon=True)
+        self._reaper.start()
 
     def run(self, item: Any) -> None:
         """Return once a fork has worked on the item, or has failed to."""
@@ -62,8 +65,12 @@ class Forks:
         finally:
             self._idle.put(channel)
 
-    def close(self) -> None:
-        """Let the forks end, without waiting for them."""
+    def close(self, at_once: bool = False) -> None:
+        """Let the forks end, without waiting for them. `at_once`, they do not finish their work."""
+        if at_once and self._reaper.is_alive():
+            with suppress(OSError):
+                os.killpg(self._group, signal.SIGKILL)
+            return
         for channel in self._channels:
             with suppress(OSError):
                 channel.send(None)
@@ -73,6 +80,7 @@ class Forks:
 def _live(work: Callable[[Any], object], channels: list[Connection]) -> NoReturn:
     children: list[int] = []
     try:
+        os.setpgid(0, 0)
         gc.disable()  # it would free the caller's tensors, and copy every page that it walks
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         for number in (signal.SIGTERM, signal.SIGALRM, signal.SIGCHLD):

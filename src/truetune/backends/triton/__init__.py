@@ -1,1 +1,3 @@
-"""Triton kernels: from a job file in workers, or from a call in the user's process."""
+"""Triton kernels: in a job file, and under the decorator."""
+
+LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")

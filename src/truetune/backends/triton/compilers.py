@@ -1,84 +1,102 @@
 """Compiling the configs of a live call on all cores."""
 
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from truetune.backends.triton import internals
-from truetune.backends.triton.compiling import AbsentDriver, innermost
-from truetune.backends.triton.request import Request
+from truetune.backends.triton.compiling import AbsentDriver
+from truetune.backends.triton.pace import Pace
+from truetune.backends.triton.redirect import Redirection
+from truetune.backends.triton.request import HookedLaunch, Request
+from truetune.backends.triton.sources import innermost
 from truetune.backends.triton.turns import Turns
 from truetune.core.config import Config
 from truetune.core.memory import Region
 from truetune.devices.torch.memory import TorchMemory
 from truetune.workers.forks import Forks, may_fork
 
-_PROBES = 3  # if so many configs are in Triton's cache, the rest are taken to be
+T = TypeVar("T")
+
 _FEWEST_FORKS = 4  # fewer compile as fast on threads
+_BACKGROUND_NICENESS = 10
 
 
 class Compilers:
-    """`width` configs compile at once."""
+    """`width` configs compile at once. In the background they do so only in forks, which cannot hold the caller up."""
 
-    def __init__(self, request: Request, width: int) -> None:
-        self._request, self._width = request, width
+    def __init__(self, request: Request, width: int, pace: Pace) -> None:
+        self._request, self.width, self._pace = request, width, pace
         self._stream = torch.get_device_module(request.device).current_stream()
-        self._turns = Turns(width)
+        self._turns = Turns(1 if pace.in_background else width)
         self._forks: Forks | None = None
-        self._probes = _PROBES if width >= _FEWEST_FORKS and not internals.always_compiles() else 0
+        self._may_fork = (width >= _FEWEST_FORKS or pace.in_background) and not internals.always_compiles()
         self._throwaway: dict[str, Region] | None = None
-        self._copying, self._forking, self._launcher = threading.Lock(), threading.Lock(), threading.Lock()
+        self._copying, self._launcher = threading.Lock(), threading.Lock()
         self._has_launcher = False
 
-    def load(self, config: Config, describe: Callable[[Any], Any]) -> Any:
+    def start(self, configs: Iterable[Config]) -> None:
+        """Fork if one of these configs is not in Triton's cache. No thread of ours is in the compiler yet."""
+        internals.prepare_backend(innermost(self._request.kernel))
+        if self._may_fork and may_fork() and any(map(self._is_missing, configs)):
+            driver = internals.active_driver()
+            absent = AbsentDriver(driver.get_current_target(), driver.get_current_device())
+            with suppress(OSError):
+                self._forks = Forks(lambda config: self._compile_without_device(config, absent), self.width)
+
+    def load(self, config: Config, describe: Callable[[Any], T]) -> T:
         """Compile and load a config, from any thread, and return what `describe` makes of the compiled kernel."""
         torch.get_device_module(self._request.device).set_device(self._request.device)
-        if forks := self._forks_for(config):
+        if forks := self._forks:
             forks.run(config)
         with self._turns.take():
-            compiled = self._compile(config)
+            compiler = self._hooked(config)
+            with self._pace.compiling():
+                compiled = compiler.run_kernel()
+                if self._pace.in_background:
+                    internals.build_launcher(compiled)
             if self._has_launcher:
-                internals.load(compiled)
-                return describe(compiled)
+                return describe(self._loaded(compiled))
         with self._launcher:  # the first load has a C compiler build the launcher that all will share
-            internals.load(compiled)
+            self._loaded(compiled)
             self._has_launcher = True
             return describe(compiled)
 
-    def close(self) -> None:
-        with self._forking:
-            self._probes, self._throwaway = 0, None
-            if self._forks:
-                self._forks.close()
-                self._forks = None
-
-    def _compile(self, config: Config) -> Any:
-        request, given = self._request, self._request.configs(config)
-        if not given.pre_hook:
-            return request.compile(given)
-        # The hook may set a descriptor's block shape, which the build needs, or write to a tensor.
-        with torch.get_device_module(request.device).stream(self._stream):
-            with self._copying:
-                regions = self._throwaway = self._throwaway or request.call.copies(TorchMemory(request.device))
-            return request.compile(given, request.call.on(regions))
-
-    def _forks_for(self, config: Config) -> Forks | None:
-        """Fork at the first config that is not cached, which is before any thread of ours is in the compiler."""
-        with self._forking:
-            if self._probes and self._is_missing(config) and may_fork():
-                self._probes, driver = 0, internals.active_driver()
-                absent = AbsentDriver(driver.get_current_target(), driver.get_current_device())
-                with suppress(OSError):
-                    self._forks = Forks(lambda config: self._compile_without_device(config, absent), self._width)
-            self._probes = max(0, self._probes - 1)
-            return self._forks
+    def close(self, at_once: bool = False) -> None:
+        forks, self._forks, self._throwaway = self._forks, None, None
+        if forks:
+            forks.close(at_once)
 
     def _is_missing(self, config: Config) -> bool:
-        return internals.lacks_in_cache(lambda: self._compile(config), innermost(self._request.kernel).__name__)
+        return internals.lacks_in_cache(lambda: self._hooked(config).run_kernel(), innermost(self._request.kernel))
+
+    def _loaded(self, compiled: Any) -> Any:
+        with self._pace.turn():
+            internals.load(compiled)
+        return compiled
+
+    def _hooked(self, config: Config) -> HookedLaunch:
+        """Run the config's hook. It may set a descriptor's block shape, which the build needs, or write to a tensor."""
+        request, given = self._request, self._request.configs(config)
+        if not given.pre_hook:
+            return request.compiler(given)
+        with self._pace.turn(), torch.get_device_module(request.device).stream(self._stream), self._copying:
+            if self._throwaway is None:
+                on_live = request.on_live_tensors
+                self._throwaway = (
+                    request.call.in_place() if on_live else request.call.copies(TorchMemory(request.device))
+                )
+            compiler = request.compiler(given, request.call.on(self._throwaway))
+            with Redirection(request.call, self._throwaway, set()):
+                compiler.run_hooks()
+        return compiler
 
     def _compile_without_device(self, config: Config, driver: AbsentDriver) -> None:
+        if self._pace.in_background:
+            os.setpriority(os.PRIO_PROCESS, 0, max(_BACKGROUND_NICENESS, os.getpriority(os.PRIO_PROCESS, 0)))
         internals.use_driver(driver)
         self._request.compile(self._request.configs(config))

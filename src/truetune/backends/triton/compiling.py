@@ -10,10 +10,10 @@ import triton
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources
 
-from truetune.backends.triton.internals import compiler_identity, interpreting
+from truetune.backends.triton.internals import ir_of
 from truetune.backends.triton.precision import read_errors
 from truetune.core.backend import Artifact
-from truetune.core.digest import code_of, digest
+from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.torch.timer import synchronize
@@ -36,32 +36,9 @@ class AbsentDriver:
         return self.target
 
 
-def innermost(kernel: Any) -> Any:
-    """Return the function that `triton.jit` made, from under any heuristics."""
-    while hasattr(kernel.fn, "arg_names"):
-        kernel = kernel.fn
-    return kernel
-
-
-def kernel_fingerprint(kernel: Any) -> str:
-    """Return a hash of the kernel, the functions that it calls, its heuristics, Triton and Triton's settings."""
-    heuristics, inner = [], kernel
-    while hasattr(inner.fn, "arg_names"):
-        heuristics += [(name, code_of(rule)) for name, rule in getattr(inner, "values", {}).items()]
-        inner = inner.fn
-    if interpreting():
-        return digest(heuristics, triton.__version__, _interpreted_sources(inner.fn, set()))
-    compiler, variables = compiler_identity()
-    return digest(heuristics, compiler, inner.cache_key, variables)
-
-
-def _interpreted_sources(function: Any, seen: set[Any]) -> list[Any]:
-    seen.add(function)
-    used = [function.__globals__.get(name) for name in function.__code__.co_names]
-    used += [cell.cell_contents for cell in function.__closure__ or ()]
-    called = [each.fn for each in used if hasattr(each, "arg_names")]
-    constants = [repr(each) for each in used if isinstance(each, int | float | triton.language.constexpr)]
-    return [function.__code__, constants, *(_interpreted_sources(each, seen) for each in called if each not in seen)]
+def provide_allocator(device: Any) -> None:
+    """Give a worker the allocator that descriptors made inside a kernel need. The user's own stays in their process."""
+    triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
 
 
 def artifact_of(compiled: Any, code: bytes = b"", details: Mapping[str, Any] = {}) -> Artifact:
@@ -69,9 +46,9 @@ def artifact_of(compiled: Any, code: bytes = b"", details: Mapping[str, Any] = {
     usage = {"shared_bytes": metadata.shared}
     if hasattr(compiled, "n_regs"):
         usage |= {"registers": compiled.n_regs, "spill_bytes": 4 * compiled.n_spills}
-        usage["threads"] = metadata.num_warps * metadata.warp_size
+        usage["threads"] = metadata.num_warps * metadata.target.warp_size
     identity = digest(compiled.kernel, compiled.packed_metadata, metadata.shared)
-    return Artifact(identity, code, usage, details, *read_errors(compiled.asm.get("ttir", "")))
+    return Artifact(identity, code, usage, details, *read_errors(ir_of(compiled)))
 
 
 def failure_of(error: BaseException, status: Status) -> Failure:

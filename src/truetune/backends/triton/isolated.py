@@ -18,7 +18,7 @@ def pack_call(request: Any) -> bytes:
     args, kwargs = call.mapped(
         lambda _, tensor: tensor.new_empty(1, device="cpu") if next(numbers) in copied else tensor
     )
-    return dumps((request.kernel, args, kwargs, spans, request.device, request.pre_hook, request.zeroed))
+    return dumps((request.kernel, args, kwargs, spans, call.tables, request.device, request.pre_hook, request.zeroed))
 
 
 class Rehearsal:
@@ -29,27 +29,33 @@ class Rehearsal:
         import torch
 
         from truetune.backends.triton.call import Call, Span
+        from truetune.backends.triton.compiling import provide_allocator
         from truetune.devices.torch.memory import TorchMemory
         from truetune.verify.buffer import GUARD
 
-        self._kernel, args, kwargs, spans, self._device, self._pre_hook, self._zeroed = pickle.loads(self._packed)
+        packed = pickle.loads(self._packed)
+        self._kernel, args, kwargs, spans, tables, self._device, self._pre_hook, self._zeroed = packed
         if self._device.type != "cpu":
             torch.get_device_module(self._device).set_device(self._device)
-        self._memory, self._call = TorchMemory(self._device), Call(self._kernel.arg_names, args, kwargs, None)
-        self._regions = {}
+        provide_allocator(self._device)
+        self._memory, self._call = TorchMemory(self._device), Call.of(self._kernel, args, kwargs, None)
+        self._call.tables, self._regions = tables, {}
         for name, shift, data, members in spans:
             self._call.spans.append(Span(name, self._memory.allocate(len(data)), members))
             self._memory.upload(self._call.spans[-1].live, data)
             self._regions[name] = self._memory.allocate(len(data) + 3 * GUARD).part(GUARD + shift, len(data))
 
-    def launch(self, packed_config: bytes, limit_s: float) -> None:
+    def launch(self, packed_config: bytes, grid: Any, limit_s: float) -> None:
+        """A `grid` takes the place of the call's own."""
         from truetune.backends.triton.compiling import as_candidate_failure
         from truetune.backends.triton.request import HookedLaunch
         from truetune.devices.torch.timer import synchronize
 
         for span in self._call.spans:
             self._memory.copy(self._regions[span.name], span.live)
-        launch = HookedLaunch(self._kernel, pickle.loads(packed_config), *self._call.on(self._regions), self._pre_hook)
+        args, kwargs = self._call.on(self._regions)
+        kwargs = {**kwargs, "grid": grid or kwargs["grid"]}
+        launch = HookedLaunch(self._kernel, pickle.loads(packed_config), args, kwargs, self._pre_hook)
         for name in self._zeroed:
             launch.named[name].zero_()
         with as_candidate_failure(self._device):

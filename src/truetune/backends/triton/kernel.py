@@ -12,6 +12,7 @@ from typing import Any
 from truetune.backends.cuda.gpus import require_gpus
 from truetune.backends.cuda.kernel import Shape, dimensions
 from truetune.backends.setup import Setup, with_arguments
+from truetune.backends.triton import LAUNCH_OPTIONS
 from truetune.core.arguments import Case, Role, Shapes
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.calls import explain, resolve
@@ -25,8 +26,6 @@ from truetune.core.workload import Workload
 from truetune.inputs.job import Job
 from truetune.resources.screen import launch_over_limit
 from truetune.space.space import Space
-
-LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
 class TritonKernel:
@@ -81,7 +80,7 @@ class TritonBackend(Backend):
     kind = "TritonBackend"
 
     def __init__(self, kernel: TritonKernel, job: Job, cases: Sequence[Case]) -> None:
-        from truetune.backends.triton.compiling import kernel_fingerprint
+        from truetune.backends.triton.identity import kernel_fingerprint
         from truetune.backends.triton.internals import interpreting
         from truetune.backends.triton.transport import dumps
 

@@ -1,33 +1,37 @@
-"""The backend of the decorator: one call of a kernel, launched in the caller's thread."""
+"""The backend of the decorator: one call of a kernel, launched in the caller's process."""
 
 import threading
-from collections import defaultdict
+from bisect import insort
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
-import triton
 
-from truetune.backends.triton import internals
 from truetune.backends.triton.access import Access, read_access
+from truetune.backends.triton.call_runner import CallRunner
 from truetune.backends.triton.compilers import Compilers
-from truetune.backends.triton.compiling import artifact_of, failure_of, innermost, kernel_fingerprint
-from truetune.backends.triton.internals import interpreting
+from truetune.backends.triton.compiling import artifact_of, failure_of
+from truetune.backends.triton.findings import Findings
+from truetune.backends.triton.identity import identity, kernel_fingerprint, plain, request_fingerprint
+from truetune.backends.triton.internals import interpreting, ir_of
 from truetune.backends.triton.live_runner import LiveRunner
-from truetune.backends.triton.request import HookedLaunch, Request
-from truetune.backends.triton.users_timer import UsersTimer
+from truetune.backends.triton.pace import Pace
+from truetune.backends.triton.request import Request
+from truetune.backends.triton.timers import Paced
+from truetune.backends.triton.unchecked import UncheckedRunner
+from truetune.backends.triton.users_timer import UsersTimer, same_on_every_rank
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
 from truetune.core.digest import code_of, digest
+from truetune.core.timer import Timer
 from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
-from truetune.devices.torch.instruments import describe, has_gate, instruments
-from truetune.devices.torch.memory import TorchMemory
-from truetune.devices.torch.timer import synchronize
+from truetune.devices.torch.devices import describe
+from truetune.devices.torch.instruments import instruments, plain_timer
 from truetune.inputs.job import Job
 from truetune.resources.screen import with_occupancy
 from truetune.space.space import Space
@@ -38,22 +42,20 @@ class DeviceLost(Exception):
 
 
 class LiveKernel(Backend):
-    """Is its own backend. `vetter` gives a context manager for a function that tries a config in a worker first.
-
-    `width` configs compile at once.
-    """
+    """Is its own backend."""
 
     kind = "LiveKernel"
 
-    def __init__(self, name: str, request: Request, width: int, vetter: Any = None) -> None:
-        self.name, self._request, self._vetter = name, request, vetter
-        self._access = Access()
-        self.samples: dict[Config, list[float]] = defaultdict(list)
+    def __init__(self, name: str, request: Request, space: Space, pace: Pace) -> None:
+        self.name, self._request, self._space, self._pace = name, request, space, pace
+        self.compilers: Compilers | None = None  # Triton's interpreter needs none
+        self.vetter: Any = None  # gives a context manager for a function that tries a config in a worker first
+        self.findings = Findings()
         self._lock, self._opened = threading.Lock(), False
-        self._compilers = None if interpreting() else Compilers(request, width)
+        asked, checked = request.do_bench or request.in_step, not request.on_live_tensors
         # A waiting caller wants a pick more than a narrow interval.
-        sampling = Sampling(Counts(2, 6, 16, 16), batch=128, placements=1 if request.do_bench or interpreting() else 8)
-        if request.do_bench:
+        sampling = Sampling(Counts(2, 6, 16, 16), batch=128, placements=1 if asked or interpreting() else 8)
+        if asked:
             sampling = replace(sampling, counts=Counts(1, 1, 1, 1), beside_leader=False, costly=True)
         elif interpreting():
             sampling = replace(sampling, counts=Counts(2, 2, 3, 5), beside_leader=False, costly=True, resolution=0.02)
@@ -61,13 +63,13 @@ class LiveKernel(Backend):
             # Compilers on threads would keep the interpreter's lock from the launches.
             Building(cached=False, disturbs_timing=True, instant=interpreting()),
             Hosting(in_process=True),
-            Checking(validates=True, partial_writes=request.checks.reference is None),
+            Checking(verifies=checked, validates=checked, partial_writes=request.checks.reference is None),
             sampling,
             Cutoff(None),
         )
 
     def space(self) -> Space:
-        return Space({})
+        return self._space
 
     def backend(self, job: Job, cases: Sequence[Case]) -> Backend:
         return self
@@ -76,94 +78,76 @@ class LiveKernel(Backend):
         return kernel_fingerprint(self._request.kernel)
 
     def fingerprint(self) -> str:
-        request, call = self._request, self._request.call
-        named = dict(zip(call.names, call.args, strict=False)) | dict(call.kwargs)
-        annotations = innermost(request.kernel).fn.__annotations__
-        constants = [
-            (name, getattr(value, "cache_key", None) or getattr(value, "__name__", None) or repr(value))
-            for name, value in sorted(named.items())
-            if name not in request.key_names and (value is None or "constexpr" in str(annotations.get(name)))
-        ]
-        grid = named.get("grid")
-        functions = (
-            request.checks.reference,
-            request.pre_hook,
-            request.post_hook,
-            request.do_bench,
-            callable(grid) and grid,
-        )
-        settings = request.checks.tolerance, request.checks.scratch, request.zeroed, has_gate(request.device)
-        return digest(kernel_fingerprint(request.kernel), constants, [code_of(each) for each in functions], settings)
+        return request_fingerprint(self._request)
 
     def devices(self) -> list[Device]:
         return [describe(self._request.device)]
 
     def launch(self, config: Config, workload: Workload) -> Any:
         given = self._request.configs(config)  # a grid or a hook may use what the binary does not
-        return [config.get(name) for name in sorted(given.kwargs)], digest(code_of(given.pre_hook))
+        values = [value for _, value in sorted(given.kwargs.items())]
+        return [each if plain(each) is each else identity(each) for each in values], digest(code_of(given.pre_hook))
 
     def usage(self, built: Artifact, launch: Any, device: Device) -> Mapping[str, int]:
         return with_occupancy(built.usage, device, built.usage.get("threads", 0))
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         try:
-            artifact, access = self._compilers.load(config, self._read) if self._compilers else self._trace(config)
+            artifact, access = self._build(config)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             return failure_of(error, Status.BUILD_FAILED)
         with self._lock:
-            self._access |= access
+            self.findings.access |= access
+            if config not in self.findings.built:
+                insort(self.findings.built, config, key=self._space.position)
         return artifact
 
-    def fits(self, config: Any) -> bool:
-        """Return whether a `triton.Config` compiles and loads. One with a hook is taken on trust, as that may write."""
-        try:
-            if not (interpreting() or config.pre_hook):
-                internals.load(self._request.compile(config))
-        except triton.TritonError:
-            return False
-        return True
-
-    def _read(self, compiled: Any) -> tuple[Artifact, Access]:
-        return artifact_of(compiled), read_access(compiled.asm.get("ttir", ""), len(self._request.call.pointers))
-
-    def _trace(self, config: Config) -> tuple[Artifact, Access]:
+    def _build(self, config: Config) -> tuple[Artifact, Access]:
+        request = self._request
+        if request.in_step and (request.hooked or interpreting()):  # a hook or a trace would be a launch out of step
+            return Artifact(digest(config.key)), Access()
+        if self.compilers:
+            return self.compilers.load(config, self._read)
+        if request.on_live_tensors:  # a trace would need copies
+            return Artifact(digest(config.key)), read_access("", request.call.passed)
         from truetune.backends.triton.trace import trace_access
 
-        request = self._request
-        regions = request.call.copies(TorchMemory(request.device))
-        launch = HookedLaunch(request.kernel, request.configs(config), *request.call.on(regions))
-        access, narrowing = trace_access(launch, request.call, regions)
+        with self._pace.turn():
+            access, narrowing = trace_access(request, config)
         return Artifact(digest(config.key), narrowing=narrowing), access
 
-    @contextmanager
-    def building(self) -> Iterator[None]:
-        """Do once, before the threads start, what each would otherwise do at the same time. End with the compilers."""
-        if self._compilers is None:
-            yield
-            return
-        synchronize(self._request.device)  # an earlier fault must not be blamed on a config
-        internals.prepare_backend(innermost(self._request.kernel))
-        with closing(self._compilers):
-            yield
+    def _read(self, compiled: Any) -> tuple[Artifact, Access]:
+        return artifact_of(compiled), read_access(ir_of(compiled), self._request.call.passed)
 
     @contextmanager
     def open(self, device: Device, case: Case) -> Iterator[Runner]:
         if self._opened:
             raise DeviceLost
-        request = self._request
+        request, pace = self._request, self._pace
         with ExitStack() as stack:
-            memory, timer = stack.enter_context(instruments(request.device))
-            if request.do_bench:
-                timer = UsersTimer(request.do_bench, timer)
-            runner = stack.enter_context(
-                closing(LiveRunner(request, memory, timer, lambda: self._access, self.samples))
+            memory, ours = stack.enter_context(
+                instruments(request.device, exclusive=not pace.in_background, frugal=request.on_live_tensors)
             )
-            if self._vetter:
-                runner.vet = stack.enter_context(self._vetter(request))
+            pace.pause()
+            parts = request, memory, self._timer(ours), self.findings
+            detached = pace.in_background or request.checks.isolate
+            runner: CallRunner = UncheckedRunner(*parts) if request.on_live_tensors else LiveRunner(*parts, detached)
+            stack.enter_context(closing(runner))
+            if self.vetter:
+                runner.vet = stack.enter_context(self.vetter(request, pace))
             self._opened = True
             try:
                 yield runner
             finally:
                 self._opened = False
+
+    def _timer(self, ours: Timer) -> Timer:
+        request, pace = self._request, self._pace
+        if request.in_step:  # the gate repeats a round that was disturbed, which one rank alone must not do
+            ours = plain_timer(request.device)
+        elif pace.in_background:
+            ours = Paced(ours, pace)
+        do_bench = request.do_bench or (same_on_every_rank(ours) if request.in_step else None)
+        return UsersTimer(do_bench, ours, pace, request.in_step) if do_bench else ours

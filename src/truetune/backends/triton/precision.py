@@ -6,7 +6,8 @@ from truetune.core.dtypes import DTYPES
 
 _FLOATS = {"f16": "float16", "bf16": "bfloat16", "f8E4M3": "float8_e4m3fn", "f8E5M2": "float8_e5m2"}
 _NARROW = rf"(?:tensor<(?:\d+x)+)?({'|'.join(_FLOATS)})"
-_TF32 = r"tt\.dot .*inputPrecision = tf32 :.*?xf32> \*"
+_PRODUCTS = "tt.dot", "ttng.warp_group_dot", "ttng.tc_gen5_mma"  # the last two are Gluon's
+_TF32 = r"tt\.dot .*inputPrecision = tf32 :.*?xf32[^>]*>+ \*|ttng\.(?:warp_group_dot|tc_gen5_mma) [^<]*<\d+x\d+xf32"
 _REPEATS = r"scf\.(?:for|while)|tt\.(?:reduce|scan)"
 MATRIX_ROUNDING = 8 * DTYPES["float32"].tolerance  # matrix units cut their sums off rather than round them
 _LOCKED_SLACK, _MOST = 8, 0.125  # under a lock, hundreds of blocks may add to an output in turn, in any order
@@ -26,7 +27,7 @@ def read_errors(ir: str) -> tuple[float, float]:
         return max((DTYPES[_FLOATS[name]].tolerance for name in re.findall(pattern + _NARROW, ir)), default=0.0)
 
     rounding = max(
-        MATRIX_ROUNDING * ("tt.dot" in ir),
+        MATRIX_ROUNDING * any(each in ir for each in _PRODUCTS),
         DTYPES["float16"].tolerance * bool(re.search(_TF32, ir)),  # TF32 has half's ten bits
         SUM_SLACK * coarsest(r"atomic_rmw fadd.* -> "),
         min(_LOCKED_SLACK * coarsest(r"tt\.store .*!tt\.ptr<"), _MOST) * ("tt.atomic_cas" in ir),

@@ -14,7 +14,13 @@ from triton.backends.compiler import GPUTarget
 from truetune.backends.setup import Setup
 from truetune.backends.triton import internals
 from truetune.backends.triton.call import view
-from truetune.backends.triton.compiling import AbsentDriver, artifact_of, as_candidate_failure, failure_of
+from truetune.backends.triton.compiling import (
+    AbsentDriver,
+    artifact_of,
+    as_candidate_failure,
+    failure_of,
+    provide_allocator,
+)
 from truetune.backends.triton.internals import current_device, interpreting
 from truetune.core.arguments import Array, Case, Scalar
 from truetune.core.backend import Artifact, Device, Runnable, Runner
@@ -67,6 +73,7 @@ def use_device(device: Device) -> Any:
             raise InputError("torch cannot use the GPU. Install a CUDA build of torch.")
         torch.cuda.set_device(device.index)
         torch.cuda.synchronize()
+        provide_allocator(current_device())
     return current_device()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from truetune.backends.triton.call import Call
+from truetune.backends.triton.call import Arguments, Call
 from truetune.core.config import Config
 
 
@@ -33,11 +33,28 @@ class Request:
     do_bench: Callable[..., Any] | None = None
     key_names: Sequence[str] = ()
     hooked: bool = False  # whether any config has a hook of its own
+    restored: Sequence[str] = ()  # the names in `restore_value`
+    on_live_tensors: bool = False  # configs are timed on the caller's own tensors, and not checked
+    in_step: bool = False  # other processes take part in each launch, so all must make the same ones
+    grids: Mapping[int, Any] | None = None  # by the `id` of a `triton.Config`, in place of the call's grid function
 
-    def compile(self, config: Any, arguments: tuple[Sequence[Any], Mapping[str, Any]] | None = None) -> Any:
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether a trial calls a function of the user's, other than the grid."""
+        return bool(self.checks.reference or self.do_bench or self.pre_hook or self.post_hook or self.hooked)
+
+    def compile(self, config: Any, arguments: Arguments | None = None) -> Any:
         """Compile a `triton.Config` for the call's arguments or for others, and launch nothing. Its hook runs."""
+        return self.compiler(config, arguments)()
+
+    def compiler(self, config: Any, arguments: Arguments | None = None) -> "HookedLaunch":
         args, kwargs = arguments or (self.call.args, self.call.kwargs)
-        return HookedLaunch(self.kernel, config, args, {**kwargs, "warmup": True})()
+        return HookedLaunch(self.kernel, config, args, {**kwargs, "warmup": True})
+
+    def launcher(self, config: Config, arguments: Arguments) -> "HookedLaunch":
+        (args, kwargs), given = arguments, self.configs(config)
+        grid = {"grid": self.grids[id(given)]} if self.grids else {}
+        return HookedLaunch(self.kernel, given, args, {**kwargs, **grid}, self.pre_hook)
 
 
 class HookedLaunch:
@@ -51,6 +68,18 @@ class HookedLaunch:
         self.named = dict(zip(kernel.arg_names, args, strict=False)) | self._kwargs
 
     def __call__(self) -> Any:
+        self.run_hooks()
+        return self.run_kernel()
+
+    def wrap_functions(self, wrap: Callable[[Any], Any]) -> None:
+        """Wrap the user's functions that run with each launch: the hooks, and a grid."""
+        self._hooks = [wrap(hook) for hook in self._hooks]
+        if callable(grid := self._kwargs.get("grid")):
+            self._kwargs["grid"] = wrap(grid)
+
+    def run_hooks(self) -> None:
         for hook in self._hooks:
             hook(self.named)
+
+    def run_kernel(self) -> Any:
         return self.kernel.run(*self._args, **self._kwargs)

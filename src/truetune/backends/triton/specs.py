@@ -1,5 +1,7 @@
 """How each tensor of a call is checked, given what the kernel does with it."""
 
+from collections.abc import Container
+
 from truetune.backends.triton.access import Access
 from truetune.backends.triton.call import Span, view
 from truetune.backends.triton.request import Request
@@ -10,7 +12,8 @@ from truetune.verify.buffer import Spec
 from truetune.verify.tolerance import tolerances
 
 
-def specs_for(request: Request, access: Access, memory: Memory) -> list[Spec]:
+def specs_for(request: Request, access: Access, memory: Memory, filled: Container[str]) -> list[Spec]:
+    """`filled` names the spans that a grid function or a hook writes, which may then differ between configs."""
     names = [name for name, _ in request.call.pointers]
     types = {names[i]: layout.dtype for span in request.call.spans for i, layout in span.members.items()}
     given = tolerances(request.checks.tolerance, types)
@@ -20,7 +23,9 @@ def specs_for(request: Request, access: Access, memory: Memory) -> list[Spec]:
         written = [index for index in span.members if index in access.writes]
         main = (written or list(span.members))[0]
         role = Role.IN if not written else Role.IN_OUT if zeroed or access.reads & span.members.keys() else Role.OUT
-        if written and all(names[index] in request.checks.scratch for index in written):
+        if written and span.name in filled:
+            role = Role.IN_OUT
+        if (written or span.name in filled) and all(names[index] in request.checks.scratch for index in written):
             role = Role.SCRATCH
         layout = span.members[main]
         tolerance = given.get(names[main]) or _tolerance(layout.dtype, access)

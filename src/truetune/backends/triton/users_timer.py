@@ -3,11 +3,14 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from statistics import median
 from typing import Any
 
 import numpy as np
 
+from truetune.backends.triton.collectives import has_peers
 from truetune.backends.triton.internals import active_driver, interpreting
+from truetune.backends.triton.pace import Pace
 from truetune.core.memory import Region
 from truetune.core.patching import replaced
 from truetune.core.timer import Step, Timer
@@ -16,6 +19,7 @@ from truetune.measure.race import Stage
 
 _QUANTILES = 0.5, 0.2, 0.8
 _SAMPLES = 12
+_SHORTEST_S, _LONGEST_S = 1e-12, 1e9
 
 
 def median_of(answer: Any) -> float:
@@ -23,14 +27,21 @@ def median_of(answer: Any) -> float:
     return float(answer[0] if hasattr(answer, "__len__") and getattr(answer, "ndim", 1) > 0 else answer)
 
 
+def same_on_every_rank(timer: Timer) -> Callable[..., float]:
+    """Return a `do_bench` whose number of launches does not depend on their times."""
+    return lambda launch, quantiles: 1e3 * median(timer.time([launch] * _SAMPLES, lambda: None, _LONGEST_S))
+
+
 class UsersTimer:
     """Libraries often pass one that only wraps the driver's default. Inside it, that default is our timer."""
 
     tick = 0.0
 
-    def __init__(self, do_bench: Callable[..., Any], ours: Timer) -> None:
-        self._do_bench, self._ours = do_bench, ours
+    def __init__(self, do_bench: Callable[..., Any], ours: Timer, pace: Pace, in_step: bool) -> None:
+        self._do_bench, self._ours, self._pace, self._in_step = do_bench, ours, pace, in_step
         self.warnings = ours.warnings
+        self._our_answer: Any = None
+        self.only_wraps = False  # its latest answer was our own, so it may be asked any number of times
 
     def once(self, launch: Step, limit_s: float) -> float:
         return self._ours.once(launch, limit_s)
@@ -38,10 +49,14 @@ class UsersTimer:
     def time(self, launches: Sequence[Step], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
         samples = []
         for launch in launches:
+            self._pace.pause()
             restore()
+            self._our_answer = None
             with self._as_default(restore, limit_s):
                 answer = self._do_bench(launch, quantiles=_QUANTILES)
-            samples.append(min(median_of(answer) / 1e3, 1e9))
+            self.only_wraps = answer is self._our_answer and not (self._in_step or has_peers())
+            seconds = median_of(answer) / 1e3
+            samples.append(max(seconds, _SHORTEST_S) if seconds < _LONGEST_S else _LONGEST_S)  # NaN comes last
         return samples
 
     @contextmanager
@@ -56,9 +71,11 @@ class UsersTimer:
             if threading.current_thread() not in lent_to or args or options.keys() != {"quantiles"}:
                 return default(launch, *args, **options)
             restore()
-            count = Stage.SECOND.depth(Counts(second=_SAMPLES), self._ours.once(launch, limit_s))
+            rough_s = self._ours.once(launch, limit_s)
+            count = _SAMPLES if self._in_step else Stage.SECOND.depth(Counts(second=_SAMPLES), rough_s)
             samples = self._ours.time([launch] * count, restore, limit_s)
-            return np.quantile(1e3 * np.array(samples), options["quantiles"] or 0.5).tolist()
+            self._our_answer = np.quantile(1e3 * np.array(samples), options["quantiles"] or 0.5).tolist()
+            return self._our_answer
 
         try:
             with replaced(driver, "get_benchmarker", lambda: benchmark):

@@ -1,57 +1,66 @@
 """Choosing the memory and the timer for a torch device."""
 
-import os
-import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
+from contextlib import ExitStack, contextmanager, nullcontext
+from importlib import import_module
 from typing import Any
 
 import torch
 
-from truetune.core.backend import Device
 from truetune.core.memory import Memory
 from truetune.core.timer import Timer
 from truetune.devices.host.timer import ClockTimer
+from truetune.devices.torch.devices import describe, has_gate
 from truetune.devices.torch.memory import TorchMemory
 from truetune.devices.torch.timer import EventTimer
 
-_measuring = threading.RLock()
+measuring = threading.RLock()  # in the user's own process, one thread measures at a time
 
 
-def has_gate(device: Any) -> bool:
-    """Whether our own CUDA kernels can time and check on this device."""
-    wanted = device.type == "cuda" and torch.version.hip is None and os.environ.get("TRUETUNE_TIMER") != "events"
-    return wanted and ("cuda.bindings" in sys.modules or bool(find_spec("cuda") and find_spec("cuda.bindings")))
-
-
-def describe(device: Any) -> Device:
-    if device.type == "cpu":
-        return Device("Triton's interpreter")
-    if has_gate(device):
-        from truetune.devices.cuda.devices import describe as describe_gpu
-
-        return describe_gpu(device.index)
-    name = torch.get_device_module(device).get_device_name(device)
-    return Device(name, driver=f"torch {torch.__version__}", index=device.index)
+def plain_timer(device: Any, hot: bool = False) -> Timer:
+    """Return a timer that needs no kernel of ours."""
+    return ClockTimer() if device.type == "cpu" else EventTimer(device, hot)
 
 
 def new_instruments(device: Any, hot: bool) -> tuple[Memory, Timer]:
     """Return memory and a timer on the current stream. All their memory comes from torch, and goes back to it."""
     if not has_gate(device):
-        return TorchMemory(device), ClockTimer() if device.type == "cpu" else EventTimer(device, hot)
+        return TorchMemory(device), plain_timer(device, hot)
     from truetune.devices.cuda.context import gpu_for
     from truetune.devices.torch.cuda import gated_instruments
 
     return gated_instruments(gpu_for(describe(device)), device, hot)
 
 
+def prepare_instruments(device: Any, build: bool = True) -> None:
+    """Do the slow part of making the first instruments, which needs no work on the device."""
+    if has_gate(device):
+        from truetune.devices.cuda.health import monitor
+        from truetune.devices.cuda.support import support_code
+
+        import_module("truetune.devices.torch.cuda")
+        described = describe(device)
+        if build:
+            support_code(described.arch)
+        monitor(described.uuid)
+
+
 @contextmanager
-def instruments(device: Any, hot: bool = False) -> Iterator[tuple[Memory, Timer]]:
-    """Give new instruments in the user's own process, where one thread measures at a time."""
-    with _measuring, ExitStack() as stack:
-        made = new_instruments(device, hot)
+def instruments(
+    device: Any, hot: bool = False, exclusive: bool = True, frugal: bool = False
+) -> Iterator[tuple[Memory, Timer]]:
+    """Give new instruments in the user's own process. Unless `exclusive`, the caller sees to `measuring`.
+
+    If `frugal`, the timer leaves the cache warm when there is no memory to clear it with.
+    """
+    with measuring if exclusive else nullcontext(), ExitStack() as stack:
+        try:
+            made = new_instruments(device, hot)
+        except torch.OutOfMemoryError:
+            if not frugal:
+                raise
+            made = new_instruments(device, hot=True)
         if has_gate(device):
             from truetune.devices.cuda.context import same_stack
 

@@ -11,7 +11,7 @@ from typing import Any
 from triton.runtime.autotuner import Autotuner
 
 from truetune.backends.triton.call import Call
-from truetune.backends.triton.internals import current_device, wrapped_timing
+from truetune.backends.triton.internals import current_device, reset_arguments, wrapped_timing
 from truetune.backends.triton.request import HookedLaunch
 from truetune.backends.triton.users_timer import median_of
 from truetune.core.config import Config
@@ -27,7 +27,7 @@ def enter_pick(
 ) -> None:
     """Time the configs that ran, on copies of the call's tensors. `timings` is infinite for the others."""
     device = current_device()
-    call = Call(tuner.arg_names, args, {**kwargs, "warmup": False}, device)
+    call = Call.of(tuner.fn, args, {**kwargs, "warmup": False}, device)
     copies, keywords, renew = on_copies(call, device, tuner.arg_names)
     usable = [config for config, each in timings.items() if median_of(each) < math.inf]
     launches = {config: HookedLaunch(tuner.fn, config, copies, keywords) for config in usable}
@@ -36,7 +36,7 @@ def enter_pick(
 
     def restore() -> None:
         renew()
-        tuner.pre_hook(launches[pick].named, reset_only=True)
+        reset_arguments(tuner, launches[pick].named)
 
     for launch in launches.values():
         restore()

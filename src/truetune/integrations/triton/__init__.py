@@ -3,13 +3,13 @@
 from truetune.core.errors import InputError
 
 try:
-    import torch
-    import triton
+    from truetune.backends.triton.internals import require
 except ImportError as error:
     raise InputError(f"this part of truetune needs torch and Triton ({error}). Install truetune[triton].") from None
 
-from truetune.integrations.triton.decorator import autotune, patch_triton
-from truetune.integrations.triton.outcome import TuningError, TuningWarning
+require()
+
+from truetune.integrations.triton.decorator import autotune, patch_triton  # noqa: E402
+from truetune.integrations.triton.outcome import TuningError, TuningWarning  # noqa: E402
 
 __all__ = ["TuningError", "TuningWarning", "autotune", "patch_triton"]
-del torch, triton

@@ -1,175 +1,180 @@
-"""Choosing the config for a key that an autotuner has not seen: from the store, by tuning, or by default."""
+"""A call with a new key, and the configs that can be had for it without a trial: stored, shipped or first."""
 
-import gc
 import math
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from statistics import quantiles
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
+import triton
 
+from truetune.backends.triton import internals
 from truetune.backends.triton.call import Call
-from truetune.backends.triton.internals import current_device, given_timer
-from truetune.backends.triton.live import DeviceLost, LiveKernel
-from truetune.backends.triton.live_runner import Untunable
-from truetune.backends.triton.request import Checks, Request
+from truetune.backends.triton.collectives import has_peers, involves_peers
+from truetune.backends.triton.identity import call_fingerprint, kernel_fingerprint, request_fingerprint
+from truetune.backends.triton.request import Request
 from truetune.core.config import Config
+from truetune.core.digest import digest
 from truetune.core.errors import InputError
+from truetune.core.patching import replaced
 from truetune.core.result import Result
-from truetune.core.trial import Status
-from truetune.core.workload import Workload
-from truetune.engine.api import prepare
-from truetune.engine.reuse import find_stored
-from truetune.engine.run import run_job
-from truetune.inputs.job import Job
-from truetune.integrations.triton.configs import ConfigList, plain
-from truetune.integrations.triton.outcome import TuningError, listing, report, warn
+from truetune.devices.torch.devices import name_of
+from truetune.integrations.triton.configs import ConfigList
+from truetune.integrations.triton.outcome import Outcome, timings_of, warn
 from truetune.integrations.triton.settings import Settings
+from truetune.stats.summary import summarize
 from truetune.store import Store
-from truetune.workers.local import LocalCluster, usable_cores
+from truetune.store.calls import checked_on
 
-_NEIGHBOURS = 3
+_UNLIKE = 4.0  # two values that are no sizes count as far apart as two sizes do that differ by 2**4
+_NEAREST = 8  # picks that are tried for a fit
 
 
 class Choice:
-    """One call with a new key. `key` holds the key's values by name."""
+    """`workload` holds the key's values by name, and `earlier` this tuner's picks by workload."""
 
     def __init__(
-        self, tuner: Any, settings: Settings, key: Mapping[str, Any], args: Sequence[Any], kwargs: dict[str, Any]
+        self,
+        tuner: Any,
+        settings: Settings,
+        workload: Config,
+        earlier: Mapping[Config, Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
     ) -> None:
-        self._tuner, self._settings, self._started = tuner, settings, time.monotonic()
-        self.lacked_memory = False
-        self._name = tuner.base_fn.__name__
-        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        try:
-            self._configs = list(tuner.prune_configs(kwargs))
-        finally:
-            tuner.nargs = None
-        if conflicts := {name for config in self._configs for name in config.kwargs} & kwargs.keys():
+        self.name, self.settings, self.workload = tuner.base_fn.__name__, settings, workload
+        self.configs = _pruned(tuner, args, kwargs)
+        if conflicts := {name for config in self.configs for name in config.kwargs} & kwargs.keys():
             raise ValueError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))}. The configs set these too.")
-        self._listed = ConfigList(self._configs, tuner.configs, settings.space)
-        self._workload = Workload(Config({name: plain(value) for name, value in key.items()}))
-        self._kernel = self._live_kernel(args, kwargs, settings.checks)
-        job = Job(self._kernel, self._listed.space, workloads=[self._workload], reference=settings.checks.reference)
-        options = settings.options
-        if settings.space is None and options.strategy == "auto" and not (options.budget or options.time_limit):
-            options = replace(options, strategy="exhaustive")
-        (self._problem,) = prepare(job, options, LocalCluster())
+        self.listed = ConfigList(self.configs, tuner.configs, settings.space)
+        self.request = self._request(tuner, args, kwargs)
+        self._earlier = {other: self.listed.describe(config) for other, config in earlier.items()}
+        # Ranks that time together must all do so, and not all may have a stored pick.
+        self.is_collective = bool(self.request.in_step or (self.request.do_bench and has_peers()))
+        self.may_reuse = not self.is_collective or bool(tuner.cache_results)
 
-    def _live_kernel(self, args: Sequence[Any], kwargs: dict[str, Any], checks: Checks) -> LiveKernel:
-        tuner, device = self._tuner, current_device()
-        request = Request(
+    def _request(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Request:
+        device = internals.current_device()
+        call = Call.of(tuner.fn, args, kwargs | {"warmup": False}, device)
+        pre_hook = tuner.pre_hook if tuner.user_defined_pre_hook else None
+        post_hook = tuner.post_hook if tuner.user_defined_post_hook else None
+        hooks, named = {config.pre_hook for config in self.configs} - {None}, call.named()
+        return Request(
             kernel=tuner.fn,
-            call=Call(tuner.arg_names, args, kwargs | {"warmup": False}, device),
+            call=call,
             device=device,
-            configs=self._listed,
-            checks=checks,
-            zeroed=() if tuner.user_defined_pre_hook else tuner.reset_to_zero,
-            pre_hook=tuner.pre_hook if tuner.user_defined_pre_hook else None,
-            post_hook=tuner.post_hook if tuner.user_defined_post_hook else None,
-            do_bench=given_timer(tuner),
+            configs=self.listed,
+            checks=self.settings.checks,
+            zeroed=() if pre_hook else [name for name in tuner.reset_to_zero if named.get(name) is not None],
+            pre_hook=pre_hook,
+            post_hook=post_hook,
+            do_bench=internals.given_timer(tuner),
             key_names=tuner.keys,
-            hooked=any(config.pre_hook for config in self._configs),
+            hooked=bool(hooks),
+            restored=tuner.restore_value,
+            in_step=involves_peers(tuner.fn, call, [*hooks, pre_hook, post_hook]),
         )
-        cores = usable_cores()
-        width = min(cores, self._listed.space.size or cores)
-        if not checks.isolate:
-            return LiveKernel(self._name, request, width)
-        from truetune.integrations.triton.isolation import vetter
 
-        return LiveKernel(self._name, request, width, vetter)
+    @cached_property
+    def call_key(self) -> str:
+        """Equal where a check of one call holds for another, whatever their tensors hold."""
+        options, request = self.settings.options, self.request
+        strategy = getattr(options.strategy, "__name__", None) or type(options.strategy).__name__
+        search = (
+            options.strategy if isinstance(options.strategy, str) else strategy,
+            options.budget,
+            options.trial_timeout,
+        )
+        job = self.name, request_fingerprint(request), name_of(request.device), self.workload.key
+        return digest(job, self.listed.fingerprint(), search, call_fingerprint(request.call))
 
-    def known(self) -> Any | None:
-        """Return the stored pick or else the shipped one, with no work on the device."""
-        picks, device = [], self._problem.devices[0]
-        if self._settings.store_path.exists():
-            try:
-                with Store(self._settings.store_path, read_only=True) as store:
-                    stored = find_stored(self._problem, store)
-                    picks += [pick.best] if stored and (pick := stored.record().pick) else []
-            except InputError as error:
-                warn(f"{self._name}: {error}")
-        fitting = [
-            each
-            for each in self._settings.shipped()
-            if (each.name, each.workload) == (self._name, self._workload.values)
-            and (each.device == device.name or (each.arch and each.arch == device.arch))
-        ]
-        picks += [each.config for each in sorted(fitting, key=lambda each: each.device != device.name)]
-        return next((self._listed(pick) for pick in picks if pick is not None and pick in self._listed.space), None)
-
-    def default(self) -> Any:
-        """Return the first config that fits the device."""
-        return next(filter(self._kernel.fits, self._configs), self._configs[0])
-
-    def tune(self, earlier: Mapping[Config, Any]) -> tuple[Any, Result | None]:
-        """Return the pick, with the result if there was a tuning. `earlier` holds this tuner's picks by workload."""
-        nearest = sorted(earlier, key=self._distance)[:_NEIGHBOURS]
-        first = [config for each in nearest if (config := self._listed.describe(earlier[each])) in self._listed.space]
-        problem = replace(self._problem, options=replace(self._problem.options, first=first))
-        with self._open_store() as store:
-            result, reason = None, ""
-            try:
-                with self._kernel.building():
-                    result = run_job(problem, store, LocalCluster(), self._started)
-            except (MemoryError, torch.OutOfMemoryError):
-                reason, self.lacked_memory = "there is too little free memory for copies of its tensors", True
-            except Untunable as error:
-                reason = str(error)
-            except DeviceLost:
-                raise TuningError(self._fault_message(store)) from None
-            finished = [trial for trial in result.trials if not trial.status.never_finished] if result else []
-            if self.lacked_memory and (known := self.known()):  # there is no room to check it again
-                self.lacked_memory = False
-                return known, None
-            if not finished and (stored := find_stored(problem, store)):
-                store.discard(stored)  # the cause may lie outside the kernel, and be mended
-        if result is None:
-            gc.collect()  # the error's frames held the copies
-            warn(f"{self._name} was not tuned, as {reason}. Its first config runs, and nothing is stored.")
-            return self.default(), None
-        if not finished:
-            raise TuningError(
-                f"{self._name}: none of its {len(result.trials)} configs can run {listing(result.trials)}"
-            )
-        report(result, self._settings.is_strict)
-        by_order = min(finished, key=lambda trial: self._listed.space.position(trial.config))
-        return self._listed(by_order.config if result.best is None else result.best), result
-
-    @property
-    def workload(self) -> Config:
-        return self._workload.values
-
-    def timings(self, result: Result) -> dict[Any, list[float]]:
-        """Return the median and the 20th and 80th percentiles in milliseconds, as Triton's tuner keeps them."""
-        found = {}
-        for trial in result.trials:
-            samples = self._kernel.samples.get(trial.config) or list(trial.times.values())
-            cuts = quantiles(samples, n=10, method="inclusive") if len(samples) > 1 else samples * 9
-            passed = trial.status is Status.OK and cuts
-            found[self._listed(trial.config)] = [1e3 * cuts[index] if passed else math.inf for index in (4, 1, 7)]
-        return found
-
-    def _open_store(self) -> Store:
+    def trusted(self) -> Outcome | None:
+        """Return the stored pick if it was checked on these very shapes and scalars."""
+        settings = self.settings
+        if not (self.may_reuse and settings.store_path.exists()) or settings.is_strict or settings.checks.reference:
+            return None
         try:
-            return Store(self._settings.store_path)
-        except InputError as error:
-            warn(f"{self._name}: its pick will not be kept. {error}")
-            return Store()
+            record = checked_on(settings.store_path, self.call_key)
+        except InputError:  # the tuning says what is wrong with the store
+            return None
+        if not (record and record.pick and record.pick.request and record.pick.best in self.listed.space):
+            return None
+        return self.outcome(record.pick.best, summarize(record))
 
-    def _distance(self, other: Config) -> float:
+    def outcome(self, pick: Any, result: Result, samples: Mapping[Config, Sequence[float]] = {}) -> Outcome:
+        timings = {self.listed(config): each for config, each in timings_of(result, samples).items()}
+        return Outcome(self.listed(pick), result, timings)
+
+    def neighbours(self) -> list[Config]:
+        """Return this tuner's picks for other keys, the nearest first."""
+        nearest = sorted(self._earlier, key=self._distance)
+        return [self._earlier[each] for each in nearest if self._earlier[each] in self.listed.space]
+
+    def untuned(self) -> tuple[Any, str]:
+        """Return the pick of the nearest key, or else the first config that fits; and words for what it is.
+
+        The words are empty for a verified pick of this very key.
+        """
+        offered = [each for each in self._picks() if each[1] in self.listed.space]
+        for workload, config, is_verified in sorted(offered, key=lambda each: self._distance(each[0]))[:_NEAREST]:
+            if self._fits(given := self.listed(config)):
+                if self._distance(workload):
+                    return given, f"the pick for {Config(workload).label}"
+                return given, "" if is_verified else "a stored pick that is not verified"
+        return next(filter(self._fits, self.configs), self.configs[0]), "its first config"
+
+    def _picks(self) -> Iterator[tuple[Mapping[str, Any], Config, bool]]:
+        """Yield each known pick's workload, its config and whether it is verified. Of equals, the first counts."""
+        device, settings = self.request.device, self.settings
+        if settings.store_path.exists():
+            try:
+                yield from self._stored_picks(name_of(device))
+            except InputError as error:
+                warn(f"{self.name}: {error}")
+        yield from ((workload, config, True) for workload, config in self._earlier.items())
+        if shipped := [each for each in settings.shipped() if each.name == self.name]:
+            is_nvidia = device.type == "cuda" and torch.version.hip is None
+            arch = "{}.{}".format(*torch.cuda.get_device_capability(device)) if is_nvidia else None
+            yield from ((each.workload, each.config, True) for each in shipped if each.device == name_of(device))
+            yield from ((each.workload, each.config, True) for each in shipped if each.arch == arch)
+
+    def _stored_picks(self, device: str) -> Iterator[tuple[Mapping[str, Any], Config, bool]]:
+        source, own = kernel_fingerprint(self.request.kernel), request_fingerprint(self.request)
+        with Store(self.settings.store_path, read_only=True) as store:
+            jobs = [
+                (self._distance(workload), info.parts.get("source") != own, workload, job)
+                for job in store.jobs(self.name)
+                if (info := job.info()).device == device and info.source == source
+                for workload in info.workloads.values()
+            ]
+            for *_, workload, job in sorted(jobs, key=lambda each: each[:2])[:_NEAREST]:
+                if (pick := job.record().pick) and pick.best is not None:
+                    yield workload, pick.best, bool(pick.checked) and not pick.is_blind
+
+    def _fits(self, config: Any) -> bool:
+        """Return whether a `triton.Config` compiles and loads. Its hook runs, unless other ranks take part in that."""
+        try:
+            if not (internals.interpreting() or (config.pre_hook and self.request.in_step)):
+                internals.load(self.request.compile(config))
+        except triton.TritonError:
+            return False
+        return True
+
+    def _distance(self, other: Mapping[str, Any]) -> float:
         def apart(mine: Any, theirs: Any) -> float:
-            sized = all(type(each) is int and each > 0 for each in (mine, theirs))
-            return abs(math.log2(mine / theirs)) if sized else 4.0 * (mine != theirs)
+            sized = all(type(each) is int and each >= 0 for each in (mine, theirs))
+            return abs(math.log2((mine or 0.5) / (theirs or 0.5))) if sized else _UNLIKE * (repr(mine) != repr(theirs))
 
         return sum(apart(value, other.get(name)) for name, value in self.workload.items())
 
-    def _fault_message(self, store: Store) -> str:
-        stored = find_stored(self._problem, store)
-        crashed = [trial for trial in stored.record().trials if trial.status is Status.CRASHED] if stored else []
-        return (
-            f"{self._name}: a config faulted, and this process can no longer use the device {listing(crashed)}\n"
-            "The next run skips that config. To survive such faults, pass isolate=True."
-        )
+
+def _pruned(tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    with replaced(tuner, "nargs", dict(zip(tuner.arg_names, args, strict=False))):
+        if configs := list(tuner.prune_configs(kwargs)):
+            return configs
+        if not tuner.perf_model:
+            raise InputError(
+                f"{tuner.base_fn.__name__}: early_config_prune left no config. It must return at least one."
+            )
+        with replaced(tuner, "configs_top_k", 1):  # a share that rounds down to none keeps one, as from Triton 3.9 on
+            return list(tuner.prune_configs(kwargs))

@@ -1,27 +1,16 @@
 """Between `triton.Config` and the configs of a space."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
 from typing import Any
 
 import triton
 
-from truetune.backends.triton.kernel import LAUNCH_OPTIONS
+from truetune.backends.triton import LAUNCH_OPTIONS
+from truetune.backends.triton.identity import identity, plain
 from truetune.core.config import Config
 from truetune.core.digest import code_of, digest
 from truetune.space.space import Space
-
-
-def plain(value: Any) -> Any:
-    """Return a value as the store keeps it: the same in every process."""
-    value = getattr(value, "value", value) if isinstance(value, triton.language.constexpr) else value
-    if value is None or type(value) in (bool, int, str):
-        return value
-    if isinstance(value, Real):
-        return int(value) if isinstance(value, Integral) else float(value)
-    if hasattr(value, "data_ptr"):
-        return f"a tensor of shape {tuple(value.shape)}"
-    return getattr(value, "__name__", None) or str(value)
 
 
 def to_triton(config: Mapping[str, Any]) -> Any:
@@ -37,13 +26,28 @@ class ConfigList:
         known = [*everyone, *configs]
         self._names = list(space.parameters if space else {name: None for each in known for name in each.all_kwargs()})
         self._hooks = len({code_of(each.pre_hook) for each in known}) > 1
+        alike: dict[tuple[str, Any], set[str]] = defaultdict(set)
+        for name, value in (item for each in known for item in each.kwargs.items() if not space):
+            alike[name, plain(value)].add(identity(value))
+        self._ambiguous = {look for look, values in alike.items() if len(values) > 1}
         self._listed = {} if space else {self.describe(config): config for config in configs}
         self.space = space or Space.of(self._listed)
 
     def describe(self, config: Any) -> Config:
         values = config.all_kwargs()
         hook = {"pre_hook": config.pre_hook and digest(code_of(config.pre_hook))[:8]} if self._hooks else {}
-        return Config({name: plain(values.get(name)) for name in self._names} | hook)
+        return Config({name: self._shown(name, values.get(name)) for name in self._names} | hook)
+
+    def _shown(self, name: str, value: Any) -> Any:
+        """Keep apart values that are equal or look alike, such as 1 and 1.0, or two functions of one name."""
+        shown = plain(value)
+        if (name, shown) not in self._ambiguous or type(value) in (int, str):
+            return shown
+        return f"{shown}#{digest(identity(value))[:6]}" if isinstance(shown, str) else str(shown)
+
+    def fingerprint(self) -> str:
+        values = [(identity(tuple(each.kwargs.values())), code_of(each.pre_hook)) for each in self._listed.values()]
+        return digest(self.space.fingerprint(), self.space.default, values)
 
     def __call__(self, config: Config) -> Any:
         return self._listed.get(config) or to_triton(config)

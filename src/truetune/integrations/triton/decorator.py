@@ -1,141 +1,34 @@
-"""The decorator, and the launch that replaces that of Triton's autotuner."""
+"""The decorator, and the patch that gives its launch to every autotuner of Triton's."""
 
 import os
-import threading
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
-import torch
-import triton
 from triton.runtime.autotuner import Autotuner as TritonsAutotuner
 
-from truetune.backends.triton.internals import current_device, interpreting
 from truetune.backends.triton.request import Checks
-from truetune.core.config import Config
-from truetune.core.errors import InputError, suggest
+from truetune.backends.triton.sources import is_device_function
+from truetune.core.errors import InputError, kind_of, suggest
 from truetune.engine.options import Options
-from truetune.integrations.audit.record import is_auditing
-from truetune.integrations.triton.choosing import Choice
+from truetune.integrations.triton import launching
 from truetune.integrations.triton.configs import to_triton
 from truetune.integrations.triton.outcome import warn
-from truetune.integrations.triton.settings import Settings, next_power_of_two, tuning_is_on
+from truetune.integrations.triton.settings import Settings, next_power_of_two
 from truetune.search import strategy_named
 from truetune.search.strategy import SearchContext
 from truetune.space.reach import first_configs
 from truetune.space.space import Space
 
 _MOST_LISTED = 512  # of a larger space, `configs` holds only so many, for pruning and for torch.compile
-_INTERPRETER = threading.RLock()  # it keeps its state in globals, so its launches take turns
-_DTYPE_NAMES: dict[Any, str] = {}
-
-
-class _State:
-    """What we keep beside an autotuner's own attributes."""
-
-    def __init__(self, tuner: Any, settings: Settings) -> None:
-        self.settings, self.listed = settings, tuner.configs
-        self.names = frozenset(tuner.arg_names)
-        self.lock = _INTERPRETER if interpreting() else threading.RLock()
-        self.untuned: dict[Any, Any] = {}  # by key: what runs while tuning is off or not possible
-        self.calls: dict[Any, int] = {}  # by key: how many calls there have been since memory was lacking
-        self.picks: dict[Config, Any] = {}
-
-    def is_due(self, key: Any) -> bool:
-        """Return whether to try tuning now. After a lack of memory, the tries come ever more rarely."""
-        if key not in self.calls:
-            return True
-        self.calls[key] += 1
-        return self.calls[key].bit_count() == 1
-
-    def __deepcopy__(self, memo: Any) -> "_State":
-        return self
-
-
-def _run(self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Launch with the pick for the call's key, finding that first if need be."""
-    state = self.__dict__.get("_truetune") or self.__dict__.setdefault("_truetune", _State(self, Settings()))
-    if len(self.configs) > 1:
-        names, buckets = state.names, state.settings.buckets
-        named = dict(zip(self.arg_names, args, strict=False))
-        for name in kwargs:
-            if name in names:
-                named[name] = kwargs[name]
-        values = [buckets[name](named[name]) if name in buckets else named[name] for name in self.keys if name in named]
-        for value in named.values():
-            if (dtype := getattr(value, "dtype", None)) is not None:
-                values.append(_DTYPE_NAMES.get(dtype) or _DTYPE_NAMES.setdefault(dtype, str(dtype)))
-        key = tuple(values)
-        config = self.cache.get(key) or _choose(self, state, key, named, args, kwargs)
-    else:
-        config = self.configs[0]
-    self.best_config = config
-    settings = config.all_kwargs()
-    if config.pre_hook is not None:
-        config.pre_hook({**dict(zip(self.arg_names, args, strict=False)), **kwargs, **settings})
-    if state.lock is _INTERPRETER:
-        with _INTERPRETER:
-            return self.fn.run(*args, **kwargs, **settings)
-    return self.fn.run(*args, **kwargs, **settings)
-
-
-def _choose(tuner: Any, state: _State, key: Any, named: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    may_tune = tuning_is_on() and not _is_capturing() and not kwargs.get("warmup")
-    if key in state.untuned and not (may_tune and state.is_due(key)):
-        return state.untuned[key]
-    with state.lock:
-        if key in tuner.cache:  # another thread has just tuned it
-            return tuner.cache[key]
-        start = time.time()
-        labels = [name for name in tuner.keys if name in named]
-        labels += [f"{name}.dtype" for name, value in named.items() if getattr(value, "dtype", None) is not None]
-        settings = state.settings if tuner.configs is state.listed else replace(state.settings, space=None)
-        choice = Choice(tuner, settings, dict(zip(labels, key, strict=True)), args, kwargs)
-        if may_tune:
-            with torch.no_grad():
-                config, result = choice.tune(state.picks)
-            tuner.bench_time, tuner.result = time.time() - start, result
-            tuner.configs_timings = choice.timings(result) if result else {}
-            if choice.lacked_memory:
-                state.untuned[key], state.calls[key] = config, state.calls.get(key, 0)
-            else:
-                tuner.cache[key] = state.picks[choice.workload] = config
-            if result and is_auditing():
-                from truetune.integrations.audit.autotuners import enter_pick
-
-                seconds = result.seconds.get("time", 0.0)
-                enter_pick("truetune", tuner, tuner.configs_timings, config, args, kwargs, seconds)
-            if triton.knobs.autotuning.print:
-                _print(tuner, key, config)
-        else:
-            config = state.untuned[key] = choice.known() or choice.default()
-    if not kwargs.get("warmup") and not state.calls.get(key):  # Triton resets on a key's first call alone
-        tuner.pre_hook({**named, **kwargs, **config.all_kwargs()}, reset_only=True)
-    return config
-
-
-def _is_capturing() -> bool:
-    device = current_device()
-    return device.type != "cpu" and bool(
-        getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)()
-    )
-
-
-def _print(tuner: Any, key: Any, config: Any) -> None:
-    name = tuner.base_fn.__name__
-    for trial in tuner.result.trials if tuner.result else ():
-        print(f"Autotuning kernel {name} with config {trial.config.label}: {trial.status} {trial.detail}".rstrip())
-    print(f"Triton autotuning for function {name},\nwith key as {key},")
-    print(f"finished after {tuner.bench_time:.2f}s,\nbest config selected: {config};")
 
 
 class Autotuner(TritonsAutotuner):  # type: ignore[misc]
     """Triton's autotuner with our launch. `result` holds the latest tuning's `Result`."""
 
     result = None
-    run = _run
+    run = launching.run
 
 
 def autotune(
@@ -165,6 +58,8 @@ def autotune(
     seed: int | None = None,
     db: str | os.PathLike[str] | None = None,
     picks: str | os.PathLike[str] | None = None,
+    background: bool | None = None,
+    group: Any = None,
 ) -> Callable[[Any], Any]:
     """Tune a `triton.jit` function on its first call with each key, checking every config on copies of the tensors.
 
@@ -179,6 +74,8 @@ def autotune(
         isolate: make each config's first launch in a worker process, so that a fault or a hang costs only it.
         bucket: key arguments to round up to a power of two; or a function for each, from its value to its bucket.
         picks: a file from `truetune export`, for when tuning is off. By default, `TRUETUNE_PICKS`.
+        background: run a new key at once, and tune it during later calls. By default, `TRUETUNE_BACKGROUND` decides.
+        group: the ranks that all take the same pick: "world", a process group, or a function that returns one.
     """
     names = [bucket] if isinstance(bucket, str) else bucket
     buckets = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names, next_power_of_two)
@@ -188,16 +85,20 @@ def autotune(
     space = configs if isinstance(configs, Space) else None
     listed = _listed(space) if space else configs
     searched = None if prune_configs_by and space and len(listed) == space.size else space  # type: ignore[arg-type]
-    settings = Settings(
-        checks, Options(budget, time_limit, trial_timeout, strategy, seed), strict, buckets, searched, db, picks
-    )
+    options = Options(budget, time_limit, trial_timeout, strategy, seed)
+    settings = Settings(checks, options, strict, buckets, searched, db, picks, background, group)
 
     def decorate(kernel: Any) -> Any:
+        inner = kernel
+        while hasattr(inner, "arg_names") and not is_device_function(inner):
+            inner = getattr(inner, "fn", None)
+        if not is_device_function(inner):
+            raise InputError(f"autotune takes a function made by triton.jit, not {kind_of(kernel)}. Put it above that.")
         hooks = pre_hook, post_hook, prune_configs_by
         timing = warmup, rep, use_cuda_graph, do_bench, cache_results
         tuner = Autotuner(kernel, kernel.arg_names, listed, [], reset_to_zero, restore_value, *hooks, *timing)
         tuner.keys = key  # only now, since a later Triton refuses a name that 3.6 ignores
-        tuner._truetune = _State(tuner, settings)
+        setattr(tuner, launching.STATE, launching.State(tuner, settings))
         arguments = f"Its arguments are: {', '.join(kernel.arg_names)}."
         for name in set(checks.scratch) - set(kernel.arg_names):
             raise InputError(f"scratch names {name}, which is not an argument of {tuner.base_fn.__name__}. {arguments}")
@@ -216,12 +117,25 @@ def _listed(space: Space) -> list[Any]:
     return [to_triton(config) for config in configs]
 
 
-def patch_triton() -> AbstractContextManager[Any]:
+def patch_triton(*, background: bool | None = None, group: Any = None) -> AbstractContextManager[Any]:
     """Have every `triton.autotune` kernel in this process, already defined or not, tune as `tt.autotune` does.
 
-    It holds from this call on. Used in a `with` statement, it is undone at the end.
+    It holds from this call on. Used in a `with` statement, it is undone at the end. `background` and `group` are as
+    for `autotune`.
     """
     undo = ExitStack()
-    undo.callback(setattr, TritonsAutotuner, "run", TritonsAutotuner.run)
-    TritonsAutotuner.run = _run
+    settings = Settings(background=background, group=group)
+    for owner, name, value in (launching, "patch_settings", settings), (TritonsAutotuner, "run", launching.run):
+        undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+    if not _launches_reach_us():
+        undo.close()
+        warn("Triton keeps its own tuner, since its launches no longer go through Autotuner.run.")
     return undo
+
+
+def _launches_reach_us() -> bool:
+    kernel = SimpleNamespace(fn=lambda: None, arg_names=[], run=lambda **_: None)
+    tuner = TritonsAutotuner(kernel, [], [], [], None, None, do_bench=print)
+    tuner[(1,)]()
+    return launching.STATE in vars(tuner)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 from truetune.backends.triton.isolated import Rehearsal, pack_call
+from truetune.backends.triton.pace import Pace
 from truetune.backends.triton.request import Request
 from truetune.backends.triton.transport import dumps
 from truetune.core.backend import Runnable
@@ -14,14 +15,17 @@ from truetune.workers.process import ProcessWorker
 
 
 @contextmanager
-def vetter(request: Request) -> Iterator[Callable[[Runnable, float], Failure | None]]:
+def vetter(request: Request, pace: Pace) -> Iterator[Callable[[Runnable, float], Failure | None]]:
     outcomes: dict[Config, Failure | None] = {}
 
     def vet(variant: Runnable, limit_s: float) -> Failure | None:
         if variant.config not in outcomes:
+            given = request.configs(variant.config)
+            grid = request.grids[id(given)] if request.grids else None
             try:
                 outcomes[variant.config] = None
-                worker.submit(Rehearsal.launch, dumps(request.configs(variant.config)), limit_s).result()
+                with pace.aside():
+                    worker.submit(Rehearsal.launch, dumps(given), grid, limit_s).result()
             except CandidateError as error:
                 outcomes[variant.config] = error.failure
         return outcomes[variant.config]

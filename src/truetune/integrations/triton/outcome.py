@@ -1,27 +1,31 @@
-"""What the user is told about the configs that failed."""
+"""What comes of a tuning, and what the user is told about it."""
 
 import logging
+import math
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import quantiles
+from typing import Any
 
-from triton.runtime.errors import AutotunerError
+from triton.runtime import errors
 
+from truetune.core.config import Config
 from truetune.core.result import Result
 from truetune.core.timer import DISTURBANCES
 from truetune.core.trial import Status, Trial
-from truetune.engine.reuse import RETUNED
-from truetune.engine.validate import CAVEAT
 
 _log = logging.getLogger("truetune")
 _SHOWN = 3
+_CAVEATS = "The pick passes its checks, but", "The job was tuned again"  # how those warnings of a result start
 
 
 class TuningWarning(UserWarning):
     """A config gives wrong results, or a kernel could not be tuned."""
 
 
-class TuningError(AutotunerError):  # type: ignore[misc]
+class TuningError(getattr(errors, "AutotunerError", errors.TritonError)):  # type: ignore[misc]  # 3.4 has only the base
     """No config can run or, in strict mode, one gives wrong results."""
 
     def __init__(self, message: str) -> None:
@@ -30,6 +34,35 @@ class TuningError(AutotunerError):  # type: ignore[misc]
 
     def __str__(self) -> str:
         return self._message
+
+
+@dataclass
+class Outcome:
+    """`config` is the `triton.Config` to run. There is no `result` if nothing could be timed."""
+
+    config: Any
+    result: Result | None = None
+    timings: dict[Any, list[float]] = field(default_factory=dict)  # as Triton's `configs_timings`
+    warnings: Sequence[str] = ()  # besides those of the result
+    is_void: bool = False  # the call's values could not show a wrong config
+    blanks: frozenset[str] = frozenset()  # the inputs that held only zeros and NaN
+    lacked_memory: bool = False
+    seconds: float = 0.0
+
+    @property
+    def is_stored(self) -> bool:
+        return self.result is not None and not self.result.measured
+
+
+def timings_of(result: Result, samples: Mapping[Config, Sequence[float]]) -> dict[Config, list[float]]:
+    """Return the median and the 20th and 80th percentiles in milliseconds, as Triton's tuner keeps them."""
+    found = {}
+    for trial in result.trials:
+        seconds = list(samples.get(trial.config) or trial.times.values())
+        cuts = quantiles(seconds, n=10, method="inclusive") if len(seconds) > 1 else seconds * 9
+        passed = trial.status is Status.OK and cuts
+        found[trial.config] = [1e3 * cuts[index] if passed else math.inf for index in (4, 1, 7)]
+    return found
 
 
 def warn(message: str) -> None:
@@ -54,13 +87,14 @@ def report(result: Result, strict: bool) -> None:
     for trial in failed:
         _log.info("%s: skipped %s (%s): %s", result.job, trial.config.label, trial.status, trial.detail)
     if wrong := [trial for trial in failed if not trial.status.never_finished]:
-        action = f"Running {result.best.label}." if result.best else "None can be trusted; running the first."
+        undecided = "None can be trusted; running the first. If an output may rightly differ, list it in scratch=."
+        action = f"Running {result.best.label}." if result.best else undecided
         message = f"{result.job}: {len(wrong)} of {len(result.trials)} configs fail their check {listing(wrong)}"
         if strict:
             raise TuningError(message)
         warn(f"{message}\n{action}")
     for warning in result.warnings:
-        if warning in DISTURBANCES or warning.startswith((CAVEAT, RETUNED)):
+        if warning in DISTURBANCES or warning.startswith(_CAVEATS):
             warn(f"{result.job}: {warning}")
     broken = [trial for trial in failed if trial.status.never_finished and not _is_routine(trial)]
     if broken and len(failed) < len(result.trials):

@@ -5,12 +5,16 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from truetune.backends.triton.request import Checks
+from truetune.core.errors import InputError
 from truetune.core.paths import cache_folder
 from truetune.engine.options import Options
-from truetune.ship.shipment import ShippedPick
 from truetune.space.space import Space
+
+if TYPE_CHECKING:
+    from truetune.ship.shipment import ShippedPick
 
 _NO = ("0", "off", "false", "no")
 
@@ -24,30 +28,66 @@ class Settings:
     space: Space | None = None
     db: str | os.PathLike[str] | None = None
     picks: str | os.PathLike[str] | None = None
+    background: bool | None = None
+    group: Any = None
+
+    def __post_init__(self) -> None:
+        if not (self.group in (None, "world") or callable(self.group) or hasattr(self.group, "rank")):
+            raise InputError(
+                f'group must be "world", a process group, or a function that returns one, not {self.group!r}.'
+            )
 
     @property
     def is_strict(self) -> bool:
-        from_environment = (os.environ.get("TRUETUNE_STRICT") or "0").lower() not in _NO
-        return from_environment if self.strict is None else self.strict
+        return _is_on("TRUETUNE_STRICT", "0") if self.strict is None else self.strict
+
+    @property
+    def in_background(self) -> bool:
+        return _is_on("TRUETUNE_BACKGROUND", "0") if self.background is None else self.background
 
     @property
     def store_path(self) -> Path:
         if chosen := self.db or os.environ.get("TRUETUNE_DB"):
-            return Path(chosen)
-        beside_tritons = None if os.environ.get("TRUETUNE_CACHE_DIR") else os.environ.get("TRITON_CACHE_DIR")
+            return Path(chosen).expanduser()
+        beside_tritons = None if os.environ.get("TRUETUNE_CACHE_DIR") else _tritons_folder.get()
         return Path(beside_tritons or cache_folder()) / "truetune.db"
 
-    def shipped(self) -> list[ShippedPick]:
+    def shipped(self) -> list["ShippedPick"]:
         path = self.picks or os.environ.get("TRUETUNE_PICKS")
         return _read_picks(os.fspath(path)) if path else []
 
 
+class _TritonsFolder:
+    """The `TRITON_CACHE_DIR` that the user chose. Inductor points that variable into its own cache when it compiles."""
+
+    def __init__(self) -> None:
+        self._chosen: str | None = None
+        self.get()
+
+    def get(self) -> str | None:
+        folder, inductors = os.environ.get("TRITON_CACHE_DIR"), os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+        path = Path(folder or "")
+        parent = path.parent.parent if path.name.isdecimal() else path.parent
+        is_inductors = "triton" in path.parts[-2:] and (
+            parent.name.startswith("torchinductor_") or (inductors and parent.absolute() == Path(inductors).absolute())
+        )
+        self._chosen = self._chosen if is_inductors else folder
+        return self._chosen
+
+
+_tritons_folder = _TritonsFolder()
+
+
+def _is_on(variable: str, default: str) -> bool:
+    return (os.environ.get(variable) or default).lower() not in _NO
+
+
 def tuning_is_on() -> bool:
-    return (os.environ.get("TRUETUNE_TUNE") or "1").lower() not in _NO
+    return _is_on("TRUETUNE_TUNE", "1")
 
 
 @functools.lru_cache(maxsize=8)
-def _read_picks(path: str) -> list[ShippedPick]:
+def _read_picks(path: str) -> list["ShippedPick"]:
     from truetune.ship.picks import read_picks
 
     return read_picks(path)

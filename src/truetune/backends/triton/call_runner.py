@@ -1,0 +1,96 @@
+"""What the runners of a live call share: timing, by our race or by the user's `do_bench`."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+
+from truetune.backends.triton.access import Access
+from truetune.backends.triton.findings import Findings
+from truetune.backends.triton.launcher import CallLauncher
+from truetune.backends.triton.request import Request
+from truetune.backends.triton.users_timer import UsersTimer
+from truetune.core.backend import NO_CODE, Passed, Runnable
+from truetune.core.memory import Memory, Region
+from truetune.core.patching import replaced
+from truetune.core.timer import Timer
+from truetune.core.trial import CandidateError, Failure
+from truetune.measure.runner import DeviceRunner, RefittedRunner
+from truetune.verify.buffer import Spec
+from truetune.verify.checker import Checker
+
+
+class CallRunner(RefittedRunner):
+    """A user's `do_bench` may hold a collective, so it is asked as Triton asks: once for each config, in their order.
+
+    That goes for configs that fail their check too, since another rank's inputs may not show the fault.
+    """
+
+    def __init__(self, request: Request, memory: Memory, timer: Timer, findings: Findings) -> None:
+        self._request, self._memory, self._timer, self._findings = request, memory, timer, findings
+        self.tick = timer.tick
+        self.vet: Callable[[Runnable, float], Failure | None] = lambda runnable, limit_s: None
+        self._filled: set[str] = set()
+        self._use([], Access(), {}, timer)
+
+    @abstractmethod
+    def _fit(self, limit_s: float) -> None:
+        """Make ready to launch any config that has been built."""
+
+    @abstractmethod
+    def _judge(self, runnable: Runnable, limit_s: float, adopt: bool) -> Passed | Failure: ...
+
+    def close(self) -> None:
+        """Let go of all memory at once, whoever still refers to the runner."""
+        vars(self).clear()
+
+    def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        self._fit(limit_s)
+        outcome = self.vet(runnable, limit_s) or self._judge(runnable, limit_s, adopt)
+        self._ask(runnable, limit_s)
+        return outcome
+
+    def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
+        findings = self._findings
+        findings.will_time = True
+        self._fit(limit_s)
+        if isinstance(self._timer, UsersTimer) and not self._timer.only_wraps:
+            times = [self._answer(runnable, limit_s) for runnable in order]
+        else:
+            times = self._time(order, limit_s)
+        for runnable, seconds in zip(order, times, strict=True):
+            findings.samples[runnable.config].append(seconds)
+        return times
+
+    def _ask(self, last: Runnable, limit_s: float) -> None:
+        """Have the user's `do_bench` time each config up to `last`, unless it has done so."""
+        findings, timer = self._findings, self._timer
+        if not (isinstance(timer, UsersTimer) and findings.will_time):
+            return
+        for config in findings.built[: findings.built.index(last.config) + 1]:
+            if config not in findings.answers and not timer.only_wraps:
+                self._fit(limit_s)
+                runnable = Runnable(config, NO_CODE)
+                try:
+                    findings.answers[config] = self.vet(runnable, limit_s) or self._time([runnable], limit_s)[0]
+                except CandidateError as error:
+                    if error.fatal:
+                        raise
+                    findings.answers[config] = error.failure
+                self._runner.checker.repair()
+
+    def _answer(self, runnable: Runnable, limit_s: float) -> float:
+        self._ask(runnable, limit_s)
+        if (answer := self._findings.answers.get(runnable.config)) is None:
+            return self._time([runnable], limit_s)[0]
+        if isinstance(answer, Failure):
+            raise CandidateError(answer)
+        return answer
+
+    def _time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
+        with replaced(self._launcher, "is_timing", True):
+            return self._runner.time(order, limit_s)
+
+    def _use(self, specs: Sequence[Spec], access: Access, fixed: Mapping[str, Region], timer: Timer) -> None:
+        self._launcher = CallLauncher(self._request, access, fixed, self._filled)
+        checker = Checker(self._memory, specs)
+        checker.settle = self._launcher.settle
+        self._runner = DeviceRunner(self._memory, timer, self._launcher, checker)

@@ -1,0 +1,19 @@
+"""What one tuning of a live call learns. It outlasts the runners, which the engine may close and open again."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from truetune.backends.triton.access import Access
+from truetune.backends.triton.evidence import Evidence
+from truetune.core.config import Config
+from truetune.core.trial import Failure
+
+
+@dataclass
+class Findings:
+    access: Access = field(default_factory=Access)  # of all configs built so far
+    built: list[Config] = field(default_factory=list)  # in the order of the space
+    samples: dict[Config, list[float]] = field(default_factory=lambda: defaultdict(list))
+    evidence: Evidence = field(default_factory=Evidence)
+    answers: dict[Config, float | Failure] = field(default_factory=dict)  # of the user's `do_bench`
+    will_time: bool = False  # false while a stored pick is only checked again

@@ -1,0 +1,103 @@
+"""When a tuning may use the device: at any time or, in the background, only while a call waits for it."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+THREAD_NAME = "truetune-background"  # of every thread of a tuning in the background
+_GAP_S = 0.002  # how long a caller waits for the next piece of work
+
+
+class Pace:
+    """The caller waits for the whole tuning."""
+
+    in_background = False
+
+    def turn(self) -> AbstractContextManager[object]:
+        """Hold the device for a block."""
+        return nullcontext()
+
+    def pause(self) -> None:
+        """Within a turn, let the caller go on if its time is up."""
+
+    def aside(self) -> AbstractContextManager[object]:
+        """Within a turn, let the caller go on during a block that does not use the device."""
+        return nullcontext()
+
+    def compiling(self) -> AbstractContextManager[object]:
+        """Mark a block that runs a compiler in this process."""
+        return nullcontext()
+
+
+class BorrowedTime(Pace):
+    """Threads of a tuning get turns only inside `lend`. The caller is then not capturing a graph, nor launching."""
+
+    in_background = True
+
+    def __init__(self) -> None:
+        self._changed, self._compiler = threading.Condition(), threading.RLock()
+        self._holder: threading.Thread | None = threading.current_thread()  # until `begin`
+        self._until = 0.0
+        self.waiting = 0
+
+    def begin(self) -> None:
+        """End the turn of the thread that set the tuning up."""
+        self._release()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        if self._holder is threading.current_thread():
+            yield
+            return
+        self._acquire()
+        try:
+            yield
+        finally:
+            self._release()
+
+    def pause(self) -> None:
+        if self._holder is threading.current_thread() and time.monotonic() > self._until:
+            self._release()
+            self._acquire()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        self._release()
+        try:
+            yield
+        finally:
+            self._acquire()
+
+    def compiling(self) -> AbstractContextManager[object]:
+        return self._compiler
+
+    def stop(self, patience_s: float) -> None:
+        """Keep every thread out of the compiler from now on. One that is inside as Python exits may crash it."""
+        self._compiler.acquire(timeout=patience_s)
+
+    def lend(self, seconds: float) -> None:
+        """Let turns begin for so long, and return once none is under way."""
+        with self._changed:
+            self._until = time.monotonic() + seconds
+            self._changed.notify_all()
+            try:
+                while (left := self._until - time.monotonic()) > 0:
+                    busy = self._holder or self.waiting
+                    if not self._changed.wait(left if busy else min(left, _GAP_S)) and not busy:
+                        break
+            finally:
+                self._until = 0.0
+                self._changed.wait_for(lambda: self._holder is None)
+
+    def _acquire(self) -> None:
+        with self._changed:
+            self.waiting += 1
+            self._changed.wait_for(lambda: self._holder is None and time.monotonic() < self._until)
+            self.waiting -= 1
+            self._holder = threading.current_thread()
+
+    def _release(self) -> None:
+        with self._changed:
+            self._holder = None
+            self._changed.notify_all()

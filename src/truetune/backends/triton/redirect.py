@@ -1,0 +1,46 @@
+"""Keeping a grid function or a hook from the caller's tensors, which it may hold in a closure."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from truetune.backends.triton.call import Call, layout_of, view
+from truetune.core.memory import Region
+
+_IN_PLACE = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "iand", "ior")}
+
+
+class Redirection(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Sends each write to one of a call's tensors to the same place in `regions`. `written` gets those spans' names."""
+
+    def __init__(self, call: Call, regions: Mapping[str, Region], written: set[str]) -> None:
+        super().__init__()
+        self._call, self._regions, self._written = call, regions, written
+
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(self._call_inside, function)
+
+    def _call_inside(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return function(*args, **kwargs)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        if "out" in kwargs:
+            kwargs["out"] = self._moved(kwargs["out"])
+        elif args and (name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))):
+            args = self._moved(args[0]), *args[1:]
+        return function(*args, **kwargs)
+
+    def _moved(self, target: Any) -> Any:
+        if not isinstance(target, torch.Tensor) or not target.numel():
+            return target
+        for span in self._call.spans:
+            if span.origin() is target.untyped_storage():
+                offset = target.storage_offset() * target.element_size() - span.start
+                if offset >= 0 and (layout := layout_of(target, offset)).nbytes <= span.live.size:
+                    self._written.add(span.name)
+                    return view(self._regions[span.name], layout)
+        return target

@@ -1,0 +1,86 @@
+"""The key of a call. It is made on every launch, so it does little."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from triton.language import constexpr
+
+from truetune.backends.triton.identity import plain
+from truetune.backends.triton.sources import is_device_function, variadic_name
+from truetune.core.config import Config
+
+_SIMPLE = frozenset([int, bool, str, type(None)])
+_DTYPE_NAMES: dict[Any, str] = {}
+
+
+def _types(value: Any) -> str:
+    """Return the type of a tensor or a descriptor, or those in a tuple; or nothing."""
+    if (dtype := getattr(value, "dtype", None)) is not None:
+        return _DTYPE_NAMES.get(dtype) or _DTYPE_NAMES.setdefault(dtype, str(dtype))
+    if isinstance(value, tuple):
+        return " ".join(filter(None, map(_types, value)))
+    return _types(value.base) if hasattr(value, "block_shape") else ""
+
+
+def _entry(value: Any) -> Any:
+    """Return what stands for a value in a key: no tensor is kept alive, 1.0 is not 1, and NaN equals itself."""
+    if isinstance(value, float):
+        return value if value % 1 > 0 else repr(value)
+    if isinstance(value, tuple):
+        return tuple(map(_entry, value))
+    return plain(value) if hasattr(value, "data_ptr") or hasattr(value, "block_shape") else value
+
+
+def outline(value: Any) -> Any:
+    """Return a tensor's shape, another value's text, or those of each item of a tuple. A grid function has none."""
+    if isinstance(value, torch.Tensor):
+        return value.shape
+    if isinstance(value, tuple):
+        return tuple([each if type(each) in _SIMPLE else outline(each) for each in value])
+    if hasattr(value, "data_ptr") or hasattr(value, "block_shape"):
+        return tuple(getattr(value, "shape", ()))
+    if callable(value) and not isinstance(value, constexpr):
+        return str(id(value)) if is_device_function(value) else None
+    return repr(value)
+
+
+class Keys:
+    """Makes Triton's key: the values that `key` names, then the types. These come in the order of the kernel's own."""
+
+    def __init__(self, tuner: Any, buckets: Mapping[str, Callable[[Any], Any]]) -> None:
+        self._names, self._rest, self._buckets = tuner.arg_names, variadic_name(tuner.fn), buckets
+        self._positional = self._names[: self._names.index(self._rest)] if self._rest else self._names
+
+    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        named = dict(zip(self._positional, args, strict=False))
+        later = self._names[len(named) :]
+        if self._rest:
+            named[self._rest] = args[len(named) :]
+        for name in later:
+            if name in kwargs:
+                named[name] = kwargs[name]
+        return named
+
+    def of(self, keys: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        named, buckets, key = self._named(args, kwargs), self._buckets, []
+        for name in keys:
+            if name in named:
+                value = buckets[name](named[name]) if name in buckets else named[name]
+                key.append(value if type(value) in _SIMPLE else _entry(value))
+        for value in named.values():
+            if type(value) not in _SIMPLE and (types := _types(value)):
+                key.append(types)
+        return tuple(key)
+
+    def as_triton_has_it(self, keys: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        """Return the key under which a user or a library would put a pick in `cache`."""
+        named = dict(zip(self._names, args, strict=False)) | {k: v for k, v in kwargs.items() if k in self._names}
+        types = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
+        return *(named[name] for name in keys if name in named), *types
+
+    def workload(self, keys: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Config:
+        """Return the key by name, as the store keeps it."""
+        named, same = self._named(args, kwargs), lambda value: value
+        values = {name: plain(self._buckets.get(name, same)(named[name])) for name in keys if name in named}
+        return Config(values | {f"{name}.dtype": types for name, value in named.items() if (types := _types(value))})

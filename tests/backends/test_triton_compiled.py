@@ -1,0 +1,143 @@
+"""Triton's real compiler for sm_90, which needs no GPU: its IR, and whole tunings with torch standing in for launches.
+
+The interpreter cannot share a process with the compiler. So where it is on, one test runs the others in a new process.
+"""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import triton_kernels as kernels
+from jobs import statuses
+from triton_kernels import configs, tl, torch, triton, until_tuned
+
+import truetune as tt
+from truetune.backends.triton import internals
+from truetune.backends.triton.access import FOREIGN, read_access
+from truetune.backends.triton.compiling import AbsentDriver
+from truetune.backends.triton.precision import read_errors
+
+compiles = pytest.mark.skipif(internals.interpreting() or kernels.DEVICE != "cpu", reason="needs a process of its own")
+FLOATS, HALVES = torch.empty(64, 32), torch.empty(64, 32).bfloat16()
+
+
+@pytest.mark.skipif(not compiles.args[0], reason="this is that process")
+def test_all_in_a_process_that_compiles():
+    settings = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", __file__], env=settings, capture_output=True, text=True
+    )
+
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout
+
+
+class StandIn(AbsentDriver):
+    """Has no device. It loads anything, and launches only `faulty` and `increment_all`, as those would run."""
+
+    utils = SimpleNamespace(
+        get_device_properties=lambda device: {"max_shared_mem": 1 << 17},
+        load_binary=lambda *_: (1, 1, 32, 0, 1024),
+        unload_module=lambda module: None,
+    )
+
+    def get_active_torch_device(self):
+        return torch.device("cpu")
+
+    def launcher_cls(self, source, metadata):
+        def launch(blocks, *arguments):
+            out, x, n, size = arguments[-4:]
+            out[: min(n, blocks * size)] = x[: min(n, blocks * size)] + (size == 64)
+
+        def launch_all(blocks, *arguments):
+            for each in arguments[-1]:
+                each += 1
+
+        return launch if metadata.name == "faulty" else launch_all
+
+
+@pytest.fixture(autouse=True)
+def _stand_in(tmp_path, monkeypatch):
+    if not compiles.args[0]:
+        internals.use_driver(StandIn(triton.backends.compiler.GPUTarget("cuda", 90, 32)))
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+
+
+def roles(kernel, *arguments, pointers):
+    ir = internals.ir_of(kernel.run(*arguments, grid=(1,), warmup=True))
+    access = read_access(ir, pointers)
+    return sorted(access.reads), sorted(access.writes), max(read_errors(ir))
+
+
+@compiles
+def test_the_ir_shows_what_is_read_what_is_written_and_how_coarsely():
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    f, described = FLOATS, TensorDescriptor.from_tensor(FLOATS, [16, 32])
+
+    assert roles(kernels.add, f, f, None, 9, 16, pointers=2) == ([1], [0], 0)
+    assert roles(kernels.increment, f, 9, 16, pointers=1) == ([0], [0], 0)
+    assert roles(kernels.through_table, f.long(), 9, 16, pointers=1) == ([FOREIGN, 0], [FOREIGN], 0)
+    assert roles(kernels.either_way, f, f.long(), 9, pointers=2) == ([1], [FOREIGN, 0], 0)
+    assert roles(kernels.described_double, described, described, 16, pointers=2) == ([1], [0], 0)
+    assert roles(kernels.matmul, f, f, f, 16, 32, 16, 1, pointers=3) == ([1, 2], [0], 2**-8)
+    assert roles(kernels.matmul, *[HALVES] * 3, 16, 64, 16, 2, pointers=3) == ([0, 1, 2], [0], 2**-3)
+    assert roles(kernels.eight_bit_product, f, f, 32, pointers=2) == ([1], [0], 0.5)
+    assert roles(kernels.winding, f, f, f, f, 9, internals.version() < (3, 7), pointers=4) == ([0], [1, 2, 3], 0)
+    if hasattr(tl, "atomic_load"):
+        assert roles(kernels.atomic_copy, f.int(), f.int(), 16, pointers=2) == ([1], [0], 0)
+
+
+@compiles
+def test_ir_that_is_missing_or_unknown_makes_every_pointer_read_and_written():
+    ir = internals.ir_of(kernels.add.run(FLOATS, FLOATS, None, 9, 16, grid=(1,), warmup=True))
+
+    for unclear in "", ir.replace("tt.store", "tt.store_in_a_new_way"), ir.replace("tt.func", "tt.function"):
+        access = read_access(unclear, 2)
+        assert access.reads == access.writes == {0, 1}
+
+
+@compiles
+def test_a_gluon_kernel_has_its_output_among_those_written():
+    gluon = pytest.importorskip("triton.experimental.gluon")
+
+    @gluon.jit
+    def copy(out, x):
+        i = gluon.language.arange(0, 128, layout=gluon.language.BlockedLayout([1], [32], [4], [0]))
+        gluon.language.store(out + i, gluon.language.load(x + i))
+
+    reads, writes, _ = roles(copy, FLOATS, FLOATS, pointers=2)
+
+    assert 1 in reads and 0 in writes
+
+
+@compiles
+@pytest.mark.parametrize("how", ["forks", "threads", "binary only", "background"])
+def test_configs_compile_apart_and_a_wrong_or_broken_one_is_refused(kernel_db, monkeypatch, how):
+    monkeypatch.setattr("truetune.integrations.triton.tuning.usable_cores", lambda: 4)
+    monkeypatch.setenv("TRUETUNE_FORK", str(int(how != "threads")))
+    monkeypatch.setenv("TRITON_STORE_BINARY_ONLY", str(int(how == "binary only")))
+    hits, x, out = [], torch.randn(512), torch.zeros(512)
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda cache_hit, **_: hits.append(cache_hit))
+    kernel = tt.autotune(configs("BLOCK", 128, 64, 100, 512), [], background=how == "background")
+    kernel = kernel(triton.jit(kernels.faulty.fn))
+
+    with pytest.warns(tt.TuningWarning, match="1 wrong|1 build_failed"):
+        calls = until_tuned(kernel, lambda: kernel[kernels.blocks_of(512)](out, x, 512))
+
+    assert statuses(kernel.result, "BLOCK") == {128: "ok", 64: "wrong", 100: "build_failed", 512: "ok"}
+    assert torch.equal(out, x) and (calls > 1) == (how == "background")
+    assert hits.count(False) == {"threads": 3, "background": 1}.get(how, 0)  # the others were compiled in forks
+
+
+@compiles
+@pytest.mark.skipif(internals.version() < (3, 8), reason="*args came with Triton 3.8")
+def test_further_positional_arguments_are_copied_too(kernel_db):
+    kernel = tt.autotune([triton.Config({}, num_warps=warps) for warps in (1, 2)], [])(kernels.increment_all)
+    tensors = [torch.ones(256) for _ in range(3)]
+
+    kernel[(1,)](*tensors)
+
+    assert torch.cat(tensors).unique().tolist() == [2] and kernel.result.verified == "agreement"

@@ -1,0 +1,217 @@
+"""How far a stored pick is trusted, and what tells two picks apart. A new tuner stands for a new process."""
+
+import gc
+import math
+import warnings
+import weakref
+
+import pytest
+import triton_kernels as kernels
+from jobs import statuses
+from triton_kernels import DEVICE, N, added, blocks_of, configs, rand, timed, tl, torch, triton, tuned
+
+import truetune as tt
+from truetune.cli import main
+
+pytestmark = pytest.mark.usefixtures("kernel_db")
+
+
+def in_whole_blocks(kernel, n):
+    """Return whether a launch is right, on a grid that is right only for a BLOCK that divides n."""
+    return added(kernel, n, grid=lambda meta: (n // meta["BLOCK"],))
+
+
+def larger_is_faster(kernel=kernels.add, **options):
+    return tt.autotune(**{"key": []} | timed({128: 3, 256: 2, 512: 1}) | options)(kernel)
+
+
+@pytest.mark.parametrize("earlier", [[], [512]], ids=["first call", "later call"])
+def test_a_stored_pick_is_checked_before_it_runs_on_other_shapes(earlier):
+    assert in_whole_blocks(larger_is_faster(), 512)
+    kernel = larger_is_faster()
+    assert all(in_whole_blocks(kernel, n) for n in earlier)
+
+    with pytest.warns(tt.TuningWarning) as said:
+        assert in_whole_blocks(kernel, 768)
+
+    assert kernel.best_config.kwargs == {"BLOCK": 256} and "BLOCK=512" in str(said[0].message)
+
+
+def test_after_many_checks_only_a_call_of_a_new_kind_gets_one(monkeypatch):
+    monkeypatch.setattr("truetune.integrations.triton.watch._MOST_OUTLINES", 1)
+    launches = []
+    counting = triton.heuristics({"y": lambda named: launches.append(named["n"])})(kernels.add)
+
+    def call(kernel, n):
+        kernel[lambda meta: (n // meta["BLOCK"],)](out := torch.zeros(n, device=DEVICE), x := rand(n), n=n)
+        return torch.equal(out, x)
+
+    assert call(larger_is_faster(counting), 512)
+    kernel = larger_is_faster(counting)
+    launches.clear()
+
+    assert call(kernel, 512) and call(kernel, 1024) and launches == [512, 1024]
+    with pytest.warns(tt.TuningWarning):
+        assert call(kernel, 768)
+
+
+@pytest.mark.parametrize("value", [0.0, math.nan])
+@pytest.mark.parametrize("same_process", [True, False])
+def test_a_warm_up_on_blank_values_is_not_verified_and_real_ones_are_checked(value, same_process):
+    def tuner():
+        return tt.autotune(key=[], **timed({16: 3, 32: 2, 64: 1}))(kernels.row_sums)
+
+    kernel, out, x = tuner(), torch.empty(1, device=DEVICE), rand(96)
+    kernel[(1,)](out, torch.full_like(x, value))
+    assert (kernel.best_config.kwargs, kernel.result.verified) == ({"BLOCK": 64}, "none")
+
+    kernel = kernel if same_process else tuner()
+    with pytest.warns(tt.TuningWarning, match="BLOCK=64"):
+        kernel[(1,)](out, x)
+
+    assert kernel.result.verified == "agreement" and out.item() == pytest.approx(x.sum().item(), abs=1e-4)
+
+
+def test_an_empty_first_call_settles_nothing():
+    kernel = tuned(kernels.faulty, 64, 512, 1024, key=[])
+    kernel[blocks_of(0)](rand(0), rand(0), 0)
+    assert kernel.result.verified == "none"
+
+    with pytest.warns(tt.TuningWarning, match="1 wrong"):
+        kernel[blocks_of(N)](out := torch.zeros(N, device=DEVICE), x := rand(N), N)
+
+    assert torch.equal(out, x)
+
+
+def test_a_kernel_that_only_ever_sees_zeros_says_so_once():
+    kernel, zeros = tuned(kernels.add, 512, 1024), torch.zeros(N, device=DEVICE)
+
+    with pytest.warns(tt.TuningWarning, match="unverified.*Warm it up on real values") as said:
+        for _ in range(40):
+            kernel[blocks_of(N)](torch.empty_like(zeros), zeros, zeros, N)
+
+    assert len(said) == 1
+
+
+def test_with_tuning_off_the_nearest_stored_or_shipped_pick_runs_with_one_warning(kernel_db, monkeypatch):
+    def blocks(*sizes, **options):
+        kernel = tt.autotune(key=["n"], **timed({128: 1, 256: 1, 512: 1}), **options)(kernels.add)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            used = [added(kernel, n) and kernel.best_config.kwargs["BLOCK"] for n in sizes]
+        assert kernel.result is None
+        return used, sum("tuning is off" in str(each.message) for each in said)
+
+    for n, times in (64, {128: 3, 256: 1, 512: 2}), (512, {128: 3, 256: 2, 512: 1}):
+        assert added(tt.autotune(key=["n"], **timed(times))(kernels.add), n)
+    picks = kernel_db.with_name("picks.json")
+    monkeypatch.setattr("sys.argv", ["truetune", "export", str(kernel_db), "-o", str(picks)])
+    with pytest.raises(SystemExit):
+        main()
+    monkeypatch.setenv("TRUETUNE_TUNE", "0")
+
+    assert blocks(64, 512) == ([256, 512], 0)
+    assert blocks(1, 100, 400, 2000) == ([256, 256, 512, 512], 1)
+    kernel_db.unlink()
+    assert blocks(100, 512, 2000, picks=picks) == ([256, 512, 512], 1)
+    assert blocks(512) == ([128], 1)
+
+
+def test_keywords_in_any_order_and_arguments_by_position_share_a_pick():
+    kernel, x = tuned(kernels.add, 512, 1024), rand(N)
+    named = {"out": torch.empty_like(x), "x": x, "y": x.half(), "n": N}
+
+    kernel[blocks_of(N)](*named.values())
+    kernel[blocks_of(N)](**dict(reversed(named.items())))
+    (again := tuned(kernels.add, 512, 1024))[blocks_of(N)](**dict(reversed(named.items())))
+
+    assert (len(kernel.cache), again.result.measured) == (1, 0)
+
+
+def test_a_pick_that_is_put_in_the_cache_under_tritons_own_key_runs():
+    kernel, x = tuned(kernels.add), rand(N)
+    kernel.cache[N, "torch.float16", "torch.float32"] = given = triton.Config({"BLOCK": 1024})
+
+    kernel[blocks_of(N)](x=x.half(), out=x, y=None, n=N)
+
+    assert kernel.best_config is given and kernel.result is None
+
+
+def test_types_inside_a_tuple_and_a_float_in_the_key_get_their_own_picks():
+    pairs, sizes = tuned(kernels.copy_pair, 512, 1024, key=[]), tuned(kernels.add, 512, 1024)
+
+    for x, n in (rand(N), 600), (rand(N).half(), 600.0):
+        pairs[blocks_of(N)]((torch.empty_like(x), x))
+        sizes[blocks_of(N)](torch.empty(N, device=DEVICE), rand(N), None, n)
+
+    assert [(len(each.cache), each.result.measured) for each in (pairs, sizes)] == [(2, 2), (2, 2)]
+
+
+def test_a_tensor_in_the_key_counts_by_its_shape_and_is_not_kept_alive():
+    kernel, alive = tuned(kernels.increment, 512, 1024, key=["x"]), []
+
+    for _ in range(2):
+        kernel[blocks_of(N)](x := rand(N), N)
+        alive.append(weakref.ref(x.untyped_storage()))
+    del x
+    gc.collect()
+
+    assert len(kernel.cache) == 1 and [each() for each in alive] == [None, None]
+
+
+@triton.jit
+def step(values):
+    return values * 2
+
+
+first_step = step
+
+
+@triton.jit
+def step(values):
+    return values * 3
+
+
+@pytest.mark.parametrize("key", [[], ["F"]])
+def test_an_edited_function_argument_is_tuned_again(key):
+    def measured(function):
+        kernel = tuned(kernels.applies, 512, 1024, key=key)
+        kernel[blocks_of(N)](torch.empty(N, device=DEVICE), rand(N), function)
+        return kernel.result.measured
+
+    assert [measured(first_step), measured(first_step), measured(step)] == [2, 0, 2]
+
+
+@triton.jit
+def overflows_for_an_int(out, x, F: tl.constexpr, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    tl.store(out + i, (tl.load(x + i).to(tl.int32) * F * 65536).to(tl.float32))
+
+
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [(overflows_for_an_int, [1.0, 1]), (kernels.applies, [first_step, step])],
+    ids=["1.0 and 1", "functions of one name"],
+)
+def test_configs_that_look_alike_are_each_tried(function, values):
+    kernel, x = tt.autotune(configs("F", *values), [])(function), 4096 * torch.arange(16.0, device=DEVICE)
+    function[(1,)](of_the_first := torch.empty_like(x), x, values[0], 16)
+
+    with pytest.warns(tt.TuningWarning, match="2 of 2 configs fail"):
+        kernel[(1,)](out := torch.empty_like(x), x, BLOCK=16)
+
+    assert len(statuses(kernel.result, "F")) == 2 and torch.equal(out, of_the_first)
+
+
+def test_the_store_stays_put_when_inductor_moves_tritons_cache(tmp_path, monkeypatch):
+    for name in ("TRUETUNE_DB", "TRUETUNE_CACHE_DIR"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+
+    def measured(folder):
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / folder))
+        kernel = tuned(kernels.add, 512, 1024)
+        assert added(kernel)
+        return kernel.result.measured
+
+    assert [measured("mine"), measured("inductor/triton/0"), measured("another")] == [2, 0, 2]
