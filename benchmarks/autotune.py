@@ -1,4 +1,4 @@
-"""`tt.autotune` beside `triton.autotune`. Usage: autotune.py [first_call] [picks] [host]
+"""`tt.autotune` beside `triton.autotune`. Usage: autotune.py [picks] [host]
 
 All runs share one process, in which each tuner has first tuned another kernel. Each run gets a new `triton.jit`
 function and an empty store.
@@ -43,24 +43,8 @@ def start_both():
     case = silu_case(1000)
     case = case._replace(configs=case.configs[:2])
     first_call_of(triton.autotune, case)
-    start = time.perf_counter()
     first_call_of(tt.autotune, case)
-    first, (second, _) = time.perf_counter() - start, first_call_of(tt.autotune, case)
-    print(f"{torch.cuda.get_device_name()}; our start in a process, with an empty cache: {first - second:.2f} s")
-
-
-def first_call():
-    start_both()
-    for name, make in CASES.items():
-        case, seconds = make(), {}
-        for side, tuner in (("triton", triton.autotune), ("ours", tt.autotune)):
-            use_cache(f"{side} {name}")
-            seconds[side] = [first_call_of(tuner, case)[0] for _ in ("cold", "warm")]
-        pairs = zip(("cold", "warm"), seconds["triton"], seconds["ours"], strict=True)
-        figures = "; ".join(
-            f"{state} {theirs:.2f} s / {ours:.3f} s = {theirs / ours:.1f}x" for state, theirs, ours in pairs
-        )
-        print(f"{name}, {len(case.configs)} configs: {figures}", flush=True)
+    print(torch.cuda.get_device_name())
 
 
 def true_times(case, kernel, tuned):
@@ -109,4 +93,4 @@ def host():
 
 
 if __name__ == "__main__":
-    run_works([first_call, host, picks])
+    run_works([host, picks])
