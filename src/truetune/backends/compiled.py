@@ -1,4 +1,4 @@
-"""What C and CUDA kernels share: a source file whose parameters are macros."""
+"""What compiled kernels share: a source file whose parameters are macros."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from truetune.backends.parameter_use import IDENTIFIER, idle_parameters
 from truetune.backends.prototype import Declared, check_arguments, find_prototype
 from truetune.backends.sources import Sources, read_source
 from truetune.core.arguments import Case, Role
-from truetune.core.calls import names_taken, resolve
+from truetune.core.calls import call, names_taken, resolve
 from truetune.core.config import Config, as_macro
 from truetune.core.digest import digest
 from truetune.core.errors import InputError, kind_of, suggest
@@ -22,10 +22,11 @@ from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.inputs.job import Job
 from truetune.space.ranges import parse_ranges
-from truetune.space.reach import first_configs
+from truetune.space.reach import sample_of
 from truetune.space.space import Space
 
 PathLike = str | os.PathLike[str]
+Source = PathLike | Callable[..., str]
 Flags = str | Sequence[str] | Callable[..., Sequence[str]]
 Name = str | Callable[..., str]
 
@@ -34,18 +35,29 @@ _VALUES_TRIED = 256
 
 
 class SourceKernel:
-    def __init__(self, path: PathLike, name: Name, flags: Flags, include: PathLike | Iterable[PathLike]) -> None:
+    """Source from a `generator` function goes by a `path` beside the job, where no file is written."""
+
+    suffix = ".cu"  # of that path
+
+    def __init__(self, path: Source, name: Name, flags: Flags, include: PathLike | Iterable[PathLike]) -> None:
+        self.generator: Callable[..., str] | None = None
+        if callable(path):
+            self.generator, path = path, f"generated-source{self.suffix}"
         if not isinstance(path, str | os.PathLike) or re.search(r"\)\s*\{.*\}", str(path), re.DOTALL):
-            raise InputError("a kernel's first argument is the path of its source. Save the code in a file.")
+            raise InputError(
+                "a kernel's first argument is the path of its source. "
+                "Save the code in a file, or give a function that returns it, such as lambda: text."
+            )
         self.path, self.base = locate(path), locate(".")
-        if isinstance(name, os.PathLike | str) and not os.path.exists(self.path) and os.path.isfile(locate(name)):
+        is_missing = not (self.generator or os.path.exists(self.path))
+        if isinstance(name, os.PathLike | str) and is_missing and os.path.isfile(locate(name)):
             raise InputError(f"a kernel takes its file first and its name second, not ({str(path)!r}, {str(name)!r}).")
         if not (isinstance(name, str) or callable(name)):
             raise InputError(f"a kernel's name must be a string, or a function that returns one, not {kind_of(name)}.")
         self.entry, self.flags = name, flags
         self.name = name if isinstance(name, str) else self.path.stem
         self.include = locate_all(include, "include")
-        read_source(self.path)
+        self._text()
         for folder in self.include:
             if not os.path.isdir(folder):
                 raise InputError(f"the include folder {folder} does not exist. Paths are relative to the job's file.")
@@ -55,12 +67,20 @@ class SourceKernel:
 
     def space(self) -> Space:
         ranges = parse_ranges(self._text(), str(self.path))
+        if self.generator:
+            raise InputError("a job whose source comes from a function needs a space. Give space=tt.Space(...).")
         if not ranges:
             raise InputError(f"the job has no space, and {self.path} has no %RANGE% lines. Give space=tt.Space(...).")
         return Space({each.macro: each.values for each in ranges})
 
     def _text(self) -> str:
-        return read_source(self.path).decode(errors="replace")
+        return "" if self.generator else read_source(self.path).decode(errors="replace")
+
+    def generated(self, config: Config, workload: Workload) -> bytes:
+        assert self.generator is not None
+        if not isinstance(text := call(self.generator, config | workload.values, "the source's function"), str):
+            raise InputError(f"the source's function must return text, not {kind_of(text)}, as for {config.label}.")
+        return text.encode(errors="replace") + b"\n"
 
 
 class Unit:
@@ -69,15 +89,15 @@ class Unit:
     def __init__(self, kernel: SourceKernel, job: Job, cases: Sequence[Case], settings: Sequence[Any] = ()) -> None:
         """`settings` are the kernel's other settings, such as its grid, which may use a parameter too."""
         self.kernel = kernel
-        self.sample = _sample_of(job.space)
+        self.sample = sample_of(job.space)
         self._flag_files: dict[Path, bytes] = {}
         sampled = [self.flags(self.sample, case.workload) for case in cases]
         sampled += self._flags_of_other_configs(job.space, cases[0].workload)
         self.flag_lists = list(dict.fromkeys(map(tuple, sampled)))  # the sample's come first
         flags = list(dict.fromkeys(flag for each in self.flag_lists for flag in each))
         self.search_paths = {name: folders for name in _SEARCH_PATHS if (folders := folders_in(name))}
-        from_environment = [folder for folders in self.search_paths.values() for folder in folders]
-        self.sources = Sources(kernel.path, paths(flags, "source"), [*paths(flags, "folder"), *from_environment])
+        self.sources = self._snapshot(flags, kernel.generator and kernel.generated(self.sample, cases[0].workload))
+        self._latest = self.sources
         code = self.sources.code()
         for name, values in job.space.parameters.items():
             if not IDENTIFIER.fullmatch(name):
@@ -90,13 +110,27 @@ class Unit:
         self._templated = {
             name for each in declared for name in re.findall(r"[\w*&]\s+(\w+)\s*(?:=[^,]*)?(?:,|$)", each)
         }
-        self.warnings = list(
-            idle_parameters(self.sources, job.space.parameters, [kernel.entry, kernel.flags, *settings])
-        )
+        taken = names_taken(kernel.generator, self.sample | cases[0].workload.values, "") if kernel.generator else []
+        # Likewise, generated source may give a parameter's value to a variable or a pragma of the same name.
+        spelt = (name for name in taken if re.search(rf"#\s*(define|pragma)\s+{name}\b|\b{name}\s*=(?!=)", code))
+        self._templated.update(spelt)
+        others = [name for name in job.space.parameters if name not in taken]
+        self.warnings = list(idle_parameters(self.sources, others, [kernel.entry, kernel.flags, *settings]))
         self.declared = {case.workload.label: self._check(code, case) for case in cases}
         self.verifies = any(array.role.is_output for case in cases for array in case.arrays)
         if not self.verifies:
             self.warnings.append("No argument is a tt.Out or tt.InOut, so no output was checked.")
+
+    def _snapshot(self, flags: Sequence[Flag], text: bytes | None) -> Sources:
+        from_environment = [folder for folders in self.search_paths.values() for folder in folders]
+        return Sources(self.kernel.path, paths(flags, "source"), [*paths(flags, "folder"), *from_environment], text)
+
+    def sources_for(self, config: Config, workload: Workload) -> Sources:
+        """Return what a config is built from. That is `sources`, unless a function gives the text."""
+        latest = self._latest
+        if self.kernel.generator and (text := self.kernel.generated(config, workload)) != latest.files[latest.main]:
+            latest = self._latest = self.sources.with_main(text)
+        return latest
 
     def declared_for(self, case: Case) -> dict[str, str]:
         """Return the types that the source declares for a case's scalars."""
@@ -151,7 +185,8 @@ class Unit:
             (flag.text, flag.path and os.path.relpath(flag.path, self.kernel.path.parent))
             for flag in self.flags(config, workload)
         ]
-        return spelled((sorted(self.macros(config).items()), self.entry(config, workload), flags))
+        key = spelled((sorted(self.macros(config).items()), self.entry(config, workload), flags))
+        return key + self.sources_for(config, workload).fingerprint() if self.kernel.generator else key
 
     def failure(self, log: str, root: str) -> Failure:
         """Return the failure of a build. Its detail is the first error in the compiler's output."""
@@ -165,6 +200,7 @@ class Unit:
     def _check(self, code: str, case: Case) -> dict[str, str]:
         """Refuse a missing kernel or a misfit argument list. Return the scalar types that the source declares."""
         name = self.entry(self.sample, case.workload).partition("<")[0].rpartition("::")[2]
+        code = self.sources_for(self.sample, case.workload).code() if self.kernel.generator else code
         if not re.search(rf"(?<!\w){re.escape(name)}(?!\w)", code) and "##" not in code:
             defined = re.findall(r"\bvoid\s+(?:__\w+\([^)]*\)\s*)*(\w+)\s*\(", code)
             raise InputError(f"{self.kernel.path} has no kernel named {name}. {suggest(name, defined)}")
@@ -185,14 +221,6 @@ def folders_in(variable: str) -> list[Path]:
     """Return the folders of a search path such as CPATH. As for gcc, an empty entry is the working folder."""
     listed = os.environ.get(variable)
     return [tidy(Path(each).absolute()) for each in listed.split(os.pathsep)] if listed else []
-
-
-def _sample_of(space: Space) -> Config:
-    """Return the default, else the first config. If that takes too long to find, take each first value."""
-    if space.default is not None:
-        return space.default
-    first = first_configs(space, 1)
-    return first[0] if first else Config({name: values[0] for name, values in space.parameters.items()})
 
 
 def definitions(macros: Mapping[str, str]) -> list[str]:

@@ -4,6 +4,7 @@ Builds read the snapshot and not the user's folders. So an edit during a run can
 needs no shared disk. Includes are found by a scan that ignores `#if`, because the snapshot must serve every config.
 """
 
+import copy
 import os
 import re
 import tempfile
@@ -47,8 +48,9 @@ def _read(path: Path) -> bytes:
 class Sources:
     """`files` holds each file by the path that includes it. `elsewhere` names the includes that `folders` lack."""
 
-    def __init__(self, main: Path, others: Iterable[Path], folders: Sequence[Path]) -> None:
-        self.main, self.folders = main, folders
+    def __init__(self, main: Path, others: Iterable[Path], folders: Sequence[Path], text: bytes | None = None) -> None:
+        """`text` stands for a main file that is not on disk."""
+        self.main, self.folders, self._text = main, folders, text
         self.files: dict[Path, bytes] = {}
         self.elsewhere: set[str] = set()
         self._code: list[str] = []
@@ -68,10 +70,21 @@ class Sources:
             spelt = pending.pop()
             path = tidy(spelt)
             is_new = path not in self.files
-            self._keep(spelt, read_source(path) if is_new else self.files[path])
+            given = self._text if path == self.main else None
+            self._keep(spelt, (given or read_source(path)) if is_new else self.files[path])
             if is_new:
                 self._code.append(without_comments(os.fsdecode(self.files[path])))
                 pending += self._included(self._code[-1], path.parent)
+
+    def with_main(self, text: bytes) -> "Sources":
+        """Return a snapshot with another text in place of the one that was given, and with what that includes."""
+        other = copy.copy(self)
+        vars(other).update({name: copy.copy(each) for name, each in vars(self).items() if name != "_root"})
+        other._text, other._root = text, None
+        del other.files[self.main], other._real_files[other._follow(self.main)]
+        other._code.remove(without_comments(os.fsdecode(self.files[self.main])))
+        other.add([self.main])
+        return other
 
     def _included(self, code: str, beside: Path) -> Iterator[Path]:
         includes = _INCLUDE.findall(re.sub(r"\\(\r\n?|\n)", "", code))
@@ -92,7 +105,7 @@ class Sources:
 
     def _keep(self, path: Path, data: bytes) -> None:
         self.files[tidy(path)] = data
-        self._real_files.setdefault(self._follow(path), (data, path.stat().st_mtime_ns))
+        self._real_files.setdefault(self._follow(path), (data, 0 if data is self._text else path.stat().st_mtime_ns))
 
     def _follow(self, path: Path) -> Path:
         """Return where a path really leads, and note the folders and links on the way."""
@@ -112,6 +125,9 @@ class Sources:
     def code(self) -> str:
         """Return all the text, without comments."""
         return "\n".join(self._code)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_root": None}  # each process unpacks its own
 
     def unpack(self) -> Path:
         """Write the snapshot once for this process, and return the folder that stands for the root."""

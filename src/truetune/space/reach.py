@@ -10,6 +10,14 @@ from truetune.space.space import Space
 _WORK = 600_000  # about a fifth of a second
 
 
+def sample_of(space: Space) -> Config:
+    """Return the default, else the first config. If that takes too long to find, take each first value."""
+    if space.default is not None:
+        return space.default
+    first = first_configs(space, 1)
+    return first[0] if first else Config({name: values[0] for name, values in space.parameters.items()})
+
+
 def first_configs(space: Space, count: int) -> list[Config]:
     """Return up to `count` configs in space order. If the rules make them slow to find, return fewer, or none."""
     if space.size is not None:

@@ -1,4 +1,4 @@
-"""Running the system's C or C++ compiler."""
+"""Running the system's C, C++ or Fortran compiler."""
 
 import os
 import re
@@ -16,9 +16,12 @@ from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.workers.programs import compiler_crash
 
+FORTRAN_SUFFIXES = ".f", ".for", ".ftn", ".fpp", ".f90", ".f95", ".f03", ".f08"  # in either case
+
+_USUAL = {"c": ("CC", "cc", "gcc", "clang"), "c++": ("CXX", "c++", "g++", "clang++"), "fortran": ("FC", "gfortran")}
 _LINUX = sys.platform == "linux"
 # Without -Bsymbolic, a kernel named like a function of the C library would call that one instead.
-_SHARED = ["-shared", "-fPIC", "-pipe", "-fstack-usage", *["-Wl,-Bsymbolic"] * _LINUX]
+_SHARED = ["-shared", "-fPIC", "-fstack-usage", *["-Wl,-Bsymbolic"] * _LINUX]
 # The loader gives all libraries in a process one copy of an exported C++ static, so variants would share their state.
 _EXPORTS = "{ global: truetune_*; local: *; };"
 _NO_ROOM = ("No space left on device", "Disk quota exceeded", "File size limit exceeded", "File too large")
@@ -30,14 +33,16 @@ class Library:
     code: bytes = b""  # empty if the source did not compile
     stack_bytes: int = 0  # the largest frame
     crash: str = ""  # how the compiler was killed, if it was
+    report: str = ""  # what it printed on standard output
+    failed: bool = False
 
 
 class Compiler:
     """`given` is a command such as "gcc" or "sh wrapper.sh", whose relative paths start from `base`."""
 
-    def __init__(self, given: str | os.PathLike[str] | None, cplusplus: bool, base: Path | None = None) -> None:
-        variable, usual = ("CXX", ("c++", "g++", "clang++")) if cplusplus else ("CC", ("cc", "gcc", "clang"))
-        self.cplusplus, self.usual = cplusplus, next(filter(shutil.which, usual), usual[0])
+    def __init__(self, given: str | os.PathLike[str] | None, language: str, base: Path | None = None) -> None:
+        variable, *usual = _USUAL[language]
+        self.cplusplus, self.usual = language == "c++", next(filter(shutil.which, usual), usual[0])
         program, *words = _split(given or os.environ.get(variable) or self.usual, "compiler" if given else variable)
         base = base if base and given else Path.cwd()
         found = (os.sep in program and shutil.which(base / program)) or shutil.which(program)
@@ -64,24 +69,36 @@ class Compiler:
     ) -> Library:
         """Compile a text, working in `folder`, into a shared library that exports only names like `truetune_*`."""
         with tempfile.TemporaryDirectory() as scratch:
-            file, library = Path(scratch, "variant.cpp" if self.cplusplus else "variant.c"), Path(scratch, "variant.so")
+            file = Path(scratch, "variant.cpp" if self.cplusplus else "variant.c")
             file.write_text(source, errors="surrogateescape")
-            command = [*self.command, "-O3", *_SHARED, str(file), "-o", str(library), *flags, "-lm"]
             if _LINUX and not any(re.search(r"-version-script\b", flag) for flag in flags):  # the linker takes only one
                 Path(scratch, "exports").write_text(_EXPORTS)
-                command += ["-Xlinker", f"--version-script={scratch}/exports"]
-            env = {**os.environ, **env, "LC_ALL": "C"}
-            done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env)
-            log = done.stdout.decode(errors="replace")
-            if done.returncode or not library.exists():
-                if any(cause in log for cause in _NO_ROOM):
-                    raise InputError(f"the disk of {tempfile.gettempdir()} is full. Free some space, or set TMPDIR.")
-                crash = compiler_crash(done.returncode, log)
-                return Library(log or crash or f"the compiler ended with status {done.returncode}", crash=crash)
-            rows = [
-                row.split("\t") for each in Path(scratch).glob("*.su") for row in each.read_text("latin-1").splitlines()
-            ]
-            return Library(log, library.read_bytes(), max((int(row[-2]) for row in rows), default=0))
+                flags = [*flags, "-Xlinker", f"--version-script={scratch}/exports"]
+            return self._run(scratch, ["-pipe", str(file), *flags], folder, env)
+
+    def build_fortran(self, words: Sequence[str], folder: Path, env: Mapping[str, str]) -> Library:
+        """Compile the files among `words` into a shared library. The files of their modules are thrown away."""
+        with tempfile.TemporaryDirectory() as scratch:
+            return self._run(scratch, [f"-J{scratch}", f"-I{scratch}", *words], folder, env)
+
+    def _run(self, scratch: str, words: Sequence[str], folder: Path | None, env: Mapping[str, str]) -> Library:
+        library, env = Path(scratch, "variant.so"), {**os.environ, **env, "LC_ALL": "C"}
+        command = [*self.command, "-O3", *_SHARED, "-o", str(library), *words, "-lm"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, env=env)
+        log, report = (each.decode(errors="replace") for each in (done.stderr or done.stdout, done.stdout))
+        if not done.returncode and "-fsyntax-only" in words and not library.exists():
+            return Library(log, report=report)
+        if done.returncode or not library.exists():
+            if any(cause in log for cause in _NO_ROOM):
+                raise InputError(f"the disk of {tempfile.gettempdir()} is full. Free some space, or set TMPDIR.")
+            crash = compiler_crash(done.returncode, log)
+            return Library(
+                log or crash or f"the compiler ended with status {done.returncode}", crash=crash, failed=True
+            )
+        rows = [
+            row.split("\t") for each in Path(scratch).glob("*.su") for row in each.read_text("latin-1").splitlines()
+        ]
+        return Library(log, library.read_bytes(), max((int(row[-2]) for row in rows), default=0), report=report)
 
 
 def _split(command: object, what: str) -> list[str]:

@@ -1,127 +1,72 @@
-"""A C or C++ function, tuned on the CPU."""
+"""A C or C++ function, or a Fortran procedure, tuned on the CPU."""
 
-import os
-import resource
+import copy
+import re
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from typing import Literal
 
-from truetune.backends.c.caller import PLACE, caller
-from truetune.backends.c.compiler import Compiler
-from truetune.backends.c.outside import Outside
-from truetune.backends.compiled import Flags, Name, PathLike, SourceKernel, Unit, definitions
-from truetune.backends.scalars import scalar_bytes
-from truetune.core.arguments import Case, Scalar, Shapes
-from truetune.core.backend import Artifact, Backend, Device, Runner
-from truetune.core.config import Config
-from truetune.core.digest import digest
-from truetune.core.errors import InputError
-from truetune.core.traits import Building, Checking, Cutoff, Sampling, Traits
-from truetune.core.trial import Failure, Status
-from truetune.core.workload import Workload
-from truetune.devices.host.cpu import this_cpu
+from truetune.backends.c.backend import CBackend, HostKernel
+from truetune.backends.c.compiler import FORTRAN_SUFFIXES
+from truetune.backends.compiled import Flags, Name, PathLike, Source
+from truetune.backends.sources import without_comments
+from truetune.core.arguments import Case
+from truetune.core.backend import Backend
+from truetune.core.errors import InputError, suggest
 from truetune.inputs.job import Job
+from truetune.space.reach import sample_of
+
+_SUFFIXES = {"c": ".c", "c++": ".cpp", "fortran": ".F90"}
+_FORTRAN = re.compile(r"(?im)^\s*end\s*(subroutine|function|module)\b|^\s*subroutine\s+\w")
+_CPLUSPLUS = re.compile(r'extern\s*"C"|::|\b(template|namespace|constexpr|class|using)\b|#\s*include\s*<\w+>')
 
 
-class CKernel(SourceKernel):
-    """A function in a `.c` file, or in C++ under any other suffix. Parameters are macros.
+class CKernel(HostKernel):
+    """A function in C or C++, or a procedure in Fortran. Parameters are macros.
 
     Args:
-        path: the source file.
+        path: the source file, or a function of the parameters and axes that returns the source.
         name: the function. In a template's arguments, as in `"blur<float, TILE>"`, parameters and workload
             axes stand for their values.
         flags: compiler flags, after `-O3`; or a function of the parameters and the workload that returns them.
         include: folders to search for headers.
-        compiler: the command. By default `$CC` or `$CXX`, else the system's.
+        compiler: the command. By default `$CC`, `$CXX` or `$FC`, else the system's.
+        language: by default, C for a `.c` file, Fortran for `.f90` and the like, and else C++. Source from a
+            function is told by its keywords.
     """
 
     def __init__(
         self,
-        path: PathLike,
+        path: Source,
         name: Name,
         *,
         flags: Flags = (),
         include: PathLike | Iterable[PathLike] = (),
         compiler: str | None = None,
+        language: Literal["c", "c++", "fortran"] | None = None,
     ) -> None:
         super().__init__(path, name, flags, include)
-        self.compiler = compiler
+        if language is not None and str(language).lower() not in _SUFFIXES:
+            raise InputError(f"language cannot be {language!r}. {suggest(str(language), _SUFFIXES)}")
+        suffix = self.path.suffix
+        by_suffix = "c" if suffix == ".c" else "fortran" if suffix.lower() in FORTRAN_SUFFIXES else "c++"
+        self.compiler, self.language = compiler, language.lower() if language else "" if self.generator else by_suffix
 
     def backend(self, job: Job, cases: Sequence[Case]) -> Backend:
-        return CBackend(self, job, cases)
+        kernel = copy.copy(self)
+        if self.generator:
+            kernel.language = self.language or _language_of(self.generated(sample_of(job.space), cases[0].workload))
+            kernel.path = self.path.with_suffix(_SUFFIXES[kernel.language])
+        if kernel.language != "fortran":
+            return CBackend(kernel, job, cases)
+        from truetune.backends.c.fortran import FortranBackend
+
+        return FortranBackend(kernel, job, cases)
 
 
-def _openmp_settings() -> object:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return cores, sorted(item for item in os.environ.items() if item[0].startswith(("OMP_", "GOMP_", "KMP_")))
-
-
-class CBackend(Backend):
-    kind = "CBackend"
-
-    def __init__(self, kernel: CKernel, job: Job, cases: Sequence[Case]) -> None:
-        self._unit = Unit(kernel, job, cases)
-        self._compiler = Compiler(kernel.compiler, cplusplus=kernel.path.suffix != ".c", base=kernel.base)
-        self._shapes = Shapes(cases)
-        for case in cases:
-            caller("", "", case.parameters)
-            for each in case.arguments:
-                if isinstance(each, Scalar):
-                    scalar_bytes(each, self._unit.declared_for(case).get(each.name))  # refuses an overflow
-        threaded = any("openmp" in flag.text for flag in self._unit.flags(self._unit.sample, cases[0].workload))
-        self._threading = _openmp_settings() if threaded else None
-        self._outside = Outside(self._compiler, self._unit)
-        self.warnings, self.short_names = [*self._unit.warnings, *self._outside.warnings], kernel.short_names()
-        self.traits = Traits(
-            Building(disturbs_timing=True, beside_checks=True),
-            checking=Checking(self._unit.verifies, validates=True),
-            sampling=Sampling(resolution=0.02, placements=16),
-            cutoff=Cutoff(0.4, setup_s=2.5),
-        )
-
-    def fingerprint(self) -> str:
-        return digest(self._unit.fingerprint(), self._compiler.identify(), self._threading, self._outside.identity())
-
-    def toolchain(self) -> str:
-        return digest(self._compiler.fingerprint, self._outside.added_flags)
-
-    def devices(self) -> list[Device]:
-        return [this_cpu()]
-
-    def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
-        stack, _ = resource.getrlimit(resource.RLIMIT_STACK)
-        if built and 0 < stack < (frame := built.usage["stack_bytes"]):
-            return Failure(Status.SCREENED, f"it needs {frame:,} bytes of stack, and the system allows {stack:,}.")
-        return None
-
-    def build_key(self, config: Config, workload: Workload, device: Device) -> str:
-        return self._unit.build_key(config, workload) + caller("", "", self._shapes[workload].parameters)
-
-    def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
-        unit = self._unit
-        entry, main = unit.entry(config, workload), unit.sources.main
-        source = caller(main.name, entry, self._shapes[workload].parameters)
-        # Paths are relative to the snapshot's root, so that they are the same in every builder's binary.
-        flags = [f"-iquote.{main.parent}", *definitions(unit.macros(config))]
-        flags += [flag.spelled(".") for flag in unit.flags(config, workload)]
-        flags += self._outside.run_paths
-        library = self._compiler.build(source, flags, unit.sources.unpack(), self._outside.variables("."))
-        self._outside.refuse_if_edited()
-        if library.crash:
-            return Failure(Status.BUILD_FAILED, library.crash)
-        if library.code:
-            return Artifact(digest(library.code), library.code, {"stack_bytes": library.stack_bytes})
-        failure = unit.failure(library.log, ".")
-        if config == unit.sample and failure.detail.startswith(PLACE):
-            cause = failure.detail.partition("error: ")[2]
-            raise InputError(f"{entry} in {main.name} cannot be called with the job's arguments: {cause}.")
-        return failure
-
-    def warm(self, device: Device) -> None:
-        from truetune.backends.c.launcher import load_harness
-
-        load_harness(self._compiler)
-
-    def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
-        from truetune.backends.c.launcher import open_runner
-
-        return open_runner(self._compiler, case)
+def _language_of(source: bytes) -> str:
+    """
+    >>> _language_of(b"subroutine f(x)\\nreal :: x\\nend"), _language_of(b"template <int N> void f() {} // class")
+    ('fortran', 'c++')
+    """
+    code = without_comments(source.decode(errors="replace"))
+    return "fortran" if _FORTRAN.search(code) else "c++" if _CPLUSPLUS.search(code) else "c"

@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing
+from typing import Any
 
 from truetune.backends.c.caller import ENTRY
 from truetune.backends.c.compiler import Compiler
@@ -20,12 +21,17 @@ from truetune.devices.host.memory import HostMemory
 from truetune.devices.host.timer import NativeTimer, harness_source
 from truetune.measure.runner import DeviceRunner, Launcher, Op
 
-_libraries = Loaded(Library)  # shared by all cases
+libraries = Loaded(Library)  # shared by all cases
+
+
+def load_harness(compiler: Compiler) -> ctypes.CDLL:
+    return load_helper(compiler, harness_source())
 
 
 @functools.cache
-def load_harness(compiler: Compiler) -> ctypes.CDLL:
-    source = f'extern "C" {{\n{harness_source()}}}\n' if compiler.cplusplus else harness_source()
+def load_helper(compiler: Compiler, source: str) -> ctypes.CDLL:
+    """Build and load some C of our own."""
+    source = f'extern "C" {{\n{source}}}\n' if compiler.cplusplus else source
     key, cache = digest(source, compiler.fingerprint), BuildCache()
     if (harness := cache.get(key)) is None:
         library = compiler.build(source, [])
@@ -38,12 +44,14 @@ def load_harness(compiler: Compiler) -> ctypes.CDLL:
 _timer = functools.cache(NativeTimer)
 
 
-def open_runner(compiler: Compiler, case: Case) -> AbstractContextManager[Runner]:
+def open_runner(
+    compiler: Compiler, case: Case, launcher: Callable[[Case, NativeTimer], Launcher]
+) -> AbstractContextManager[Runner]:
     timer = _timer(load_harness(compiler), case.hot)
-    return closing(DeviceRunner.for_case(HostMemory(), timer, _CLauncher(case, timer), case))
+    return closing(DeviceRunner.for_case(HostMemory(), timer, launcher(case, timer), case))
 
 
-class _CLauncher(Launcher):
+class CLauncher(Launcher):
     def __init__(self, case: Case, timer: NativeTimer) -> None:
         self._names, self._timer = [each.name for each in case.arguments], timer
         self._scalars = {
@@ -56,9 +64,10 @@ class _CLauncher(Launcher):
         addresses = {name: ctypes.addressof(value) for name, value in self._scalars.items()}
         addresses |= {name: region.address for name, region in arrays.items()}
         arguments = (ctypes.c_void_p * len(self._names))(*map(addresses.get, self._names))
-        library = _libraries.get(runnable.artifact)
-        entry = library.code[ENTRY]
+        library = libraries.get(runnable.artifact)
+        return self._call(library, library.code[ENTRY], arguments)
 
+    def _call(self, library: Library, entry: Any, arguments: Any) -> Op:
         def call() -> None:
             with library:
                 self._timer.call(entry, arguments)
@@ -66,4 +75,4 @@ class _CLauncher(Launcher):
         return call
 
     def reload(self) -> None:
-        _libraries.retire()
+        libraries.retire()

@@ -87,7 +87,7 @@ class Outside:
         """List what the sample config includes, with every header that another config might."""
         unit, main = self._unit, self._unit.sources.main
         others = [name for name in sorted(unit.sources.elsewhere) if not re.fullmatch(rf"\w+|{_STANDARD_NAME}", name)]
-        text = f'#include "{main.name}"\n'
+        text = f"{os.fsdecode(unit.sources.files[main])}\n" if unit.kernel.generator else f'#include "{main.name}"\n'
         text += "".join(f'#if __has_include("{name}")\n#include "{name}"\n#endif\n' for name in others)
         with scratch_folder() as scratch:
             listing = self._ask(scratch, text, [*definitions(unit.macros(unit.sample)), *self._header_words(flags)])

@@ -131,6 +131,9 @@ class LauncherUnit(Unit):
 
     def source(self, config: Config, workload: Workload, definitions: str) -> str:
         """Return the file to compile: the user's, with `definitions` after its opening includes, and then the call."""
-        main = self.sources.main
-        opening = opening_of(self.sources).decode(errors="surrogateescape")
+        main, sources = self.sources.main, self.sources_for(config, workload)
+        opening = opening_of(sources).decode(errors="surrogateescape")
+        if self.kernel.generator:  # the unpacked snapshot has the sample's text, and its includes
+            text = sources.files[main].decode(errors="surrogateescape")
+            return f'{opening}\n{_RESULT}{definitions}#line 1 "{main.name}"\n{text}{self.call(config, workload)}'
         return f'{opening}\n{_RESULT}{definitions}#include "{main.name}"\n{self.call(config, workload)}'

@@ -59,6 +59,10 @@ class NativeTimer:
         """Call a C function that takes an array of pointers."""
         self._called_s += self._harness.truetune_time(entry, arguments)
 
+    def flush(self, data: Sequence[Region]) -> None:
+        for region in data:
+            self._harness.truetune_flush(region.address, region.size)
+
     def once(self, launch: Step, limit_s: float) -> float:
         self._called_s = 0.0
         with alarm(limit_s):
@@ -72,8 +76,7 @@ class NativeTimer:
             if self._hot:
                 self.once(launch, limit_s)
                 restore()
-            for region in () if self._hot else data:
-                self._harness.truetune_flush(region.address, region.size)
+            self.flush(() if self._hot else data)
             samples.append(self.once(launch, limit_s))
         self._timed_s += time.perf_counter() - start
         self._waited_s += _waited_s() - waited

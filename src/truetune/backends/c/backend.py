@@ -1,0 +1,109 @@
+"""Building and running a C or C++ function."""
+
+import os
+import resource
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from truetune.backends.c.caller import PLACE, caller
+from truetune.backends.c.compiler import Compiler
+from truetune.backends.c.outside import Outside
+from truetune.backends.compiled import SourceKernel, Unit, definitions
+from truetune.backends.scalars import scalar_bytes
+from truetune.core.arguments import Case, Scalar, Shapes
+from truetune.core.backend import Artifact, Backend, Device, Runner
+from truetune.core.config import Config
+from truetune.core.digest import digest
+from truetune.core.errors import InputError
+from truetune.core.traits import Building, Checking, Cutoff, Sampling, Traits
+from truetune.core.trial import Failure, Status
+from truetune.core.workload import Workload
+from truetune.devices.host.cpu import this_cpu
+from truetune.inputs.job import Job
+
+
+class HostKernel(SourceKernel):
+    compiler: str | None
+    language: str
+
+
+def _openmp_settings() -> object:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores, sorted(item for item in os.environ.items() if item[0].startswith(("OMP_", "GOMP_", "KMP_")))
+
+
+class CBackend(Backend):
+    kind = "CBackend"
+    _unit_type: type[Unit] = Unit
+    _outside_type: type[Outside] = Outside
+
+    def __init__(self, kernel: HostKernel, job: Job, cases: Sequence[Case]) -> None:
+        self._unit = self._unit_type(kernel, job, cases)
+        self._compiler = Compiler(kernel.compiler, kernel.language, base=kernel.base)
+        self._shapes = Shapes(cases)
+        for case in cases:
+            self._refuse_misfits(case)
+        threaded = any("openmp" in flag.text for flag in self._unit.flags(self._unit.sample, cases[0].workload))
+        self._threading = _openmp_settings() if threaded else None
+        self._outside = self._outside_type(self._compiler, self._unit)
+        self.warnings, self.short_names = [*self._unit.warnings, *self._outside.warnings], kernel.short_names()
+        self.traits = Traits(
+            Building(disturbs_timing=True, beside_checks=True),
+            checking=Checking(self._unit.verifies, validates=True),
+            sampling=Sampling(resolution=0.02, placements=16),
+            cutoff=Cutoff(0.4, setup_s=2.5),
+        )
+
+    def _refuse_misfits(self, case: Case) -> None:
+        caller("", "", case.parameters)
+        for each in case.arguments:
+            if isinstance(each, Scalar):
+                scalar_bytes(each, self._unit.declared_for(case).get(each.name))  # refuses an overflow
+
+    def fingerprint(self) -> str:
+        return digest(self._unit.fingerprint(), self._compiler.identify(), self._threading, self._outside.identity())
+
+    def toolchain(self) -> str:
+        return digest(self._compiler.fingerprint, self._outside.added_flags)
+
+    def devices(self) -> list[Device]:
+        return [this_cpu()]
+
+    def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
+        stack, _ = resource.getrlimit(resource.RLIMIT_STACK)
+        if built and 0 < stack < (frame := built.usage["stack_bytes"]):
+            return Failure(Status.SCREENED, f"it needs {frame:,} bytes of stack, and the system allows {stack:,}.")
+        return None
+
+    def build_key(self, config: Config, workload: Workload, device: Device) -> str:
+        return self._unit.build_key(config, workload) + caller("", "", self._shapes[workload].parameters)
+
+    def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
+        unit, sources = self._unit, self._unit.sources_for(config, workload)
+        entry, main = unit.entry(config, workload), unit.sources.main
+        source = caller(main.name, entry, self._shapes[workload].parameters)
+        # Paths are relative to the snapshot's root, so that they are the same in every builder's binary.
+        flags = [f"-iquote.{main.parent}", *definitions(unit.macros(config))]
+        flags += [flag.spelled(".") for flag in unit.flags(config, workload)]
+        flags += self._outside.run_paths
+        library = self._compiler.build(source, flags, sources.unpack(), self._outside.variables("."))
+        self._outside.refuse_if_edited()
+        if library.crash:
+            return Failure(Status.BUILD_FAILED, library.crash)
+        if library.code:
+            return Artifact(digest(library.code), library.code, {"stack_bytes": library.stack_bytes})
+        failure = unit.failure(library.log, ".")
+        if config == unit.sample and failure.detail.startswith(PLACE):
+            cause = failure.detail.partition("error: ")[2]
+            raise InputError(f"{entry} in {main.name} cannot be called with the job's arguments: {cause}.")
+        return failure
+
+    def warm(self, device: Device) -> None:
+        from truetune.backends.c.launcher import load_harness
+
+        load_harness(self._compiler)
+
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
+        from truetune.backends.c.launcher import CLauncher, open_runner
+
+        return open_runner(self._compiler, case, CLauncher)

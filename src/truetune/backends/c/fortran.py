@@ -1,0 +1,124 @@
+"""A Fortran procedure, built by gfortran and tuned on the CPU as a C function is."""
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from truetune.backends.c.backend import CBackend, HostKernel
+from truetune.backends.c.compiler import FORTRAN_SUFFIXES, Compiler, Library
+from truetune.backends.c.fortran_interface import check_arguments, find_interface
+from truetune.backends.c.outside import Outside
+from truetune.backends.compiled import Unit, definitions
+from truetune.backends.flags import Flag
+from truetune.backends.sources import Sources
+from truetune.core.arguments import Case
+from truetune.core.backend import Artifact, Device, Runner
+from truetune.core.config import Config
+from truetune.core.digest import digest
+from truetune.core.errors import InputError
+from truetune.core.trial import Failure, Status
+from truetune.core.workload import Workload
+from truetune.inputs.job import Job
+
+_INCLUDE = re.compile(r"""(?im)^\s*include\s*["']([^"'\n]+)["']""")
+_USE = re.compile(r"(?im)(?:^|;)\s*use\b\s*(?:,\s*\w+\s*)?(?:::)?\s*(\w+)")
+_ERROR = re.compile(r"(?m)^(\S.*:\d+:\d+:)\n(?:.*\n)*?((?:Fatal )?Error: .*)")
+
+
+class FortranUnit(Unit):
+    """Its arguments are held against what the compiler reports, so the text is not searched for them."""
+
+    def _check(self, code: str, case: Case) -> dict[str, str]:
+        return {}
+
+    def _snapshot(self, flags: Sequence[Flag], text: bytes | None) -> Sources:
+        """Add what `include` and `use` lines name, which the preprocessor knows nothing of."""
+        sources, seen = super()._snapshot(flags, text), set[Path]()
+        sources.add(flag.path for flag in flags if flag.path and _is_fortran(flag))
+        while new := sources.files.keys() - seen:
+            seen |= new
+            code = "\n".join(os.fsdecode(sources.files[path]) for path in new)
+            names = [*_INCLUDE.findall(code), *(f"{name.lower()}.mod" for name in _USE.findall(code))]
+            folders = dict.fromkeys([*(path.parent for path in new), sources.main.parent, *sources.folders])
+            own = {f"{name.lower()}.mod" for name in re.findall(r"(?im)^\s*module\s+(\w+)", sources.code())}
+            paths = (folder / name for folder in folders for name in names if name not in own)
+            sources.add(path for path in paths if path.is_file())
+        return sources
+
+
+def _is_fortran(flag: Flag) -> bool:
+    return bool(flag.path and not flag.text and flag.path.suffix.lower() in FORTRAN_SUFFIXES)
+
+
+class _Outside(Outside):
+    def _headers(self, flags: Sequence[Flag]) -> list[Path]:
+        return []
+
+    def _libraries(self, flags: Sequence[Flag]) -> list[Path]:
+        found = super()._libraries([each for each in flags if not _is_fortran(each)])
+        return [path for path in found if not path.name.startswith(("libgfortran", "libquadmath"))]
+
+
+class FortranBackend(CBackend):
+    kind = "FortranBackend"
+    _unit_type, _outside_type = FortranUnit, _Outside
+
+    def __init__(self, kernel: HostKernel, job: Job, cases: Sequence[Case]) -> None:
+        super().__init__(kernel, job, cases)
+        self._c_compiler, unit = Compiler(None, "c"), self._unit
+        distinct = {unit.build_key(unit.sample, case.workload): case.workload for case in cases}
+        parsed = {key: self._compile(unit.sample, each, ["-fsyntax-only"]) for key, each in distinct.items()}
+        for case in cases:
+            if not (checked := parsed[unit.build_key(unit.sample, case.workload)]).failed:
+                entry, file = unit.entry(unit.sample, case.workload), unit.sources.main.name
+                doubts = check_arguments(
+                    case, find_interface(checked.report, entry, file).dummies, f"{entry} in {file}"
+                )
+                self.warnings = list(dict.fromkeys([*self.warnings, *doubts]))
+            elif "-fdump-fortran-original" in checked.log:
+                raise InputError(
+                    f"{self._compiler.command[0]} is not gfortran, which truetune needs to read an interface."
+                )
+
+    def _refuse_misfits(self, case: Case) -> None:
+        pass
+
+    def build_key(self, config: Config, workload: Workload, device: Device) -> str:
+        return self._unit.build_key(config, workload)
+
+    def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
+        unit, library = self._unit, self._compile(config, workload, self._outside.run_paths)
+        self._outside.refuse_if_edited()
+        if library.crash:
+            return Failure(Status.BUILD_FAILED, library.crash)
+        if library.failed:
+            return unit.failure(_ERROR.sub(lambda found: f"{found[1]} e{found[2].partition('E')[2]}", library.log), ".")
+        try:
+            interface = find_interface(library.report, unit.entry(config, workload), unit.sources.main.name)
+        except InputError as error:
+            return Failure(Status.BUILD_FAILED, str(error))
+        usage = {"stack_bytes": library.stack_bytes}
+        return Artifact(digest(library.code, interface.symbol), library.code, usage, {"interface": interface})
+
+    def _compile(self, config: Config, workload: Workload, more: Sequence[str]) -> Library:
+        """Other Fortran files among the flags come first, since the kernel may use their modules."""
+        unit, sources = self._unit, self._unit.sources_for(config, workload)
+        flags = unit.flags(config, workload)
+        files = [f".{path}" for path in (*(each.path for each in flags if _is_fortran(each)), sources.main)]
+        words = ["-cpp", "-ffree-line-length-none", "-fdump-fortran-original", f"-I.{sources.main.parent}"]
+        words += [*definitions(unit.macros(config)), *(each.spelled(".") for each in flags if not _is_fortran(each))]
+        return self._compiler.build_fortran([*files, *words, *more], sources.unpack(), self._outside.variables("."))
+
+    def warm(self, device: Device) -> None:
+        from truetune.backends.c.launcher import load_harness
+
+        load_harness(self._c_compiler)
+
+    def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
+        from truetune.backends.c.fortran_launcher import FortranLauncher
+        from truetune.backends.c.launcher import open_runner
+
+        return open_runner(self._c_compiler, case, functools.partial(FortranLauncher, compiler=self._c_compiler))

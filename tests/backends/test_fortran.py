@@ -1,0 +1,79 @@
+"""Fortran procedures in a CKernel."""
+
+import shutil
+
+import numpy as np
+import pytest
+from jobs import first_is_default, statuses, written
+
+import truetune as tt
+
+pytestmark = pytest.mark.skipif(not shutil.which("gfortran"), reason="needs gfortran")
+
+# y(i, j) = a x(i, j) + i. The index shows whether Fortran sees the axes as NumPy does.
+BODY = """
+  integer :: i, j
+#if MODE == 1
+  this is no Fortran
+#endif
+  !$omp parallel do private(i)
+  do j = 1, size(x, 2) - merge(1, 0, MODE == 2)
+    do i = 1, n
+      y(i, j) = a * x(i, j) + i
+    end do
+  end do
+"""
+EXPLICIT = "real(8), intent(out) :: y(n, 3)\n real(8), intent(in) :: x(n, 3)"
+ASSUMED = "real(8), intent(out) :: y(:, :)\n real(8), intent(in) :: x(:, :)"
+BY_REFERENCE, BY_VALUE = "integer :: n\n real(4) :: a", "integer(8), value :: n\n real(8), value :: a"
+
+
+def procedure(scalars=BY_REFERENCE, arrays=EXPLICIT, suffix=""):
+    return f"subroutine Scale(y, x, a, n) {suffix}\n {scalars}\n {arrays}\n{BODY}end subroutine\n"
+
+
+def job(path, name="scale", modes=(0,), flags=(), **changed):
+    x = np.asfortranarray(np.random.default_rng(0).random((50, 3)))
+    return tt.Job(
+        tt.CKernel(path, name, flags=flags),
+        first_is_default({"MODE": list(modes)}),
+        arguments={"y": tt.Out(np.empty_like(x)), "x": x, "a": 0.5, "n": 50} | changed,
+        reference=lambda x: {"y": 0.5 * x + np.arange(1, 51)[:, None]},
+    )
+
+
+def test_a_plain_subroutine_takes_scalars_by_reference_and_arrays_by_column(tmp_path):
+    result = tt.tune(job(written(tmp_path / "k.f90", procedure()), modes=(0, 1, 2), flags=["-fopenmp"]))
+
+    assert statuses(result, "MODE") == {0: "ok", 1: "build_failed", 2: "unwritten"}
+    assert "k.f90:9" in result.trials[1].detail
+    assert result.verified == "reference"
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        (f"module m\ncontains\n{procedure(arrays=ASSUMED)}end module", "m::SCALE"),
+        (procedure(BY_VALUE, ASSUMED, 'bind(C, name="Bound")'), "Bound"),
+    ],
+    ids=["module", "bind(C)"],
+)
+def test_arrays_of_assumed_shape_are_described_in_either_convention(source, name):
+    assert statuses(tt.tune(job(lambda: source, name)), "MODE") == {0: "ok"}
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        ({"name": "scalf"}, "no procedure named scalf. Did you mean scale"),
+        (
+            {"x": np.ones((50, 3), np.float32)},
+            r"takes x as REAL\(8\) of rank 2, but the argument x is an array of float32",
+        ),
+        ({"n": 0.5}, "the argument n is a float"),
+        ({"more": 1}, "takes 4 arguments"),
+    ],
+)
+def test_arguments_that_it_would_misread_are_refused(tmp_path, changed, message):
+    with pytest.raises(tt.InputError, match=message):
+        tt.tune(job(written(tmp_path / "k.f90", procedure()), **changed))
