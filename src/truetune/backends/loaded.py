@@ -2,7 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from truetune.core.backend import Artifact
 
@@ -13,14 +13,15 @@ _KEPT = 256
 class Loaded(Generic[T]):
     """What `load` returns must unload itself when the last reference to it goes."""
 
-    def __init__(self, load: Callable[[Artifact], T]) -> None:
+    def __init__(self, load: Callable[..., T]) -> None:
         self._load = load
         self._held: OrderedDict[str, T] = OrderedDict()
         self._retired: deque[T] = deque(maxlen=_KEPT)
 
-    def get(self, artifact: Artifact) -> T:
+    def get(self, artifact: Artifact, *more: Any) -> T:
+        """`more` goes to `load`."""
         if artifact.digest not in self._held:
-            self._held[artifact.digest] = self._load(artifact)
+            self._held[artifact.digest] = self._load(artifact, *more)
             if len(self._held) > _KEPT:
                 self._held.popitem(last=False)
         self._held.move_to_end(artifact.digest)

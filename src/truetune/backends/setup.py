@@ -1,7 +1,7 @@
 """A kernel's `setup`: untimed arguments that depend on the config, such as workspaces and repacked weights."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -75,12 +75,19 @@ class _SetupLauncher(Launcher):
     def __init__(self, setup: Setup, launcher: Callable[[Case], Launcher], case: Case, memory: Memory) -> None:
         self.setup, self.launcher, self.case, self.memory = setup, launcher, case, memory
         self._plain = launcher(case)
+        self.alignment = self._plain.alignment
 
     def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> "_Launch":
         return _Launch(self, runnable, arrays)
 
     def errors(self) -> AbstractContextManager[None]:
         return self._plain.errors()
+
+    @contextmanager
+    def repeating(self, step: Any) -> Iterator[Step]:
+        step.set_up()
+        yield lambda: (step.restore(), step())
+        step.release()
 
     def reload(self) -> None:
         self._plain.reload()

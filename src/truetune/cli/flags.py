@@ -29,6 +29,7 @@ class Flags:
     max_slowdown: Annotated[
         float | None, Option(metavar="SHARE", help="Bar a pick this much slower on any workload, such as 0.05.")
     ] = None
+    objective: Annotated[str, Option(metavar="time|energy", help="What the pick has least of.")] = "time"
     each: Annotated[bool, Option("--each", help="Find a pick for each workload, from one search.")] = False
     retry_failed: Annotated[bool, Option("--retry-failed", help="Try the stored failures again.")] = False
     json: Annotated[bool, Option("--json", help="Print one line of JSON for each job, and nothing else.")] = False

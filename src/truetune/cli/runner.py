@@ -50,6 +50,7 @@ def options_from(flags: Flags, **more: Any) -> Options:
         "max_slowdown",
         "retry_failed",
         "each",
+        "objective",
     )
     return Options(devices=_devices(flags.devices), **{name: getattr(flags, name) for name in shared}, **more)
 

@@ -12,6 +12,8 @@ from typing import Any, ClassVar
 
 from truetune.core.arguments import Case
 from truetune.core.config import Config
+from truetune.core.energy import Meter
+from truetune.core.errors import InputError
 from truetune.core.traits import Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
@@ -121,6 +123,14 @@ class Runner(ABC):
         """Run a further check. Return None if it cannot be made on this case."""
         return None
 
+    def energy(self, runnable: Runnable, meter: Meter, span_s: float, limit_s: float) -> float:
+        """Return the joules of one launch, from a window of about `span_s`. Asked only if the backend has a meter."""
+        raise NotImplementedError
+
+    def outputs(self) -> dict[str, Any]:
+        """Return the bytes of the outputs that were last adopted, by name."""
+        raise InputError("this kind of kernel cannot give other kernels their right outputs.")
+
     def blind_spots(self) -> list[str] | None:
         """Say which outputs would pass the check even if corrupted. None means that nothing is compared."""
         return []
@@ -193,6 +203,10 @@ class Backend(ABC):
 
     def warm(self, device: Device) -> None:  # noqa: B027
         """Do what a measuring worker can before it has any candidate."""
+
+    def meter(self, device: Device) -> Meter | None:
+        """Return the device's energy counter, if it has one that this backend's runners can use."""
+        return None
 
     def free_bytes(self, device: Device) -> int | None:
         """Return the memory that is free for cases, if that is the device's own rather than the host's."""

@@ -7,7 +7,8 @@ from itertools import chain
 from typing import Any
 
 from truetune.core.config import Config
-from truetune.core.trial import Round, Trial
+from truetune.core.energy import TIME
+from truetune.core.trial import Figures, Round, Trial
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,10 @@ class Pick:
     each: Mapping[str, "Pick"] = field(default_factory=dict)  # by workload, where each has its own
     between: Mapping[str, Sequence[Config]] = field(default_factory=dict)  # by range of untuned sizes: its configs
     unserved: Sequence[str] = ()  # untuned workloads on which no config was found right
+    objective: str = TIME  # what `speedup` is a ratio of
+    joules: Mapping[str, float] = field(default_factory=dict)
+    default_joules: Mapping[str, float] = field(default_factory=dict)
+    metrics: Figures = field(default_factory=dict)
 
     @property
     def configs(self) -> list[Config]:
@@ -95,5 +100,6 @@ class Record:
     info: JobInfo
     baseline: Baseline | None = None
     trials: Sequence[Trial] = ()
-    rounds: Sequence[Round] = ()
+    rounds: Sequence[Round] = ()  # of times
     pick: Pick | None = None
+    energy: Sequence[Round] = ()

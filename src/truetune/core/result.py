@@ -7,8 +7,9 @@ from importlib import import_module
 from typing import Any
 
 from truetune.core.config import Config
-from truetune.core.trial import Trial
-from truetune.core.units import duration
+from truetune.core.energy import TIME
+from truetune.core.trial import Figures, Trial
+from truetune.core.units import duration, figure
 from truetune.core.workload import Workload, canonical
 
 _TRIALS_SHOWN = 10
@@ -26,6 +27,7 @@ class WorkloadPick:
     detail: str = ""
     time: float | None = None  # in seconds
     default_time: float | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -41,7 +43,7 @@ class WorkloadPick:
             "detail": self.detail,
             "time": self.time,
             "default_time": self.default_time,
-        }
+        } | ({"metrics": self.metrics} if self.metrics else {})
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,10 @@ class Result:
     checked: str = ""  # on which cases, and by which tests, the pick was validated
     picks: Sequence[WorkloadPick] = ()  # of a comparison, or of a job with `each`
     short_names: Mapping[str, str] = field(default_factory=dict, repr=False)  # of a suite's parameters
+    objective: str = TIME  # with "energy", `verdict`, `speedup` and `interval` compare joules
+    joules: Mapping[str, float] = field(default_factory=dict)
+    default_joules: Mapping[str, float] = field(default_factory=dict)
+    metrics: Figures = field(default_factory=dict)  # of the pick
 
     @property
     def is_picked(self) -> bool:
@@ -90,6 +96,10 @@ class Result:
             "error": self.error,
             "times": self.times,
             "default_times": self.default_times,
+            "objective": self.objective,
+            "joules": self.joules,
+            "default_joules": self.default_joules,
+            "metrics": self.metrics,
             "tick": self.tick,
             "search": self.search,
             "warnings": list(self.warnings),
@@ -113,9 +123,10 @@ class Result:
         passed = [trial for trial in self.trials if trial.score is not None]
         passed.sort(key=lambda trial: (trial.config != self.best, trial.partial, -(trial.score or 0)))
         lines = [
-            f"verdict: {self.verdict}{gain}",
+            f"verdict{' by energy' * (self.objective != TIME)}: {self.verdict}{gain}",
             f"pick: {'none' if self.best is None else self.best.label}",
             f"verified: {self.verified}; {len(passed):,} of {len(self.trials):,} configs passed",
+            *(f"{name}: {', '.join(map(figure, each.values()))}" for name, each in self.metrics.items()),
             *[f"checked: {self.checked}"] * bool(self.checked),
             *(f"{each.label}: {each.verdict}, {each.best.label if each.best else 'no pick'}" for each in self.picks),
             *(f"warning: {warning}" for warning in self.warnings),
@@ -135,6 +146,8 @@ class Result:
 def _row(trial: Trial) -> dict[str, Any]:
     own = {"status": trial.status.value, "score": trial.score, "partial": trial.partial, "detail": trial.detail}
     own |= {f"seconds {label}".strip(): seconds for label, seconds in trial.times.items()} | dict(trial.usage)
+    for name, values in {"joules": trial.joules, **trial.metrics}.items():
+        own |= {f"{'metric ' * (name in own)}{name} {label}".strip(): value for label, value in values.items()}
     return {f"parameter {name}" if name in own else name: value for name, value in trial.config.items()} | own
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from truetune.core.config import Config
 
-SECONDS = "seconds"
+SECONDS, JOULES = "seconds", "joules"
+Figures = Mapping[str, Mapping[str, float]]  # the user's metrics: by name, and then by workload label
 
 
 class Status(StrEnum):
@@ -74,10 +75,12 @@ class Trial:
     variant: str = ""  # equal for configs with the same binary and launch, which share their samples
     signature: str = ""  # changes when the config would be built or launched differently
     failures: Mapping[str, Failure] = field(default_factory=dict)
+    joules: Mapping[str, float] = field(default_factory=dict)  # of one launch, where its energy was measured
+    metrics: Figures = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the trial as `--json` prints it."""
-        fields = {
+        fields: dict[str, Any] = {
             "config": dict(self.config),
             "status": self.status.value,
             "detail": self.detail,
@@ -89,6 +92,10 @@ class Trial:
             "limit_s": self.limit_s,
             "elapsed_s": self.elapsed_s,
         }
+        if self.joules:
+            fields["joules"] = self.joules
+        if self.metrics:
+            fields["metrics"] = self.metrics
         if self.failures:
             fields["failures"] = {
                 label: {"status": each.status.value, "detail": each.detail} for label, each in self.failures.items()

@@ -11,3 +11,20 @@ def duration(seconds: float) -> str:
         if seconds * scale < 999.5:
             return f"{seconds * scale:.3g} {unit}"
     return f"{seconds:.0f} s"
+
+
+def energy(joules: float) -> str:
+    """
+    >>> energy(0.2513), energy(1234)
+    ('251 mJ', '1234 J')
+    """
+    return duration(joules).replace("s", "J")
+
+
+def figure(value: float) -> str:
+    """Return a number of the user's with four digits, or all of its whole part.
+
+    >>> figure(0.123456), figure(51234.56)
+    ('0.1235', '51,235')
+    """
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"

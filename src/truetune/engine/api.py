@@ -8,16 +8,19 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Literal
 
+from truetune.core.energy import ENERGY
 from truetune.core.errors import InputError
 from truetune.core.result import Progress, Result
 from truetune.core.worker import Cluster
 from truetune.engine.options import Options
 from truetune.engine.problem import Problem
+from truetune.engine.reference import ReferenceRun
 from truetune.engine.run import run_job
 from truetune.inputs.cases import Cases
-from truetune.inputs.job import Job
+from truetune.inputs.job import Job, Kernel, KernelReference
 from truetune.search import strategy_named
 from truetune.search.strategy import Strategy, StrategyFactory
+from truetune.space.reach import sample_of
 from truetune.store import Store
 from truetune.workers.local import LocalCluster
 
@@ -39,6 +42,7 @@ def tune(
     progress: Callable[[Progress], None] | None = None,
     ray: str | None = None,
     retry_failed: bool = False,
+    objective: Literal["time", "energy"] = "time",
 ) -> Result:
     """Find the job's fastest correct config, and prove its gain over the default.
 
@@ -53,9 +57,11 @@ def tune(
         jobs: how many builds run at once. By default, one for each core.
         devices: which GPUs to use, all of one model. By default, the first; on Ray, all.
         max_slowdown: bars a pick that takes this share longer than the default on any workload, such as 0.05.
+            For energy, the share is over the fastest config.
         progress: called with a `Progress` several times a second.
         ray: the Ray cluster to run on: "HOST:PORT", "local" to start one, or "auto" for the one this program is in.
         retry_failed: try again every config that the store holds as failed.
+        objective: "energy" picks by the joules of a launch, on an NVIDIA GPU.
 
     Raises:
         InputError: the job or an option cannot be used. A bad variant is a trial's status, never an error.
@@ -63,6 +69,7 @@ def tune(
     options = Options(
         budget, time_limit, trial_timeout, strategy, seed, jobs, devices, max_slowdown, progress, retry_failed
     )
+    options = replace(options, objective=objective)
     with Store(db) as store, open_cluster(ray) as cluster:
         started = time.monotonic()
         problem, *others = prepare(job, options, cluster)
@@ -92,10 +99,19 @@ def tune_each(job: Job, options: Options, store: Store, cluster: Cluster | None 
 
 
 def _run(problem: Problem, store: Store, cluster: Cluster, started: float) -> Result:
-    result = run_job(problem, store, cluster, started)
+    try:
+        result = run_job(problem, store, cluster, started)
+    finally:
+        _rest(problem.job)
     for observer in observers if isinstance(cluster, LocalCluster) else ():
         observer(problem, result)
     return replace(result, warnings=[*cluster.warnings, *result.warnings])
+
+
+def _rest(job: Job) -> None:
+    """End the worker of a reference that is a kernel, which holds memory on the device."""
+    if isinstance(job.reference, KernelReference):
+        job.reference.close()
 
 
 def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:
@@ -105,7 +121,16 @@ def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:
     if isinstance(options.strategy, str):
         strategy_named(options.strategy)
     job = job._settled(options.each)
-    cases = Cases(job)
+    if job.each and options.objective == ENERGY:
+        raise InputError("a tuning for energy gives one pick for all workloads. Leave out each, or make a job of each.")
+    if job.metrics:
+        job.metrics.rehearse(sample_of(job.space))
+    if isinstance(job.reference, Kernel):
+        job.reference = ReferenceRun(job, job.reference, options)
+    try:
+        cases = Cases(job)
+    finally:
+        _rest(job)
     backend = job.kernel.backend(job, cases.shapes)
     by_model = defaultdict(list)
     for device in cluster.devices(backend, options.devices):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from truetune.core.config import Config
+from truetune.core.energy import TIME
 from truetune.core.errors import InputError, suggest
 from truetune.core.record import Pick, Record
 from truetune.core.trial import Failure, Status, Trial
@@ -177,7 +178,7 @@ def _leads(problem: Problem, record: Record, stored: Pick, trials: Sequence[Tria
     pick, passed = stored.best, [trial for trial in sorted(trials, key=rank) if trial.score and not trial.partial]
     taken = {trial.variant for trial in passed if trial.config in (pick, problem.default)}
     rivals: list[Config] = []
-    for trial in passed:
+    for trial in passed if stored.objective == TIME else ():
         eligible = trial.variant not in taken and not loses_too_much(trial.speedups, record.info.max_slowdown)
         if len(rivals) < _RIVALS and eligible and problem.offers(trial.config):
             taken.add(trial.variant)
@@ -193,7 +194,7 @@ def _leads(problem: Problem, record: Record, stored: Pick, trials: Sequence[Tria
 class _Recheck:
     def __init__(self, problem: Problem, engine: Engine, log: TrialLog, old: Record) -> None:
         self._problem, self._engine, self._log, self._worker = problem, engine, log, engine.live_workers(1)[0]
-        self._old = old
+        self._old, self._is_by_time = old, bool(old.pick and old.pick.objective == TIME)
         self._candidates: dict[Config, Candidate] = {}
         self._times: dict[str, dict[str, list[float]]] = {}  # of the latest rounds, by variant and then workload
 
@@ -252,6 +253,8 @@ class _Recheck:
     def _verdict(self, check: _Check, loss: tuple[Config, Gain] | None) -> tuple[str, str]:
         if failure := self._failure(check, check.checked.pick) or self._dissent(check):
             return failure.status.value, failure.detail
+        if not self._is_by_time:
+            return "ok", "it passes. It was picked by energy, which is not measured again."
         if loss is None:
             return "ok", "it passes, and no rival beats it by more than noise and one tick."
         config, found = loss
@@ -298,6 +301,7 @@ class _Recheck:
         """Return a config that beats the pick in every one of several fresh processes."""
         pick = check.checked.pick
         suspects = [config for config in check.leads if config != pick and config in self._candidates]
+        suspects *= self._is_by_time  # a pick by energy may well be the slower
         for attempt in range(_LOSSES):
             if attempt:
                 await self._worker.restart()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from truetune.core.backend import StopsItself
+from truetune.core.energy import ENERGY
 from truetune.core.trial import Failure, Status, Trial
 from truetune.core.units import duration
 from truetune.engine.builds import Builds
@@ -13,6 +14,7 @@ from truetune.engine.trials import TrialLog
 
 _DEFAULT_TIMEOUT_S = 30.0
 _OVER_BEST = 3  # leaves room for a cold first launch, and for a twin's checks
+_OVER_BEST_FOR_ENERGY = 8  # a GPU at work draws at most about so many times its least power
 _OVER_DEFAULT = 20  # with several workloads, a candidate may lose much on one and still win
 _MOST_SETUP_S = 10.0  # where the user gave a trial timeout
 _KILL_S = 0.4  # what it costs to kill a worker and fill its successor's buffers
@@ -24,6 +26,7 @@ class Deadlines:
         self._traits, self._log, self._builds = problem.backend.traits, log, builds
         self._can_twin = isinstance(problem.backend, StopsItself)
         self._avoidable_s = 0.0
+        self._over_best = _OVER_BEST_FOR_ENERGY if problem.options.objective == ENERGY else _OVER_BEST
         asked_s = min(problem.options.trial_timeout or 0.0, _MOST_SETUP_S) if self._traits.cutoff.setup_s else 0.0
         self._setup_s = max(self._traits.cutoff.setup_s, asked_s)
         self.longest_s = problem.options.trial_timeout or _DEFAULT_TIMEOUT_S * max(1, self._traits.cutoff.over_default)
@@ -36,7 +39,8 @@ class Deadlines:
         standings, first_s = self._log.standings_on([workload]), baseline.first_s[workload]
         start_up = max(0.0, first_s - standings.board.times[baseline.variant][workload])
         patience = max(cutoff.over_default, _OVER_DEFAULT if len(baseline.workloads) > 1 else 0)
-        limit = cutoff.allowance_s + max(_OVER_BEST * (standings.best_seconds(workload) + start_up), patience * first_s)
+        best_s = standings.best_seconds(workload) + start_up
+        limit = cutoff.allowance_s + max(self._over_best * best_s, patience * first_s)
         return min(limit, self.longest_s)
 
     def _best_seconds(self, workload: str) -> float | None:

@@ -152,6 +152,33 @@ class DeviceWorker:
             return await self.time([[each for order in orders for each in order]], case, limit_s)
         return times  # type: ignore[no-any-return]
 
+    async def energy(
+        self, candidate: Candidate, case: str, span_s: float, limit_s: float, moving: bool
+    ) -> float | Failure:
+        """Return the joules of one launch. With `moving`, code and data first take new places in memory."""
+        arguments = self._runnable(candidate, case), span_s, limit_s, moving
+        joules = await self._ask(
+            "energy", [candidate], _LAUNCHES_IN_A_CHECK * limit_s, DeviceState.energy, case, *arguments
+        )
+        if isinstance(joules, NoRoom):
+            if not moving:
+                self._refuse_if_alone(joules, case)
+            return await self.energy(candidate, case, span_s, limit_s, moving=False)
+        return joules  # type: ignore[no-any-return]
+
+    async def idle_watts(self) -> float:
+        """Return the least power that a launch can draw; none if the worker died before it could tell."""
+        with suppress(CandidateError):
+            request = self._worker.submit(DeviceState.idle_watts, limit_s=_OVERHEAD_S)
+            return float(await self._wait("energy", time.perf_counter(), request))
+        return 0.0
+
+    async def require_meter(self) -> None:
+        """Raise an `InputError` if the device's energy cannot be measured."""
+        with suppress(CandidateError):
+            request = self._worker.submit(DeviceState.require_meter, limit_s=_OVERHEAD_S)
+            await self._wait("load", time.perf_counter(), request)
+
     def close(self) -> None:
         self._worker.close()
 

@@ -7,7 +7,8 @@ from numbers import Integral, Real
 from typing import Literal
 
 from truetune.core.config import Config
-from truetune.core.errors import InputError
+from truetune.core.energy import ENERGY, TIME
+from truetune.core.errors import InputError, suggest
 from truetune.core.result import Progress
 from truetune.search.strategy import Strategy, StrategyFactory
 
@@ -28,6 +29,7 @@ class Options:
     retry_failed: bool = False
     each: bool = False  # as if the job said so
     first: Sequence[Config] = ()  # tried right after the default
+    objective: str = TIME
 
     def __post_init__(self) -> None:
         for name, least in (("budget", 1), ("jobs", 1), ("seed", 0)):
@@ -38,6 +40,11 @@ class Options:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
                 raise InputError(f"{name} must be a positive number of seconds, not {value!r}.")
+        if self.objective not in (TIME, ENERGY):
+            advice = "Give your own figures as the job's metrics." * (not isinstance(self.objective, str))
+            raise InputError(
+                f"objective cannot be {self.objective!r}. {advice or suggest(self.objective, (TIME, ENERGY))}"
+            )
         if self.progress is not None and not callable(self.progress):
             raise InputError(f"progress must be a function that takes a Progress, not {self.progress!r}.")
         if self.max_slowdown is not None and not (isinstance(self.max_slowdown, Real) and self.max_slowdown >= 0):

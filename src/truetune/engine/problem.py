@@ -21,6 +21,11 @@ _LONGEST_AXIS = 1000
 _BUILD_VERSION = 2  # raise it when a change to our own way of building makes cached artifacts unfit
 
 
+def build_key(backend: Backend, fingerprint: str, device: Device, config: Config, workload: Workload) -> str:
+    """Return a build's key in the cache. `fingerprint` covers the backend and the model of device."""
+    return digest(_BUILD_VERSION, fingerprint, backend.build_key(config, workload, device))
+
+
 @dataclass(frozen=True)
 class Problem:
     job: Job
@@ -67,7 +72,7 @@ class Problem:
         return self.default is not None and (self.default.key, self.signature(self.default))
 
     def build_key(self, config: Config, workload: Workload) -> str:
-        return digest(_BUILD_VERSION, self.fingerprint, self.backend.build_key(config, workload, self.devices[0]))
+        return build_key(self.backend, self.fingerprint, self.devices[0], config, workload)
 
     def signature(self, config: Config) -> str:
         """Return a hash of how one config is screened, built and launched."""

@@ -11,8 +11,11 @@ from truetune.cache import BuildCache
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Extra, Passed, Runnable, Runner, StopsItself
 from truetune.core.config import Config
+from truetune.core.energy import Meter
+from truetune.core.errors import InputError
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.workload import Workload
+from truetune.measure.energy import idle_watts
 
 _COPIES = 4  # of an array that the checker holds, at most
 _MOST_ARRAYS = 2048  # each takes some of the memory mappings that a process may have
@@ -132,6 +135,26 @@ class DeviceState:
             samples += (taken := runner.time(order, limit_s))
             moving_s -= time.perf_counter() - start - sum(taken)
         return samples
+
+    def energy(self, name: str, runnable: Runnable, span_s: float, limit_s: float, moving: bool) -> float:
+        runner = self._open[name].runner
+        if moving:
+            runner.relocate()
+        return runner.energy(runnable, self._meter(), span_s, limit_s)
+
+    def idle_watts(self) -> float:
+        return idle_watts(self._meter())
+
+    def require_meter(self) -> None:
+        self._meter()
+
+    def _meter(self) -> Meter:
+        if (meter := self._backend.meter(self._device)) is None:
+            raise InputError(
+                f"{self._device.name} has no energy counter that truetune can read for this kind of kernel. Tuning for "
+                "energy needs an NVIDIA GPU, from Volta on, and a CUDA, Triton, OpenCL or function job. Tune for time."
+            )
+        return meter
 
     @cached_property
     def _device_bytes(self) -> int | None:

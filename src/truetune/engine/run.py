@@ -8,10 +8,12 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from random import randrange
+from typing import TypeVar
 
 from truetune.core.calls import parameters_of
 from truetune.core.config import Config
 from truetune.core.digest import digest
+from truetune.core.energy import ENERGY
 from truetune.core.errors import InputError
 from truetune.core.keys import spelled
 from truetune.core.record import Pick, Record
@@ -21,6 +23,7 @@ from truetune.core.worker import Cluster, WorkerGone
 from truetune.engine.baseline import BaselineStage
 from truetune.engine.device import DeviceWorker
 from truetune.engine.each import EachStage
+from truetune.engine.energy import EnergyStage
 from truetune.engine.engine import Engine
 from truetune.engine.hints import Hints
 from truetune.engine.machine import machine_state
@@ -34,6 +37,8 @@ from truetune.search import strategy_named
 from truetune.search.strategy import SearchContext, Strategy
 from truetune.stats.summary import summarize
 from truetune.store import Store, StoredJob
+
+T = TypeVar("T")
 
 _PROGRESS_S = 0.1
 
@@ -55,7 +60,7 @@ def run_job(problem: Problem, store: Store, cluster: Cluster, started: float) ->
                     log.start_over()
                     continue
                 try:
-                    stored.set_pick(pick := run.execute())
+                    stored.set_pick(pick := _with_metrics(problem, run.execute()))
                     return run.result(pick, measured, notes)
                 except StalePick as stale:
                     notes.append(str(stale))
@@ -64,6 +69,13 @@ def run_job(problem: Problem, store: Store, cluster: Cluster, started: float) ->
                     log.start_over(overruled.failure)
                     measured |= log.measured
                     problem = _starting_with(problem, [overruled.candidate.config])
+
+
+def _with_metrics(problem: Problem, pick: Pick) -> Pick:
+    metrics = {} if pick.best is None else problem.job.metrics.of(pick.best, pick.times, pick.joules)
+    return replace(
+        pick, metrics=metrics, each={label: _with_metrics(problem, each) for label, each in pick.each.items()}
+    )
 
 
 def _starting_with(problem: Problem, configs: Sequence[Config]) -> Problem:
@@ -91,9 +103,13 @@ class Run:
         self._stored_pick = log.stored_pick
         self._searches: dict[DeviceWorker, SearchStage] = {}
         self._stage = ""
+        self._objective = [ENERGY] * (problem.options.objective == ENERGY)  # as it is hashed: time adds nothing
 
     def execute(self) -> Pick:
-        return self._engine.run(self._tune(), self._report)
+        try:
+            return self._engine.run(self._tune(), self._report)
+        finally:  # so that a run that is interrupted has them too
+            self._log.work_out_metrics()
 
     def _stored_answer(self) -> Pick | None:
         stored = self._stored_pick
@@ -125,7 +141,7 @@ class Run:
         options = self._problem.options
         strategy = options.strategy
         name = strategy if isinstance(strategy, str) else getattr(strategy, "__name__", type(strategy).__name__)
-        settings = name, options.budget, options.trial_timeout, options.time_limit is None
+        settings = name, options.budget, options.trial_timeout, options.time_limit is None, *self._objective
         return digest(self._problem.job.space.fingerprint(), settings)
 
     def _basis(self) -> str:
@@ -133,7 +149,7 @@ class Run:
             (each.config.key, each.variant, each.status.value, *sorted(each.failures))
             for each in self._log.trials.values()
         )
-        return digest(spelled(trials), self._problem.info.weights, self._problem.options.max_slowdown)
+        return digest(spelled(trials), self._problem.info.weights, self._problem.options.max_slowdown, *self._objective)
 
     @cached_property
     def _strategy(self) -> Strategy:
@@ -171,6 +187,8 @@ class Run:
             first += filter(problem.offers, self._hints.picks())
         walkable = problem.info.size is not None  # in a vast, tight space the first config may be out of reach
         queue.open(self._strategy, first, in_order=problem.adopts and problem.default is None and walkable)
+        if self._objective:
+            await self._on_a_device(DeviceWorker.require_meter)
         if not queue.is_over:
             await self._search()
             await self._give_second_chances()
@@ -232,19 +250,19 @@ class Run:
                 await wait(search)
 
     async def _final(self) -> Pick:
-        self._stage = "confirming"
+        self._stage = "measuring energy" if self._objective else "confirming"
         if (self._log.baseline if self._problem.job.each else self._log.best) is None:
-            return Pick(None, "none")
+            return Pick(None, "none", objective=self._problem.options.objective)
         pick = await self._on_a_device(self._select)
         noticed = [warning for worker in self._engine.workers for warning in worker.warnings]
         return replace(pick, warnings=[*pick.warnings, *noticed, *self._engine.warnings])
 
     async def _select(self, worker: DeviceWorker) -> Pick:
         await self._engine.baseline_on(worker)
-        stage = EachStage if self._problem.job.each else SelectStage
+        stage = EnergyStage if self._objective else EachStage if self._problem.job.each else SelectStage
         return await stage(self._problem, self._engine, self._log, worker).run()
 
-    async def _on_a_device(self, work: Callable[[DeviceWorker], Awaitable[Pick]]) -> Pick:
+    async def _on_a_device(self, work: Callable[[DeviceWorker], Awaitable[T]]) -> T:
         """Do work on the first device, or on the next if that is lost."""
         while True:
             worker = self._engine.live_workers()[0]
@@ -288,6 +306,11 @@ class Run:
             result,
             measured=measured,
             reused=len(log.trials) - measured,
-            warnings=[*notes, *self._problem.backend.warnings, *result.warnings],
+            warnings=[
+                *notes,
+                *self._problem.backend.warnings,
+                *result.warnings,
+                *self._problem.job.metrics.warnings.values(),
+            ],
             seconds=seconds | {"total": time.monotonic() - self._started},
         )

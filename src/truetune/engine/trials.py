@@ -6,14 +6,22 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
 from truetune.core.config import Config
+from truetune.core.energy import ENERGY
 from truetune.core.record import Baseline
 from truetune.core.trial import Failure, Round, Status, Trial, altered
 from truetune.engine.candidate import Candidate
 from truetune.engine.problem import Problem
 from truetune.engine.standings import Standings
 from truetune.search.strategy import Strategy
-from truetune.stats.score import Scoreboard
+from truetune.stats.score import Scoreboard, latest_joules, with_joules
 from truetune.store import StoredJob
+
+
+class _Unpruned(Standings):
+    """For energy: a variant that loses by time may yet win, so it is timed on every workload."""
+
+    def is_hopeless(self, variant: str) -> bool:
+        return False
 
 
 class TrialLog:
@@ -33,6 +41,7 @@ class TrialLog:
         self._waiting: dict[str, list[Candidate]] = {}  # by variant; the first is being measured
         self._expected: set[Config] = set()
         self._deaths = stored.unfinished_launches()
+        self.joules = latest_joules(record.energy)  # by variant and then workload
         self.measured: set[Config] = set()
         self.failed = 0  # trials
         self.setbacks = 0  # grows with every failure, also of a config on one workload
@@ -94,7 +103,17 @@ class TrialLog:
     def in_order(self) -> list[Trial]:
         """Return the trials in the order tried, with their scores."""
         trials = sorted(self.trials.values(), key=lambda trial: self._positions[trial.config])
-        return [self.standings.board.scored(trial) for trial in trials] if self.baseline else trials
+        return with_joules(map(self.standings.board.scored, trials), self.joules) if self.baseline else trials
+
+    def work_out_metrics(self) -> None:
+        """Bring the user's metrics up to date with the times. They are stored, as `analyze` has no job to ask."""
+        metrics, changed = self._problem.job.metrics, []
+        for trial in self.in_order() if metrics or any(each.metrics for each in self.trials.values()) else ():
+            if (found := metrics.of(trial.config, trial.times, trial.joules)) != trial.metrics:
+                changed.append(altered(self.trials[trial.config], metrics=found))
+                self.trials[trial.config] = changed[-1]
+        if changed:
+            self._stored.add_trials((self._positions[trial.config], trial) for trial in changed)
 
     def inform(self, strategy: Strategy) -> None:
         """Tell a strategy all that is known, now and from now on."""
@@ -231,6 +250,11 @@ class TrialLog:
             for config in self._configs[variant]:
                 self._tell(self.trials[config])
 
+    def add_energy(self, rounds: Sequence[Round]) -> None:
+        self._stored.add_rounds(rounds)
+        for variant, joules in latest_joules(rounds).items():
+            self.joules[variant] |= joules
+
     def _score(self, rounds: Sequence[Round]) -> Iterable[str]:
         """Return the variants that passed earlier and now have new scores."""
         for round in rounds:
@@ -243,7 +267,7 @@ class TrialLog:
     def _begin_standings(self, baseline: Baseline) -> None:
         problem, board = self._problem, Scoreboard(baseline, self._problem.info.weights)
         limit = problem.options.max_slowdown if problem.default in (None, baseline.config) else None
-        self._standings = Standings(baseline, board, limit)
+        self._standings = (_Unpruned if problem.options.objective == ENERGY else Standings)(baseline, board, limit)
         self._each = {each: Standings(baseline, board, only=each) for each in baseline.workloads if problem.job.each}
 
     def _enter(self, trial: Trial) -> None:

@@ -84,7 +84,7 @@ def _observation(result: Any, workload: Config, unit_s: float, place: str) -> Ob
 def _time_measurement(result: dict[str, Any], place: str) -> dict[str, Any]:
     """Return the measurement called `time` or, if there is none, an objective that is a time."""
     listed = member(result, "measurements", list, place, [])
-    named = {member(each, "name", str, f"a measurement of {place}", "").strip().lower(): each for each in listed}
+    named = {member(each, "name", str, f"a measurement of {place}", "").strip().lower(): each for each in listed[::-1]}
     objectives = [str(each).strip().lower() for each in member(result, "objectives", list, place, [])]
     timelike = [
         name
@@ -130,4 +130,8 @@ def _results(record: Record) -> Iterator[dict[str, Any]]:
 def _measurements(trial: Trial, workload: str, status: Status) -> list[dict[str, Any]]:
     time = trial.times[workload] * 1e3 if workload in trial.times else status.value
     usage = [{"name": name, "value": value, "unit": ""} for name, value in trial.usage.items()]
-    return [{"name": "time", "value": time, "unit": "ms"}, *usage]
+    further = [("energy", trial.joules, "J"), *((name, values, "") for name, values in trial.metrics.items())]
+    figures = [
+        {"name": name, "value": each[workload], "unit": unit} for name, each, unit in further if workload in each
+    ]
+    return [{"name": "time", "value": time, "unit": "ms"}, *usage, *figures]

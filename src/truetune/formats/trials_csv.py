@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from truetune.core.record import Record
-from truetune.core.trial import Status
+from truetune.core.trial import Status, Trial
 from truetune.stats.score import scored_trials
 
 _OWN = ("time_ms", "status", "speedup", "score", "partial", "pick", "workload", "job", "device", "detail")
@@ -17,14 +17,24 @@ def write_csv(records: Sequence[Record]) -> str:
     trials = [trial for record in records for trial in record.trials]
     parameters = list(dict.fromkeys(name for trial in trials for name in trial.config))
     usage = list(dict.fromkeys(name for trial in trials for name in trial.usage))
-    header = [f"parameter {name}" if name.lower() in (*_OWN, *usage) else name for name in parameters]
-    rows = [[*header, *_OWN, *usage], *(row for record in records for row in _rows(record, parameters, usage))]
+    metrics = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
+    own = [*_OWN, *usage, *["joules"] * any(record.energy for record in records)]
+    header = [f"parameter {name}" if name.lower() in own else name for name in parameters] + own
+    rows: list[list[Any]] = [
+        header + [f"metric {name}" if name.lower() in own or name in header else name for name in metrics]
+    ]
+    for record in records:
+        for trial, label, outcome in _outcomes(record):
+            joules = [trial.joules.get(label)] * ("joules" in own)
+            figures = (trial.metrics.get(name, {}).get(label) for name in metrics)
+            rows.append([*map(trial.config.get, parameters), *outcome, *map(trial.usage.get, usage), *joules, *figures])
     text = io.StringIO()
     csv.writer(text).writerows(map(_inert, row) for row in rows)
     return text.getvalue()
 
 
-def _rows(record: Record, parameters: Sequence[str], usage: Sequence[str]) -> Iterator[list[Any]]:
+def _outcomes(record: Record) -> Iterator[tuple[Trial, str, list[Any]]]:
+    """Yield each trial on each workload, with its cells under `_OWN`."""
     info, pick = record.info, record.pick
     for trial in scored_trials(record):
         for label in info.workloads:
@@ -35,7 +45,7 @@ def _rows(record: Record, parameters: Sequence[str], usage: Sequence[str]) -> It
             outcome = time_ms, failure.status.value, trial.speedups.get(label), trial.score, trial.partial
             is_pick = pick and trial.config == pick.each.get(label, pick).best
             place = bool(is_pick), label, info.name, info.device, "" if trial.failures and time_ms else failure.detail
-            yield [*map(trial.config.get, parameters), *outcome, *place, *map(trial.usage.get, usage)]
+            yield trial, label, [*outcome, *place]
 
 
 def _inert(cell: Any) -> Any:

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from truetune.core.arguments import Case
+from truetune.core.arguments import Array, Case
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.core.keys import case_key
 from truetune.core.workload import Workload
 from truetune.devices.host.cpu import usable_bytes
-from truetune.inputs.job import Job
+from truetune.inputs.job import Job, KernelReference
 from truetune.inputs.prepare import prepare_case, seed_parameter
 from truetune.inputs.repeats import Repeats
 
@@ -57,6 +57,9 @@ class Cases:
 
     def _key(self, case: Case) -> str:
         """Where each workload has its pick, an array that they share is hashed only once."""
+        if isinstance(reference := self._job.reference, KernelReference):
+            inputs = (replace(each, expected=None) if isinstance(each, Array) else each for each in case.arguments)
+            return digest(case_key(replace(case, arguments=tuple(inputs))), reference.key(case))
         if not self._job.each:
             return case_key(case)
         earlier, self._hashes = self._hashes, {}

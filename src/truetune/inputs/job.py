@@ -11,6 +11,7 @@ from truetune.core.backend import Backend
 from truetune.core.config import Config
 from truetune.core.errors import InputError, kind_of, placed, suggest
 from truetune.core.workload import MAX_WORKLOADS, Weights, Workload, expand, listed
+from truetune.inputs.metrics import Metrics
 from truetune.space.space import Space
 
 ToleranceSetting = float | tuple[float, float]
@@ -37,20 +38,36 @@ class PythonKernel(ABC):
         """Return the job's space, with the choices that the kernel adds."""
 
 
+class KernelReference(ABC):
+    """Stands for a `reference` that is a kernel, once the job is being tuned."""
+
+    @abstractmethod
+    def outputs(self, case: Case) -> dict[str, Any]:
+        """Run the kernel on a case, and return the bytes of each output by name."""
+
+    @abstractmethod
+    def key(self, case: Case) -> str:
+        """Return a hash of the kernel. Its outputs will not do, since atomics may round differently in each run."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
 class Job:
     """A kernel, its space, its workloads, and what a right answer is.
 
     Every function here is called with the values that it names.
 
     Args:
-        kernel: a `CKernel`, `CudaKernel`, `TritonKernel`, `Function` or `Command`.
+        kernel: a `CKernel`, `CudaKernel`, `OpenCLKernel`, `TritonKernel`, `Function` or `Command`.
         space: the configs. Without it, the source's `%RANGE%` lines give them.
         workloads: axis names and their values. On an axis named like `n{io}`, later values count more.
             Or a list of dictionaries, one for each workload.
         arguments: from a workload's values to the kernel's arguments, as a dictionary in the kernel's order.
             If it takes `seed`, a pick is also checked on the cases of other seeds.
         check_on: more values for some axes, on which a pick is checked but never timed.
-        reference: from the inputs to a dictionary of the right outputs.
+        reference: from the inputs to a dictionary of the right outputs. Or a compiled kernel, such as a naive one,
+            that takes the same arguments.
         tolerance: a relative error or an `(rtol, atol)` pair, for all float outputs or by output name.
         compare: `compare(actual, expected)` replaces the comparison of each output. It fails a variant by
             returning False or raising AssertionError.
@@ -60,6 +77,7 @@ class Job:
         cache: "cold" clears the caches before each timed launch; "hot" runs it once before instead.
         name: what results and the store call the job. By default, the kernel's name.
         each: find a pick for each workload, from one search.
+        metrics: further columns for the results, such as `{"GB/s": lambda seconds, n: 8 * n / seconds / 1e9}`.
     """
 
     def __init__(
@@ -69,7 +87,7 @@ class Job:
         *,
         workloads: Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]] | Iterable[Workload] | None = None,
         arguments: Callable[..., Mapping[str, Any]] | Mapping[str, Any] | None = None,
-        reference: Callable[..., Any] | None = None,
+        reference: Callable[..., Any] | Kernel | None = None,
         tolerance: ToleranceSetting | Mapping[str, ToleranceSetting] | None = None,
         compare: Callable[[Any, Any], Any] | None = None,
         weights: Weights | None = None,
@@ -78,6 +96,7 @@ class Job:
         name: str | None = None,
         check_on: Mapping[str, Iterable[Any]] | None = None,
         each: bool = False,
+        metrics: Mapping[str, Callable[..., float]] | None = None,
     ) -> None:
         if not isinstance(kernel, Kernel):
             raise InputError(f"a job's first argument must be a kernel such as tt.CKernel(path, name), not {kernel!r}.")
@@ -87,7 +106,12 @@ class Job:
             raise InputError(f'cache must be "cold" or "hot", not {cache!r}.')
         if not isinstance(each, bool):
             raise InputError(f"each must be True or False, not {each!r}. The workloads go in workloads=.")
-        for what, function in (("reference", reference), ("compare", compare), ("needs", needs)):
+        if isinstance(reference, Kernel) and not hasattr(reference, "generator"):
+            raise InputError(
+                "a reference that is a kernel must be C, Fortran, CUDA or OpenCL. Give Python as a function."
+            )
+        by_function = None if isinstance(reference, Kernel) else reference
+        for what, function in (("reference", by_function), ("compare", compare), ("needs", needs)):
             if function is not None and not callable(function):
                 raise InputError(f"{what} must be a function, not {kind_of(function)}.")
         self.kernel = kernel
@@ -95,7 +119,7 @@ class Job:
         self.workloads = _workloads(workloads, weights)
         self.check_on = () if check_on is None else _checked_only(check_on, self.workloads)
         self.arguments = arguments
-        self.reference = reference
+        self.reference: Any = reference  # `engine` replaces a kernel with a `KernelReference`
         self.tolerance = tolerance
         self.compare = compare
         self.needs = needs
@@ -107,6 +131,7 @@ class Job:
             self.space = kernel.widened(self)
         for clash in self.space.parameters.keys() & self.workloads[0].values.keys():
             raise InputError(f"{clash} is both a parameter and a workload axis. Rename one.")
+        self.metrics = Metrics(metrics, self.space.parameters, self.workloads)
 
     def _settled(self, each: bool) -> "Job":
         """Return the job as it is tuned. Its space holds only configs that the rules on axes leave a chance."""

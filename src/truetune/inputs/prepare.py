@@ -1,5 +1,6 @@
 """From a job's `arguments` and `reference` to what a device is given."""
 
+import copy
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -25,7 +26,7 @@ from truetune.inputs.arrays import (
     row_major,
     to_host,
 )
-from truetune.inputs.job import Job, PythonKernel
+from truetune.inputs.job import Job, KernelReference, PythonKernel
 from truetune.inputs.repeats import Repeats, protected
 from truetune.inputs.returned import named_returns
 from truetune.verify.tolerance import named_outputs, tolerances
@@ -75,6 +76,8 @@ def _given(job: Job, workload: Workload, seed: int | None) -> Mapping[str, Any]:
 
 
 def _case(job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats) -> Case:
+    if isinstance(job.reference, KernelReference):
+        return _case_with_kernels_outputs(job, workload, given, repeats)
     if isinstance(job.kernel, PythonKernel):
         return _python_case(job, workload, given, repeats)
     plain = _unmarked(given)
@@ -95,6 +98,21 @@ def _case(job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repea
     return Case(
         workload, tuple(arguments.values()), tolerances(job.tolerance, compared), job.compare, job.cache == "hot"
     )
+
+
+def _case_with_kernels_outputs(job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats) -> Case:
+    alone = copy.copy(job)
+    alone.reference = None
+    case = _case(alone, workload, given, repeats)
+    if not any(each.role.is_output for each in case.arrays):
+        raise InputError(
+            "the job has a reference but no output. Mark each array that is written as tt.Out or tt.InOut."
+        )
+    right = job.reference.outputs(case)
+    arguments = (
+        replace(each, expected=right.get(each.name)) if isinstance(each, Array) else each for each in case.arguments
+    )
+    return replace(case, arguments=tuple(arguments))
 
 
 def _copier(arrays: Mapping[str, Any]) -> Callable[[str], HostArray]:
@@ -168,6 +186,7 @@ def kernel_argument(name: str, value: Any, host: HostArray | None) -> Array | Sc
             way = (
                 "its parts, such as indptr, indices and data" if hasattr(value, "nnz") else "a NumPy array or a number"
             )
+            way = "its size as the kernel's shared_bytes instead" if type(value).__name__ == "LocalMemory" else way
             raise InputError(f"the argument {name} is {kind_of(value)}. Pass {way}.")
         return Scalar(name, value)
     role = value.role if isinstance(value, Marked) else Role.IN

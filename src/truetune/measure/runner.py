@@ -5,17 +5,21 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from random import Random
-from typing import Self
+from typing import Any, Self
 
 from truetune.core.arguments import Case, Role
 from truetune.core.backend import Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
+from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.memory import Memory, Region
 from truetune.core.timer import Step, Timer
 from truetune.core.trial import Failure, Status
 from truetune.core.units import duration
+from truetune.measure.energy import STARVED, launch_joules, repeated
+from truetune.stats.samples import center
 from truetune.verify.buffer import GUARD
 from truetune.verify.changes import changes_for
 from truetune.verify.checker import Checker, specs_of
@@ -26,6 +30,7 @@ _OPS_KEPT = 256
 _TIMED_CHECKS, _TIMED_CHECK_S = 4, 0.02  # a launch that takes longer is judged only once
 _UNSEEN_CASES, _UNSEEN_SLOWDOWN, _UNSEEN_SLACK_S = 6, 2, 5e-6  # it must be this much slower on every one of them
 _BRANCH_S, _ALL_BRANCHES_S = 1e-8, 1.5e-4  # what a CPU gains by learning the branches of an input: each, and at most
+_RETIMED, _RETIMED_S = 5, 0.01  # samples after a window of energy, of a launch that is quicker than this
 _MOST_MOVED_BYTES = 16 << 20  # larger arrays span so many pages that one placement is as good as another
 
 
@@ -42,6 +47,7 @@ class Launcher(ABC):
 
     may_fault = True  # False where a fault or a hang would cost the user's own process
     stays_in_bounds = True  # whatever values its float inputs hold
+    alignment = 256  # of an array within its allocation
 
     @abstractmethod
     def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
@@ -55,6 +61,10 @@ class Launcher(ABC):
         """Try a candidate in some safer way before its first real launch."""
         return None
 
+    def repeating(self, step: Step) -> AbstractContextManager[Step]:
+        """Give what runs an op again and again without the timer, which may do some of the work of starting it."""
+        return nullcontext(step)
+
     def reload(self) -> None:  # noqa: B027
         """Have later ops load their code anew."""
 
@@ -64,12 +74,14 @@ class DeviceRunner(Runner):
         self._memory, self._timer, self._launcher, self.checker = memory, timer, launcher, checker
         self._ops: OrderedDict[Config, Step] = OrderedDict()  # each has run once
         self._random = Random()
+        self._overhead_watts: float | None = None
         self.tick = timer.tick
 
     @classmethod
     def for_case(cls, memory: Memory, timer: Timer, launcher: Launcher, case: Case) -> Self:
+        specs = [replace(each, alignment=launcher.alignment) for each in specs_of(case)]
         with launcher.errors():
-            return cls(memory, timer, launcher, Checker(memory, specs_of(case), case.compare))
+            return cls(memory, timer, launcher, Checker(memory, specs, case.compare))
 
     def close(self) -> None:
         """Let go of all memory at once, whoever still refers to the runner."""
@@ -91,6 +103,26 @@ class DeviceRunner(Runner):
         with self._launcher.errors():
             steps = {each.config: self._warm_step(each, limit_s) for each in {e.config: e for e in order}.values()}
             return self._time([steps[each.config] for each in order], limit_s)
+
+    def energy(self, runnable: Runnable, meter: Meter, span_s: float, limit_s: float) -> float:
+        """The launches follow each other with warm caches. As for a timed one, the arrays are restored before each."""
+        restore = self.checker.restore
+        with self._launcher.errors():
+            finish = functools.partial(self._memory.download, self._memory.allocate(1))  # it waits for all before it
+            if self._overhead_watts is None:
+                self._overhead_watts = meter.window(repeated(restore, finish), 0.1, limit_s).watts
+            step = self._warm_step(runnable, limit_s)
+            span_s = max(span_s, runnable_s := center(self._time([step], limit_s)))
+            with self._launcher.repeating(step) as launch:
+                draw = meter.window(repeated(lambda: (restore(), launch()), finish), span_s, limit_s)
+            if runnable_s < _RETIMED_S:  # while the clocks are as the window left them
+                runnable_s = center(self._time([step] * _RETIMED, limit_s))
+            self.checker.settle()
+        self._timer.warnings.extend([STARVED] * (2 * runnable_s < draw.period_s))
+        return launch_joules(draw, runnable_s, self._overhead_watts)
+
+    def outputs(self) -> dict[str, Any]:
+        return {each.spec.name: each.on_host for each in self.checker.outputs}
 
     def take_warnings(self) -> list[str]:
         noticed = [*self.checker.warnings, *self._timer.warnings]
@@ -262,6 +294,10 @@ class RefittedRunner(Runner):
     """For an op whose arrays are not all known at the start. It replaces its `DeviceRunner` as it learns more."""
 
     _runner: DeviceRunner
+
+    def energy(self, runnable: Runnable, meter: Meter, span_s: float, limit_s: float) -> float:
+        self.time([runnable], limit_s)  # which refits it if need be
+        return self._runner.energy(runnable, meter, span_s, limit_s)
 
     def blind_spots(self) -> list[str] | None:
         return self._runner.blind_spots()

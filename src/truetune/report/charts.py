@@ -16,7 +16,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from truetune.core.config import Config
 from truetune.core.result import WorkloadPick
 from truetune.core.trial import Trial
-from truetune.core.units import duration
+from truetune.core.units import duration, energy
+from truetune.stats.insight import front
 from truetune.stats.verdict import Gain
 
 _PICK, _OTHER, _FAINT, _BAD, _INK = "#0f766e", "#64748b", "#a5b4c8", "#c2410c", "#334155"
@@ -155,6 +156,23 @@ def sizes(picks: Sequence[WorkloadPick]) -> str:
     axes.grid(axis="y")
     if 1 < len(lines) <= 10:
         figure.legend(loc="outside right upper")
+    return _svg(figure)
+
+
+def energy_front(trials: Sequence[Trial], pick: Config | None) -> str:
+    """Plot each config's time against its energy, with a line through those that none beats in both."""
+    points = {each.config: (sum(each.times.values()), sum(each.joules.values())) for each in trials}
+    figure, axes = _canvas(1.2 * _HEIGHT, _WHOLE)
+    axes.scatter(*zip(*points.values(), strict=True), s=22, color=_FAINT, linewidths=0, label="a config")
+    xs, ys = zip(*front(points.values()), strict=True)
+    axes.step(xs, ys, "o-", where="post", markersize=5, color=_PICK, label="the front")
+    if pick in points:
+        axes.scatter(*points[pick], s=160, facecolors="none", edgecolors=_BAD, linewidths=2, label="the pick", zorder=3)
+    axes.set(xlabel="time of a launch", ylabel="energy of a launch")
+    axes.xaxis.set_major_formatter(_SECONDS)
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: energy(value)))
+    axes.grid()
+    figure.legend(loc="outside upper right", ncols=3)
     return _svg(figure)
 
 

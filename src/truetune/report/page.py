@@ -11,9 +11,17 @@ from truetune.core.result import Result
 from truetune.core.trial import Status, Trial
 from truetune.core.units import duration
 from truetune.report import charts
-from truetune.report.terminal import VERIFIED, failures_by_cause, pick_rows, shared_by_picks, verdict_sentence
+from truetune.report.terminal import (
+    VERIFIED,
+    failures_by_cause,
+    figure_columns,
+    further_figures,
+    pick_rows,
+    shared_by_picks,
+    verdict_sentence,
+)
 from truetune.stats.insight import importance, score_interval
-from truetune.stats.score import rank
+from truetune.stats.score import rank, ranker
 from truetune.stats.summary import summarize
 
 _FEW_JOBS, _DETAILED_OF_MANY = 10, 4  # a job's charts take about half a second
@@ -91,16 +99,16 @@ def _title(record: Record) -> str:
 
 
 def _header(title: str, result: Result) -> str:
-    facts = {}
+    facts: list[tuple[str, str]] = []
     if result.best is not None:
-        label = result.best.label
-        facts = {"for all": label} if result.picks else {"pick": label, "time": _times(result)}
+        own = [("pick", result.best.label), ("time", _times(result)), *further_figures(result)]
+        facts += [("for all", result.best.label)] if result.picks else own
     if result.best is not None or result.checked:
-        facts |= {"verified": VERIFIED[result.verified]} | ({"checked": result.checked} if result.checked else {})
+        facts += [("verified", VERIFIED[result.verified]), *[("checked", result.checked)] * bool(result.checked)]
     passed = sum(trial.status is Status.OK for trial in result.trials)
-    facts["trials"] = f"{len(result.trials):,} tried, {passed:,} passed"
-    facts["trials"] += f", {len(result.ties):,} tied with the pick" * bool(result.ties)
-    listed = "".join(f"<dt>{name}</dt><dd>{escape(text)}</dd>" for name, text in facts.items())
+    tied = f", {len(result.ties):,} tied with the pick" * bool(result.ties)
+    facts.append(("trials", f"{len(result.trials):,} tried, {passed:,} passed{tied}"))
+    listed = "".join(f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in facts)
     warnings = "".join(f'<p class="warning">{escape(warning)}</p>' for warning in result.warnings)
     return (
         f'<header class="{escape(result.verdict)}"><h1>{escape(title)}</h1>'
@@ -132,6 +140,8 @@ def _sections(record: Record, result: Result) -> Iterator[str]:
     ranked = sorted((trial for trial in result.trials if trial.score and not trial.partial), key=rank)
     if result.picks:
         yield from _picks(result)
+    if measured := [each for each in ranked if each.joules and each.joules.keys() == each.times.keys()]:
+        yield _energy(result, measured)
     if ranked:
         yield _section("Best so far", "Each config's score, and the best up to then.", charts.progress(result.trials))
         chart, table = _finalists(record, result, ranked)
@@ -153,27 +163,36 @@ def _picks(result: Result) -> Iterator[str]:
     yield _section("The pick for each workload", f"{shared_by_picks(result)}.", table, wide=True)
 
 
+def _energy(result: Result, measured: Sequence[Trial]) -> str:
+    note = f"The {len(measured):,} configs whose energy was measured. None beats those on the front in both."
+    note += " Each figure is a sum over the workloads." * (len(measured[0].joules) > 1)
+    chart = charts.energy_front(measured, result.best)
+    return _section("Time against energy", note, chart, wide=True)
+
+
 def _finalists(record: Record, result: Result, ranked: Sequence[Trial]) -> tuple[str, str]:
     distinct = {trial.variant: trial for trial in reversed(ranked)}
     distinct |= {trial.variant: trial for trial in ranked if trial.config == result.best}
-    ordered = sorted(distinct.values(), key=rank)
+    ordered = sorted(distinct.values(), key=ranker(result.joules))
     shown = ordered[:_FINALISTS] + [trial for trial in ordered[_FINALISTS:] if trial.config == result.best]
     scores = [score_interval(record, trial) for trial in shown]
     picked = next((row for row, trial in enumerate(shown) if trial.config == result.best), None)
     names = [name for name, values in record.info.parameters.items() if len(values) > 1]
+    further = figure_columns(shown)
     rows = [
         [
             f"#{row + 1} {'pick' if row == picked else 'tie' if trial.config in result.ties else ''}",
             *(trial.config.get(name, "") for name in names),
             f"{each.value:.3f}x",
             f"{each.low:.3f} to {each.high:.3f}" if each.low < each.high else "",
+            *(cells[row] for _, cells in further),
         ]
         for row, (trial, each) in enumerate(zip(shown, scores, strict=True))
     ]
     note = "With intervals for noise and one tick." + " The verdict is from a fresh run after this race." * bool(
         result.interval
     )
-    table = _table(["", *names, "speedup", "interval"], rows)
+    table = _table(["", *names, "speedup", "interval", *(name for name, _ in further)], rows)
     return (
         _section("Finalists", note, charts.finalists(scores, picked)),
         _section("The finalists' configs", "Configs that build to the same code are listed once.", table, wide=True),

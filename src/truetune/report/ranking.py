@@ -16,9 +16,9 @@ from truetune.core.config import Config
 from truetune.core.record import JobInfo, Record
 from truetune.core.result import Result
 from truetune.core.trial import Status, Trial
-from truetune.report.terminal import name_of, picks_table, verdict_sentence
+from truetune.report.terminal import figure_columns, name_of, picks_table, verdict_sentence
 from truetune.space.ranges import variant_name
-from truetune.stats.score import loses_too_much, rank
+from truetune.stats.score import loses_too_much, rank, ranker
 from truetune.stats.summary import summarize
 
 UNCONFIRMED = "unconfirmed"
@@ -47,6 +47,7 @@ def analysis(record: Record) -> Result:
         verdict=UNCONFIRMED,
         speedup=best.score if default else None,
         times=best.times,
+        metrics=best.metrics,
         default_times=default.times if default else {},
     )
 
@@ -57,7 +58,8 @@ def json_pieces(result: Result, info: JobInfo, top: int | None, superseded: bool
     head = replace(result, trials=()).to_dict() | {"coverage": coverage, "superseded": superseded}
     del head["trials"]
     yield _encode(head)[:-1] + ', "trials": ['
-    trials, name = sorted(result.trials, key=rank)[:top], _namer(info.short_names) if info.short_names else None
+    trials = sorted(result.trials, key=ranker(result.joules))[:top]
+    name = _namer(info.short_names) if info.short_names else None
     for start in range(0, len(trials), _PIECE):
         shown = [trial.to_dict() for trial in trials[start : start + _PIECE]]
         if name:
@@ -84,16 +86,21 @@ def table(
     result: Result, short_names: Mapping[str, str], top: int = DEFAULT_TOP, default: Config | None = _BASE
 ) -> Table:
     """Return the best `top` trials, and the default's and the pick's wherever they rank."""
-    trials = heapq.nsmallest(top, result.trials, key=rank)
+    key = ranker(result.joules)
+    trials = heapq.nsmallest(top, result.trials, key=key)
     wanted = default, result.best
     always = (trial for trial in result.trials if trial.config in wanted and trial not in trials)
-    rows = Table(box=None, pad_edge=False)
+    trials = [*trials, *sorted(always, key=key)]
+    rows, further = Table(box=None, pad_edge=False), figure_columns(trials)
     rows.add_column("variant", overflow="fold")
     for name in ("score", "mins", "means", "maxs"):
         rows.add_column(name, justify="right", no_wrap=True)
+    for name, _ in further:
+        rows.add_column(Text(name), justify="right", overflow="fold")
     rows.add_column("")
-    for trial in [*trials, *sorted(always, key=rank)]:
+    for row, trial in enumerate(trials):
         figures = ["-"] * 4 if trial.score is None else [f"{each:.6f}" for each in (trial.score, *_spread(trial))]
+        figures += [cells[row] for _, cells in further]
         rows.add_row(*map(Text, (name_of(trial.config, short_names), *figures, _remark(trial, result, default))))
     return rows
 

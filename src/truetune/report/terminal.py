@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 from truetune.core.config import Config
+from truetune.core.energy import ENERGY
 from truetune.core.result import Result
 from truetune.core.trial import Status, Trial
-from truetune.core.units import duration
+from truetune.core.units import duration, energy, figure
 from truetune.space.ranges import variant_name
 
 _TIES_SHOWN = 4
@@ -31,13 +32,22 @@ _STAGES = {
     "load": "loading",
     "check": "checking",
     "time": "timing",
+    "energy": "measuring energy",
+}
+_BY_ENERGY = {
+    "keep_default": "keep_default: nothing takes less energy than the default by more than noise",
+    "default_failed": "default_failed: the default does not work or is too slow, and the pick takes the least energy",
 }
 
 
 def verdict_sentence(result: Result) -> str:
     if result.verdict == "faster" and result.speedup and result.interval:
-        low, high = result.interval
-        return f"faster: {result.speedup:.3f}x the default (interval {low:.3f} to {high:.3f})"
+        ratio, interval = f"{result.speedup:.3f}x", "(interval {:.3f} to {:.3f})".format(*result.interval)
+        if result.objective == ENERGY:
+            return f"less energy: the default takes {ratio} as much {interval}"
+        return f"faster: {ratio} the default {interval}"
+    if result.objective == ENERGY and result.verdict in _BY_ENERGY:
+        return _BY_ENERGY[result.verdict]
     if result.verdict == "unconfirmed" and result.speedup:
         return f"unconfirmed: {result.speedup:.3f}x the baseline, by the recorded times"
     if result.best is None and any(each.best is not None for each in result.picks):
@@ -63,6 +73,7 @@ def pick_rows(result: Result) -> tuple[list[str], list[list[str]]]:
     """Return the header and rows of a table of each workload's pick. Values that all picks share get no column."""
     configs = [each.best for each in result.picks if each.best]
     names = [name for config in configs[:1] for name in config if len({each.get(name) for each in configs}) > 1]
+    metrics = list(dict.fromkeys(name for each in result.picks for name in each.metrics))
     rows = [
         [
             pick.label or "all",
@@ -72,10 +83,12 @@ def pick_rows(result: Result) -> tuple[list[str], list[list[str]]]:
             f"{pick.speedup:.2f}x ({pick.interval[0]:.2f} to {pick.interval[1]:.2f})"
             if pick.verdict == "faster" and pick.interval
             else pick.verdict,
+            *(figure(pick.metrics[name]) if name in pick.metrics else "" for name in metrics),
         ]
         for pick in result.picks
     ]
-    return ["workload", *(result.short_names.get(name, name) for name in names), "time", "default", "speedup"], rows
+    parameters = (result.short_names.get(name, name) for name in names)
+    return ["workload", *parameters, "time", "default", "speedup", *metrics], rows
 
 
 def shared_by_picks(result: Result) -> str:
@@ -158,7 +171,33 @@ def _times(result: Result) -> list[tuple[str, str]]:
         default = result.default_times.get(workload) if result.verdict == "faster" else None
         against = f", default {duration(default)}" if default else ""
         lines.append(f"{workload + ': ' if workload else ''}{duration(seconds)}{ticks}{against}")
-    return [("time", "\n".join(lines))]
+    return [("time", "\n".join(lines)), *further_figures(result)]
+
+
+def further_figures(result: Result) -> list[tuple[str, str]]:
+    """Return the pick's energy and metrics by name, each with a line for each workload."""
+    defaults = result.default_joules if result.verdict == "faster" else {}
+    joules = {
+        label: energy(each) + (f", default {energy(defaults[label])}" if label in defaults else "")
+        for label, each in result.joules.items()
+    }
+    metrics = [(name, {label: figure(each[label]) for label in each}) for name, each in result.metrics.items()]
+    return [
+        (name, "\n".join(f"{label}{label and ': '}{text}" for label, text in texts.items()))
+        for name, texts in [("energy", joules), *metrics]
+        if texts
+    ]
+
+
+def figure_columns(trials: Sequence[Trial]) -> list[tuple[str, list[str]]]:
+    """Return the trials' energy and metrics as named columns. A cell spans the least to the most of its workloads."""
+
+    def cell(values: Mapping[str, float], form: Callable[[float], str]) -> str:
+        return " to ".join(dict.fromkeys(form(end(values.values())) for end in (min, max))) if values else "-"
+
+    joules = [("energy", [cell(each.joules, energy) for each in trials])] * any(each.joules for each in trials)
+    names = dict.fromkeys(name for each in trials for name in each.metrics)
+    return [*joules, *((name, [cell(each.metrics.get(name, {}), figure) for each in trials]) for name in names)]
 
 
 def _failures(result: Result) -> list[tuple[str, str]]:

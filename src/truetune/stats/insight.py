@@ -1,7 +1,7 @@
 """What a job's trials say beyond the pick."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from truetune.core.record import Record
@@ -47,3 +47,16 @@ def score_interval(record: Record, trial: Trial) -> Gain:
             low[round.workload] = trial.speedups[round.workload] * time / (max(slow, time) + tick)
             high[round.workload] = trial.speedups[round.workload] * time / max(min(fast, time) - tick, time / 2)
     return Gain(trial.score, score(low, record.info.weights), score(high, record.info.weights))
+
+
+def front(points: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Return the points that no other is below in one coordinate without being above in the other, from left to right.
+
+    >>> front([(2, 5), (1, 9), (3, 5), (4, 1), (1, 10)])
+    [(1, 9), (2, 5), (4, 1)]
+    """
+    kept: list[tuple[float, float]] = []
+    for point in sorted(points):
+        if not kept or point[1] < kept[-1][1]:
+            kept.append(point)
+    return kept

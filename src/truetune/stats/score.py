@@ -1,7 +1,8 @@
 """The one score: the weighted mean, over workloads, of a variant's speedup over the baseline."""
 
+import math
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 
 from truetune.core.record import Baseline, Record
 from truetune.core.trial import SECONDS, Round, Status, Trial, altered
@@ -106,7 +107,30 @@ def scoreboard(record: Record, is_final: bool = False) -> Scoreboard | None:
 def scored_trials(record: Record) -> list[Trial]:
     """Return a record's trials, in the order tried, with their scores."""
     board = scoreboard(record, is_final=True)
-    return [board.scored(trial) for trial in record.trials] if board else list(record.trials)
+    return with_joules(map(board.scored, record.trials), latest_joules(record.energy)) if board else list(record.trials)
+
+
+def latest_joules(rounds: Iterable[Round]) -> dict[str, dict[str, float]]:
+    """Return the energy of a launch by variant and workload. As for time, the latest round is the most careful."""
+    joules: dict[str, dict[str, float]] = defaultdict(dict)
+    for round in (each for each in rounds if not each.confirms):
+        for variant, samples in round.samples.items():
+            joules[variant][round.workload] = center(samples)
+    return joules
+
+
+def with_joules(trials: Iterable[Trial], joules: Mapping[str, Mapping[str, float]]) -> list[Trial]:
+    return [altered(e, joules=joules[e.variant]) if e.variant in joules and e.times else e for e in trials]
+
+
+def ranker(joules: Mapping[str, float]) -> Callable[[Trial], tuple[float, ...]]:
+    """Return a sort key. With the `joules` of a pick, trials that have theirs come first, the least first."""
+
+    def by_energy(trial: Trial) -> tuple[float, ...]:
+        is_known = trial.joules.keys() >= joules.keys()
+        return sum(trial.joules[name] / each for name, each in joules.items()) if is_known else math.inf, *rank(trial)
+
+    return by_energy if joules else rank
 
 
 def rank(trial: Trial) -> tuple[bool, bool, float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from truetune.core.energy import TIME
 from truetune.core.record import JobInfo, Pick, Record
 from truetune.core.result import Result, WorkloadPick
 from truetune.core.trial import Trial
@@ -18,7 +19,8 @@ def summarize(record: Record, trials: Sequence[Trial] | None = None) -> Result:
     tick = baseline.tick if baseline else 0.0
     trials = scored_trials(record) if trials is None else list(trials)
     warnings = [*(baseline.warnings if baseline else ()), *pick.warnings, *_too_short(pick.times, tick)]
-    warnings += [*_barred(record.info, pick, trials), *_few_measured(trials), *unserved(pick)]
+    warnings += _barred(record.info, pick, trials) if pick.objective == TIME else []
+    warnings += [*_few_measured(trials), *unserved(pick)]
     warnings += [] if pick.each else _at_an_edge(record.info, pick, trials)
     return Result(
         job=record.info.name,
@@ -40,12 +42,19 @@ def summarize(record: Record, trials: Sequence[Trial] | None = None) -> Result:
         reused=len(record.trials),
         short_names=record.info.short_names,
         picks=[_on_workload(record.info, label, each) for label, each in pick.each.items()],
+        objective=pick.objective,
+        joules=pick.joules,
+        default_joules=pick.default_joules,
+        metrics=pick.metrics,
     )
 
 
 def _on_workload(info: JobInfo, label: str, pick: Pick) -> WorkloadPick:
     times = pick.times.get(label), pick.default_times.get(label)
-    return WorkloadPick(info.workloads[label], pick.best, pick.verdict, pick.speedup, pick.interval, "", *times)
+    metrics = {name: values[label] for name, values in pick.metrics.items() if label in values}
+    return WorkloadPick(
+        info.workloads[label], pick.best, pick.verdict, pick.speedup, pick.interval, "", *times, metrics
+    )
 
 
 def unserved(pick: Pick) -> list[str]:
@@ -103,7 +112,6 @@ def _at_an_edge(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[str]
             edges.append(f"{name}={value} is the largest")
         elif value == min(values) and value not in (0, 1):  # no count or size goes lower
             edges.append(f"{name}={value} is the smallest")
-    said = (
-        f"The pick is at the edge of the space: {', '.join(edges)} of its values. A wider range may hold a faster one."
-    )
-    return [said] if edges else []
+    better = "faster" if pick.objective == TIME else "better"
+    said = f"The pick is at the edge of the space: {', '.join(edges)} of its values."
+    return [f"{said} A wider range may hold a {better} one."] if edges else []

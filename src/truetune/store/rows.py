@@ -119,6 +119,10 @@ def _pick_fields(pick: Pick) -> dict[str, Any]:
         "each": {label: _pick_fields(each) for label, each in pick.each.items()},
         "between": pick.between,
         "unserved": pick.unserved,
+        "objective": pick.objective,
+        "joules": pick.joules,
+        "default_joules": pick.default_joules,
+        "metrics": pick.metrics,
     }
 
 
@@ -146,17 +150,21 @@ def _pick(fields: dict[str, Any]) -> Pick:
         each={label: _pick(each) for label, each in fields.get("each", {}).items()},
         between={key: list(map(Config.from_json, each)) for key, each in fields.get("between", {}).items()},
         unserved=fields.get("unserved", []),
+        objective=fields.get("objective", "time"),
+        joules=fields.get("joules", {}),
+        default_joules=fields.get("default_joules", {}),
+        metrics=fields.get("metrics", {}),
     )
 
 
-TRIAL_COLUMNS = "config, status, detail, variant, signature, usage, limit_s, elapsed_s, failures"
+TRIAL_COLUMNS = "config, status, detail, variant, signature, usage, limit_s, elapsed_s, failures, metrics"
 
 
 def trial_row(trial: Trial) -> tuple[Any, ...]:
     detail = trial.detail.encode(errors="replace").decode()
     text = trial.config.key, trial.status.value, detail, trial.variant, trial.signature, json.dumps(trial.usage)
     failures = {label: [each.status.value, each.detail, each.limit_s] for label, each in trial.failures.items()}
-    return (*text, trial.limit_s, trial.elapsed_s, json.dumps(failures))
+    return (*text, trial.limit_s, trial.elapsed_s, json.dumps(failures), json.dumps(trial.metrics))
 
 
 def _failures(text: str) -> dict[str, Failure]:
@@ -166,7 +174,7 @@ def _failures(text: str) -> dict[str, Failure]:
 def trials_from(rows: Iterable[tuple[Any, ...]], names: Iterable[str]) -> Iterator[Trial]:
     """`names` gives the order of the parameters, which a config's key does not keep."""
     order, blank = dict.fromkeys(names), Trial(Config(), Status.OK)
-    for key, status, detail, variant, signature, usage, limit_s, elapsed_s, failures in rows:
+    for key, status, detail, variant, signature, usage, limit_s, elapsed_s, failures, metrics in rows:
         values, _ = _decode(key)
         values = Config.from_json(values) if "[" in key else values
         present = order if order.keys() == values.keys() else {name: None for name in order if name in values}
@@ -181,6 +189,7 @@ def trials_from(rows: Iterable[tuple[Any, ...]], names: Iterable[str]) -> Iterat
             variant=variant,
             signature=signature,
             failures=blank.failures if failures == "{}" else _failures(failures),
+            metrics=blank.metrics if metrics == "{}" else _decode(metrics)[0],
         )
 
 

@@ -32,6 +32,7 @@ _STEPS = [
     ],
     [
         "ALTER TABLE trials ADD COLUMN failures TEXT NOT NULL DEFAULT '{}'",
+        "ALTER TABLE trials ADD COLUMN metrics TEXT NOT NULL DEFAULT '{}'",
         "CREATE TABLE calls (key TEXT PRIMARY KEY, job TEXT NOT NULL, config TEXT NOT NULL) WITHOUT ROWID",
     ],
 ]

@@ -12,7 +12,7 @@ from typing import Self
 from truetune.core.config import Config
 from truetune.core.paths import checked_path
 from truetune.core.record import Baseline, JobInfo, Pick, Record
-from truetune.core.trial import Round, Trial
+from truetune.core.trial import JOULES, SECONDS, Round, Trial
 from truetune.store import rows
 from truetune.store.database import Database
 from truetune.store.lock import exclusively
@@ -35,14 +35,16 @@ class StoredJob:
                 f"SELECT {rows.TRIAL_COLUMNS} FROM trials WHERE job = ? AND stale <= ? ORDER BY position",
                 [self.id, with_stale],
             )
-            rounds = sql.execute(f"SELECT {rows.ROUND_COLUMNS} FROM rounds WHERE job = ? ORDER BY id", [self.id])
+            found = sql.execute(f"SELECT {rows.ROUND_COLUMNS} FROM rounds WHERE job = ? ORDER BY id", [self.id])
+            rounds = [rows.round_from(row) for row in found]
             pick = sql.execute("SELECT pick FROM picks WHERE job = ?", [self.id]).fetchone()
             return Record(
                 info,
                 baseline and rows.baseline_from(baseline),
                 list(rows.trials_from(trials, info.parameters)),
-                [rows.round_from(row) for row in rounds],
+                [each for each in rounds if each.metric == SECONDS],
                 pick and rows.pick_from(pick[0]),
+                [each for each in rounds if each.metric == JOULES],
             )
 
     def info(self) -> JobInfo:
@@ -65,7 +67,7 @@ class StoredJob:
 
     def _write(self, sql: Connection, trials: Iterable[tuple[int, Trial]]) -> None:
         sql.executemany(
-            f"REPLACE INTO trials (job, position, {rows.TRIAL_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            f"REPLACE INTO trials (job, position, {rows.TRIAL_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             [(self.id, position, *rows.trial_row(trial)) for position, trial in trials],
         )
 

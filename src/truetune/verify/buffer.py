@@ -48,6 +48,7 @@ class Spec:
     shown: str = ""  # what messages call it, if not its name
     slots: bool = False  # each block writes single values, so configs may split one total in different ways
     mixed: bool = False  # its memory also holds values of other types
+    alignment: int = 256  # of its place within an allocation
 
 
 def scattering_step(count: int) -> int:
@@ -115,7 +116,7 @@ class Buffer:
 
     def place(self, shift: int) -> None:
         """Take new memory for the kernel to run on, starting `shift` bytes further in than it must."""
-        lead = GUARD + shift + self.spec.misalignment
+        lead = GUARD + shift - shift % self.spec.alignment + self.spec.misalignment
         whole = self.memory.allocate(lead + self.size + GUARD)
         self.data = whole.part(lead, self.size)
         self.guards = whole.part(0, lead), whole.part(lead + self.size, GUARD)

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from truetune.backends.compiled import Flags, Name, PathLike, SourceKernel, Unit
+from truetune.backends.compiled import Flags, Name, PathLike, Source, SourceKernel, Unit
 from truetune.backends.cuda.compiler import artifact_of, build_twin, compile_variant
 from truetune.backends.cuda.gpus import free_bytes, usable_gpus
 from truetune.backends.cuda.headers import header_versions, implicit_types
@@ -19,6 +19,7 @@ from truetune.core.backend import Artifact, Backend, Device, Runnable, Runner, S
 from truetune.core.calls import resolve
 from truetune.core.config import Config
 from truetune.core.digest import digest
+from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.keys import spelled
 from truetune.core.traits import Checking, Cutoff, Hosting, Sampling, Traits
@@ -41,7 +42,7 @@ class CudaKernel(SourceKernel):
     and workload axes that they name.
 
     Args:
-        path: the source file.
+        path: the source file, or a function of the parameters and axes that returns the source.
         name: the kernel. In a template's arguments, as in `"scan<float, TILE>"`, parameters and workload axes
             stand for their values.
         grid: blocks, in one to three dimensions.
@@ -56,7 +57,7 @@ class CudaKernel(SourceKernel):
 
     def __init__(
         self,
-        path: PathLike,
+        path: Source,
         name: Name,
         *,
         grid: Shape,
@@ -120,7 +121,7 @@ class CudaBackend(StopsItself):
         self._precompile = builds >= _BUILDS_TO_PRECOMPILE * (os.cpu_count() or 1) and not callable(kernel.flags)
         code = self._unit.sources.code()
         # NVRTC can skip its declarations of textures and the runtime, which are much of a small kernel's build.
-        plain = not re.search(r"#\s*include\s*<|cuda[A-Z]|\b(?:tex|surf)\w*\s*[<(]|<<<", code)
+        plain = not kernel.generator and not re.search(r"#\s*include\s*<|cuda[A-Z]|\b(?:tex|surf)\w*\s*[<(]|<<<", code)
         self._options = ["-minimal"] * (plain and nvrtc.version() >= (12, 4))
         # The driver's header declares host functions, which NVRTC refuses unless it may take them for the device's.
         self._options += ["-default-device"] * bool(re.search(r'#\s*include\s*[<"]cuda(?:Typedefs)?\.h', code))
@@ -168,16 +169,14 @@ class CudaBackend(StopsItself):
         return self._unit.build_key(config, workload) + spelled([self._constants, nvrtc.architecture(device.arch)])
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
-        unit = self._unit
-        entry, main, root = unit.entry(config, workload), unit.sources.main, str(unit.sources.unpack())
+        unit, sources = self._unit, self._unit.sources_for(config, workload)
+        entry, main, root = unit.entry(config, workload), sources.main, str(sources.unpack())
         flags = [f"-I{root}{main.parent}", *(flag.spelled(root) for flag in unit.flags(config, workload))]
         if not any(flag.startswith(("-arch", "--gpu-architecture")) for flag in flags):
             flags.append(f"-arch={nvrtc.architecture(device.arch)}")
         flags += self._options
         names = [entry, *self._constants]
-        compiled = compile_variant(
-            unit.sources, unit.macros(config), flags, names, self._precompile, self._declarations
-        )
+        compiled = compile_variant(sources, unit.macros(config), flags, names, self._precompile, self._declarations)
         if compiled.cubin:
             return artifact_of(compiled, entry)
         failure = unit.failure(compiled.log, root)
@@ -208,6 +207,11 @@ class CudaBackend(StopsItself):
 
     def free_bytes(self, device: Device) -> int:
         return free_bytes(device)
+
+    def meter(self, device: Device) -> Meter | None:
+        from truetune.devices.energy import meter_for
+
+        return meter_for(device)
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.cuda.launcher import open_runner

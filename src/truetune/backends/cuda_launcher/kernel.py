@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from truetune.backends.compiled import Flags, Name, PathLike, SourceKernel
+from truetune.backends.compiled import Flags, Name, PathLike, Source, SourceKernel
 from truetune.backends.cuda.gpus import free_bytes, usable_gpus
 from truetune.backends.cuda_launcher.builder import GUARD, LibraryBuilder
 from truetune.backends.cuda_launcher.call import LauncherUnit
@@ -15,6 +15,7 @@ from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
 from truetune.core.digest import digest
+from truetune.core.energy import Meter
 from truetune.core.errors import InputError, kind_of
 from truetune.core.traits import Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure
@@ -50,7 +51,7 @@ class CudaLauncher(SourceKernel):
 
     def __init__(
         self,
-        path: PathLike,
+        path: Source,
         name: Name,
         *,
         flags: Flags = (),
@@ -130,6 +131,11 @@ class LauncherBackend(Backend):
 
     def free_bytes(self, device: Device) -> int:
         return free_bytes(device)
+
+    def meter(self, device: Device) -> Meter | None:
+        from truetune.devices.energy import meter_for
+
+        return meter_for(device)
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.cuda_launcher.launcher import open_runner

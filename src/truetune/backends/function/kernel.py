@@ -15,6 +15,7 @@ from truetune.core.arguments import Case, Scalar, Shapes
 from truetune.core.backend import NO_CODE, Artifact, Backend, Device, Runner
 from truetune.core.config import Config
 from truetune.core.digest import digest
+from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.traits import Building, Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import CandidateError
@@ -143,6 +144,11 @@ class FunctionBackend(Backend):
 
     def free_bytes(self, device: Device) -> int | None:
         return free_memory(device) if self._on_gpu else None
+
+    def meter(self, device: Device) -> Meter | None:
+        from truetune.devices.energy import meter_for
+
+        return meter_for(device)
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.function.runner import open_runner

@@ -18,6 +18,7 @@ from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.calls import explain, resolve
 from truetune.core.config import Config
 from truetune.core.digest import digest
+from truetune.core.energy import Meter
 from truetune.core.errors import InputError, suggest
 from truetune.core.paths import locate
 from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sampling, Traits
@@ -157,6 +158,11 @@ class TritonBackend(Backend):
         from truetune.backends.triton.remote import free_bytes
 
         return free_bytes()
+
+    def meter(self, device: Device) -> Meter | None:
+        from truetune.devices.energy import meter_for
+
+        return meter_for(device)
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.triton.remote import open_runner

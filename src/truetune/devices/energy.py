@@ -1,0 +1,79 @@
+"""An NVIDIA GPU's energy counter. It is only read: no clock or power limit is ever changed."""
+
+import functools
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from threading import Event
+
+from truetune.core.backend import Device
+from truetune.core.energy import Draw, Meter
+from truetune.core.errors import InputError
+from truetune.workers.alarm import alarm
+
+_SETTLING_S = 0.05  # the work runs this long before a step of the counter may open the window
+_POLL_S, _STUCK_S = 5e-4, 2.0
+_ENOUGH = 0.8  # of the span asked for, since a step may be seen early
+
+
+@functools.cache
+def meter_for(device: Device) -> Meter | None:
+    """Return None if the device is no NVIDIA GPU. Its `uuid` is NVML's, or its PCI address."""
+    if not device.uuid:
+        return None
+    try:
+        import pynvml as nvml
+    except ImportError:
+        raise InputError("energy is read through NVML: pip install nvidia-ml-py.") from None
+
+    def read() -> float:
+        try:
+            return float(nvml.nvmlDeviceGetTotalEnergyConsumption(handle)) / 1000
+        except nvml.NVMLError as error:
+            raise InputError(f"the energy counter of {device.name} stopped answering: {error}.") from None
+
+    with suppress(nvml.NVMLError, InputError):
+        nvml.nvmlInit()
+        find = nvml.nvmlDeviceGetHandleByPciBusId if ":" in device.uuid else nvml.nvmlDeviceGetHandleByUUID
+        handle = find(device.uuid)
+        read()
+        return CounterMeter(read)
+    return None
+
+
+class CounterMeter:
+    """For a counter of joules that steps seldom. A window runs from one step to another, so it loses no part of one."""
+
+    def __init__(self, read: Callable[[], float]) -> None:
+        self._read = read
+
+    def window(self, work: Callable[[], int], span_s: float, limit_s: float) -> Draw:
+        ends, stop = [(time.perf_counter(), 0)], Event()  # when each call of `work` ended, and the repeats up to then
+        with ThreadPoolExecutor(1) as thread:
+            watching = thread.submit(self._watch, ends[0][0] + _SETTLING_S, span_s, stop)
+            try:
+                while len(ends) < 2 or not watching.done():
+                    with alarm(limit_s):
+                        repeats = work()
+                    ends.append((time.perf_counter(), ends[-1][1] + repeats))
+            finally:
+                stop.set()
+        opened, watts = watching.result()
+        first = max(each for each in ends[:-1] if each[0] <= opened)
+        return Draw(watts, (ends[-1][0] - first[0]) / (ends[-1][1] - first[1]))
+
+    def _watch(self, earliest: float, span_s: float, stop: Event) -> tuple[float, float]:
+        """Return when the window opened, and the mean power in it."""
+        steps: list[tuple[float, float]] = []  # the time and the joules of each
+        last, stepped = self._read(), time.perf_counter()
+        while not stop.wait(_POLL_S):
+            joules, now = self._read(), time.perf_counter()
+            if joules != last:
+                steps = [*steps, (now, joules)] if now >= earliest and joules > last else []
+                last, stepped = joules, now
+                if steps and (seconds := now - steps[0][0]) >= _ENOUGH * span_s:
+                    return steps[0][0], (joules - steps[0][1]) / seconds
+            elif now > stepped + _STUCK_S:
+                raise InputError("the device's energy counter does not move, as on some virtual GPUs. Tune for time.")
+        return earliest, 0.0
