@@ -64,3 +64,15 @@ def cli_json(*arguments, cwd):
 
 def statuses(result, name):
     return {trial.config[name]: trial.status for trial in result.trials}
+
+
+def opencl_device(kind):
+    """Return the OpenCL device of a kind, "cpu" or "gpu", or skip the test."""
+    import pytest
+
+    try:
+        from truetune.devices.opencl.devices import find_devices
+
+        return find_devices(None, f"({kind})")[0]
+    except tt.InputError:
+        pytest.skip(f"needs pyopencl, and an OpenCL driver for a {kind}")

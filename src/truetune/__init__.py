@@ -19,6 +19,7 @@ _HOMES = {
     "InOut": "core.arguments",
     "InputError": "core.errors",
     "Job": "inputs.job",
+    "OpenCLKernel": "backends.opencl.kernel",
     "Out": "core.arguments",
     "Progress": "core.result",
     "Result": "core.result",
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from truetune.backends.cuda.kernel import CudaKernel as CudaKernel
     from truetune.backends.cuda_launcher.kernel import CudaLauncher as CudaLauncher
     from truetune.backends.function.kernel import Function as Function
+    from truetune.backends.opencl.kernel import OpenCLKernel as OpenCLKernel
     from truetune.backends.triton.kernel import TritonKernel as TritonKernel
     from truetune.core.arguments import Constant as Constant
     from truetune.core.arguments import InOut as InOut

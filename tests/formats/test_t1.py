@@ -147,7 +147,7 @@ def test_real_jobs_give_their_spaces_and_launches(shared):
 @pytest.mark.parametrize(
     ("path", "value", "said"),
     [
-        (("Language",), "OpenCL", "only CUDA, C and C++"),
+        (("Language",), "Vulkan", "only CUDA, OpenCL, C"),
         (("KernelFile",), "gone.c", "KernelFile gone.c"),
         (("KernelName",), None, "has no KernelName"),
         (("Arguments", 0, "Size"), "10**12", "more than 16 GiB"),

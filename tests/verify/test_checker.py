@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs import doubling_job, statuses, waiting_job, written
+from jobs import doubling_job, opencl_device, statuses, waiting_job, written
 
 import truetune as tt
 from truetune.core.dtypes import DTYPES
@@ -22,7 +22,27 @@ def gpu_memory():
     return instruments(find_gpus()[0])[0]
 
 
-@pytest.fixture(scope="module", params=[HostMemory, pytest.param(gpu_memory, marks=pytest.mark.gpu)])
+def opencl_memory(kind="cpu"):
+    """The memory of a GPU's driver, whose checks are OpenCL kernels. PoCL can run those too."""
+    device = opencl_device(kind)
+    from truetune.devices.opencl.context import context_for
+    from truetune.devices.opencl.memory import DeviceMemory
+
+    return DeviceMemory(context_for(device))
+
+
+def opencl_gpu_memory():
+    return opencl_memory("gpu")
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        HostMemory,
+        pytest.param(opencl_memory, marks=pytest.mark.xdist_group("opencl")),
+        *(pytest.param(each, marks=pytest.mark.gpu) for each in (gpu_memory, opencl_gpu_memory)),
+    ],
+)
 def memory(request):
     return request.param()
 

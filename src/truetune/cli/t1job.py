@@ -20,8 +20,8 @@ def job_from(path: Path) -> Job:
     document = t1.read_t1(path)
     spec = document[t1.KERNEL]
     language = member(spec, "Language", str, t1.KERNEL)
-    if language.upper() not in ("CUDA", "C", "C++"):
-        raise InputError(f"its Language is {language}, and truetune builds only CUDA, C and C++.")
+    if language.upper() not in ("CUDA", "OPENCL", "C", "C++", "FORTRAN"):
+        raise InputError(f"its Language is {language}, and truetune builds only CUDA, OpenCL, C, C++ and Fortran.")
     space, warnings = t1.space_of(document)
     source = find(member(spec, "KernelFile", str, t1.KERNEL), path, "KernelFile")
     arguments = Arguments(spec, space, path)
@@ -31,7 +31,7 @@ def job_from(path: Path) -> Job:
         warn(warning)
     expected = arguments.expected
     return Job(
-        _kernel(spec, language.upper(), source, space, arguments.shared_bytes),
+        _kernel(spec, language.upper(), source, space, arguments),
         space,
         arguments=arguments.values,
         reference=(lambda: expected) if expected else None,
@@ -39,15 +39,13 @@ def job_from(path: Path) -> Job:
     )
 
 
-def _kernel(spec: dict[str, Any], language: str, source: Path, space: Space, shared_bytes: int) -> Kernel:
+def _kernel(spec: dict[str, Any], language: str, source: Path, space: Space, arguments: Arguments) -> Kernel:
     name = member(spec, "KernelName", str, t1.KERNEL)
     flags = [*map(str, member(spec, "CompilerOptions", list, t1.KERNEL, [])), "-Dkernel_tuner=1"]
-    if language != "CUDA":
+    if language not in ("CUDA", "OPENCL"):
         from truetune.backends.c.kernel import CKernel
 
-        return CKernel(source, name, flags=flags)
-    from truetune.backends.cuda.kernel import CudaKernel
-
+        return CKernel(source, name, flags=flags, language="fortran" if language == "FORTRAN" else None)
     grid, block = t1.launch_of(spec, space)
     text = read_source(source).decode(errors="replace")
     macros = {
@@ -56,7 +54,21 @@ def _kernel(spec: dict[str, Any], language: str, source: Path, space: Space, sha
         for index, axis in enumerate("xyz")
     }
     used = {macro: each for macro, each in macros.items() if macro in text and macro not in space.parameters}
-    return CudaKernel(source, name, grid=grid, block=block, shared_bytes=shared_bytes, flags=_with_sizes(flags, used))
+    settings: dict[str, Any] = {"grid": grid, "block": block, "flags": _with_sizes(flags, used)}
+    if language == "OPENCL":
+        from truetune.backends.opencl.kernel import OpenCLKernel
+
+        settings |= {"shared_bytes": arguments.local_bytes or arguments.shared_bytes, **_opencl_device(spec)}
+        return OpenCLKernel(source, name, **settings)
+    from truetune.backends.cuda.kernel import CudaKernel
+
+    return CudaKernel(source, name, shared_bytes=arguments.shared_bytes + sum(arguments.local_bytes), **settings)
+
+
+def _opencl_device(spec: dict[str, Any]) -> dict[str, int | None]:
+    """The device's `Name` is left aside: files tend to name the GPU of whoever wrote them."""
+    given = member(spec, "Device", dict, t1.KERNEL, {})
+    return {each: member(given, f"{each.title()}Id", int, "Device", None) for each in ("platform", "device")}
 
 
 def _with_sizes(flags: list[str], macros: dict[str, tuple[t1.Extents, int]]) -> list[str] | Callable[..., list[str]]:

@@ -45,11 +45,13 @@ class Arguments:
 
     def __init__(self, kernel: dict[str, Any], space: Space, job: Path) -> None:
         self._job, self._bytes = job, 0
+        self._is_opencl = str(kernel.get("Language")).upper() == "OPENCL"  # its constant memory is an argument
         self._scope = {**space.parameters, "ProblemSize": problem_size(kernel)}
         self.values: dict[str, Any] = {}
         self.expected: dict[str, Any] = {}
         self.tolerances: dict[str, tuple[float, float]] = {}
         self.shared_bytes = Formula(kernel.get("SharedMemory") or 0, self._scope, "SharedMemory").count(self._scope)
+        self.local_bytes: list[int] = []  # of each argument in local memory
         for number, entry in enumerate(member(kernel, "Arguments", list, KERNEL, []), 1):
             self._add(entry, member(entry, "Name", str, f"argument {number}", f"argument_{number}"))
         for number, entry in enumerate(member(kernel, "ReferenceArguments", list, KERNEL, []), 1):
@@ -69,11 +71,11 @@ class Arguments:
         size = member(entry, "Size", (int, float, str), place, *[1] * (memory == "Symbol"))
         count = lanes * Formula(size, self._scope, f"Size of {name}").count(self._scope)
         if memory == "Local":
-            self.shared_bytes += count * np.dtype(dtype).itemsize
+            self.local_bytes.append(count * np.dtype(dtype).itemsize)
             return
         array = self._filled(entry, dtype, count, place)
         access = _choice(entry, "AccessType", ("ReadOnly", "WriteOnly", "ReadWrite"), place, "ReadWrite")
-        if memory == "Symbol" or entry.get("MemType") == "Constant":
+        if memory == "Symbol" or (entry.get("MemType") == "Constant" and not self._is_opencl):
             if memory == "Vector":  # Kernel Tuner passes it as an argument too
                 self.values[f"{name} (argument)"] = array
             self.values[name] = Constant(array)

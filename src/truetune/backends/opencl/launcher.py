@@ -1,0 +1,98 @@
+"""How an OpenCL kernel is launched."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, closing, suppress
+from typing import TYPE_CHECKING, Any
+
+from truetune.backends.c.compiler import Compiler as CCompiler
+from truetune.backends.c.launcher import load_harness
+from truetune.backends.loaded import Loaded
+from truetune.backends.opencl.compiler import Compiler, ready
+from truetune.core.arguments import Case
+from truetune.core.backend import Device, Runnable, Runner
+from truetune.core.errors import InputError
+from truetune.core.memory import Region
+from truetune.core.trial import CandidateError, Failure, Status
+from truetune.devices.host.timer import NativeTimer
+from truetune.devices.opencl.context import Context, context_for
+from truetune.devices.opencl.driver import as_candidate_failure, cl, name_of
+from truetune.devices.opencl.memory import DeviceMemory, SharedMemory, memory_for
+from truetune.devices.opencl.timer import EventTimer, Flush, flush_by_filling
+from truetune.measure.runner import DeviceRunner, Launcher, Misfit, Op
+
+if TYPE_CHECKING:
+    from truetune.backends.setup import Setup
+
+_Memory = SharedMemory | DeviceMemory
+
+
+@functools.cache
+def instruments(device: Device) -> tuple[_Memory, EventTimer, EventTimer]:
+    """Return the memory, the cold timer and the hot timer that all cases on a device share."""
+    context = context_for(device)
+    with as_candidate_failure():
+        memory = memory_for(context)
+        return memory, EventTimer(context, _flush(context, memory)), EventTimer(context, None)
+
+
+def _flush(context: Context, memory: _Memory) -> Flush:
+    """Evicting just the arrays is far quicker than filling a CPU's cache, but takes a C compiler."""
+    if memory.on_host:
+        with suppress(InputError):
+            return NativeTimer(load_harness(CCompiler(None, "c")), hot=False).flush
+    return flush_by_filling(context, memory)
+
+
+@functools.cache
+def _programs(compiler: Compiler) -> Loaded[Any]:
+    return Loaded(compiler.load)
+
+
+def open_runner(
+    device: Device, compiler: Compiler, case: Case, setup: "Setup | None"
+) -> AbstractContextManager[Runner]:
+    memory, cold, hot = instruments(device)
+    timer = hot if case.hot else cold
+    launcher = functools.partial(_OpenCLLauncher, programs=_programs(compiler), memory=memory, timer=timer)
+    if setup:
+        return closing(setup.runner(memory, timer, launcher, case))
+    return closing(DeviceRunner.for_case(memory, timer, launcher(case), case))
+
+
+class _OpenCLLauncher(Launcher):
+    def __init__(self, case: Case, programs: Loaded[Any], memory: _Memory, timer: EventTimer) -> None:
+        self._case, self._programs, self._memory, self._timer = case, programs, memory, timer
+        self.alignment = memory.alignment
+
+    def errors(self) -> AbstractContextManager[None]:
+        return as_candidate_failure()
+
+    def reload(self) -> None:
+        if not self._memory.on_host:  # a CPU's driver keeps its code where it is
+            self._programs.retire()
+
+    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
+        grid, block, local_bytes = runnable.launch
+        try:
+            program = self._programs.get(runnable.artifact, runnable.config, self._case.workload)
+        except cl.Error as error:
+            raise CandidateError(Failure(Status.LAUNCH_FAILED, f"it cannot be loaded ({name_of(error)}).")) from None
+        buffers = {name: self._memory.argument(region) for name, region in arrays.items()}
+        try:
+            kernel = ready(program, runnable.artifact, self._case, local_bytes, buffers)
+        except InputError as error:
+            raise Misfit(str(error)) from None
+        return _Launch(self._timer, kernel, grid, block, (buffers, arrays))
+
+
+class _Launch:
+    """`memory` is held because a kernel does not keep its arguments alive."""
+
+    def __init__(
+        self, timer: EventTimer, kernel: Any, grid: Sequence[int], block: Sequence[int], memory: object
+    ) -> None:
+        self._timer, self._launch, self._memory = timer, (kernel, grid, block), memory
+
+    def __call__(self) -> None:
+        self._timer.enqueue(*self._launch)

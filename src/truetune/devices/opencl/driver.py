@@ -1,0 +1,50 @@
+"""pyopencl, with its errors as a candidate's failures. Importing this without it is an `InputError`."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from glob import glob
+from typing import Any
+
+from truetune.core.errors import InputError
+from truetune.core.trial import CandidateError, Failure, Status
+from truetune.workers.alarm import is_killable
+
+__all__ = ["as_candidate_failure", "cl", "name_of"]
+
+_NVIDIA = "libnvidia-opencl.so.1"
+
+
+def _offer_nvidias_driver() -> None:
+    """Containers are given NVIDIA's library, but seldom the file that tells OpenCL's loader of it."""
+    if not (glob("/etc/OpenCL/vendors/*.icd") or os.environ.keys() & {"OCL_ICD_VENDORS", "OCL_ICD_FILENAMES"}):
+        with suppress(OSError):
+            ctypes.CDLL(_NVIDIA)
+            os.environ["OCL_ICD_VENDORS"] = _NVIDIA
+
+
+_offer_nvidias_driver()
+if is_killable():  # truetune caches builds itself, and pyopencl's cache has locks that a killed worker would keep
+    os.environ["PYOPENCL_NO_CACHE"] = "1"
+try:
+    import pyopencl as cl
+except ImportError as error:
+    raise InputError(f"OpenCL needs pyopencl ({error}): pip install 'truetune[opencl]'.") from None
+
+
+def name_of(error: Any) -> str:
+    """Return an error's status as the OpenCL specification spells it."""
+    return f"CL_{cl.status_code.to_string(error.code, 'status %d')}"
+
+
+@contextmanager
+def as_candidate_failure() -> Iterator[None]:
+    """An error that gets here was not a refused launch, so the device faulted and its queue is of no more use."""
+    try:
+        yield
+    except cl.Error as error:
+        if error.code in (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.INVALID_BUFFER_SIZE):
+            raise MemoryError from None
+        detail = f"the device stopped it, as it does after an illegal memory access ({name_of(error)})."
+        raise CandidateError(Failure(Status.CRASHED, detail), fatal=True) from None

@@ -1,0 +1,91 @@
+"""OpenCL kernels, on PoCL and on a GPU."""
+
+import json
+import re
+
+import pytest
+from jobs import KERNELS, doubling, doubling_job, opencl_device, written
+from stores import run
+
+import truetune as tt
+
+pytestmark = pytest.mark.xdist_group("opencl")
+
+FAULTS = {
+    0: ("ok", ""),
+    1: ("build_failed", "faults.cl:3.*this config is not supported"),
+    2: ("launch_failed", "CL_INVALID_WORK_GROUP_SIZE"),
+    3: ("crashed", "segmentation fault|illegal memory access"),
+    5: ("timeout", "ran past the limit"),
+    6: ("screened", "1,073,741,824 bytes of local memory"),
+    7: ("unwritten", r"512 of 1,024 elements of y were never written, starting at y\[512\]"),
+    8: ("wrong", r"1 of 1,024 elements of y differ, starting at y\[5\]"),
+    9: ("out_of_bounds", "past the end of y, at element 1,024 of 1,024"),
+    11: ("modified_input", r"x\[3\]"),
+    12: ("unstable", "varies between launches"),
+}
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    opencl_device(request.param)
+    return request.param
+
+
+def faulty(**settings):
+    usual = {"grid": 16, "block": 64, "shared_bytes": lambda MODE: 2**30 if MODE == 6 else 256}
+    return tt.OpenCLKernel(KERNELS / "faults.cl", "twice", **usual | settings)
+
+
+def test_each_fault_gets_its_status_and_reason_and_is_not_picked(device):
+    result = tt.tune(doubling_job(faulty(device=device), {"MODE": list(FAULTS)}))
+
+    for trial, (status, reason) in ((each, FAULTS[each.config["MODE"]]) for each in result.trials):
+        assert trial.status == status and re.search(reason, trial.detail), trial
+    assert len(result.trials) == len(FAULTS)
+    assert (result.best, result.verified) == ({"MODE": 0}, "reference")
+
+
+def test_a_t1_job_runs_with_its_header_and_its_local_and_constant_memory(device, tmp_path):
+    written(tmp_path / "my headers/factor.h", "#define FACTOR factors[1]")
+    source = """
+        #include "my headers/factor.h"
+        __kernel void scale(__global float *y, __local float *tile, __constant float *factors, uint n) {
+          tile[get_local_id(0)] = FACTOR * get_global_id(0);
+          barrier(CLK_LOCAL_MEM_FENCE);
+          if (get_global_size(0) == n) y[get_global_id(0)] = tile[get_local_id(0) % block_size_x];
+        }
+    """
+    written(tmp_path / "scale.cl", source)
+    floats = {"Type": "float", "MemoryType": "Vector", "Size": 256}
+    kernel = {"Language": "OpenCL", "KernelName": "scale", "KernelFile": "scale.cl", "GlobalSizeType": "OpenCL"}
+    kernel |= {"GlobalSize": {"X": 256}, "LocalSize": {"X": "ITEMS"}}
+    kernel["Arguments"] = [
+        floats | {"Name": "y"},
+        floats | {"Name": "tile", "MemoryType": "Local"},
+        floats | {"Name": "factors", "AccessType": "ReadOnly", "MemType": "Constant", "FillValue": 3},
+        {"Name": "n", "Type": "uint32", "MemoryType": "Scalar", "FillValue": 256},
+    ]
+    kernel["ReferenceArguments"] = [{"TargetName": "y", "FillType": "Generator", "DataSource": "3 * i"}]
+    space = {"TuningParameters": [{"Name": "ITEMS", "Values": [32, 2**20], "Default": 32}]}
+    (tmp_path / "job.json").write_text(json.dumps({"ConfigurationSpace": space, "KernelSpecification": kernel}))
+
+    result = json.loads(run("tune", tmp_path / "job.json", "--db", tmp_path / "t.db", "--json").stdout)
+
+    assert (result["best"], result["verified"]) == ({"ITEMS": 32}, "reference")
+    assert "1,048,576 work-items a work-group" in result["trials"][1]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "message"),
+    [
+        ({"platform": "no such"}, doubling(), "no OpenCL platform matches platform='no such'. .* from: 0: "),
+        ({"device": 99}, doubling(), "no OpenCL device matches device=99"),
+        ({"shared_bytes": [-1]}, doubling(), "shared_bytes must be a whole number of bytes"),
+        ({}, doubling() | {"x": doubling()["x"].astype("float64")}, "float64"),
+        ({}, doubling() | {"more": 1}, "takes 3 arguments"),
+    ],
+)
+def test_a_mistake_is_named_before_any_build(device, settings, arguments, message):
+    with pytest.raises(tt.InputError, match=message):
+        tt.tune(doubling_job(faulty(**settings), {"MODE": [0]}, arguments=arguments))
