@@ -107,7 +107,7 @@ def test_each_compile_time_workload_gets_its_own_pick_from_few_runs_and_a_rerun_
 
 
 def test_a_makefile_build_on_a_narrowed_axis_keeps_the_declared_weights(tmp_path, runs, monkeypatch):
-    monkeypatch.setenv("STANDIN_OLD", "1")  # a release without --no-batch
+    monkeypatch.setenv("STANDIN_OLD", "1")  # a release without --no-batch or sample-count
     build = configured(tmp_path, "Unix Makefiles")
 
     (result,) = results(build, *SUM, *I8, "-a", f"{SIZES}=[28,24]", "--jobs", 1)

@@ -88,7 +88,7 @@ static void write_state(FILE *out, const char *file, int index, struct request r
   snprintf(path, sizeof path, "%s-bin/%d.bin", file, index);
   FILE *samples = fopen(path, "wb");
   for (int s = 0; s < request.samples; s++) {
-    float sample = (float)(s ? time : 9 * time);  // an outlier, which a mean would show
+    float sample = (float)(s == 2 ? 9 * time : time);  // an outlier, which a mean would show
     fwrite(&sample, sizeof sample, 1, samples);
   }
   fclose(samples);
@@ -120,8 +120,11 @@ int main(int argc, char **argv) {
     if (IS(*arg, "--jsonlist-benches")) return list_benches(), 0;
     if (IS(*arg, "--jsonlist-devices"))
       return puts("{\"devices\": [{\"id\": 0, \"name\": \"Stand-in GPU\", \"sm_version\": 860}]}"), 0;
-    if (IS(*arg, "-q") || (IS(*arg, "--no-batch") && !getenv("STANDIN_OLD"))) continue;
+    const int old = !!getenv("STANDIN_OLD");
+    if (IS(*arg, "--help")) return puts(old ? "stdrel" : "--no-batch stdrel sample-count"), 0;
+    if (IS(*arg, "-q") || (IS(*arg, "--no-batch") && !old)) continue;
     const char *flag = *arg, *value = *++arg;
+    if (old && IS(value, "sample-count")) refuse(value);
     if (IS(flag, "--jsonbin")) {
       file = value;
     } else if (IS(flag, "-b") && count < MOST) {
@@ -131,7 +134,7 @@ int main(int argc, char **argv) {
     } else if (IS(flag, "-a")) {
       if (strncmp(value, "T{ct}=", 6) == 0 && holds(value + 6)) now->type = value + 6;
       else if (sscanf(value, "Elements{io}[pow2]=%d", &now->exponent) != 1) refuse(value);
-    } else if (!strstr(" -d --stopping-criterion --min-time --max-noise --timeout ", flag)) {
+    } else if (!strstr(" -d --stopping-criterion --target-samples --min-time --max-noise --timeout ", flag)) {
       refuse(flag);
     }
   }

@@ -20,8 +20,7 @@ from truetune.space.ranges import Range
 from truetune.space.space import Space
 
 _OVER_BASE_BUILD, _OVER_BASE_RUN = 10, 50  # as in CCCL, a variant may take this many times as long as base
-_SHORTEST_BUILD_LIMIT_S = 10.0
-_USUAL_BUILD_S = 60.0  # stands in for the time of a base that was already built
+_USUAL_BUILD_S = 60.0  # the least that base's build counts as, since it may only have been linked, or found in a cache
 
 
 @dataclass
@@ -70,7 +69,7 @@ class NvbenchBackend(Backend):
         return Config()  # base, which is built with no parameter
 
     def build_limit_s(self, trial_timeout: float | None) -> float:
-        return max(_SHORTEST_BUILD_LIMIT_S, _OVER_BASE_BUILD * (self.base.details["build_s"] or _USUAL_BUILD_S))
+        return _OVER_BASE_BUILD * max(self.base.details["build_s"] or 0.0, _USUAL_BUILD_S)
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         if not config:

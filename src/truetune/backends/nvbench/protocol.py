@@ -22,8 +22,9 @@ _RESULTS = "results.json"
 _SAMPLES_TAG = "nv/json/bin:nv/cold/sample_times"
 _LISTING_LIMIT_S = 300
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OSError, struct.error)
-# Every release has this criterion. Its limits on noise and time are turned off, so only --min-samples decides.
-_BY_COUNT = ["--stopping-criterion", "stdrel", "--min-time", "0", "--max-noise", "1000", "--timeout", "2"]
+# Under either criterion --min-samples decides when to stop. Every release has the second, which may take five at least.
+_BY_COUNT = ["sample-count", "--target-samples", "1"]
+_BY_ANY_NOISE = ["stdrel", "--min-time", "0", "--max-noise", "1000"]
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,15 @@ def list_devices(base: Artifact) -> list[Device]:
     return devices
 
 
+def sampling_flags(executable: Path) -> list[str]:
+    """Return the flags with which this release of NVBench takes the samples that are asked for, and no others."""
+    offered = run_program([str(executable), "--help"], executable.parent, _LISTING_LIMIT_S).log
+    criterion = _BY_COUNT if _BY_COUNT[0] in offered else _BY_ANY_NOISE
+    return ["--stopping-criterion", *criterion, "--timeout", "2", *["--no-batch"] * ("--no-batch" in offered)]
+
+
 def measure(
-    executable: Path, device: int, requests: Sequence[tuple[Sequence[str], int]], limit_s: float
+    executable: Path, flags: Sequence[str], requests: Sequence[tuple[Sequence[str], int]], limit_s: float
 ) -> list[Reading | Failure]:
     """Measure several states in one process. A request is a state's arguments, and how many samples to take.
 
@@ -86,11 +94,9 @@ def measure(
         CandidateError: the process as a whole failed.
     """
     arguments = [word for state, count in requests for word in (*state, "--min-samples", str(count))]
-    command = [str(executable), "--jsonbin", _RESULTS, "-q", "-d", str(device), *_BY_COUNT]
+    command = [str(executable), "--jsonbin", _RESULTS, "-q", *flags, *arguments]
     with tempfile.TemporaryDirectory() as folder:
-        ending = run_program([*command, "--no-batch", *arguments], Path(folder), limit_s)
-        if ending.failure and "`--no-batch`" in ending.log:  # an older release
-            ending = run_program([*command, *arguments], Path(folder), limit_s)
+        ending = run_program(command, Path(folder), limit_s)
         if ending.failure:
             raise CandidateError(ending.failure)
         try:

@@ -8,12 +8,13 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from truetune.backends.nvbench.protocol import EXECUTABLE, Reading, measure, unpack
+from truetune.backends.nvbench.protocol import EXECUTABLE, Reading, measure, sampling_flags, unpack
 from truetune.backends.unpacked import Unpacked
 from truetune.core.backend import Passed, Runnable, Runner
 from truetune.core.trial import CandidateError, Failure
 
-_FEWEST, _MOST = 5, 100  # launches behind one reading: fewer, where they are slow
+_FEWEST, _MOST = 5, 100  # launches behind one reading
+_STEADY_S = 0.02  # launches that take this long together need not be `_FEWEST`, as a hiccup is small beside them
 _UNKNOWN = 12  # launches, while their time is not known
 _SAMPLING_S, _ALL_SAMPLING_S = 0.02, 0.25  # for one workload, and for all: a score over many averages out their noise
 _LAUNCH_S = 2e-4  # NVBench's own work around a launch
@@ -29,6 +30,7 @@ class Session:
         self._unspent: dict[tuple[str, str], deque[Reading]] = defaultdict(deque)
         self._seconds: dict[str, float] = {}  # as first read, by base; so bundles stay the same
         self._untried = dict.fromkeys(states)
+        self._flags: list[str] = []
 
     def peek(self, runnable: Runnable, workload: str, limit_s: float) -> Reading:
         """Return a reading, and keep it for `take`."""
@@ -76,13 +78,16 @@ class Session:
 
     def _measure(self, runnable: Runnable, bundle: Sequence[str], limit_s: float) -> list[Reading | Failure]:
         requests = [(self._states[each], self._launches(each)) for each in bundle]
-        return measure(self._executables.folder(runnable.artifact) / EXECUTABLE, self._device, requests, limit_s)
+        executable = self._executables.folder(runnable.artifact) / EXECUTABLE
+        self._flags = self._flags or ["-d", str(self._device), *sampling_flags(executable)]
+        return measure(executable, self._flags, requests, limit_s)
 
     def _launches(self, workload: str) -> int:
         if workload not in self._seconds:
             return _UNKNOWN
         sampling_s = min(_SAMPLING_S, _ALL_SAMPLING_S / len(self._states))
-        return max(_FEWEST, min(_MOST, int(sampling_s / (self._seconds[workload] + _LAUNCH_S))))
+        launch_s = self._seconds[workload] + _LAUNCH_S
+        return max(1, min(_FEWEST, int(_STEADY_S / launch_s)), min(_MOST, int(sampling_s / launch_s)))
 
     def _bundle_of(self, workload: str) -> list[str]:
         """Return the workloads that run together with this one: those that base has run, packed cheapest first."""
