@@ -29,29 +29,41 @@ def seconds(command, folder):
     return time.perf_counter() - start
 
 
-def serial_step(config, cc):
-    """Return the seconds of one config's build, and of its run."""
+def serial_build(config, cc, folder):
     tile = "-DTILE=" + "\\,".join(str(config[name]) for name in TILE)
-    with scratch() as folder:
-        build_s = seconds([find_nvcc(), "-O3", code_for(architecture(cc)), tile, FOLDER / "split_k.cu"], folder)
-        return build_s, seconds(["./a.out", str(config["splits"])], folder)
+    return seconds([find_nvcc(), "-O3", code_for(architecture(cc)), tile, FOLDER / "split_k.cu"], folder)
 
 
-def main():
-    problem = problem_of(FOLDER / "job.py")
-    configs = list(problem.job.space)
-    sample = random.Random(0).sample(configs, int(sys.argv[1]) if sys.argv[1:] else 10)
-    builds, runs = zip(*(serial_step(config, problem.devices[0].arch) for config in sample), strict=True)
+def serial_run(config, folder):
+    return seconds(["./a.out", str(config["splits"])], folder)
+
+
+def tuned():
+    """Tune the example, and return the wall time."""
     with scratch() as folder:
         result = ours(FOLDER / "job.py", folder, "--strategy", "exhaustive")
     print(f"truetune on {result['device']} and {usable_cores()} cores: {result['wall']:.1f} s, {result['seconds']}")
     print(f"{dict(Counter(each['status'] for each in result['trials']))}: {result['best']}, {result['speedup']:.2f}x")
     print(f"verified: {result['verified']}; warnings: {result['warnings']}")
-    print(f"serial, from {len(sample)} configs: a build takes {mean(builds):.2f} s and a run {mean(runs):.2f} s")
+    return result["wall"]
+
+
+def report(configs, builds, runs, ours_s):
+    print(f"serial, from {len(runs)} configs: a build takes {mean(builds):.2f} s and a run {mean(runs):.2f} s")
     tiles = {tuple(config[name] for name in TILE) for config in configs}
     for what, count in (("every config", len(configs)), ("each tile once", len(tiles))):
         wall = count * mean(builds) + len(configs) * mean(runs)
-        print(f"building {what}: {wall:.0f} s, or {wall / result['wall']:.1f} times truetune's")
+        print(f"building {what}: {wall:.0f} s, or {wall / ours_s:.1f} times truetune's")
+
+
+def main():
+    problem = problem_of(FOLDER / "job.py")
+    configs, builds, runs = list(problem.job.space), [], []
+    for config in random.Random(0).sample(configs, int(sys.argv[1]) if sys.argv[1:] else 10):
+        with scratch() as folder:
+            builds.append(serial_build(config, problem.devices[0].arch, folder))
+            runs.append(serial_run(config, folder))
+    report(configs, builds, runs, tuned())
 
 
 if __name__ == "__main__":
