@@ -13,7 +13,9 @@ from jobs import EXAMPLES, KERNELS, written
 from typer.testing import CliRunner
 
 from truetune.backends.nvbench.inputs import Inputs
+from truetune.backends.nvbench.priority import keeps_types
 from truetune.backends.nvbench.sources import SourceFolder
+from truetune.backends.nvbench.suite import find_benchmarks
 from truetune.cli import app
 from truetune.formats.records import read_records
 
@@ -39,11 +41,11 @@ def refusal(*arguments):
     return done.stderr
 
 
-def configured(folder, generator):
+def configured(folder, generator, *settings):
     if not shutil.which("cmake") or not shutil.which("ninja" if generator == "Ninja" else "make"):
         pytest.skip(f"needs CMake and {generator}")
     source, build = shutil.copytree(STAND_IN, folder / "the source"), folder / "the build"
-    subprocess.run(["cmake", "-S", source, "-B", build, "-G", generator], check=True, capture_output=True)
+    subprocess.run(["cmake", "-S", source, "-B", build, "-G", generator, *settings], check=True, capture_output=True)
     return build
 
 
@@ -100,6 +102,8 @@ def test_each_compile_time_workload_gets_its_own_pick_from_few_runs_and_a_rerun_
         assert len(set(samples)) == len(samples)
 
     count = len(runs())
+    with open(build.with_name("the source") / "bench/plain.cu", "a") as unrelated:
+        unrelated.write("// edited\n")
     table = suite(build, *SUM, *I8).stdout.splitlines()
 
     assert len(runs()) == count
@@ -199,6 +203,32 @@ def test_a_source_folder_takes_an_undeclared_size_and_an_edited_header_makes_tri
     assert first["times"] == {f"{SIZES}=17": pytest.approx(17e-6, rel=1e-3)}
     assert first["search"].startswith("model-guided")
     assert (second["measured"], second["reused"]) == (2, 0)
+
+
+def test_priority_keeps_cccls_benchmarks_and_their_usual_types(build):
+    assert [each["benchmark"] for each in results(build, "-l", "-P0")] == ["cub.bench.reduce.sum"]
+    assert "-P0 keeps only" in refusal(build, "-P0", "-R", ".*dear")
+    kept = [keeps_types(f"cub.bench.radix_sort.{each}", {"KeyT{ct}": "I16"}) for each in ("keys", "pairs")]
+    assert kept == [True, False]
+
+
+def test_a_base_that_is_up_to_date_is_not_built_again_for_the_machines_own_gpu(tmp_path):
+    log = tmp_path / "compiled"
+    script = f"""\
+        #!/bin/sh
+        echo "$@" >> "{log}"
+        for word; do shift; [ "$word" = -arch=native ] || set -- "$@" "$word"; done
+        exec cc "$@"
+    """
+    written(tmp_path / "cc", script).chmod(0o700)
+    build = configured(tmp_path, "Ninja", f"-DCMAKE_C_COMPILER={tmp_path}/cc", "-DCMAKE_C_FLAGS=-arch=native")
+    first = find_benchmarks(build, "cub.bench.reduce")[0].jobs({})[0].kernel
+    log.write_text("")
+
+    again = find_benchmarks(build, "cub.bench.reduce")[0].jobs({})[0].kernel
+
+    assert (again.base.code, log.read_text()) == (first.base.code, "--version\n")
+    assert again.build_limit_s(None) == first.build_limit_s(None) == 600  # a quick base does not cut variants short
 
 
 def test_a_source_that_is_broken_or_edited_in_mid_run_is_named(sources):
