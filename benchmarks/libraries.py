@@ -78,7 +78,7 @@ def tutorial(path):
     """Run a tutorial without its plots, and return the tensors that it leaves. Two run nothing unless asked."""
     triton.testing.Mark.run = lambda *_, **__: None
     with redirect_stdout(io.StringIO()) as printed:
-        defined = runpy.run_path(str(path))
+        defined = runpy.run_path(str(path), run_name="tutorial")
     assert "differ\n" not in printed.getvalue(), printed.getvalue()
     values = [each for value in defined.values() for each in (value if isinstance(value, list) else [value])]
     left = [each for each in values if isinstance(each, torch.Tensor) and each.is_floating_point()]
