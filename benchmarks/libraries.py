@@ -10,6 +10,7 @@ place of 125. A pick is also compared with the best of all its configs, which no
 import argparse
 import gc
 import io
+import math
 import os
 import runpy
 import time
@@ -110,13 +111,16 @@ def run(side, work, audited):
 def compare(name, work):
     (_, results, alarms, ours), (_, expected, _, theirs) = run("ours", work, True), run("triton", work, True)
     pairs = [(a.float(), b.float()) for a, b in zip(results, expected, strict=True)]
-    error = max([0.0, *(((a - b).norm() / b.norm()).item() for a, b in pairs if not torch.equal(a, b))])
+    errors = [((a - b).norm() / b.norm()).item() for a, b in pairs if not torch.equal(a, b)]
+    error = torch.tensor([0.0, *errors]).max().item()  # unlike Python's, this maximum keeps a NaN
     print(f"{name}: {len(pairs)} results differ by {error:.1e} at most; {len(alarms)} warnings", *alarms, sep="\n")
-    for mine, other in zip(ours.picks, theirs.picks, strict=False):
+    for mine in ours.picks:
+        other = next((each for each in theirs.picks if each.name == mine.name), None)
         seconds = mine.times[mine.pick]
         said = f"  {mine.name}, of {mine.candidates}: {1e6 * seconds:.2f} us, {mine.regret:.3f} times the best"
-        if other.name == mine.name and other.pick in mine.times:
-            said += f" and {tt.regret(seconds, mine.times[other.pick], mine.tick):.3f} times Triton's pick at most"
+        if other:
+            theirs.picks.remove(other)
+            said += f"; Triton's pick takes {1e6 * mine.times.get(other.pick, math.nan):.2f} us"
         print(said, flush=True)
 
 
