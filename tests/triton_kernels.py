@@ -15,7 +15,7 @@ N = 1024
 
 
 def rand(*shape, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), device="cpu").to(DEVICE, dtype)
 
 
 def configs(name, *values, **options):

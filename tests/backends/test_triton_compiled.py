@@ -133,6 +133,22 @@ def test_configs_compile_apart_and_a_wrong_or_broken_one_is_refused(kernel_db, m
 
 
 @compiles
+def test_constants_that_are_equal_but_differ_each_get_their_own_kernel(kernel_db):
+    @triton.jit
+    def scaled(x, F: tl.constexpr, G: tl.constexpr):
+        tl.store(x, tl.load(x) * F + G)
+
+    def ir(kernel, **constants):
+        return internals.ir_of(kernel.run(FLOATS.int(), grid=(1,), warmup=True, **constants))
+
+    by_config = tt.autotune(configs("F", 3.0, 3), [])(scaled)
+    by_key = tt.autotune(configs("F", 2, 3), ["G"])(triton.jit(scaled.fn))
+
+    assert "arith.mulf" in ir(by_config, G=5) and "arith.mulf" not in ir(scaled, F=3, G=5)
+    assert "arith.addf" in ir(by_key, G=5.0) and "arith.addf" not in ir(by_key, G=5)
+
+
+@compiles
 @pytest.mark.skipif(internals.version() < (3, 8), reason="*args came with Triton 3.8")
 def test_further_positional_arguments_are_copied_too(kernel_db):
     kernel = tt.autotune([triton.Config({}, num_warps=warps) for warps in (1, 2)], [])(kernels.increment_all)

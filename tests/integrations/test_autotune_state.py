@@ -1,5 +1,6 @@
 """Tuning leaves the caller's state alone and is not bent by it, and ranks stay in step."""
 
+import gc
 import json
 import random
 import subprocess
@@ -52,6 +53,15 @@ def test_a_mode_neither_bends_the_check_nor_is_lost(mode):
         assert state() == before
 
     assert statuses(kernel.result, "BLOCK") == {16: "ok", 32: "ok"}
+
+
+def test_full_garbage_collections_are_rarer_only_while_it_tunes():
+    usual, seen = gc.get_threshold(), []
+    kernel, x = squaring(lambda x: seen.append(gc.get_threshold()) or x @ x), rand(32, 32)
+
+    kernel[blocks_of(32)](torch.empty_like(x), x)
+
+    assert seen[0][:2] == usual[:2] and seen[0][2] > usual[2] and gc.get_threshold() == usual
 
 
 def test_a_dispatch_mode_sees_no_more_of_a_first_call_than_of_a_later_one():

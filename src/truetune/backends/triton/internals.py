@@ -3,7 +3,7 @@
 import functools
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pkgutil import resolve_name
 from typing import Any
@@ -92,6 +92,28 @@ def prepare_backend(function: Any) -> None:
     """Have Triton set up its backend for a `triton.jit` function, so that the threads need not each do so."""
     *_, backend, _ = function.device_caches[active_driver().get_current_device()]
     backend.hash()
+
+
+def prepare_binding(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Have Triton sort a call's arguments once. The first time, it imports modules for that."""
+    *_, bind = function.device_caches[active_driver().get_current_device()]
+    bind(*args, **kwargs)
+
+
+def constant_names(function: Any) -> set[str]:
+    return {each.name for each in function.params if each.is_constexpr}
+
+
+class _Forgetful(dict[Any, Any]):
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+
+def tell_equal_values_apart(function: Any) -> None:
+    """Drop the shortcut by which Triton, from 3.5 on, runs the kernel compiled for a constant 1.0 when given 1."""
+    device = active_driver().get_current_device()
+    kernels, *shortcuts, target, backend, bind = function.device_caches[device]
+    function.device_caches[device] = kernels, *(_Forgetful() for _ in shortcuts), target, backend, bind
 
 
 def cache_entry(hash: str) -> Any:

@@ -1,5 +1,6 @@
 """How coarse a Triton kernel's arithmetic is, read from its IR."""
 
+import functools
 import re
 
 from truetune.core.dtypes import DTYPES
@@ -20,6 +21,7 @@ def _multiplies_a_cast(ir: str) -> bool:
     return any(casts.intersection(pair) for pair in re.findall(r"tt\.dot (%[\w.$-]+), (%[\w.$-]+)", ir))
 
 
+@functools.lru_cache(maxsize=32)  # configs that differ only in warps or stages share their IR
 def read_errors(ir: str) -> tuple[float, float]:
     """Return the kernel's `Artifact.rounding` and `Artifact.narrowing`."""
 

@@ -30,6 +30,7 @@ from truetune.devices.torch.instruments import measuring, prepare_instruments
 from truetune.devices.torch.memory import TorchMemory
 from truetune.devices.torch.modes import plain_torch, same_random_numbers
 from truetune.integrations.triton.choosing import Choice
+from truetune.integrations.triton.collector import rare_full_collections
 from truetune.integrations.triton.outcome import Outcome
 from truetune.integrations.triton.tuning import NO_MEMORY, Tuning
 from truetune.workers.inline import InlineWorker
@@ -101,7 +102,7 @@ class Background:
     def _work(self, request: Request) -> None:
         assert self._tuning
         try:
-            with ExitStack() as stack:
+            with rare_full_collections(), ExitStack() as stack:
                 if self._stream:
                     torch.get_device_module(self._device).set_device(self._device)
                     stack.enter_context(torch.get_device_module(self._device).stream(self._stream))

@@ -7,7 +7,8 @@ import torch
 from triton.language import constexpr
 
 from truetune.backends.triton.identity import plain
-from truetune.backends.triton.sources import is_device_function, variadic_name
+from truetune.backends.triton.internals import constant_names
+from truetune.backends.triton.sources import innermost, is_device_function, variadic_name
 from truetune.core.config import Config
 
 _SIMPLE = frozenset([int, bool, str, type(None)])
@@ -32,6 +33,10 @@ def _entry(value: Any) -> Any:
     return plain(value) if hasattr(value, "data_ptr") or hasattr(value, "block_shape") else value
 
 
+def _is_numbers(value: Any) -> bool:
+    return all(map(_is_numbers, value)) if isinstance(value, tuple) else isinstance(value, int | float)
+
+
 def outline(value: Any) -> Any:
     """Return a tensor's shape, another value's text, or those of each item of a tuple. A grid function has none."""
     if isinstance(value, torch.Tensor):
@@ -51,6 +56,7 @@ class Keys:
     def __init__(self, tuner: Any, buckets: Mapping[str, Callable[[Any], Any]]) -> None:
         self._names, self._rest, self._buckets = tuner.arg_names, variadic_name(tuner.fn), buckets
         self._positional = self._names[: self._names.index(self._rest)] if self._rest else self._names
+        self._spellings: dict[tuple[str, Any], str] = {}  # of each constant's values so far
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         named = dict(zip(self._positional, args, strict=False))
@@ -78,6 +84,16 @@ class Keys:
         named = dict(zip(self._names, args, strict=False)) | {k: v for k, v in kwargs.items() if k in self._names}
         types = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
         return *(named[name] for name in keys if name in named), *types
+
+    def has_look_alikes(self, tuner: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Return whether a constant of this call or of a config equals an earlier one that differs, as 1.0 does 1."""
+        constants = constant_names(innermost(tuner.fn))
+        return any(
+            self._spellings.setdefault((name, value), repr(value)) != repr(value)
+            for values in (self._named(args, kwargs), *(config.kwargs for config in tuner.configs))
+            for name, value in values.items()
+            if name in constants and _is_numbers(value)
+        )
 
     def workload(self, keys: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Config:
         """Return the key by name, as the store keeps it."""

@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import triton
 
-from truetune.backends.triton.internals import current_device, interpreting, reset_arguments, tell_listener
+from truetune.backends.triton.internals import (
+    current_device,
+    interpreting,
+    reset_arguments,
+    tell_equal_values_apart,
+    tell_listener,
+)
 from truetune.backends.triton.pace import THREAD_NAME
 from truetune.backends.triton.sources import innermost
 from truetune.core.config import Config
@@ -16,6 +22,7 @@ from truetune.devices.torch.devices import is_capturing
 from truetune.devices.torch.modes import plain_torch, same_random_numbers
 from truetune.integrations.audit.record import is_auditing
 from truetune.integrations.triton import startup
+from truetune.integrations.triton.collector import rare_full_collections
 from truetune.integrations.triton.keys import Keys
 from truetune.integrations.triton.outcome import Outcome, report, warn
 from truetune.integrations.triton.settings import Settings, tuning_is_on
@@ -83,7 +90,7 @@ def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         key = state.keys.of(self.keys, args, kwargs)
         config = self.cache.get(key)
         if config is None or (state.watches and state.doubts(key, args, kwargs)):
-            with state.lock():
+            with state.lock(), rare_full_collections():
                 config = _Call(self, state, key, args, kwargs).config()
     else:
         config = self.configs[0]
@@ -111,7 +118,7 @@ class _Call:
         is_first, is_launch = key not in tuner.cache and key not in state.untuned, not self._kwargs.get("warmup")
         may_tune = tuning_is_on() and is_launch and not _is_tuning_thread()
         if is_first:
-            startup.start(self._name, self._settings, may_tune)
+            startup.start(tuner, self._settings, may_tune, self._args, self._kwargs)
         is_captured = is_capturing(current_device())
         if may_tune and not is_captured:
             self._advance()
@@ -143,6 +150,8 @@ class _Call:
     def _choice(self, settings: Settings) -> "Choice":
         from truetune.integrations.triton.choosing import Choice
 
+        if not self._state.is_interpreted and self._state.keys.has_look_alikes(self._tuner, self._args, self._kwargs):
+            tell_equal_values_apart(innermost(self._tuner.fn))
         return Choice(self._tuner, settings, self._workload, self._state.picks, self._args, self._kwargs)
 
     def _untuned(self) -> Any:

@@ -2,13 +2,15 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from typing import Any
 
 import torch
 
-from truetune.backends.triton.internals import compiler_identity, current_device, interpreting
+from truetune.backends.triton.internals import compiler_identity, interpreting, prepare_backend, prepare_binding
+from truetune.backends.triton.sources import innermost
 from truetune.core.errors import InputError
 from truetune.integrations.triton.settings import Settings
 
@@ -30,27 +32,32 @@ def _beside(*work: threading.Thread) -> Iterator[None]:
             thread.join()
 
 
-def start(name: str, settings: Settings, may_tune: bool) -> None:
-    """Triton's first compile hashes all of Triton, even to find a kernel in its cache. Load our own code meanwhile."""
+def start(tuner: Any, settings: Settings, may_tune: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Triton's first compile hashes all of Triton, even to find a kernel in its cache. Load the rest meanwhile."""
     if interpreting() or not _first.acquire(blocking=False):
         return
     with _beside(threading.Thread(target=compiler_identity, name="truetune")):
         import_module("truetune.integrations.triton.choosing")
-        if not may_tune or _has_stored(name, settings):
-            current_device()
-            return
-        from truetune.devices.torch.instruments import prepare_instruments
+        will_tune = may_tune and not _has_stored(tuner.base_fn.__name__, settings)
+        with _beside(*[_preparing_instruments(settings)] if will_tune else ()):
+            with suppress(Exception):  # it fails again where it is needed, or lacks what a heuristic sets
+                prepare_backend(function := innermost(tuner.fn))
+                prepare_binding(function, args, {**kwargs, **tuner.configs[0].kwargs})
+            if will_tune:
+                import_module("truetune.integrations.triton.tuning")
 
-        accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
-        device = torch.device(accelerator.type, torch.accelerator.current_device_index()) if accelerator else None
 
-        def prepare() -> None:
-            with suppress(Exception):  # it fails again where it is needed
-                prepare_instruments(device, build=not settings.in_background)
+def _preparing_instruments(settings: Settings) -> threading.Thread:
+    from truetune.devices.torch.instruments import prepare_instruments
 
-        with _beside(threading.Thread(target=prepare, name="truetune")):
-            current_device()
-            import_module("truetune.integrations.triton.tuning")
+    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    device = torch.device(accelerator.type, torch.accelerator.current_device_index()) if accelerator else None
+
+    def prepare() -> None:
+        with suppress(Exception):  # it fails again where it is needed
+            prepare_instruments(device, build=not settings.in_background)
+
+    return threading.Thread(target=prepare, name="truetune")
 
 
 def _has_stored(name: str, settings: Settings) -> bool:
