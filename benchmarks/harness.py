@@ -29,6 +29,7 @@ def scratch():
 def caches_in(folder):
     """Return an environment in which every compiler's cache is in this folder."""
     names = ("TRUETUNE_CACHE_DIR", "CUDA_CACHE_PATH", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+    names += ("POCL_CACHE_DIR", "XDG_CACHE_HOME")  # the latter is pyopencl's
     return os.environ | {name: f"{folder}/{name.lower()}" for name in names}
 
 
