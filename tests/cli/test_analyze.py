@@ -193,6 +193,20 @@ def test_a_terminal_that_lacks_a_letter_still_gets_the_table(tmp_path, monkeypat
     assert (done.returncode, "MODE=gro\\xdf" in done.stdout) == (0, True), done.stderr
 
 
+def test_cccls_database_is_found_without_being_named(cccl, monkeypatch):
+    monkeypatch.chdir(cccl.parent)
+
+    assert jobs_in() == jobs_in(cccl)
+
+
+@pytest.mark.parametrize(("budget", "warns"), [(2, True), (5, False)])
+def test_a_default_that_is_kept_after_few_trials_is_warned_of(budget, warns):
+    result = tt.tune(Tabled([[1.0 + each] for each in range(20)]).job(), budget=budget)
+
+    assert result.verdict == "keep_default"
+    assert any("rests on only 2 measured configs, and most" in each for each in result.warnings) == warns
+
+
 def test_bad_input_is_refused(cccl, tmp_path):
     (tmp_path / "text").write_text("not a database, though long enough to be taken for one")
     with closing(sqlite3.connect(cccl)) as sql:

@@ -1,7 +1,9 @@
 """From a record to the result that `tune` returns and `analyze` prints."""
 
+import math
 from collections.abc import Mapping, Sequence
 
+from truetune.core.config import Config
 from truetune.core.energy import TIME
 from truetune.core.record import JobInfo, Pick, Record
 from truetune.core.result import Result, WorkloadPick
@@ -20,7 +22,7 @@ def summarize(record: Record, trials: Sequence[Trial] | None = None) -> Result:
     trials = scored_trials(record) if trials is None else list(trials)
     warnings = [*(baseline.warnings if baseline else ()), *pick.warnings, *_too_short(pick.times, tick)]
     warnings += _barred(record.info, pick, trials) if pick.objective == TIME else []
-    warnings += [*_few_measured(trials), *unserved(pick)]
+    warnings += [*_few_measured(record.info, pick, trials), *unserved(pick)]
     warnings += [] if pick.each else _at_an_edge(record.info, pick, trials)
     return Result(
         job=record.info.name,
@@ -65,16 +67,21 @@ def unserved(pick: Pick) -> list[str]:
     return [said] if pick.unserved else []
 
 
-def _few_measured(trials: Sequence[Trial]) -> list[str]:
-    """Warn where most of what was tried gave no time, so that the verdict says little about the space."""
+def _few_measured(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[str]:
+    """Warn where most configs failed or were never tried, so that the verdict says little about the space."""
     timed = len({trial.variant or trial.config for trial in trials if trial.score is not None})
-    failed = sum(trial.status.never_finished for trial in trials)
-    if not timed or timed >= _FEWEST_MEASURED or failed < max(_FEWEST_MEASURED, 2 * timed):
+    failed, many = sum(trial.status.never_finished for trial in trials), max(_FEWEST_MEASURED, 2 * timed)
+    if not 0 < timed < _FEWEST_MEASURED:
         return []
-    return [
-        f"The verdict rests on only {timed} measured config{'s' * (timed > 1)}, as {failed:,} of the {len(trials):,} "
-        "that were tried never ran to an end. Mend their cause, or leave them out of the space."
-    ]
+    said = f"The verdict rests on only {timed} measured config{'s' * (timed > 1)}"
+    if failed >= many:
+        return [
+            f"{said}, as {failed:,} of the {len(trials):,} that were tried never ran to an end. "
+            "Mend their cause, or leave them out of the space."
+        ]
+    untried = math.inf if info.size is None else info.size - len(trials)
+    is_open = pick.verdict == "keep_default" and untried >= many
+    return [f"{said}, and most of the space was not tried. Raise the budget or the time limit."] if is_open else []
 
 
 def _too_short(times: Mapping[str, float], tick: float) -> list[str]:
@@ -92,8 +99,9 @@ def _barred(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[str]:
     if top.config == pick.best or not loses_too_much(top.speedups, info.max_slowdown):
         return []
     label, speedup = min(top.speedups.items(), key=lambda each: each[1])
+    name = Config({info.short_names.get(each, each): value for each, value in top.config.items()}).label
     return [
-        f"{top.config.label} has the best score, {top.score:.3f}, but takes {1 / speedup - 1:.1%} longer than the "
+        f"{name} has the best score, {top.score:.3f}, but takes {1 / speedup - 1:.1%} longer than the "
         f"default on {label}. The greatest slowdown allowed is {info.max_slowdown:.1%}."
     ]
 
