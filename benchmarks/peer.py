@@ -81,8 +81,9 @@ def main(path, settings):
         settings |= {"lang": "OpenCL", "platform": cl.get_platforms().index(platform)}
     objective = "nvml_energy" if settings.pop("energy", False) else "time"
     if objective != "time":
-        from kernel_tuner.observers.nvml import NVMLObserver
+        from kernel_tuner.observers.nvml import NVMLObserver, nvml
 
+        nvml.restore_defaults = lambda self: None  # it would set the GPU's power limit
         settings |= {"observers": [NVMLObserver([objective], device=0)], "objective": objective}
         settings |= {"objective_higher_is_better": False}
     parameters, rules = {name: list(each) for name, each in job.space.parameters.items()}, list(job.space.where) or None

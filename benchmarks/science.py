@@ -5,6 +5,7 @@ tunes one in N of the configs, and its whole time is estimated from those. By de
 """
 
 import os
+import time
 from collections import Counter
 from contextlib import contextmanager
 from statistics import mean
@@ -12,7 +13,7 @@ from unittest.mock import patch
 
 import numpy as np
 from false_wins import InThisProcess
-from harness import EXAMPLES, HERE, caches_in, kernel_tuner, opened, ours, problem_of, run_works, scratch
+from harness import EXAMPLES, HERE, caches_in, kernel_tuner, opened, ours, run_works, scratch
 
 import truetune as tt
 from truetune.core.config import Config
@@ -21,7 +22,7 @@ from truetune.engine.options import Options
 from truetune.stats.samples import center
 from truetune.store import Store
 
-_LONG_S, _JUDGED, _RUNS = 2.0, 7, 20
+_LONG_S, _JUDGED, _RUNS = 2.0, 5, 20
 
 
 @contextmanager
@@ -39,18 +40,26 @@ def beside_kernel_tuner(job, target, *flags, every=1, **settings):
         if every > 1:  # the first config also pays for starting the compiler
             wall += (len(mine["trials"]) - len(costs)) * mean(costs[1:])
         how = f", estimated from {len(costs)} configs in {theirs['wall']:.1f} s" * (every > 1)
-        print(f"Kernel Tuner: {wall:.1f} s{how}; wall time ratio {wall / mine['wall']:.2f} (target {target})", flush=True)
+        print(
+            f"Kernel Tuner: {wall:.1f} s{how}; wall time ratio {wall / mine['wall']:.2f} (target {target})", flush=True
+        )
         with patch.dict(os.environ, caches_in(folder)):
             yield mine, theirs
 
 
 def by_time(job, target, **settings):
     with beside_kernel_tuner(job, target, **settings) as (mine, theirs):
-        runner, variants = opened(job, [mine["best"], theirs["best"]])
-        assert len(variants) == 1 + (mine["best"] != theirs["best"]), "a pick does not work"
+        rival, whose = theirs["best"], "its pick"
+        if len(theirs["costs"]) < len(mine["trials"]):  # it could not have picked better than the best of all
+            runner, variants = opened(job, [each["config"] for each in mine["trials"]])
+            samples = runner.time(variants * 5, 10)
+            best = min(range(len(variants)), key=lambda index: center(samples[index :: len(variants)]))
+            rival, whose = variants[best].config, "the best of all, timed afresh,"
+        runner, variants = opened(job, [mine["best"], rival])
+        assert len(variants) == 1 + (mine["best"] != rival), "a pick does not work"
         samples = runner.time(variants * 60, 10)
     times = [center(samples[index :: len(variants)]) for index in range(len(variants))]
-    print(f"our pick takes {times[0] * 1e3:.3f} ms, {times[0] / times[-1]:.3f} of the time of its pick {theirs['best']}")
+    print(f"our pick takes {times[0] * 1e3:.3f} ms, {times[0] / times[-1]:.3f} of the time of {whose} {rival}")
 
 
 def opencl():
@@ -82,8 +91,6 @@ def energy():
 
 def long_window(runner, variant):
     """Return the joules of a launch: the counter's rise from one step to another 2 s later, over the launches between."""
-    import time
-
     import pynvml
 
     from truetune.devices.cuda.driver import cu, ok
@@ -115,7 +122,9 @@ def equal():
         assert len({trial.variant for trial in result.trials}) == 2
         verdicts[result.verdict] += 1
         print(run, result.verdict, [trial.joules for trial in result.trials], flush=True)
-    print(f"two equal variants of {result.times[''] * 1e6:.0f} us by energy: {dict(verdicts)} (target: at most 1 faster)")
+    print(
+        f"two equal variants of {result.times[''] * 1e6:.0f} us by energy: {dict(verdicts)} (target: at most 1 faster)"
+    )
 
 
 if __name__ == "__main__":

@@ -35,6 +35,8 @@ def tune(
         if dry_run:
             from truetune.cli.preview import show_previews
 
+            for each in (each for each in jobs if not callable(each.reference)):
+                each.reference = None  # a kernel, which would need its device
             show_previews(jobs, flags, arch)
         else:
             run_jobs(jobs, flags, db)

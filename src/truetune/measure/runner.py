@@ -31,6 +31,7 @@ _TIMED_CHECKS, _TIMED_CHECK_S = 4, 0.02  # a launch that takes longer is judged 
 _UNSEEN_CASES, _UNSEEN_SLOWDOWN, _UNSEEN_SLACK_S = 6, 2, 5e-6  # it must be this much slower on every one of them
 _BRANCH_S, _ALL_BRANCHES_S = 1e-8, 1.5e-4  # what a CPU gains by learning the branches of an input: each, and at most
 _RETIMED, _RETIMED_S = 5, 0.01  # samples after a window of energy, of a launch that is quicker than this
+_NO_GAP = 0.01  # a pause between launches below this share of one counts as part of it
 _MOST_MOVED_BYTES = 16 << 20  # larger arrays span so many pages that one placement is as good as another
 
 
@@ -109,8 +110,6 @@ class DeviceRunner(Runner):
         restore = self.checker.restore
         with self._launcher.errors():
             finish = functools.partial(self._memory.download, self._memory.allocate(1))  # it waits for all before it
-            if self._overhead_watts is None:
-                self._overhead_watts = meter.window(repeated(restore, finish), 0.1, limit_s).watts
             step = self._warm_step(runnable, limit_s)
             span_s = max(span_s, runnable_s := center(self._time([step], limit_s)))
             with self._launcher.repeating(step) as launch:
@@ -118,8 +117,10 @@ class DeviceRunner(Runner):
             if runnable_s < _RETIMED_S:  # while the clocks are as the window left them
                 runnable_s = center(self._time([step] * _RETIMED, limit_s))
             self.checker.settle()
+            if self._overhead_watts is None and draw.period_s > (1 + _NO_GAP) * runnable_s:
+                self._overhead_watts = meter.window(repeated(restore, finish), 0.1, limit_s).watts
         self._timer.warnings.extend([STARVED] * (2 * runnable_s < draw.period_s))
-        return launch_joules(draw, runnable_s, self._overhead_watts)
+        return launch_joules(draw, runnable_s, self._overhead_watts or 0.0)
 
     def outputs(self) -> dict[str, Any]:
         return {each.spec.name: each.on_host for each in self.checker.outputs}

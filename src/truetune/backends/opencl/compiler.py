@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import chdir, nullcontext, suppress
 from typing import Any
 
@@ -38,6 +38,7 @@ class Compiler:
             program = self._compile(config, case.workload)
         except cl.Error as error:
             log = str(error).partition(">:\n")[2].rpartition("(options:")[0].strip()
+            log = re.sub(r" <Spelling=[^>]*>", "", log)  # a place in the driver's own copy
             if error.code == cl.status_code.INVALID_BUILD_OPTIONS and config == unit.sample:
                 raise InputError(f"the OpenCL driver refuses the flags for {file}. {log[:300]}".strip()) from None
             return unit.failure(log or f"the driver answers {name_of(error)}.", ".")
@@ -90,7 +91,7 @@ class Compiler:
         lines = [f"#define {name} {' '.join(value.splitlines())}" for name, value in macros.items()]
         name = re.sub(r'["\\\n]', "_", sources.main.name)
         opening = "\n".join([f"// {sources.fingerprint()}", *lines, f'#line 1 "{name}"\n'])
-        return opening.encode(errors="surrogateescape") + sources.files[sources.main]
+        return opening.encode(errors="surrogateescape") + _with_unrolling(sources.files[sources.main], macros)
 
     def _options(self, config: Config, workload: Workload) -> list[str]:
         sources = self._unit.sources_for(config, workload)
@@ -167,6 +168,20 @@ def ready(program: Any, built: Artifact, case: Case, local_bytes: Sequence[int],
                 f"{entry} takes {parameters[index]}, which its argument does not fit ({name_of(error)})."
             ) from None
     return kernel
+
+
+def _with_unrolling(source: bytes, macros: Mapping[str, str]) -> bytes:
+    """Spell out a parameter after `#pragma unroll`. As in CUDA, 0 leaves it to the compiler; here it would be an error.
+
+    >>> [_with_unrolling(b"#pragma unroll U", {"U": value}) for value in "04"]
+    [b'', b'#pragma unroll 4']
+    """
+
+    def spelt(found: re.Match[bytes]) -> bytes:
+        value = macros.get(found[1].decode(), "")
+        return found[0] if not value.isdecimal() else b"#pragma unroll %d" % int(value) if int(value) else b""
+
+    return re.sub(rb"#[ \t]*pragma[ \t]+unroll[ \t]+(\w+)(?=[ \t\r]*(?:$|//|/\*))", spelt, source, flags=re.MULTILINE)
 
 
 def _declaration(kernel: Any, index: int) -> str:

@@ -20,9 +20,13 @@ class Context:
         self.handle, self.is_cpu = handle_of(device), bool(dict(device.limits)["is_cpu"])
         try:
             self.context = cl.Context([self.handle])
-            self.queue = cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         except cl.Error as error:
             raise InputError(f"{device.name} cannot be used: the driver answers {name_of(error)}.") from None
+
+    @functools.cached_property
+    def queue(self) -> Any:
+        """Most builders never need one."""
+        return cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
 
     def compile(self, source: bytes, options: Sequence[str] = ()) -> Any:
         """Return a program. If the source does not compile, pyopencl's error holds the compiler's output."""
