@@ -90,7 +90,7 @@ def energy():
 
 
 def long_window(runner, variant):
-    """Return the joules of a launch: the counter's rise from one step to another 2 s later, over the launches between."""
+    """Return the joules of a launch: the counter's rise between two steps 2 s apart, over the launches in that time."""
     import pynvml
 
     from truetune.devices.cuda.driver import cu, ok

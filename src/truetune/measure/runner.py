@@ -109,7 +109,8 @@ class DeviceRunner(Runner):
         """The launches follow each other with warm caches. As for a timed one, the arrays are restored before each."""
         restore = self.checker.restore
         with self._launcher.errors():
-            finish = functools.partial(self._memory.download, self._memory.allocate(1))  # it waits for all before it
+            # A download waits for all before it, unless the op has streams of its own. Then its timer can wait.
+            finish = getattr(self._timer, "finish", functools.partial(self._memory.download, self._memory.allocate(1)))
             step = self._warm_step(runnable, limit_s)
             span_s = max(span_s, runnable_s := center(self._time([step], limit_s)))
             with self._launcher.repeating(step) as launch:
