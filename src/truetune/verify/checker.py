@@ -9,7 +9,7 @@ from typing import Any
 from truetune.core.arguments import Case, Role
 from truetune.core.backend import Passed
 from truetune.core.errors import InputError
-from truetune.core.memory import Change, Limit, Memory, Region
+from truetune.core.memory import Change, Limit, Memory, Probe, Region, Test
 from truetune.core.trial import OVERDUE, CandidateError, Failure, Status
 from truetune.verify import findings
 from truetune.verify.buffer import PASSES, Buffer, Spec
@@ -143,8 +143,16 @@ class Checker:
             seconds.append(self._run(launch, pass_))
             for buffer in self.outputs if adopt else ():
                 buffer.adopt(pass_)
-            wrong = wrong or self._difference([(buffer, buffer.expected[pass_]) for buffer in self.outputs])
+            if not (wrong or (pass_ and self._repeats_first_pass())):
+                wrong = self._difference([(buffer, buffer.expected[pass_]) for buffer in self.outputs])
         return seconds, wrong
+
+    def _repeats_first_pass(self) -> bool:
+        """The same bits need no second judgement. On a CPU, comparing bits is several times the quicker."""
+        if not self._memory.on_host or any(each.expected[0] is not each.expected[1] for each in self.outputs):
+            return False
+        probes = [Probe(Test.CHANGED, each.dtype, each.data, each.earlier) for each in self.outputs]
+        return not any(tally.count for tally in self._memory.scan(probes))
 
     def _measure_scales(self, launch: Callable[[], float]) -> bool:
         """Measure the scales if they may yet change a verdict. Many kernels pass on relative error alone."""
