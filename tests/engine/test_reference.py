@@ -1,5 +1,6 @@
 """Another kernel as the reference, and source from a function."""
 
+import numpy as np
 import pytest
 from jobs import KERNELS, doubling, doubling_job, statuses
 
@@ -17,7 +18,8 @@ def naive(mode):
 
 def test_a_kernel_judges_generated_sources_and_its_edit_starts_the_job_over(tmp_path):
     def tuned(mode):
-        job = doubling_job(generated(), {"STEP": [2, 1]}, reference=naive(mode))
+        arguments = doubling() | {"y": tt.InOut(np.ones(1024, np.float32))}
+        job = doubling_job(generated(), {"STEP": [2, 1]}, arguments=arguments, reference=naive(mode))
         return tt.tune(job, db=tmp_path / "t.db")
 
     first, after_edit = tuned(0), tuned(8)
