@@ -1,9 +1,10 @@
 """The key of a call. It is made on every launch, so it does little."""
 
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
-import torch
+from torch import Tensor
 from triton.language import constexpr
 
 from truetune.backends.triton.identity import plain
@@ -39,10 +40,10 @@ def _is_numbers(value: Any) -> bool:
 
 def outline(value: Any) -> Any:
     """Return a tensor's shape, another value's text, or those of each item of a tuple. A grid function has none."""
-    if isinstance(value, torch.Tensor):
-        return value.shape
     if isinstance(value, tuple):
-        return tuple([each if type(each) in _SIMPLE else outline(each) for each in value])
+        return tuple([e if (kind := type(e)) in _SIMPLE else e.shape if kind is Tensor else outline(e) for e in value])
+    if type(value) is FunctionType:
+        return None
     if hasattr(value, "data_ptr") or hasattr(value, "block_shape"):
         return tuple(getattr(value, "shape", ()))
     if callable(value) and not isinstance(value, constexpr):
