@@ -271,3 +271,55 @@ def test_a_function_gets_its_picks_and_a_shared_input_may_change_between_workloa
     failures = {label: each.status for label, each in result.trials[0].failures.items()}
     assert failures == {"n=3": "screened", "n=5": "wrong", "n=6": "wrong", "n=7": "wrong"}
     assert result.verified == "reference"
+
+
+def test_a_program_gets_its_picks():
+    program = tt.Command(["sh", "-c", "echo took $(( {TILE} + {n} / {TILE} )) ms"], time=r"took (\S+) ms", unit="ms")
+    space = tt.Space({"TILE": [16, 4, 64]}, default={"TILE": 16})
+
+    result = tt.tune(tt.Job(program, space, workloads={"n": [16, 4096]}, each=True))
+
+    assert picks(result, "TILE") == [4, 64]
+
+
+def test_a_triton_kernel_is_dispatched_only_where_its_grid_covers_the_size(run):
+    kernels = pytest.importorskip("triton_kernels")
+    job = tt.Job(
+        tt.TritonKernel(kernels.faulty, grid=lambda n, BLOCK: max(1, n // BLOCK)),
+        tt.Space({"BLOCK": [16, 128]}, default={"BLOCK": 16}),
+        workloads={"n": [16, 48]},
+        arguments=lambda n: {"out": tt.Out(np.empty(n, "f")), "x": np.linspace(1, 2, n, dtype="f"), "n": n},
+        reference=lambda x: {"out": x},
+        each=True,
+    )
+
+    result = tt.tune(job, jobs=1, db="truetune.db")
+
+    assert result.is_picked and result.verified == "reference"
+    assert exported(run)(27) == {"BLOCK": 128}
+
+
+@pytest.mark.gpu
+def test_a_cuda_kernel_is_dispatched_only_where_its_grid_covers_the_size(run, tmp_path):
+    source = """extern "C" __global__ void twice(float *y, const float *x, int n) {
+        int i = blockIdx.x * blockDim.x + threadIdx.x;
+        if (!SLOPPY) __nanosleep(20000);
+        if (i < n) y[i] = 2 * x[i];
+    }"""
+    grid = lambda n, SLOPPY: n // 128 if SLOPPY else -(-n // 128)  # noqa: E731
+    kernel = tt.CudaKernel(written(tmp_path / "k.cu", source), "twice", grid=grid, block=128)
+
+    result = tt.tune(doubling_job(kernel, {"SLOPPY": [0, 1]}, workloads={"n": [1024, 4096]}, each=True), db="t.db")
+
+    assert picks(result, "SLOPPY") == [1, 1]
+    assert [exported(run, "t.db")(90, n)["SLOPPY"] for n in (1024, 2001)] == [1, 0]
+
+
+@pytest.mark.gpu
+def test_the_mixture_of_experts_example_gives_a_table(run):
+    job = KERNELS.parents[1] / "examples/moe/job.py"
+    run("tune", job, "--budget", 4, "--seed", 0)
+
+    table = json.loads(run("export", "--format", "table", "--axis", "M").out)
+
+    assert (len(table), len(table["4096"])) == (18, 6)

@@ -171,18 +171,19 @@ def test_a_node_30_percent_slower_does_not_change_the_ranking(nodes, project):
     assert {threads for *_, threads in project.launches()} == {"free"}
 
 
-def test_a_function_goes_to_the_nodes_with_the_modules_beside_its_job(nodes, project):
+def test_a_function_goes_to_the_nodes_with_the_modules_beside_its_job_and_gets_a_pick_for_each_size(nodes, project):
     (project.folder / "waiting.py").write_text("import time\ndef wait(ms): time.sleep(ms / 1000)")
     (project.folder / "function.py").write_text(
         "import numpy as np, truetune as tt, waiting\n"
-        "def double(x, MS): return waiting.wait(abs(MS)) or x * np.sign(MS)\n"
-        "space = tt.Space({'MS': [9, 1, -1]}, default={'MS': 9})\n"
-        "job = tt.Job(tt.Function(double), space, arguments={'x': np.linspace(0, 1, 64)})"
+        "def double(x, MS): return waiting.wait(abs(MS)) or x * (MS > 0 and (MS > 1 or len(x) < 64))\n"
+        "space = tt.Space({'MS': [6, 1, -1]}, default={'MS': 6})\n"
+        "job = tt.Job(tt.Function(double), space, workloads={'n': [62, 64]}, arguments=lambda n: {'x': np.arange(n)})"
     )
 
-    result = result_of(project.run("tune", "function.py", "--ray", nodes.address, "--json"))
+    result = result_of(project.run("tune", "function.py", "--ray", nodes.address, "--json", "--each"))
 
-    assert (statuses(result), result["best"]) == ({9: "ok", 1: "ok", -1: "wrong"}, {"MS": 1})
+    assert (statuses(result), result["best"]) == ({6: "ok", 1: "ok", -1: "wrong"}, {"MS": 6})
+    assert [each["best"] for each in result["picks"]] == [{"MS": 1}, {"MS": 6}]
 
 
 def test_bad_variants_keep_their_status_cost_no_device_and_leave_no_files(nodes, project):
