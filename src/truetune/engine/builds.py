@@ -48,6 +48,11 @@ class Builds:
         self.seconds = 0.0
         self.least_limit_s = problem.backend.build_limit_s(problem.options.trial_timeout)
 
+    @property
+    def use_the_device(self) -> bool:
+        """Whether a build is under way that launches on the device, as one that fills a library's cache does."""
+        return self._running > 0 and self._problem.backend.traits.building.gives == "a warm cache"
+
     def _new_order(self) -> BuildOrder:
         # In this process, the caller's thread may be too busy to hand out turns. Checks beside builds go in order.
         traits = self._problem.backend.traits

@@ -10,8 +10,10 @@ from typing import Any
 
 from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable
 from truetune.core.errors import InputError
+from truetune.core.timer import SHARED
 from truetune.core.trial import CandidateError, Failure
 from truetune.core.worker import KeepsSpares, Worker
+from truetune.engine.builds import Builds
 from truetune.engine.candidate import Candidate
 from truetune.engine.problem import Problem
 from truetune.engine.remote import DeviceState, NoRoom, Reply
@@ -34,8 +36,8 @@ class BaselineFails(InputError):
 class DeviceWorker:
     """Opens each case, and gives it its right outputs, whenever the process lacks them. Cases go by name."""
 
-    def __init__(self, problem: Problem, device: Device, worker: Worker, longest_s: float) -> None:
-        self._problem, self._worker, self._longest_s = problem, worker, longest_s
+    def __init__(self, problem: Problem, device: Device, worker: Worker, longest_s: float, builds: Builds) -> None:
+        self._problem, self._worker, self._longest_s, self._builds = problem, worker, longest_s, builds
         self.device = device
         self._open: set[str] = set()
         self._opening: dict[str, Future[Reply]] = {}
@@ -235,11 +237,14 @@ class DeviceWorker:
         return await self._answer(stage, time.perf_counter(), self._submit(action, case, *arguments, limit_s=limit_s))
 
     async def _answer(self, stage: str, start: float, request: Future[Reply]) -> Any:
+        was_building = self._builds.use_the_device
         try:
             reply: Reply = await self._wait(stage, start, request)
         except CandidateError as error:
             return error.failure
-        self.warnings |= dict.fromkeys(reply.warnings)
+        # Our builders may launch beside the search, and spare workers start beside validation. Neither is a stranger.
+        may_be_ours = stage != "time" or was_building or self._builds.use_the_device
+        self.warnings |= dict.fromkeys(each for each in reply.warnings if not (each == SHARED and may_be_ours))
         for case in reply.closed:
             self._open.discard(case)
             self._adopted.pop(case, None)

@@ -269,7 +269,7 @@ class Engine:
     def _start(self, device: Device) -> DeviceWorker:
         backend = self._problem.backend
         worker = self._cluster.measurer(backend, DeviceState(backend, device, host_budget()), device)
-        return DeviceWorker(self._problem, device, worker, self.deadlines.longest_s)
+        return DeviceWorker(self._problem, device, worker, self.deadlines.longest_s, self.builds)
 
 
 @contextmanager

@@ -137,10 +137,8 @@ class FunctionBackend(Backend):
         with suppress(Exception):  # the call meets the same error, and reports it
             for name in self._imports:
                 import_module(name)
-            if self._on_gpu and "triton" in sys.modules:
-                from truetune.backends.triton.internals import compiler_identity
-
-                compiler_identity()  # Triton hashes its own files before its first launch
+            if self._on_gpu:
+                _start_libraries()
 
     def free_bytes(self, device: Device) -> int | None:
         return free_memory(device) if self._on_gpu else None
@@ -154,6 +152,17 @@ class FunctionBackend(Backend):
         from truetune.backends.function.runner import open_runner
 
         return open_runner(self._implementations, self._settings, self._tolerance, self._has_reference, case, device)
+
+
+def _start_libraries() -> None:
+    """Have torch and Triton do what they put off until their first launch, such as Triton's hashing of its files."""
+    if torch := sys.modules.get("torch"):
+        torch.zeros(1, device="cuda")
+    if "triton" in sys.modules:
+        from truetune.backends.triton.internals import active_driver, compiler_identity
+
+        compiler_identity()
+        import_module("triton.compiler").make_backend(active_driver().get_current_target()).hash()
 
 
 def _affordable_builders(cases: Sequence[Case]) -> int:

@@ -16,6 +16,7 @@ _POWER_CAP = 0x4
 _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80  # NVML's reasons: hardware, heat (two kinds), and the power brake
 _LOW_CLOCK = 0.75  # a power cap is normal under load, and matters only below this share of the top clock
 _WATCH_NS, _WATCH_EVERY_S, _LOST = 10_000_000, 2.0, 2
+_WATCH_AGAIN_S = 0.25  # after a sighting, which may have been of our own builders, so that a short final looks too
 
 
 @functools.cache
@@ -48,7 +49,7 @@ class Health:
         if time.monotonic() > self._gpu.watched + _WATCH_EVERY_S:
             shared = all(self._is_shared() for _ in range(3))
             warnings += [SHARED] * shared
-            self._gpu.watched = time.monotonic()
+            self._gpu.watched = time.monotonic() - shared * (_WATCH_EVERY_S - _WATCH_AGAIN_S)
         return samples
 
     def _is_throttled(self) -> bool | None:
