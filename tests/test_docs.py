@@ -1,9 +1,10 @@
 """The examples in the manual run, and its links lead somewhere."""
 
+import inspect
 import re
-import shlex
 import subprocess
 import sys
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -13,27 +14,52 @@ from stores import add_job, run
 
 import truetune as tt
 from truetune.cli import app
+from truetune.core.trial import Status
 from truetune.space.ranges import parse_ranges, variant_name
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NAMED_BLOCK = re.compile(r"```\w+\n(?:#|//) (\w+\.\w+)\n(.*?)```", re.DOTALL)
-COMMAND = re.compile(r"```console\n\$ (.*)")
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+IN_DOCS = [str(page.relative_to(ROOT / "docs")) for page in PAGES[1:]]
+NAMED_BLOCK = re.compile(r"```\w+\n(?:#|//|!) (\w+\.\w+)\n(.*?)```", re.DOTALL)
+PROGRAMS = 'python() { "$0" "$@"; }; truetune() { "$0" -m truetune "$@"; }; pytest() { "$0" -m pytest "$@"; }; '
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if COMMAND.search(page.read_text())], ids=lambda p: p.name)
-def test_a_pages_files_and_commands_work(page, tmp_path):
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def commands_of(page):
+    """Return each command of a page's console blocks, with the output that is shown for it."""
+    blocks = re.findall(r"(?s)```console\n(.*?)```", page.read_text())
+    return [each.split("\n", 1) for block in blocks for each in re.split(r"(?m)^\$ ", block)[1:]]
+
+
+def steady_parts(output):
+    """Return what does not depend on timing: the exit status, the configs that are wrong, and how they were found."""
+    return re.findall(r"(?m)^(?:exit \d|\d+ (?:wrong|unwritten)|verified +[\w ]+)", output)
+
+
+def run_page(page, folder, only=""):
     text = page.read_text()
     if "import triton" in text:
         pytest.importorskip("torch"), pytest.importorskip("triton")
     for name, contents in NAMED_BLOCK.findall(text):
-        (tmp_path / name).write_text(contents)
+        (folder / name).write_text(contents)
+    for line, shown in (each for each in commands_of(page) if only in each[0]):
+        command = ["bash", "-c", PROGRAMS + line, sys.executable]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert set(steady_parts(shown)) <= set(steady_parts(done.stdout)), done.stdout
 
-    for line in COMMAND.findall(text):
-        program, *arguments = shlex.split(line)
-        command = [sys.executable, *([] if program == "python" else ["-m", program]), *arguments]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=name_of)
+def test_a_pages_files_and_commands_work(page, tmp_path):
+    run_page(page, tmp_path, only="--dry-run" * (page.name == "cuda-kernel.md"))
+
+
+@pytest.mark.gpu
+def test_the_cuda_guide_works_on_a_gpu(tmp_path):
+    run_page(ROOT / "docs/guide/cuda-kernel.md", tmp_path)
 
 
 def fragments(page, language):
@@ -111,7 +137,7 @@ def workloads_fragments(folder):
     assert len(names["job"].workloads) == 6
 
 
-@pytest.mark.parametrize("page", [page.name for page in PAGES[1:] if fragments(page.name, "(?:python|c|cpp|cuda)")])
+@pytest.mark.parametrize("page", [each for each in IN_DOCS if fragments(each, "(?:python|c|cpp|cuda)")])
 def test_a_pages_fragments_of_code_run(page, folder):
     """A page whose fragments need names or files has a function above, named for it."""
     if setting := globals().get(page.replace(".md", "_fragments")):
@@ -123,7 +149,7 @@ def test_a_pages_fragments_of_code_run(page, folder):
     names_after(page)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_flag_that_follows_a_command_exists(page):
     commands = typer.main.get_command(app).commands
     for name, rest in re.findall(r"(?m)(?:^|`|\$ |^    )truetune ([a-z]+)\b([^`#\n]*)", page.read_text()):
@@ -131,10 +157,23 @@ def test_every_flag_that_follows_a_command_exists(page):
         assert not flags or flags <= {flag for each in commands[name].params for flag in each.opts}, name + rest
 
 
-def test_the_manual_describes_every_public_name():
-    manual = "".join(page.read_text() for page in PAGES)
+def test_the_reference_has_every_public_name_with_its_signature():
+    page = " ".join((ROOT / "docs/api.md").read_text().split())
+    assert [name for name in dir(tt) if name[0] != "_" and not re.search(rf"tt\.{name}\b", page)] == []
 
-    assert [name for name in dir(tt) if name[0] != "_" and not re.search(rf"(tt\.|`){name}\b", manual)] == []
+    for name, shown in re.findall(r"tt\.([\w.]+)(\(.*?\))(?= tt\.| ```)", page):
+        parameters = inspect.signature(attrgetter(name)(tt)).parameters.values()
+        real = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+        assert shown == str(real).replace("'", '"'), name
+
+
+def test_the_advice_covers_every_status_and_quotes_real_warnings():
+    page = (ROOT / "docs/guide/troubleshooting.md").read_text()
+    source = "".join(each.read_text() for each in (ROOT / "src").rglob("*.py"))
+    quoted = [each for cell in re.findall(r'(?m)^\| (".*?) \|', page) for each in re.findall(r'"(.*?)"', cell)]
+
+    assert [status for status in Status if f"| `{status.value}` |" not in page] == []
+    assert quoted and [each for each in quoted if each not in source] == []
 
 
 def anchors(page):
@@ -144,7 +183,7 @@ def anchors(page):
     }
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_link_leads_somewhere(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text())
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
