@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from collections import Counter
@@ -203,6 +204,19 @@ def test_a_source_folder_takes_an_undeclared_size_and_an_edited_header_makes_tri
     assert first["times"] == {f"{SIZES}=17": pytest.approx(17e-6, rel=1e-3)}
     assert first["search"].startswith("model-guided")
     assert (second["measured"], second["reused"]) == (2, 0)
+
+
+def test_variants_that_an_error_line_rules_out_are_free_and_grouped_by_their_message(sources):
+    source = sources / "reduce/sum.cu"
+    rules = '#if TUNE_ITEMS == 1 || TUNE_ITEMS == 2\n#error "Too few"\n#elif TUNE_BIAS < 0\n#error "Negative"\n#endif\n'
+    source.write_text(source.read_text() + rules)
+
+    done = suite(sources, *I8, "--budget", 2, "--strategy", "exhaustive", "--jobs", 1)
+
+    said = " ".join(done.stdout.split())
+    assert re.search(r"5 screened 4 like ipt_1\.bif_-1: sum.cu, .* Too few\. ipt_3\.bif_-1: .* Negative\.", said)
+    assert "TUNE_" not in said + done.stderr
+    assert "rests on only 2 measured configs" in done.stderr
 
 
 def test_priority_keeps_cccls_benchmarks_and_their_usual_types(build):

@@ -190,11 +190,16 @@ class CandidateQueue:
         self._queue[config] = candidate
         self._building -= 1
         refusals = [e for e in candidate.builds.values() if isinstance(e, Failure) and e.status is Status.SCREENED]
-        is_free = self._problem.backend.traits.building.screens_for_free and self._log.baseline
+        is_free = self._problem.backend.traits.building.screens_for_free and not self._may_be_awaited(config)
         if is_free and len(refusals) == len(candidate.builds):  # it need not wait for a device
             del self._queue[config]
             self._log.finish([candidate], refusals[0])
         self.fill()
+
+    def _may_be_awaited(self, config: Config) -> bool:
+        """Return whether `next_in_order` may be waiting for a config, to try it as the baseline."""
+        default = self._problem.default
+        return not self._log.baseline and (default in (None, config) or default in self._log.trials)
 
     def take(self) -> Candidate | None:
         """Hand a built candidate to a device, which calls `release` when its trial ends."""
