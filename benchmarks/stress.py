@@ -1,8 +1,9 @@
 """Runs that are killed, share a store, fill a disk or go on for long. Each work asserts what must hold.
 
-python benchmarks/stress.py [killed] [crowded] [full_disk] [read_only] [long] [leaks]
+python benchmarks/stress.py [killed] [crowded] [full_disk] [read_only] [long] [leaks] [through_ray]
 
-`leaks` tunes a CUDA kernel if there is a GPU, and the others need none.
+The job is a C kernel. STRESS_JOB=function makes it a Python function, and STRESS_JOB=each gives the kernel a pick on
+each of three sizes. With the first, `leaks` tunes a CUDA kernel if there is a GPU; nothing else needs one.
 """
 
 import ctypes
@@ -24,15 +25,31 @@ from harness import HERE, caches_in, run_works, scratch
 from truetune.devices.cuda.devices import find_gpus
 
 KERNEL = HERE.parent / "tests" / "kernels" / "wait.c"
+KIND = os.environ.get("STRESS_JOB", "kernel")
 JOB = """
+import time
+
 import numpy as np
 import truetune as tt
 
-x = np.random.default_rng(0).random(1024, np.float32)
+values = np.random.default_rng(0).random(1024, np.float32)
+
+
+def twice(y, x, MICROS, TAG):
+    end = time.perf_counter() + MICROS / 1e6
+    y[:] = 2 * x
+    y[0] *= TAG % 10 != 7
+    while time.perf_counter() < end:
+        pass
+
+
+kernel = tt.CKernel({kernel!r}, "twice", flags=["-DEXTRA=if (TAG % 10 == 7) y[0] = 0"])
 job = tt.Job(
-    tt.CKernel({kernel!r}, "twice", flags=["-DEXTRA=if (TAG % 10 == 7) y[0] = 0"]),
+    tt.Function(twice) if {kind!r} == "function" else kernel,
     tt.Space({{"MICROS": [400, 100], "TAG": range({tags})}}, default={{"MICROS": 400, "TAG": 0}}),
-    arguments={{"y": tt.Out(x), "x": x, "n": 1024}},
+    workloads={{"n": [64, 256, 1024] if {kind!r} == "each" else [1024]}},
+    each={kind!r} == "each",
+    arguments=lambda n: {{"y": tt.Out(values[:n]), "x": values[:n], "n": n}},
     name={name!r},
 )
 """
@@ -54,6 +71,7 @@ __global__ void twice(float *y, const float *x, int n) {
   if (i < n && n > TAG - 5000) y[i] = 2 * x[i];
 }
 """
+WHOLE = "--strategy", "exhaustive"
 PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
 # Prints what the process still holds once the command has returned.
 COUNTING = """
@@ -68,7 +86,7 @@ print(json.dumps([time.process_time() - start, peak / 1024, descriptors, threadi
 
 def job_in(folder, tags, name="job"):
     path = Path(folder, f"{name}.py")
-    path.write_text(JOB.format(kernel=str(KERNEL), tags=tags, name=name))
+    path.write_text(JOB.format(kernel=str(KERNEL), tags=tags, name=name, kind=KIND))
     return path
 
 
@@ -132,6 +150,7 @@ def assert_right(result, tags):
     for trial in result["trials"]:
         assert trial["status"] == ("wrong" if trial["config"]["TAG"] % 10 == 7 else "ok"), trial
     assert (result["verdict"], result["best"]["MICROS"]) == ("faster", 100)
+    assert [each["best"]["MICROS"] for each in result.get("picks", ())] == [100] * 3 * (KIND == "each")
 
 
 def killed(runs=30, tags=500):
@@ -139,7 +158,7 @@ def killed(runs=30, tags=500):
     with scratch() as folder:
         job = job_in(folder, tags)
         for number in range(runs):
-            run = start(folder, "tune", job, stdout=subprocess.DEVNULL)  # a result would fill a pipe, and block
+            run = start(folder, "tune", job, *WHOLE, stdout=subprocess.DEVNULL)  # a result would fill a pipe
             early = number < runs // 5  # while it starts and makes the store
             if not early:
                 run.stderr.readline()  # the first line of progress
@@ -151,7 +170,7 @@ def killed(runs=30, tags=500):
             before, finished = finished, stored(folder)
             assert before <= finished, "a finished trial was lost or run again"
             stopped += run.returncode != 0
-        result = result_of(start(folder, "tune", job))
+        result = result_of(start(folder, "tune", job, *WHOLE))
         assert_right(result, tags)
         assert result["reused"] == len(finished)
     print(f"{stopped} of {runs} runs stopped; all {len(finished)} trials that they finished were reused")
@@ -244,7 +263,7 @@ def held(folder, on_gpu):
 
 def leaks():
     """Real builds and launches. What a run holds at its peak must not grow with its trials."""
-    on_gpu, peaks = bool(find_gpus()), []
+    on_gpu, peaks = KIND == "kernel" and bool(find_gpus()), []
     idle = device_megabytes() if on_gpu else 0
     for trials in (1000, 10_000) if on_gpu else (300, 1500):
         with scratch() as folder:
@@ -252,7 +271,7 @@ def leaks():
             if on_gpu:
                 job.write_text(CUDA_JOB.format(tags=trials // 10))
                 Path(folder, "twice.cu").write_text(CUDA_KERNEL)
-            run, seen = start(folder, "tune", job, "--strategy", "exhaustive", TRUETUNE_CACHE_MB="1"), []
+            run, seen = start(folder, "tune", job, *WHOLE, TRUETUNE_CACHE_MB="1"), []
             with ThreadPoolExecutor(1) as thread:
                 ending = thread.submit(result_of, run)
                 while not wait([ending], 0.25).done:
@@ -264,11 +283,21 @@ def leaks():
         peaks.append({name: max(each[name] for each in seen) for name in seen[0]})
         stages = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in result["seconds"].items())
         print(f"{trials:>6,} trials: {stages}; a cache of {cached:.2f} MB; at most {peaks[-1]}")
-        assert 0 < cached <= 1.05
+        assert cached <= 1.05 and (cached > 0 or KIND == "function")
     few, many = peaks
     assert all(many[name] <= 1.5 * few[name] + 8 for name in few)
     assert not on_gpu or device_megabytes() <= idle + 8
 
 
+def through_ray(tags=10):
+    with scratch() as folder:
+        job, short = job_in(folder, tags), {"RAY_TMPDIR": folder}  # the path of a socket may not be long
+        first, again = (result_of(start(folder, "tune", job, "--ray", "local", **short)) for _ in range(2))
+        assert_right(first, tags)
+        assert (first["measured"], again["measured"]) == (2 * tags, 0)
+        assert_nothing_left(folder)
+    print(f"{2 * tags} configs through Ray, and all reused by a second run")
+
+
 if __name__ == "__main__":
-    run_works([killed, crowded, full_disk, read_only, long, leaks])
+    run_works([killed, crowded, full_disk, read_only, long, leaks, through_ray])

@@ -115,7 +115,8 @@ def picks_table(result: Result) -> RenderableType:
 def comparison(result: Result) -> RenderableType:
     """Return the table that ends `compare`."""
     new = result.trials[-1]
-    rows = [("verdict", _compared(result.verdict, result.speedup, result.interval, f"({new.status}) {new.detail}"))]
+    why = new.detail if new.status is Status.WRONG else f"({new.status}) {new.detail}"
+    rows = [("verdict", _compared(result.verdict, result.speedup, result.interval, why))]
     for pick in result.picks:
         label = pick.label
         times = [each[label] for each in (result.times, result.default_times) if label in each]
