@@ -192,7 +192,7 @@ def wrong(x): return 3 * x
         ("ops.py:slow ops.py:old", 0, "verdict   faster"),
         ("ops.py:old ops.py:slow", 0, "n=100     slower"),
         ("ops.py:old ops.py:slow --max-slowdown 0.5", 1, "50.0% is allowed"),
-        ("ops.py:old ops.py:wrong", 1, "wrong: (wrong) on n="),
+        ("ops.py:old ops.py:wrong", 1, "wrong: on n="),
         ("ops.py:old ops.py:wrong --tolerance 5", 1, "nothing shows that new is right"),
         ("ops.py:old broken.py:new", 1, "SyntaxError"),
         ("ops.py:old ops.py:slwo", 2, "Did you mean slow?"),
