@@ -14,7 +14,7 @@ import pytest
 from jobs import KERNELS, cli, cli_json, command, doubling, doubling_job, job_file, statuses, waiting_job, written
 
 import truetune as tt
-from truetune.backends.c import kernel as c_kernel
+from truetune.backends.c import backend as c_backend
 from truetune.backends.replay import Replay
 from truetune.cache import BuildCache
 from truetune.core.backend import Artifact, Device
@@ -106,7 +106,7 @@ def other_inputs():
     return doubling() | {"x": np.ones(1024, np.float32).cumsum()}
 
 
-CPU = c_kernel.this_cpu()
+CPU = c_backend.this_cpu()
 CHANGES = {
     "source": lambda project, patch: project.append("k.c"),
     "header": lambda project, patch: project.append("near.h"),
@@ -114,8 +114,8 @@ CHANGES = {
     "computed header": lambda project, patch: project.append("lib/computed.h"),
     "compiler": lambda project, patch: project.append("cc"),
     "flags": lambda project, patch: project.flags.append("-O1"),
-    "device": lambda project, patch: patch.setattr(c_kernel, "this_cpu", lambda: Device("another")),
-    "driver": lambda project, patch: patch.setattr(c_kernel, "this_cpu", lambda: Device(CPU.name, driver="newer")),
+    "device": lambda project, patch: patch.setattr(c_backend, "this_cpu", lambda: Device("another")),
+    "driver": lambda project, patch: patch.setattr(c_backend, "this_cpu", lambda: Device(CPU.name, driver="newer")),
     "inputs": lambda project, patch: project.options.update(arguments=other_inputs),
     "reference": lambda project, patch: project.options.update(reference=lambda x: {"y": 3 * x}),
     "tolerance": lambda project, patch: project.options.update(tolerance=0.1),
