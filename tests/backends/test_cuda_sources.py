@@ -10,7 +10,9 @@ from typer.testing import CliRunner
 
 import truetune as tt
 from truetune.backends.cuda import gpus
+from truetune.backends.cuda.arguments import kernel_arguments
 from truetune.cli import app
+from truetune.core.arguments import Scalar
 from truetune.core.backend import Artifact, Device, Runnable
 from truetune.core.config import Config
 from truetune.devices.cuda import nvrtc, versions
@@ -19,6 +21,7 @@ from truetune.engine.api import prepare
 from truetune.engine.options import Options
 from truetune.engine.preview import _Assumed
 from truetune.inputs.arrays import to_host
+from truetune.measure.runner import Misfit
 from truetune.workers.local import LocalCluster
 
 pytest.importorskip("cuda.bindings")
@@ -55,10 +58,54 @@ def test_device_code_builds_with_the_usual_headers_and_the_devices_own_features(
     assert artifact.details["sizes"] == [8, 8, 4]
 
 
-def test_a_source_keeps_its_own_uint_and_its_own_header_sees_the_parameters(tmp_path):
-    written(tmp_path / "cuda_extras.h", 'typedef unsigned long long uint; static_assert(V == 2, "");')
+@pytest.mark.parametrize("name", ["cuda_extras.h", "cuda/extras.cuh"])
+def test_a_source_keeps_its_own_uint_and_its_own_header_sees_the_parameters(tmp_path, name):
+    written(tmp_path / "inc" / name, 'typedef unsigned long long uint; static_assert(V == 2, "");')
 
-    assert isinstance(built(tmp_path, "cuda_extras.h", include=tmp_path), Artifact)
+    assert isinstance(built(tmp_path, name, include=tmp_path / "inc"), Artifact)
+
+
+@pytest.mark.parametrize("name", ["common.h", "math.h"])
+def test_a_header_beside_the_source_is_hidden_by_no_stand_in_and_by_no_file_in_the_working_folder(
+    tmp_path, monkeypatch, name
+):
+    written(tmp_path / "own" / name, "#define BESIDE 1")
+    monkeypatch.chdir(written(tmp_path / name, "#define BESIDE 0").parent)
+
+    artifact = built(tmp_path / "own", rest=f'#include "{name}"\nstatic_assert(BESIDE, "");')
+
+    assert isinstance(artifact, Artifact), artifact
+
+
+@pytest.mark.parametrize("flags", ["--include-path {0}", "--pre-include {0}/a.h", "-include={0}/a.h"])
+def test_an_edit_to_a_header_is_seen_however_its_flag_is_spelt(tmp_path, flags):
+    source, seen = written(tmp_path / "own/k.cu", '#include "a.h"\n' + TWICE % ""), set()
+
+    for value in (1, 2):
+        written(tmp_path / "a.h", f"#define A {value}")
+        seen.add(backend_of(source, flags=flags.format(tmp_path))[0].fingerprint())
+
+    assert len(seen) == 2
+
+
+def test_a_number_takes_the_kind_that_a_typedef_hides_or_is_refused(tmp_path):
+    source = (
+        "typedef float real; typedef int count; __global__ void twice(float *y, real x, count n) { *y = V * x * n; }"
+    )
+    job = tt.Job(
+        tt.CudaKernel(written(tmp_path / "k.cu", source), "twice", grid=1, block=1),
+        tt.Space({"V": [2]}),
+        arguments={"y": tt.Out(np.zeros(1, np.float32)), "x": 2, "n": 3},
+    )
+    backend = prepare(job, Options(), _Assumed("sm_90"))[0].backend
+    artifact = backend.build(Config(V=2), job.workloads[0], Device("GPU", "9.0"))
+
+    def passed(x, n):
+        return kernel_arguments(artifact, [Scalar("y", None), Scalar("x", x), Scalar("n", n)], {}, {})[1:]
+
+    assert passed(2, 3) == passed(2.0, np.int32(3)) == [np.float32(2).tobytes(), np.int32(3).tobytes()]
+    with pytest.raises(Misfit, match="the argument n is a float"):
+        passed(2, 3.0)
 
 
 @pytest.mark.parametrize("rest", ["void run() { twice<<<1, 1>>>(0, 0, 0); }", "int main() {}"])

@@ -14,6 +14,7 @@ from truetune.core.paths import tidy
 
 _FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path=")
 _FILE_FLAGS = ("-include", "-imacros", "--pre-include=")
+_OTHER_SPELLING = re.compile(r"^(--include-path|--pre-include)\Z|^-include=")  # of those, which NVRTC takes too
 _LIBRARY_SUFFIXES = (".a", ".o", ".so")
 _WITH_VALUE = ("-D", "-U", "-l")  # the next word, which is no path
 _BEFORE_NO_INPUT = re.compile(r"-[xzueho]|-M[FTQ]|--?(param|Map|soname|wrap|defsym|target)")
@@ -56,6 +57,7 @@ def parse_flags(given: Any, base: Path, read: Callable[[Path], bytes] = read_sou
     flags: list[Flag] = []
     words, previous = _expanded(listed, base, read), ""
     for word in words:
+        word = _OTHER_SPELLING.sub(lambda found: f"{found[1]}=" if found[1] else "-include", word)
         prefix = next((each for each in (*_FOLDER_FLAGS, *_FILE_FLAGS, "-L") if word.startswith(each)), None)
         if word.startswith("-Wl,") or word == "-Xlinker":
             pieces = word.split(",")[1:] if word != "-Xlinker" else [next(words, "")]

@@ -18,7 +18,7 @@ from truetune.core.paths import similar_file, tidy
 from truetune.core.text import decoded
 
 _INCLUDE = re.compile(
-    r'(?:#\s*(?:include|include_next|(embed))\b|__has_include(?:_next)?\s*\()\s*(?:["<]([^">\n]+)[">]|([A-Za-z_]))'
+    r'(?:#\s*(?:include|include_next|(embed))\b|__has_include(?:_next)?\s*\()\s*(?:(["<])([^">\n]+)[">]|([A-Za-z_]))'
 )
 _ASSEMBLER_INCLUDE = re.compile(r'\.(?:incbin|include)\s*\\"([^"\\]+)\\"')
 _COMMENT = re.compile(r"""//(?:[^\r\n]*\\(?:\r\n?|\n))*+[^\r\n]*|/\*.*?\*/|("(?:\\.|[^"\\\r\n])*"|'\\?"')""", re.DOTALL)
@@ -46,13 +46,17 @@ def _read(path: Path) -> bytes:
 
 
 class Sources:
-    """`files` holds each file by the path that includes it. `elsewhere` names the includes that `folders` lack."""
+    """`files` holds each file by the path that includes it.
+
+    `elsewhere` names the includes that `folders` lack, and `quoted` those in double quotes that were found.
+    """
 
     def __init__(self, main: Path, others: Iterable[Path], folders: Sequence[Path], text: bytes | None = None) -> None:
         """`text` stands for a main file that is not on disk."""
         self.main, self.folders, self._text = main, folders, text
         self.files: dict[Path, bytes] = {}
         self.elsewhere: set[str] = set()
+        self.quoted: set[str] = set()
         self._code: list[str] = []
         self._has_computed_include = False
         self._real_folders: set[Path] = set()
@@ -88,12 +92,14 @@ class Sources:
 
     def _included(self, code: str, beside: Path) -> Iterator[Path]:
         includes = _INCLUDE.findall(re.sub(r"\\(\r\n?|\n)", "", code))
-        includes += [("embed", name, "") for name in _ASSEMBLER_INCLUDE.findall(code)]
-        for embedded, name, by_macro in includes:
+        includes += [("embed", "", name, "") for name in _ASSEMBLER_INCLUDE.findall(code)]
+        for embedded, mark, name, by_macro in includes:
             if name:
                 found = [folder / name for folder in (beside, *self.folders) if os.path.isfile(folder / name)]
                 if not found:
                     self.elsewhere.add(name)
+                elif mark == '"':
+                    self.quoted.add(name)
                 for path in found:
                     if embedded:  # data, which must keep its bytes
                         self._keep(path, _read(path))

@@ -5,10 +5,11 @@ import re
 import tempfile
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import chdir
 from pathlib import Path
 
 from truetune.backends.compiled import definitions
-from truetune.backends.cuda.headers import STAND_INS, header_folders
+from truetune.backends.cuda.headers import header_folders, stand_ins_for
 from truetune.backends.cuda.opening import opening_of, split_macros
 from truetune.backends.sources import Sources
 from truetune.core.backend import Artifact
@@ -17,7 +18,8 @@ from truetune.devices.cuda import nvrtc
 
 _PRECOMPILES = 12, 8  # the first NVRTC that can
 _LINKER_CACHES = 12, 5  # the first nvJitLink that knows -no-cache
-_PARAMETER = re.compile(r"\.param\b[^,]*?\.[a-z]+(\d+)\s[^,\[]*(?:\[(\d+)\])?")
+_CCCL = re.compile(rb"<(?:cub|cuda|thrust)/")
+_PARAMETER = re.compile(r"\.param\b[^,]*?\.([a-z])(\d+)\s[^,\[]*(?:\[(\d+)\])?")
 
 
 def compile_variant(
@@ -35,20 +37,22 @@ def compile_variant(
     early, late = split_macros(macros, flags)
     options = (*flags, *definitions(early), *(f"-I{folder}" for folder in header_folders()), "--ptxas-options=-v")
     source, name, head = sources.files[sources.main], sources.main.name, opening_of(sources)
-    opening, header = head + b"\n", None
-    if precompile and not early and re.search(rb"<(?:cub|cuda|thrust)/", head) and nvrtc.version() >= _PRECOMPILES:
-        opening += b"#pragma nv_hdrstop\n"
-        header = _precompiled(opening, name, options)
+    precompile = precompile and not early and bool(_CCCL.search(head)) and nvrtc.version() >= _PRECOMPILES
+    opening, stand_ins = head + b"\n" + b"#pragma nv_hdrstop\n" * precompile, stand_ins_for(sources)
     text = opening + f"{declarations}\n{late}".encode() + b"#line %d\n" % (head.count(b"\n") + 1) + source[len(head) :]
-    using = [f"--use-pch={header.name}/pch"] if header else []
-    return nvrtc.compile_source(text, name, [*options, *using], names, STAND_INS)
+    with chdir(f"{sources.unpack()}{sources.main.parent}"):  # NVRTC looks for includes in the working folder first
+        header = _precompiled(opening, name, options, tuple(stand_ins.items())) if precompile else None
+        using = [f"--use-pch={header.name}/pch"] if header else []
+        return nvrtc.compile_source(text, name, [*options, *using], names, stand_ins)
 
 
 @functools.lru_cache(maxsize=1)
-def _precompiled(opening: bytes, name: str, options: tuple[str, ...]) -> "tempfile.TemporaryDirectory[str] | None":
+def _precompiled(
+    opening: bytes, name: str, options: tuple[str, ...], stand_ins: tuple[tuple[str, str], ...]
+) -> "tempfile.TemporaryDirectory[str] | None":
     """Return the folder of a precompiled header. Only the process that made one can use it."""
     folder = tempfile.TemporaryDirectory(prefix="truetune-")
-    nvrtc.compile_source(opening, name, [*options, f"--create-pch={folder.name}/pch"], (), STAND_INS)
+    nvrtc.compile_source(opening, name, [*options, f"--create-pch={folder.name}/pch"], (), dict(stand_ins))
     return folder if Path(folder.name, "pch").exists() else None
 
 
@@ -57,7 +61,8 @@ def artifact_of(compiled: nvrtc.Compiled, entry: str) -> Artifact:
     symbol = compiled.symbols[entry]
     report = compiled.log.partition(f"Compiling entry function '{symbol}'")[2].partition("Compiling entry")[0]
     details = {"symbol": symbol, "symbols": dict(compiled.symbols), "cubin_bytes": len(compiled.cubin)}
-    details["sizes"] = _parameter_sizes(compiled.ptx.decode(errors="replace"), symbol)
+    parameters = _parameters(compiled.ptx.decode(errors="replace"), symbol)
+    details |= {"kinds": [kind for kind, _ in parameters], "sizes": [size for _, size in parameters]}
     return Artifact(
         digest(compiled.cubin, symbol), compiled.cubin + zlib.compress(compiled.ptx, 1), usage_in(report), details
     )
@@ -73,14 +78,14 @@ def usage_in(report: str) -> dict[str, int]:
     return {name: int(found[1]) if (found := re.search(pattern, report)) else 0 for name, pattern in figures.items()}
 
 
-def _parameter_sizes(ptx: str, symbol: str) -> list[int]:
-    """Return the bytes of each parameter of a kernel. Drivers before CUDA 12.4 cannot be asked.
+def _parameters(ptx: str, symbol: str) -> list[tuple[str, int]]:
+    """Return the letter of each parameter's PTX type, and its bytes. Drivers before CUDA 12.4 cannot be asked.
 
-    >>> _parameter_sizes(".entry k(.param .u64 .ptr .align 1 a, .param .align 8 .b8 b[24], .param .f32 c)", "k")
-    [8, 24, 4]
+    >>> _parameters(".entry k(.param .u64 .ptr .align 1 a, .param .align 8 .b8 b[24], .param .f32 c)", "k")
+    [('u', 8), ('b', 24), ('f', 4)]
     """
     listed = ptx.partition(f".entry {symbol}(")[2].partition(")")[0]
-    return [int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(listed)]
+    return [(kind, int(bits) // 8 * int(count or 1)) for kind, bits, count in _PARAMETER.findall(listed)]
 
 
 def build_twin(artifact: Artifact, threads: int) -> Artifact | None:

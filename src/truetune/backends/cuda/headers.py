@@ -7,6 +7,7 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
+from truetune.backends.sources import Sources
 from truetune.devices.cuda import nvrtc
 
 _WHEELS = {12: ("cuda_runtime", "cuda_cccl", "cuda_nvcc", "curand")}  # from CUDA 13 on, they share one folder
@@ -74,7 +75,7 @@ _C_LIBRARY = {
     "assert": "",  # NVRTC declares it
     "stdbool": "",
 }
-STAND_INS = {
+_STAND_INS = {
     name: f"#pragma once\n{text}\n"
     for name, text in {
         **{spelling: text for name, text in _C_LIBRARY.items() for spelling in (f"{name}.h", f"c{name}")},
@@ -84,6 +85,11 @@ STAND_INS = {
         "sys/types.h": _SHORTHANDS,
     }.items()
 }
+
+
+def stand_ins_for(sources: Sources) -> dict[str, str]:
+    """Return the stand-ins, without those that would hide a header of the user's such as "math.h"."""
+    return {name: text for name, text in _STAND_INS.items() if name not in sources.quoted}
 
 
 def implicit_types(code: str, macros: Collection[str]) -> str:
@@ -112,7 +118,7 @@ def header_folders() -> list[Path]:
     roots = [folder for folder in wheels if folder.is_dir()]
     toolkit = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda", "include")
     roots += [toolkit] * (not roots or _release_of(toolkit) == major)
-    return [folder for root in roots for folder in (root, root / "cccl") if folder.is_dir()]
+    return [folder.absolute() for root in roots for folder in (root, root / "cccl") if folder.is_dir()]
 
 
 def header_versions() -> list[bytes]:

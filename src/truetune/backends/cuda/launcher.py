@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from truetune.backends.cuda.arguments import kernel_arguments
 from truetune.backends.cuda.twin import DEADLINE_SYMBOL
 from truetune.backends.loaded import Loaded
-from truetune.backends.scalars import scalar_bytes
-from truetune.core.arguments import Case, Role, Scalar
+from truetune.core.arguments import Case, Role
 from truetune.core.backend import Artifact, Device, Runnable, Runner
 from truetune.core.memory import Region
 from truetune.core.trial import OVERDUE, CandidateError, Failure, Status
 from truetune.devices.cuda.context import gpu_for
 from truetune.devices.cuda.driver import as_candidate_failure, cu, ok
-from truetune.devices.cuda.launch import KernelLaunch, word
+from truetune.devices.cuda.launch import KernelLaunch
 from truetune.devices.cuda.memory import DeviceMemory
 from truetune.devices.cuda.timer import GatedTimer, flush_bytes
-from truetune.measure.runner import DeviceRunner, Launcher, Misfit, Op
+from truetune.measure.runner import DeviceRunner, Launcher, Op
 from truetune.verify.checker import Checker
 
 if TYPE_CHECKING:
@@ -54,7 +54,6 @@ class _Module:
         self._handle = ok(cu.cuModuleLoadData(artifact.code[: artifact.details["cubin_bytes"]]))
         weakref.finalize(self, cu.cuModuleUnload, self._handle)
         self.function = ok(cu.cuModuleGetFunction(self._handle, artifact.details["symbol"].encode()))
-        self.sizes: list[int] = artifact.details["sizes"]  # of its parameters
 
     def variable(self, symbol: str) -> Region:
         address, size = ok(cu.cuModuleGetGlobal(self._handle, symbol.encode()))
@@ -111,22 +110,5 @@ class _CudaLauncher(Launcher):
         allowed = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         if shared_bytes > ok(cu.cuFuncGetAttribute(allowed, module.function)):
             ok(cu.cuFuncSetAttribute(module.function, allowed, shared_bytes))
-        return KernelLaunch(
-            module.function, self._arguments(module, arrays), _STREAM, grid, block, shared_bytes, module, cooperative
-        )
-
-    def _arguments(self, module: _Module, arrays: Mapping[str, Region]) -> list[bytes]:
-        if len(module.sizes) != len(self._passed):
-            given = f"{len(self._passed)} ({', '.join(each.name for each in self._passed)})"
-            raise Misfit(f"the kernel takes {len(module.sizes)} arguments, but the job gives {given}.")
-        values = []
-        for each, size in zip(self._passed, module.sizes, strict=True):
-            if isinstance(each, Scalar):
-                values.append(scalar_bytes(each, self._declared.get(each.name), size))
-            else:
-                values.append(word(arrays[each.name].address))
-            if len(values[-1]) != size:
-                raise Misfit(
-                    f"the argument {each.name} has {len(values[-1])} bytes, but the kernel takes {size} there."
-                )
-        return values
+        arguments = kernel_arguments(runnable.artifact, self._passed, self._declared, arrays)
+        return KernelLaunch(module.function, arguments, _STREAM, grid, block, shared_bytes, module, cooperative)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from truetune.backends.sources import Sources
 
@@ -11,18 +12,25 @@ _LIBRARY = (
     rb"|(?:std\w+|math|float|limits|assert|string|time|unistd|mma|omp)\.h"
 )
 _OPENING = re.compile(rb"(?:\s*(?://.*|/\*(?s:.*?)\*/|#\s*include\s*<(?:%s)>))*" % _LIBRARY)
+_IN_CCCL = "cub/config.cuh", "thrust/detail/config.h", "cuda/std/detail/__config"  # their other headers include these
 _LIBRARY_MACROS = ("CUB_", "THRUST_", "CCCL_", "_", "LIBCUDACXX_", "NDEBUG", "CUDA_API_")
 
 
 def opening_of(sources: Sources) -> bytes:
     """Return the start of the main file, as far as it only includes the headers of C, C++ and CUDA."""
     found = _OPENING.match(sources.files[sources.main])
-    opening, own = found[0] if found else b"", {os.fsencode(path.name) for path in sources.files}
-    for include in re.finditer(rb"(?m)^\s*#\s*include\s*<([^/>]*)>", opening):
-        if include[1] in own:  # the user's own header, named like a library's
+    opening = found[0] if found else b""
+    folders = [each for each in (sources.main.parent, *sources.folders) if not _holds_cccl(each, sources)]
+    for include in re.finditer(rb"(?m)#\s*include\s*<([^>]*)>", opening):
+        # The user's own header may be named like a library's, and must see the parameters.
+        if any(folder / os.fsdecode(include[1]) in sources.files for folder in folders):
             found = _OPENING.match(opening[: include.start()])
             return found[0] if found else b""
     return opening
+
+
+def _holds_cccl(folder: Path, sources: Sources) -> bool:
+    return any(folder / name in sources.files for name in _IN_CCCL)
 
 
 def split_macros(macros: Mapping[str, str], flags: Sequence[str]) -> tuple[dict[str, str], str]:

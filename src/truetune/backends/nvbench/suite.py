@@ -68,6 +68,7 @@ class Benchmark:
         outcome = (keeps and cache.get(key)) or recipe.build(BASE_MACROS)
         if isinstance(outcome, Failure):
             raise InputError(f"base does not build: {outcome.detail}")
+        self._inputs.refuse_if_edited()
         if keeps:
             cache.put(key, outcome)
         return outcome
