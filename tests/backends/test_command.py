@@ -99,6 +99,38 @@ def test_an_earlier_runs_file_cannot_pass_for_an_output_and_an_edit_makes_trials
     assert run().measured == 2
 
 
+def test_a_config_cannot_pass_by_what_another_left_in_the_output_file(tmp_path):
+    script = written(tmp_path / "run.sh", 'printf "$1" 1<> "$2"; echo took 500 ms')  # it does not empty the file first
+    kernel = tt.Command(["sh", script, "{TEXT}", tmp_path / "answer"], time=TOOK, output=tmp_path / "answer")
+
+    assert statuses(tuned(kernel, {"TEXT": ["1234", "12"]}), "TEXT") == {"1234": "ok", "12": "wrong"}
+
+    written(tmp_path / "answer", "1234")
+    assert any("was there before" in each for each in tuned(kernel, {"TEXT": ["1234"]}).warnings)
+    assert (tmp_path / "answer").exists()
+
+
+def test_a_config_that_is_wrong_in_only_one_timed_run_is_not_picked(tmp_path):
+    text = 'echo >> "$0.$1"; [ "$1 $(wc -l < "$0.$1")" = "1 2" ] && echo sum 7 || echo sum 8; echo took "$1" ms'
+    kernel = tt.Command(["sh", written(tmp_path / "run.sh", text), "{MS}"], time=TOOK, output="stdout")
+
+    result = tuned(kernel, {"MS": [2, 1]})
+
+    assert (statuses(result, "MS"), result.best) == ({2: "ok", 1: "unstable"}, {"MS": 2})
+
+
+@pytest.mark.parametrize(
+    ("time", "tolerance", "warning"),
+    [(r": (\S+)", None, "matches every number"), (r"ms: (\S+)", (0, 100), "The tolerance accepts")],
+)
+def test_a_comparison_that_cannot_see_the_numbers_verifies_nothing(time, tolerance, warning):
+    result = tuned(
+        tt.Command("echo sum: {SUM} ms: 5", time=time, output="stdout"), {"SUM": [1, 2]}, tolerance=tolerance
+    )
+
+    assert result.verified == "none" and any(warning in each for each in result.warnings)
+
+
 def test_the_whole_process_tree_dies_at_a_timeout(tmp_path):
     pids = tmp_path / "pids"
     kernel = tt.Command(["sh", written(tmp_path / "run.sh", SPAWNER), "{HOW}", pids], time=TOOK, unit="ms")

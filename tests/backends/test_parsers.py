@@ -5,6 +5,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from jobs import written
@@ -171,6 +172,16 @@ def test_numbers_in_an_output_are_compared_by_value(numbers, style, data):
 
     assert outputs.difference(printed(numbers, style), printed(numbers, "e"), Tolerance(1e-6)) is None
     assert "line 1" in outputs.difference(printed(wrong, style), printed(numbers, "e"), Tolerance(1e-6))
+
+
+@pytest.mark.parametrize(
+    ("text", "is_number"),
+    [("x={}", True), ("{}ms", True), ("1-{}", True), ("9fa{}", False), ("{}ab3", False), ("\0 {}", False)],
+)
+def test_a_tolerance_forgives_no_digit_of_a_checksum_or_of_a_binary_file(text, is_number):
+    actual, expected = (text.format(each).encode() for each in (123456, 123457))
+
+    assert (outputs.difference(actual, expected, Tolerance(1e-3)) is None) == is_number
 
 
 @given(st.lists(st.sampled_from(["1", "-2.5", "I32", "a b"]), min_size=1, max_size=4), st.text("=[],: a1", max_size=8))

@@ -9,7 +9,8 @@ from truetune.core.arguments import Tolerance
 from truetune.core.memory import Limit
 from truetune.verify.limits import error_shares
 
-_NUMBER = re.compile(rb"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
+# A number, with any unit after it. Digits inside a word, such as a name or a checksum, are no number.
+_NUMBER = re.compile(rb"(?<!\w)([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(?![A-Za-z_]*\d)")
 _SHOWN = 60
 
 
@@ -23,10 +24,17 @@ def difference(actual: bytes, expected: bytes, tolerance: Tolerance | None) -> s
     """
     if actual == expected:
         return None
+    tolerance = None if b"\0" in expected else tolerance  # in a binary file, a byte may only look like a digit
     for number, (ours, theirs) in enumerate(zip_longest(actual.split(b"\n"), expected.split(b"\n")), 1):
         if ours != theirs and not (tolerance and ours and theirs and _is_close(ours, theirs, tolerance)):
             return f"line {number} of its output is {_shown(ours)}, where the default's is {_shown(theirs)}."
     return None
+
+
+def with_other_digits(output: bytes) -> bytes:
+    """Return an output that any comparison should refuse."""
+    changed = output.translate(bytes.maketrans(b"0123456789", b"5678901234"))
+    return changed if changed != output else b"?" * len(output)
 
 
 def _is_close(actual: bytes, expected: bytes, tolerance: Tolerance) -> bool:
