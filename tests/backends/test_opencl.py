@@ -8,6 +8,10 @@ from jobs import KERNELS, doubling, doubling_job, opencl_device, written
 from stores import run
 
 import truetune as tt
+from truetune.core.config import Config
+from truetune.engine.api import prepare
+from truetune.engine.options import Options
+from truetune.workers.local import LocalCluster
 
 pytestmark = pytest.mark.xdist_group("opencl")
 
@@ -38,12 +42,56 @@ def faulty(**settings):
 
 
 def test_each_fault_gets_its_status_and_reason_and_is_not_picked(device):
-    result = tt.tune(doubling_job(faulty(device=device), {"MODE": list(FAULTS)}))
+    result = tt.tune(doubling_job(faulty(device=device), {"MODE": list(FAULTS)}, needs=lambda: {"threads": 64}))
 
     for trial, (status, reason) in ((each, FAULTS[each.config["MODE"]]) for each in result.trials):
         assert trial.status == status and re.search(reason, trial.detail), trial
     assert len(result.trials) == len(FAULTS)
     assert (result.best, result.verified) == ({"MODE": 0}, "reference")
+
+
+def build_here(kernel, device, **config):
+    """Build in this process, as for a GPU."""
+    from truetune.backends.opencl.compiler import Compiler
+
+    job = doubling_job(kernel, {name: [value] for name, value in config.items()})
+    problem = prepare(job, Options(), LocalCluster())[0]
+    return Compiler(problem.backend._unit, device).build(
+        Config(config), problem.backend._shapes[job.workloads[0]], None
+    )
+
+
+def test_an_error_names_the_users_line_though_the_compiler_ignores_line_directives(monkeypatch):
+    device = opencl_device("cpu")
+    from truetune.devices.opencl.context import Context
+
+    def as_nvidias(context, source, options, compile=Context.compile):
+        _, _, after = source.partition(b"\n")
+        return compile(context, b'#line 2 "<kernel>"\n' + after.replace(b"#line", b"//"), options)
+
+    monkeypatch.setattr(Context, "compile", as_nvidias)
+
+    assert re.search(FAULTS[1][1], build_here(faulty(), device, MODE=1, OTHER=5).detail)
+
+
+def test_a_header_in_the_working_folder_is_not_read_unwatched(tmp_path, monkeypatch):
+    monkeypatch.chdir(written(tmp_path / "stray.h", "#error it was read").parent)
+    path = written(tmp_path / "own/k.cl", '#include "stray.h"\n__kernel void twice(ARGUMENTS) {}')
+
+    failure = build_here(tt.OpenCLKernel(path, "twice", grid=1, block=1), opencl_device("cpu"), ARGUMENTS="void")
+
+    assert "'stray.h' file not found" in failure.detail
+
+
+def test_checks_that_the_environment_builds_with_fast_math_are_refused(monkeypatch):
+    device = opencl_device("cpu")
+    from truetune.devices.opencl.context import context_for
+    from truetune.devices.opencl.memory import DeviceMemory
+
+    monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-cl-fast-relaxed-math")
+
+    with pytest.raises(tt.InputError, match="they would accept a NaN"):
+        DeviceMemory(context_for(device))
 
 
 def test_a_t1_job_runs_with_its_header_and_its_local_and_constant_memory(device, tmp_path):
@@ -86,6 +134,8 @@ def test_a_t1_job_runs_with_its_header_and_its_local_and_constant_memory(device,
         ({}, doubling() | {"more": 1}, "takes 3 arguments"),
     ],
 )
-def test_a_mistake_is_named_before_any_build(device, settings, arguments, message):
+def test_a_mistake_is_named_before_any_build(settings, arguments, message):
+    opencl_device("cpu")
+
     with pytest.raises(tt.InputError, match=message):
         tt.tune(doubling_job(faulty(**settings), {"MODE": [0]}, arguments=arguments))

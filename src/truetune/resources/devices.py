@@ -76,7 +76,7 @@ def limits_of(device: Device | str) -> Limits | None:
     """Return the limits of a device or a compute capability. Where the table has none, the driver's serve."""
     if isinstance(device, str):
         return limits(device)
-    told: dict[str, Any] = dict(device.limits)
+    told: dict[str, Any] = dict(device.limits) if device.arch else {}  # an OpenCL device's limits are of another kind
     return limits(device.arch) or (Limits(**told, shared_step_bytes=128) if told else None)
 
 

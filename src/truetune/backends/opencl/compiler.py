@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import chdir, nullcontext, suppress
+from contextlib import chdir, suppress
 from typing import Any
 
 from truetune.backends.opencl.signature import OpenCLUnit, bound
@@ -39,6 +39,7 @@ class Compiler:
         except cl.Error as error:
             log = str(error).partition(">:\n")[2].rpartition("(options:")[0].strip()
             log = re.sub(r" <Spelling=[^>]*>", "", log)  # a place in the driver's own copy
+            log = _with_source_lines(log, file, len(self._opening(unit.sources, config)))
             if error.code == cl.status_code.INVALID_BUILD_OPTIONS and config == unit.sample:
                 raise InputError(f"the OpenCL driver refuses the flags for {file}. {log[:300]}".strip()) from None
             return unit.failure(log or f"the driver answers {name_of(error)}.", ".")
@@ -78,20 +79,23 @@ class Compiler:
         return bytes(binary)
 
     def _compile(self, config: Config, workload: Workload) -> Any:
-        """Paths are relative to the snapshot's root, so that the driver's cache sees the same in every process."""
+        """Work in the snapshot's root: drivers search the working folder, and their caches want the same paths."""
         from truetune.devices.opencl.context import context_for
 
         sources = self._unit.sources_for(config, workload)
-        with chdir(sources.unpack()) if len(sources.files) > 1 else nullcontext():
+        with chdir(sources.unpack()):
             return context_for(self._device).compile(self._text(sources, config), self._options(config, workload))
 
     def _text(self, sources: Sources, config: Config) -> bytes:
-        """The hash is for drivers whose cache would miss an edit to a header."""
+        opening = "".join(self._opening(sources, config)).encode(errors="surrogateescape")
+        return opening + _with_unrolling(sources.files[sources.main], self._unit.macros(config))
+
+    def _opening(self, sources: Sources, config: Config) -> list[str]:
+        """Return the lines that go before the source. The hash is for drivers whose cache misses a header's edit."""
         macros = self._unit.macros(config)
-        lines = [f"#define {name} {' '.join(value.splitlines())}" for name, value in macros.items()]
+        lines = [f"#define {name} {' '.join(value.splitlines())}\n" for name, value in macros.items()]
         name = re.sub(r'["\\\n]', "_", sources.main.name)
-        opening = "\n".join([f"// {sources.fingerprint()}", *lines, f'#line 1 "{name}"\n'])
-        return opening.encode(errors="surrogateescape") + _with_unrolling(sources.files[sources.main], macros)
+        return [f"// {sources.fingerprint()}\n", *lines, f'#line 1 "{name}"\n']
 
     def _options(self, config: Config, workload: Workload) -> list[str]:
         sources = self._unit.sources_for(config, workload)
@@ -168,6 +172,16 @@ def ready(program: Any, built: Artifact, case: Case, local_bytes: Sequence[int],
                 f"{entry} takes {parameters[index]}, which its argument does not fit ({name_of(error)})."
             ) from None
     return kernel
+
+
+def _with_source_lines(log: str, file: str, added_lines: int) -> str:
+    """Name the user's file and line in the log of NVIDIA's compiler, which ignores #line and counts our lines too."""
+
+    def place(found: re.Match[str]) -> str:
+        line = int(found[1]) - added_lines
+        return f"{file}:{line}:" if line > 0 else found[0]
+
+    return re.sub(r"<kernel>:(\d+):", place, log)
 
 
 def _with_unrolling(source: bytes, macros: Mapping[str, str]) -> bytes:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.core.dtypes import DType
+from truetune.core.dtypes import DTYPES, DType
 from truetune.core.errors import InputError
-from truetune.core.memory import Change, Operand, Probe, Region, Tally, Test
+from truetune.core.memory import Change, Limit, Operand, Probe, Region, Tally, Test
 from truetune.devices.host.memory import HostMemory, bytes_of
 from truetune.devices.opencl.context import Context
 from truetune.devices.opencl.driver import cl
@@ -59,6 +59,18 @@ class DeviceMemory:
         self._kernels = {name: cl.Kernel(program, name) for name in ("scan", "rewrite", "add_moves")}
         self._tally = np.dtype({"names": Tally._fields, "formats": ["u8", "u8", self._real], "itemsize": 24})
         self._tallies = self.allocate(_PROBES * _GROUPS * self._tally.itemsize)
+        self._refuse_fast_math()
+
+    def _refuse_fast_math(self) -> None:
+        """Drivers add options from the environment to every build, and with fast math a NaN would pass the checks."""
+        values = self.allocate(8)
+        self.upload(values, np.array([np.nan, 1], np.float32))
+        probe = Probe(Test.BEYOND, DTYPES["float32"], values.part(0, 4), values.part(4, 4), None, Limit(0.5))
+        if not self.scan([probe])[0].count:
+            raise InputError(
+                "the OpenCL driver builds the checks with fast math, so they would accept a NaN. Take that option "
+                "out of PYOPENCL_BUILD_OPTIONS or the driver's own variable, and put it in the kernel's flags."
+            )
 
     def argument(self, region: Region) -> Any:
         """Return what a kernel is given for a region."""
