@@ -88,6 +88,20 @@ def test_an_edit_to_a_header_is_seen_however_its_flag_is_spelt(tmp_path, flags):
     assert len(seen) == 2
 
 
+def test_a_parameter_is_a_macro_though_a_copy_of_cccl_has_a_template_parameter_of_its_name(tmp_path):
+    written(tmp_path / "cccl/cub/config.cuh", "template <int V> struct Theirs {};")
+
+    assert isinstance(built(tmp_path, "cub/config.cuh", include=tmp_path / "cccl"), Artifact)
+
+
+def test_a_macro_that_a_template_parameter_hides_is_warned_of(tmp_path):
+    source = "template <int V> struct Other {};\n#ifndef V\n#define V 1\n#endif\n" + TWICE % ""
+
+    (warning,) = backend_of(written(tmp_path / "k.cu", source))[0].warnings
+
+    assert "V is not defined as a macro" in warning
+
+
 def test_a_number_takes_the_kind_that_a_typedef_hides_or_is_refused(tmp_path):
     source = (
         "typedef float real; typedef int count; __global__ void twice(float *y, real x, count n) { *y = V * x * n; }"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.backends.flags import Flag, parse_flags, paths
-from truetune.backends.parameter_use import IDENTIFIER, idle_parameters
+from truetune.backends.parameter_use import IDENTIFIER, assigned, hidden_macros, idle_parameters, template_parameters
 from truetune.backends.prototype import Declared, check_arguments, find_prototype
 from truetune.backends.sources import Sources, read_source
 from truetune.core.arguments import Case, Role
@@ -31,7 +31,7 @@ Flags = str | Sequence[str] | Callable[..., Sequence[str]]
 Name = str | Callable[..., str]
 
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
-_VALUES_TRIED = 256
+VALUES_TRIED = 256  # of each parameter, by checks that come before any build
 
 
 class SourceKernel:
@@ -102,20 +102,14 @@ class Unit:
         for name, values in job.space.parameters.items():
             if not IDENTIFIER.fullmatch(name):
                 raise InputError(f"the parameter {name!r} cannot be a macro. Use letters, digits and underscores.")
-            for value in values[:_VALUES_TRIED]:
+            for value in values[:VALUES_TRIED]:
                 if isinstance(value, str) and "\0" in value:
                     raise InputError(f"the parameter {name} has the value {value!r}, but a macro cannot hold a NUL.")
-        # A macro would overwrite the declaration of a template parameter of the same name.
-        declared = re.findall(r"\btemplate\s*<([^<>]*)>", code)
-        self._templated = {
-            name for each in declared for name in re.findall(r"[\w*&]\s+(\w+)\s*(?:=[^,]*)?(?:,|$)", each)
-        }
         taken = names_taken(kernel.generator, self.sample | cases[0].workload.values, "") if kernel.generator else []
-        # Likewise, generated source may give a parameter's value to a variable or a pragma of the same name.
-        spelt = (name for name in taken if re.search(rf"#\s*(define|pragma)\s+{name}\b|\b{name}\s*=(?!=)", code))
-        self._templated.update(spelt)
+        self._no_macros = template_parameters(self.sources.own_code()) | assigned(taken, code)
         others = [name for name in job.space.parameters if name not in taken]
         self.warnings = list(idle_parameters(self.sources, others, [kernel.entry, kernel.flags, *settings]))
+        self.warnings += hidden_macros(self.sources, self._no_macros.intersection(others), [kernel.entry, kernel.flags])
         self.declared = {case.workload.label: self._check(code, case) for case in cases}
         self.verifies = any(array.role.is_output for case in cases for array in case.arrays)
         if not self.verifies:
@@ -165,7 +159,7 @@ class Unit:
         if not callable(self.kernel.flags):
             return
         for name in names_taken(self.kernel.flags, self.sample | workload.values, "flags"):
-            for value in space.parameters.get(name, ())[:_VALUES_TRIED]:
+            for value in space.parameters.get(name, ())[:VALUES_TRIED]:
                 with suppress(InputError):  # the rules may leave this config out
                     flags = self.flags(Config(self.sample | {name: value}), workload)
                     yield [flag for flag in flags if flag.kind != "source" or os.path.exists(flag.path or "")]
@@ -178,7 +172,7 @@ class Unit:
         return name.strip() + bracket + spelt
 
     def macros(self, config: Config) -> dict[str, str]:
-        return {name: as_macro(value) for name, value in config.items() if name not in self._templated}
+        return {name: as_macro(value) for name, value in config.items() if name not in self._no_macros}
 
     def build_key(self, config: Config, workload: Workload) -> str:
         flags = [

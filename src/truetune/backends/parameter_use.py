@@ -1,4 +1,4 @@
-"""Finding the parameters that cannot change what a source compiles to."""
+"""How a source uses the parameters: which of them cannot be macros, and which change nothing."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -13,9 +13,7 @@ _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|ifn?def|endif|define|undef)\b[ \t]*(
 
 def idle_parameters(sources: Sources, parameters: Collection[str], settings: Sequence[Any]) -> Iterator[str]:
     """Yield a warning for each. `settings` are texts and functions, such as the grid, that may use them too."""
-    file, words = sources.main.name, set(IDENTIFIER.findall(sources.code()))
-    for setting in settings:
-        words |= set(getattr(getattr(setting, "__code__", None), "co_varnames", IDENTIFIER.findall(str(setting))))
+    file, words = sources.main.name, set(IDENTIFIER.findall(sources.code())) | _words_of(settings)
     overridden = always_defined(without_comments(sources.files[sources.main].decode(errors="replace")))
     for name in parameters:
         if name not in words:
@@ -26,6 +24,40 @@ def idle_parameters(sources: Sources, parameters: Collection[str], settings: Seq
                 f"{file} has its own #define {name}, which overrides the parameter, so every config gets that value. "
                 f"Put it between #ifndef {name} and #endif."
             )
+
+
+def template_parameters(code: str) -> set[str]:
+    """Return the names that templates declare. A macro of such a name would overwrite the declaration.
+
+    >>> sorted(template_parameters("template <class T, int N = 4> void f();"))
+    ['N', 'T']
+    """
+    lists = re.findall(r"\btemplate\s*<([^<>]*)>", code)
+    return {name for each in lists for name in re.findall(r"[\w*&]\s+(\w+)\s*(?:=[^,]*)?(?:,|$)", each)}
+
+
+def assigned(names: Collection[str], code: str) -> set[str]:
+    """Return the names to which generated source gives a value itself, so that they cannot be macros either."""
+    return {name for name in names if re.search(rf"#\s*(define|pragma)\s+{name}\b|\b{name}\s*=(?!=)", code)}
+
+
+def hidden_macros(sources: Sources, templated: Collection[str], settings: Sequence[Any]) -> Iterator[str]:
+    """Yield a warning for each template parameter that an #if tests as a macro, unless `settings` pass it on."""
+    for name in sorted(set(templated) - _words_of(settings)):
+        if re.search(rf"#[ \t]*(?:el)?if.*\b{name}\b", sources.own_code()):
+            yield (
+                f"A template in {sources.main.name} or its headers has a parameter named {name}, so {name} is not "
+                "defined as a macro, and the #if that tests it never sees its value. Rename one."
+            )
+
+
+def _words_of(settings: Sequence[Any]) -> set[str]:
+    """Return the words in texts, and the names of functions' variables."""
+    return {
+        word
+        for setting in settings
+        for word in getattr(getattr(setting, "__code__", None), "co_varnames", IDENTIFIER.findall(str(setting)))
+    }
 
 
 def always_defined(code: str) -> set[str]:

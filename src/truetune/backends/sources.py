@@ -23,6 +23,7 @@ _INCLUDE = re.compile(
 _ASSEMBLER_INCLUDE = re.compile(r'\.(?:incbin|include)\s*\\"([^"\\]+)\\"')
 _COMMENT = re.compile(r"""//(?:[^\r\n]*\\(?:\r\n?|\n))*+[^\r\n]*|/\*.*?\*/|("(?:\\.|[^"\\\r\n])*"|'\\?"')""", re.DOTALL)
 SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def", ".c", ".cc", ".cpp", ".cxx", ".cu")
+_IN_CCCL = "cub/config.cuh", "thrust/detail/config.h", "cuda/std/detail/__config"  # their other headers include these
 _MOST_NEARBY, _DEEPEST = 2000, 3
 
 
@@ -57,7 +58,7 @@ class Sources:
         self.files: dict[Path, bytes] = {}
         self.elsewhere: set[str] = set()
         self.quoted: set[str] = set()
-        self._code: list[str] = []
+        self._code: dict[Path, str] = {}
         self._has_computed_include = False
         self._real_folders: set[Path] = set()
         self._links: dict[Path, Path] = {}  # where each link really is, and where it leads in the end
@@ -77,16 +78,15 @@ class Sources:
             given = self._text if path == self.main else None
             self._keep(spelt, (given or read_source(path)) if is_new else self.files[path])
             if is_new:
-                self._code.append(without_comments(os.fsdecode(self.files[path])))
-                pending += self._included(self._code[-1], path.parent)
+                self._code[path] = without_comments(os.fsdecode(self.files[path]))
+                pending += self._included(self._code[path], path.parent)
 
     def with_main(self, text: bytes) -> "Sources":
         """Return a snapshot with another text in place of the one that was given, and with what that includes."""
         other = copy.copy(self)
         vars(other).update({name: copy.copy(each) for name, each in vars(self).items() if name != "_root"})
         other._text, other._root = text, None
-        del other.files[self.main], other._real_files[other._follow(self.main)]
-        other._code.remove(without_comments(os.fsdecode(self.files[self.main])))
+        del other.files[self.main], other._real_files[other._follow(self.main)], other._code[self.main]
         other.add([self.main])
         return other
 
@@ -130,7 +130,18 @@ class Sources:
 
     def code(self) -> str:
         """Return all the text, without comments."""
-        return "\n".join(self._code)
+        return "\n".join(self._code.values())
+
+    def own_files(self) -> set[Path]:
+        """Return the files that are no part of a copy of CCCL in the include folders."""
+        copies = [each for each in self.folders if any(each / name in self.files for name in _IN_CCCL)]
+        theirs = tuple(f"{folder}/{name}/" for folder in copies for name in ("cub", "thrust", "cuda", "nv"))
+        return {path for path in self.files if path == self.main or not str(path).startswith(theirs)}
+
+    def own_code(self) -> str:
+        """Return the text of `own_files`, without comments."""
+        own = self.own_files()
+        return "\n".join(code for path, code in self._code.items() if path in own)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_root": None}  # each process unpacks its own

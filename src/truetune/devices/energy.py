@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from importlib.util import find_spec
 from threading import Event
 
 from truetune.core.backend import Device
 from truetune.core.energy import Draw, Meter
 from truetune.core.errors import InputError
+from truetune.devices.cuda.nvml import monitor
 from truetune.workers.alarm import alarm
 
 _SETTLING_S = 0.05  # the work runs this long before a step of the counter may open the window
@@ -22,10 +24,11 @@ def meter_for(device: Device) -> Meter | None:
     """Return None if the device is no NVIDIA GPU. Its `uuid` is NVML's, or its PCI address."""
     if not device.uuid:
         return None
-    try:
-        import pynvml as nvml
-    except ImportError:
-        raise InputError("energy is read through NVML: pip install nvidia-ml-py.") from None
+    nvml, handle = monitor(device.uuid)
+    if nvml is None:
+        if find_spec("pynvml"):  # it is installed, and does not know this GPU
+            return None
+        raise InputError("energy is read through NVML: pip install nvidia-ml-py.")
 
     def read() -> float:
         try:
@@ -33,10 +36,7 @@ def meter_for(device: Device) -> Meter | None:
         except nvml.NVMLError as error:
             raise InputError(f"the energy counter of {device.name} stopped answering: {error}.") from None
 
-    with suppress(nvml.NVMLError, InputError):
-        nvml.nvmlInit()
-        find = nvml.nvmlDeviceGetHandleByPciBusId if ":" in device.uuid else nvml.nvmlDeviceGetHandleByUUID
-        handle = find(device.uuid)
+    with suppress(InputError):
         read()
         return CounterMeter(read)
     return None

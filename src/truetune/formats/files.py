@@ -18,28 +18,29 @@ _PUNCTUATION = re.compile(r"[\s,:]*")
 _TORN_WORD = re.compile(r"[\w.+\-\\]*")
 
 
-def read_text(path: Path, limit: int | None = None) -> str:
-    """Return a file's text, or its first `limit` bytes' worth. Of a cut-off gzip file, return what there is."""
-    data = _read_bytes(path, limit or MAX_BYTES + 1)
+def read_text(path: Path, limit: int | None = None, whole: bool = False) -> str:
+    """Return a file's text, or its first `limit` bytes' worth. Unless `whole`, a cut-off file gives what there is."""
+    data = _read_bytes(path, limit or MAX_BYTES + 1, whole)
     if len(data) > MAX_BYTES:
         raise InputError(f"it holds more than {MAX_BYTES // 2**20} MiB. Split it.")
     try:
-        return decoded(data, whole=False)
+        return decoded(data, whole=whole)
     except UnicodeDecodeError as error:
         raise InputError(
             f"byte {error.start:,} is not {error.encoding.upper()} text. Save the file in UTF-8."
         ) from None
 
 
-def _read_bytes(path: Path, limit: int) -> bytes:
+def _read_bytes(path: Path, limit: int, whole: bool) -> bytes:
     data = bytearray()
     try:
-        with path.open("rb") as file, suppress(EOFError):
+        with path.open("rb") as file:
             source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             while len(data) < limit and (chunk := source.read1(min(_CHUNK, limit - len(data)))):
                 data += chunk
-    except (zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"the gzip data is damaged ({error}). Copy the file again.") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        if whole or not isinstance(error, EOFError):
+            raise InputError(f"the gzip data is damaged or cut off ({error}). Copy the file again.") from None
     except OSError as error:
         raise InputError(f"cannot be read ({error.strerror}). Check the path.") from None
     return bytes(data)

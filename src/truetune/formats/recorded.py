@@ -4,23 +4,20 @@ The file is CSV, gzipped or not: a column for each parameter, then `time_ms` and
 """
 
 import csv
-import gzip
 import io
 import math
 import os
 import re
 import unicodedata
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError, placed, suggest
-from truetune.core.text import decoded
 from truetune.core.trial import Status
+from truetune.formats.files import read_text
 
-MAX_BYTES = 256 * 2**20  # after unpacking
 _TIME, _STATUS = "time_ms", "status"
 _SUFFIXES = re.compile(r"(\.(csv|tsv|txt|json|gz))+$", re.IGNORECASE)
 _INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
@@ -73,7 +70,7 @@ def read_recording(path: str | os.PathLike[str]) -> Recording:
     """Read `KERNEL-DEVICE.csv` or `KERNEL-DEVICE.csv.gz`."""
     path = Path(path)
     with placed(path):
-        return Recording(*names_in(path), _outcomes(_text(path)))
+        return Recording(*names_in(path), _outcomes(read_text(path, whole=True)))
 
 
 def names_in(path: Path) -> tuple[str, str]:
@@ -84,24 +81,6 @@ def names_in(path: Path) -> tuple[str, str]:
     """
     kernel, _, device = _SUFFIXES.sub("", path.name).partition("-")
     return kernel or "kernel", device or "recorded"
-
-
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = (gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file).read(MAX_BYTES + 1)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"the gzip data is damaged or cut off ({error}). Copy the file again.") from None
-    except OSError as error:
-        raise InputError(f"cannot be read ({error.strerror}). Give the path of a recorded space.") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"it holds more than {MAX_BYTES // 2**20} MiB. Record fewer configs.")
-    try:
-        return decoded(data)
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"byte {error.start:,} is not {error.encoding.upper()} text. Save the file as CSV in UTF-8."
-        ) from None
 
 
 def _outcomes(text: str) -> dict[Config, Outcome]:

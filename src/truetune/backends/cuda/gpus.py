@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from truetune.core.backend import Device
+from truetune.core.backend import Backend, Device
+from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.devices.cuda.devices import find_gpus, limits_from_driver
 from truetune.devices.cuda.versions import why_unusable
@@ -24,9 +25,20 @@ def usable_gpus() -> list[Device]:
     return found
 
 
-def free_bytes(device: Device) -> int:
-    from truetune.devices.cuda.context import gpu_for
-    from truetune.devices.cuda.driver import cu, ok
+class GpuBackend(Backend):
+    """A backend whose runners work in the primary context of an NVIDIA GPU."""
 
-    gpu_for(device)
-    return int(ok(cu.cuMemGetInfo())[0])
+    def devices(self) -> list[Device]:
+        return usable_gpus()
+
+    def free_bytes(self, device: Device) -> int:
+        from truetune.devices.cuda.context import gpu_for
+        from truetune.devices.cuda.driver import cu, ok
+
+        gpu_for(device)
+        return int(ok(cu.cuMemGetInfo())[0])
+
+    def meter(self, device: Device) -> Meter | None:
+        from truetune.devices.energy import meter_for
+
+        return meter_for(device)

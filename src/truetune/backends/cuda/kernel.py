@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 
 from truetune.backends.compiled import Flags, Name, PathLike, Source, SourceKernel, Unit
 from truetune.backends.cuda.compiler import artifact_of, build_twin, compile_variant
-from truetune.backends.cuda.gpus import free_bytes, usable_gpus
+from truetune.backends.cuda.gpus import GpuBackend
 from truetune.backends.cuda.headers import header_versions, implicit_types
 from truetune.core.arguments import Case, Role
 from truetune.core.backend import Artifact, Backend, Device, Runnable, Runner, StopsItself
 from truetune.core.calls import resolve
 from truetune.core.config import Config
 from truetune.core.digest import digest
-from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.keys import spelled
 from truetune.core.traits import Checking, Cutoff, Hosting, Sampling, Traits
@@ -102,7 +101,7 @@ def dimensions(given: Any, what: str) -> tuple[int, ...]:
     return (*extents, 1, 1)[:3]
 
 
-class CudaBackend(StopsItself):
+class CudaBackend(GpuBackend, StopsItself):
     kind = "CudaBackend"
 
     def __init__(self, kernel: CudaKernel, job: Job, cases: Sequence[Case]) -> None:
@@ -126,7 +125,7 @@ class CudaBackend(StopsItself):
         # The driver's header declares host functions, which NVRTC refuses unless it may take them for the device's.
         self._options += ["-default-device"] * bool(re.search(r'#\s*include\s*[<"]cuda(?:Typedefs)?\.h', code))
         self._declarations = implicit_types(code, job.space.parameters)
-        self._has_host_code = bool(re.search(r"<<<|\bint\s+main\s*\(", code))
+        self._has_host_code = bool(re.search(r"<<<|\bint\s+main\s*\(", self._unit.sources.own_code()))
         self.warnings, self.short_names = self._unit.warnings, kernel.short_names()
         self.traits = Traits(
             hosting=Hosting(spare=True, gpus=1),
@@ -145,9 +144,6 @@ class CudaBackend(StopsItself):
 
     def set_up_by(self) -> Sequence[str]:
         return self._setup.names if self._setup else ()
-
-    def devices(self) -> list[Device]:
-        return usable_gpus()
 
     def launch(self, config: Config, workload: Workload) -> Geometry:
         kernel, values = self._kernel, config | workload.values
@@ -195,7 +191,7 @@ class CudaBackend(StopsItself):
 
     def warm(self, device: Device) -> None:
         from truetune.devices.cuda.context import gpu_for
-        from truetune.devices.cuda.health import monitor
+        from truetune.devices.cuda.nvml import monitor
 
         with ThreadPoolExecutor(1) as thread:  # the driver starts while NumPy and NVML load
             starting = thread.submit(gpu_for, device)
@@ -204,14 +200,6 @@ class CudaBackend(StopsItself):
             monitor(device.uuid)
             starting.result()
         instruments(device)
-
-    def free_bytes(self, device: Device) -> int:
-        return free_bytes(device)
-
-    def meter(self, device: Device) -> Meter | None:
-        from truetune.devices.energy import meter_for
-
-        return meter_for(device)
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.cuda.launcher import open_runner

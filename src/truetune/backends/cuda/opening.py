@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from truetune.backends.sources import Sources
 
@@ -12,7 +11,6 @@ _LIBRARY = (
     rb"|(?:std\w+|math|float|limits|assert|string|time|unistd|mma|omp)\.h"
 )
 _OPENING = re.compile(rb"(?:\s*(?://.*|/\*(?s:.*?)\*/|#\s*include\s*<(?:%s)>))*" % _LIBRARY)
-_IN_CCCL = "cub/config.cuh", "thrust/detail/config.h", "cuda/std/detail/__config"  # their other headers include these
 _LIBRARY_MACROS = ("CUB_", "THRUST_", "CCCL_", "_", "LIBCUDACXX_", "NDEBUG", "CUDA_API_")
 
 
@@ -20,17 +18,13 @@ def opening_of(sources: Sources) -> bytes:
     """Return the start of the main file, as far as it only includes the headers of C, C++ and CUDA."""
     found = _OPENING.match(sources.files[sources.main])
     opening = found[0] if found else b""
-    folders = [each for each in (sources.main.parent, *sources.folders) if not _holds_cccl(each, sources)]
+    own, folders = sources.own_files(), (sources.main.parent, *sources.folders)
     for include in re.finditer(rb"(?m)#\s*include\s*<([^>]*)>", opening):
         # The user's own header may be named like a library's, and must see the parameters.
-        if any(folder / os.fsdecode(include[1]) in sources.files for folder in folders):
+        if any(folder / os.fsdecode(include[1]) in own for folder in folders):
             found = _OPENING.match(opening[: include.start()])
             return found[0] if found else b""
     return opening
-
-
-def _holds_cccl(folder: Path, sources: Sources) -> bool:
-    return any(folder / name in sources.files for name in _IN_CCCL)
 
 
 def split_macros(macros: Mapping[str, str], flags: Sequence[str]) -> tuple[dict[str, str], str]:

@@ -6,7 +6,7 @@ from itertools import islice
 from numbers import Real
 
 from truetune.backends.c.caller import ENTRY, PREAMBLE, passed
-from truetune.backends.compiled import SourceKernel, Unit
+from truetune.backends.compiled import VALUES_TRIED, SourceKernel, Unit
 from truetune.backends.cuda.opening import opening_of
 from truetune.backends.prototype import Declared, find_prototype
 from truetune.backends.scalars import scalar_bytes
@@ -16,7 +16,6 @@ from truetune.core.errors import InputError
 from truetune.core.workload import Workload
 from truetune.inputs.job import Job
 
-_VALUES_TRIED = 256
 _STREAMS = {"cudaStream_t", "CUstream"}
 # A call, followed by a comma and one of these, has its result noted if that is a CUDA error.
 _RESULT = """
@@ -74,7 +73,7 @@ class LauncherUnit(Unit):
         for scalar in (each for each in own if isinstance(each, Scalar)):
             scalar_bytes(scalar, types.get(scalar.name))  # refuses an overflow
         for each in self._declared(self.sample, case.workload) or ():
-            for value in islice(self._space.get(each.name, ()), _VALUES_TRIED):
+            for value in islice(self._space.get(each.name, ()), VALUES_TRIED):
                 if isinstance(value, float) and each.dtype and "float" not in each.dtype and value % 1:
                     raise InputError(
                         f"the parameter {each.name} has the value {value}, but it is passed as {each.text}."

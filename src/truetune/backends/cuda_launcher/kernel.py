@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from truetune.backends.compiled import Flags, Name, PathLike, Source, SourceKernel
-from truetune.backends.cuda.gpus import free_bytes, usable_gpus
+from truetune.backends.cuda.gpus import GpuBackend
 from truetune.backends.cuda_launcher.builder import GUARD, LibraryBuilder
 from truetune.backends.cuda_launcher.call import LauncherUnit
 from truetune.backends.nvcc import Nvcc, find_nvcc
@@ -15,7 +15,6 @@ from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
 from truetune.core.digest import digest
-from truetune.core.energy import Meter
 from truetune.core.errors import InputError, kind_of
 from truetune.core.traits import Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure
@@ -72,7 +71,7 @@ class CudaLauncher(SourceKernel):
         return LauncherBackend(self, job, cases)
 
 
-class LauncherBackend(Backend):
+class LauncherBackend(GpuBackend):
     kind = "LauncherBackend"
 
     def __init__(self, kernel: CudaLauncher, job: Job, cases: Sequence[Case]) -> None:
@@ -110,7 +109,7 @@ class LauncherBackend(Backend):
     def devices(self) -> list[Device]:
         if reason := too_old_for(self._nvcc.major, self._nvcc.command[0], "set CUDACXX to an older toolkit's nvcc"):
             raise InputError(reason)
-        return usable_gpus()
+        return super().devices()
 
     def launch(self, config: Config, workload: Workload) -> Any:
         return self._unit.places(config, workload)
@@ -128,14 +127,6 @@ class LauncherBackend(Backend):
         from truetune.backends.cuda_launcher.launcher import warm
 
         warm(device)
-
-    def free_bytes(self, device: Device) -> int:
-        return free_bytes(device)
-
-    def meter(self, device: Device) -> Meter | None:
-        from truetune.devices.energy import meter_for
-
-        return meter_for(device)
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.cuda_launcher.launcher import open_runner

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from truetune.core.backend import Device
+from truetune.devices.cuda.nvml import monitor
 
 _LIMITS = {
     "threads_per_sm": "MAX_THREADS_PER_MULTIPROCESSOR",
@@ -29,12 +30,10 @@ def find_gpus() -> list[Device]:
 
 def free_memory(device: Device) -> int | None:
     """Return a GPU's free bytes without starting the driver, or None if NVML cannot tell."""
-    with suppress(ImportError):
-        import pynvml as nvml
-
+    nvml, handle = monitor(device.uuid)
+    if nvml:
         with suppress(nvml.NVMLError):
-            nvml.nvmlInit()
-            return int(nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(device.uuid)).free)
+            return int(nvml.nvmlDeviceGetMemoryInfo(handle).free)
     return None
 
 

@@ -1,15 +1,16 @@
 """Whether a GPU is fit to be timed on: not throttled, and not shared."""
 
-import functools
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from truetune.core.timer import SHARED, THROTTLED
 from truetune.devices.cuda.context import Gpu
 from truetune.devices.cuda.driver import cu, ok
 from truetune.devices.cuda.launch import KernelLaunch, word
+from truetune.devices.cuda.nvml import monitor
+
+__all__ = ["Health", "monitor"]
 
 _UNWATCHED = "Throttling of the GPU would go unseen, as NVML does not answer. Install or upgrade nvidia-ml-py."
 _POWER_CAP = 0x4
@@ -17,19 +18,6 @@ _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80  # NVML's reasons: hardware, heat (two kin
 _LOW_CLOCK = 0.75  # a power cap is normal under load, and matters only below this share of the top clock
 _WATCH_NS, _WATCH_EVERY_S, _LOST = 10_000_000, 2.0, 2
 _WATCH_AGAIN_S = 0.25  # after a sighting, which may have been of our own builders, so that a short final looks too
-
-
-@functools.cache
-def monitor(uuid: str) -> tuple[Any, Any]:
-    """Return NVML and its handle of a GPU, or None for both."""
-    try:
-        import pynvml
-    except ImportError:
-        return None, None
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        return pynvml, pynvml.nvmlDeviceGetHandleByUUID(uuid)
-    return None, None
 
 
 class Health:

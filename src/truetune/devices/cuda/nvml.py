@@ -1,0 +1,19 @@
+"""NVIDIA's management library, which tells of a GPU without starting the driver."""
+
+import functools
+from contextlib import suppress
+from typing import Any
+
+
+@functools.cache
+def monitor(uuid: str) -> tuple[Any, Any]:
+    """Return NVML and its handle of a GPU, or None for both. A PCI address may stand for the UUID."""
+    try:
+        import pynvml
+    except ImportError:
+        return None, None
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        find = pynvml.nvmlDeviceGetHandleByPciBusId if ":" in uuid else pynvml.nvmlDeviceGetHandleByUUID
+        return pynvml, find(uuid)
+    return None, None
