@@ -14,7 +14,7 @@ import pytest
 from jobs import cli, cli_json, first_is_default, statuses, written
 
 import truetune as tt
-from truetune.backends.function.reach import Reach
+from truetune.backends.function.reach import Reach, is_users
 from truetune.core.paths import cache_folder
 
 
@@ -343,3 +343,12 @@ LOCK = threading.Lock()
 def test_a_mistake_is_named(make, message):
     with pytest.raises(tt.InputError, match=message):
         tt.tune(make())
+
+
+def test_a_users_file_beside_installed_packages_is_still_the_users(tmp_path, monkeypatch):
+    written(tmp_path / "lib-1.dist-info/RECORD", "lib/__init__.py,,\nsingle.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    files = "lib/ops.py", "single.py", "kernel.py", "library/ops.py"
+
+    assert [is_users(str(tmp_path / each)) for each in files] == [False, False, True, True]

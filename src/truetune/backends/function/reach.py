@@ -11,6 +11,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from importlib.metadata import distributions
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -19,10 +20,7 @@ from typing import Any
 from truetune.inputs.arrays import LIBRARIES, is_array, library_of, to_host
 
 _OURS = str(Path(__file__).parents[2]) + os.sep
-_INSTALLED = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-    *(folder for folder in sys.path if os.path.isabs(folder) and any(Path(folder).glob("*.dist-info"))),
-)
+_INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib"))
 _COMPILE_NOTHING = {"numpy", "scipy", "ml_dtypes", "torch", "truetune", *sys.stdlib_module_names} - {"subprocess"}
 _COMPILING_NAMES = {"compile", "load_inline", "cpp_extension", "_dynamo", "_inductor", "_torchdynamo_orig_callable"}
 _SOURCES, _HEADERS = (".c", ".cc", ".cpp", ".cu"), (".h", ".hpp", ".cuh")  # a source may include those beside it
@@ -30,7 +28,19 @@ _LARGEST_HASHED = 2**25  # bytes. A larger file counts by its size and time
 
 
 def is_users(file: str | None) -> bool:
-    return bool(file) and not str(file).startswith((*_INSTALLED, _OURS, "<frozen", "built-in", "frozen"))
+    if not file or file.startswith((*_INSTALLED, _OURS, "<frozen", "built-in", "frozen")):
+        return False
+    if "/site-packages/" in file or "/dist-packages/" in file:
+        return False
+    inside = [(e, file[len(e) + 1 :]) for e in sys.path if isinstance(e, str) and e and file.startswith(e + os.sep)]
+    return not any(rest.partition(os.sep)[0] in _installed_in(folder) for folder, rest in inside)
+
+
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    """Return the names in a folder that its distributions own. The rest may be the user's."""
+    records = (each.read_text("RECORD") or "" for each in distributions(path=[folder]))
+    return {line.partition(",")[0].partition("/")[0] for record in records for line in record.splitlines()}
 
 
 class Reach:
