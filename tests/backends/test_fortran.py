@@ -1,5 +1,6 @@
 """Fortran procedures in a CKernel."""
 
+import platform
 import shutil
 
 import numpy as np
@@ -77,3 +78,11 @@ def test_arrays_of_assumed_shape_are_described_in_either_convention(source, name
 def test_arguments_that_it_would_misread_are_refused(tmp_path, changed, message):
     with pytest.raises(tt.InputError, match=message):
         tt.tune(job(written(tmp_path / "k.f90", procedure()), **changed))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere a long double has quadruple precision")
+def test_a_long_double_is_not_taken_for_quadruple_precision():
+    source = procedure(arrays=EXPLICIT.replace("real(8), intent(in)", "real(16), intent(in)"))
+
+    with pytest.raises(tt.InputError, match=r"takes x as REAL\(16\) .* is an array of float128"):
+        tt.tune(job(lambda: source, x=np.ones((50, 3), np.longdouble, order="F")))

@@ -258,6 +258,15 @@ def test_a_source_that_is_broken_or_edited_in_mid_run_is_named(sources):
     assert f"{source}, line 2: a range must read" in refusal(sources, "-l")
 
 
+def test_a_base_whose_source_is_edited_while_it_builds_is_not_cached(sources):
+    nvcc = Path(os.environ["CUDACXX"])
+    edit = f'case "$*" in *" -o "*) echo >> "{sources}/reduce/sum.cu";; esac\nexec cc'
+    nvcc.write_text(nvcc.read_text().replace("exec cc", edit))
+
+    with pytest.raises(ValueError, match=r"sum\.cu changed during the tuning"):
+        _ = find_benchmarks(sources)[0].base
+
+
 def test_the_example_has_sixty_variants():
     assert [(each["benchmark"], each["variants"]) for each in results(EXAMPLES / "suite", "-l")] == [("scan", 60)]
 

@@ -186,9 +186,9 @@ def test_names_tiles_copies_and_indirect_jumps_do_not_stand_in_the_way(compiled,
     ("directive", "caps", "most"),
     [
         ("", {"threads": 1024}, 64),
-        ("", {"threads": 640, "registers": 200}, 96),
+        (".maxnreg 200", {"threads": 640}, 96),
         (".maxnreg 200", {"threads": 1024}, 64),
-        (".maxntid 128, 1, 1", {"threads": 128, "registers": 72}, 72),
+        (".maxnreg 72", {"threads": 128}, 72),
         (".reqntid 1024, 1, 1", {"threads": 1024}, 64),
     ],
 )

@@ -3,6 +3,7 @@
 The report is that of `-fdump-fortran-original`. In it, macros, kinds and implicit types are all resolved.
 """
 
+import platform
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from truetune.core.errors import InputError, suggest
 _NAMESPACE = re.compile(r"(?m)^( *)Namespace:.*\n *procedure name = (\S+)")
 _SYMBOL = re.compile(r"(?m)^ *symtree: '[^']*' *\|\| symbol: '([^']*)'((?:.*\n(?! *(?:symtree|code):|CONTAINS))*.*)")
 _KINDS = {"REAL": "float", "INTEGER": "int", "LOGICAL": "int", "COMPLEX": "complex"}
+_LONG_DOUBLE = "10" if platform.machine() == "x86_64" else "16"  # the kind of NumPy's longdouble, which takes 16 bytes
+_RAW = "void"  # stands for a type that NumPy lacks
 _REFUSED = "CHARACTER", "CLASS", "ALLOCATABLE", "POINTER", "PROCEDURE", "AS_ASSUMED_RANK"
 
 
@@ -82,9 +85,16 @@ def _dummy(name: str, entry: str, procedure: str) -> Dummy:
             f"{procedure} takes {name} as {what}, which a job cannot give. "
             "Call it from a subroutine that takes only numbers and arrays, and tune that."
         )
-    dtype = f"{_KINDS[kind]}{8 * int(size) * (1 + (kind == 'COMPLEX'))}" if kind in _KINDS else ""
+    dtype = _dtype(kind, size) if kind in _KINDS else ""
     rank = int(shape[1]) if shape else 0
     return Dummy(name, f"{kind}({size})", dtype, rank, bool(shape and shape[2] == "AS_ASSUMED_SHAPE"), attributes)
+
+
+def _dtype(kind: str, size: str) -> str:
+    parts = 2 if kind == "COMPLEX" else 1
+    if int(size) <= 8:
+        return f"{_KINDS[kind]}{8 * int(size) * parts}"
+    return f"{_KINDS[kind]}{128 * parts}" if kind in ("REAL", "COMPLEX") and size == _LONG_DOUBLE else _RAW
 
 
 def check_arguments(case: Case, dummies: Sequence[Dummy], place: str) -> list[str]:
@@ -120,7 +130,7 @@ def _against_scalar(given: Scalar, dummy: Dummy) -> str:
     if dummy.rank or "DUMMY(OUT)" in dummy.attributes:
         return "is a scalar. Pass an array" + ", as tt.Out, of one element." * (not dummy.rank) + "." * bool(dummy.rank)
     dtype = given.parameter.dtype
-    if not dummy.dtype or dummy.dtype in ("float80", "float128"):
+    if dummy.dtype in ("", _RAW, "float128", "complex256"):
         return "is a scalar. Pass it in an array, by reference."
     narrows = ("complex" in dtype and "complex" not in dummy.dtype) or ("float" in dtype and "int" in dummy.dtype)
     return f"is a {dtype}. Pass a {dummy.dtype}." * narrows
@@ -138,6 +148,11 @@ def _against_array(given: Array, dummy: Dummy) -> str:
         return "is read-only, and it is intent(out). Mark it as tt.Out, tt.InOut or tt.Scratch."
     if dummy.has_descriptor and len(layout.shape) != dummy.rank:
         return f"has the shape {layout.shape}. Reshape it."
+    if dummy.dtype == _RAW:
+        is_raw = layout.dtype.startswith(_RAW)
+        return (
+            "" if is_raw else f"is an array of {layout.dtype}. NumPy lacks that type, so give its bytes, of type V16."
+        )
     whole = f"int{8 * layout.itemsize}" if dtype_named(layout.dtype).kind != "f" else ""
     fits = dummy.dtype in ("", layout.dtype, whole)
     return "" if fits else f"is an array of {layout.dtype}. Convert it with .astype(np.{dummy.dtype})."

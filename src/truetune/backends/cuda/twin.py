@@ -89,11 +89,10 @@ class _Edit:
     text: str
 
 
-def instrument(ptx: str, entry: str, threads: int | None = None, registers: int | None = None) -> str | None:
+def instrument(ptx: str, entry: str, threads: int | None = None) -> str | None:
     """Return the PTX of the twin of the kernel `entry`, or None if its threads cannot exit safely.
 
-    The checks cost registers. `threads` keeps the twin launchable with blocks of that size. `registers` caps them
-    per thread: blocks that wait for each other need the original's occupancy, or the twin stalls until its limit.
+    The checks cost registers. `threads` keeps the twin launchable with blocks of that size.
     """
     code = blank_noise(ptx)
     module = functions(code)
@@ -120,7 +119,7 @@ def instrument(ptx: str, entry: str, threads: int | None = None, registers: int 
         copies=any(statement.opcode.startswith("cp.async") for statement in statements),
     )
     edits = [_Edit(preamble.end(), preamble.end(), f"\n.visible .global .align 8 .u64 {DEADLINE_SYMBOL}[3];\n")]
-    edits += _bounds(code, kernel, threads, registers)
+    edits += _bounds(code, kernel, threads)
     for function in used:
         edits += checks.edits(function, function.name in recursive)
     return _apply(ptx, edits)
@@ -279,14 +278,12 @@ def _meetings(statements: Sequence[Statement]) -> Iterator[Statement]:
         yield statement
 
 
-def _bounds(code: str, kernel: Function, threads: int | None, registers: int | None) -> Iterator[_Edit]:
+def _bounds(code: str, kernel: Function, threads: int | None) -> Iterator[_Edit]:
     """Yield the directives that hold the twin's registers down. A kernel's own launch bounds do that already."""
     header = code[kernel.start : kernel.brace]
-    caps = [registers] if registers else []
     if own := re.search(r"\.maxnreg\s+(\d+)", header):
-        caps.append(int(own[1]))
+        caps = [int(own[1])]
         yield _Edit(kernel.start + own.start(), kernel.start + own.end(), "")
-    if caps:
         if threads:  # .maxnreg overrules .maxntid. A warp's registers come from a quarter of the SM's, in eights
             caps.append(512 // -(-threads // 128) // 8 * 8)
         yield _Edit(kernel.brace, kernel.brace, f".maxnreg {min(*caps, 255)}\n")
