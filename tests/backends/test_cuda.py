@@ -6,9 +6,11 @@ import sys
 
 import numpy as np
 import pytest
-from jobs import EXAMPLES, KERNELS, cli, cli_json, doubling, doubling_job, job_file, statuses, written
+from jobs import EXAMPLES, KERNELS, cli_json, doubling, doubling_job, job_file, statuses, written
+from typer.testing import CliRunner
 
 import truetune as tt
+from truetune.cli import app
 
 pytest.importorskip("cuda.bindings")
 gpu = pytest.mark.gpu
@@ -20,11 +22,16 @@ TWICE = """
 """
 
 
-def test_a_dry_run_needs_no_gpu_and_shows_what_is_screened_and_why(tmp_path):
+def dry_run(job, *flags):
+    return CliRunner().invoke(app, ["tune", str(job), "--dry-run", "--jobs", "1", *flags], catch_exceptions=False)
+
+
+def test_a_dry_run_needs_no_gpu_and_shows_what_is_screened_and_why(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     kernel = "tt.CudaKernel(KERNELS / 'faults.cu', 'twice', grid=4, block=lambda B: B, shared_bytes=lambda S: S)"
     job = job_file(tmp_path, f"job = doubling_job({kernel}, {{'MODE': [0], 'B': [256, 2048], 'S': [0, 150_000]}})")
 
-    newer, older = (cli_json("tune", job, "--dry-run", "--arch", arch, cwd=tmp_path) for arch in ("sm_90", "sm_86"))
+    newer, older = (json.loads(dry_run(job, "--arch", arch, "--json").stdout) for arch in ("sm_90", "sm_86"))
 
     assert (newer["size"], newer["screened"], older["screened"], newer["failures"]) == (4, 2, 3, [])
     assert "150,000 bytes of shared memory a block, and the device allows 101,376" in json.dumps(older["reasons"])
@@ -45,9 +52,9 @@ def test_a_bad_cuda_job_is_status_2(tmp_path, settings, message):
     source = written(tmp_path / "k.cu", "#define gone 1\n" + (KERNELS / "faults.cu").read_text())
     job = job_file(tmp_path, f"job = doubling_job(tt.CudaKernel({str(source)!r}, {settings}), {{'MODE': [0]}})")
 
-    done = cli("tune", job, "--dry-run", cwd=tmp_path)
+    done = dry_run(job)
 
-    assert done.returncode == 2
+    assert done.exit_code == 2
     assert message in done.stderr
 
 

@@ -46,6 +46,7 @@ def built(tmp_path, headers="", statement="", cc="9.0", rest="", **settings):
         ("cuda.h cuda_runtime.h", "y[0] = sizeof(CUtensorMap) + CU_TENSOR_MAP_SWIZZLE_128B + cuuint32_t(1);"),
         ("type_traits limits cfloat", "y[0] = std::numeric_limits<std::decay_t<float &>>::max() - FLT_MAX;"),
         ("stdint.h cuda/std/cstdint climits", "y[0] = std::uint64_t(INT64_MAX) + cuda::std::int64_t(CHAR_BIT);"),
+        ("cooperative_groups.h stdint.h", "y[0] = int64_t(1);"),
         ("algorithm cmath cstdio iostream cublas_v2.h", "y[0] = std::min(std::sqrt(x[0]), 1.f); using namespace std;"),
         ("mma.h cuda_bf16.h sys/types.h", "uint i = 0; y[i] = nvcuda::wmma::mem_row_major;"),
         ("", 'uint i = 0; asm volatile("wgmma.fence.sync.aligned;");'),

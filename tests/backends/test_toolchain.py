@@ -5,12 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from in_process import backend_of, called_here
 from jobs import doubling_job, statuses, written
 
 import truetune as tt
-from truetune.engine.api import prepare
-from truetune.engine.options import Options
-from truetune.workers.local import LocalCluster
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses the options of GNU's tools")
 
@@ -39,7 +37,12 @@ def status(head="", **kernel):
 
 
 def backend(head="#define FACTOR 2", **kernel):
-    return prepare(job(head, **kernel), Options(), LocalCluster())[0].backend
+    return backend_of(job(head, **kernel))
+
+
+def make_library(command, factor):
+    write("f.c", f"float linked(void) {{ return {factor}; }}")
+    subprocess.run(f"rm -rf path lib*; mkdir path; cc -fPIC -c f.c && {command}", shell=True, check=True)
 
 
 def script(name, text):
@@ -52,18 +55,35 @@ def script(name, text):
     [
         pytest.param("ar rc path/libf.a f.o", "-lf", id="on_LIBRARY_PATH"),
         pytest.param("ar rcT path/libf.a f.o", "-lf", id="thin_archive"),
-        pytest.param("cc -shared f.o -o path/libf.so", "-lf", id="shared"),
-        pytest.param("cc -shared f.o -o libf.so.1", "{}/libf.so.1", id="versioned"),
         pytest.param("ar rc libf.a f.o", "-Wl,--whole-archive,{}/libf.a,--no-whole-archive", id="inside_Wl"),
         pytest.param('echo "INPUT($PWD/f.o)" > path/libf.so', "-lf", id="through_a_linker_script"),
     ],
 )
-def test_a_change_to_a_library_is_seen(tmp_path, monkeypatch, build, flags):
+def test_a_change_to_a_static_library_is_seen(tmp_path, monkeypatch, build, flags):
+    monkeypatch.setenv("LIBRARY_PATH", str(tmp_path / "path"))
+    fingerprints = set()
+
+    for factor in (2, 3):
+        make_library(build, factor)
+        linking = job(LINKED, flags=flags.format(tmp_path))
+        fingerprints.add(backend_of(linking).fingerprint())
+        assert called_here(linking, [1]) == [[factor]]
+
+    assert len(fingerprints) == 2
+
+
+@pytest.mark.parametrize(
+    ("build", "flags"),
+    [
+        pytest.param("cc -shared f.o -o path/libf.so", "-lf", id="on_LIBRARY_PATH"),
+        pytest.param("cc -shared f.o -o libf.so.1", "{}/libf.so.1", id="versioned"),
+    ],
+)
+def test_a_change_to_a_shared_library_is_seen(tmp_path, monkeypatch, build, flags):
     monkeypatch.setenv("LIBRARY_PATH", str(tmp_path / "path"))
 
     def status_with(factor):
-        write("f.c", f"float linked(void) {{ return {factor}; }}")
-        subprocess.run(f"rm -rf path lib*; mkdir path; cc -fPIC -c f.c && {build}", shell=True, check=True)
+        make_library(build, factor)
         return status(LINKED, flags=flags.format(tmp_path))
 
     assert [status_with(2), status_with(3)] == ["ok", "wrong"]

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from in_process import called_here
 from jobs import doubling_job
 
 import truetune as tt
@@ -36,6 +37,6 @@ def test_a_source_its_header_its_ranges_and_its_flags_read_alike(tmp_path, encod
         (tmp_path / name).write_text(text, encoding)
     kernel = tt.CKernel(tmp_path / "k.c", "k", flags=[f"@{tmp_path}/flags"])
 
-    result = tt.tune(doubling_job(kernel, kernel.space()))
+    results = called_here(doubling_job(kernel, kernel.space()), [1, 2])
 
-    assert {trial.config["STEP"]: trial.status for trial in result.trials} == {1: "ok", 2: "unwritten"}
+    assert results == [[2, 4], [2, 0]]

@@ -62,7 +62,7 @@ def cuda_job(folder):
     kernel |= {
         "LocalSize": {"X": "block_size_x"},
         "GridDivX": ["block_size_x", "tile"],
-        "CompilerOptions": ["-std=c++11"],
+        "CompilerOptions": ["-std=c++11", ""],
     }
     kernel["Arguments"].insert(2, vector("factors", "ReadOnly", MemType="Constant", Size="max(tile)", FillValue=3))
     return job
