@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import warnings
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 import truetune
+from truetune.core.timer import SHARED
 from truetune.devices.cuda.devices import find_gpus
 
 _gpus = functools.cache(find_gpus)
@@ -36,10 +38,11 @@ def _own_build_cache(tmp_path_factory):
 
 @pytest.fixture
 def kernel_db(tmp_path, monkeypatch):
-    """A new store for the Triton decorator. A warning of its that a test does not expect is an error."""
+    """A new store for the Triton decorator. An unexpected warning of its is an error, unless it is of a shared GPU."""
     monkeypatch.setenv("TRUETUNE_DB", str(tmp_path / "t.db"))
     with warnings.catch_warnings():
         warnings.simplefilter("error", truetune.TuningWarning)
+        warnings.filterwarnings("default", f".*{re.escape(SHARED)}", truetune.TuningWarning)
         yield tmp_path / "t.db"
 
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 import triton_kernels as kernels
 from jobs import cli, statuses, written
-from triton_kernels import DEVICE, N, added, blocks_of, configs, rand, torch, triton, tuned
+from triton_kernels import DEVICE, N, added, blocks_of, configs, rand, tl, torch, triton, tuned
 
 import truetune as tt
-from truetune.core.timer import THROTTLED
+from truetune.core.timer import SHARED, THROTTLED
 
 gpu = pytest.mark.gpu
 pytestmark = pytest.mark.usefixtures("kernel_db")
@@ -112,6 +112,27 @@ def test_tilings_that_round_differently_and_split_k_are_no_alarm(dtype):
 
     assert {trial.status for trial in kernel.result.trials} == {"ok"}
     torch.testing.assert_close(c.double(), a.double() @ b.double(), atol=1, rtol=0.02)
+
+
+@triton.jit
+def weighted_mean(out, scores, values, BLOCK: tl.constexpr):
+    """As in attention, each block's weights are scaled by the greatest score so far, and then rounded to fp8."""
+    top, total, mixed = tl.full((16, 1), -1e9, tl.float32), tl.zeros((16,), tl.float32), tl.zeros((16,), tl.float32)
+    for step in tl.static_range(64 // BLOCK):
+        at = tl.arange(0, 16)[:, None] * 64 + step * BLOCK + tl.arange(0, BLOCK)
+        higher = tl.maximum(top, tl.max(tl.load(scores + at), 1)[:, None])
+        weights, fade = tl.exp(tl.load(scores + at) - higher), tl.sum(tl.exp(top - higher), 1)
+        mixed = mixed * fade + tl.sum(weights.to(tl.float8e5).to(tl.float32) * tl.load(values + at), 1)
+        total, top = total * fade + tl.sum(weights, 1), higher
+    tl.store(out + tl.arange(0, 16), mixed / total)
+
+
+def test_a_rounding_to_fp8_inside_the_kernel_is_no_alarm():
+    kernel = tuned(weighted_mean, 32, 64, key=[])
+
+    kernel[(1,)](torch.empty(16, device=DEVICE), rand(16, 64), rand(1024))
+
+    assert statuses(kernel.result, "BLOCK") == {32: "ok", 64: "ok"}
 
 
 def test_a_sum_split_over_another_number_of_blocks_is_no_alarm_unless_part_is_missing():
@@ -469,10 +490,10 @@ def test_a_config_may_narrow_its_types_only_as_far_as_the_first_does(blocks, ref
 
 
 def test_a_disturbed_device_is_warned_of(monkeypatch):
-    monkeypatch.setattr("truetune.measure.runner.DeviceRunner.take_warnings", lambda self: [THROTTLED])
+    monkeypatch.setattr("truetune.measure.runner.DeviceRunner.take_warnings", lambda self: [SHARED, THROTTLED])
 
-    with pytest.warns(tt.TuningWarning, match="throttled"):
-        assert added(tuned(kernels.add))
+    with pytest.raises(tt.TuningWarning, match="throttled"):  # `kernel_db` lets only the first pass
+        added(tuned(kernels.add, 512, 1024))
 
 
 @gpu
