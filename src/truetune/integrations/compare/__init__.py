@@ -10,6 +10,8 @@ from truetune.core.workload import Workload
 from truetune.engine.compare import compare_configs
 from truetune.engine.options import Options
 from truetune.inputs.job import Job, ToleranceSetting
+from truetune.integrations.compare.files import InFile, Model
+from truetune.integrations.compare.imports import require_own_modules
 
 
 def compare(
@@ -34,6 +36,7 @@ def compare(
     Raises:
         InputError: `old` fails, or the arguments cannot be used. A `new` that fails is a verdict, never an error.
     """
+    require_own_modules([each.path for each in (old, new) if isinstance(each, InFile | Model)])
     job = Job(
         Function({"old": old, "new": new}),
         arguments=arguments,
