@@ -68,6 +68,17 @@ def test_our_decorators_pick_is_audited_without_touching_live_tensors(patched):
     assert x.unique().tolist() == [1]
 
 
+@pytest.mark.filterwarnings("ignore:.*unverified")
+@pytest.mark.parametrize("in_table", [True, False])
+def test_an_audit_leaves_alone_a_tensor_that_is_passed_by_address(in_table):
+    kernel, x = kernels.tuned(kernels.through_table if in_table else kernels.at_address, 512, 1024), rand(1024)
+
+    with tt.audit() as audit:
+        kernel[blocks_of(1024)](torch.tensor([x.data_ptr()], device=DEVICE) if in_table else x.data_ptr(), 1024)
+
+    assert torch.equal(x, rand(1024) + 1) and len(audit.picks) == in_table
+
+
 def test_a_jobs_pick_is_timed_afresh_and_nested_audits_both_see_it_once():
     with tt.audit() as outer, tt.audit() as inner:
         tt.tune(waiting_job([900, 300]))

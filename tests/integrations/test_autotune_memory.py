@@ -45,10 +45,27 @@ def test_a_bare_address_is_tuned_by_time_with_the_effect_of_one_launch_and_is_ca
         assert (kernel.result.verified, kernel.result.measured) == ("none", measured)
 
 
-def test_with_too_little_memory_the_pick_is_by_time_and_a_later_call_checks_it(monkeypatch):
-    def refuse(*_):
-        raise torch.OutOfMemoryError
+def refuse(*_):
+    raise torch.OutOfMemoryError
 
+
+@pytest.mark.parametrize("earlier", [[], [N]], ids=["first call", "later call"])
+def test_a_stored_pick_with_no_room_for_its_check_is_called_unverified_and_checked_later(monkeypatch, earlier):
+    def call(kernel, n):
+        return added(kernel, n, grid=lambda meta: (n // meta["BLOCK"],))
+
+    first, kernel = (tt.autotune(key=[], **timed({128: 3, 256: 2, 512: 1}))(kernels.add) for _ in range(2))
+    assert call(first, N) and all(call(kernel, n) for n in earlier)
+
+    with monkeypatch.context() as patch, pytest.warns(tt.TuningWarning, match="unverified.*too little free memory"):
+        patch.setattr("truetune.backends.triton.live.LiveRunner", refuse)
+        call(kernel, 768)
+
+    with pytest.warns(tt.TuningWarning, match="BLOCK=512"):
+        assert call(kernel, 768)
+
+
+def test_with_too_little_memory_the_pick_is_by_time_and_a_later_call_checks_it(monkeypatch):
     kernel = tt.autotune(key=[], **timed({256: 3, 512: 1, 1024: 2}))(kernels.add)
     with monkeypatch.context() as patch, pytest.warns(tt.TuningWarning, match="unverified.*too little free memory"):
         patch.setattr("truetune.backends.triton.live.LiveRunner", refuse)

@@ -1,5 +1,6 @@
 """How far a stored pick is trusted, and what tells two picks apart. A new tuner stands for a new process."""
 
+import errno
 import gc
 import math
 import warnings
@@ -8,10 +9,10 @@ import weakref
 import pytest
 import triton_kernels as kernels
 from jobs import statuses
+from stores import run
 from triton_kernels import DEVICE, N, added, blocks_of, configs, rand, timed, tl, torch, triton, tuned
 
 import truetune as tt
-from truetune.cli import main
 
 pytestmark = pytest.mark.usefixtures("kernel_db")
 
@@ -35,6 +36,58 @@ def test_a_stored_pick_is_checked_before_it_runs_on_other_shapes(earlier):
         assert in_whole_blocks(kernel, 768)
 
     assert kernel.best_config.kwargs == {"BLOCK": 256} and "BLOCK=512" in str(said[0].message)
+
+
+def test_a_pick_that_replaced_a_stored_one_is_checked_on_other_shapes_too():
+    assert in_whole_blocks(larger_is_faster(), 512)
+    kernel = larger_is_faster()
+
+    with pytest.warns(tt.TuningWarning):
+        assert in_whole_blocks(kernel, 768) and in_whole_blocks(kernel, 640)
+
+    assert kernel.best_config.kwargs == {"BLOCK": 128}
+
+
+@triton.jit
+def sum_of_first(out, x, n, start, BLOCK: tl.constexpr):
+    """Is right only for a BLOCK that divides n."""
+    i = tl.arange(0, 128)
+    tl.store(out, tl.sum(tl.load(x + start + i, i < n // BLOCK * BLOCK, 0)))
+
+
+def summing():
+    return tt.autotune(key=[], **timed({16: 3, 32: 2, 64: 1}))(sum_of_first)
+
+
+def sums(kernel, x, **scalars):
+    kernel[(1,)](out := torch.empty(1, device=DEVICE), x, **scalars)
+    return out.item() == pytest.approx(x[scalars["start"] :][: scalars["n"]].sum().item(), abs=1e-4)
+
+
+def test_keywords_that_swap_their_values_are_other_scalars():
+    assert sums(summing(), x := rand(256), n=64, start=96) and sums(kernel := summing(), x, n=64, start=96)
+
+    with pytest.warns(tt.TuningWarning, match="BLOCK=64"):
+        assert sums(kernel, x, start=64, n=96)
+
+
+def test_real_values_on_one_shape_do_not_vouch_for_another_that_saw_only_zeros():
+    assert sums(summing(), x := rand(256), n=64, start=0)
+    kernel = summing()
+    assert sums(kernel, 0 * x, n=96, start=0) and sums(kernel, x, n=64, start=0)
+
+    with pytest.warns(tt.TuningWarning, match="BLOCK=64"):
+        assert sums(kernel, x, n=96, start=0)
+
+
+def test_a_stored_pick_from_a_space_is_looked_up_once_for_each_shape(monkeypatch):
+    def tuner():
+        return tt.autotune(tt.Space({"BLOCK": [512, 1024]}), [])(kernels.add)
+
+    assert added(tuner(), 256) and added(kernel := tuner(), 256) and added(kernel, 300)
+    monkeypatch.delattr("truetune.integrations.triton.choosing.Choice")
+
+    assert added(kernel, 256) and added(kernel, 300)
 
 
 def test_after_many_checks_only_a_call_of_a_new_kind_gets_one(monkeypatch):
@@ -72,6 +125,28 @@ def test_a_warm_up_on_blank_values_is_not_verified_and_real_ones_are_checked(val
     assert kernel.result.verified == "agreement" and out.item() == pytest.approx(x.sum().item(), abs=1e-4)
 
 
+@triton.jit
+def centre_in_place(x, lengths, BLOCK: tl.constexpr):
+    """Is right only for a BLOCK that divides the length."""
+    i, n = tl.arange(0, 128), tl.load(lengths)
+    values = tl.load(x + i)
+    tl.store(x + i, 1 + values - tl.sum(tl.where(i < n // BLOCK * BLOCK, values, 0)) / n)
+
+
+@pytest.mark.parametrize("same_process", [True, False])
+def test_zeros_that_are_updated_in_place_are_not_made_real_by_a_tensor_of_indices(same_process):
+    def tuner():
+        return tt.autotune(key=[], **timed({16: 3, 32: 2, 64: 1}))(centre_in_place)
+
+    kernel, lengths, x = tuner(), torch.tensor([96], dtype=torch.int32, device=DEVICE), rand(128)
+    kernel[(1,)](0 * x, lengths)
+
+    with pytest.warns(tt.TuningWarning, match="BLOCK=64"):
+        (kernel if same_process else tuner())[(1,)](x, lengths)
+
+    torch.testing.assert_close(x, 1 + rand(128) - rand(128)[:96].mean())
+
+
 def test_an_empty_first_call_settles_nothing():
     kernel = tuned(kernels.faulty, 64, 512, 1024, key=[])
     kernel[blocks_of(0)](rand(0), rand(0), 0)
@@ -105,9 +180,7 @@ def test_with_tuning_off_the_nearest_stored_or_shipped_pick_runs_with_one_warnin
     for n, times in (64, {128: 3, 256: 1, 512: 2}), (512, {128: 3, 256: 2, 512: 1}):
         assert added(tt.autotune(key=["n"], **timed(times))(kernels.add), n)
     picks = kernel_db.with_name("picks.json")
-    monkeypatch.setattr("sys.argv", ["truetune", "export", str(kernel_db), "-o", str(picks)])
-    with pytest.raises(SystemExit):
-        main()
+    assert run("export", kernel_db, "-o", picks).exit_code == 0
     monkeypatch.setenv("TRUETUNE_TUNE", "0")
 
     assert blocks(64, 512) == ([256, 512], 0)
@@ -115,6 +188,30 @@ def test_with_tuning_off_the_nearest_stored_or_shipped_pick_runs_with_one_warnin
     kernel_db.unlink()
     assert blocks(100, 512, 2000, picks=picks) == ([256, 512, 512], 1)
     assert blocks(512) == ([128], 1)
+
+
+def test_with_tuning_off_a_pick_that_was_made_on_zeros_is_called_unverified_also_once_shipped(kernel_db, monkeypatch):
+    zeros = torch.zeros(N, device=DEVICE)
+    tuned(kernels.add, 512, 1024)[blocks_of(N)](torch.empty_like(zeros), zeros, zeros, N)
+    picks = kernel_db.with_name("picks.json")
+    assert run("export", kernel_db, "-o", picks).exit_code == 0
+    monkeypatch.setenv("TRUETUNE_TUNE", "0")
+
+    for options in {}, {"db": ":memory:", "picks": picks}:
+        with pytest.warns(tt.TuningWarning, match="pick that is not verified"):
+            assert added(tuned(kernels.add, 512, 1024, **options))
+
+
+def test_with_tuning_off_a_pick_for_other_constants_is_called_unverified(monkeypatch):
+    def call(function):
+        tuned(kernels.applies, 512, 1024, key=[])[blocks_of(N)](torch.empty(N, device=DEVICE), rand(N), function)
+
+    call(first_step)
+    monkeypatch.setenv("TRUETUNE_TUNE", "0")
+
+    call(first_step)
+    with pytest.warns(tt.TuningWarning, match="pick that is not verified"):
+        call(step)
 
 
 def test_keywords_in_any_order_and_arguments_by_position_share_a_pick():
@@ -188,10 +285,16 @@ def overflows_for_an_int(out, x, F: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(out + i, (tl.load(x + i).to(tl.int32) * F * 65536).to(tl.float32))
 
 
+@triton.jit
+def at_most(out, x, F: tl.constexpr, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    tl.store(out + i, tl.minimum(tl.load(x + i), F))
+
+
 @pytest.mark.parametrize(
     ("function", "values"),
-    [(overflows_for_an_int, [1.0, 1]), (kernels.applies, [first_step, step])],
-    ids=["1.0 and 1", "functions of one name"],
+    [(overflows_for_an_int, [1.0, 1]), (kernels.applies, [first_step, step]), (at_most, [math.inf, 1.0])],
+    ids=["1.0 and 1", "functions of one name", "infinity"],
 )
 def test_configs_that_look_alike_are_each_tried(function, values):
     kernel, x = tt.autotune(configs("F", *values), [])(function), 4096 * torch.arange(16.0, device=DEVICE)
@@ -201,6 +304,17 @@ def test_configs_that_look_alike_are_each_tried(function, values):
         kernel[(1,)](out := torch.empty_like(x), x, BLOCK=16)
 
     assert len(statuses(kernel.result, "F")) == 2 and torch.equal(out, of_the_first)
+
+
+def test_a_kernel_is_tuned_on_a_file_system_that_cannot_lock(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.lockf", refuse)
+    with pytest.warns(tt.TuningWarning, match="will not be kept.*cannot lock"):
+        assert added(kernel := tuned(kernels.add, 512, 1024))
+
+    assert kernel.result.verified == "agreement"
 
 
 def test_the_store_stays_put_when_inductor_moves_tritons_cache(tmp_path, monkeypatch):

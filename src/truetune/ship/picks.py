@@ -27,7 +27,8 @@ def write_picks(shipments: Sequence[Shipment]) -> str:
                 "default": shipment.defaults[pick.device],
             }
             picks = jobs.setdefault((pick.name, pick.device), job | {"picks": []})["picks"]
-            picks.append({"workload": pick.workload, "config": pick.config})
+            doubt = {} if pick.is_verified else {"verified": False}
+            picks.append({"workload": pick.workload, "config": pick.config, **doubt})
     return json.dumps({"format": _FORMAT, "version": _VERSION, "jobs": list(jobs.values())}, indent=2) + "\n"
 
 
@@ -52,6 +53,7 @@ def _picks(job: Any, place: str) -> list[ShippedPick]:
             member(job, "arch", str, place, ""),
             member(pick, "workload", dict, f"pick {number} of {place}"),
             Config(values_of(Config.from_json(member(pick, "config", dict, f"pick {number} of {place}")))),
+            pick.get("verified", True) is True,
         )
         for number, pick in enumerate(member(job, "picks", list, place), 1)
     ]

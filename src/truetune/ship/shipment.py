@@ -20,6 +20,7 @@ class ShippedPick:
     arch: str
     workload: dict[str, Any]
     config: Config
+    is_verified: bool = True
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ def shipments(records: Sequence[Record], within: float) -> list[Shipment]:
 def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
     places, losses, choices, evidence = [], [], [], []
     for record in records:
-        assert record.pick
+        assert record.pick and record.baseline
+        is_verified = record.baseline.verified != "none" and not record.pick.is_blind
         for label, loss in _losses(record).items():
             pick = record.pick.each.get(label, record.pick)
             if pick.best is None:
@@ -100,13 +102,13 @@ def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
                 fit[pick.best] = 0.0
             shares = {config: 1 / (1 + each) for config, each in _among(loss, record.pick.validated).items()}
             evidence.append(Evidence(label, shares, record.pick.between if record.info.each else None))
-            places.append((record.info, label))
+            places.append((record.info, label, is_verified))
             losses.append(loss)
             choices.append(fit)
     chosen = fewest(choices)
     picks = [
-        ShippedPick(name, info.device, info.arch, dict(info.workloads[label]), config)
-        for (info, label), config in zip(places, chosen, strict=True)
+        ShippedPick(name, info.device, info.arch, dict(info.workloads[label]), config, is_verified)
+        for (info, label, is_verified), config in zip(places, chosen, strict=True)
     ]
     defaults = {record.info.device: _working_default(record) for record in reversed(records)}
     default, latest = _working_default(records[0]), records[0].pick

@@ -34,8 +34,10 @@ def evidence_of(call: Call, access: Access, outputs: Sequence[Buffer], memory: M
     inputs = {span.name for span in read if span.name in floats and access.writes.isdisjoint(span.members)}
     decisive = inputs or {span.name for span in read}
     blanks = blank_among(call, decisive, memory)
+    if access.is_guess and floats:  # then inputs count as outputs, and indices would pass for results
+        outputs = [buffer for buffer in outputs if buffer.spec.name in floats]
     written = [buffer.finite_squares() for buffer in outputs]
     says_nothing = not any(each.value if floats else each.count for each in written)
     if says_nothing or (decisive and blanks == decisive):
         return Evidence(True, blanks)
-    return Evidence(False, blanks & inputs)
+    return Evidence(False, blanks & (inputs or floats))  # with no other input, those that are updated hold the data

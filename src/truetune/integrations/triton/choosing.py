@@ -116,11 +116,11 @@ class Choice:
         The words are empty for a verified pick of this very key.
         """
         offered = [each for each in self._picks() if each[1] in self.listed.space]
-        for workload, config, is_verified in sorted(offered, key=lambda each: self._distance(each[0]))[:_NEAREST]:
+        for workload, config, verified in sorted(offered, key=lambda each: self._distance(each[0]))[:_NEAREST]:
             if self._fits(given := self.listed(config)):
                 if self._distance(workload):
                     return given, f"the pick for {Config(workload).label}"
-                return given, "" if is_verified else "a stored pick that is not verified"
+                return given, "" if verified else "a pick that is not verified"
         return next(filter(self._fits, self.configs), self.configs[0]), "its first config"
 
     def _picks(self) -> Iterator[tuple[Mapping[str, Any], Config, bool]]:
@@ -131,12 +131,13 @@ class Choice:
                 yield from self._stored_picks(name_of(device))
             except InputError as error:
                 warn(f"{self.name}: {error}")
-        yield from ((workload, config, True) for workload, config in self._earlier.items())
+        yield from ((workload, config, False) for workload, config in self._earlier.items())
         if shipped := [each for each in settings.shipped() if each.name == self.name]:
             is_nvidia = device.type == "cuda" and torch.version.hip is None
             arch = "{}.{}".format(*torch.cuda.get_device_capability(device)) if is_nvidia else None
-            yield from ((each.workload, each.config, True) for each in shipped if each.device == name_of(device))
-            yield from ((each.workload, each.config, True) for each in shipped if each.arch == arch)
+            own = [each for each in shipped if each.device == name_of(device)]
+            alike = [each for each in shipped if each.arch == arch]
+            yield from ((each.workload, each.config, each.is_verified) for each in own + alike)
 
     def _stored_picks(self, device: str) -> Iterator[tuple[Mapping[str, Any], Config, bool]]:
         source, own = kernel_fingerprint(self.request.kernel), request_fingerprint(self.request)
@@ -147,9 +148,11 @@ class Choice:
                 if (info := job.info()).device == device and info.source == source
                 for workload in info.workloads.values()
             ]
-            for *_, workload, job in sorted(jobs, key=lambda each: each[:2])[:_NEAREST]:
-                if (pick := job.record().pick) and pick.best is not None:
-                    yield workload, pick.best, bool(pick.checked) and not pick.is_blind
+            for _, has_other_constants, workload, job in sorted(jobs, key=lambda each: each[:2])[:_NEAREST]:
+                if (pick := (record := job.record()).pick) and pick.best is not None:
+                    was_compared = record.baseline is not None and record.baseline.verified != "none"
+                    passed = was_compared and bool(pick.checked) and not pick.is_blind
+                    yield workload, pick.best, passed and not has_other_constants
 
     def _fits(self, config: Any) -> bool:
         """Return whether a `triton.Config` compiles and loads. Its hook runs, unless other ranks take part in that."""

@@ -1,18 +1,14 @@
 """The key of a call. It is made on every launch, so it does little."""
 
 from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType
 from typing import Any
-
-from torch import Tensor
-from triton.language import constexpr
 
 from truetune.backends.triton.identity import plain
 from truetune.backends.triton.internals import constant_names
-from truetune.backends.triton.sources import innermost, is_device_function, variadic_name
+from truetune.backends.triton.sources import innermost, variadic_name
 from truetune.core.config import Config
 
-_SIMPLE = frozenset([int, bool, str, type(None)])
+SIMPLE = frozenset([int, bool, str, type(None)])
 _DTYPE_NAMES: dict[Any, str] = {}
 
 
@@ -38,19 +34,6 @@ def _is_numbers(value: Any) -> bool:
     return all(map(_is_numbers, value)) if isinstance(value, tuple) else isinstance(value, int | float)
 
 
-def outline(value: Any) -> Any:
-    """Return a tensor's shape, another value's text, or those of each item of a tuple. A grid function has none."""
-    if isinstance(value, tuple):
-        return tuple([e if (kind := type(e)) in _SIMPLE else e.shape if kind is Tensor else outline(e) for e in value])
-    if type(value) is FunctionType:
-        return None
-    if hasattr(value, "data_ptr") or hasattr(value, "block_shape"):
-        return tuple(getattr(value, "shape", ()))
-    if callable(value) and not isinstance(value, constexpr):
-        return str(id(value)) if is_device_function(value) else None
-    return repr(value)
-
-
 class Keys:
     """Makes Triton's key: the values that `key` names, then the types. These come in the order of the kernel's own."""
 
@@ -74,9 +57,9 @@ class Keys:
         for name in keys:
             if name in named:
                 value = buckets[name](named[name]) if name in buckets else named[name]
-                key.append(value if type(value) in _SIMPLE else _entry(value))
+                key.append(value if type(value) in SIMPLE else _entry(value))
         for value in named.values():
-            if type(value) not in _SIMPLE and (types := _types(value)):
+            if type(value) not in SIMPLE and (types := _types(value)):
                 key.append(types)
         return tuple(key)
 

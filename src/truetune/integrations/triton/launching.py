@@ -25,8 +25,9 @@ from truetune.integrations.triton import startup
 from truetune.integrations.triton.collector import rare_full_collections
 from truetune.integrations.triton.keys import Keys
 from truetune.integrations.triton.outcome import Outcome, report, warn
+from truetune.integrations.triton.outlines import outline_of
 from truetune.integrations.triton.settings import Settings, tuning_is_on
-from truetune.integrations.triton.watch import Watch, outline_of
+from truetune.integrations.triton.watch import Watch
 
 if TYPE_CHECKING:
     from truetune.integrations.triton.background import Background
@@ -244,7 +245,7 @@ class _Call:
 
     def _announce(self, outcome: Outcome) -> None:
         tuner, result, name = self._tuner, outcome.result, self._name
-        if result and is_auditing():
+        if result and is_auditing() and not outcome.on_live_tensors:
             from truetune.integrations.audit.autotuners import enter_pick
 
             seconds = result.seconds.get("time", 0.0)

@@ -18,7 +18,7 @@ from truetune.core.trial import Status, Trial
 
 _log = logging.getLogger("truetune")
 _SHOWN = 3
-_CAVEATS = "The pick passes its checks, but", "The job was tuned again"  # how those warnings of a result start
+_CAVEAT, _RETUNED = "The pick passes its checks, but", "The job was tuned again"  # how those warnings of a result start
 
 
 class TuningWarning(UserWarning):
@@ -47,11 +47,17 @@ class Outcome:
     is_void: bool = False  # the call's values could not show a wrong config
     blanks: frozenset[str] = frozenset()  # the inputs that held only zeros and NaN
     lacked_memory: bool = False
+    on_live_tensors: bool = False  # its configs could not run on copies
     seconds: float = 0.0
 
     @property
     def is_stored(self) -> bool:
         return self.result is not None and not self.result.measured
+
+    @property
+    def replaces_stored(self) -> bool:
+        """Whether a stored config failed on this call. Which configs are right then depends on more than the key."""
+        return self.result is not None and any(each.startswith(_RETUNED) for each in self.result.warnings)
 
 
 def timings_of(result: Result, samples: Mapping[Config, Sequence[float]]) -> dict[Config, list[float]]:
@@ -94,7 +100,7 @@ def report(result: Result, strict: bool) -> None:
             raise TuningError(message)
         warn(f"{message}\n{action}")
     for warning in result.warnings:
-        if warning in DISTURBANCES or warning.startswith(_CAVEATS):
+        if warning in DISTURBANCES or warning.startswith((_CAVEAT, _RETUNED)):
             warn(f"{result.job}: {warning}")
     broken = [trial for trial in failed if trial.status.never_finished and not _is_routine(trial)]
     if broken and len(failed) < len(result.trials):

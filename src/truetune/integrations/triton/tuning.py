@@ -52,7 +52,7 @@ class Tuning:
         self._compilers: Compilers | None = None
 
     def run(self, earlier: Any = None) -> Outcome:
-        """`earlier` is a config that was picked without memory for a check. It stays if there is still none."""
+        """`earlier` is the key's present pick. It stays, or else a stored one, if there is no memory for a check."""
         choice, request = self._choice, self._choice.request
         synchronize(request.device)  # an earlier fault must not be blamed on a config
         reason, is_short = "other processes take part in its launches", False
@@ -64,17 +64,18 @@ class Tuning:
         except NO_MEMORY:
             reason, is_short = _SHORT, True
         gc.collect()  # the error's frames held the copies
-        if is_short and earlier is not None:
-            return Outcome(earlier, lacked_memory=True)
-        if is_short and not (known := choice.untuned())[1]:  # a stored pick, with no room to check it again
-            return Outcome(known[0])
+        if is_short:
+            config, what = choice.untuned() if earlier is None else (earlier, "")
+            if not what:
+                said = [f"{choice.name} runs a pick that is unverified for this call, as {_SHORT}."]
+                return Outcome(config, warnings=said, lacked_memory=True)
         self._is_kept &= not is_short
         with suppress(*NO_MEMORY):
             outcome = self._attempt(
                 replace(request, on_live_tensors=True, checks=replace(request.checks, isolate=False))
             )
             said = [*outcome.warnings, _UNVERIFIED.format(choice.name, reason)]
-            return replace(outcome, warnings=said, lacked_memory=is_short)
+            return replace(outcome, warnings=said, lacked_memory=is_short, on_live_tensors=True)
         config, what = choice.untuned()
         said = [f"{choice.name} was not tuned, as {_SHORT}. It runs {what or 'its stored pick'}."]
         return Outcome(config, warnings=said, lacked_memory=True)
