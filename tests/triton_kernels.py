@@ -13,6 +13,12 @@ tl = triton.language
 DEVICE = "cpu" if triton.knobs.runtime.interpret or not torch.cuda.is_available() else "cuda"
 N = 1024
 
+if triton.knobs.runtime.interpret:
+    from triton.runtime.interpreter import interpreter_builder
+
+    torch.set_num_threads(1)  # on busy cores, its threads wait for each other far longer than they work
+    vars(interpreter_builder.options)["sanitize_overflow"] = False  # a third of a launch, and only for TRITON_DEBUG
+
 
 def rand(*shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), device="cpu").to(DEVICE, dtype)
