@@ -1,6 +1,7 @@
 """A C kernel on a device with a made-up energy counter: the kernel itself says what power it draws."""
 
 import ctypes
+import os
 import random
 from contextlib import contextmanager
 
@@ -20,6 +21,8 @@ class Meter:
         libc.unsetenv(b"DRAW")
         work()
         watts, micros, spread = map(float, (libc.getenv(b"DRAW") or b"50 1 0").split())
+        if not watts:
+            os.abort()
         return Draw(watts * _noise.gauss(1, spread), micros / 1e6)
 
 
@@ -43,7 +46,7 @@ class Kernel(tt.CKernel):
 
 
 def metered_job(draws, spread=0.0, **options):
-    """`draws` gives each variant's watts and microseconds. The first is the default."""
+    """`draws` gives each variant's watts and microseconds. The first is the default. One of 0 W crashes in a window."""
 
     def flags(V):
         watts, micros = draws[V]

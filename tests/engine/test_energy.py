@@ -70,6 +70,12 @@ def test_noise_in_the_counter_is_no_saving_and_no_config_is_pruned_by_time():
     assert [len(trial.times) for trial in result.trials] == [2] * 4
 
 
+def test_the_least_energy_wins_also_if_the_default_dies_when_run_many_times():
+    result = tt.tune(metered_job([(0, 2000), (400, 500), (100, 1200)]), objective="energy")
+
+    assert (result.best, result.verdict, result.trials[0].status) == ({"V": 2}, "default_failed", "crashed")
+
+
 def test_without_a_counter_it_is_an_error():
     with pytest.raises(tt.InputError, match="has no energy counter"):
         tt.tune(waiting_job([1]), objective="energy")

@@ -26,7 +26,7 @@ _RESOLUTION = 0.01  # a saving below this share is none
 _SHORT_S = 0.1  # the window that screens a config, and each of the confirmation's
 _NEAR, _LOWER = 0.8, 0.9  # configs within this share of the best show what power to expect, and one may draw this of it
 _PROBES = 8  # slower configs that are measured even so, from all over their range
-_FINALS = (6, 0.06, 0.2), (3, 0.02, 0.4)  # of each: the most finalists, how far behind they may be, and their window
+_FINAL, _RUN_OFF = (6, 0.06, 0.2), (3, 0.02, 0.4)  # the most finalists, how far behind they may be, and their window
 _PASSES, _PAIRS, _ATTEMPTS = 2, 6, 3  # six pairs are the fewest that give a 95% interval
 
 
@@ -83,9 +83,12 @@ class EnergyStage:
         return self._log.joules.get(variant, {}).keys() >= set(self._workloads)
 
     def _score(self, joules: Mapping[str, float]) -> float:
-        """Any scale would do for one workload. The baseline's energy weighs several as their speedups are."""
-        base = self._log.joules[self._base]
-        return score({name: base.get(name, each) / each for name, each in joules.items()}, self._standings.weights)
+        scale = self._scale()
+        return score({name: scale[name] / each for name, each in joules.items()}, self._standings.weights)
+
+    def _scale(self) -> Mapping[str, float]:
+        """Return what makes workloads comparable: the baseline's energy or, if it failed before a window, its time."""
+        return self._log.joules[self._base] if self._is_measured(self._base) else self._times[self._base]
 
     def _scores(self) -> dict[str, float]:
         """Return the score of each allowed variant that has one, best first."""
@@ -132,14 +135,13 @@ class EnergyStage:
     async def _race(self) -> list[str]:
         """Return the variant to pick, then those that it does not beat. Return none if the field has changed."""
         field, found = list(self._scores()), _Joules()
-        for number, (most, behind, span_s) in enumerate(_FINALS):
+        for is_run_off, (most, behind, span_s) in ((False, _FINAL), (True, _RUN_OFF)):
             scores = self._scores()
             field = [each for each in scores if each in field][:most]
             field = [each for each in field if scores[each] * (1 + behind) >= scores[field[0]]]
-            if not number:
+            if not is_run_off:
                 await self._time_carefully(field)
-            is_settled = number and scores[field[-1]] * (1 + _RESOLUTION) >= scores[field[0]] if field else True
-            if len(field) > 1 and not is_settled:
+            if len(field) > 1 and (not is_run_off or scores[field[-1]] * (1 + _RESOLUTION) < scores[field[0]]):
                 found = await self._measure(field, span_s, _PASSES)
         if not field or not (scores := self._scores()).keys() >= set(field):
             return []
@@ -187,8 +189,7 @@ class EnergyStage:
         )
 
     def _gain(self, found: _Joules, of: str, over: str) -> Gain:
-        scale = self._log.joules[self._base] or dict.fromkeys(self._workloads, 1.0)
-        return gain(found[of], found[over], scale, self._standings.weights, 0.0)
+        return gain(found[of], found[over], self._scale(), self._standings.weights, 0.0)
 
     async def _measure(
         self, variants: Sequence[str], span_s: float = _SHORT_S, passes: int = 1, confirms: bool = False
