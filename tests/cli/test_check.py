@@ -99,6 +99,17 @@ def test_a_default_that_broke_is_only_a_warning(tuned):
     assert any("MICROS=2000 now fails (wrong)" in warning for warning in found["warnings"])
 
 
+@pytest.mark.parametrize("micros", [[100, 1500], [1500, 100]], ids=["the default", "another"])
+def test_a_workload_on_which_the_default_now_crashes_still_counts_for_the_pick(tmp_path, micros):
+    job = {"micros": micros, "options": "workloads={'n': [64, 128]}"}
+    tune(tmp_path, **job)
+    write(tmp_path, "if (n == 128) *(volatile int *)0 = 1;", **job)
+
+    found = check(tmp_path)
+
+    assert (found["status"], found["detail"][:9]) == ("crashed", "on n=128,")
+
+
 def test_a_pick_that_left_the_space_fails_and_the_text_says_why(tuned):
     write(tuned, micros=[2000, 900])
 

@@ -11,7 +11,7 @@ from truetune.cli.flags import DEFAULT_STORE, Flags
 from truetune.core.units import duration
 
 if TYPE_CHECKING:
-    from truetune.engine.check import Checked
+    from truetune.engine.recheck import Checked
 
 
 def check(

@@ -1,9 +1,10 @@
 """Finding the config that all others are scored against and, without a reference, compared with."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 
+from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.record import Baseline
 from truetune.core.trial import Failure, Round
@@ -23,11 +24,14 @@ _STRENGTH = "none", "agreement", "default", "reference"  # of the ways to verify
 class BaselineStage:
     """Takes configs in order until one can be trusted. Where each workload has its pick, each has its own search."""
 
-    def __init__(self, problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker) -> None:
+    def __init__(
+        self, problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker, required: Container[str] = ()
+    ) -> None:
+        """`required` are the workloads that may not be dropped."""
         self._problem, self._engine, self._log, self._worker = problem, engine, log, worker
         self._traits = problem.backend.traits
         groups = [[each] for each in problem.workloads] if problem.job.each else [problem.workloads]
-        self._searches = [TrustedSearch(problem, engine, log, worker, group) for group in groups]
+        self._searches = [TrustedSearch(problem, engine, worker, group, required) for group in groups]
         self._taken: list[Candidate] = []
 
     async def run(self) -> None:
@@ -43,6 +47,15 @@ class BaselineStage:
             self._engine.lose(self._worker, error)
         self._end_the_failed()
         queue.put_back(each for each in self._taken if each.config not in log.trials)
+
+    async def run_among(self, configs: Iterable[Config]) -> None:
+        """Choose among these configs, with no search. Those that were not needed stay in the queue."""
+        self._worker.begin_opening(self._problem.workloads[0])
+        for config in configs:
+            self._engine.queue.admit(config)
+        await self.run()
+        if self._worker.gone:
+            raise WorkerGone
 
     def _goes_on(self) -> bool:
         lacking = [each for each in self._searches if not each.found]

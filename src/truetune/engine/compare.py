@@ -8,7 +8,6 @@ from truetune.core.errors import InputError
 from truetune.core.record import Pick, Record
 from truetune.core.result import Result, WorkloadPick
 from truetune.core.trial import Failure, Status
-from truetune.core.worker import WorkerGone
 from truetune.engine.api import open_cluster, prepare
 from truetune.engine.baseline import BaselineStage
 from truetune.engine.confirm import Confirmation, confirm
@@ -30,10 +29,7 @@ def compare_configs(job: Job, options: Options, ray: str | None) -> Result:
     with open_cluster(ray) as cluster:
         problem, *_ = prepare(job, replace(options, budget=1), cluster)
         with unstored_engine(problem, cluster) as (engine, log):
-            try:
-                result = engine.run(_Comparison(problem, engine, log).run())
-            except WorkerGone:
-                raise InputError("the device's worker was lost. Run the comparison again.") from None
+            result = engine.run(_Comparison(problem, engine, log).run())
     return replace(result, seconds={**result.seconds, "total": time.monotonic() - started})
 
 
@@ -46,7 +42,8 @@ class _Comparison:
 
     async def run(self) -> Result:
         engine, log, worker = self._engine, self._log, self._worker
-        await self._check_old()
+        await BaselineStage(self._problem, engine, log, worker).run_among([self._old])
+        self._require_old()
         log.expect(self._new)
         self._candidate = new = await engine.build(self._new)
         for workload in log.standings.baseline.workloads:
@@ -65,14 +62,6 @@ class _Comparison:
 
     def _fail(self, workloads: Sequence[str], failure: Failure) -> None:
         self._failures |= dict.fromkeys(workloads, failure)
-
-    async def _check_old(self) -> None:
-        self._worker.begin_opening(self._problem.workloads[0])
-        self._engine.queue.admit(self._old)
-        await BaselineStage(self._problem, self._engine, self._log, self._worker).run()
-        if self._worker.gone:
-            raise WorkerGone
-        self._require_old()
 
     def _require_old(self) -> None:
         if (trial := self._log.trials[self._old]).status is not Status.OK:

@@ -12,7 +12,7 @@ from truetune.core.backend import Device, Passed
 from truetune.core.config import Config
 from truetune.core.errors import InputError
 from truetune.core.trial import Failure, Round, Status
-from truetune.core.worker import Cluster
+from truetune.core.worker import Cluster, WorkerGone
 from truetune.engine.builds import Builds
 from truetune.engine.candidate import Candidate
 from truetune.engine.deadlines import Deadlines
@@ -278,4 +278,7 @@ def unstored_engine(problem: Problem, cluster: Cluster, cached: bool = True) -> 
     with Store() as store, store.tuning("", problem.info) as stored:
         log = TrialLog(problem, stored, started := time.monotonic())
         with closing(Engine(problem, log, cluster, started, cached)) as engine:
-            yield engine, log
+            try:
+                yield engine, log
+            except WorkerGone:
+                raise InputError("the device's worker was lost. Run this again.") from None

@@ -1,6 +1,6 @@
 """Which config can be trusted on some workloads, so that it may be their baseline."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from truetune.core.backend import Passed
@@ -9,7 +9,6 @@ from truetune.engine.candidate import Candidate
 from truetune.engine.device import DeviceWorker
 from truetune.engine.engine import Engine
 from truetune.engine.problem import Problem
-from truetune.engine.trials import TrialLog
 from truetune.measure.race import Stage
 
 _MOST_COMPARED = 8  # how many disagreeing configs a newcomer is compared with
@@ -25,9 +24,10 @@ class TrustedSearch:
     """Finds the default if it passes, else the first config that passes or that another agrees with."""
 
     def __init__(
-        self, problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker, workloads: Sequence[str]
+        self, problem: Problem, engine: Engine, worker: DeviceWorker, workloads: Sequence[str], required: Container[str]
     ) -> None:
-        self._problem, self._engine, self._log, self._worker = problem, engine, log, worker
+        """A workload that the default cannot run is dropped, unless it is `required`. Then the default fails."""
+        self._problem, self._engine, self._worker, self._required = problem, engine, worker, required
         self._traits, self._all = problem.backend.traits, workloads
         self._held: list[Candidate] = []  # sound by themselves, but no other config agrees yet
         self._disputes: dict[Candidate, str] = {}
@@ -92,7 +92,7 @@ class TrustedSearch:
                 continue
             unrun[workload] = outcome
             droppable = candidate.config == self._problem.default and outcome.status.never_finished
-            if not droppable or len(unrun) == len(self._all):
+            if not droppable or workload in self._required or len(unrun) == len(self._all):
                 return outcome
         self.dropped |= unrun
         return None
