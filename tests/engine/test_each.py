@@ -216,6 +216,19 @@ def test_a_config_that_is_wrong_between_the_tuned_sizes_is_shipped_only_for_them
     assert table == {"16": {"SLOPPY": 0, "TILE": 4}, "4096": {"SLOPPY": 0, "TILE": 64}}
 
 
+def test_configs_that_are_alike_on_the_tuned_sizes_are_each_checked_between_them(run, tmp_path):
+    body = "for (int i = 0; i < (DROPS_TAIL ? N & ~3 : N); i++) y[i] = 2 * x[i];"
+    source = written(tmp_path / "k.c", f"void twice(float *y, const float *x, int n) {{ {body} }}")
+    kernel = tt.CKernel(source, "twice", flags=lambda n: [f"-DN={n}"])
+
+    result = tt.tune(
+        doubling_job(kernel, {"DROPS_TAIL": [1, 0]}, workloads={"n": [16, 64]}, each=True), db="truetune.db"
+    )
+
+    assert result.trials[0].variant == result.trials[1].variant
+    assert exported(run)(33) == {"DROPS_TAIL": 0}
+
+
 def test_without_a_reference_or_a_default_each_workload_finds_configs_that_agree(run):
     space = tt.Space({"DIES": [16, 0], "TILE": [4, 64]})
 

@@ -6,6 +6,7 @@ from jobs import cli_json, first_is_default, job_file, statuses, written
 
 import truetune as tt
 from truetune.report.terminal import _rows
+from truetune.store import Store
 
 SLOW_DEFAULT = "if (!V) for (volatile int wait = 0; wait < 100000; wait++);"
 
@@ -125,6 +126,20 @@ def test_a_pick_is_checked_on_the_sizes_of_check_on_and_never_timed_there(tuned,
     assert result.trials[1].detail.startswith("on n=63, 3 of 63 elements of y were never written")
     assert "on n=64, n=63; " in result.checked and "other seeds" in result.checked
     assert ("checked", result.checked) in _rows(result)
+
+
+def test_configs_that_are_alike_only_on_the_timed_sizes_are_not_checked_as_one(tuned, tmp_path):
+    def tuning(**options):
+        body = "if (V == 2) n = N & ~3; else n = N;" + each("2 * x[i]")
+        options |= {"flags": lambda n: [f"-DN={n}"], "arguments": normal, "workloads": {"n": [64]}}
+        return tuned(body, variants=(0, 1, 2), db=tmp_path / "t.db", **options)
+
+    assert tuning().ties == [{"V": 2}]
+    result = tuning(check_on={"n": [63]})
+
+    assert result.best == {"V": 1}
+    assert result.trials[2].variant != result.trials[1].variant
+    assert {"V": 2} not in Store(tmp_path / "t.db").jobs()[0].record().pick.validated
 
 
 def test_a_pick_is_checked_on_other_seeds_and_timed_on_the_default_one(tuned):

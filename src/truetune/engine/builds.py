@@ -61,6 +61,8 @@ class Builds:
 
     async def candidate(self, config: Config) -> Candidate:
         builds, identity = await self.runnables(config, self._problem.job.workloads)
+        if identity and (untimed := self._problem.untimed_identity(config)):
+            identity = digest(identity, untimed)[:16]
         return Candidate(config, self._problem.signature(config), identity, builds)
 
     async def runnables(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from truetune.core.config import Config
@@ -95,6 +96,9 @@ class Probes:
     async def _check(self, config: Config, size: Workload, near: str) -> Failure | None:
         engine, worker = self._engine, self._worker
         candidate = await engine.recall(self._log.trials[config].variant)
+        if candidate.config != config:  # they are alike on the tuned sizes, but need not be on this one
+            builds = {label: candidate.builds[label] for label in self._problem.workloads}
+            candidate = replace(candidate, config=config, builds=builds, passed=dict(candidate.passed))
         await self._build(candidate, config, size)
         try:
             if size not in self._compares:

@@ -88,6 +88,23 @@ class Problem:
         ]
         return digest(spelled(steps))
 
+    def untimed_identity(self, config: Config) -> list[object]:
+        """Return how a config runs on the workloads of `check_on`, as far as that is known without building for them.
+
+        Configs with the same binaries and launches on the timed workloads are one variant only if this is equal too.
+        """
+        if not self.job.check_on:
+            return []
+        timed = {
+            self.build_key(config, each): each.label for each in self.job.workloads if not self.screen(config, each)
+        }
+
+        def on(workload: Workload) -> object:
+            key = self.build_key(config, workload)
+            return timed.get(key, key), spelled(self.backend.launch(config, workload))
+
+        return [None if self.screen(config, each) else on(each) for each in self.job.check_on]
+
     def breaks_a_rule(self, config: Config, workload: Workload) -> Failure | None:
         clause = self.job.space._on_axes.broken(config, workload.values)
         return Failure(Status.SCREENED, f"it breaks {clause.label}.") if clause else None

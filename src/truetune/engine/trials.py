@@ -51,7 +51,7 @@ class TrialLog:
             self._score(record.rounds)
         for trial in record.trials:
             judged = self.baseline is not None or trial.status is not Status.OK
-            if judged and problem.offers(trial.config) and trial.signature == problem.signature(trial.config):
+            if judged and self._still_holds(trial):
                 self._failures[trial.variant] |= trial.failures
                 self._enter(trial)
         if record.trials:
@@ -254,6 +254,14 @@ class TrialLog:
         self._stored.add_rounds(rounds)
         for variant, joules in latest_joules(rounds).items():
             self.joules[variant] |= joules
+
+    def _still_holds(self, trial: Trial) -> bool:
+        """Return whether a stored trial is of a config as the job now runs it."""
+        problem, config = self._problem, trial.config
+        if not problem.offers(config) or trial.signature != problem.signature(config):
+            return False
+        shared = self._configs[trial.variant][:1]  # `check_on` may have changed since they were found alike
+        return all(problem.untimed_identity(each) == problem.untimed_identity(config) for each in shared)
 
     def _score(self, rounds: Sequence[Round]) -> Iterable[str]:
         """Return the variants that passed earlier and now have new scores."""

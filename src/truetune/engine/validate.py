@@ -139,8 +139,7 @@ class ValidateStage:
 
     def _is_base(self, case: str) -> bool:
         built = self._base.builds.get(self._problem.cases.workload(case).label)
-        is_stand_in = isinstance(built, Runnable) and built.config == self._candidate.config
-        return is_stand_in or self._candidate.variant == self._base.variant
+        return (built if isinstance(built, Runnable) else self._base).config == self._candidate.config
 
     async def _check_again(self, workload: str, has_time: bool) -> None:
         quick = self._engine.seconds(self._candidate, workload) < _REPEATED_S and not self._traits.sampling.costly
