@@ -98,6 +98,19 @@ def test_a_difference_outside_the_range_of_the_inputs_is_a_warning(tuned, limit,
     assert [warning for warning in result.warnings if words in warning]
 
 
+def test_a_config_that_only_an_export_ships_is_warned_of_too(tuned):
+    body = "if (V == (n == 64 ? 1 : 2)) for (volatile int wait = 0; wait < 50000; wait++);"
+    body += each("V == 2 && x[i] < 0 ? 0 : 2 * x[i]")
+
+    def arguments(n):
+        return normal(n) | {"x": np.abs(normal(n)["x"]) + 1}
+
+    result = tuned(body, variants=(0, 1, 2), arguments=arguments, workloads={"n": [64, 128]}, weights=[1, 100])
+
+    assert result.best == {"V": 1}
+    assert any(each.startswith("V=2, which an export may ship, passes its checks, but") for each in result.warnings)
+
+
 def test_a_kernel_may_rely_on_sorted_inputs(tuned):
     body = "float top = x[V ? n - 1 : 0]; if (!V) for (int i = 0; i < n; i++) top = fmaxf(top, x[i]);" + each(
         "x[i] - top"
@@ -142,6 +155,16 @@ def test_configs_that_are_alike_only_on_the_timed_sizes_are_not_checked_as_one(t
     assert {"V": 2} not in Store(tmp_path / "t.db").jobs()[0].record().pick.validated
 
 
+def test_a_size_on_which_the_baseline_fails_still_refuses_a_pick_that_fails_there_too(tuned):
+    body = "if (V < 2) n &= ~3; if (V == 2) for (volatile int wait = 0; wait < 30000; wait++);" + each("2 * x[i]")
+    sizes = {"workloads": {"n": [64]}, "check_on": {"n": [63]}}
+
+    result = tuned(body, variants=(0, 1, 2), arguments=normal, reference=None, **sizes)
+
+    assert (result.best, result.trials[1].status) == ({"V": 2}, "unwritten")
+    assert any("its values were not compared on n=63" in warning for warning in result.warnings)
+
+
 def test_a_pick_is_checked_on_other_seeds_and_timed_on_the_default_one(tuned):
     def arguments(seed=7):
         return normal(4096 if seed == 7 else 4095, seed)
@@ -178,6 +201,14 @@ def test_a_check_that_would_accept_a_corrupted_output_verifies_nothing(tuned, op
 
     assert result.verified == "none"
     assert [warning for warning in result.warnings if words in warning]
+
+
+def test_a_relative_tolerance_that_lets_zeros_win_verifies_nothing(tuned):
+    arguments = normal() | {"x": normal()["x"] / 100 + 1}
+
+    result = tuned(each("V ? 0 : 2 * x[i]"), arguments=arguments, tolerance=0.9)
+
+    assert (result.best, result.verified) == ({"V": 1}, "none")
 
 
 def test_a_large_value_excuses_no_error_elsewhere(tuned):

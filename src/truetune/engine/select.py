@@ -11,7 +11,7 @@ from truetune.engine.engine import Engine
 from truetune.engine.final import Final
 from truetune.engine.problem import Problem
 from truetune.engine.trials import TrialLog
-from truetune.engine.validate import ValidateStage, Validation, failed_later
+from truetune.engine.validate import CAVEAT, ValidateStage, Validation, failed_later
 from truetune.engine.validator import Validator, with_validation
 
 _NOISY = 0.1
@@ -82,8 +82,15 @@ class SelectStage:
             return pick
         while tried < _SPECIALISTS and not self._engine.queue.expired and (variant := self._next_specialist()):
             timed = [each for each in self._workloads if each in self._board.speedups[variant]]
-            tried += await self._validator.passes(await self._engine.recall(variant), timed)
+            if await self._validator.passes(await self._engine.recall(variant), timed):
+                tried += 1
+                pick = replace(pick, warnings=[*pick.warnings, *self._caveats(variant, pick.warnings)])
         return replace(pick, validated=self._final.configs(e for e in validated if not self._log.has_failed(e)))
+
+    def _caveats(self, variant: str, said: Sequence[str]) -> list[str]:
+        """Return what validation warns of in a specialist, beyond what is said of the pick."""
+        start = f"{self._final.configs([variant])[0].label}, which an export may ship, passes its checks, but"
+        return [each.replace(CAVEAT, start) for each in self._validator.found[variant].warnings if each not in said]
 
     def _next_specialist(self) -> str | None:
         """Return the variant that gains most on some workload over all validated so far, so that export may ship it."""

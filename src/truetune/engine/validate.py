@@ -183,13 +183,16 @@ class ValidateStage:
                     await self._check_extra(Extra.EDGES, label)
 
     async def _check_further_case(self, case: str, required: bool = False) -> bool:
+        """Return whether its values were compared. Unless that is `required`, the baseline may have none to give."""
         try:
             outcome = await self._engine.check(self._worker, self._candidate, case)
         except BaselineFails:
             if required:
                 raise
+            if failure := await self.run_untuned(case, compares=False):
+                raise _Refused(failure) from None
             self._found.warnings.append(
-                f"{CAVEAT} it was not checked on {case}: the baseline fails there, and there is no reference."
+                f"{CAVEAT} its values were not compared on {case}: the baseline fails there, and there is no reference."
             )
             return False
         if isinstance(outcome, Failure):

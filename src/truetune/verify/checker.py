@@ -216,7 +216,7 @@ class Checker:
         judged = [buffer for buffer in self.outputs if buffer.size]
         if not judged:
             return None
-        doubted = [each for each in judged if self._compare or (each.has_own_atol and each.atol) or each.rtol >= 1]
+        doubted = [each for each in judged if self._compare or each.spec.tolerance or each.rtol >= 1]
         return [spot for buffer in doubted if (spot := self._blind_spot(buffer))]
 
     def _blind_spot(self, buffer: Buffer) -> str:
