@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import runpy
 
 import numpy as np
@@ -190,7 +191,9 @@ def test_a_replay_of_shapes_is_shown_by_every_command(run, tmp_path):
         assert [line.split()[2] for line in text.splitlines() if line.startswith("M=")] == ["1", "1", "4", "4"]
     assert [each["best"]["A"] for each in json.loads(run("analyze", "--json").out)["picks"]] == [1, 1, 4, 4]
     run("report", "-o", "report.html")
-    assert "Time against size" in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert "Time against size" in page and "<dt>for each</dt>" in page
+    assert re.findall(r">(M=\d N=\d+)</text>", page) == ["M=1 N=8", "M=1 N=64", "M=4 N=8", "M=4 N=64"]
     assert "N varies besides M" in run("export", "--format", "table", "--axis", "M", status=2).err
     assert "K, which is not a column" in run("replay", table, "--axes", "K", status=2).err
 

@@ -12,7 +12,7 @@ from stores import run
 
 import truetune as tt
 from truetune.devices.energy import CounterMeter
-from truetune.report.terminal import further_figures, verdict_sentence
+from truetune.report.wording import further_figures, verdict_sentence
 
 # In millijoules: 600, 200 (the fastest), 195, 120 (the least), and one too slow to win even at the idle 50 W.
 DRAWS = [(300, 2000), (400, 500), (300, 650), (100, 1200), (60, 4500)]
@@ -51,6 +51,7 @@ class TestOneTuning:
         run("report", db, "-o", tmp_path / "r.html")
         page = (tmp_path / "r.html").read_text()
         assert "the front" in page and "<th>=&lt;b&gt;W</th>" in page and "<b>W" not in page
+        assert "the default</text>" in page and "<h2>Finalists" not in page
 
     def test_max_slowdown_bounds_the_time_given_up_and_no_config_is_tried_again(self, tuned, tmp_path):
         db = tmp_path / "t.db"

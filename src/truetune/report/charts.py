@@ -159,7 +159,7 @@ def sizes(picks: Sequence[WorkloadPick]) -> str:
     return _svg(figure)
 
 
-def energy_front(trials: Sequence[Trial], pick: Config | None) -> str:
+def energy_front(trials: Sequence[Trial], pick: Config | None, default: Config | None) -> str:
     """Plot each config's time against its energy, with a line through those that none beats in both."""
     points = {each.config: (sum(each.times.values()), sum(each.joules.values())) for each in trials}
     figure, axes = _canvas(1.2 * _HEIGHT, _WHOLE)
@@ -168,11 +168,13 @@ def energy_front(trials: Sequence[Trial], pick: Config | None) -> str:
     axes.step(xs, ys, "o-", where="post", markersize=5, color=_PICK, label="the front")
     if pick in points:
         axes.scatter(*points[pick], s=160, facecolors="none", edgecolors=_BAD, linewidths=2, label="the pick", zorder=3)
+    if default in points:
+        axes.scatter(*points[default], s=70, marker="s", facecolors="none", edgecolors=_INK, label="the default")
     axes.set(xlabel="time of a launch", ylabel="energy of a launch")
     axes.xaxis.set_major_formatter(_SECONDS)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: energy(value)))
     axes.grid()
-    figure.legend(loc="outside upper right", ncols=3)
+    figure.legend(loc="outside upper right", ncols=4)
     return _svg(figure)
 
 

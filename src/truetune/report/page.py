@@ -6,12 +6,13 @@ from html import escape
 from importlib.resources import files
 from typing import Any
 
+from truetune.core.config import Config
 from truetune.core.record import Record
 from truetune.core.result import Result
 from truetune.core.trial import Status, Trial
 from truetune.core.units import duration
 from truetune.report import charts
-from truetune.report.terminal import (
+from truetune.report.wording import (
     VERIFIED,
     failures_by_cause,
     figure_columns,
@@ -103,6 +104,8 @@ def _header(title: str, result: Result) -> str:
     if result.best is not None:
         own = [("pick", result.best.label), ("time", _times(result)), *further_figures(result)]
         facts += [("for all", result.best.label)] if result.picks else own
+    if gains := [each.speedup for each in result.picks if each.speedup]:
+        facts.append(("for each", f"{min(gains):.2f}x to {max(gains):.2f}x the default: {shared_by_picks(result)}"))
     if result.best is not None or result.checked:
         facts += [("verified", VERIFIED[result.verified]), *[("checked", result.checked)] * bool(result.checked)]
     passed = sum(trial.status is Status.OK for trial in result.trials)
@@ -141,14 +144,16 @@ def _sections(record: Record, result: Result) -> Iterator[str]:
     if result.picks:
         yield from _picks(result)
     if measured := [each for each in ranked if each.joules and each.joules.keys() == each.times.keys()]:
-        yield _energy(result, measured)
+        yield _energy(result, measured, record.info.default)
     if ranked:
-        yield _section("Best so far", "Each config's score, and the best up to then.", charts.progress(result.trials))
+        note = f"Each config's score{' by time' * bool(result.joules)}, and the best up to then."
+        yield _section("Best so far", note, charts.progress(result.trials))
         chart, table = _finalists(record, result, ranked)
-        yield chart
+        if not result.joules:  # the chart is of time, and would show a pick by energy as a loser
+            yield chart
         yield from _parameters(result)
         yield table
-        yield _workloads(result, ranked)
+        yield _workloads(result, ranked, record.info.weights)
     chart, table = _failures(result)
     yield chart
     yield from [_usage(result, ranked)] if ranked else []
@@ -163,10 +168,10 @@ def _picks(result: Result) -> Iterator[str]:
     yield _section("The pick for each workload", f"{shared_by_picks(result)}.", table, wide=True)
 
 
-def _energy(result: Result, measured: Sequence[Trial]) -> str:
+def _energy(result: Result, measured: Sequence[Trial], default: Config | None) -> str:
     note = f"The {len(measured):,} configs whose energy was measured. None beats those on the front in both."
     note += " Each figure is a sum over the workloads." * (len(measured[0].joules) > 1)
-    chart = charts.energy_front(measured, result.best)
+    chart = charts.energy_front(measured, result.best, default)
     return _section("Time against energy", note, chart, wide=True)
 
 
@@ -184,18 +189,19 @@ def _finalists(record: Record, result: Result, ranked: Sequence[Trial]) -> tuple
             f"#{row + 1} {'pick' if row == picked else 'tie' if trial.config in result.ties else ''}",
             *(trial.config.get(name, "") for name in names),
             f"{each.value:.3f}x",
-            f"{each.low:.3f} to {each.high:.3f}" if each.low < each.high else "",
+            f"{each.low:.3f} to {each.high:.3f}" if round(each.low, 3) < round(each.high, 3) else "",
             *(cells[row] for _, cells in further),
         ]
         for row, (trial, each) in enumerate(zip(shown, scores, strict=True))
     ]
-    note = "With intervals for noise and one tick." + " The verdict is from a fresh run after this race." * bool(
-        result.interval
-    )
+    note = "With intervals for noise and one tick."
+    note += " The verdict is from a fresh run after this race." * bool(result.interval)
+    listing = "Configs that build to the same code are listed once."
+    listing += " The least energy comes first, and speedups are of time." * bool(result.joules)
     table = _table(["", *names, "speedup", "interval", *(name for name, _ in further)], rows)
     return (
         _section("Finalists", note, charts.finalists(scores, picked)),
-        _section("The finalists' configs", "Configs that build to the same code are listed once.", table, wide=True),
+        _section("The finalists' configs", listing, table, wide=True),
     )
 
 
@@ -210,23 +216,25 @@ def _parameters(result: Result) -> Iterator[str]:
         yield _section(f"{across} and {up}", "The pick is framed. A blank was not tried, or failed.", chart)
 
 
-def _workloads(result: Result, ranked: Sequence[Trial]) -> str:
+def _workloads(result: Result, ranked: Sequence[Trial], in_order: Iterable[str]) -> str:
     shown = next((trial for trial in ranked if trial.config == result.best), ranked[0])
     confirmed = {label: seconds / result.times[label] for label, seconds in result.default_times.items()}
-    labels = list(shown.speedups)[:_MOST_BARS]
+    labels = [label for label in in_order if label in shown.speedups][:_MOST_BARS]
     picked = {label: confirmed.get(label, shown.speedups[label]) for label in labels}
     lead = {
         label: max(each.speedups.get(label, 0.0) for each in result.trials) / shown.speedups[label] for label in labels
     }
     best = {label: picked[label] * lead[label] for label in labels}
-    note = f"Bars: the {'pick' if shown.config == result.best else 'leader'}. Diamonds: the best config for each."
+    whose = "leader" if shown.config != result.best else "best config for all" if result.picks else "pick"
+    note = f"Bars: the {whose}. Diamonds: the fastest config for each."
     note += f" The first {_MOST_BARS} are shown." * (len(shown.speedups) > _MOST_BARS)
     return _section("Speedup on each workload", note, charts.workloads(picked, best))
 
 
 def _usage(result: Result, ranked: Sequence[Trial]) -> str:
     known = dict.fromkeys(name for trial in ranked for name in trial.usage)
-    names = sorted(known, key=lambda name: name not in _FIRST_PANELS)[:_MOST_PANELS]
+    varied = [name for name in known if len({trial.usage.get(name) for trial in ranked}) > 1]
+    names = sorted(varied, key=lambda name: name not in _FIRST_PANELS)[:_MOST_PANELS]
     if not names:
         return ""
     workload = max(ranked[0].times, key=ranked[0].times.__getitem__)

@@ -16,7 +16,8 @@ from truetune.core.config import Config
 from truetune.core.record import JobInfo, Record
 from truetune.core.result import Result
 from truetune.core.trial import Status, Trial
-from truetune.report.terminal import figure_columns, name_of, picks_table, verdict_sentence
+from truetune.report.terminal import picks_table
+from truetune.report.wording import figure_columns, name_of, verdict_sentence
 from truetune.space.ranges import variant_name
 from truetune.stats.score import loses_too_much, rank, ranker
 from truetune.stats.summary import summarize

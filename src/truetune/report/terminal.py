@@ -1,31 +1,27 @@
 """The short table that ends a tuning."""
 
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from truetune.core.config import Config
-from truetune.core.energy import ENERGY
 from truetune.core.result import Result
-from truetune.core.trial import Status, Trial
-from truetune.core.units import duration, energy, figure
-from truetune.space.ranges import variant_name
+from truetune.core.trial import Status
+from truetune.core.units import duration
+from truetune.report.wording import (
+    VERIFIED,
+    failures_by_cause,
+    further_figures,
+    name_of,
+    pick_rows,
+    shared_by_picks,
+    verdict_sentence,
+)
 
 _TIES_SHOWN = 4
 _CAUSES_SHOWN = 3  # for each status
 _NARROW = 8
-VERIFIED = {
-    "reference": "against the reference",
-    "default": "against the default's output",
-    "agreement": "against the output on which two configs agree",
-    "none": "no: nothing shows that the output's values are right",
-}
 _STAGES = {
     "prepare": "preparing",
     "build": "building (all cores)",
@@ -34,71 +30,10 @@ _STAGES = {
     "time": "timing",
     "energy": "measuring energy",
 }
-_BY_ENERGY = {
-    "keep_default": "keep_default: nothing takes less energy than the default by more than noise",
-    "default_failed": "default_failed: the default does not work or is too slow, and the pick takes the least energy",
-}
-
-
-def verdict_sentence(result: Result) -> str:
-    if result.verdict == "faster" and result.speedup and result.interval:
-        ratio, interval = f"{result.speedup:.3f}x", "(interval {:.3f} to {:.3f})".format(*result.interval)
-        if result.objective == ENERGY:
-            return f"less energy: the default takes {ratio} as much {interval}"
-        return f"faster: {ratio} the default {interval}"
-    if result.objective == ENERGY and result.verdict in _BY_ENERGY:
-        return _BY_ENERGY[result.verdict]
-    if result.verdict == "unconfirmed" and result.speedup:
-        return f"unconfirmed: {result.speedup:.3f}x the baseline, by the recorded times"
-    if result.best is None and any(each.best is not None for each in result.picks):
-        return "none: no one config passed on every workload"
-    if result.best is None and any(trial.status is Status.OK for trial in result.trials):
-        return "none: the tuning was cut short before it confirmed a pick"
-    return {
-        "keep_default": "keep_default: nothing beats the default by more than noise and one tick",
-        "default_failed": "default_failed: the default does not work, and the pick is the fastest that does",
-    }.get(result.verdict, "none: no config passed")
-
-
-def name_of(config: Mapping[str, Any], short_names: Mapping[str, str]) -> str:
-    """Return a config as CCCL names it, if `%RANGE%` lines declared its parameters."""
-    return variant_name(config, short_names) if config.keys() <= short_names.keys() else Config(config).label
 
 
 def summary(result: Result) -> RenderableType:
     return Group(_table(result, _rows(result)), *[picks_table(result)] * bool(result.picks))
-
-
-def pick_rows(result: Result) -> tuple[list[str], list[list[str]]]:
-    """Return the header and rows of a table of each workload's pick. Values that all picks share get no column."""
-    configs = [each.best for each in result.picks if each.best]
-    names = [name for config in configs[:1] for name in config if len({each.get(name) for each in configs}) > 1]
-    metrics = list(dict.fromkeys(name for each in result.picks for name in each.metrics))
-    rows = [
-        [
-            pick.label or "all",
-            *(str(pick.best.get(name)) if pick.best else "" for name in names),
-            duration(pick.time) if pick.time else "",
-            duration(pick.default_time) if pick.default_time else "",
-            f"{pick.speedup:.2f}x ({pick.interval[0]:.2f} to {pick.interval[1]:.2f})"
-            if pick.verdict == "faster" and pick.interval
-            else pick.verdict,
-            *(figure(pick.metrics[name]) if name in pick.metrics else "" for name in metrics),
-        ]
-        for pick in result.picks
-    ]
-    parameters = (result.short_names.get(name, name) for name in names)
-    return ["workload", *parameters, "time", "default", "speedup", *metrics], rows
-
-
-def shared_by_picks(result: Result) -> str:
-    """Return a line that counts the picks, and gives the values that they share."""
-    configs = list(dict.fromkeys(each.best for each in result.picks if each.best is not None))
-    shared = Config(
-        item for config in configs[:1] for item in config.items() if all(item in e.items() for e in configs)
-    )
-    counts = f"{len(configs):,} config{'s' * (len(configs) != 1)} for {len(result.picks):,} workloads"
-    return counts + f", with {shared.label}" * bool(shared)
 
 
 def picks_table(result: Result) -> RenderableType:
@@ -175,32 +110,6 @@ def _times(result: Result) -> list[tuple[str, str]]:
     return [("time", "\n".join(lines)), *further_figures(result)]
 
 
-def further_figures(result: Result) -> list[tuple[str, str]]:
-    """Return the pick's energy and metrics by name, each with a line for each workload."""
-    defaults = result.default_joules if result.verdict == "faster" else {}
-    joules = {
-        label: energy(each) + (f", default {energy(defaults[label])}" if label in defaults else "")
-        for label, each in result.joules.items()
-    }
-    metrics = [(name, {label: figure(each[label]) for label in each}) for name, each in result.metrics.items()]
-    return [
-        (name, "\n".join(f"{label}{label and ': '}{text}" for label, text in texts.items()))
-        for name, texts in [("energy", joules), *metrics]
-        if texts
-    ]
-
-
-def figure_columns(trials: Sequence[Trial]) -> list[tuple[str, list[str]]]:
-    """Return the trials' energy and metrics as named columns. A cell spans the least to the most of its workloads."""
-
-    def cell(values: Mapping[str, float], form: Callable[[float], str]) -> str:
-        return " to ".join(dict.fromkeys(form(end(values.values())) for end in (min, max))) if values else "-"
-
-    joules = [("energy", [cell(each.joules, energy) for each in trials])] * any(each.joules for each in trials)
-    names = dict.fromkeys(name for each in trials for name in each.metrics)
-    return [*joules, *((name, [cell(each.metrics.get(name, {}), figure) for each in trials]) for name in names)]
-
-
 def _failures(result: Result) -> list[tuple[str, str]]:
     rows = []
     for status, causes in failures_by_cause(result.trials).items():
@@ -212,14 +121,3 @@ def _failures(result: Result) -> list[tuple[str, str]]:
         lines += [f"and {sum(map(len, causes[_CAUSES_SHOWN:])):,} others"] * (len(causes) > _CAUSES_SHOWN)
         rows.append((f"{sum(map(len, causes)):,} {status}", "\n".join(lines)))
     return rows
-
-
-def failures_by_cause(trials: Iterable[Trial]) -> dict[str, list[list[tuple[Config, str]]]]:
-    """Return configs and details by status, grouped by their message without its numbers. The commonest come first."""
-    found: dict[str, dict[str, list[tuple[Config, str]]]] = defaultdict(lambda: defaultdict(list))
-    for trial in trials:
-        causes = {f"{each.status} on some workloads": each.detail for each in reversed(list(trial.failures.values()))}
-        for status, detail in causes.items() if trial.status is Status.OK else [(trial.status.value, trial.detail)]:
-            found[status][re.sub(r"[-+]?\d[\d,.e+-]*|\b(nan|inf)\b", "", detail)].append((trial.config, detail))
-    grouped = {status: sorted(causes.values(), key=len, reverse=True) for status, causes in found.items()}
-    return dict(sorted(grouped.items(), key=lambda each: -sum(map(len, each[1]))))
