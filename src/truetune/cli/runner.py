@@ -3,9 +3,9 @@
 import json
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import typer
 
@@ -39,20 +39,11 @@ def run_jobs(jobs: Iterable[Job], flags: Flags, db: Path | None, after: Callable
         raise typer.Exit(NO_PICK)
 
 
-def options_from(flags: Flags, **more: Any) -> Options:
-    shared = (
-        "budget",
-        "time_limit",
-        "trial_timeout",
-        "strategy",
-        "seed",
-        "jobs",
-        "max_slowdown",
-        "retry_failed",
-        "each",
-        "objective",
-    )
-    return Options(devices=_devices(flags.devices), **{name: getattr(flags, name) for name in shared}, **more)
+def options_from(flags: Flags) -> Options:
+    """Each option comes from the flag of its name."""
+    shared = {each.name: getattr(flags, each.name) for each in fields(Options) if hasattr(flags, each.name)}
+    shared["devices"] = _devices(flags.devices)
+    return Options(**shared)
 
 
 def _devices(text: str | None) -> list[int] | Literal["all"] | None:

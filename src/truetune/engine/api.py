@@ -67,9 +67,18 @@ def tune(
         InputError: the job or an option cannot be used. A bad variant is a trial's status, never an error.
     """
     options = Options(
-        budget, time_limit, trial_timeout, strategy, seed, jobs, devices, max_slowdown, progress, retry_failed
+        budget=budget,
+        time_limit=time_limit,
+        trial_timeout=trial_timeout,
+        strategy=strategy,
+        seed=seed,
+        jobs=jobs,
+        devices=devices,
+        max_slowdown=max_slowdown,
+        progress=progress,
+        retry_failed=retry_failed,
+        objective=objective,
     )
-    options = replace(options, objective=objective)
     with Store(db) as store, open_cluster(ray) as cluster:
         started = time.monotonic()
         problem, *others = prepare(job, options, cluster)
@@ -102,13 +111,13 @@ def _run(problem: Problem, store: Store, cluster: Cluster, started: float) -> Re
     try:
         result = run_job(problem, store, cluster, started)
     finally:
-        _rest(problem.job)
+        _close_reference(problem.job)
     for observer in observers if isinstance(cluster, LocalCluster) else ():
         observer(problem, result)
     return replace(result, warnings=[*cluster.warnings, *result.warnings])
 
 
-def _rest(job: Job) -> None:
+def _close_reference(job: Job) -> None:
     """End the worker of a reference that is a kernel, which holds memory on the device."""
     if isinstance(job.reference, KernelReference):
         job.reference.close()
@@ -130,7 +139,7 @@ def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:
     try:
         cases = Cases(job)
     finally:
-        _rest(job)
+        _close_reference(job)
     backend = job.kernel.backend(job, cases.shapes)
     by_model = defaultdict(list)
     for device in cluster.devices(backend, options.devices):

@@ -15,7 +15,7 @@ from truetune.ship.axes import points_of
 from truetune.ship.cells import Cell, Span, around, leaves, partition
 from truetune.ship.sizes import workloads_in
 
-_NEAR_TIE = 0.01  # a config this far behind the best will do, if it is shipped anyway
+NEAR_TIE = 0.01  # a config this far behind the best will do, if that makes the shipped ones fewer
 _MOST_FAILURES = 32  # after so many on one size, only the baseline is still tried
 
 
@@ -50,7 +50,7 @@ class BetweenStage:
         await self._probes.prepare(
             (self._in_order(each, picks)[0], sizes, each.near) for each in ranges for sizes in each.probes
         )
-        while unfit < len(self._unfit):
+        while unfit < len(self._unfit):  # a config that was found unfit must leave the ranges planned before
             self.plan, unfit = {}, len(self._unfit)
             for each in ranges:
                 self.plan[each.key] = await self._configs_for(each, picks)
@@ -93,7 +93,7 @@ class BetweenStage:
 
     def _in_order(self, range_: _Range, picks: Mapping[str, Config]) -> list[Config]:
         shipped = {*picks.values(), *(config for configs in self.plan.values() for config in configs)}
-        ties = [each for each, loss in range_.losses.items() if loss <= _NEAR_TIE and each in shipped]
+        ties = [each for each, loss in range_.losses.items() if loss <= NEAR_TIE and each in shipped]
         return list(dict.fromkeys([*ties, *range_.losses]))
 
     async def _configs_for(self, range_: _Range, picks: Mapping[str, Config]) -> list[Config]:

@@ -55,7 +55,7 @@ async def confirm(
                 places = min(sampling.placements, len(samples))
                 seen[candidate][name] += blocks(samples, places) if places > 1 else samples
         found = gain(seen[pick], seen[base], *scale)
-        if not (found.low <= least < found.value or (both_ways and found.value < 1 / least <= found.high)):
+        if not (found.is_unproved(least) or (both_ways and found.value < 1 / least <= found.high)):
             break
     ours, theirs = ({name: center(each) for name, each in seen[side].items()} for side in pair)
     each_alone = workloads if both_ways else ()

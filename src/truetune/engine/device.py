@@ -53,16 +53,12 @@ class DeviceWorker:
 
     async def ping(self) -> None:
         """Raise `WorkerGone` if the worker is."""
-        with suppress(CandidateError):
-            await self._wait("load", time.perf_counter(), self._worker.submit(DeviceState.warm, limit_s=_OVERHEAD_S))
+        await self._call("load", DeviceState.warm)
 
     async def restart(self) -> None:
         """Go on in a process in which nothing has run. In the caller's own process, do nothing."""
         if self.launched and not self._problem.backend.traits.hosting.in_process:
-            with suppress(CandidateError):
-                await self._wait(
-                    "load", time.perf_counter(), self._worker.submit(DeviceState.retire, limit_s=_OVERHEAD_S)
-                )
+            await self._call("load", DeviceState.retire)
 
     def expect_restarts(self, count: int) -> None:
         if isinstance(self._worker, KeepsSpares):
@@ -170,16 +166,11 @@ class DeviceWorker:
 
     async def idle_watts(self) -> float:
         """Return the least power that a launch can draw; none if the worker died before it could tell."""
-        with suppress(CandidateError):
-            request = self._worker.submit(DeviceState.idle_watts, limit_s=_OVERHEAD_S)
-            return float(await self._wait("energy", time.perf_counter(), request))
-        return 0.0
+        return await self._call("energy", DeviceState.idle_watts) or 0.0
 
     async def require_meter(self) -> None:
         """Raise an `InputError` if the device's energy cannot be measured."""
-        with suppress(CandidateError):
-            request = self._worker.submit(DeviceState.require_meter, limit_s=_OVERHEAD_S)
-            await self._wait("load", time.perf_counter(), request)
+        await self._call("load", DeviceState.require_meter)
 
     def close(self) -> None:
         self._worker.close()
@@ -218,6 +209,12 @@ class DeviceWorker:
                 f"the device has too little free memory for copies of the job's arrays{case and ' on '}{case}. "
                 "Free some, or shrink them."
             )
+
+    async def _call(self, stage: str, action: Callable[[DeviceState], Any]) -> Any:
+        """Make a request that needs no case. Return None if the process ends."""
+        with suppress(CandidateError):
+            return await self._wait(stage, time.perf_counter(), self._worker.submit(action, limit_s=_OVERHEAD_S))
+        return None
 
     def _submit(self, action: Callable[..., Any], *arguments: Any, limit_s: float = 0) -> Future[Reply]:
         return self._worker.submit(DeviceState.answer, action, *arguments, limit_s=limit_s + _OVERHEAD_S)

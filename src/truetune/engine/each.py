@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from truetune.core.record import Pick
-from truetune.engine.between import BetweenStage
+from truetune.engine.between import NEAR_TIE, BetweenStage
 from truetune.engine.candidate import Candidate
 from truetune.engine.device import DeviceWorker
 from truetune.engine.engine import Engine
@@ -16,8 +16,6 @@ from truetune.engine.tasks import wait
 from truetune.engine.trials import TrialLog
 from truetune.engine.validator import Validator
 from truetune.ship.cover import fewest
-
-_NEAR_TIE = 0.01  # a config this far behind a workload's best will do, if that makes the picks fewer
 
 _Confirmed = tuple[Pick, Candidate]
 
@@ -69,7 +67,7 @@ class EachStage:
         if not final.ranking() or not (close := await final.race()):
             return {}
         resolution, scores, top = self._problem.backend.traits.sampling.resolution, standings.scores, close[0].variant
-        slack = max(resolution and max(resolution, _NEAR_TIE), standings.baseline.tick / final.seconds(top))
+        slack = max(resolution and max(resolution, NEAR_TIE), standings.baseline.tick / final.seconds(top))
         near = sorted((each for each in final.ranking() if scores[each] * (1 + slack) >= scores[top]), key=final.place)
         return {variant: place / len(near) for place, variant in enumerate(near)}
 

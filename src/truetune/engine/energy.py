@@ -168,7 +168,7 @@ class EnergyStage:
                 if len(more := await self._measure([chosen, base], _SHORT_S, _PAIRS, confirms=True)) < len(seen):
                     return None
                 seen = {e: {name: old + more[e][name] for name, old in own.items()} for e, own in seen.items()}
-                if not (found := self._gain(seen, chosen, base)).low <= 1 + _RESOLUTION < found.value:
+                if not (found := self._gain(seen, chosen, base)).is_unproved(1 + _RESOLUTION):
                     break
             joules = {each: {name: center(samples) for name, samples in own.items()} for each, own in seen.items()}
             if found.low > 1 + _RESOLUTION:

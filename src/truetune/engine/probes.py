@@ -43,7 +43,7 @@ class Probes:
             for size in filter(None, [self._size_for(config, sizes)]):
                 for each in (config, self._log.standings.baseline.config_on(near)):
                     builds.append(engine.scheduler.spawn(engine.builds.runnables(each, [size])))
-                await until(lambda: True)
+                await until(lambda: True)  # lets those builds start before the next case is made
         for build in builds:
             await wait(build)
 

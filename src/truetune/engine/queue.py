@@ -133,9 +133,8 @@ class CandidateQueue:
             few = adaptive or (traits.building.beside_checks and self._log.baseline is None)
             room = 0 if self._queue or self._racing else size if few else max(4 * size, traits.sampling.batch)
         elif adaptive:  # each result that a proposal has not seen makes it worse
-            slow_trials = (
-                self._problem.job.each and not traits.building.instant
-            )  # builders would idle during each batch
+            # With a pick for each workload a batch takes long, and builders would idle meanwhile.
+            slow_trials = self._problem.job.each and not traits.building.instant
             may_wait = max(size if slow_trials else size // 2, len(self._problem.devices))
             room = size - self._building - max(0, waiting - may_wait)
         else:

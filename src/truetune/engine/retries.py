@@ -66,9 +66,8 @@ class Retries:
 
     async def _control_fails(self, worker: DeviceWorker, candidate: Candidate, case: str) -> bool:
         """Return whether a candidate that passed earlier now fails too, which shows that the process is at fault."""
-        for control in [each for each in self._controls.get(case, ()) if each.variant != candidate.variant][:1]:
-            limit_s = self._deadlines.later_launch(
-                case, control.passed[case].seconds if case in control.passed else 0.0
-            )
-            return isinstance(await worker.check(control, case, limit_s), Failure)
-        return False
+        control = next((each for each in self._controls.get(case, ()) if each.variant != candidate.variant), None)
+        if control is None:
+            return False
+        limit_s = self._deadlines.later_launch(case, control.passed[case].seconds if case in control.passed else 0.0)
+        return isinstance(await worker.check(control, case, limit_s), Failure)

@@ -13,6 +13,13 @@ from truetune.engine.validator import with_validation
 from truetune.store import Store, StoredJob
 
 RETUNED = "The job was tuned again"
+_CAUSES = {
+    "compiler": "the compiler",
+    "source": "the source",
+    "device": "the device or its driver",
+    "shapes": "the inputs",
+    "values": "the inputs",
+}
 
 
 class StalePick(Exception):
@@ -41,17 +48,12 @@ def why_not_reused(problem: Problem, store: Store) -> list[str]:
     old, new = earlier[0].info(), problem.info
     changed = {part for part, key in old.parts.items() if new.parts.get(part) != key}
     if not old.parts:  # it was stored by a release that did not note them
-        changed = {
-            part
-            for part, same in (("source", old.source == new.source), ("device", old.device == new.device))
-            if not same
-        }
+        changed = {part for part in ("source", "device") if getattr(old, part) != getattr(new, part)}
     if problem.backend.traits.hosting.in_process and not changed & {"compiler", "source", "device"}:
         return []  # a decorated kernel has a job for each key, so this one is no rerun
-    causes = ["the compiler"] if "compiler" in changed else ["the source"] * ("source" in changed)
-    causes += ["the device or its driver"] * ("device" in changed) + ["the inputs"] * bool(
-        changed & {"shapes", "values"}
-    )
+    if "compiler" in changed:  # the hash of the source covers it too
+        changed.discard("source")
+    causes = list(dict.fromkeys(cause for part, cause in _CAUSES.items() if part in changed))
     causes = causes or ["the default config" if "default" in changed else "the inputs or the baseline"]
     said = f"No stored trial was reused, as {' and '.join(causes)} changed."
     if "values" in changed and problem.cases.are_unseeded():
@@ -81,20 +83,14 @@ async def checked_again(problem: Problem, engine: Engine, log: TrialLog, worker:
         timed = [each for each in workloads if each in standings.board.speedups[candidate.variant]]
         timed = [each for each in timed if not log.has_failed(candidate.variant, [each])]
         stage = ValidateStage(problem, engine, worker, candidate)
+        is_unvalidated = candidate.variant == own and not pick.checked  # it was stored before picks were validated
         try:
-            if candidate.variant == own and not pick.checked:  # it was stored before picks were validated
-                outcome = await stage.run(timed)
-                pick = pick if isinstance(outcome, Failure) else with_validation(pick, outcome)
-            else:
-                outcome = await stage.run_quickly(timed)
-                pick = (
-                    pick
-                    if isinstance(outcome, Failure) or outcome.is_blind <= pick.is_blind
-                    else with_validation(pick, outcome)
-                )
+            outcome = await (stage.run(timed) if is_unvalidated else stage.run_quickly(timed))
         except BaselineFails as error:
             raise StalePick(f"{RETUNED}, as {error}".removesuffix(" Give the job a reference.")) from None
         if isinstance(outcome, Failure):
             who = "the stored pick" if candidate.variant == own else "a stored config"
             raise StalePick(f"{RETUNED}, as {who} ({candidate.config.label}) now fails its check: {outcome.detail}")
+        if is_unvalidated or (outcome.is_blind and not pick.is_blind):
+            pick = with_validation(pick, outcome)
     return pick

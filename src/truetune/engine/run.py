@@ -103,7 +103,8 @@ class Run:
         self._stored_pick = log.stored_pick
         self._searches: dict[DeviceWorker, SearchStage] = {}
         self._stage = ""
-        self._objective = [ENERGY] * (problem.options.objective == ENERGY)  # as it is hashed: time adds nothing
+        self._by_energy = problem.options.objective == ENERGY
+        self._hashed_objective = [ENERGY] if self._by_energy else []  # so that picks stored without one still hold
 
     def execute(self) -> Pick:
         try:
@@ -141,7 +142,7 @@ class Run:
         options = self._problem.options
         strategy = options.strategy
         name = strategy if isinstance(strategy, str) else getattr(strategy, "__name__", type(strategy).__name__)
-        settings = name, options.budget, options.trial_timeout, options.time_limit is None, *self._objective
+        settings = name, options.budget, options.trial_timeout, options.time_limit is None, *self._hashed_objective
         return digest(self._problem.job.space.fingerprint(), settings)
 
     def _basis(self) -> str:
@@ -149,7 +150,9 @@ class Run:
             (each.config.key, each.variant, each.status.value, *sorted(each.failures))
             for each in self._log.trials.values()
         )
-        return digest(spelled(trials), self._problem.info.weights, self._problem.options.max_slowdown, *self._objective)
+        return digest(
+            spelled(trials), self._problem.info.weights, self._problem.options.max_slowdown, *self._hashed_objective
+        )
 
     @cached_property
     def _strategy(self) -> Strategy:
@@ -187,7 +190,7 @@ class Run:
             first += filter(problem.offers, self._hints.picks())
         walkable = problem.info.size is not None  # in a vast, tight space the first config may be out of reach
         queue.open(self._strategy, first, in_order=problem.adopts and problem.default is None and walkable)
-        if self._objective:
+        if self._by_energy:
             await self._on_a_device(DeviceWorker.require_meter)
         if not queue.is_over:
             await self._search()
@@ -250,7 +253,7 @@ class Run:
                 await wait(search)
 
     async def _final(self) -> Pick:
-        self._stage = "measuring energy" if self._objective else "confirming"
+        self._stage = "measuring energy" if self._by_energy else "confirming"
         if (self._log.baseline if self._problem.job.each else self._log.best) is None:
             return Pick(None, "none", objective=self._problem.options.objective)
         pick = await self._on_a_device(self._select)
@@ -259,7 +262,7 @@ class Run:
 
     async def _select(self, worker: DeviceWorker) -> Pick:
         await self._engine.baseline_on(worker)
-        stage = EnergyStage if self._objective else EachStage if self._problem.job.each else SelectStage
+        stage = EnergyStage if self._by_energy else EachStage if self._problem.job.each else SelectStage
         return await stage(self._problem, self._engine, self._log, worker).run()
 
     async def _on_a_device(self, work: Callable[[DeviceWorker], Awaitable[T]]) -> T:

@@ -39,9 +39,8 @@ class Axis:
         counts = self.whole and 0 <= self.values[0] <= self.values[-1] < 2**62
         ranks = (self.rank(value) for value in _POWERS_OF_TWO if counts and value <= self.values[-1])
         self.powers_of_two: Rows = np.array([rank for rank in ranks if rank is not None], np.int64)  # their ranks
-        self.has_powers_of_two = len(values) > 2 and 0 < len(self.powers_of_two) < len(
-            values
-        )  # among values that are not
+        # True only where some values are powers of two and others are not.
+        self.has_powers_of_two = len(values) > 2 and 0 < len(self.powers_of_two) < len(values)
 
     def is_power_of_two(self, ranks: Rows) -> Mask:
         return np.asarray((ranks[:, None] == self.powers_of_two).any(axis=1))

@@ -19,6 +19,10 @@ class Gain:
     low: float
     high: float
 
+    def is_unproved(self, least: float) -> bool:
+        """Return whether it exceeds `least` while its interval does not, so that more samples may yet prove it."""
+        return self.low <= least < self.value
+
 
 def median_interval(values: Sequence[float]) -> tuple[float, float]:
     """Return an interval for the median that assumes no distribution: 99% from 15 values up, else 95%.
