@@ -34,6 +34,9 @@ def tune(values=(1,), **kernel):
         ("output must be a string", lambda: tt.Command("true", output=True)),
         ("a path in sources must be", lambda: tt.Command("true", sources=None)),
         ("xxx cannot be used", lambda: tt.tune(waiting_job([1]), db="x" * 5000)),
+        ("db must be", lambda: tt.tune(waiting_job([1]), db=True)),
+        ("progress must be a function", lambda: tt.tune(waiting_job([1]), progress=True)),
+        ("returns y as complex64", lambda: tt.tune(waiting_job([1], reference=lambda x: 2 * x + 1j))),
     ],
 )
 def test_an_odd_argument_is_refused_by_name(said, call):
@@ -58,7 +61,9 @@ def test_a_user_with_no_home_is_told_how_to_name_a_cache(monkeypatch):
 
 
 def test_a_huge_time_limit_is_no_limit():
-    assert tt.tune(waiting_job([1]), trial_timeout=1e12, time_limit=1e300).best == {"MICROS": 1}
+    job = waiting_job([1], workloads={"shape": [[1, 2]]})  # an axis's value need not be hashable
+
+    assert tt.tune(job, trial_timeout=1e12, time_limit=1e300).best == {"MICROS": 1}
 
 
 def without_torch(code):

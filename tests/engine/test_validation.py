@@ -253,6 +253,21 @@ def test_a_variant_that_changes_the_process_fails_no_other(tuned, head, body, fl
     assert [found[0], found[2], found[3]] == ["ok"] * 3
 
 
+def test_fast_math_and_a_number_of_threads_stay_with_their_variant(tuned, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    body = """
+        volatile float tiny = 1e-38f;
+        if (V == 1) omp_set_num_threads(1);
+        int spoilt = V != 1 && (tiny / 4 == 0 || omp_get_max_threads() != 2);"""
+
+    def flags(V):
+        return ["-fopenmp", *["-ffast-math"] * (V == 1)]
+
+    result = tuned(body + each("spoilt ? 0 : 2 * x[i]"), "#include <omp.h>\nint tag = V;", range(3), flags=flags)
+
+    assert statuses(result, "V") == {0: "ok", 1: "ok", 2: "ok"}
+
+
 def test_one_time_set_up_is_no_timeout(tuned):
     result = tuned("static int ready; if (V && !ready++) usleep(700000);" + each("2 * x[i]"), "#include <unistd.h>")
 

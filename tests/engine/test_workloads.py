@@ -165,3 +165,4 @@ def test_a_variant_that_is_hopeless_on_the_cheap_workloads_never_runs_the_dear_o
     assert {value: trial.partial for value, trial in by_value(result).items()} == {0: False, 1: False, 2: True}
     assert by_value(result)[2].score == pytest.approx(0.1)
     assert analyzed(tmp_path / "db")["trials"][-1]["partial"]
+    assert "1 more were pruned early" in CliRunner().invoke(app, ["export", str(tmp_path / "db")]).stderr
