@@ -1,10 +1,13 @@
 """`truetune check` passes a sound pick, and says why it fails one."""
 
 import json
+import os
 import shutil
+import subprocess
+from subprocess import PIPE
 
 import pytest
-from jobs import KERNELS, job_file
+from jobs import KERNELS, command, job_file
 from stores import run
 
 from truetune.core.trial import Round
@@ -117,6 +120,17 @@ def test_a_pick_that_left_the_space_fails_and_the_text_says_why(tuned):
 
     assert done.exit_code == 1
     assert "FAILED (not_in_space)" in done.stdout
+
+
+def test_a_failed_check_does_not_pass_because_its_reader_has_left(tuned):
+    write(tuned, micros=[2000, 900])
+    reader, writer = os.pipe()
+    os.close(reader)
+
+    with open(writer, "wb") as closed:
+        done = subprocess.run(command("check", "job.py", "--db", "t.db"), cwd=tuned, stdout=closed, stderr=PIPE)
+
+    assert (done.returncode, done.stderr) == (1, b"")
 
 
 def test_without_a_reference_a_kept_default_fails_once_all_others_differ_from_it(tmp_path):

@@ -165,6 +165,17 @@ def test_a_size_on_which_the_baseline_fails_still_refuses_a_pick_that_fails_ther
     assert any("its values were not compared on n=63" in warning for warning in result.warnings)
 
 
+def test_a_stored_pick_is_warned_of_on_a_size_that_check_on_has_gained(tuned, tmp_path):
+    job = {"arguments": normal, "reference": None, "workloads": {"n": [64]}, "db": tmp_path / "t.db"}
+    body = "if (!V) n &= ~3;" + each("2 * x[i]")
+    tuned(body, **job)
+
+    result = tuned(body, check_on={"n": [63]}, **job)
+
+    assert (result.best, result.measured) == ({"V": 1}, 0)
+    assert any("its values were not compared on n=63" in warning for warning in result.warnings)
+
+
 def test_a_pick_is_checked_on_other_seeds_and_timed_on_the_default_one(tuned):
     def arguments(seed=7):
         return normal(4096 if seed == 7 else 4095, seed)

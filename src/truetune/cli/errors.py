@@ -12,6 +12,7 @@ import typer
 from truetune.core.errors import InputError
 
 NO_PICK, BAD_INPUT, INTERRUPTED = 1, 2, 130
+_GUARDS = "check", "compare"  # CI acts on their status, so they do not pass if their reader leaves before the end
 
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
@@ -23,6 +24,8 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
             command(**arguments)
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if command.__name__ in _GUARDS:
+                raise typer.Exit(NO_PICK) from None
         except (InputError, OSError, MemoryError) as error:
             print(f"error: {str(error) or 'out of memory'}", file=sys.stderr)
             raise typer.Exit(BAD_INPUT) from None

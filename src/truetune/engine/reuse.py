@@ -1,5 +1,7 @@
 """What a run may take from the store, and why it may not."""
 
+from dataclasses import replace
+
 from truetune.core.digest import digest
 from truetune.core.record import Pick
 from truetune.core.trial import Failure
@@ -93,4 +95,6 @@ async def checked_again(problem: Problem, engine: Engine, log: TrialLog, worker:
             raise StalePick(f"{RETUNED}, as {who} ({candidate.config.label}) now fails its check: {outcome.detail}")
         if is_unvalidated or (outcome.is_blind and not pick.is_blind):
             pick = with_validation(pick, outcome)
+        elif candidate.variant == own:  # `check_on` may have sizes that are new
+            pick = replace(pick, warnings=list(dict.fromkeys([*pick.warnings, *outcome.warnings])))
     return pick
