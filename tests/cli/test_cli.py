@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 
 import numpy as np
 import pytest
-from jobs import KERNELS, cli, cli_json, command, job_file, written
+from jobs import KERNELS, cli, cli_json, command, job_file, waiting_job, written
 from typer.testing import CliRunner
 
 import truetune as tt
@@ -220,6 +220,12 @@ def run_sql(path, statement):
         sql.executescript(statement)
 
 
+@pytest.fixture(scope="module")
+def sound_store(tmp_path_factory):
+    tt.tune(waiting_job([1]), db=(db := tmp_path_factory.mktemp("sound") / "t.db"))
+    return db.read_bytes()
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -230,10 +236,10 @@ def run_sql(path, statement):
         (lambda db: run_sql(db, "PRAGMA application_id = 0"), "another program's"),
     ],
 )
-def test_an_unusable_store_is_refused_and_left_as_it_is(tmp_path, spoil, message):
+def test_an_unusable_store_is_refused_and_left_as_it_is(tmp_path, sound_store, spoil, message):
     db = tmp_path / "t.db"
     arguments = ["tune", str(job_file(tmp_path, "job = waiting_job([1])")), "--db", str(db)]
-    assert CliRunner().invoke(app, arguments).exit_code == 0
+    db.write_bytes(sound_store)
     spoil(db)
     before = contents(db)
 

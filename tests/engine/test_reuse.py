@@ -21,6 +21,7 @@ from truetune.core.backend import Artifact, Device
 from truetune.core.config import Config
 from truetune.engine.api import prepare
 from truetune.engine.options import Options
+from truetune.engine.reuse import find_stored
 from truetune.stats.score import scored_trials
 from truetune.store import Store
 from truetune.workers.local import LocalCluster
@@ -96,10 +97,13 @@ class Project:
         with open(self.folder / name, "a") as file:
             file.write("\n#\n")
 
-    def tune(self):
+    def job(self):
         flags = [flag.replace("-Ilib", f"-I{self.folder}/lib") for flag in self.flags]
         kernel = tt.CKernel(self.folder / "k.c", "twice", flags=flags, compiler=str(self.folder / "cc"))
-        return tt.tune(doubling_job(kernel, {"MICROS": [1]}, **self.options), db=self.folder / "t.db")
+        return doubling_job(kernel, {"MICROS": [1]}, **self.options)
+
+    def tune(self):
+        return tt.tune(self.job(), db=self.folder / "t.db")
 
 
 def other_inputs():
@@ -137,7 +141,12 @@ def test_a_change_that_matters_is_never_answered_from_old_trials(tuned_project, 
     shutil.copy(tuned_project / "t.db", tmp_path)
     CHANGES.get(change, lambda *_: None)(project, monkeypatch)
 
-    assert project.tune().reused == (change == "nothing")
+    with Store(tmp_path / "t.db", read_only=True) as store:
+        found = find_stored(prepare(project.job(), Options(), LocalCluster())[0], store)
+
+    assert (found is not None) == (change == "nothing")
+    if change in ("nothing", "source"):  # one of each outcome shows that a tuning goes by that look-up
+        assert project.tune().reused == (change == "nothing")
 
 
 def test_only_an_openmp_kernel_is_another_job_with_other_threads(monkeypatch):
