@@ -233,8 +233,7 @@ def _workloads(result: Result, ranked: Sequence[Trial], in_order: Iterable[str])
 
 def _usage(result: Result, ranked: Sequence[Trial]) -> str:
     known = dict.fromkeys(name for trial in ranked for name in trial.usage)
-    varied = [name for name in known if len({trial.usage.get(name) for trial in ranked}) > 1]
-    names = sorted(varied, key=lambda name: name not in _FIRST_PANELS)[:_MOST_PANELS]
+    names = sorted(known, key=lambda name: name not in _FIRST_PANELS)[:_MOST_PANELS]
     if not names:
         return ""
     workload = max(ranked[0].times, key=ranked[0].times.__getitem__)
