@@ -132,6 +132,14 @@ def suite_fragments(folder):
     assert name == "tpb_256.ipt_9"
 
 
+def test_the_readmes_job_builds_with_the_guides_kernel(folder):
+    for name, contents in NAMED_BLOCK.findall((ROOT / "docs/guide/cuda-kernel.md").read_text()):
+        (folder / name).write_text(contents)
+    (folder / "job.py").write_text((folder / "job.py").read_text() + fragments("../README.md", "python")[0])
+
+    assert "12 configs" in run("tune", "job.py", "--dry-run", "--arch", "sm_90").stdout
+
+
 def workloads_fragments(folder):
     names = names_after("workloads.md", kernel=kernel(), space=tt.Space({"TILE": [1]}), arguments=arguments)
     assert len(names["job"].workloads) == 6
