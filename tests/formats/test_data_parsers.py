@@ -7,7 +7,7 @@ import sqlite3
 from contextlib import closing, suppress
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from jobs import KERNELS
 
@@ -39,6 +39,7 @@ def compound(parts):
 
 
 @given(st.recursive(st.sampled_from(["A", "B", "0", "1", "7"]), compound), st.integers(-9, 9), st.integers(-9, 9))
+@example("(A % 7 or B) + (A and B)", 7, 5)
 def test_an_expression_means_what_it_does_in_python(text, a, b):
     def outcome(function):
         with suppress(ZeroDivisionError):

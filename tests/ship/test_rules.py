@@ -55,6 +55,7 @@ def in_c(tmp_path, jobs, sizes):
         "T * 3 <= n",
         "(n - 960) // T % 2 <= 1 and (n - 960) % T < 2",
         "not (T > 3 and n in (200, 201)) and min(n / T, 5) >= 3",
+        "(n % T or T) * 2 >= T and (n > 1 and n % 7 and T or 1) <= 64",
     ],
 )
 def test_exports_give_the_fastest_config_that_keeps_the_rules_or_refuse(tmp_path, rule, each):

@@ -101,6 +101,15 @@ def in_python(test: str, names: Sequence[str]) -> str:
     return ast.unparse(tree)
 
 
+def _is_true_or_false(node: ast.expr) -> bool:
+    match node:
+        case ast.BoolOp(values=values):
+            return all(map(_is_true_or_false, values))
+        case ast.Compare() | ast.UnaryOp(ast.Not()) | ast.Constant(bool()):
+            return True
+    return False
+
+
 def in_c(test: str, names: Sequence[str], inputs: Sequence[Input]) -> str:
     """Return a guard as C, which rounds a quotient towards zero where Python rounds it down.
 
@@ -129,8 +138,11 @@ def in_c(test: str, names: Sequence[str], inputs: Sequence[Input]) -> str:
                 return numbered[name]
             case ast.UnaryOp(op, operand):
                 return f"({_C_OPERATORS[type(op)]}{c(operand)})"
-            case ast.BoolOp(op, values):
+            case ast.BoolOp(op, values) if _is_true_or_false(node):
                 return joined(_C_OPERATORS[type(op)], [*map(c, values)])
+            case ast.BoolOp(op, [first, *others]):  # Python gives an operand, where C's && and || give 0 or 1
+                rest = ast.BoolOp(op, others) if len(others) > 1 else others[0]
+                return c(ast.IfExp(first, first, rest) if isinstance(op, ast.Or) else ast.IfExp(first, rest, first))
             case ast.BinOp(left, ast.Div(), right):
                 return f"((double){c(left)} / {c(right)})"
             case ast.BinOp(left, ast.Mod(), right) if is_whole(node):

@@ -3,6 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from truetune.core.errors import InputError
@@ -71,6 +72,14 @@ def _metered(step: _Step) -> _Step:
 def _single(value: Any) -> Any:
     if isinstance(value, tuple):  # nested lists can share their parts, and so grow huge without counting as work
         raise TypeError("a comprehension can neither make nor go through a list of lists")
+    return value
+
+
+def _deciding(operands: Sequence[_Step], stops_at: bool, scope: Scope) -> Any:
+    """Return the operand that settles an `and` or an `or`, as Python does."""
+    for operand in operands:
+        if bool(value := operand(scope)) is stops_at:
+            break
     return value
 
 
@@ -201,8 +210,7 @@ class Expression:
                 binary, left, right = _OPERATORS[type(op)], inner(node.left), inner(node.right)
                 return lambda scope: binary(left(scope), right(scope))
             case ast.BoolOp(op=op, values=values):
-                steps, combine = [inner(value) for value in values], all if isinstance(op, ast.And) else any
-                return lambda scope: combine(step(scope) for step in steps)
+                return partial(_deciding, [inner(value) for value in values], isinstance(op, ast.Or))
             case ast.Compare(ops=ops) if all(type(op) in _OPERATORS for op in ops):
                 sides = [inner(side) for side in (node.left, *node.comparators)]
                 links = [(_OPERATORS[type(op)], *sides[i : i + 2]) for i, op in enumerate(ops)]
