@@ -78,6 +78,19 @@ def test_a_header_beside_the_source_is_hidden_by_no_stand_in_and_by_no_file_in_t
     assert isinstance(artifact, Artifact), artifact
 
 
+def test_a_header_that_lies_only_in_the_working_folder_is_found_and_an_edit_to_it_is_seen(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    outcomes, seen = [], set()
+
+    for value in (1, 0):
+        written(tmp_path / "lib/a.h", f'static_assert({value}, "");')
+        outcomes.append(built(tmp_path / "own", rest='#include "lib/a.h"\n'))
+        seen.add(backend_of(tmp_path / "own/k.cu")[0].fingerprint())
+
+    assert [isinstance(each, Artifact) for each in outcomes] == [True, False]
+    assert len(seen) == 2
+
+
 @pytest.mark.parametrize("flags", ["--include-path {0}", "--pre-include {0}/a.h", "-include={0}/a.h"])
 def test_an_edit_to_a_header_is_seen_however_its_flag_is_spelt(tmp_path, flags):
     source, seen = written(tmp_path / "own/k.cu", '#include "a.h"\n' + TWICE % ""), set()

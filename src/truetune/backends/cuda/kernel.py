@@ -1,5 +1,6 @@
 """A CUDA C++ kernel."""
 
+import copy
 import math
 import operator
 import os
@@ -8,12 +9,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from truetune.backends.compiled import Flags, Name, PathLike, Source, SourceKernel, Unit
 from truetune.backends.cuda.compiler import artifact_of, build_twin, compile_variant
 from truetune.backends.cuda.gpus import GpuBackend
 from truetune.backends.cuda.headers import header_versions, implicit_types
+from truetune.backends.sources import Sources
 from truetune.core.arguments import Case, Role
 from truetune.core.backend import Artifact, Backend, Device, Runnable, Runner, StopsItself
 from truetune.core.calls import resolve
@@ -90,6 +93,12 @@ def _is_about_host_code(log: str, has_some: bool) -> bool:
     return "not allowed in JIT mode" in log or (has_some and "static assertion failed" not in log)
 
 
+def _needs_working_folder(sources: Sources) -> bool:
+    """Return whether a header in quotes lies only in the working folder, where NVRTC by itself would find it."""
+    quoted = re.findall(r'#\s*include\s*"([^"]+)"', sources.code())
+    return any(map(os.path.isfile, sources.elsewhere.intersection(quoted)))
+
+
 def dimensions(given: Any, what: str) -> tuple[int, ...]:
     """Return one to three whole numbers as three."""
     try:
@@ -112,6 +121,10 @@ class CudaBackend(GpuBackend, StopsItself):
             self._setup = Setup(kernel.setup, job, cases[0], adds=False)
         settings = kernel.grid, kernel.block, kernel.shared_bytes, kernel.cooperative, kernel.setup
         self._unit = Unit(kernel, job, cases, settings)
+        if _needs_working_folder(self._unit.sources):
+            kernel = copy.copy(kernel)
+            kernel.include = [*kernel.include, Path.cwd()]
+            self._unit = Unit(kernel, job, cases, settings)
         self._kernel = kernel
         self._constants = sorted(
             {f"&{each.name}" for case in cases for each in case.arrays if each.role is Role.CONSTANT}
