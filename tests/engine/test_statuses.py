@@ -1,6 +1,7 @@
 """Each way a variant can go wrong costs that variant alone, on both backends."""
 
 import os
+import resource
 
 import pytest
 from jobs import KERNELS, doubling_job, statuses, waiting_job, written
@@ -37,6 +38,8 @@ def faulty(backend):
 
 @pytest.fixture(scope="module", params=["c", pytest.param("cuda", marks=pytest.mark.gpu)])
 def tuned(request):
+    """The stack gets a limit, since NVRTC lifts it in a process where a build has ended in a fatal error."""
+    resource.setrlimit(resource.RLIMIT_STACK, (8 << 20, resource.getrlimit(resource.RLIMIT_STACK)[1]))
     return request.param, tt.tune(doubling_job(faulty(request.param), {"MODE": list(FAULTS)}))
 
 

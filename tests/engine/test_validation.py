@@ -99,7 +99,9 @@ def test_a_difference_outside_the_range_of_the_inputs_is_a_warning(tuned, limit,
 
 
 def test_a_config_that_only_an_export_ships_is_warned_of_too(tuned):
+    """The default is cheapest on n=64, so that is run first. V=2 wins there, and is not dropped as hopeless."""
     body = "if (V == (n == 64 ? 1 : 2)) for (volatile int wait = 0; wait < 50000; wait++);"
+    body += "if (!V && n == 128) for (volatile int wait = 0; wait < 1000000; wait++);"
     body += each("V == 2 && x[i] < 0 ? 0 : 2 * x[i]")
 
     def arguments(n):
