@@ -18,7 +18,7 @@ from truetune.inputs.job import Job
 from truetune.resources.screen import over_limit
 
 _LONGEST_AXIS = 1000
-_BUILD_VERSION = 2  # raise it when a change to our own way of building makes cached artifacts unfit
+_BUILD_VERSION = 3  # raise it when a change to our own way of building makes cached artifacts unfit
 
 
 def build_key(backend: Backend, fingerprint: str, device: Device, config: Config, workload: Workload) -> str:

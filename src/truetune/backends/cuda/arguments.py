@@ -13,8 +13,7 @@ def kernel_arguments(
     built: Artifact, passed: Sequence[Array | Scalar], declared: Mapping[str, str], arrays: Mapping[str, Region]
 ) -> list[bytes]:
     """`declared` has the types of the scalars that the source spells plainly."""
-    sizes = built.details["sizes"]
-    kinds = built.details.get("kinds", ["b"] * len(sizes))  # a build that an earlier release cached has none
+    kinds, sizes = built.details["kinds"], built.details["sizes"]
     if len(sizes) != len(passed):
         given = f"{len(passed)} ({', '.join(each.name for each in passed)})"
         raise Misfit(f"the kernel takes {len(sizes)} arguments, but the job gives {given}.")

@@ -10,8 +10,6 @@ from truetune.devices.cuda.driver import cu, ok
 from truetune.devices.cuda.launch import KernelLaunch, word
 from truetune.devices.cuda.nvml import monitor
 
-__all__ = ["Health", "monitor"]
-
 _UNWATCHED = "Throttling of the GPU would go unseen, as NVML does not answer. Install or upgrade nvidia-ml-py."
 _POWER_CAP = 0x4
 _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80  # NVML's reasons: hardware, heat (two kinds), and the power brake

@@ -36,7 +36,7 @@ def new_instruments(device: Any, hot: bool) -> tuple[Memory, Timer]:
 def prepare_instruments(device: Any, build: bool = True) -> None:
     """Do the slow part of making the first instruments, which needs no work on the device."""
     if has_gate(device):
-        from truetune.devices.cuda.health import monitor
+        from truetune.devices.cuda.nvml import monitor
         from truetune.devices.cuda.support import support_code
 
         import_module("truetune.devices.torch.cuda")
