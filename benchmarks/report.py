@@ -40,7 +40,7 @@ def write_store(path, keys):
                     (i, Trial(config, Status.OK, variant=str(i), usage={"registers": 32 + i}, elapsed_s=i + 1))
                     for i, config in enumerate(CONFIGS)
                 )
-                job.add_round(Round(label, "0", "0", samples))
+                job.add_rounds([Round(label, "0", "0", samples)])
                 timed = {label: times[best]}, {label: times["0"]}
                 job.set_pick(Pick(CONFIGS[int(best)], "faster", gain, (gain * 0.99, gain * 1.01), (), *timed))
 
