@@ -1,9 +1,14 @@
 """What reaches a worker process, and at what cost."""
 
+import os
+import subprocess
+import sys
+import time
 import tracemalloc
 from contextlib import closing
 
 import numpy as np
+import pytest
 
 from truetune.workers.process import ProcessWorker
 
@@ -32,3 +37,33 @@ def test_a_large_array_is_sent_without_a_copy():
 
     assert total == ones.size
     assert peak < ones.nbytes / 4
+
+
+KILLED_WHILE_STARTING = """
+import os, subprocess, sys
+from truetune.workers.child import Child
+
+start, left = subprocess.Popen, [int(sys.argv[1])]
+
+def start_and_die(*arguments, **options):
+    process = start(*arguments, **options)
+    left[0] -= 1
+    if not left[0]:
+        os.kill(os.getpid(), 9)
+    return process
+
+subprocess.Popen = start_and_die
+Child({}, 0)
+"""
+
+
+@pytest.mark.parametrize("processes", ["1", "2"])
+def test_a_tuner_that_is_killed_while_it_starts_a_worker_leaves_no_folder(tmp_path, processes):
+    command = [sys.executable, "-c", KILLED_WHILE_STARTING, processes]
+
+    assert subprocess.run(command, env=os.environ | {"TMPDIR": str(tmp_path)}).returncode == -9
+
+    deadline = time.monotonic() + 10
+    while any(tmp_path.iterdir()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert not any(tmp_path.iterdir())

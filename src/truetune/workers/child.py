@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pickle
+import secrets
 import shutil
 import signal
 import socket
@@ -24,10 +25,10 @@ _START = (
     "from truetune.workers.programs import users_values; users_values.update(json.loads(sys.argv[4])); "
     "from truetune.workers.serve import serve; serve(int(sys.argv[2]), int(sys.argv[3]), sys.argv[5:])"
 )
-# Kills the worker's process group and removes its folder if the parent dies, which ends `read` without a line.
+# Reads the worker's group. Kills it and removes its folder if the parent dies, which ends `read` without a line.
 # A thread in the worker could be stuck behind a running kernel, and a parent-death signal would miss the worker's own
 # children. The parentheses make a subshell, because Ray kills the direct children of a process that it ends.
-_REAPER = '(read -r _ || { kill -9 -"$0"; rm -rf -- "$1"; }); :'
+_REAPER = '(read -r group; read -r _ || { [ -z "$group" ] || kill -9 -"$group"; rm -rf -- "$0"; }); :'
 _START_LIMIT_S = 300
 _LONGEST_S = 2e6  # a socket's timeout must fit a C int, in milliseconds
 _CAUSES = {
@@ -51,7 +52,16 @@ class Child:
 
     def __init__(self, environment: Mapping[str, str], niceness: int, imports: Sequence[str] = ()) -> None:
         self.settings, self._is_early = (environment, niceness), bool(imports)
-        self._folder = Path(tempfile.mkdtemp(prefix="truetune-"))
+        self._folder = Path(tempfile.gettempdir(), f"truetune-{secrets.token_urlsafe(9)}")
+        self._reaper = subprocess.Popen(  # before the folder is made, so that a kill at any moment leaves nothing
+            ["/bin/sh", "-c", _REAPER, str(self._folder)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        assert self._reaper.stdin
+        self._folder.mkdir(0o700)
         self._output = open(self._folder / "output", "a+b", buffering=0)  # noqa: SIM115
         self._channel, theirs = socket.socketpair()
         users_values = json.dumps({name: os.environ.get(name) for name in environment})
@@ -66,13 +76,7 @@ class Child:
                 env=self._variables(),
                 start_new_session=True,
             )
-        self._reaper = subprocess.Popen(
-            ["/bin/sh", "-c", _REAPER, str(self._process.pid), str(self._folder)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        os.write(self._reaper.stdin.fileno(), b"%d\n" % self._process.pid)
         self._ready = False
         self._greeting: threading.Thread | None = None
 
