@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from in_process import backend_of, called_here
-from jobs import doubling_job, statuses, written
+from jobs import KERNELS, doubling_job, statuses, written
 
 import truetune as tt
 
@@ -193,3 +193,14 @@ def test_a_killed_compiler_is_told_from_a_source_that_does_not_compile(ending, c
     (trial,) = tt.tune(job("#define FACTOR 2", compiler=compiler)).trials
 
     assert (trial.status, trial.detail.startswith("the compiler crashed")) == ("build_failed", crashed)
+
+
+def test_files_that_a_compiler_leaves_behind_are_removed(tmp_path, monkeypatch):
+    script = '#!/bin/sh\ncase "$*" in *.c\\ *) : > "$TMPDIR/left.s";; esac\nexec cc "$@"\n'
+    (compiler := written(tmp_path / "untidy", script)).chmod(0o755)
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    kernel = tt.CKernel(KERNELS / "faults.c", "twice", compiler=compiler)
+
+    assert tt.tune(doubling_job(kernel, {"MODE": [0]})).best == {"MODE": 0}
+    assert not any(temporary.iterdir())

@@ -82,7 +82,7 @@ class Compiler:
             return self._run(scratch, [f"-J{scratch}", f"-I{scratch}", *words], folder, env)
 
     def _run(self, scratch: str, words: Sequence[str], folder: Path | None, env: Mapping[str, str]) -> Library:
-        library, env = Path(scratch, "variant.so"), {**os.environ, **env, "LC_ALL": "C"}
+        library, env = Path(scratch, "variant.so"), {**os.environ, **env, "LC_ALL": "C", "TMPDIR": scratch}
         command = [*self.command, "-O3", *_SHARED, "-o", str(library), *words, "-lm"]
         done = subprocess.run(command, cwd=folder, capture_output=True, env=env)
         log, report = (each.decode(errors="replace") for each in (done.stderr or done.stdout, done.stdout))

@@ -121,9 +121,10 @@ class Outside:
         """Run the compiler on a text. If it cannot answer, make this run's key unlike any other."""
         file = Path(scratch, "probe.cpp" if self._compiler.cplusplus else "probe.c")
         file.write_text(text, errors="surrogateescape")
+        command = [*self._compiler.command, file.name, *words]
+        variables = self.variables("") | {"LC_ALL": "C", "TMPDIR": scratch}  # a killed compiler leaves its files there
         for _ in range(2):
-            command = [*self._compiler.command, file.name, *words]
-            ending = run_program(command, Path(scratch), _LIMIT_S, self.variables("") | {"LC_ALL": "C"})
+            ending = run_program(command, Path(scratch), _LIMIT_S, variables)
             if ending.failure and ending.failure.status is Status.TIMEOUT:
                 break
             if not (ending.failure and compiler_crash(ending.status or 0, ending.log)):
