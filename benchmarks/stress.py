@@ -162,7 +162,7 @@ def killed(runs=30, tags=500):
             early = number < runs // 5  # while it starts and makes the store
             if not early:
                 run.stderr.readline()  # the first line of progress
-            time.sleep(random.uniform(0, 1.5))
+            time.sleep(random.uniform(0, 3 if KIND == "each" and not early else 1.5))  # its first trial ends later
             run.send_signal(signal.SIGKILL if early else random.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
             said = run.communicate()[1]
             assert "Traceback" not in said, said
