@@ -14,6 +14,7 @@ from stores import add_job, run
 
 import truetune as tt
 from truetune.cli import app
+from truetune.core.errors import MissingExtraError
 from truetune.core.trial import Status
 from truetune.space.ranges import parse_ranges, variant_name
 
@@ -170,7 +171,10 @@ def test_the_reference_has_every_public_name_with_its_signature():
     assert [name for name in dir(tt) if name[0] != "_" and not re.search(rf"tt\.{name}\b", page)] == []
 
     for name, shown in re.findall(r"tt\.([\w.]+)(\(.*?\))(?= tt\.| ```)", page):
-        parameters = inspect.signature(attrgetter(name)(tt)).parameters.values()
+        try:
+            parameters = inspect.signature(attrgetter(name)(tt)).parameters.values()
+        except MissingExtraError:  # such as Triton's, which CI has
+            continue
         real = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
         assert shown == str(real).replace("'", '"'), name
 
