@@ -3,12 +3,12 @@
 import os
 import subprocess
 import sys
-import time
 import tracemalloc
 from contextlib import closing
 
 import numpy as np
 import pytest
+from ray_nodes import wait_until
 
 from truetune.workers.process import ProcessWorker
 
@@ -63,7 +63,5 @@ def test_a_tuner_that_is_killed_while_it_starts_a_worker_leaves_no_folder(tmp_pa
 
     assert subprocess.run(command, env=os.environ | {"TMPDIR": str(tmp_path)}).returncode == -9
 
-    deadline = time.monotonic() + 10
-    while any(tmp_path.iterdir()) and time.monotonic() < deadline:
-        time.sleep(0.02)
+    wait_until(lambda: not any(tmp_path.iterdir()), limit_s=10)
     assert not any(tmp_path.iterdir())
