@@ -15,6 +15,7 @@ from truetune.core.trial import CandidateError, Failure
 from truetune.core.worker import KeepsSpares, Worker
 from truetune.engine.builds import Builds
 from truetune.engine.candidate import Candidate
+from truetune.engine.large_code import Sender
 from truetune.engine.problem import Problem
 from truetune.engine.remote import DeviceState, NoRoom, Reply
 from truetune.engine.tasks import wait
@@ -42,6 +43,7 @@ class DeviceWorker:
         self._open: set[str] = set()
         self._opening: dict[str, Future[Reply]] = {}
         self._sent: dict[str, Any] = {}  # the inputs' bytes in the case that the process opened last, by name
+        self._code = Sender()
         self._adopted: dict[str, str] = {}  # by case: the variant whose outputs it holds as the right ones
         self.launched: set[str] = set()  # the variants that have run in this process
         self.baseline: Candidate | None = None  # its outputs stand in for those that no reference gives
@@ -216,8 +218,9 @@ class DeviceWorker:
             return await self._wait(stage, time.perf_counter(), self._worker.submit(action, limit_s=_OVERHEAD_S))
         return None
 
-    def _submit(self, action: Callable[..., Any], *arguments: Any, limit_s: float = 0) -> Future[Reply]:
-        return self._worker.submit(DeviceState.answer, action, *arguments, limit_s=limit_s + _OVERHEAD_S)
+    def _submit(self, action: Callable[..., Any], case: str, *arguments: Any, limit_s: float = 0) -> Future[Reply]:
+        parcel = self._code.parcel(arguments)
+        return self._worker.submit(DeviceState.answer, action, case, parcel, limit_s=limit_s + _OVERHEAD_S)
 
     async def _ask(
         self,
@@ -252,7 +255,7 @@ class DeviceWorker:
             return await wait(request)
         except CandidateError:  # the process has ended
             self.deaths += 1
-            for each in (self._open, self._opening, self._sent, self._adopted, self.launched):
+            for each in (self._open, self._opening, self._sent, self._code, self._adopted, self.launched):
                 each.clear()
             raise
         finally:

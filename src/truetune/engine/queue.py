@@ -19,7 +19,8 @@ from truetune.search.strategy import Strategy
 
 _MOST_WAITING = 128  # built candidates that may wait for a device
 _SEARCH_SHARE, _EACH_SHARE = 0.9, 0.7  # of a time limit; the rest is for the final, or one for each workload
-_FINAL_RUNS, _MOST_FOR_FINAL = 18, 0.4  # where samples are costly: the runs of a final, and its greatest share
+# Where samples are costly: the runs that race the finalists, those that confirm a gain, and their greatest share.
+_FINAL_RUNS, _CONFIRMING_RUNS, _MOST_FOR_FINAL = 8, 12, 0.4
 _MOST_REPEATS = 1000
 _IN_ORDER = 64  # configs; if none of these can be the baseline, the strategy chooses the next
 _OVERTIME = 16  # configs that may be tried for a baseline whatever the time
@@ -69,7 +70,8 @@ class CandidateQueue:
         options, baseline = self._problem.options, self._log.baseline
         if not (self._problem.backend.traits.sampling.costly and options.time_limit and baseline and self.runs):
             return 0.0
-        needed_s = min(_MOST_FOR_FINAL * options.time_limit, _FINAL_RUNS * self.runs_s / self.runs)
+        runs = _FINAL_RUNS + _CONFIRMING_RUNS * (self._log.best != baseline.variant)
+        needed_s = min(_MOST_FOR_FINAL * options.time_limit, runs * self.runs_s / self.runs)
         return max(0.0, needed_s - (1 - _SEARCH_SHARE) * options.time_limit)
 
     def _owes_a_stand_in(self) -> bool:

@@ -15,6 +15,7 @@ from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.workload import Workload
+from truetune.engine.large_code import Parcel
 from truetune.measure.energy import idle_watts
 
 _COPIES = 4  # of an array that the checker holds, at most
@@ -73,6 +74,7 @@ class DeviceState:
         self._open: dict[str, _Open] = {}
         self._closed: list[str] = []
         self._room = 1.0
+        self._code: dict[int, bytes] = {}
         self._last: dict[str, Any] = {}  # the inputs' bytes in the case that was opened last, by name
 
     def warm(self) -> None:
@@ -82,7 +84,8 @@ class DeviceState:
         """End this process, so that the next request gets a fresh one."""
         raise CandidateError(Failure(Status.CRASHED, "it was retired."), fatal=True)
 
-    def answer(self, action: Callable[..., Any], name: str, *arguments: Any) -> Reply:
+    def answer(self, action: Callable[..., Any], name: str, parcel: Parcel) -> Reply:
+        arguments = parcel.opened(self._code)
         try:
             value = action(self, name, *arguments)
         except CandidateError as error:
