@@ -188,6 +188,19 @@ def test_a_job_that_runs_but_not_as_meant_draws_one_warning(tmp_path, start, dty
     assert [warning in each for each in json.loads(done.stdout)["warnings"]] == [True] * bool(warning)
 
 
+@pytest.mark.parametrize(("each", "screened", "builds"), [(False, 2, 1), (True, 1, 2)])
+def test_with_each_a_dry_run_screens_only_what_no_workload_can_use(tmp_path, each, screened, builds):
+    written(tmp_path / "k.c", "void f(int *y) { *y = A; }")
+    body = f"""
+        space, arguments = tt.Space({{"A": [1, 2, 5]}}, where="n % A == 0"), {{"y": tt.Out(np.zeros(1, "i4"))}}
+        job = tt.Job(tt.CKernel("k.c", "f"), space, workloads={{"n": [3, 4]}}, each={each}, arguments=arguments)
+    """
+
+    found = json.loads(CliRunner().invoke(app, ["tune", str(job_file(tmp_path, body)), "--dry-run", "--json"]).stdout)
+
+    assert (found["screened"], found["builds"]) == (screened, builds)
+
+
 def test_an_integer_accumulator_given_as_an_output_is_told_to_be_in_out(tmp_path):
     source = written(tmp_path / "k.c", "void count(unsigned *bins) { bins[0] += A; }")
     job = tt.Job(tt.CKernel(source, "count"), tt.Space({"A": [1]}), arguments={"bins": tt.Out(np.zeros(4, "u4"))})

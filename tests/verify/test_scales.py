@@ -61,3 +61,18 @@ def test_sums_in_another_order_pass_beside_one_huge_value():
         return sum(np.roll(x, shift) for shift in order)
 
     assert passes(lambda x: window_sums(x, range(63, -1, -1)), lambda x: window_sums(x, range(64)), x)
+
+
+@pytest.mark.parametrize(("off_by", "count", "advised"), [(1, 3, True), (2, 3, False), (1, 2000, False)])
+def test_a_few_small_integers_that_are_off_by_one_get_the_advice_of_a_tolerance(off_by, count, advised):
+    right = (20 * NORMAL).astype(np.int8)
+    spec = Spec("q", Role.OUT, Layout("int8", 1, right.shape, (1,)), None, right.view(np.uint8))
+    checker = Checker(HostMemory(), [spec])
+
+    def launch(limit_s):
+        bytes_of(checker.buffers["q"].data).view(np.int8)[:] = right + off_by * (np.arange(right.size) < count)
+        return 0.0
+
+    failure = checker.check(launch, 1.0)
+
+    assert (failure.status, "tolerance={'q': (0, 1)}" in failure.detail) == ("wrong", advised)

@@ -13,7 +13,7 @@ def describe(progress: Progress) -> str:
     parts = [f"{progress.done}/{progress.total}" if progress.total else f"{progress.done} tried"]
     parts += [f"best {progress.score:.2f}x"] if progress.score else []
     if gains := progress.workloads.values():
-        parts.append(f"{len(gains):,} workloads at {min(gains):.2f}x to {max(gains):.2f}x")
+        parts.append(f"{len(gains):,} workload{'s' * (len(gains) > 1)} at {min(gains):.2f}x to {max(gains):.2f}x")
     parts += [f"{progress.failed} failed"] if progress.failed else []
     parts += [f"{progress.remaining_s:.0f} s left"] if progress.remaining_s else []
     parts += [progress.status] if progress.status else []

@@ -94,18 +94,21 @@ def preview(job: Job, options: Options, arch: str | None) -> Preview:
     """Screen the space, or a sample of a large one, and time a few builds."""
     problem, *_ = prepare(job, options, cluster := _Assumed(arch))
     configs = strategy_named("random")(SearchContext(job.space)).ask(_MOST_EXAMINED)
-    passed, by_cause = [], defaultdict(list)
+    passed: dict[Config, list[Workload]] = {}  # with the workloads that each would run on
+    by_cause = defaultdict(list)
     for config in configs:
-        if failure := next(filter(None, (problem.screen(config, each) for each in job.workloads)), None):
+        refusals = {each: problem.screen(config, each) for each in job.workloads}
+        usable = [each for each, refusal in refusals.items() if not refusal]
+        if (failure := next(filter(None, refusals.values()), None)) and not (job.each and usable):
             by_cause[re.sub(r"[\d,]+", "", failure.detail)].append((config, failure.detail))
         else:
-            passed.append(config)
+            passed[config] = usable
     with unstored_engine(problem, cluster, cached=False) as (engine, _):
-        sample = _sample(passed, problem.default)
-        failures = engine.run(_sample_builds(engine, sample, job.workloads[0]))
+        sample = _sample(list(passed), problem.default)
+        failures = engine.run(_sample_builds(engine, {config: passed[config][0] for config in sample}))
         jobs, build_s = engine.builds.size, engine.builds.seconds / engine.builds.count if engine.builds.count else None
     tried = min((each for each in (job.space.size, options.budget) if each), default=None)
-    keys = {problem.build_key(config, each) for config in passed for each in job.workloads}
+    keys = {problem.build_key(config, each) for config, usable in passed.items() for each in usable}
     builds = None if tried is None else round(tried * len(keys) / len(configs))
     estimated_s = None if builds is None or build_s is None else math.ceil(builds / jobs) * build_s
     return Preview(
@@ -131,10 +134,10 @@ def _sample(passed: list[Config], default: Config | None) -> list[Config]:
     return list(dict.fromkeys([*first, *passed[:_SAMPLE_BUILDS]]))[:_SAMPLE_BUILDS]
 
 
-async def _sample_builds(engine: Engine, configs: list[Config], workload: Workload) -> list[str]:
-    """Build the configs, and return what is said of those that fail."""
-    started = {config: engine.scheduler.spawn(engine.builds.runnables(config, [workload])) for config in configs}
-    built = {config: (await wait(each))[0][workload.label] for config, each in started.items()}
+async def _sample_builds(engine: Engine, on: dict[Config, Workload]) -> list[str]:
+    """Build each config for its workload, and return what is said of those that fail."""
+    started = {config: engine.scheduler.spawn(engine.builds.runnables(config, [on[config]])) for config in on}
+    built = {config: (await wait(each))[0][on[config].label] for config, each in started.items()}
     return [
         f"{config.label}: {each.detail}"
         for config, each in built.items()

@@ -77,7 +77,8 @@ def shared_by_picks(result: Result) -> str:
     shared = Config(
         item for config in configs[:1] for item in config.items() if all(item in e.items() for e in configs)
     )
-    counts = f"{len(configs):,} config{'s' * (len(configs) != 1)} for {len(result.picks):,} workloads"
+    counts = f"{len(configs):,} config{'s' * (len(configs) != 1)} for {len(result.picks):,} workload"
+    counts += "s" * (len(result.picks) != 1)
     return counts + f", with {shared.label}" * bool(shared)
 
 

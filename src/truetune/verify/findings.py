@@ -13,6 +13,8 @@ from truetune.verify.buffer import Buffer
 from truetune.verify.limits import allowed
 from truetune.verify.values import decode
 
+_TIPPED = 0.01  # where fewer integers than this share differ, rounding may have tipped them
+
 
 def _extent(buffer: Buffer, tally: Tally) -> str:
     size = buffer.dtype.size if buffer.layout.record is None else buffer.layout.itemsize
@@ -57,7 +59,9 @@ def difference(buffer: Buffer, tally: Tally, got: Region, want: Region) -> str:
     )
     text = f"{_extent(buffer, tally)} differ, starting at {_place(buffer, tally)}: "
     if buffer.dtype.kind != "f":
-        return f"{text}{seen} instead of {right}."
+        is_tipped = abs(seen - right) == 1 and tally.count < _TIPPED * buffer.data.size / size and not buffer.limit.atol
+        advice = f" If they are rounded floats, tolerance={{{buffer.name!r}: (0, 1)}} lets them differ by one."
+        return f"{text}{seen} instead of {right}.{advice * (is_tipped and size <= 2 and buffer.dtype.kind != 'b')}"
     text += f"{seen:.{15 if size == 8 else 8}g} instead of {right:.{15 if size == 8 else 8}g}"
     wide, moves = buffer.dtype.wide, buffer.scale.moves
     move = moves and decode(buffer.memory.download(moves.part(tally.first * wide.size, wide.size)), wide)
