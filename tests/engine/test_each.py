@@ -3,6 +3,7 @@ import io
 import json
 import re
 import runpy
+import subprocess
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from jobs import KERNELS, doubling, doubling_job, job_file, written
 import truetune as tt
 from truetune.backends.replay import Replay, Simulation
 from truetune.cli import main
+from truetune.core.backend import Device
 from truetune.core.config import Config
 from truetune.core.trial import Status
 
@@ -143,6 +145,31 @@ def smooth_job(sizes, devices=1):
     """Each size has its own best of 400 values of A."""
     times = {a: [10 + 100 * np.log2(a / n) ** 2 for n in sizes] for a in range(1, 401)}
     return recorded_job(times, sizes, default=1, devices=devices)
+
+
+def test_a_gpus_table_serves_its_own_architecture_and_no_other(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(Replay, "devices", lambda self: [Device("d", "9.0")])
+    tt.tune(recorded_job(SPECIALISTS, [1, 16, 256], default=1), seed=0, db="truetune.db")
+    calls = {(90, 1): 2, (90, 16): 4, (90, 256): 3, (90, 999): 3, (80, 1): 1, (91, 1): 1, (100, 256): 1}
+
+    pick = exported(run)
+    run("export", "-o", "picks.h")
+
+    assert {call: pick(*call)["A"] for call in calls} == calls
+    held = "".join(f'static_assert(k_A[k_pick{call}] == {a}, "");' for call, a in calls.items())
+    subprocess.run(["c++", "-fsyntax-only", written(tmp_path / "use.cpp", f'#include "picks.h"\n{held}')], check=True)
+
+
+def test_a_config_that_a_rule_bars_from_other_columns_still_serves_the_rows_between_its_own(run):
+    sizes = [f"rows={rows} cols={cols}" for rows in (64, 2048) for cols in (770, 4096)]
+    outcomes = {Config(A=1): dict.fromkeys(sizes, 12e-6), Config(A=8): dict.fromkeys(sizes, 10e-6)}
+    space = tt.Space({"A": [1, 8]}, "cols % A == 0", {"A": 1})
+    job = tt.Job(Replay("k", "d", outcomes), space, workloads={"rows": [64, 2048], "cols": [770, 4096]}, each=True)
+    tt.tune(job, db="truetune.db")
+
+    pick = exported(run)
+
+    assert [pick(rows=300, cols=cols)["A"] for cols in (770, 4096)] == [1, 8]
 
 
 def test_the_search_finds_every_specialist_and_stops_by_itself():

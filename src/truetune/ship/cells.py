@@ -69,9 +69,13 @@ class Cell:
             for config, share in shares[index].items():
                 merits[config] = merits.get(config, 0.0) + weight * share
         nearest, total = [shares[index] for index in self.nearest], sum(self.near.values())
-        sound = {config: merit for config, merit in merits.items() if all(config in each for each in nearest)}
-        top = max(sound.values(), default=total)
-        losses = {each: (1 - merits[each] / top) if each in sound else 2 - merits[each] / total for each in merits}
+        sound = {  # one that a rule bars from a farther workload is judged by the others
+            config: merit / sum(weight for index, weight in self.near.items() if config in shares[index])
+            for config, merit in merits.items()
+            if all(config in each for each in nearest)
+        }
+        top = max(sound.values(), default=1.0)
+        losses = {each: (1 - sound[each] / top) if each in sound else 2 - merits[each] / total for each in merits}
         return {each: min(losses[each], 1.0) for each in sorted(losses, key=losses.__getitem__)}
 
 
@@ -96,7 +100,7 @@ def partition(
         rest = split(lacking, order[1:], bounds) if lacking else Cell(bounds)
         if not (values := sorted(groups)):
             return rest
-        if inputs[index].kind is int and all(member in spanned for member in members):
+        if inputs[index].ordered and inputs[index].kind is int and all(member in spanned for member in members):
             parts = list(_with_spans(values))
         else:
             ends = [*map(_between, values, values[1:]), None] if inputs[index].ordered else values
