@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _CACHED_S = 0.025  # a build that takes longer is a real one
+_FROM_CACHE = 3  # threads that load cached builds; more only contend for the interpreter
 _HEAD_START_S = 0.05  # for the first real build, so that the launcher is built while the others compile
 
 
 class Turns:
-    """One at a time while builds come from Triton's cache, which threads only slow; `width` once one does not."""
+    """A few at a time while builds come from Triton's cache, and `width` once one does not."""
 
     def __init__(self, width: int) -> None:
-        self._free, self._width, self._widened = threading.Semaphore(), width, threading.Lock()
+        self._free, self._widened = threading.Semaphore(min(width, _FROM_CACHE)), threading.Lock()
+        self._more = width - _FROM_CACHE
         self._latest = time.monotonic()
 
     @contextmanager
@@ -28,5 +30,5 @@ class Turns:
             self._free.release()
 
     def _widen_after(self, seconds: float) -> None:
-        if self._width > 1 and time.monotonic() - self._latest >= seconds and self._widened.acquire(blocking=False):
-            self._free.release(self._width - 1)
+        if self._more > 0 and time.monotonic() - self._latest >= seconds and self._widened.acquire(blocking=False):
+            self._free.release(self._more)
