@@ -44,3 +44,11 @@ def test_only_what_is_imported_before_the_users_code_is_imported_early(tmp_path,
 
     assert frameworks_of(written(tmp_path / "job.py", f"{start}\ntt.Function(f)")) == frameworks
     assert frameworks_of(written(tmp_path / "job.py", f"{start}\ntt.CKernel(f)")) == []
+
+
+def test_an_opencl_jobs_workers_load_its_driver_early(tmp_path):
+    pytest.importorskip("pyopencl")
+    modules = frameworks_of(written(tmp_path / "job.py", "import torch\ntt.OpenCLKernel(f)"))
+
+    with early.started_early(modules, [({}, 0)]), closing(ProcessWorker(None)) as worker:
+        assert worker.submit(lambda _: ["pyopencl" in sys.modules, "torch" in sys.modules]).result() == [True, False]

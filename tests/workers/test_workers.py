@@ -3,12 +3,13 @@
 import os
 import subprocess
 import sys
+import time
 import tracemalloc
 from contextlib import closing
 
 import numpy as np
 import pytest
-from ray_nodes import wait_until
+from ray_nodes import is_running, wait_until
 
 from truetune.workers.process import ProcessWorker
 
@@ -37,6 +38,27 @@ def test_a_large_array_is_sent_without_a_copy():
 
     assert total == ones.size
     assert peak < ones.nbytes / 4
+
+
+def test_a_worker_that_shrinks_keeps_one_process_and_can_grow_again(tmp_path):
+    def meet(_, folder):
+        (folder / str(os.getpid())).touch()
+        while len(os.listdir(folder)) < 3:
+            time.sleep(0.01)
+        return os.getpid()
+
+    def three_at_once(name):
+        (tmp_path / name).mkdir()
+        return {each.result() for each in [worker.submit(meet, tmp_path / name, limit_s=60) for _ in range(3)]}
+
+    with closing(ProcessWorker(None, 3)) as worker:
+        first = three_at_once("first")
+        worker.shrink()
+        wait_until(lambda: sum(map(is_running, first)) == 1, 20)
+        second = three_at_once("second")
+
+    assert len(first & second) == 1
+    assert not any(map(is_running, second))
 
 
 KILLED_WHILE_STARTING = """

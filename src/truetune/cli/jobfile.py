@@ -23,6 +23,7 @@ from truetune.formats.files import holds_json
 from truetune.inputs.job import Job
 
 _WANTED = "Give a Python file that defines `job`, or a T1 job in JSON."
+_FOR_OPENCL = "truetune.engine.remote", "truetune.backends.opencl.kernel", "truetune.devices.opencl.context"
 _SLOW_TO_IMPORT = "torch", "triton", "cupy", "helion"  # JAX is left out, as a worker sets it up before importing it
 
 
@@ -56,11 +57,11 @@ def jobs_in(path: Path) -> Iterator[list[Job]]:
 
 
 def frameworks_of(path: Path) -> list[str]:
-    """Return the frameworks that a job file with a `tt.Function` imports before any code of the user's has run."""
+    """Return what a job's workers can import ahead: pyopencl, or the frameworks that open a function's file."""
     found: list[str] = []
     with suppress(OSError, SyntaxError, ValueError):
         if b"Function(" not in (source := path.read_bytes()):
-            return found
+            return [*_FOR_OPENCL] if b"OpenCLKernel(" in source else found
         module = ast.parse(source)
         own = {each.name for each in pkgutil.iter_modules([str(path.parent)])}
         for statement in module.body[ast.get_docstring(module) is not None :]:

@@ -48,6 +48,12 @@ class KeepsSpares(Protocol):
         """Start successors for so many deaths ahead of time, rather than one after each."""
 
 
+@runtime_checkable
+class Shrinks(Protocol):
+    def shrink(self) -> None:
+        """End all processes but one, without waiting for that. Later requests may start others."""
+
+
 class Cluster(Protocol):
     """A source of workers: this machine, or many."""
 

@@ -13,7 +13,7 @@ from truetune.core.digest import digest
 from truetune.core.keys import spelled
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.units import duration
-from truetune.core.worker import Worker
+from truetune.core.worker import Shrinks, Worker
 from truetune.core.workload import Workload
 from truetune.engine.build_order import BuildOrder
 from truetune.engine.candidate import Candidate
@@ -151,6 +151,11 @@ class Builds:
         if any(isinstance(outcome, Artifact) for outcome in built.values()):
             self._slowest_s = max(self._slowest_s or 0.0, seconds)
         return built
+
+    def wind_down(self) -> None:
+        """Few builds are still to come, if any."""
+        if self._problem.backend.traits.building.opens_gpu and isinstance(self._worker, Shrinks):
+            self._worker.shrink()
 
     def abandon(self) -> None:
         """Stop the builds under way, so that they cannot disturb the timing that follows."""

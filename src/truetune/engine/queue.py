@@ -126,6 +126,9 @@ class CandidateQueue:
                 else:
                     self.admit(config)
                     room -= 1
+        is_dry = self._dry_at == len(self._log.measured) and not getattr(self._strategy, "adaptive", True)
+        if not self._building and (is_dry or self._budget_left <= 0):
+            self._builds.wind_down()
 
     def _room(self) -> int:
         size, traits = self._builds.size, self._problem.backend.traits
@@ -144,9 +147,12 @@ class CandidateQueue:
             room = ahead - self._building if waiting < _MOST_WAITING else 0
         if self._in_order and adaptive and self._log.baseline is None:
             room = min(room, 2 - len(self._queue))
-        if (budget := self._problem.options.budget) is not None:
-            room = min(room, budget - self.spent - self._log.unfinished)
-        return room
+        return int(min(room, self._budget_left))
+
+    @property
+    def _budget_left(self) -> float:
+        budget = self._problem.options.budget
+        return math.inf if budget is None else budget - self.spent - self._log.unfinished
 
     @property
     def spent(self) -> int:

@@ -18,6 +18,7 @@ _MOST_EARLY_BUILDERS = 16  # the device's memory may not allow more
 _BUILDER_NICENESS = 5  # the measuring worker and the tuner must not wait for a core behind compilers
 _BUILDER_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # or importing NumPy starts a thread for each core
+    "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # where builders open the GPU, that takes a third of the time
     "MALLOC_TRIM_THRESHOLD_": str(2**28),  # a compiler keeps its heap from one build to the next
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
 }

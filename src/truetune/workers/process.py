@@ -61,7 +61,7 @@ class ProcessWorker:
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._children: set[Child] = set()
-        self._pending = 0
+        self._pending = self._serving = 0
         self._closed = False
         self._lock = threading.Lock()
 
@@ -72,13 +72,20 @@ class ProcessWorker:
         self._requests.put((future, [call, *arrays], limit_s))
         with self._lock:
             self._pending += 1
-            if len(self._threads) < min(self._pending, self.size):
+            if self._serving < min(self._pending, self.size):
+                self._serving += 1
                 self._threads.append(threading.Thread(target=self._attend, name="truetune", daemon=True))
                 self._threads[-1].start()
         return future
 
     def expect_deaths(self, count: int) -> None:
         self._more = count if self._stock > 1 else 0
+
+    def shrink(self) -> None:
+        with self._lock:
+            while self._serving > 1:
+                self._serving -= 1
+                self._requests.put(None)
 
     def _attend(self) -> None:
         mine: list[Child] = []

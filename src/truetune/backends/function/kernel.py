@@ -83,6 +83,7 @@ class FunctionBackend(Backend):
             Building(
                 gives="a warm cache" if compiles else "nothing",
                 most=_affordable_builders(cases) if self._on_gpu else None,
+                opens_gpu=self._on_gpu,
                 disturbs_timing=compiles and not self._on_gpu,
                 whole_config=True,
             ),

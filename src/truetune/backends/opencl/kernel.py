@@ -101,7 +101,7 @@ class OpenCLBackend(Backend):
         with suppress(InputError):  # the head of a cluster need have no device
             on_cpu = bool(dict(self.devices()[0].limits)["is_cpu"])
         self.traits = Traits(
-            Building(disturbs_timing=on_cpu, beside_checks=on_cpu),
+            Building(opens_gpu=not on_cpu, disturbs_timing=on_cpu, beside_checks=on_cpu),
             Hosting() if on_cpu else Hosting(spare=True, gpus=1),
             Checking(self._unit.verifies, validates=True),
             Sampling(resolution=0.02, placements=16) if on_cpu else Sampling(placements=16),
