@@ -1,11 +1,15 @@
 """Fortran procedures in a CKernel."""
 
+import os
 import platform
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from jobs import first_is_default, statuses, written
+from jobs import first_is_default, job_file, statuses, written
+from ray_nodes import wait_until
 
 import truetune as tt
 
@@ -86,3 +90,19 @@ def test_a_long_double_is_not_taken_for_quadruple_precision():
 
     with pytest.raises(tt.InputError, match=r"takes x as REAL\(16\) .* is an array of float128"):
         tt.tune(job(lambda: source, x=np.ones((50, 3), np.longdouble, order="F")))
+
+
+def test_a_tuner_that_is_killed_while_it_reads_the_interface_leaves_no_folder(tmp_path):
+    written(tmp_path / "f.f90", "subroutine f(y)\n real :: y(1)\n y = A\nend")
+    killer = '#!/bin/sh\ncase "$*" in *-fdump-fortran-original*) kill -9 $PPID; exit;; esac\nexec gfortran "$@"\n'
+    written(tmp_path / "fc", killer).chmod(0o755)
+    body = """
+        kernel = tt.CKernel("f.f90", "f", compiler="./fc")
+        job = tt.Job(kernel, tt.Space({"A": [1]}), arguments={"y": tt.Out(np.zeros(1, "f4"))})
+    """
+    command = [sys.executable, "-m", "truetune", "tune", job_file(tmp_path, body)]
+    (temporary := tmp_path / "tmp").mkdir()
+
+    assert subprocess.run(command, cwd=tmp_path, env=os.environ | {"TMPDIR": str(temporary)}).returncode == -9
+
+    wait_until(lambda: not any(temporary.iterdir()), limit_s=10)

@@ -150,21 +150,23 @@ class Sources:
         """Write the snapshot once for this process, and return the folder that stands for the root."""
         if self._root is None:
             root = tempfile.TemporaryDirectory(prefix="truetune-")
-
-            def copy_of(path: Path) -> Path:
-                copy = Path(root.name, *path.parts[1:])
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                return copy
-
-            for folder in self._real_folders:
-                copy_of(folder).mkdir(exist_ok=True)
-            for link, target in self._links.items():
-                copy_of(link).symlink_to(os.path.relpath(target, link.parent))
-            for path, (data, changed_ns) in self._real_files.items():
-                (copy := copy_of(path)).write_bytes(data)
-                os.utime(copy, ns=(changed_ns, changed_ns))  # for `#pragma once`, gcc tells equal files apart by this
+            self.write_to(Path(root.name))
             self._root = root
         return Path(self._root.name)
+
+    def write_to(self, root: Path) -> None:
+        def copy_of(path: Path) -> Path:
+            copy = Path(root, *path.parts[1:])
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            return copy
+
+        for folder in self._real_folders:
+            copy_of(folder).mkdir(exist_ok=True)
+        for link, target in self._links.items():
+            copy_of(link).symlink_to(os.path.relpath(target, link.parent))
+        for path, (data, changed_ns) in self._real_files.items():
+            (copy := copy_of(path)).write_bytes(data)
+            os.utime(copy, ns=(changed_ns, changed_ns))  # for `#pragma once`, gcc tells equal files apart by this
 
 
 def without_comments(text: str) -> str:

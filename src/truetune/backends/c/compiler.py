@@ -15,6 +15,7 @@ from truetune.backends.flags import Flag, parse_flags
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.workers.programs import compiler_crash
+from truetune.workers.scratch import scratch_folder
 
 FORTRAN_SUFFIXES = ".f", ".for", ".ftn", ".fpp", ".f90", ".f95", ".f03", ".f08"  # in either case
 
@@ -78,7 +79,7 @@ class Compiler:
 
     def build_fortran(self, words: Sequence[str], folder: Path, env: Mapping[str, str]) -> Library:
         """Compile the files among `words` into a shared library. The files of their modules are thrown away."""
-        with tempfile.TemporaryDirectory() as scratch:
+        with scratch_folder() as scratch:
             return self._run(scratch, [f"-J{scratch}", f"-I{scratch}", *words], folder, env)
 
     def _run(self, scratch: str, words: Sequence[str], folder: Path | None, env: Mapping[str, str]) -> Library:

@@ -22,6 +22,7 @@ from truetune.core.errors import InputError
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.inputs.job import Job
+from truetune.workers.scratch import scratch_folder
 
 _INCLUDE = re.compile(r"""(?im)^\s*include\s*["']([^"'\n]+)["']""")
 _USE = re.compile(r"(?im)(?:^|;)\s*use\b\s*(?:,\s*\w+\s*)?(?:::)?\s*(\w+)")
@@ -70,7 +71,7 @@ class FortranBackend(CBackend):
         super().__init__(kernel, job, cases)
         self._c_compiler, unit = Compiler(None, "c"), self._unit
         distinct = {unit.build_key(unit.sample, case.workload): case.workload for case in cases}
-        parsed = {key: self._compile(unit.sample, each, ["-fsyntax-only"]) for key, each in distinct.items()}
+        parsed = {key: self._parse(each) for key, each in distinct.items()}
         for case in cases:
             if not (checked := parsed[unit.build_key(unit.sample, case.workload)]).failed:
                 entry, file = unit.entry(unit.sample, case.workload), unit.sources.main.name
@@ -90,7 +91,8 @@ class FortranBackend(CBackend):
         return self._unit.build_key(config, workload)
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
-        unit, library = self._unit, self._compile(config, workload, self._outside.run_paths)
+        unit = self._unit
+        library = self._compile(config, workload, self._outside.run_paths, unit.sources_for(config, workload).unpack())
         self._outside.refuse_if_edited()
         if library.crash:
             return Failure(Status.BUILD_FAILED, library.crash)
@@ -103,14 +105,20 @@ class FortranBackend(CBackend):
         usage = {"stack_bytes": library.stack_bytes}
         return Artifact(digest(library.code, interface.symbol), library.code, usage, {"interface": interface})
 
-    def _compile(self, config: Config, workload: Workload, more: Sequence[str]) -> Library:
+    def _parse(self, workload: Workload) -> Library:
+        """This runs in the tuner, whose files must not outlive a kill."""
+        with scratch_folder() as root:
+            self._unit.sources_for(self._unit.sample, workload).write_to(Path(root))
+            return self._compile(self._unit.sample, workload, ["-fsyntax-only"], Path(root))
+
+    def _compile(self, config: Config, workload: Workload, more: Sequence[str], root: Path) -> Library:
         """Other Fortran files among the flags come first, since the kernel may use their modules."""
         unit, sources = self._unit, self._unit.sources_for(config, workload)
         flags = unit.flags(config, workload)
         files = [f".{path}" for path in (*(each.path for each in flags if _is_fortran(each)), sources.main)]
         words = ["-cpp", "-ffree-line-length-none", "-fdump-fortran-original", f"-I.{sources.main.parent}"]
         words += [*definitions(unit.macros(config)), *(each.spelled(".") for each in flags if not _is_fortran(each))]
-        return self._compiler.build_fortran([*files, *words, *more], sources.unpack(), self._outside.variables("."))
+        return self._compiler.build_fortran([*files, *words, *more], root, self._outside.variables("."))
 
     def warm(self, device: Device) -> None:
         from truetune.backends.c.launcher import load_harness

@@ -16,6 +16,7 @@ from truetune.core.backend import Artifact, Device
 from truetune.core.errors import InputError
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.workers.programs import run_program
+from truetune.workers.scratch import scratch_folder
 
 EXECUTABLE = "benchmark"
 _RESULTS = "results.json"
@@ -42,7 +43,7 @@ def unpack(code: bytes, folder: Path) -> None:
 
 @contextmanager
 def _listing(base: Artifact, flag: str) -> Iterator[Any]:
-    with tempfile.TemporaryDirectory(prefix="truetune-") as folder:
+    with scratch_folder() as folder:
         unpack(base.code, Path(folder))
         ending = run_program([str(Path(folder, EXECUTABLE)), flag], Path(folder), _LISTING_LIMIT_S)
     if ending.failure:

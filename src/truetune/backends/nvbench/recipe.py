@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from truetune.core.backend import Artifact
 from truetune.core.digest import digest
 from truetune.core.trial import Failure, Status
 from truetune.workers.programs import run_program
+from truetune.workers.scratch import scratch_folder
 
 BASE_MACROS = {"TUNE_BASE": "1"}
 NATIVE = "-arch=native"
@@ -110,7 +110,7 @@ class Recipe:
     @contextmanager
     def _own_header(self, macros: Mapping[str, object]) -> Iterator[str]:
         """Give a folder for one build, with the header that defines its macros."""
-        with tempfile.TemporaryDirectory(prefix="truetune-") as folder:
+        with scratch_folder() as folder:
             definitions = "".join(f"#define {name} {value}\n" for name, value in macros.items())
             Path(folder, self.header).write_text(f"#pragma once\n{definitions}")
             yield folder
