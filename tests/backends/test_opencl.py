@@ -139,3 +139,29 @@ def test_a_mistake_is_named_before_any_build(settings, arguments, message):
 
     with pytest.raises(tt.InputError, match=message):
         tt.tune(doubling_job(faulty(**settings), {"MODE": [0]}, arguments=arguments))
+
+
+def test_a_property_is_read_as_bytes_and_an_unknown_one_is_none(device):
+    from truetune.devices.opencl.devices import find_devices, handle_of
+    from truetune.devices.opencl.driver import cl, raw_info
+
+    handle = handle_of(find_devices(None, device)[0])
+
+    assert raw_info(handle, cl.device_info.NAME, 256).rstrip(b"\0").decode() == handle.name
+    assert raw_info(handle, 0xFFFF, 16) is None
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_kernel_with_half_the_work_is_picked_by_energy():
+    source = """__kernel void twice(__global float *y, __global const float *x, int n) {
+      int i = get_global_id(0);
+      float waste = x[i % n];
+      for (int step = 0; step < WORK; step++) waste = waste * waste + 0.1f;
+      if (i < n || waste == 123) y[i % n] = 2 * x[i % n];
+    }"""
+    kernel = tt.OpenCLKernel(lambda: source, "twice", grid=4096, block=256, platform="nvidia")
+
+    result = tt.tune(doubling_job(kernel, {"WORK": [20_000, 10_000]}), objective="energy", max_slowdown=0.1)
+
+    assert (result.best, result.verdict) == ({"WORK": 10_000}, "faster")
+    assert 10 < result.joules[""] / result.times[""] < 1500

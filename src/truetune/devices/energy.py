@@ -21,7 +21,7 @@ _ENOUGH = 0.8  # of the span asked for, since a step may be seen early
 
 @functools.cache
 def meter_for(device: Device) -> Meter | None:
-    """Return None if the device is no NVIDIA GPU. Its `uuid` is NVML's, or its PCI address."""
+    """Return None if the device is no NVIDIA GPU."""
     if not device.uuid:
         return None
     nvml, handle = monitor(device.uuid)

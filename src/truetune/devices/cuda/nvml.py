@@ -7,13 +7,12 @@ from typing import Any
 
 @functools.cache
 def monitor(uuid: str) -> tuple[Any, Any]:
-    """Return NVML and its handle of a GPU, or None for both. A PCI address may stand for the UUID."""
+    """Return NVML and its handle of a GPU, or None for both."""
     try:
         import pynvml
     except ImportError:
         return None, None
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-        find = pynvml.nvmlDeviceGetHandleByPciBusId if ":" in uuid else pynvml.nvmlDeviceGetHandleByUUID
-        return pynvml, find(uuid)
+        return pynvml, pynvml.nvmlDeviceGetHandleByUUID(uuid)
     return None, None

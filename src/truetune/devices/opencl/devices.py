@@ -1,16 +1,18 @@
 """Which OpenCL devices there are, and which of them a kernel asks for."""
 
 import functools
+import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from truetune.core.backend import Device
 from truetune.core.errors import InputError
-from truetune.devices.opencl.driver import cl
+from truetune.devices.opencl.driver import cl, raw_info
 
 Choice = int | str | None  # a place in a list, or part of a name
 
+_UUID_KHR = 0x106A  # of the extension cl_khr_device_uuid
 _INSTALL = (
     "Install your GPU's OpenCL driver or, for the CPU, PoCL (on Debian, pocl-opencl-icd). "
     "A driver must have a file in /etc/OpenCL/vendors."
@@ -79,17 +81,15 @@ def _describe(handle: Any) -> Device:
         f"{handle.name.strip()} (OpenCL)",
         driver=f"{handle.platform.name.strip()} {handle.driver_version.strip()}",
         index=_handles().index(handle),
-        uuid=_pci_address(handle) if is_nvidia else "",
+        uuid=_uuid(handle) if is_nvidia else "",
         limits=tuple(limits.items()),
     )
 
 
-def _pci_address(handle: Any) -> str:
-    """Return what NVML knows an NVIDIA GPU by. The slot's number also holds the function's, in its last three bits."""
-    with suppress(cl.Error):
-        slot = handle.pci_slot_id_nv
-        return f"{handle.pci_domain_id_nv:08X}:{handle.pci_bus_id_nv:02X}:{slot >> 3:02X}.{slot & 7}"
-    return ""
+def _uuid(handle: Any) -> str:
+    """Return what NVML knows an NVIDIA GPU by."""
+    found = raw_info(handle, _UUID_KHR, 16)
+    return f"GPU-{uuid.UUID(bytes=found)}" if found else ""
 
 
 def handle_of(device: Device) -> Any:

@@ -11,7 +11,7 @@ from truetune.core.errors import InputError
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.workers.alarm import is_killable
 
-__all__ = ["as_candidate_failure", "cl", "name_of"]
+__all__ = ["as_candidate_failure", "cl", "name_of", "raw_info"]
 
 _NVIDIA = "libnvidia-opencl.so.1"
 
@@ -36,6 +36,14 @@ except ImportError as error:
 def name_of(error: Any) -> str:
     """Return an error's status as the OpenCL specification spells it."""
     return f"CL_{cl.status_code.to_string(error.code, 'status %d')}"
+
+
+def raw_info(device: Any, query: int, size: int) -> bytes | None:
+    """Return the bytes of a device's property that pyopencl does not know, or None if the driver does not either."""
+    ask = ctypes.CDLL(cl._cl.__file__).clGetDeviceInfo  # that of the loader which pyopencl is linked to
+    ask.argtypes = ctypes.c_void_p, ctypes.c_uint, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_void_p
+    answer = ctypes.create_string_buffer(size)
+    return None if ask(device.int_ptr, query, size, answer, None) else answer.raw
 
 
 @contextmanager
