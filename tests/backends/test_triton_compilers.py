@@ -13,7 +13,7 @@ from truetune.backends.triton.turns import Turns
 from truetune.workers.forks import Forks
 
 
-@pytest.mark.parametrize("width", [1, 6])
+@pytest.mark.parametrize("width", [1, 3, 6])
 def test_real_builds_run_side_by_side_up_to_the_width(width):
     turns, together, inside, counts = Turns(width), threading.Barrier(width, timeout=10), [], []
 

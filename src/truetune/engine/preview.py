@@ -15,6 +15,7 @@ from truetune.core.workload import Workload
 from truetune.engine.api import prepare
 from truetune.engine.engine import Engine, unstored_engine
 from truetune.engine.options import Options
+from truetune.engine.problem import Problem
 from truetune.engine.tasks import wait
 from truetune.inputs.job import Job
 from truetune.resources.devices import known_limits
@@ -97,10 +98,8 @@ def preview(job: Job, options: Options, arch: str | None) -> Preview:
     passed: dict[Config, list[Workload]] = {}  # with the workloads that each would run on
     by_cause = defaultdict(list)
     for config in configs:
-        refusals = {each: problem.screen(config, each) for each in job.workloads}
-        usable = [each for each, refusal in refusals.items() if not refusal]
-        if (failure := next(filter(None, refusals.values()), None)) and not (job.each and usable):
-            by_cause[re.sub(r"[\d,]+", "", failure.detail)].append((config, failure.detail))
+        if isinstance(usable := _usable_workloads(problem, config), Failure):
+            by_cause[re.sub(r"[\d,]+", "", usable.detail)].append((config, usable.detail))
         else:
             passed[config] = usable
     with unstored_engine(problem, cluster, cached=False) as (engine, _):
@@ -126,6 +125,19 @@ def preview(job: Job, options: Options, arch: str | None) -> Preview:
         warnings=list(problem.backend.warnings),
         nothing_builds=bool(sample) and len(failures) == len(sample),
     )
+
+
+def _usable_workloads(problem: Problem, config: Config) -> list[Workload] | Failure:
+    """Return the workloads that a config would run on, or its first refusal if that is none."""
+    usable, first = [], None
+    for workload in problem.job.workloads:
+        if not (refusal := problem.screen(config, workload)):
+            usable.append(workload)
+        elif problem.job.each:
+            first = first or refusal
+        else:
+            return refusal
+    return first if first and not usable else usable
 
 
 def _sample(passed: list[Config], default: Config | None) -> list[Config]:

@@ -69,7 +69,7 @@ class Cell:
             for config, share in shares[index].items():
                 merits[config] = merits.get(config, 0.0) + weight * share
         nearest, total = [shares[index] for index in self.nearest], sum(self.near.values())
-        sound = {  # one that a rule bars from a farther workload is judged by the others
+        sound = {  # one that failed or was barred on a farther workload is judged by the others
             config: merit / sum(weight for index, weight in self.near.items() if config in shares[index])
             for config, merit in merits.items()
             if all(config in each for each in nearest)

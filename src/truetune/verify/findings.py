@@ -59,15 +59,22 @@ def difference(buffer: Buffer, tally: Tally, got: Region, want: Region) -> str:
     )
     text = f"{_extent(buffer, tally)} differ, starting at {_place(buffer, tally)}: "
     if buffer.dtype.kind != "f":
-        is_tipped = abs(seen - right) == 1 and tally.count < _TIPPED * buffer.data.size / size and not buffer.limit.atol
-        advice = f" If they are rounded floats, tolerance={{{buffer.name!r}: (0, 1)}} lets them differ by one."
-        return f"{text}{seen} instead of {right}.{advice * (is_tipped and size <= 2 and buffer.dtype.kind != 'b')}"
+        return f"{text}{seen} instead of {right}.{_advice_on_rounding(buffer, tally, abs(seen - right))}"
     text += f"{seen:.{15 if size == 8 else 8}g} instead of {right:.{15 if size == 8 else 8}g}"
     wide, moves = buffer.dtype.wide, buffer.scale.moves
     move = moves and decode(buffer.memory.download(moves.part(tally.first * wide.size, wide.size)), wide)
     with np.errstate(all="ignore"):
         error, limit = abs(seen - right), allowed(np.array([right]), buffer.limit, move)[0]
     return f"{text} (error {error:.2g}, limit {limit:.2g})." if error < float("inf") else f"{text}."
+
+
+def _advice_on_rounding(buffer: Buffer, tally: Tally, error: int) -> str:
+    """Return advice where an output of small integers looks like floats that were rounded the other way."""
+    size = buffer.dtype.size
+    is_small_integer, are_few = size <= 2 and buffer.dtype.kind != "b", tally.count < _TIPPED * buffer.data.size / size
+    if is_small_integer and are_few and error == 1 and not buffer.limit.atol:
+        return f" If they are rounded floats, tolerance={{{buffer.name!r}: (0, 1)}} lets them differ by one."
+    return ""
 
 
 def field_difference(buffer: Buffer, field: str, got: NDArray[Any], want: NDArray[Any], wrong: NDArray[Any]) -> str:
