@@ -106,3 +106,28 @@ def test_a_tuner_that_is_killed_while_it_reads_the_interface_leaves_no_folder(tm
     assert subprocess.run(command, cwd=tmp_path, env=os.environ | {"TMPDIR": str(temporary)}).returncode == -9
 
     wait_until(lambda: not any(temporary.iterdir()), limit_s=10)
+
+
+@pytest.mark.parametrize(
+    ("line", "mentioned"),
+    [
+        ("if ('a' // 'b' == 'ab') y(1) = MODE", True),
+        ("! it's built from src/*\ny(1) = MODE\n! and */lib", True),
+        ("if ('!' /= \"!\") y(1) = MODE", True),
+        ("!$omp parallel num_threads(MODE)\n!$omp end parallel", True),
+        ("#if !defined(A) && \\\n !MODE\n#endif", True),
+        ("y(1) = 0 ! MODE is gone", False),
+    ],
+)
+def test_comments_are_told_from_code_by_fortrans_rules(tmp_path, line, mentioned):
+    source = written(tmp_path / "k.f90", f"subroutine scale(y, x, a, n)\nreal(8) :: y(*), x(*)\n{line}\nend\n")
+    warnings = tt.tune(job(source, modes=(1,))).warnings
+
+    assert any("never mentions the parameter MODE" in each for each in warnings) != mentioned
+
+
+def test_an_include_between_comments_that_c_would_join_is_built_in(tmp_path):
+    written(tmp_path / "body.h", BODY)
+    source = procedure().replace(BODY, '! it\'s built from src/*\n#include "body.h"\n! and */lib\n')
+
+    assert statuses(tt.tune(job(written(tmp_path / "k.f90", source))), "MODE") == {0: "ok"}

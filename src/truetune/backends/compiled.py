@@ -86,6 +86,8 @@ class SourceKernel:
 class Unit:
     """A kernel's sources as they were when the job began, and how each config is spelt to the compiler."""
 
+    _sources_type = Sources
+
     def __init__(self, kernel: SourceKernel, job: Job, cases: Sequence[Case], settings: Sequence[Any] = ()) -> None:
         """`settings` are the kernel's other settings, such as its grid, which may use a parameter too."""
         self.kernel = kernel
@@ -117,7 +119,8 @@ class Unit:
 
     def _snapshot(self, flags: Sequence[Flag], text: bytes | None) -> Sources:
         from_environment = [folder for folders in self.search_paths.values() for folder in folders]
-        return Sources(self.kernel.path, paths(flags, "source"), [*paths(flags, "folder"), *from_environment], text)
+        folders = [*paths(flags, "folder"), *from_environment]
+        return self._sources_type(self.kernel.path, paths(flags, "source"), folders, text)
 
     def sources_for(self, config: Config, workload: Workload) -> Sources:
         """Return what a config is built from. That is `sources`, unless a function gives the text."""

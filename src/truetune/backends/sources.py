@@ -78,7 +78,7 @@ class Sources:
             given = self._text if path == self.main else None
             self._keep(spelt, (given or read_source(path)) if is_new else self.files[path])
             if is_new:
-                self._code[path] = without_comments(os.fsdecode(self.files[path]))
+                self._code[path] = self._without_comments(os.fsdecode(self.files[path]))
                 pending += self._included(self._code[path], path.parent)
 
     def with_main(self, text: bytes) -> "Sources":
@@ -89,6 +89,9 @@ class Sources:
         del other.files[self.main], other._real_files[other._follow(self.main)], other._code[self.main]
         other.add([self.main])
         return other
+
+    def _without_comments(self, text: str) -> str:
+        return without_comments(text)
 
     def _included(self, code: str, beside: Path) -> Iterator[Path]:
         includes = _INCLUDE.findall(re.sub(r"\\(\r\n?|\n)", "", code))

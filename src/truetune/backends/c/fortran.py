@@ -27,10 +27,19 @@ from truetune.workers.scratch import scratch_folder
 _INCLUDE = re.compile(r"""(?im)^\s*include\s*["']([^"'\n]+)["']""")
 _USE = re.compile(r"(?im)(?:^|;)\s*use\b\s*(?:,\s*\w+\s*)?(?:::)?\s*(\w+)")
 _ERROR = re.compile(r"(?m)^(\S.*:\d+:\d+:)\n(?:.*\n)*?((?:Fatal )?Error: .*)")
+# The group is code that may hold a "!": a preprocessor line, a string, fixed form's continuation mark, or a directive.
+_COMMENT = re.compile(r"""(?m)(^[ \t]*#(?:.*\\\r?\n)*.*|"[^"\n]*"|'[^'\n]*'|^ {5}!|!\w*\$)|!.*""")
+
+
+class _FortranSources(Sources):
+    def _without_comments(self, text: str) -> str:
+        return _COMMENT.sub(lambda match: match[1] or "", text)
 
 
 class FortranUnit(Unit):
     """Its arguments are held against what the compiler reports, so the text is not searched for them."""
+
+    _sources_type = _FortranSources
 
     def _check(self, code: str, case: Case) -> dict[str, str]:
         return {}
