@@ -98,8 +98,9 @@ def test_an_argument_of_the_wrong_size_is_refused(tmp_path):
 
 
 @gpu
-@pytest.mark.parametrize(("kind", "stops_itself"), [(0, True), (1, True), (2, True), (3, False)])
-def test_slow_kernels_are_stopped_from_inside_where_that_is_safe(monkeypatch, kind, stops_itself):
+@pytest.mark.parametrize(("kind", "kills"), [(0, 1), (1, 1), (2, 2), (3, 6)])
+def test_slow_kernels_are_stopped_from_inside_where_that_is_safe(monkeypatch, kind, kills):
+    """Twins come after the first kill. Kind 2 has a variable, so it gets time for set-up. Kind 3 can have no twin."""
     from truetune.workers import process
 
     deaths, retire = [], process.ProcessWorker._retire
@@ -112,8 +113,26 @@ def test_slow_kernels_are_stopped_from_inside_where_that_is_safe(monkeypatch, ki
 
     assert [trial.status for trial in result.trials] == ["ok"] * 3 + ["timeout"] * 3
     assert all(trial.limit_s < 0.05 for trial in result.trials[3:])
-    killed = 1 if stops_itself else 3  # twins are built only once a slow variant has been seen
-    assert sum(deaths) == 2 * killed + 1  # each is tried twice, and the pick gets a fresh process
+    assert sum(deaths) == kills + 1  # the pick gets a fresh process
+
+
+@gpu
+def test_a_kernel_that_is_slow_only_on_its_first_launch_is_not_cut_off(tmp_path):
+    source = """
+        __device__ int ready;
+        __global__ void twice(float *y, const float *x, int n) {
+          const long long start = clock64();
+          while (SETS_UP && !ready && clock64() - start < 100000000) __nanosleep(100);
+          __syncthreads();
+          ready = 1;
+          y[threadIdx.x] = 2 * x[threadIdx.x];
+        }
+    """
+    kernel = tt.CudaKernel(written(tmp_path / "k.cu", source), "twice", grid=1, block=64)
+
+    result = tt.tune(doubling_job(kernel, {"SETS_UP": [0, 1]}, arguments=doubling(64)))
+
+    assert statuses(result, "SETS_UP") == {0: "ok", 1: "ok"}
 
 
 @gpu

@@ -9,7 +9,7 @@ import one_thread
 import pytest
 
 from truetune import InputError
-from truetune.backends.cuda.twin import DEADLINE_SYMBOL, instrument
+from truetune.backends.cuda.twin import DEADLINE_SYMBOL, instrument, uses_variables
 
 RUNAWAYS = (Path(__file__).parents[1] / "runaways.cu").read_text()
 STOPPABLE = [name for name in re.findall(r"^KERNEL\((\w+)\)", RUNAWAYS, re.MULTILINE) if name != "counted_barrier"]
@@ -54,6 +54,21 @@ def test_a_twin_in_time_takes_exactly_the_turns_of_the_original():
             assert {name: registers[name] for name in expected} == expected
             assert words[2] == 0
     assert ended > 60
+
+
+@pytest.mark.parametrize(
+    ("declared", "body", "uses"),
+    [
+        ("", "ld.global.u32 %r1, [%rd1]; st.global.u32 [%rd1], %r1;", False),
+        (".global .align 1 .b8 tag[1]; // tag", "", False),
+        (".const .align 4 .b8 table[8];", "ld.const.u32 %r1, [table];", False),
+        (".global .align 4 .u32 ready;", "st.global.u32 [ready], 1;", True),
+        (".visible .global .align 4 .b8 _Z5table[2][4] = {{1}, {2}};", "mov.u64 %rd1, _Z5table;", True),
+        (".global .attribute(.managed) .align 4 .u32 ready = 1;", "ld.global.u32 %r1, [ready];", True),
+    ],
+)
+def test_a_kernel_can_keep_something_between_launches_only_in_a_variable_that_it_uses(declared, body, uses):
+    assert uses_variables(kernel(body, before=declared)) == uses
 
 
 ENDLESS = {

@@ -1,6 +1,7 @@
 """Workers that start before their job is known."""
 
 import os
+import subprocess
 import sys
 from contextlib import closing
 
@@ -44,6 +45,23 @@ def test_only_what_is_imported_before_the_users_code_is_imported_early(tmp_path,
 
     assert frameworks_of(written(tmp_path / "job.py", f"{start}\ntt.Function(f)")) == frameworks
     assert frameworks_of(written(tmp_path / "job.py", f"{start}\ntt.CKernel(f)")) == []
+
+
+def test_frameworks_are_imported_in_the_files_order_and_the_collector_still_frees_the_jobs_garbage(tmp_path):
+    written(tmp_path / "site/before.py", "print('before')")
+    written(tmp_path / "site/cupy.py", "import gc\nprint('framework', gc.isenabled())")
+    written(tmp_path / "site/after.py", "import gc\nprint('after', gc.isenabled(), gc.get_freeze_count() > 0)")
+    body = "def cycle(): pass\ncycle.me, alive = cycle, weakref.ref(cycle)\ndel cycle\ngc.collect()\nprint(alive())"
+    job = written(tmp_path / "job.py", f"import gc, weakref, before, cupy, after\n{body}")
+
+    command = [sys.executable, "-m", "truetune", "tune", job, "--dry-run"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": _with(tmp_path / "site")}, capture_output=True)
+
+    assert done.stderr.decode().splitlines()[:4] == ["before", "framework False", "after True True", "None"]
+
+
+def _with(folder):
+    return os.pathsep.join([str(folder), *sys.path])
 
 
 def test_an_opencl_jobs_workers_load_its_driver_early(tmp_path):

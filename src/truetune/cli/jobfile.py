@@ -18,6 +18,7 @@ import truetune
 from truetune.backends.sources import SUFFIXES
 from truetune.cli.output import aside
 from truetune.core.errors import InputError, nearest, placed, suggest
+from truetune.core.imports import import_ahead
 from truetune.core.paths import similar_file
 from truetune.formats.files import holds_json
 from truetune.inputs.job import Job
@@ -58,21 +59,37 @@ def jobs_in(path: Path) -> Iterator[list[Job]]:
 
 def frameworks_of(path: Path) -> list[str]:
     """Return what a job's workers can import ahead: pyopencl, or the frameworks that open a function's file."""
+    with suppress(OSError):
+        if b"Function(" in (source := path.read_bytes()):
+            packages = (name.partition(".")[0] for name in _opening_imports(path))
+            return list(dict.fromkeys(each for each in packages if each in _SLOW_TO_IMPORT))
+        if b"OpenCLKernel(" in source:
+            return [*_FOR_OPENCL]
+    return []
+
+
+def _opening_imports(path: Path) -> list[str]:
+    """Return the modules that a file imports, in order, before any of the user's own code runs."""
     found: list[str] = []
     with suppress(OSError, SyntaxError, ValueError):
-        if b"Function(" not in (source := path.read_bytes()):
-            return [*_FOR_OPENCL] if b"OpenCLKernel(" in source else found
-        module = ast.parse(source)
+        module = ast.parse(path.read_bytes())
         own = {each.name for each in pkgutil.iter_modules([str(path.parent)])}
         for statement in module.body[ast.get_docstring(module) is not None :]:
-            if not isinstance(statement, ast.Import | ast.ImportFrom):
+            if isinstance(statement, ast.Import):
+                names = [each.name for each in statement.names]
+            elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
+                names = [statement.module]
+            else:
                 break
-            names = [each.name for each in statement.names] if isinstance(statement, ast.Import) else [statement.module]
-            packages = [(name or "").partition(".")[0] for name in names]
-            if not own.isdisjoint(packages):
+            if not own.isdisjoint(name.partition(".")[0] for name in names):
                 break
-            found += [each for each in packages if each in _SLOW_TO_IMPORT and each not in found]
+            found += names
     return found
+
+
+def _up_to_the_last_framework(modules: list[str]) -> list[str]:
+    ends = [end for end, name in enumerate(modules, 1) if name.partition(".")[0] in _SLOW_TO_IMPORT]
+    return modules[: max(ends, default=0)]
 
 
 def _hides_a_module(file: Path) -> bool:
@@ -84,6 +101,7 @@ def _hides_a_module(file: Path) -> bool:
 def _run(file: Path) -> list[Job]:
     try:
         with aside():
+            import_ahead(_up_to_the_last_framework(_opening_imports(file)))
             defined = runpy.run_path(str(file), run_name="__truetune_job__")
     except InputError:
         raise

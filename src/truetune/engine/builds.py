@@ -4,10 +4,11 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 
 from truetune.cache import BuildCache
-from truetune.core.backend import NO_CODE, Artifact, Runnable
+from truetune.core.backend import NO_CODE, Artifact, Runnable, StopsItself
 from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.keys import spelled
@@ -40,6 +41,7 @@ class Builds:
         self._artifacts: OrderedDict[str, Future[_Built]] = OrderedDict()
         self._slowest_s: float | None = None
         self._running = 0
+        self._first: Config | None = None
         self.size = self._worker.size
         enough = (problem.info.size or self.size) >= self.size  # configs to keep every builder busy
         self._whole_config = problem.backend.traits.building.whole_config and enough
@@ -89,13 +91,15 @@ class Builds:
 
     async def add_twins(self, candidate: Candidate) -> None:
         candidate.twinned = True
-        for label, runnable in candidate.builds.items():
-            if isinstance(runnable, Runnable):
-                try:
-                    twin = await wait(self._worker.submit(Builder.twin, runnable, limit_s=self._limit_s()))
-                except CandidateError:  # killing the worker remains
-                    continue
-                candidate.builds[label] = replace(runnable, twin=twin)
+        for label in candidate.builds:
+            await self.add_twin(candidate, label)
+
+    async def add_twin(self, candidate: Candidate, workload: str) -> None:
+        runnable = candidate.builds[workload]
+        if isinstance(self._problem.backend, StopsItself) and isinstance(runnable, Runnable):
+            with suppress(CandidateError):  # killing the worker remains
+                twin = await wait(self._worker.submit(Builder.twin, runnable, limit_s=self._limit_s()))
+                candidate.builds[workload] = replace(runnable, twin=twin)
 
     def _started(self, config: Config, wanted: Mapping[str, Workload]) -> dict[str, Future[_Built]]:
         new = {key: wanted[key] for key in reversed(list(wanted)) if key not in self._artifacts}
@@ -111,7 +115,7 @@ class Builds:
 
     async def _build(self, config: Config, wanted: Mapping[str, Workload]) -> _Built:
         gives = self._problem.backend.traits.building.gives
-        if gives == "a warm cache" and self._problem.devices[0].exclusive:  # such a build runs on the device
+        if gives == "a warm cache" and self._is_left_to_the_measurer(config):
             gives = "nothing"
         stored = {key: NO_CODE if gives == "nothing" else self._cache and self._cache.get(key) for key in wanted}
         if found := {key: each for key, each in stored.items() if each}:
@@ -130,6 +134,15 @@ class Builds:
             if isinstance(outcome, Failure) and worker is self._worker and _may_be_a_mishap(outcome):
                 built |= await self._attempt(config, {key: wanted[key]}, limit_s)
         return found | built
+
+    def _is_left_to_the_measurer(self, config: Config) -> bool:
+        """Return whether to skip a build that would run on the device, and only fill a library's cache.
+
+        The measuring worker would idle during the first. Making it there also starts the library's compiler in it.
+        """
+        self._first = config if self._first is None else self._first
+        is_first = self._problem.backend.traits.building.opens_gpu and config == self._first
+        return is_first or self._problem.devices[0].exclusive
 
     async def _attempt(self, config: Config, wanted: Mapping[str, Workload], limit_s: float) -> _Built:
         self._running += 1

@@ -56,7 +56,7 @@ class Engine:
         self.workers: list[DeviceWorker] = []
         self.warnings: list[str] = []
         self._recalled: OrderedDict[str, Candidate] = OrderedDict()  # by variant
-        self._retries = Retries(problem, self.deadlines, self.queue)
+        self._retries = Retries(problem, self.builds, self.deadlines, self.queue)
 
     def run(self, work: Coroutine[Any, Any, T], idle: Callable[[], None] = lambda: None) -> T:
         return self.scheduler.run(work, idle)

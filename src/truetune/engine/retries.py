@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from truetune.core.backend import Passed, Runnable
 from truetune.core.trial import Failure, Status
+from truetune.engine.builds import Builds
 from truetune.engine.candidate import Candidate
 from truetune.engine.deadlines import Deadlines
 from truetune.engine.device import DeviceWorker
@@ -19,9 +20,9 @@ _OUTSIDE_SIGNALS = "SIGKILL", "SIGTERM", "SIGHUP", "SIGINT"
 
 
 class Retries:
-    def __init__(self, problem: Problem, deadlines: Deadlines, queue: CandidateQueue) -> None:
+    def __init__(self, problem: Problem, builds: Builds, deadlines: Deadlines, queue: CandidateQueue) -> None:
         self._problem, self._deadlines, self._traits = problem, deadlines, problem.backend.traits
-        self._queue = queue
+        self._builds, self._queue = builds, queue
         self._doubts: float = _DOUBTS
         self._controls: dict[str, list[Candidate]] = {}  # by case: the last two candidates that passed on it
 
@@ -33,7 +34,8 @@ class Retries:
         limit_s: float,
         check: Callable[[], Coroutine[Any, Any, T]],
     ) -> T:
-        build = candidate.builds[self._problem.cases.workload(case).label]
+        workload = self._problem.cases.workload(case).label
+        build = candidate.builds[workload]
         is_newcomer = bool(worker.launched) and candidate.variant not in worker.launched
         start, deaths = time.perf_counter(), worker.deaths
         outcome = await check()
@@ -41,6 +43,9 @@ class Retries:
             died = worker.deaths > deaths
             if self._is_mishap(outcome, died):
                 candidate.setup_s = self._deadlines.setup(limit_s)
+                if outcome.status is Status.TIMEOUT and not candidate.twinned and case not in candidate.passed:
+                    worker.begin_opening(case)
+                    await self._builds.add_twin(candidate, workload)  # which may spare a second kill
                 await self._queue.quiet()
                 outcome = await check()
             elif self._traits.checking.validates and outcome.status is not Status.TIMEOUT:

@@ -8,11 +8,10 @@ import socket
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 from truetune.core.errors import InputError
+from truetune.core.imports import import_ahead
 from truetune.core.trial import CandidateError
 from truetune.workers import wire
 from truetune.workers.alarm import allow_alarms
@@ -25,9 +24,7 @@ def serve(descriptor: int, niceness: int, imports: Sequence[str]) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
-    with suppress(Exception):  # whatever needs them meets the same error
-        for name in imports:
-            import_module(name)
+    import_ahead(imports)
     if changes := wire.receive(channel):
         variables, sys.path[:], folder = changes
         os.environ.clear()

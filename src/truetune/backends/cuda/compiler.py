@@ -89,13 +89,16 @@ def _parameters(ptx: str, symbol: str) -> list[tuple[str, int]]:
 
 
 def build_twin(artifact: Artifact, threads: int) -> Artifact | None:
-    from truetune.backends.cuda.twin import instrument
+    from truetune.backends.cuda.twin import instrument, uses_variables
 
     ptx = zlib.decompress(artifact.code[artifact.details["cubin_bytes"] :]).decode()
     guarded = instrument(ptx, artifact.details["symbol"], threads)
     target = re.search(r"\.target\s+(\w+)", ptx)
     cubin = _assemble(guarded.encode(), target[1]) if guarded and target else None
-    return Artifact(digest(cubin), cubin, details={**artifact.details, "cubin_bytes": len(cubin)}) if cubin else None
+    if not cubin:
+        return None
+    details = {**artifact.details, "cubin_bytes": len(cubin), "has_variables": uses_variables(ptx)}
+    return Artifact(digest(cubin), cubin, details=details)
 
 
 def _assemble(ptx: bytes, target: str) -> bytes | None:

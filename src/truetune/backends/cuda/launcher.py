@@ -68,6 +68,7 @@ class _CudaLauncher(Launcher):
         self._declared, self._memory, self._timer = declared, memory, timer
         self._passed = [each for each in case.arguments if each.parameter.role is not Role.CONSTANT]
         self._constants = {each.name: each.data for each in case.arrays if each.role is Role.CONSTANT}
+        self._has_scratch = any(each.role is Role.SCRATCH for each in case.arrays)
         self._modules = Loaded(self._load) if self._constants else _modules
 
     def errors(self) -> AbstractContextManager[None]:
@@ -83,13 +84,17 @@ class _CudaLauncher(Launcher):
         """Launch the twin, which stops itself at the limit. Its output and its time are never used."""
         if runnable.twin is None:
             return None
+        if runnable.setup_s and (self._has_scratch or runnable.twin.details["has_variables"]):
+            return None  # it was given time to set itself up, and has a place to keep the result
         module = self._load(runnable.twin)
         launch = self._launch(module, runnable, {name: each.data for name, each in checker.buffers.items()})
         deadline = module.variable(DEADLINE_SYMBOL)
-        for _ in range(2):  # one slow launch may be the machine's fault
-            self._memory.upload(deadline, np.array([int(limit_s * 1e9), 0, 0], np.uint64))
+        # One slow launch may be the machine's fault. Half of the limit is still more than a winner needs.
+        for stop_s in (limit_s / 2, limit_s):
+            self._memory.upload(deadline, np.array([int(stop_s * 1e9), 0, 0], np.uint64))
             checker.restore()
-            if self._timer.once(launch, limit_s) <= limit_s and not self._memory.download(deadline).view(np.uint64)[2]:
+            seconds = self._timer.once(launch, limit_s + runnable.setup_s)
+            if seconds <= limit_s and not self._memory.download(deadline).view(np.uint64)[2]:
                 return None
         checker.repair()
         return OVERDUE

@@ -26,6 +26,7 @@ DEADLINE_SYMBOL = "truetune_deadline"
 _UNSAFE_OPCODE = re.compile(r"mbarrier|cluster|wgmma|tcgen05|tensormap|\.bulk|setmaxnreg|^mapa|^getctarank")
 _UNSAFE_REGISTER = re.compile(r"%(n?clusterid|cluster_|is_explicit_cluster|envreg)")  # grid sync reads an envreg
 _CLUSTER_DIRECTIVE = re.compile(r"\.(reqnctapercluster|explicitcluster|blocksareclusters)\b")
+_VARIABLE = re.compile(r"(?<!\S)\.global\s[^;=]*?([\w$]+)\s*(?:\[\d*\]\s*)*[;=]")
 _SYSTEM_CALLS = {"vprintf", "malloc", "free", "__assertfail"}
 _WARP_COLLECTIVES = {"shfl", "vote", "match", "redux", "elect"}
 _WHOLE_WARP = "-1"
@@ -123,6 +124,12 @@ def instrument(ptx: str, entry: str, threads: int | None = None) -> str | None:
     for function in used:
         edits += checks.edits(function, function.name in recursive)
     return _apply(ptx, edits)
+
+
+def uses_variables(ptx: str) -> bool:
+    """Return whether the code uses a variable in global memory, where a launch can leave something for the next."""
+    code = blank_noise(ptx)
+    return any(code.count(name) > 1 for name in _VARIABLE.findall(code))
 
 
 def _callees(function: Function, module: Mapping[str, Function]) -> Iterator[str]:

@@ -17,6 +17,7 @@ from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
+from truetune.core.imports import import_ahead
 from truetune.core.traits import Building, Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import CandidateError
 from truetune.core.workload import Workload
@@ -135,9 +136,8 @@ class FunctionBackend(Backend):
 
         instruments(device, False)
         _ = self._implementations
+        import_ahead(self._imports)
         with suppress(Exception):  # the call meets the same error, and reports it
-            for name in self._imports:
-                import_module(name)
             if self._on_gpu:
                 _start_libraries()
 
