@@ -1,9 +1,13 @@
-"""What variants that cannot win cost. Usage: hopeless.py [slow] [peer] [fused]"""
+"""What variants that cannot win cost. Usage: hopeless.py [slow] [peer] [fused]
 
+With EVERY=N in the environment, Kernel Tuner tunes one in N of the configs, and its whole time is estimated from those.
+"""
+
+import os
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from statistics import mean
+from statistics import mean, median
 
 from harness import EXAMPLES, HERE, kernel_tuner, ours, problem_of, profiled, run_works, scratch
 
@@ -46,19 +50,21 @@ def slow():
 
 
 def peer():
+    every = int(os.environ.get("EVERY", 1))
     with scratch() as folder:
         mine = ours(SLOW, folder)
     with scratch() as folder:
-        theirs = kernel_tuner(SLOW, folder, block_size_names=["THREADS"])
+        theirs = kernel_tuner(SLOW, folder, block_size_names=["THREADS"], every=every if every > 1 else 0)
+    wall, tried = theirs["wall"], list(zip(theirs["trials"], theirs["costs"], strict=True))
+    for is_slow in (0, 1):
+        costs = [cost for trial, cost in tried if trial["config"]["REDUNDANT"] == is_slow]
+        wall += (sum(trial["config"]["REDUNDANT"] == is_slow for trial in mine["trials"]) - len(costs)) * median(costs)
     slowest = [trial["seconds"] for trial in theirs["trials"] if trial["config"]["REDUNDANT"]]
-    print(
-        f"Kernel Tuner: {theirs['wall']:.1f} s, truetune {mine['wall']:.2f} s; the slow ones take {mean(slowest):.2f} s"
-    )
-    print(f"wall time ratio {theirs['wall'] / mine['wall']:.1f} (target 25)", flush=True)
-    times = profiled(SLOW, [mine["best"], theirs["best"]], "iterate")
+    print(f"Kernel Tuner: {wall:.1f} s, from {len(tried)} configs; {len(slowest)} slow ones take {mean(slowest):.2f} s")
+    print(f"truetune: {mine['wall']:.2f} s; wall time ratio {wall / mine['wall']:.1f} (target 25)", flush=True)
+    times = profiled(SLOW, [trial["config"] for trial in mine["trials"] if not trial["config"]["REDUNDANT"]], "iterate")
     for name, pick in (("ours", mine["best"]), ("theirs", theirs["best"])):
-        print(f"{name}: {pick}, {times[Config(pick)] * 1e3:.4f} ms")
-    print(f"theirs is among our ties: {theirs['best'] in [mine['best'], *mine['ties']]}")
+        print(f"{name}: {pick}, {times[Config(pick)] / min(times.values()):.4f} of the best time by the profiler")
 
 
 def fused():

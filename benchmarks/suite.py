@@ -1,10 +1,11 @@
 """`truetune suite` against a serial build-then-run loop with NVBench's entropy criterion, as CCCL's script runs.
 
-    python benchmarks/suite.py [--state FOLDER] [--builds-only] [--pause-after SECONDS]
+    python benchmarks/suite.py [--sample N] [--state FOLDER] [--builds-only] [--pause-after SECONDS]
 
 Both sides tune examples/suite on one type, with the same compile command and no cached build. The serial side's time
 is the sum of its steps, so it can be taken in parts: the same --state goes on, and its builds, which use one core and
-no GPU, can be made beforehand. Needs a GPU, nvcc and cuda-bench.
+no GPU, can be made beforehand. With --sample it tries base and N random variants, and its whole time is estimated.
+Needs a GPU, nvcc and cuda-bench.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import numpy as np
 from harness import EXAMPLES, caches_in, scratch
@@ -114,6 +115,7 @@ def judge(serial, picks):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--sample", type=int, metavar="N", help="how many variants the serial side tries")
     parser.add_argument("--state", type=Path, help="keeps the finished steps")
     parser.add_argument("--builds-only", action="store_true", help="make the serial side's builds, and stop")
     parser.add_argument("--pause-after", type=float, default=float("inf"), metavar="SECONDS")
@@ -125,28 +127,26 @@ def main():
     if not options.builds_only:
         mine, _ = serial.remembered("ours", lambda: ours(serial))
         say(f"truetune on {usable_cores()} cores: {json.dumps(mine)}")
-    for name in serial.configs:
+    names = list(serial.configs)[: options.sample and 1 + options.sample]
+    for name in names:
         if time.monotonic() - started > options.pause_after:
             sys.exit(f"paused before {name}.")
         steps[name] = serial.built(name)[1] if options.builds_only else serial.step(name)
-        say(f"serial {len(steps)}/{len(serial.configs)} {name}: {steps[name]}")
+        say(f"serial {len(steps)}/{len(names)} {name}: {steps[name]}")
     if not options.builds_only:
         report(serial, mine, steps)
 
 
 def report(serial, mine, steps):
-    wall = sum(step["build_s"] + step["run_s"] for step in steps.values())
+    wall = len(serial.configs) * mean(step["build_s"] + step["run_s"] for step in steps.values())
     table = {name: score(step["times"], steps["base"]["times"]) for name, step in steps.items()}
     picks = [mine["pick"], max(table, key=table.get)]
     builds = [step["build_s"] for step in steps.values()]
     say(f"serial builds: {sum(builds):.0f} s; {min(builds):.1f} to {max(builds):.1f}, median {median(builds):.1f}")
     say(f"wall time: serial {wall:.0f} s, truetune {mine['wall']:.1f} s: {wall / mine['wall']:.1f} times less")
-    for how, scores in (
-        ("in the serial table", lambda: map(table.get, picks)),
-        ("afresh", lambda: judge(serial, picks)),
-    ):
-        own, theirs = scores()
-        say(f"scores {how}: truetune {picks[0]} {own:.4f}, serial {picks[1]} {theirs:.4f}: {own / theirs - 1:+.2%}")
+    own, theirs = judge(serial, picks)
+    say(f"the best of the serial table of {len(steps)} scored {table[picks[1]]:.4f} there")
+    say(f"scores afresh: truetune {picks[0]} {own:.4f}, serial {picks[1]} {theirs:.4f}: {own / theirs - 1:+.2%}")
 
 
 if __name__ == "__main__":
