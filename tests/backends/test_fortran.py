@@ -131,3 +131,9 @@ def test_an_include_between_comments_that_c_would_join_is_built_in(tmp_path):
     source = procedure().replace(BODY, '! it\'s built from src/*\n#include "body.h"\n! and */lib\n')
 
     assert statuses(tt.tune(job(written(tmp_path / "k.f90", source))), "MODE") == {0: "ok"}
+
+
+def test_an_overriding_define_between_comments_that_c_would_join_is_warned_of(tmp_path):
+    source = written(tmp_path / "k.f90", "! from src/*\n#define MODE 0\n! and */lib\n" + procedure())
+
+    assert any("has its own #define MODE" in each for each in tt.tune(job(source, modes=(0,))).warnings)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from truetune.backends.sources import Sources, without_comments
+from truetune.backends.sources import Sources
 from truetune.core.errors import nearest
 
 IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
@@ -14,7 +14,7 @@ _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|ifn?def|endif|define|undef)\b[ \t]*(
 def idle_parameters(sources: Sources, parameters: Collection[str], settings: Sequence[Any]) -> Iterator[str]:
     """Yield a warning for each. `settings` are texts and functions, such as the grid, that may use them too."""
     file, words = sources.main.name, set(IDENTIFIER.findall(sources.code())) | _words_of(settings)
-    overridden = always_defined(without_comments(sources.files[sources.main].decode(errors="replace")))
+    overridden = always_defined(sources.main_code())
     for name in parameters:
         if name not in words:
             hint = nearest(name, words - set(parameters))

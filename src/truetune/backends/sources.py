@@ -135,6 +135,10 @@ class Sources:
         """Return all the text, without comments."""
         return "\n".join(self._code.values())
 
+    def main_code(self) -> str:
+        """Return the main file's text, without comments."""
+        return self._code[self.main]
+
     def own_files(self) -> set[Path]:
         """Return the files that are no part of a copy of CCCL in the include folders."""
         copies = [each for each in self.folders if any(each / name in self.files for name in _IN_CCCL)]
