@@ -42,10 +42,9 @@ def outputs(job, mutants):
     backend, device = problem.backend, problem.devices[0]
     configs = [Config(job.space.default | {"MUTANT": each}) for each in mutants]
     with closing(LocalCluster().builders(backend, Builder(backend, device), device, 1)) as builder:
-        builds = [
-            builder.submit(Builder.build, each, workload, problem.build_key(each, workload)).result()[0]
-            for each in configs
-        ]
+        wanted = {each: {problem.build_key(each, workload): workload} for each in configs}
+        replies = [builder.submit(Builder.build, each, wanted[each]) for each in configs]
+        builds = [built for reply in replies for built in reply.result()[0].values()]
     runnables = [
         Runnable(each, built, backend.launch(each, workload)) for each, built in zip(configs, builds, strict=True)
     ]
