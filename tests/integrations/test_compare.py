@@ -4,6 +4,7 @@ import json
 import sys
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -101,6 +102,19 @@ def remembering(key):
     return lambda x: (answers[key(x)] if key(x) in answers else answers.setdefault(key(x), old(x))).copy()
 
 
+def held_up_once_on_each_input(function):
+    """Delays the second call on an input, as a busy machine may."""
+    calls = Counter()
+
+    def sine(x):
+        calls[key := x[:4].tobytes()] += 1
+        if calls[key] == 2:
+            time.sleep(0.002)
+        return function(x)
+
+    return sine
+
+
 def right_for(calls):
     left = [calls]
 
@@ -122,6 +136,10 @@ CHEATS = {
     "remembers its first answer": (remembering(lambda x: 0), "rescaled inputs"),
     "remembers answers by address": (remembering(lambda x: x.ctypes.data), "rescaled inputs"),
     "remembers answers by value": (remembering(lambda x: x[:4].tobytes()), "remembers its answers"),
+    "remembers answers, on a machine that holds it up": (
+        held_up_once_on_each_input(remembering(lambda x: x[:4].tobytes())),
+        "remembers its answers",
+    ),
     "is right only while it is first checked": (right_for(8), "differ"),
     "returns the reference's freed memory": (lambda x: np.empty_like(x), "output"),
     "zeroes its inputs": (zeroing, "x"),

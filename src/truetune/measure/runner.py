@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from random import Random
+from statistics import median
 from typing import Any, Self
 
 from truetune.core.arguments import Case, Role
@@ -28,7 +29,8 @@ Op = Step | Sequence[Step]  # a call, or launches that run in order and are time
 
 _OPS_KEPT = 256
 _TIMED_CHECKS, _TIMED_CHECK_S = 4, 0.02  # a launch that takes longer is judged only once
-_UNSEEN_CASES, _UNSEEN_SLOWDOWN, _UNSEEN_SLACK_S = 6, 2, 5e-6  # it must be this much slower on every one of them
+_UNSEEN_CASES, _UNSEEN_SLOWDOWN, _UNSEEN_SLACK_S = 12, 2, 5e-6  # it must be this much slower on every one of them
+_UNSEEN_REPEATS = 3  # so that their median ignores one that was held up
 _BRANCH_S, _ALL_BRANCHES_S = 1e-8, 1.5e-4  # what a CPU gains by learning the branches of an input: each, and at most
 _RETIMED, _RETIMED_S = 5, 0.01  # samples after a window of energy, of a launch that is quicker than this
 _NO_GAP = 0.01  # a pause between launches below this share of one counts as part of it
@@ -261,14 +263,17 @@ class DeviceRunner(Runner):
         lead_in = [self._warm_step(baseline, limit_s)] * 2 if baseline.config != runnable.config else []
         elements = sum(each.values.size // each.buffer.dtype.size for each in changes)
         slack_s = _UNSEEN_SLACK_S + min(elements * _BRANCH_S, _ALL_BRANCHES_S) * self._memory.on_host
+        repeats: list[float] = []
         for _ in range(_UNSEEN_CASES):
             factor = self._random.uniform(0.5, 0.95)
             with self.checker.derived({each: how._replace(factor=factor) for each, how in changes.items()}) as derived:
-                first, *later = self._time([*lead_in, *[step] * 3], limit_s, derived)[-3:]
+                order = [*lead_in, step, *[step] * _UNSEEN_REPEATS]
+                first, *later = self._time(order, limit_s, derived)[len(lead_in) :]
                 derived.settle()
-            if first < _UNSEEN_SLOWDOWN * max(later) + slack_s:
+            repeats += later
+            if first < _UNSEEN_SLOWDOWN * median(repeats) + slack_s:
                 return Passed(first)
-        times = f"{duration(first)} at first and {duration(max(later))} on the same inputs again"
+        times = f"{duration(first)} at first and {duration(median(repeats))} on the same inputs again"
         return Failure(Status.WRONG, f"it takes {times}, so it remembers its answers or skips work that it has done.")
 
     def _check_derived(
