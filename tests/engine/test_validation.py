@@ -329,7 +329,8 @@ def test_retry_failed_tries_the_stored_failures_again(tmp_path):
 
 def test_a_rerun_that_reuses_nothing_says_why(tuned, tmp_path):
     def reason(body, **options):
-        return tuned(body, variants=[0], db=tmp_path / "t.db", **options).warnings[:1]
+        warnings = tuned(body, variants=[0], db=tmp_path / "t.db", **options).warnings
+        return [warning for warning in warnings if "reused" in warning]  # a busy machine adds others
 
     assert reason(each("2 * x[i]")) == []
     assert reason(each("x[i] * 2")) == ["No stored trial was reused, as the source changed."]

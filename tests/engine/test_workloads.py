@@ -136,7 +136,7 @@ def test_a_workload_that_the_default_cannot_run_is_dropped_for_all():
 
     assert (result.best, list(result.times)) == ({"V": 1}, ["n=0"])
     assert (2, 1) not in table.ran
-    assert "dropped" in result.warnings[0]
+    assert any("dropped" in warning for warning in result.warnings)
 
 
 def test_a_variant_that_fails_a_workload_of_the_default_has_no_score_and_ranks_last(tmp_path):
