@@ -54,7 +54,7 @@ def peer():
     with scratch() as folder:
         mine = ours(SLOW, folder)
     with scratch() as folder:
-        theirs = kernel_tuner(SLOW, folder, block_size_names=["THREADS"], every=every if every > 1 else 0)
+        theirs = kernel_tuner(SLOW, folder, block_size_names=["THREADS"], every=every)
     wall, tried = theirs["wall"], list(zip(theirs["trials"], theirs["costs"], strict=True))
     for is_slow in (0, 1):
         costs = [cost for trial, cost in tried if trial["config"]["REDUNDANT"] == is_slow]
@@ -65,6 +65,7 @@ def peer():
     times = profiled(SLOW, [trial["config"] for trial in mine["trials"] if not trial["config"]["REDUNDANT"]], "iterate")
     for name, pick in (("ours", mine["best"]), ("theirs", theirs["best"])):
         print(f"{name}: {pick}, {times[Config(pick)] / min(times.values()):.4f} of the best time by the profiler")
+    print(f"theirs is among our ties: {theirs['best'] in [mine['best'], *mine['ties']]}")
 
 
 def fused():

@@ -13,7 +13,7 @@ JOB = EXAMPLES / "gemm/large.py"
 OURS_S, SEEDS = 12, 3
 
 
-def main(strategy="adaptive_tabu_greywolf", seconds=60):
+def main(strategy="adaptive_tabu_greywolf", seconds=120):
     runs = []
     for seed in range(SEEDS):
         with scratch() as folder:  # the limit leaves a second for starting and ending the process
@@ -23,7 +23,7 @@ def main(strategy="adaptive_tabu_greywolf", seconds=60):
         options = {"time_limit": int(seconds), "max_fevals": 10_000}
         theirs = kernel_tuner(JOB, folder, block_size_names=["BX", "BY"], strategy=strategy, strategy_options=options)
     rows = [(f"truetune, seed {seed}", run["wall"], run["measured"], run["best"]) for seed, run in enumerate(runs)]
-    for limit in (12, 30, theirs["wall"]):
+    for limit in [*(each for each in (12, 30, 60) if each < int(seconds)), theirs["wall"]]:
         if done := [trial for trial in theirs["trials"] if trial["at"] <= limit]:
             rows.append((strategy, limit, len(done), min(done, key=lambda trial: trial["seconds"])["config"]))
     times = profiled(JOB, [config for *_, config in rows], "gemm")

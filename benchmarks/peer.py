@@ -87,7 +87,7 @@ def main(path, settings):
         settings |= {"observers": [NVMLObserver([objective], device=0)], "objective": objective}
         settings |= {"objective_higher_is_better": False}
     parameters, rules = {name: list(each) for name, each in job.space.parameters.items()}, list(job.space.where) or None
-    if every := settings.pop("every", 0):
+    if (every := settings.pop("every", 1)) > 1:
         sample = {tuple(each.values()) for each in random.Random(0).sample(list(job.space), job.space.size // every)}
 
         def rules(config):

@@ -35,7 +35,7 @@ def beside_kernel_tuner(job, target, *flags, every=1, **settings):
         print(mine["device"], dict(Counter(trial["status"] for trial in mine["trials"])), mine["warnings"])
         print(f"truetune: {mine['wall']:.2f} s ({stages})")
         print(f"our pick {mine['best']}: {mine['verdict']}, {mine['speedup']:.3f}x {mine['interval']}", flush=True)
-        theirs = kernel_tuner(job, other, **settings, **({"every": every} if every > 1 else {}))
+        theirs = kernel_tuner(job, other, every=every, **settings)
         costs, wall = theirs["costs"], theirs["wall"]
         if every > 1:  # the first config also pays for starting the compiler
             wall += (len(mine["trials"]) - len(costs)) * mean(costs[1:])

@@ -54,14 +54,11 @@ def test_frameworks_are_imported_in_the_files_order_and_the_collector_still_free
     body = "def cycle(): pass\ncycle.me, alive = cycle, weakref.ref(cycle)\ndel cycle\ngc.collect()\nprint(alive())"
     job = written(tmp_path / "job.py", f"import gc, weakref, before, cupy, after\n{body}")
 
+    paths = os.pathsep.join([str(tmp_path / "site"), *sys.path])
     command = [sys.executable, "-m", "truetune", "tune", job, "--dry-run"]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": _with(tmp_path / "site")}, capture_output=True)
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True)
 
     assert done.stderr.decode().splitlines()[:4] == ["before", "framework False", "after True True", "None"]
-
-
-def _with(folder):
-    return os.pathsep.join([str(folder), *sys.path])
 
 
 def test_an_opencl_jobs_workers_load_its_driver_early(tmp_path):
