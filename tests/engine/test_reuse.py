@@ -39,6 +39,17 @@ def test_an_unchanged_rerun_measures_nothing_and_a_new_value_only_itself(tmp_pat
     assert [path.name for path in tmp_path.iterdir()] == ["t.db"]
 
 
+def test_a_space_that_a_rule_widens_from_outside_its_code_is_searched_again(tmp_path, monkeypatch):
+    def tune(least):
+        monkeypatch.setenv("LEAST", least)
+        space = tt.Space({"MICROS": [400, 200, 100]}, where=lambda MICROS: int(os.environ["LEAST"]) <= MICROS)
+        return tt.tune(doubling_job(tt.CKernel(KERNELS / "wait.c", "twice"), space), db=tmp_path / "t.db")
+
+    runs = [tune(least) for least in ("200", "200", "100")]
+
+    assert [(run.best["MICROS"], run.measured) for run in runs] == [(200, 2), (200, 0), (100, 1)]
+
+
 def test_a_stand_in_baseline_that_leaves_the_space_is_never_picked(tmp_path):
     kernel = tt.CKernel(KERNELS / "wait.c", "twice")
     tt.tune(doubling_job(kernel, tt.Space({"MICROS": [100, 200, 400]})), db=tmp_path / "t.db")

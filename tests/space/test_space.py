@@ -1,4 +1,5 @@
 import itertools
+import os
 import subprocess
 import sys
 
@@ -142,6 +143,23 @@ def test_the_fingerprint_changes_with_values_and_rules():
     spaces = [tt.Space(TILES), tt.Space(TILES, "TILE > 8"), tt.Space({"TILE": [8]}), tt.Space.of([{"TILE": 9}])]
 
     assert len({space.fingerprint() for space in spaces}) == 4
+
+
+@pytest.mark.parametrize(
+    "count, allows",
+    [
+        (100, lambda A, B, limit: limit > A + B),  # two more of 10,000 configs
+        (100, lambda A, B, limit: limit % 2 == A % 2),  # as many configs, but others
+        (100_000, lambda A, B, limit: limit * 50_000 > A + B),  # too many to count
+    ],
+)
+def test_the_fingerprint_follows_what_a_function_allows(monkeypatch, count, allows):
+    def fingerprint(limit):
+        monkeypatch.setenv("LIMIT", limit)
+        values = {"A": range(count), "B": range(count)}
+        return tt.Space(values, lambda A, B: allows(A, B, int(os.environ["LIMIT"]))).fingerprint()
+
+    assert fingerprint("1") == fingerprint("1") != fingerprint("2")
 
 
 def test_a_small_space_is_searched_without_loading_scipy():

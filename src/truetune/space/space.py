@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
+from random import Random
 from typing import Any
 
 from truetune.core.config import Config, Value
@@ -18,6 +19,7 @@ from truetune.space.values import checked_values, index_of, plain
 MAX_PARAMETERS = 500
 _ALWAYS_COUNTED = 100_000  # combinations of values
 _CHECKED_AT_ONCE = 2_000  # combinations of values
+_SAMPLED = 500  # combinations of values
 _WORK = 600_000  # about a fifth of a second
 
 
@@ -98,8 +100,20 @@ class Space:
         return size
 
     def fingerprint(self) -> str:
-        """Return a hash of the parameters and rules."""
-        return digest(self.parameters, self.where)
+        """Return a hash of the parameters and rules.
+
+        A function may read what no hash of its code covers, such as an environment variable. So it also counts by what
+        it allows: how many configs, and which ones of a fixed sample.
+        """
+        if not any(map(callable, self.where)):
+            return digest(self.parameters, self.where)
+        return digest(self.parameters, self.where, self.size, self._sample_allowed)
+
+    @cached_property
+    def _sample_allowed(self) -> bytes:
+        pick = Random(0).choice
+        sample = ({name: pick(values) for name, values in self.parameters.items()} for _ in range(_SAMPLED))
+        return bytes(all(clause.verdict(config) is True for clause in self._clauses) for config in sample)
 
     def _narrowed(self, clause: Clause) -> "Space":
         """Return the space with one more clause, which the default must keep."""
