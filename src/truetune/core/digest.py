@@ -2,9 +2,10 @@
 
 import functools
 import hashlib
+import inspect
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -68,14 +69,16 @@ def _contents(value: Any) -> tuple[Any, ...]:
         return str(value.dtype), value.shape, value.tobytes()
     text = repr(value)
     if " at 0x" not in text:
-        return (text,)
+        return text, *_users_attributes(type(value), ["__call__"])
     return type(value).__qualname__, vars(type(value)).get("__call__"), getattr(value, "__dict__", None)
 
 
 def _function_contents(function: FunctionType) -> tuple[Any, ...]:
     code = function.__code__
     if code.co_filename.startswith(_INSTALLED):
-        return function.__module__, function.__qualname__, code
+        inner = inspect.unwrap(function)  # an installed decorator may wrap a function of the user's
+        wraps_users = isinstance(inner, FunctionType) and not inner.__code__.co_filename.startswith(_INSTALLED)
+        return function.__module__, function.__qualname__, code, *[inner] * wraps_users
     names = sorted(_names_in(code))
     read = [function.__globals__[name] for name in names if name in function.__globals__]
     for module in [item for item in read if isinstance(item, ModuleType)]:
@@ -86,7 +89,22 @@ def _function_contents(function: FunctionType) -> tuple[Any, ...]:
             read.append(cell.cell_contents)
         except ValueError:  # a variable that is not yet assigned
             continue
+    kinds = [item if isinstance(item, type) else type(item) for item in read]
+    read += [attribute for kind in kinds for attribute in _users_attributes(kind, names)]
     return code, function.__defaults__, function.__kwdefaults__, read
+
+
+def _users_attributes(kind: type, names: Sequence[str]) -> list[Any]:
+    """Return what the user's own classes, among this one and its bases, define under these names."""
+    found = (vars(base)[name] for base in kind.__mro__ if _is_users(base) for name in names if name in vars(base))
+    return [getattr(each, "__func__", None) or getattr(each, "fget", each) for each in found]
+
+
+def _is_users(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)  # a job file's is gone once the file has run
+    if module is None or kind.__module__ == "__main__":
+        return True
+    return not (getattr(module, "__file__", None) or _INSTALLED[0]).startswith(_INSTALLED)
 
 
 def _names_in(code: CodeType) -> set[str]:
