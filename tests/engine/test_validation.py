@@ -299,6 +299,17 @@ def test_a_mishap_is_tried_again(tuned, tmp_path, mishap):
     assert result.best == {"V": 1}
 
 
+@pytest.mark.parametrize(("ending", "status"), [("", "ok"), ("raise(SIGSEGV);", "crashed")])
+def test_a_second_try_in_a_fresh_process_has_time_for_set_up(tuned, tmp_path, ending, status):
+    once = written(tmp_path / "once", "")
+    first = f'if (V && !unlink("{once}")) raise(SIGSEGV);'
+    second = f"static int ready; if (V && !ready++) {{ usleep(1200000); {ending} }}"
+
+    result = tuned(first + second + each("2 * x[i]"), "#include <signal.h>\n#include <unistd.h>")
+
+    assert statuses(result, "V") == {0: "ok", 1: status}
+
+
 def test_a_stored_pick_that_has_become_wrong_is_tuned_again(tuned, tmp_path, monkeypatch):
     def run(gain):
         monkeypatch.setenv("GAIN", gain)

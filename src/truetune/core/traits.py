@@ -59,7 +59,7 @@ class Cutoff:
 
     allowance_s: float | None = 0.008  # added to the limit; None never stops one early
     over_default: float = 0  # it may always take this many times the default's
-    setup_s: float = 0.0  # allowed for one-time set-up, when a first launch that was stopped is tried again
+    setup_s: float = 0.0  # allowed for one-time set-up, when a failed first launch is tried again
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class Retries:
                 doubted = is_newcomer and self._doubts > 0 and (died or not self._traits.hosting.gpus)
                 doubted &= outcome.status is not Status.UNSTABLE
                 if doubted or (not died and await self._control_fails(worker, candidate, case)):
+                    candidate.setup_s = self._deadlines.setup(limit_s)
                     await worker.restart()
                     outcome = await check()
                     self._doubts = self._doubts - 1 if isinstance(outcome, Failure) else float("inf")
