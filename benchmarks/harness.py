@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 
@@ -62,24 +62,28 @@ def problem_of(path):
         return prepare(job, Options(), LocalCluster())[0]
 
 
+def compiled(problem, configs):
+    """Return each config's artifact or failure. Builds change the working folder, so they run in processes."""
+    (workload,), device, backend = problem.job.workloads, problem.devices[0], problem.backend
+    with closing(LocalCluster().builders(backend, Builder(backend, device), device, None)) as builders:
+        keys = {config: problem.build_key(config, workload) for config in map(Config, configs)}
+        builds = {config: builders.submit(Builder.build, config, {key: workload}) for config, key in keys.items()}
+        return {config: build.result()[0][keys[config]] for config, build in builds.items()}
+
+
 def opened(path, configs):
     """Return a runner in this process, and the variants of those configs that build and pass their check."""
     problem = problem_of(path)
     (workload,), device, backend = problem.job.workloads, problem.devices[0], problem.backend
-    builder = Builder(backend, device)
-
-    def variant(config):
-        (built,) = builder.build(config, {problem.build_key(config, workload): workload})[0].values()
-        usable = isinstance(built, Artifact) and not problem.screen(config, workload, built)
-        return Runnable(config, built, backend.launch(config, workload)) if usable else None
-
-    configs = list(dict.fromkeys(map(Config, configs)))
-    with ThreadPoolExecutor(usable_cores()) as threads:
-        variants = [variant(configs[0]), *threads.map(variant, configs[1:])]
+    variants = [
+        Runnable(config, built, backend.launch(config, workload))
+        for config, built in compiled(problem, configs).items()
+        if isinstance(built, Artifact) and not problem.screen(config, workload, built)
+    ]
     runner = backend.open(device, problem.cases[workload.label]).__enter__()
     if problem.adopts:
         runner.check(variants[0], 10, adopt=True)
-    return runner, [each for each in variants if each and hasattr(runner.check(each, 10), "seconds")]
+    return runner, [each for each in variants if hasattr(runner.check(each, 10), "seconds")]
 
 
 def device_durations(launches, name, repeats):

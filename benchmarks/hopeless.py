@@ -6,17 +6,16 @@ With EVERY=N in the environment, Kernel Tuner tunes one in N of the configs, and
 import os
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from statistics import mean, median
 
-from harness import EXAMPLES, HERE, kernel_tuner, ours, problem_of, profiled, run_works, scratch
+from harness import EXAMPLES, HERE, compiled, kernel_tuner, ours, problem_of, profiled, run_works, scratch
 
 from truetune.core.backend import Artifact
 from truetune.core.config import Config
 from truetune.engine.engine import Engine
 from truetune.engine.run import run_job
 from truetune.store import Store
-from truetune.workers.local import LocalCluster, usable_cores
+from truetune.workers.local import LocalCluster
 
 SLOW, FUSED = HERE / "jobs/slow.py", EXAMPLES / "fused/job.py"
 
@@ -78,10 +77,7 @@ def fused():
     exact = [problem._needs(Config(t["config"]), workload)["shared_bytes"] == t["usage"]["shared_bytes"] for t in built]
     print(f"predicted shared memory equals the compiler's for {sum(exact)} of {len(exact)} built")
     screened = [Config(trial["config"]) for trial in mine["trials"] if not trial["usage"]]
-    problem.backend._precompile = False
-    problem.backend._unit.sources.unpack()
-    with ThreadPoolExecutor(usable_cores()) as threads:
-        forced = list(threads.map(lambda config: problem.backend.build(config, workload, problem.devices[0]), screened))
+    forced = compiled(problem, screened).values()
     print(f"{len(screened)} builds saved; forced, {sum(isinstance(each, Artifact) for each in forced)} compile")
 
 
