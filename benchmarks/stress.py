@@ -153,27 +153,37 @@ def assert_right(result, tags):
     assert [each["best"]["MICROS"] for each in result.get("picks", ())] == [100] * 3 * (KIND == "each")
 
 
+def stop_at_random(folder, job, random, early):
+    """Return whether the signal came before the run's end. An early one comes while it starts and makes the store."""
+    run = start(folder, "tune", job, *WHOLE, stdout=subprocess.DEVNULL)  # a result would fill a pipe
+    if not early:
+        run.stderr.readline()  # the first line of progress
+    time.sleep(random.uniform(0, 3 if KIND == "each" and not early else 1.5))  # its first trial ends later
+    run.send_signal(signal.SIGKILL if early else random.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
+    said = run.communicate()[1]
+    assert "Traceback" not in said, said
+    assert_nothing_left(folder)
+    return run.returncode != 0
+
+
 def killed(runs=30, tags=500):
-    random, finished, stopped = Random(0), set(), 0
-    with scratch() as folder:
-        job = job_in(folder, tags)
-        for number in range(runs):
-            run = start(folder, "tune", job, *WHOLE, stdout=subprocess.DEVNULL)  # a result would fill a pipe
-            early = number < runs // 5  # while it starts and makes the store
-            if not early:
-                run.stderr.readline()  # the first line of progress
-            time.sleep(random.uniform(0, 3 if KIND == "each" and not early else 1.5))  # its first trial ends later
-            run.send_signal(signal.SIGKILL if early else random.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
-            said = run.communicate()[1]
-            assert "Traceback" not in said, said
-            assert_nothing_left(folder)
-            before, finished = finished, stored(folder)
-            assert before <= finished, "a finished trial was lost or run again"
-            stopped += run.returncode != 0
-        result = result_of(start(folder, "tune", job, *WHOLE))
-        assert_right(result, tags)
-        assert result["reused"] == len(finished)
-    print(f"{stopped} of {runs} runs stopped; all {len(finished)} trials that they finished were reused")
+    """A job that finishes before enough runs were stopped is begun again with an empty store."""
+    random, stopped, reused = Random(0), 0, 0
+    while stopped < runs:
+        with scratch() as folder:
+            job, finished = job_in(folder, tags), set()
+            while stopped < runs:
+                was_stopped = stop_at_random(folder, job, random, early=stopped < runs // 5)
+                before, finished = finished, stored(folder)
+                assert before <= finished, "a finished trial was lost or run again"
+                if not was_stopped:
+                    break
+                stopped += 1
+            result = result_of(start(folder, "tune", job, *WHOLE))
+            assert_right(result, tags)
+            assert result["reused"] == len(finished)
+            reused += len(finished)
+    print(f"{stopped} runs stopped; all {reused} finished trials were reused")
 
 
 def crowded(tags=10):
