@@ -62,10 +62,10 @@ def problem_of(path):
         return prepare(job, Options(), LocalCluster())[0]
 
 
-def compiled(problem, configs):
+def compiled(problem, configs, jobs=None):
     """Return each config's artifact or failure. Builds change the working folder, so they run in processes."""
     (workload,), device, backend = problem.job.workloads, problem.devices[0], problem.backend
-    with closing(LocalCluster().builders(backend, Builder(backend, device), device, None)) as builders:
+    with closing(LocalCluster().builders(backend, Builder(backend, device), device, jobs)) as builders:
         keys = {config: problem.build_key(config, workload) for config in map(Config, configs)}
         builds = {config: builders.submit(Builder.build, config, {key: workload}) for config, key in keys.items()}
         return {config: build.result()[0][keys[config]] for config, build in builds.items()}

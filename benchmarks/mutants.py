@@ -11,7 +11,6 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -30,24 +29,18 @@ def tuned(job):
 
 def outputs(job, mutants):
     """Yield what each mutant writes, with no check in between."""
+    from harness import compiled
+
     from truetune.core.backend import Runnable
-    from truetune.core.config import Config
     from truetune.engine.api import prepare
     from truetune.engine.options import Options
-    from truetune.engine.remote import Builder
     from truetune.verify.values import as_array
     from truetune.workers.local import LocalCluster
 
     (problem,), (workload,) = prepare(job, Options(), LocalCluster()), job.workloads
     backend, device = problem.backend, problem.devices[0]
-    configs = [Config(job.space.default | {"MUTANT": each}) for each in mutants]
-    with closing(LocalCluster().builders(backend, Builder(backend, device), device, 1)) as builder:
-        wanted = {each: {problem.build_key(each, workload): workload} for each in configs}
-        replies = [builder.submit(Builder.build, each, wanted[each]) for each in configs]
-        builds = [built for reply in replies for built in reply.result()[0].values()]
-    runnables = [
-        Runnable(each, built, backend.launch(each, workload)) for each, built in zip(configs, builds, strict=True)
-    ]
+    builds = compiled(problem, [job.space.default | {"MUTANT": each} for each in mutants], jobs=1)
+    runnables = [Runnable(config, built, backend.launch(config, workload)) for config, built in builds.items()]
     with backend.open(device, problem.cases[workload.label]) as runner:
         (output,) = runner.checker.outputs
         for runnable in runnables:
