@@ -50,7 +50,7 @@ class Deadlines:
         return standings.best_seconds(workload) if standings.best else None
 
     def setup(self, limit_s: float) -> float:
-        """Return what a launch that was stopped at this limit may add to it, in case it was setting itself up."""
+        """Return what a first launch in a process may add to this limit, in case it is setting itself up."""
         return max(0.0, min(self._setup_s, self.longest_s - limit_s))
 
     def later_launch(self, workload: str, seconds: float) -> float:
