@@ -153,6 +153,7 @@ def test_a_property_is_read_as_bytes_and_an_unknown_one_is_none(device):
 
 @pytest.mark.gpu
 def test_on_a_gpu_a_kernel_with_half_the_work_is_picked_by_energy():
+    opencl_device("gpu")
     source = """__kernel void twice(__global float *y, __global const float *x, int n) {
       int i = get_global_id(0);
       float waste = x[i % n];
