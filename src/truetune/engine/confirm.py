@@ -12,7 +12,8 @@ from truetune.measure.race import Stage
 from truetune.stats.samples import center
 from truetune.stats.verdict import Gain, blocks, gain
 
-_ATTEMPTS = 3
+_BRIEF_S = 2e-5  # below this, a launch that starts a microsecond late can hide a large gain
+_AT_EACH_PLACE = 4, 8, 8  # for each attempt: samples of a brief launch, enough that a late one does not count
 
 
 class Confirmation(NamedTuple):
@@ -40,11 +41,11 @@ async def confirm(
     board, least, pair = standings.board, 1 + sampling.resolution, (pick, base)
     scale = board.times[base.variant], standings.weights, standings.baseline.tick
     seen: dict[Candidate, dict[str, list[float]]] = {each: {name: [] for name in workloads} for each in pair}
-    for _ in range(_ATTEMPTS):
-        depths = {
-            name: Stage.CONFIRM.depth(sampling.counts, max(engine.seconds(each, name) for each in pair))
-            for name in workloads
-        }
+    for at_each_place in _AT_EACH_PLACE:
+        seconds = {name: max(engine.seconds(each, name) for each in pair) for name in workloads}
+        depths = {name: Stage.CONFIRM.depth(sampling.counts, seconds[name]) for name in workloads}
+        if sampling.placements > 1 and sum(seconds.values()) < _BRIEF_S:
+            depths = dict.fromkeys(workloads, at_each_place * sampling.placements)
         times = await engine.measure(
             worker, {name: dict.fromkeys(pair, depths[name]) for name in workloads}, base, True
         )
