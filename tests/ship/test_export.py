@@ -245,6 +245,17 @@ def test_a_real_tuning_exports_its_pick_and_reads_back_from_csv(tmp_path):
     assert module(tmp_path / "t.db")["pick"]() == result.best == record.pick.best == {"MICROS": 100}
 
 
+def test_a_shipped_pick_carries_its_sources_hash_and_a_file_without_one_loads(db, tmp_path):
+    tt.tune(waiting_job([1]), db=tmp_path / "real.db")
+    (record,) = read_records(tmp_path / "real.db")
+
+    (pick,) = read_picks(exported(tmp_path / "real.db", "real.json"))
+
+    assert pick.source == record.info.source != ""
+    assert '"source"' not in exported(db, "bare.json").read_text()
+    assert {each.source for each in read_picks(tmp_path / "bare.json")} == {""}
+
+
 @pytest.mark.parametrize(
     ("flags", "said"),
     [

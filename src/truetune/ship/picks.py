@@ -28,7 +28,8 @@ def write_picks(shipments: Sequence[Shipment]) -> str:
             }
             picks = jobs.setdefault((pick.name, pick.device), job | {"picks": []})["picks"]
             doubt = {} if pick.is_verified else {"verified": False}
-            picks.append({"workload": pick.workload, "config": pick.config, **doubt})
+            source = {"source": pick.source} if pick.source else {}
+            picks.append({"workload": pick.workload, "config": pick.config, **source, **doubt})
     return json.dumps({"format": _FORMAT, "version": _VERSION, "jobs": list(jobs.values())}, indent=2) + "\n"
 
 
@@ -54,6 +55,7 @@ def _picks(job: Any, place: str) -> list[ShippedPick]:
             member(pick, "workload", dict, f"pick {number} of {place}"),
             Config(values_of(Config.from_json(member(pick, "config", dict, f"pick {number} of {place}")))),
             pick.get("verified", True) is True,
+            member(pick, "source", str, f"pick {number} of {place}", ""),
         )
         for number, pick in enumerate(member(job, "picks", list, place), 1)
     ]

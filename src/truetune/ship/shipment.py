@@ -21,6 +21,7 @@ class ShippedPick:
     workload: dict[str, Any]
     config: Config
     is_verified: bool = True
+    source: str = ""  # a hash of the kernel that was tuned, as in `JobInfo`; empty if unknown
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
             choices.append(fit)
     chosen = fewest(choices)
     picks = [
-        ShippedPick(name, info.device, info.arch, dict(info.workloads[label]), config, is_verified)
+        ShippedPick(name, info.device, info.arch, dict(info.workloads[label]), config, is_verified, info.source)
         for (info, label, is_verified), config in zip(places, chosen, strict=True)
     ]
     defaults = {record.info.device: _working_default(record) for record in reversed(records)}
