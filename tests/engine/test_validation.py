@@ -91,14 +91,35 @@ def test_a_stray_read_that_the_baseline_shares_is_a_warning(tuned):
 
 
 @pytest.mark.parametrize(("limit", "words"), [("x[i] < 0", "positive and negative"), ("x[i] > 9", "16 times as large")])
-def test_a_difference_outside_the_range_of_the_inputs_is_a_warning(tuned, limit, words):
-    result = tuned(each(f"V && {limit} ? 0 : 2 * x[i]"), arguments=positive)
+def test_a_difference_on_other_inputs_is_wrong_until_their_range_is_stated(tuned, tmp_path, limit, words):
+    def outcome(**options):
+        return tuned(each(f"V && {limit} ? 0 : 2 * x[i]"), arguments=positive, db=tmp_path / "t.db", **options)
+
+    result = outcome()
+
+    assert (result.best, statuses(result, "V")[1]) == ({"V": 0}, "wrong")
+    assert words in result.trials[1].detail and "ranges=" in result.trials[1].detail
+    assert outcome(ranges={"x": (0, 9)}).best == outcome(ranges=(1, 8.5)).best == {"V": 1}
+    assert outcome(ranges={"x": (-20, 20)}).best == {"V": 0}
+
+
+@pytest.mark.parametrize("ranges", [{"z": (0, 1)}, {"y": (0, 1)}, (1, 0), "positive", {"x": 3}, (0, float("nan"))])
+def test_a_range_that_cannot_be_used_is_refused(tuned, ranges):
+    with pytest.raises(tt.InputError, match="range"):
+        tuned(each("2 * x[i]"), ranges=ranges)
+
+
+@pytest.mark.parametrize("faster", [0, 1])
+def test_a_default_that_the_reference_finds_wrong_on_negative_inputs_is_not_kept(tuned, faster):
+    body = f"if (V && {not faster:d}) for (volatile int wait = 0; wait < 1000000; wait++);"
+    body += each("V && x[i] < 0 ? 0 : x[i]")
+
+    result = tuned(body, arguments=positive, reference=lambda x: np.maximum(x, 0))
 
     assert result.best == {"V": 1}
-    assert [warning for warning in result.warnings if words in warning]
 
 
-def test_a_config_that_only_an_export_ships_is_warned_of_too(tuned):
+def test_a_config_that_only_an_export_ships_is_refused_too(tuned):
     """The default is cheapest on n=64, so that is run first. V=2 wins there, and is not dropped as hopeless."""
     body = "if (V == (n == 64 ? 1 : 2)) for (volatile int wait = 0; wait < 50000; wait++);"
     body += "if (!V && n == 128) for (volatile int wait = 0; wait < 1000000; wait++);"
@@ -110,7 +131,7 @@ def test_a_config_that_only_an_export_ships_is_warned_of_too(tuned):
     result = tuned(body, variants=(0, 1, 2), arguments=arguments, workloads={"n": [64, 128]}, weights=[1, 100])
 
     assert result.best == {"V": 1}
-    assert any(each.startswith("V=2, which an export may ship, passes its checks, but") for each in result.warnings)
+    assert statuses(result, "V")[2] == "wrong"
 
 
 def test_a_kernel_may_rely_on_sorted_inputs(tuned):

@@ -13,7 +13,7 @@ from truetune.core.calls import explain
 from truetune.core.errors import InputError
 from truetune.core.paths import similar_file
 
-_SETTINGS = "arguments", "workloads", "check_on", "tolerance"  # that a file may define
+_SETTINGS = "arguments", "workloads", "check_on", "tolerance", "ranges"  # that a file may define
 
 
 def compare(
@@ -23,6 +23,10 @@ def compare(
         str | None, Option(metavar="FILE[:FUNCTION]", help="Where `arguments` is defined. [default: OLD's file]")
     ] = None,
     tolerance: Annotated[float | None, Option(metavar="RTOL", help="The relative error that is allowed.")] = None,
+    value_range: Annotated[
+        tuple[float, float] | None,
+        Option("--range", metavar="LEAST GREATEST", help="The values that the float inputs can hold, such as 0 inf."),
+    ] = None,
     max_slowdown: Annotated[
         float | None, Option(metavar="SHARE", help="Fail if NEW is this much slower on any workload, such as 0.05.")
     ] = None,
@@ -40,6 +44,7 @@ def compare(
     with aside():
         settings = _settings(old, new, arguments)
         settings |= {} if tolerance is None else {"tolerance": tolerance}
+        settings |= {} if value_range is None else {"ranges": value_range}
         settings |= {"trial_timeout": trial_timeout, "devices": options.devices, "name": f"{new} against {old}"}
         result = comparing.compare(**settings)
     print(json.dumps(result.to_dict())) if as_json else show_plainly(comparison(result))

@@ -140,6 +140,9 @@ class Tolerance:
     atol: float | None = None
 
 
+Range = tuple[float, float]  # the least and the greatest value that an input can hold
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     """All that a device needs to check and time candidates on one workload."""
@@ -150,6 +153,7 @@ class Case:
     compare: Callable[[Any, Any], Any] | None = None
     hot: bool = False
     returned: tuple[Array, ...] = ()  # what a Python function must return, in the reference's own types
+    ranges: Mapping[str, Range] = field(default_factory=dict)  # of the inputs whose range the user has stated
 
     @property
     def arrays(self) -> list[Array]:

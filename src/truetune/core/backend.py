@@ -95,10 +95,14 @@ class Extra(StrEnum):
 
 @dataclass(frozen=True)
 class Disagreement:
-    """A candidate's output differs from the baseline's on a derived case. `inputs` are the changed arrays' bytes."""
+    """A candidate's output differs from the baseline's on a derived case.
+
+    A runner that holds the reference gives its `verdicts` on the two. Any other gives the changed arrays' bytes.
+    """
 
     failure: Failure
     inputs: Mapping[str, Any]
+    verdicts: Sequence[Passed | Failure] = ()
 
 
 class Runner(ABC):

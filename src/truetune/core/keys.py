@@ -75,4 +75,6 @@ def case_key(case: Case, stand_in: Callable[[Any], Any] = lambda array: array.da
         else:
             contents = None if argument.role is Role.SCRATCH else argument.data, argument.expected
             parts += [_layout_key(argument.layout), *(each if each is None else stand_in(each) for each in contents)]
+    if case.ranges:
+        parts.append(sorted(case.ranges.items()))
     return digest(*parts)

@@ -114,6 +114,11 @@ class BaselineStage:
             {label: each.passed[label] for label, each in chosen.items()},
         )
 
+    def _why_uncompared(self) -> str:
+        if self._traits.checking.launch_options:
+            return "Only one config ran, launch options aside"
+        return "Only one config ran"
+
     def _warnings(self, baseline: Baseline, dropped: list[Failure]) -> list[str]:
         problem, label = self._problem, baseline.config.label
         said = [f"A workload was dropped, as the default cannot run it: {each.detail}" for each in dropped]
@@ -133,7 +138,9 @@ class BaselineStage:
                 f"With no reference, outputs were compared with those of {label}, which a second config matched."
             )
         if baseline.verified == "none" and problem.adopts:
-            said.append("Only one config ran, and there is no reference, so its values were compared with nothing.")
+            said.append(
+                f"{self._why_uncompared()}, and there is no reference, so its values were compared with nothing."
+            )
         if baseline.verified == "default" and problem.job.reference:
             said.append("The reference does not give every output, so the others were compared with the default's.")
         return said

@@ -9,13 +9,14 @@ from truetune.core.trial import Failure
 
 @dataclass(eq=False)
 class Candidate:
-    """`builds` and `passed` are keyed by workload label. `variant` is equal for the same binaries and launches."""
+    """Its dictionaries are keyed by workload label. `variant` is equal for the same binaries and launches."""
 
     config: Config
     signature: str
     variant: str
     builds: dict[str, Runnable | Failure]
     passed: dict[str, Passed] = field(default_factory=dict)
+    refuted: dict[str, Failure] = field(default_factory=dict)  # a baseline's faults that checks of others showed
     setup_s: float = 0.0  # what its first launch in a process may spend on one-time set-up
     twinned: bool = False
     workers_lost: int = 0

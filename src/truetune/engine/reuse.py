@@ -5,6 +5,7 @@ from dataclasses import replace
 from truetune.core.digest import digest
 from truetune.core.record import Pick
 from truetune.core.trial import Failure
+from truetune.engine.agreement import rests_on_agreement, witnesses
 from truetune.engine.device import BaselineFails, DeviceWorker
 from truetune.engine.engine import Engine
 from truetune.engine.problem import Problem
@@ -15,6 +16,7 @@ from truetune.engine.validator import with_validation
 from truetune.store import Store, StoredJob
 
 RETUNED = "The job was tuned again"
+_STORED_DIFFERENCE = "but it differs from the baseline on"  # in the warnings of picks in stores up to format 3
 _CAUSES = {
     "compiler": "the compiler",
     "source": "the source",
@@ -65,6 +67,11 @@ def why_not_reused(problem: Problem, store: Store) -> list[str]:
     return [said]
 
 
+def _was_laxly_validated(pick: Pick) -> bool:
+    """Return whether a release stored the pick with no validation, or with a difference that was only a warning."""
+    return not pick.checked or any(_STORED_DIFFERENCE in each for each in pick.warnings)
+
+
 async def checked_again(problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker, pick: Pick) -> Pick:
     """Return a stored pick once it, and all that may be shipped with it, have passed their checks anew."""
     if not pick.configs or not problem.backend.traits.checking.verifies:
@@ -76,8 +83,10 @@ async def checked_again(problem: Problem, engine: Engine, log: TrialLog, worker:
         own,
         *(log.trials[each].variant for each in (*pick.configs, *(pick.validated or ())) if each in log.trials),
     ]
-    if standings.baseline.verified == "agreement":  # the pick may be the baseline, which cannot be wrong by itself
-        variants += standings.ranking()[:2]
+    if rests_on_agreement(problem, standings.baseline, workloads[0]):  # the baseline cannot be wrong by itself
+        passed = sorted((log.configs_of(each)[0] for each in standings.ranking()), key=problem.job.space.position)
+        others = witnesses(pick.configs[0], passed, problem.backend.traits.checking.launch_options)
+        variants += [log.trials[each].variant for each in others]
     builds = [engine.scheduler.spawn(engine.recall(each)) for each in dict.fromkeys(variants)]
     await engine.baseline_on(worker)
     for build in builds:
@@ -85,7 +94,7 @@ async def checked_again(problem: Problem, engine: Engine, log: TrialLog, worker:
         timed = [each for each in workloads if each in standings.board.speedups[candidate.variant]]
         timed = [each for each in timed if not log.has_failed(candidate.variant, [each])]
         stage = ValidateStage(problem, engine, worker, candidate)
-        is_unvalidated = candidate.variant == own and not pick.checked  # it was stored before picks were validated
+        is_unvalidated = candidate.variant == own and _was_laxly_validated(pick)
         try:
             outcome = await (stage.run(timed) if is_unvalidated else stage.run_quickly(timed))
         except BaselineFails as error:
@@ -93,7 +102,9 @@ async def checked_again(problem: Problem, engine: Engine, log: TrialLog, worker:
         if isinstance(outcome, Failure):
             who = "the stored pick" if candidate.variant == own else "a stored config"
             raise StalePick(f"{RETUNED}, as {who} ({candidate.config.label}) now fails its check: {outcome.detail}")
-        if is_unvalidated or (outcome.is_blind and not pick.is_blind):
+        if is_unvalidated:
+            pick = with_validation(replace(pick, warnings=[]), outcome)
+        elif outcome.is_blind and not pick.is_blind:
             pick = with_validation(pick, outcome)
         elif candidate.variant == own:  # `check_on` may have sizes that are new
             pick = replace(pick, warnings=list(dict.fromkeys([*pick.warnings, *outcome.warnings])))

@@ -20,6 +20,7 @@ from truetune.core.record import Pick, Record
 from truetune.core.result import Progress, Result
 from truetune.core.trial import Status
 from truetune.core.worker import Cluster, WorkerGone
+from truetune.engine.agreement import SPLIT, fail_splits, is_split
 from truetune.engine.baseline import BaselineStage
 from truetune.engine.device import DeviceWorker
 from truetune.engine.each import EachStage
@@ -78,6 +79,10 @@ def _with_metrics(problem: Problem, pick: Pick) -> Pick:
     )
 
 
+def _lacks_a_pick(pick: Pick) -> bool:
+    return any(each.best is None for each in pick.each.values() or [pick])
+
+
 def _starting_with(problem: Problem, configs: Sequence[Config]) -> Problem:
     return replace(problem, options=replace(problem.options, first=[*configs, *problem.options.first]))
 
@@ -125,7 +130,7 @@ class Run:
         """Return whether to tune again from the start.
 
         That is so if the default timed out and would now get longer. It is also so if the job had one config, whose
-        output was compared with nothing, and may now have a second.
+        output was compared with nothing, and may now have a second; or if its configs were split, and have changed.
         """
         problem, baseline, longest_s = self._problem, self._log.baseline, self._deadlines.longest_s
         if baseline is None:
@@ -135,8 +140,11 @@ class Run:
             least_s = longest_s if default.variant else self._builds.least_limit_s
             if (default.limit_s or least_s) < least_s:
                 return True
-        uncompared = problem.adopts and baseline.verified == "none"
-        return (baseline.dropped_at_s or longest_s) < longest_s or (uncompared and not self._stored_answer())
+        lacks_a_pick = self._stored_pick is not None and _lacks_a_pick(self._stored_pick)
+        is_unsettled = problem.adopts and (
+            baseline.verified == "none" or (lacks_a_pick and is_split(problem, self._log))
+        )
+        return (baseline.dropped_at_s or longest_s) < longest_s or (is_unsettled and not self._stored_answer())
 
     def _request(self) -> str:
         options = self._problem.options
@@ -175,6 +183,8 @@ class Run:
 
     async def _tune(self) -> Pick:
         problem, log, queue = self._problem, self._log, self._queue
+        if self._stored_pick and fail_splits(problem, log):  # an earlier release let the first two that agreed decide
+            self._stored_pick = None
         if self._stored_pick and log.baseline:
             stored = self._stored_pick
             self._stored_pick = await self._on_a_device(
@@ -254,6 +264,16 @@ class Run:
 
     async def _final(self) -> Pick:
         self._stage = "measuring energy" if self._by_energy else "confirming"
+        problem, log = self._problem, self._log
+        fail_splits(problem, log)
+        pick = await self._decided()
+        while fail_splits(problem, log):  # validation has found more configs that differ
+            pick = await self._decided()
+        if _lacks_a_pick(pick) and is_split(problem, log):
+            return replace(pick, warnings=[*pick.warnings, SPLIT])
+        return pick
+
+    async def _decided(self) -> Pick:
         if (self._log.baseline if self._problem.job.each else self._log.best) is None:
             return Pick(None, "none", objective=self._problem.options.objective)
         pick = await self._on_a_device(self._select)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from truetune.core.backend import Passed
 from truetune.core.trial import Failure, Status
+from truetune.engine.agreement import family
 from truetune.engine.candidate import Candidate
 from truetune.engine.device import DeviceWorker
 from truetune.engine.engine import Engine
@@ -21,7 +22,7 @@ class Trusted(NamedTuple):
 
 
 class TrustedSearch:
-    """Finds the default if it passes, else the first config that passes or that another agrees with."""
+    """Finds the default if it passes, else the first config that passes, or that one of another family agrees with."""
 
     def __init__(
         self, problem: Problem, engine: Engine, worker: DeviceWorker, workloads: Sequence[str], required: Container[str]
@@ -46,8 +47,7 @@ class TrustedSearch:
         for earlier in [each for each in self._distinct()[:_MOST_COMPARED] if each.variant != candidate.variant]:
             failure = await self._compare(candidate, earlier)
             if failure is None:
-                self._held.append(candidate)
-                await self._choose(earlier, "agreement")
+                await self._note_agreement(earlier, candidate)
                 return
             if failure.covers_more:
                 self._reject(earlier, failure)
@@ -71,6 +71,14 @@ class TrustedSearch:
         for candidate in () if self.found else list(self._held):
             dispute = self._disputes.get(candidate, "no other config gives the same output.")
             self._reject(candidate, Failure(Status.WRONG, dispute))
+
+    async def _note_agreement(self, earlier: Candidate, candidate: Candidate) -> None:
+        options, parameters = self._traits.checking.launch_options, self._problem.info.parameters
+        if family(earlier.config, options) != family(candidate.config, options):
+            self._held.append(candidate)
+            await self._choose(earlier, "agreement")
+        elif all(name in options or len(values) == 1 for name, values in parameters.items()):  # no other will come
+            await self._choose(earlier, "none")
 
     def _distinct(self) -> list[Candidate]:
         """Return the first held candidate of each variant."""

@@ -1,8 +1,9 @@
 """The checks that only candidates about to be picked or shipped pay for."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from truetune.core.backend import Disagreement, Extra, Passed, Runnable
 from truetune.core.trial import Failure, Status
@@ -20,6 +21,7 @@ _REPEATS, _REPEATED_S = 4, 0.02  # a quick candidate is checked this often, sinc
 _SIZES_NAMED = 4
 _IN_RANGE = Extra.RESCALED, Extra.SHUFFLED
 _OUT_OF_RANGE = {Extra.SIGNS: "both positive and negative inputs", Extra.LARGER: "inputs 16 times as large"}
+_STATE_THE_RANGE = 'If such inputs cannot occur, state their range, as in ranges={"x": (0, 1)} for an input x.'
 _NO_EXCUSE = Extra.TIMED, Extra.MOVED  # failing any other check is forgiven if the baseline fails it too
 _FRESH = "a fresh process"
 
@@ -119,9 +121,9 @@ class ValidateStage:
         return self._found
 
     async def run_as_alternative(self, workload: str) -> Failure | None:
-        """Give a candidate that is reported beside the pick the two further checks that cost least and find most."""
+        """Give a candidate that is reported beside the pick the further checks that cost least and find most."""
         try:
-            for extra in (Extra.RESCALED, Extra.EDGES):
+            for extra in (Extra.RESCALED, Extra.EDGES, *_OUT_OF_RANGE):
                 await self._check_extra(extra, workload)
         except _Refused as refused:
             return refused.failure
@@ -158,6 +160,8 @@ class ValidateStage:
 
     async def _check_thoroughly(self, workload: str) -> None:
         found = self._found
+        if self._is_base(workload) and workload in self._base.refuted:
+            raise _Refused(self._base.refuted[workload])
         found.thorough += 1
         await self._check_the_check(workload)
         if not self._traits.checking.validates:
@@ -206,7 +210,7 @@ class ValidateStage:
             return
         outcome = await self._extra(extra, self._candidate, case)
         if isinstance(outcome, Disagreement):
-            outcome = await self._ask_the_reference(outcome, case)
+            outcome = await self._ask_the_reference(extra, outcome, case)
         elif isinstance(outcome, Failure) and extra not in _NO_EXCUSE and await self._base_fails(extra, case):
             if extra is Extra.EDGES:
                 said = f"it reads or writes outside its arrays{'' if self._is_base(case) else ', as the baseline does'}"
@@ -215,16 +219,8 @@ class ValidateStage:
         if isinstance(outcome, Passed):
             self._found.tests[extra.value] = None
             self._found.cases += derived
-        elif outcome and extra in _OUT_OF_RANGE:
-            self._found.warnings.append(
-                f"{CAVEAT} it differs from the baseline on {_OUT_OF_RANGE[extra]}: {outcome.detail} "
-                "If such inputs can occur, give some."
-            )
         elif outcome:
-            strays = extra is Extra.EDGES and outcome.status is Status.CRASHED
-            said = "it reaches outside its arrays: " * strays + f"{'in' if extra is Extra.TIMED else 'with'} {extra}"
-            status = Status.OUT_OF_BOUNDS if strays else outcome.status
-            raise _Refused(Failure(status, outcome.detail if extra is Extra.UNSEEN else f"{said}, {outcome.detail}"))
+            raise _Refused(_explained(extra, outcome))
 
     async def _extra(self, extra: Extra, candidate: Candidate, case: str) -> Passed | Failure | Disagreement | None:
         limit_s = self._engine.hang_limit([candidate, self._base], case)
@@ -238,18 +234,27 @@ class ValidateStage:
         built = self._base.builds[self._problem.cases.workload(case).label]
         return not isinstance(built, Failure) and isinstance(await self._extra(extra, self._base, case), Failure)
 
-    async def _ask_the_reference(self, disagreement: Disagreement, workload: str) -> Passed | Failure | None:
-        """Settle who is wrong on a derived case. If the baseline is too, the case breaks what the kernel may assume."""
-        cases, failure = self._problem.cases, self._engine.placed(disagreement.failure, workload)
-        if self._problem.adopts or not (given := cases[workload]).arrays:
+    async def _ask_the_reference(
+        self, extra: Extra, disagreement: Disagreement, workload: str
+    ) -> Passed | Failure | None:
+        """Settle who is wrong on a derived case. A shuffle that makes both wrong breaks the kernel's assumptions."""
+        failure = self._engine.placed(disagreement.failure, workload)
+        if not (verdicts := disagreement.verdicts or await self._verdicts_on(disagreement.inputs, workload)):
             return failure
-        if (case := with_inputs(self._problem.job, given, disagreement.inputs)) is None:
-            return failure
-        limit_s = self._engine.hang_limit([self._candidate, self._base], workload)
+        ours, theirs = verdicts
+        if isinstance(ours, Failure):
+            return failure if isinstance(theirs, Passed) or extra in _OUT_OF_RANGE else None
+        if isinstance(theirs, Failure):
+            self._base.refuted[workload] = _explained(extra, self._engine.placed(theirs, workload))
+        return ours
+
+    async def _verdicts_on(self, inputs: Mapping[str, Any], workload: str) -> list[Passed | Failure]:
+        """Check the candidate and the baseline against the reference on other inputs, if it gives outputs for those."""
+        cases, pair = self._problem.cases, [self._candidate, self._base]
+        if self._problem.adopts or not inputs or not (case := with_inputs(self._problem.job, cases[workload], inputs)):
+            return []
         with cases.holding(case) as name:
-            if isinstance(ours := await self._worker.check(self._candidate, name, limit_s), Passed):
-                return ours
-            return failure if isinstance(await self._worker.check(self._base, name, limit_s), Passed) else None
+            return [await self._worker.check(each, name, self._engine.hang_limit(pair, workload)) for each in pair]
 
     async def run_in_fresh_process(self, workload: str) -> Failure | None:
         """Run the candidate before any other, and first on other inputs, so that it can borrow and remember nothing."""
@@ -271,6 +276,18 @@ class ValidateStage:
             return replace(outcome, detail=f"in {_FRESH}, after {Extra.OTHER_FIRST}, {outcome.detail}")
         self._found.tests[_FRESH] = None
         return None
+
+
+def _explained(extra: Extra, failure: Failure) -> Failure:
+    """Return the failure of a further check, with that check named."""
+    if extra in _OUT_OF_RANGE:
+        return Failure(failure.status, f"with {_OUT_OF_RANGE[extra]}, {failure.detail} {_STATE_THE_RANGE}")
+    if extra is Extra.UNSEEN:
+        return failure
+    said = f"{'in' if extra is Extra.TIMED else 'with'} {extra}, {failure.detail}"
+    if extra is Extra.EDGES and failure.status is Status.CRASHED:
+        return Failure(Status.OUT_OF_BOUNDS, f"it reaches outside its arrays: {said}")
+    return Failure(failure.status, said)
 
 
 def failed_later(failure: Failure) -> Failure:

@@ -15,6 +15,7 @@ from truetune.inputs.metrics import Metrics
 from truetune.space.space import Space
 
 ToleranceSetting = float | tuple[float, float]
+RangeSetting = tuple[float | None, float | None]
 
 
 @runtime_checkable
@@ -69,6 +70,8 @@ class Job:
         reference: from the inputs to a dictionary of the right outputs. Or a compiled kernel, such as a naive one,
             that takes the same arguments.
         tolerance: a relative error or an `(rtol, atol)` pair, for all float outputs or by output name.
+        ranges: the least and the greatest value that can occur, such as `{"x": (0, None)}`, by input name or for all.
+            Without it, a pick must also be right on inputs of both signs, and on larger ones.
         compare: `compare(actual, expected)` replaces the comparison of each output. It fails a variant by
             returning False or raising AssertionError.
         weights: a list per axis, one list over all workloads, or a function of the axes.
@@ -97,6 +100,7 @@ class Job:
         check_on: Mapping[str, Iterable[Any]] | None = None,
         each: bool = False,
         metrics: Mapping[str, Callable[..., float]] | None = None,
+        ranges: RangeSetting | Mapping[str, RangeSetting] | None = None,
     ) -> None:
         if not isinstance(kernel, Kernel):
             raise InputError(f"a job's first argument must be a kernel such as tt.CKernel(path, name), not {kernel!r}.")
@@ -121,6 +125,7 @@ class Job:
         self.arguments = arguments
         self.reference: Any = reference  # `engine` replaces a kernel with a `KernelReference`
         self.tolerance = tolerance
+        self.ranges = ranges
         self.compare = compare
         self.needs = needs
         self.cache = cache

@@ -29,7 +29,7 @@ from truetune.inputs.arrays import (
 from truetune.inputs.job import Job, KernelReference, PythonKernel
 from truetune.inputs.repeats import Repeats, protected
 from truetune.inputs.returned import named_returns
-from truetune.verify.tolerance import named_outputs, tolerances
+from truetune.verify.tolerance import named_outputs, ranges, tolerances
 from truetune.verify.values import as_array
 
 
@@ -78,8 +78,12 @@ def _given(job: Job, workload: Workload, seed: int | None) -> Mapping[str, Any]:
 def _case(job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats) -> Case:
     if isinstance(job.reference, KernelReference):
         return _case_with_kernels_outputs(job, workload, given, repeats)
-    if isinstance(job.kernel, PythonKernel):
-        return _python_case(job, workload, given, repeats)
+    make = _python_case if isinstance(job.kernel, PythonKernel) else _compiled_case
+    case = make(job, workload, given, repeats)
+    return replace(case, ranges=ranges(job.ranges, [each.name for each in case.arrays if each.role.is_input]))
+
+
+def _compiled_case(job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats) -> Case:
     plain = _unmarked(given)
     arrays, host = [name for name in plain if is_array(plain[name])], _copier(plain)
 

@@ -79,6 +79,8 @@ class DeviceRunner(Runner):
         self._random = Random()
         self._overhead_watts: float | None = None
         self.tick = timer.tick
+        # Has a derived case's checker adopt the reference's outputs, and returns whether the reference gave any.
+        self.write_right_outputs: Callable[[Checker], bool] | None = None
 
     @classmethod
     def for_case(cls, memory: Memory, timer: Timer, launcher: Launcher, case: Case) -> Self:
@@ -293,6 +295,11 @@ class DeviceRunner(Runner):
                 outcome = self._judge(derived, runnable, limit_s)
             if isinstance(outcome, Passed) or outcome.status not in (Status.WRONG, Status.UNWRITTEN):
                 return outcome
+            if self.write_right_outputs:
+                verdicts = []
+                if self.write_right_outputs(derived):
+                    verdicts = [self._judge(derived, each, limit_s) for each in (runnable, baseline)]
+                return Disagreement(outcome, {}, verdicts)
             changed = {name: derived.buffers[name].initial for name in (each.buffer.spec.name for each in changes)}
             return Disagreement(outcome, {name: self._memory.download(each) for name, each in changed.items() if each})
 

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.core.arguments import Layout, Role, Tolerance
+from truetune.core.arguments import Layout, Range, Role, Tolerance
 from truetune.core.dtypes import DType, dtype_named
 from truetune.core.memory import Change, Limit, Memory, Operand, Probe, Region, Tally, Test
 from truetune.verify.records import with_whole_field
@@ -49,6 +49,7 @@ class Spec:
     slots: bool = False  # each block writes single values, so configs may split one total in different ways
     mixed: bool = False  # its memory also holds values of other types
     alignment: int = 256  # of its place within an allocation
+    range: Range | None = None  # which the values of a derived case keep to
 
 
 def scattering_step(count: int) -> int:

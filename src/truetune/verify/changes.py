@@ -24,6 +24,9 @@ class Input:
         finite = self.sample[np.isfinite(self.sample)].astype(np.float64)
         self.low, self.high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
         self.is_float = buffer.dtype.kind == "f"
+        largest = buffer.dtype.largest if self.is_float else math.inf
+        least, most = buffer.spec.range or (-largest, largest)
+        self.least, self.most = max(least, -largest), min(most, largest)  # what a derived case may give it
         self.is_whole = bool((finite == np.rint(finite)).all())  # it may hold indices, counts or flags
 
     def looks_random(self) -> bool:
@@ -75,11 +78,12 @@ def changes_for(extra: Extra, inputs: Sequence[Input], may_fault: bool) -> dict[
         chosen = [each for each in (inputs if may_fault else floats) if each.looks_random()]
         return {each: Change(scattering_step(each.values.size // each.buffer.dtype.size)) for each in chosen}
     if extra is Extra.SIGNS:
-        one_signed = [each for each in floats if each.low >= 0 or each.high <= 0]
-        return {each: Change(factor=0.0, jiggle=1.0, seed=index) for index, each in enumerate(one_signed)}
-    return {
-        each: Change(factor=_GROWTH, low=-each.buffer.dtype.largest, high=each.buffer.dtype.largest) for each in floats
-    }
+        one_signed = [each for each in floats if (each.low >= 0 or each.high <= 0) and each.least < 0 < each.most]
+        return {
+            each: Change(factor=0.0, jiggle=1.0, low=each.least, high=each.most, seed=index)
+            for index, each in enumerate(one_signed)
+        }
+    return {each: Change(factor=_GROWTH, low=each.least, high=each.most) for each in floats}
 
 
 def _rescaled(each: Input) -> Change:

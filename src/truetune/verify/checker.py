@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from truetune.core.arguments import Case, Role
+from truetune.core.arguments import Array, Case, Role
 from truetune.core.backend import Passed
 from truetune.core.errors import InputError
 from truetune.core.memory import Change, Limit, Memory, Probe, Region, Test
@@ -23,11 +23,11 @@ _DERIVED_SLACK = 4  # a derived case may be worse conditioned than the user's, a
 
 
 def specs_of(case: Case) -> list[Spec]:
-    return [
-        Spec(array.name, array.role, array.layout, array.data, array.expected, case.tolerances.get(array.name))
-        for array in case.arrays
-        if array.role is not Role.CONSTANT
-    ]
+    def spec(array: Array) -> Spec:
+        tolerance, stated = case.tolerances.get(array.name), case.ranges.get(array.name)
+        return Spec(array.name, array.role, array.layout, array.data, array.expected, tolerance, range=stated)
+
+    return [spec(array) for array in case.arrays if array.role is not Role.CONSTANT]
 
 
 class Checker:

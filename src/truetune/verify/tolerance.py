@@ -1,11 +1,11 @@
-"""What users say a right output is: a reference's answer, a tolerance, or a comparison."""
+"""What users say a right output is: a reference's answer, a tolerance, a comparison, and for which inputs."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
-from truetune.core.arguments import Tolerance
+from truetune.core.arguments import Range, Tolerance
 from truetune.core.calls import explain
 from truetune.core.errors import InputError, kind_of, suggest
 
@@ -42,6 +42,30 @@ def tolerance_from(setting: Any) -> Tolerance:
     if len(parts) not in (1, 2) or not all(isinstance(part, Real) and 0 <= float(part) < math.inf for part in parts):
         raise InputError(f"a tolerance must be a relative error such as 1e-3, or a pair (rtol, atol), not {setting!r}.")
     return Tolerance(*map(float, parts))
+
+
+def ranges(setting: Any, inputs: Collection[str]) -> dict[str, Range]:
+    """Return the stated range of each input. One pair holds for them all, and None leaves an end open.
+
+    >>> ranges({"x": (0, None)}, ["x", "y"])
+    {'x': (0.0, inf)}
+    """
+    if setting is None:
+        return {}
+    if not isinstance(setting, Mapping):
+        return dict.fromkeys(inputs, _range_from(setting))
+    if unknown := [name for name in setting if name not in inputs]:
+        raise InputError(f"ranges names {unknown[0]}, which is not an input array. {suggest(str(unknown[0]), inputs)}")
+    return {name: _range_from(each) for name, each in setting.items()}
+
+
+def _range_from(setting: Any) -> Range:
+    match setting:
+        case (Real() | None) as least, (Real() | None) as most:
+            ends = -math.inf if least is None else float(least), math.inf if most is None else float(most)
+            if ends[0] <= ends[1]:
+                return ends
+    raise InputError(f"a range must be a pair (least, greatest), such as (0, 1) or (0, None), not {setting!r}.")
 
 
 def objection(compare: Callable[[Any, Any], Any], actual: Any, expected: Any, name: str) -> str | None:

@@ -99,7 +99,7 @@ class TritonBackend(Backend):
         self.traits = Traits(
             Building(cached=False, whole_config=True),
             Hosting() if self._interpreted else Hosting(spare=True, gpus=1),
-            Checking(verifies, validates=True),
+            Checking(verifies, validates=True, launch_options=LAUNCH_OPTIONS),
             Sampling(Counts(2, 3, 5, 9), resolution=0.02) if self._interpreted else Sampling(placements=16),
             Cutoff(2.0 if self._interpreted else 1.0),  # a new worker needs seconds to import torch, so wait instead
         )

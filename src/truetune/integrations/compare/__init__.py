@@ -9,7 +9,7 @@ from truetune.core.result import Result
 from truetune.core.workload import Workload
 from truetune.engine.compare import compare_configs
 from truetune.engine.options import Options
-from truetune.inputs.job import Job, ToleranceSetting
+from truetune.inputs.job import Job, RangeSetting, ToleranceSetting
 from truetune.integrations.compare.files import InFile, Model
 from truetune.integrations.compare.imports import require_own_modules
 
@@ -22,6 +22,7 @@ def compare(
     workloads: Mapping[str, Iterable[Any]] | None = None,
     check_on: Mapping[str, Iterable[Any]] | None = None,
     tolerance: ToleranceSetting | Mapping[str, ToleranceSetting] | None = None,
+    ranges: RangeSetting | Mapping[str, RangeSetting] | None = None,
     compare: Callable[[Any, Any], Any] | None = None,
     cache: Literal["cold", "hot"] = "cold",
     trial_timeout: float | None = None,
@@ -43,6 +44,7 @@ def compare(
         workloads=workloads,
         check_on=check_on,
         tolerance=tolerance,
+        ranges=ranges,
         compare=compare,
         cache=cache,
         name=name,

@@ -1,0 +1,99 @@
+"""Where no reference gives the right output, and no default is trusted to, the configs' agreement must show it."""
+
+import math
+from collections.abc import Container, Iterable, Sequence
+
+from truetune.core.config import Config
+from truetune.core.record import Baseline
+from truetune.core.trial import Failure, Status, Trial
+from truetune.engine.problem import Problem
+from truetune.engine.trials import TrialLog
+
+SPLIT = "The configs do not agree. Give a reference or a default that is right, or remove the wrong configs."
+
+_NAMED = 3  # configs, on each side of a split
+
+
+def family(config: Config, launch_options: Container[str]) -> Config:
+    """Return a config without its launch options. Configs of one family share their faults, so they count once.
+
+    >>> family(Config({"BLOCK": 64, "num_warps": 4}), ["num_warps"]).label
+    'BLOCK=64'
+    """
+    return Config({name: value for name, value in config.items() if name not in launch_options})
+
+
+def witnesses(pick: Config, configs: Sequence[Config], launch_options: Container[str]) -> list[Config]:
+    """Return the one or two configs that a pick is compared with on a new case.
+
+    They are the first of another family, and the one with the smallest numbers, which is least likely to drop a tail.
+
+    >>> configs = [Config({"BLOCK": size}) for size in (128, 256, 64, 16)]
+    >>> [each["BLOCK"] for each in witnesses(configs[1], configs, ())]
+    [128, 16]
+    """
+
+    def size(config: Config) -> int:
+        return math.prod(each for each in family(config, launch_options).values() if type(each) is int and each > 0)
+
+    others = [each for each in configs if each != pick]
+    unlike = [each for each in others if family(each, launch_options) != family(pick, launch_options)]
+    return list(dict.fromkeys([unlike[0], min(unlike, key=size)])) if unlike else others[:1]
+
+
+def rests_on_agreement(problem: Problem, baseline: Baseline, workload: str) -> bool:
+    trusts_the_default = not problem.backend.traits.checking.partial_writes
+    return problem.adopts and not (trusts_the_default and baseline.config_on(workload) == problem.default)
+
+
+def is_split(problem: Problem, log: TrialLog) -> bool:
+    """Return whether some configs failed only because they differ from others, which may be the wrong ones."""
+    if log.baseline and not any(rests_on_agreement(problem, log.baseline, each) for each in log.baseline.workloads):
+        return False
+    statuses = {trial.status for trial in log.trials.values()}
+    statuses |= {failure.status for trial in log.trials.values() for failure in trial.failures.values()}
+    return problem.adopts and Status.WRONG in statuses
+
+
+def fail_splits(problem: Problem, log: TrialLog) -> bool:
+    """Fail the configs that passed, wherever too many others differ from them. Return whether there were any."""
+    if (baseline := log.baseline) is None:
+        return False
+    doubted = [each for each in baseline.workloads if rests_on_agreement(problem, baseline, each)]
+    setbacks = log.setbacks
+    for workload in doubted if problem.job.each else doubted[:1]:
+        outcomes = [(trial, trial.failures.get(workload, trial)) for trial in log.trials.values()]
+        passed = [trial for trial, outcome in outcomes if outcome.status is Status.OK]
+        if passed and (failure := _split(problem, passed, outcomes)):
+            for variant in {trial.variant for trial in passed}:
+                if problem.job.each:
+                    log.fail_on(variant, workload, failure)
+                else:
+                    log.disqualify(variant, failure)
+    return log.setbacks > setbacks
+
+
+def _split(
+    problem: Problem, passed: Sequence[Trial], outcomes: Sequence[tuple[Trial, Trial | Failure]]
+) -> Failure | None:
+    """Those that passed must outnumber the rest, of which only one may have other values. Others may write less."""
+    checking = problem.backend.traits.checking
+
+    def votes(trials: Iterable[Trial]) -> int:
+        by_variant = {trial.variant: trial.config for trial in trials}
+        return len({family(config, checking.launch_options) for config in by_variant.values()})
+
+    differing = (Status.WRONG, Status.UNWRITTEN) if checking.partial_writes else (Status.WRONG,)
+    dissent = [(trial, outcome) for trial, outcome in outcomes if outcome.status in differing]
+    other_values = [trial for trial, outcome in dissent if outcome.status is Status.WRONG]
+    if votes(other_values) <= 1 and votes(passed) > votes(trial for trial, _ in dissent):
+        return None
+    first, outcome = dissent[0]
+    sides = f"{_names(passed)} against {_names([trial for trial, _ in dissent])}"
+    detail = f"the configs are split ({sides}), and nothing shows which are right. For {first.config.label}, "
+    return Failure(Status.WRONG, f"{detail}{outcome.detail}")
+
+
+def _names(trials: Sequence[Trial]) -> str:
+    named = "; ".join(trial.config.label for trial in trials[:_NAMED])
+    return f"{named} and {len(trials) - _NAMED:,} more" if len(trials) > _NAMED else named
