@@ -1,13 +1,17 @@
-"""`tt.autotune` beside `triton.autotune`. Usage: autotune.py [picks] [host]
+"""`tt.autotune` beside `triton.autotune`. Usage: autotune.py [picks] [host] [lengths]
 
 All runs share one process, in which each tuner has first tuned another kernel. Each run gets a new `triton.jit`
 function and an empty store.
 """
 
 import os
+import subprocess
+import sys
 import time
 import uuid
 from functools import cache, partial
+from itertools import product
+from random import Random
 
 import torch
 import triton
@@ -77,20 +81,52 @@ def picks():
         )
 
 
+def launch_seconds(kernel, case):
+    start = time.perf_counter()
+    for _ in range(500):
+        kernel[case.grid](*case.arguments)
+    seconds = (time.perf_counter() - start) / 500
+    torch.cuda.synchronize()
+    return seconds
+
+
 def host():
     start_both()
     case = silu_case(1000)
     case = case._replace(configs=case.configs[:2])
-    kernels, best = [first_call_of(tuner, case)[1] for tuner in (triton.autotune, tt.autotune)], [1.0, 1.0]
-    for _ in range(10):
-        for index, kernel in enumerate(kernels):
-            start = time.perf_counter()
-            for _ in range(500):
-                kernel[case.grid](*case.arguments)
-            best[index] = min(best[index], (time.perf_counter() - start) / 500)
+    kernels = {"Triton": first_call_of(triton.autotune, case)[1], "ours": first_call_of(tt.autotune, case)[1]}
+    picks = f"{FOLDER.name}/picks.json"
+    subprocess.run([sys.executable, "-m", "truetune", "export", os.environ["TRUETUNE_DB"], "-o", picks], check=True)
+    os.environ["TRUETUNE_TUNE"] = "0"
+    kernels["ours with shipped picks"] = first_call_of(partial(tt.autotune, picks=picks), case)[1]
+    rounds = [[launch_seconds(each, case) for each in kernels.values()] for _ in range(30)]
+    del os.environ["TRUETUNE_TUNE"]
+    best = dict(zip(kernels, map(min, zip(*rounds, strict=True)), strict=True))
+    for name, seconds in best.items():
+        print(f"host time for each call, {name}: {seconds * 1e6:.2f} us, {seconds / best['Triton']:.3f} times Triton's")
+
+
+def lengths():
+    """Call 1,000 lengths under one key. Both tuners have compiled and tuned before the clock starts."""
+    start_both()
+    case = silu_case()._replace(key=[])
+    (y, x, n), function = case.arguments, triton.jit(case.function)
+    for config, length in product(case.configs, (1, 16, 17)):  # Triton compiles for each of these apart
+        function.warmup(y, x, length, grid=(1,), **config.all_kwargs())
+    for name, sizes in {"1 to 1,000": range(1, 1001), "up to 2^20": Random(0).sample(range(1, n), 1000)}.items():
+        seconds = []
+        for tuner in triton.autotune, tt.autotune:
+            kernel, start = first_call_of(tuner, case, function)[1], time.perf_counter()
+            for size in sizes:
+                kernel[partial(blocks_for, size)](y[:size], x[:size], size)
             torch.cuda.synchronize()
-    print(f"host time for each call: Triton {best[0] * 1e6:.2f} us, ours {best[1] * 1e6:.2f} us")
+            seconds.append(time.perf_counter() - start)
+        print(f"lengths {name}: Triton {seconds[0]:.3f} s, ours {seconds[1]:.3f} s")
+
+
+def blocks_for(size, meta):
+    return (triton.cdiv(size, meta["BLOCK"]),)
 
 
 if __name__ == "__main__":
-    run_works([host, picks])
+    run_works([host, lengths, picks])

@@ -21,8 +21,8 @@ gpu = pytest.mark.gpu
 pytestmark = pytest.mark.usefixtures("kernel_db")
 
 
-def test_two_configs_that_each_write_half_leave_one_launchs_work_and_a_warning():
-    kernel = tt.autotune(configs("OFFSET", 0, 512), key=[])(kernels.add_half)
+def test_two_configs_that_each_write_half_leave_one_launchs_work_and_a_warning_if_not_strict():
+    kernel = tt.autotune(configs("OFFSET", 0, 512), key=[], strict=False)(kernels.add_half)
     x, out = rand(N), torch.zeros(N, device=DEVICE)
 
     with pytest.warns(tt.TuningWarning, match=r"(?s)OFFSET=0 .*OFFSET=512 .*1,024 of 1,024 elements of out differ"):
@@ -37,9 +37,9 @@ def test_strict_mode_raises_also_for_a_stored_tuning(monkeypatch, how):
     x, out = rand(N), torch.zeros(N, device=DEVICE)
 
     for _ in range(2):
-        kernel = tt.autotune(configs("OFFSET", 0, 512), key=[], strict=how == "argument" or None)(kernels.add_half)
-        with pytest.raises(tt.TuningError, match="OFFSET=512"):
-            kernel[(1,)](out, x, x)
+        kernel = tuned(kernels.faulty, 128, 512, 64, strict=how == "argument" or None)
+        with pytest.raises(tt.TuningError, match="BLOCK=64"):
+            kernel[blocks_of(N)](out, x, N)
 
     assert not out.any()
 
@@ -53,7 +53,7 @@ def test_updates_in_place_and_atomics_have_the_effect_of_one_launch():
     assert (x.unique().tolist(), total.item()) == ([1], 5 + N)
 
 
-@pytest.mark.parametrize("blocks", [(64, 256), (256, 64), (64, 256, 512), (256, 512, 64)])
+@pytest.mark.parametrize("blocks", [(64, 256, 512), (256, 64, 512), (256, 512, 64)])
 def test_a_tile_too_small_for_the_grid_is_never_picked(blocks):
     kernel = tuned(kernels.add, *blocks)
 
@@ -63,9 +63,10 @@ def test_a_tile_too_small_for_the_grid_is_never_picked(blocks):
     assert statuses(kernel.result, "BLOCK")[64] == "unwritten"
 
 
-def test_small_tiles_that_agree_with_each_other_do_not_outvote_a_whole_one():
+def test_small_tiles_that_agree_with_each_other_do_not_outvote_whole_ones():
     small = [triton.Config({"BLOCK": 64}, num_warps=warps) for warps in (1, 2, 4)]
-    kernel, x = tt.autotune([*small, *configs("BLOCK", 256)], ["n"])(kernels.increment), torch.zeros(N, device=DEVICE)
+    kernel = tt.autotune([*small, *configs("BLOCK", 256, 512)], ["n"])(kernels.increment)
+    x = torch.zeros(N, device=DEVICE)
 
     with pytest.warns(tt.TuningWarning, match="3 unwritten"):
         kernel[(4,)](x, N)
@@ -141,7 +142,7 @@ def test_a_sum_split_over_another_number_of_blocks_is_no_alarm_unless_part_is_mi
     tuned(kernels.partial_sums)[blocks_of(N)](total, parts, x, N)
 
     assert total.item() == parts.sum().item() == N
-    with pytest.warns(tt.TuningWarning, match="parts differ"):
+    with pytest.raises(tt.TuningError, match="parts differ"):
         tuned(kernels.partial_sums, scratch=["total"])[lambda meta: (2 + (meta["BLOCK"] == 128),)](total, parts, x, N)
 
 
@@ -151,7 +152,7 @@ def test_scratch_names_what_may_differ_between_configs():
     tuned(kernels.block_maxima, scratch=["parts"])[blocks_of(N)](parts, x, N)
 
     assert parts.max().item() == 1
-    with pytest.warns(tt.TuningWarning, match="parts"):
+    with pytest.raises(tt.TuningError, match=r"(?s)parts.*scratch="):
         tuned(kernels.block_maxima)[blocks_of(N)](torch.zeros_like(parts), x, N)
 
 
@@ -232,8 +233,12 @@ def test_tritons_attributes_keep_their_meaning(monkeypatch, capsys):
     assert added(kernel, 7) and kernel.best_config is chosen
     kernel.configs = configs("BLOCK", 16)
     assert added(kernel, 9) and kernel.best_config.kwargs == {"BLOCK": 16}
-    with pytest.raises(ValueError, match="Conflicting meta-parameters: BLOCK"):
-        tuned(kernels.add)[(1,)](None, None, None, 1, BLOCK=4)
+
+
+@pytest.mark.parametrize("name", ["BLOCK", "num_warps", "num_stages"])
+def test_a_launch_that_sets_what_the_configs_set_is_refused_before_any_tuning(name):
+    with pytest.raises(tt.InputError, match=f"Conflicting meta-parameters: {name}"):
+        tuned(kernels.add)[(1,)](None, None, None, 1, **{name: 4})
 
 
 def test_pruning_and_a_users_timer_decide_as_in_triton():

@@ -34,7 +34,7 @@ def test_a_new_key_runs_the_default_at_once_then_the_checked_pick_and_each_call_
     assert torch.equal(x, rand(N).round() + calls) and kernel.result.verified == "agreement"
 
 
-def test_another_key_starts_from_the_nearest_pick_and_a_stored_pick_runs_at_once():
+def test_another_key_starts_from_the_first_config_and_a_stored_pick_runs_at_once():
     def tuner():
         return tt.autotune(key=["n"], background=True, **timed({256: 3, 512: 1}))(kernels.add)
 
@@ -42,7 +42,8 @@ def test_another_key_starts_from_the_nearest_pick_and_a_stored_pick_runs_at_once
     until_tuned(first, lambda: added(first, 512))
 
     assert until_tuned(second, lambda: added(second, 512)) == 1
-    assert added(second, 300) and (second.best_config.kwargs, len(second.cache)) == ({"BLOCK": 512}, 1)
+    assert added(second, 300) and (second.best_config.kwargs, len(second.cache)) == ({"BLOCK": 256}, 1)
+    until_tuned(second, lambda: added(second, 300))
 
 
 def test_a_wrong_config_never_serves_a_call_though_the_caller_changes_its_tensors():
@@ -99,7 +100,7 @@ def test_a_table_of_pointers_is_tuned_on_copies():
 
 
 def test_a_kernel_that_cannot_be_copied_is_tuned_by_time_in_one_later_call():
-    kernel, x = tuned(kernels.at_address, 512, 1024, background=True), rand(N).round()
+    kernel, x = tuned(kernels.at_address, 512, 1024, background=True, strict=False), rand(N).round()
 
     with pytest.warns(tt.TuningWarning, match="unverified"):
         calls = until_tuned(kernel, lambda: kernel[blocks_of(N)](x.data_ptr(), N))

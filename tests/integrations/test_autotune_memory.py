@@ -34,9 +34,20 @@ def test_an_update_through_a_table_has_the_effect_of_one_launch():
     assert torch.equal(x, rand(N) + 1) and kernel.result.verified == "agreement"
 
 
-def test_a_bare_address_is_tuned_by_time_with_the_effect_of_one_launch_and_is_called_unverified():
+def test_a_kernel_that_writes_to_a_bare_address_runs_its_first_config():
+    kernel, x = tt.autotune(key=[], **timed({256: 3, 512: 1, 1024: 2}))(kernels.at_address), rand(N)
+
+    with pytest.warns(tt.TuningWarning, match="runs its first config.*strict=False") as said:
+        for n in (N, N // 2):
+            kernel[blocks_of(n)](x.data_ptr(), n)
+
+    assert (kernel.best_config.kwargs, len(said)) == ({"BLOCK": 256}, 1)
+    assert torch.equal(x[N // 2 :], rand(N)[N // 2 :] + 1)
+
+
+def test_if_not_strict_a_bare_address_is_tuned_by_time_with_the_effect_of_one_launch():
     for measured in (3, 0):
-        kernel, x = tt.autotune(key=[], **timed({256: 3, 512: 1, 1024: 2}))(kernels.at_address), rand(N)
+        kernel, x = tt.autotune(key=[], strict=False, **timed({256: 3, 512: 1, 1024: 2}))(kernels.at_address), rand(N)
 
         with pytest.warns(tt.TuningWarning, match="by time alone, so its pick is unverified"):
             kernel[blocks_of(N)](x.data_ptr(), N)
@@ -50,23 +61,23 @@ def refuse(*_):
 
 
 @pytest.mark.parametrize("earlier", [[], [N]], ids=["first call", "later call"])
-def test_a_stored_pick_with_no_room_for_its_check_is_called_unverified_and_checked_later(monkeypatch, earlier):
+def test_a_stored_pick_with_no_room_for_its_check_waits_until_there_is_room(monkeypatch, earlier):
     def call(kernel, n):
         return added(kernel, n, grid=lambda meta: (n // meta["BLOCK"],))
 
     first, kernel = (tt.autotune(key=[], **timed({128: 3, 256: 2, 512: 1}))(kernels.add) for _ in range(2))
     assert call(first, N) and all(call(kernel, n) for n in earlier)
 
-    with monkeypatch.context() as patch, pytest.warns(tt.TuningWarning, match="unverified.*too little free memory"):
+    with monkeypatch.context() as patch, pytest.warns(tt.TuningWarning, match="first config.*too little free memory"):
         patch.setattr("truetune.backends.triton.live.LiveRunner", refuse)
-        call(kernel, 768)
+        assert call(kernel, 768) and kernel.best_config.kwargs == {"BLOCK": 128}
 
     with pytest.warns(tt.TuningWarning, match="BLOCK=512"):
         assert call(kernel, 768)
 
 
-def test_with_too_little_memory_the_pick_is_by_time_and_a_later_call_checks_it(monkeypatch):
-    kernel = tt.autotune(key=[], **timed({256: 3, 512: 1, 1024: 2}))(kernels.add)
+def test_if_not_strict_too_little_memory_gives_a_pick_by_time_and_a_later_call_checks_it(monkeypatch):
+    kernel = tt.autotune(key=[], strict=False, **timed({256: 3, 512: 1, 1024: 2}))(kernels.add)
     with monkeypatch.context() as patch, pytest.warns(tt.TuningWarning, match="unverified.*too little free memory"):
         patch.setattr("truetune.backends.triton.live.LiveRunner", refuse)
         assert added(kernel)
@@ -75,16 +86,16 @@ def test_with_too_little_memory_the_pick_is_by_time_and_a_later_call_checks_it(m
     assert added(kernel) and kernel.result.verified == "agreement"
 
 
-@pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=gpu)])
-def test_a_pool_is_checked_by_the_parts_that_any_config_changes(monkeypatch, request, deterministic):
+@pytest.mark.parametrize(("fault", "deterministic"), [(1, False), (2, False), pytest.param(1, True, marks=gpu)])
+def test_a_pool_is_checked_by_the_parts_that_any_config_changes(monkeypatch, request, fault, deterministic):
     monkeypatch.setattr("truetune.backends.triton.live_runner.LEAST_POOL_BYTES", 1 << 20)
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False) if deterministic else None)
     deterministic and torch.use_deterministic_algorithms(True)
-    kernel, pool = tt.autotune(configs("WRONG", 0, 3, 1, 2), [])(kernels.bump_rows), rand(512, 1024)
+    kernel, pool = tt.autotune(configs("WRONG", 0, 3, fault), [])(kernels.bump_rows), rand(512, 1024)
     right = pool.clone()
     right[[1, 60]] += 1
 
-    with pytest.warns(tt.TuningWarning, match="2 of 4 configs fail") as said:
+    with pytest.warns(tt.TuningWarning, match="1 of 3 configs fail") as said:
         kernel[(2,)](pool, torch.tensor([1, 60], device=DEVICE))
 
     assert [wrong for wrong, status in statuses(kernel.result, "WRONG").items() if status == "ok"] == [0, 3]
@@ -94,13 +105,14 @@ def test_a_pool_is_checked_by_the_parts_that_any_config_changes(monkeypatch, req
 @gpu
 def test_a_small_update_to_a_large_pool_costs_about_one_copy():
     kernel, pool = tt.autotune(configs("WRONG", 0, 3), [])(kernels.bump_rows), torch.ones(1 << 19, 1024, device=DEVICE)
+    pool[:, ::2] = 2
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
 
     kernel[(2,)](pool, torch.tensor([1, 60], device=DEVICE))
 
     assert torch.cuda.max_memory_allocated() - before < 1.2 * pool.nbytes
-    assert (pool - 1).sum().item() == 2048 and kernel.result.verified == "agreement"
+    assert pool[:64].sum().item() == 64 * 1536 + 2048 and kernel.result.verified == "agreement"
 
 
 @triton.jit
@@ -110,11 +122,12 @@ def take_slots(slots, count, BLOCK: tl.constexpr):
 
 
 @gpu
-def test_an_output_that_varies_by_itself_is_tuned_by_time_and_the_warning_names_scratch():
+@pytest.mark.parametrize(("strict", "words"), [(None, "first config"), (False, "unverified")])
+def test_an_output_that_varies_by_itself_cannot_be_checked_and_the_warning_names_scratch(strict, words):
     slots, count = (torch.zeros(size, dtype=torch.int32, device=DEVICE) for size in (1 << 18, 1))
-    kernel = tuned(take_slots, 32, 64, key=[])
+    kernel = tuned(take_slots, 32, 64, key=[], strict=strict)
 
-    with pytest.warns(tt.TuningWarning, match="unverified.*scratch="):
+    with pytest.warns(tt.TuningWarning, match=f"{words}.*scratch="):
         kernel[blocks_of(len(slots))](slots, count)
 
     assert slots.sort().values.tolist() == list(range(len(slots))) and kernel.result.verified == "none"

@@ -171,7 +171,9 @@ RANKS = """
             found[f"group {group}"] = call(tt.autotune(in_order, [], do_bench=own["do_bench"], group=group)(faulty))
         said.clear()
         meeting = configs("BLOCK", 512, 1024, pre_hook=lambda named: ranks.barrier())
-        found["hook"] = len(set(call(tt.autotune(meeting, [], group="world")(faulty)))), "unverified" in said[0]
+        lenient = tt.autotune(meeting, [], group="world", strict=False)(faulty)
+        found["hook"] = len(set(call(lenient))), "unverified" in said[0]
+        found["hook by default"] = call(tt.autotune(meeting, [], group="world")(faulty))
         rank or print(json.dumps(found))
 
     pair = [multiprocessing.get_context("fork").Process(target=main, args=[rank]) for rank in range(2)]
@@ -194,4 +196,5 @@ def test_ranks_with_collectives_stay_in_step_and_a_group_takes_one_pick(tmp_path
         "group None": [512, 128],
         "group world": [128, 128],
         "hook": [1, True],
+        "hook by default": [512, 512],
     }

@@ -39,8 +39,8 @@ def test_a_stored_pick_is_checked_before_it_runs_on_other_shapes(earlier):
 
 
 def test_a_pick_that_replaced_a_stored_one_is_checked_on_other_shapes_too():
-    assert in_whole_blocks(larger_is_faster(), 512)
-    kernel = larger_is_faster()
+    first, kernel = (larger_is_faster(**timed({16: 6, 64: 4, 32: 5, 128: 3, 256: 2, 512: 1})) for _ in range(2))
+    assert in_whole_blocks(first, 512)
 
     with pytest.warns(tt.TuningWarning):
         assert in_whole_blocks(kernel, 768) and in_whole_blocks(kernel, 640)
@@ -99,16 +99,16 @@ def test_after_many_checks_only_a_call_of_a_new_kind_gets_one(monkeypatch):
         kernel[lambda meta: (n // meta["BLOCK"],)](out := torch.zeros(n, device=DEVICE), x := rand(n), n=n)
         return torch.equal(out, x)
 
-    assert call(larger_is_faster(counting), 512)
+    assert call(larger_is_faster(counting), 2560)
     kernel = larger_is_faster(counting)
     launches.clear()
 
-    assert call(kernel, 512) and call(kernel, 1024) and launches == [512, 1024]
+    assert call(kernel, 2560) and call(kernel, 3584) and launches == [2560, 3584]
     with pytest.warns(tt.TuningWarning):
         assert call(kernel, 768)
 
 
-@pytest.mark.parametrize("value", [0.0, math.nan])
+@pytest.mark.parametrize("value", [0.0, math.nan, math.inf])
 @pytest.mark.parametrize("same_process", [True, False])
 def test_a_warm_up_on_blank_values_is_not_verified_and_real_ones_are_checked(value, same_process):
     def tuner():
@@ -190,28 +190,20 @@ def test_with_tuning_off_the_nearest_stored_or_shipped_pick_runs_with_one_warnin
     assert blocks(512) == ([128], 1)
 
 
-def test_with_tuning_off_a_pick_that_was_made_on_zeros_is_called_unverified_also_once_shipped(kernel_db, monkeypatch):
-    zeros = torch.zeros(N, device=DEVICE)
-    tuned(kernels.add, 512, 1024)[blocks_of(N)](torch.empty_like(zeros), zeros, zeros, N)
+def test_with_tuning_off_a_pick_that_was_made_on_zeros_is_checked_also_once_shipped(kernel_db, monkeypatch):
+    def tuner(**options):
+        return tt.autotune(key=[], **timed({16: 3, 32: 2, 64: 1}), **options)(kernels.row_sums)
+
+    out, x = torch.empty(1, device=DEVICE), rand(96)
+    tuner()[(1,)](out, 0 * x)
     picks = kernel_db.with_name("picks.json")
     assert run("export", kernel_db, "-o", picks).exit_code == 0
     monkeypatch.setenv("TRUETUNE_TUNE", "0")
 
     for options in {}, {"db": ":memory:", "picks": picks}:
-        with pytest.warns(tt.TuningWarning, match="pick that is not verified"):
-            assert added(tuned(kernels.add, 512, 1024, **options))
-
-
-def test_with_tuning_off_a_pick_for_other_constants_is_called_unverified(monkeypatch):
-    def call(function):
-        tuned(kernels.applies, 512, 1024, key=[])[blocks_of(N)](torch.empty(N, device=DEVICE), rand(N), function)
-
-    call(first_step)
-    monkeypatch.setenv("TRUETUNE_TUNE", "0")
-
-    call(first_step)
-    with pytest.warns(tt.TuningWarning, match="pick that is not verified"):
-        call(step)
+        with pytest.warns(tt.TuningWarning, match="BLOCK=64"):
+            tuner(**options)[(1,)](out.zero_(), x)
+        assert out.item() == pytest.approx(x.sum().item(), abs=1e-4)
 
 
 def test_keywords_in_any_order_and_arguments_by_position_share_a_pick():
@@ -297,13 +289,31 @@ def at_most(out, x, F: tl.constexpr, BLOCK: tl.constexpr):
     ids=["1.0 and 1", "functions of one name", "infinity"],
 )
 def test_configs_that_look_alike_are_each_tried(function, values):
-    kernel, x = tt.autotune(configs("F", *values), [])(function), 4096 * torch.arange(16.0, device=DEVICE)
+    kernel = tt.autotune(configs("F", *values), [], strict=False)(function)
+    x = 4096 * torch.arange(16.0, device=DEVICE)
     function[(1,)](of_the_first := torch.empty_like(x), x, values[0], 16)
 
     with pytest.warns(tt.TuningWarning, match="2 of 2 configs fail"):
         kernel[(1,)](out := torch.empty_like(x), x, BLOCK=16)
 
     assert len(statuses(kernel.result, "F")) == 2 and torch.equal(out, of_the_first)
+
+
+@pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="only the interpreter's hash has changed")
+@pytest.mark.parametrize("tuning", ["1", "0"])
+def test_a_pick_that_format_1_stored_serves_after_a_check(monkeypatch, tuning):
+    from truetune.backends.triton import format_1
+    from truetune.backends.triton.live import LiveKernel
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LiveKernel, "fingerprint", lambda self: format_1.request_fingerprint(self._request))
+        patch.setattr(LiveKernel, "source_fingerprint", lambda self: format_1.source_fingerprint(self._request))
+        patch.setattr("truetune.integrations.triton.tuning.note_call", lambda *_: None)
+        assert in_whole_blocks(larger_is_faster(), 512)
+    monkeypatch.setenv("TRUETUNE_TUNE", tuning)
+
+    assert in_whole_blocks(kernel := larger_is_faster(), 512) and kernel.best_config.kwargs == {"BLOCK": 512}
+    assert kernel.result is None if tuning == "0" else kernel.result.measured == 0
 
 
 def test_a_kernel_is_tuned_on_a_file_system_that_cannot_lock(monkeypatch):

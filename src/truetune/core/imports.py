@@ -1,10 +1,16 @@
-"""Importing frameworks quickly."""
+"""Importing frameworks quickly, and waiting until the program imports one."""
 
 import gc
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+from truetune.core.patching import replaced
 
 
 def import_ahead(modules: Iterable[str]) -> None:
@@ -24,3 +30,33 @@ def import_ahead(modules: Iterable[str]) -> None:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
+    """Call `action` with a module once that has been imported, which may be now or never."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Waiting(name, action))
+
+
+class _Waiting:
+    """A finder that leaves the work to the others, and only adds a step to the loader that they give."""
+
+    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+        self._name, self._action, self._is_asking = name, action, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self._name or self._is_asking:
+            return None
+        with replaced(self, "_is_asking", True):
+            spec = find_spec(name)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: ModuleType) -> None:
+                execute(module)
+                self._action(module)
+
+            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec

@@ -1,30 +1,45 @@
-"""Whether a call's values can show a wrong config. On zeros, NaN or empty tensors, most agree."""
+"""Whether a call's values can show a wrong config. On constants, NaN or empty tensors, most agree."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from truetune.backends.triton.access import Access
 from truetune.backends.triton.call import Call, Span
 from truetune.core.dtypes import DType, dtype_named
 from truetune.core.memory import Memory, Probe, Test
-from truetune.verify.buffer import Buffer
+from truetune.verify.buffer import Buffer, sample_of
 
-PROVES_NOTHING = "The call's inputs or outputs were empty, zero or NaN, so the pick is not verified."
+WAS_BLANK = "The call's inputs or outputs were empty"  # every release stores a pick's warning with this start
+PROVES_NOTHING = f"{WAS_BLANK}, constant or NaN, so the pick is not verified."
 
 
 class Evidence(NamedTuple):
     is_void: bool = False  # the check proved nothing
-    blanks: frozenset[str] = frozenset()  # the spans that were read, and held only zeros and NaN
+    blanks: Mapping[str, float] = {}  # the spans that were read and held one value, with that value; NaN counts as 0
 
 
 def _dtype(span: Span) -> DType:
     return dtype_named(next(iter(span.members.values())).dtype)
 
 
-def blank_among(call: Call, names: Container[str], memory: Memory) -> frozenset[str]:
+def _constant(span: Span, memory: Memory) -> float:
+    """Return the value that fills a span's tensors, to judge by a sample; or 0 if they hold several."""
+    dtype, layouts = _dtype(span), span.members.values()
+    start = min(each.offset * each.itemsize for each in layouts) // dtype.size * dtype.size
+    values = sample_of(memory, span.live.part(start, max(each.nbytes for each in layouts) - start), dtype)
+    return float(values[0]) if len(values) > 1 and (values == values[0]).all() else 0.0
+
+
+def blanks_among(call: Call, names: Container[str], memory: Memory) -> dict[str, float]:
     spans = [span for span in call.spans if span.name in names]
     tallies = memory.scan([Probe(Test.SQUARES, _dtype(span), span.live) for span in spans])
-    return frozenset(span.name for span, tally in zip(spans, tallies, strict=True) if not tally.value)
+    blanks = {}
+    for span, tally in zip(spans, tallies, strict=True):
+        if not tally.value:
+            blanks[span.name] = 0.0
+        elif value := _constant(span, memory):
+            blanks[span.name] = value
+    return blanks
 
 
 def evidence_of(call: Call, access: Access, outputs: Sequence[Buffer], memory: Memory) -> Evidence:
@@ -33,11 +48,15 @@ def evidence_of(call: Call, access: Access, outputs: Sequence[Buffer], memory: M
     floats = {span.name for span in read if _dtype(span).kind == "f"}
     inputs = {span.name for span in read if span.name in floats and access.writes.isdisjoint(span.members)}
     decisive = inputs or {span.name for span in read}
-    blanks = blank_among(call, decisive, memory)
+    # Smaller tensors of integers are taken for indices, and larger ones for data, as in a quantized product.
+    largest = max((span.live.size for span in read if span.name in floats), default=0)
+    data = floats | {span.name for span in read if span.live.size > largest}
+    blanks = blanks_among(call, decisive | data, memory)
+    zeros = {name for name, value in blanks.items() if not value}
     if access.is_guess and floats:  # then inputs count as outputs, and indices would pass for results
         outputs = [buffer for buffer in outputs if buffer.spec.name in floats]
     written = [buffer.finite_squares() for buffer in outputs]
     says_nothing = not any(each.value if floats else each.count for each in written)
-    if says_nothing or (decisive and blanks == decisive):
-        return Evidence(True, blanks)
-    return Evidence(False, blanks & (inputs or floats))  # with no other input, those that are updated hold the data
+    is_void = says_nothing or bool(read and (decisive <= zeros or data <= blanks.keys()))
+    awaited = decisive if is_void else inputs or floats  # with no other input, those that are updated hold the data
+    return Evidence(is_void, {name: value for name, value in blanks.items() if name in awaited})

@@ -15,5 +15,6 @@ class Findings:
     built: list[Config] = field(default_factory=list)  # in the order of the space
     samples: dict[Config, list[float]] = field(default_factory=lambda: defaultdict(list))
     evidence: Evidence = field(default_factory=Evidence)
+    has_compared: bool = False  # some output was judged
     answers: dict[Config, float | Failure] = field(default_factory=dict)  # of the user's `do_bench`
     will_time: bool = False  # false while a stored pick is only checked again

@@ -10,6 +10,7 @@ from truetune.backends.triton.call import Call
 from truetune.backends.triton.internals import compiler_identity, interpreting
 from truetune.backends.triton.request import Request
 from truetune.backends.triton.sources import (
+    constexpr_names,
     functions_reached,
     heuristics_of,
     innermost,
@@ -74,20 +75,28 @@ def kernel_fingerprint(kernel: Any) -> str:
 
 def request_fingerprint(request: Request) -> str:
     """Return a hash of all that a pick holds for, besides the device and the key's values as `plain` shows them."""
-    named, annotations = request.call.named(), innermost(request.kernel).fn.__annotations__
+    named, constexprs = request.call.named(), constexpr_names(request.kernel)
 
     def is_constant(name: str, value: Any) -> bool:
         if name in request.key_names:
             return not isinstance(value, Real | str | None)
         given = value is None or is_device_function(value) or isinstance(value, triton.language.constexpr)
-        return given or "constexpr" in str(annotations.get(name))
+        return given or name in constexprs
 
     constants = [(name, identity(value)) for name, value in sorted(named.items()) if is_constant(name, value)]
-    grid, checks = named.get("grid"), request.checks
+    return fingerprint_with(request, request.source, constants)
+
+
+def fingerprint_with(request: Request, source: str, constants: list[tuple[str, str]]) -> str:
+    grid, checks = request.call.named().get("grid"), request.checks
     functions = checks.reference, request.pre_hook, request.post_hook, request.do_bench, callable(grid) and grid
     settings = checks.tolerance, checks.scratch, request.zeroed, wants_gate(request.device)
-    parts = kernel_fingerprint(request.kernel), constants, [code_of(each) for each in functions], settings
-    return digest(*parts, *["unchecked"] * request.on_live_tensors)
+    parts = [source, constants, [code_of(each) for each in functions], settings]
+    if request.on_live_tensors:
+        parts.append("unchecked")
+    if checks.ranges is not None:
+        parts.append(checks.ranges)
+    return digest(*parts)
 
 
 def call_fingerprint(call: Call) -> str:

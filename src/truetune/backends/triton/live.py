@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from truetune.backends.triton import LAUNCH_OPTIONS, format_1
 from truetune.backends.triton.access import Access, read_access
 from truetune.backends.triton.call_runner import CallRunner
 from truetune.backends.triton.compilers import Compilers
 from truetune.backends.triton.compiling import artifact_of, failure_of
 from truetune.backends.triton.findings import Findings
-from truetune.backends.triton.identity import identity, kernel_fingerprint, plain, request_fingerprint
+from truetune.backends.triton.identity import identity, plain, request_fingerprint
 from truetune.backends.triton.internals import interpreting, ir_of
 from truetune.backends.triton.live_runner import LiveRunner
 from truetune.backends.triton.pace import Pace
@@ -41,6 +42,12 @@ class DeviceLost(Exception):
     """A config faulted, and this process can launch nothing more."""
 
 
+def launch_options(kernel: Any, space: Space) -> tuple[str, ...]:
+    """Return the parameters that go to the compiler or the driver, such as ROCm's `waves_per_eu`."""
+    own = {*kernel.arg_names, "pre_hook"} - set(LAUNCH_OPTIONS)
+    return tuple(name for name in space.parameters if name not in own)
+
+
 class LiveKernel(Backend):
     """Is its own backend."""
 
@@ -51,6 +58,7 @@ class LiveKernel(Backend):
         self.compilers: Compilers | None = None  # Triton's interpreter needs none
         self.vetter: Any = None  # gives a context manager for a function that tries a config in a worker first
         self.findings = Findings()
+        self.is_in_format_1 = False  # its job is one that a store of that format began
         self._lock, self._opened = threading.Lock(), False
         asked, checked = request.do_bench or request.in_step, not request.on_live_tensors
         # A waiting caller wants a pick more than a narrow interval.
@@ -63,7 +71,7 @@ class LiveKernel(Backend):
             # Compilers on threads would keep the interpreter's lock from the launches.
             Building(cached=False, disturbs_timing=True, instant=interpreting()),
             Hosting(in_process=True),
-            Checking(verifies=checked, validates=checked, partial_writes=request.checks.reference is None),
+            Checking(checked, checked, request.checks.reference is None, launch_options(request.kernel, space)),
             sampling,
             Cutoff(None),
         )
@@ -75,10 +83,12 @@ class LiveKernel(Backend):
         return self
 
     def source_fingerprint(self) -> str:
-        return kernel_fingerprint(self._request.kernel)
+        return self._request.source
 
     def fingerprint(self) -> str:
-        return request_fingerprint(self._request)
+        return (
+            format_1.request_fingerprint(self._request) if self.is_in_format_1 else request_fingerprint(self._request)
+        )
 
     def devices(self) -> list[Device]:
         return [describe(self._request.device)]

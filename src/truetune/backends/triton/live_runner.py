@@ -1,5 +1,7 @@
 """Checking and timing a call's configs in the caller's process, on copies of its tensors."""
 
+import functools
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +25,7 @@ from truetune.core.timer import Timer
 from truetune.core.trial import Failure, Status
 from truetune.measure.runner import as_step
 from truetune.verify.buffer import Spec
+from truetune.verify.checker import Checker
 from truetune.verify.tolerance import named_outputs
 
 
@@ -90,6 +93,7 @@ class LiveRunner(CallRunner):
         checker, findings = self._runner.checker, self._findings
         if not checker.outputs and any(each.role is Role.SCRATCH for each in checker.buffers.values()):
             return None
+        findings.has_compared = True
         with self._launcher.errors():
             findings.evidence = evidence_of(self._request.call, self._access, checker.outputs, self._memory)
         if findings.evidence.is_void:  # a stored pick keeps the verdict of the call that it was chosen on
@@ -111,8 +115,16 @@ class LiveRunner(CallRunner):
         self._fitted = self._findings.access | self._forced, frozenset(self._filled)
         if expected:
             self._runner.checker.check(lambda limit_s: self._write(expected), limit_s, adopt=True)
+            self._runner.write_right_outputs = functools.partial(self._adopt_expected, limit_s=limit_s)
         elif self._adopted:
             self._runner.check(self._adopted, limit_s, adopt=True)
+
+    def _adopt_expected(self, derived: Checker, limit_s: float) -> bool:
+        try:
+            expected = self._expected({name: each.initial for name, each in derived.buffers.items() if each.initial})
+        except InputError:  # the inputs break what the reference assumes of them
+            return False
+        return isinstance(derived.check(lambda limit_s: self._write(expected), limit_s, adopt=True), Passed)
 
     def _require_copies(self, access: Access) -> None:
         live = self._request.call
@@ -164,11 +176,14 @@ class LiveRunner(CallRunner):
     def _arrays(self) -> dict[str, Region]:
         return {name: each.data for name, each in self._runner.checker.buffers.items()}
 
-    def _expected(self) -> dict[str, Any]:
+    def _expected(self, changed: Mapping[str, Region] = {}) -> dict[str, Any]:
         """Call the reference on copies, and see that each tensor it gives is treated as an output."""
         request, live = self._request, self._request.call
         assert request.checks.reference is not None
-        named = live.named(live.on(live.copies(self._memory)))
+        copies = live.copies(self._memory)
+        for name, values in changed.items():
+            self._memory.copy(copies[name], values)
+        named = live.named(live.on(copies))
         for name in request.zeroed:
             named[name].zero_()
         names = [name for name, _ in live.pointers]

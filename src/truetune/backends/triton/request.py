@@ -16,6 +16,7 @@ class Checks:
     tolerance: Any = None
     scratch: Sequence[str] = ()
     isolate: bool = False
+    ranges: Any = None
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Request:
     """`kernel` is what the tuner wraps. `configs` gives the `triton.Config` for a config of the space."""
 
     kernel: Any
+    source: str  # the kernel's hash, as the store has it
     call: Call
     device: Any
     configs: Callable[[Config], Any]

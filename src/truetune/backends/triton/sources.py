@@ -21,6 +21,11 @@ def heuristics_of(kernel: Any) -> Iterator[tuple[str, Any]]:
         kernel = kernel.fn
 
 
+def constexpr_names(kernel: Any) -> frozenset[str]:
+    annotations = innermost(kernel).fn.__annotations__
+    return frozenset(name for name, each in annotations.items() if "constexpr" in str(each))
+
+
 def variadic_name(kernel: Any) -> str | None:
     """Return the name of the kernel's `*args`, if it has them."""
     code = innermost(kernel).fn.__code__

@@ -1,6 +1,7 @@
 """How each tensor of a call is checked, given what the kernel does with it."""
 
 from collections.abc import Container
+from dataclasses import replace
 
 from truetune.backends.triton.access import Access
 from truetune.backends.triton.call import Span, view
@@ -9,7 +10,7 @@ from truetune.core.arguments import Role, Tolerance
 from truetune.core.dtypes import dtype_named
 from truetune.core.memory import Memory, Region
 from truetune.verify.buffer import Spec
-from truetune.verify.tolerance import tolerances
+from truetune.verify.tolerance import ranges, tolerances
 
 
 def specs_for(request: Request, access: Access, memory: Memory, filled: Container[str]) -> list[Spec]:
@@ -17,6 +18,7 @@ def specs_for(request: Request, access: Access, memory: Memory, filled: Containe
     names = [name for name, _ in request.call.pointers]
     types = {names[i]: layout.dtype for span in request.call.spans for i, layout in span.members.items()}
     given = tolerances(request.checks.tolerance, types)
+    stated = ranges(request.checks.ranges, request.call.names)
     specs = []
     for span in request.call.spans:
         zeroed = [index for index in span.members if names[index] in request.zeroed]
@@ -33,7 +35,8 @@ def specs_for(request: Request, access: Access, memory: Memory, filled: Containe
         slots = access.tiled.isdisjoint(span.members)
         shift = span.live.address % 256
         mixed = len({each.dtype for each in span.members.values()}) > 1
-        specs.append(Spec(span.name, role, layout, initial, None, tolerance, True, shift, names[main], slots, mixed))
+        spec = Spec(span.name, role, layout, initial, None, tolerance, True, shift, names[main], slots, mixed)
+        specs.append(replace(spec, range=next((stated[names[i]] for i in span.members if names[i] in stated), None)))
     return specs
 
 

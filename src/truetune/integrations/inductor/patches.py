@@ -11,6 +11,7 @@ import torch
 
 from truetune.core.patching import replaced
 from truetune.integrations.inductor import candidates, wrappers
+from truetune.integrations.triton import compiled
 from truetune.integrations.triton.outcome import warn
 
 _BENCHMARKING = "torch._inductor.runtime.benchmarking"
@@ -38,10 +39,14 @@ _lock, _patches = threading.Lock(), ExitStack()
 def patch_inductor() -> AbstractContextManager[Any]:
     """Have Inductor race its candidates with our timer, under `torch.compile` and AOTInductor.
 
+    The configs of your own Triton kernels are checked as well, as under `autotune`.
+
     It holds from this call on. Used in a `with` statement, it is undone at the end. On a torch whose private names
     have moved, or no longer do what they did, it warns and Inductor keeps its own timer.
     """
-    return step_in("race", "Inductor keeps its own timer")
+    undo = step_in("race", "Inductor keeps its own timer")
+    undo.enter_context(compiled.checking_plain_tuners())
+    return undo
 
 
 def step_in(purpose: str, consequence: str) -> ExitStack:

@@ -33,6 +33,7 @@ from truetune.integrations.triton.choosing import Choice
 from truetune.integrations.triton.collector import rare_full_collections
 from truetune.integrations.triton.outcome import Outcome
 from truetune.integrations.triton.tuning import NO_MEMORY, Tuning
+from truetune.integrations.triton.watch import Watch
 from truetune.workers.inline import InlineWorker
 from truetune.workers.local import LocalCluster
 
@@ -49,8 +50,8 @@ class Background:
     running: ClassVar["Background | None"] = None
     starting: ClassVar[threading.Lock] = threading.Lock()
 
-    def __init__(self, choice: Choice, running_now: Any) -> None:
-        """`running_now` is the `triton.Config` that serves meanwhile."""
+    def __init__(self, choice: Choice, running_now: Any, watch: Watch | None) -> None:
+        """`running_now` is the `triton.Config` that serves meanwhile. `watch` is as for a `Tuning`."""
         self._pace, self._device, self._skipped = BorrowedTime(), choice.request.device, 0
         self._outcome: Future[Outcome | None] = Future()
         self._stream = None if self._device.type == "cpu" else torch.get_device_module(self._device).current_stream()
@@ -62,7 +63,7 @@ class Background:
         except (Uncopied, *NO_MEMORY):
             self._outcome.set_result(None)
             return
-        self._tuning = Tuning(choice, self._pace, _Cluster(self._pace))
+        self._tuning = Tuning(choice, watch, pace=self._pace, cluster=_Cluster(self._pace))
         self._tuning.start_compilers(choice.request)
         self._pace.begin()
         Background.running = self

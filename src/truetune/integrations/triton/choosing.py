@@ -1,17 +1,21 @@
-"""A call with a new key, and the configs that can be had for it without a trial: stored, shipped or first."""
+"""A call, and the configs that can be had for it without a trial: stored, shipped or first."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
-from truetune.backends.triton import internals
+from truetune.backends.triton import format_1, internals
 from truetune.backends.triton.call import Call
 from truetune.backends.triton.collectives import has_peers, involves_peers
-from truetune.backends.triton.identity import call_fingerprint, kernel_fingerprint, request_fingerprint
+from truetune.backends.triton.identity import (
+    call_fingerprint,
+    kernel_fingerprint,
+    request_fingerprint,
+)
 from truetune.backends.triton.request import Request
 from truetune.core.config import Config
 from truetune.core.digest import digest
@@ -20,18 +24,36 @@ from truetune.core.patching import replaced
 from truetune.core.result import Result
 from truetune.devices.torch.devices import name_of
 from truetune.integrations.triton.configs import ConfigList
-from truetune.integrations.triton.outcome import Outcome, timings_of, warn
+from truetune.integrations.triton.outcome import Outcome, refused_among, timings_of, warn
 from truetune.integrations.triton.settings import Settings
 from truetune.stats.summary import summarize
 from truetune.store import Store
 from truetune.store.calls import checked_on
 
 _UNLIKE = 4.0  # two values that are no sizes count as far apart as two sizes do that differ by 2**4
+_CHECKS = 2  # raise it when the checks grow stricter, so that calls which passed the old ones are checked again
 _NEAREST = 8  # picks that are tried for a fit
 
 
+class _Known(NamedTuple):
+    """A pick from the store, from this process or from a shipped file."""
+
+    workload: Mapping[str, Any]
+    config: Config
+    refused: frozenset[Config] = frozenset()  # the configs that failed where it was tuned
+    is_outdated: bool = False
+
+
+class Offer(NamedTuple):
+    """A `triton.Config` that may run once it has been checked. `words` say what it is, unless it is the key's pick."""
+
+    config: Any
+    words: str
+    refused: frozenset[Config] = frozenset()
+
+
 class Choice:
-    """`workload` holds the key's values by name, and `earlier` this tuner's picks by workload."""
+    """`workload` holds the key's values by name. `earlier` are this tuner's picks, and `refused` its failures."""
 
     def __init__(
         self,
@@ -39,18 +61,25 @@ class Choice:
         settings: Settings,
         workload: Config,
         earlier: Mapping[Config, Any],
+        refused: Iterable[Config],
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> None:
         self.name, self.settings, self.workload = tuner.base_fn.__name__, settings, workload
         self.configs = _pruned(tuner, args, kwargs)
-        if conflicts := {name for config in self.configs for name in config.kwargs} & kwargs.keys():
-            raise ValueError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))}. The configs set these too.")
+        if conflicts := {name for config in self.configs for name in config.all_kwargs()} & kwargs.keys():
+            raise InputError(
+                f"{self.name}: Conflicting meta-parameters: {', '.join(sorted(conflicts))}. The configs set these too. "
+                "Leave them out of the launch, and give their values in the configs."
+            )
+        self._source = kernel_fingerprint(settings.origin or tuner.fn)
         self.listed = ConfigList(self.configs, tuner.configs, settings.space)
         self.request = self._request(tuner, args, kwargs)
         self._earlier = {other: self.listed.describe(config) for other, config in earlier.items()}
+        self._refused = frozenset(refused)
         # Ranks that time together must all do so, and not all may have a stored pick.
         self.is_collective = bool(self.request.in_step or (self.request.do_bench and has_peers()))
+        self.is_alone = not self.is_collective and settings.group is None
         self.may_reuse = not self.is_collective or bool(tuner.cache_results)
 
     def _request(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Request:
@@ -61,6 +90,7 @@ class Choice:
         hooks, named = {config.pre_hook for config in self.configs} - {None}, call.named()
         return Request(
             kernel=tuner.fn,
+            source=self._source,
             call=call,
             device=device,
             configs=self.listed,
@@ -85,8 +115,9 @@ class Choice:
             options.budget,
             options.trial_timeout,
         )
-        job = self.name, request_fingerprint(request), name_of(request.device), self.workload.key
-        return digest(job, self.listed.fingerprint(), search, call_fingerprint(request.call))
+        kernel = self.name, kernel_fingerprint(request.kernel), request_fingerprint(request)
+        job = kernel, name_of(request.device), self.workload.key, self.listed.fingerprint(), search
+        return digest(_CHECKS, job, call_fingerprint(request.call))
 
     def trusted(self) -> Outcome | None:
         """Return the stored pick if it was checked on these very shapes and scalars."""
@@ -103,56 +134,73 @@ class Choice:
 
     def outcome(self, pick: Any, result: Result, samples: Mapping[Config, Sequence[float]] = {}) -> Outcome:
         timings = {self.listed(config): each for config, each in timings_of(result, samples).items()}
-        return Outcome(self.listed(pick), result, timings)
+        return Outcome(self.listed(pick), result, timings, refused=refused_among(result.trials))
 
     def neighbours(self) -> list[Config]:
         """Return this tuner's picks for other keys, the nearest first."""
         nearest = sorted(self._earlier, key=self._distance)
         return [self._earlier[each] for each in nearest if self._earlier[each] in self.listed.space]
 
-    def untuned(self) -> tuple[Any, str]:
-        """Return the pick of the nearest key, or else the first config that fits; and words for what it is.
+    def first(self) -> Any:
+        """Return the first config that fits, passing over those that are known to have failed under any key."""
+        refused = self._refused | {self.listed.completed(config) for each in self._known for config in each.refused}
+        sound_first = sorted(self.configs, key=lambda config: self.listed.describe(config) in refused)
+        return next(filter(self._fits, sound_first), sound_first[0])
 
-        The words are empty for a verified pick of this very key.
-        """
-        offered = [each for each in self._picks() if each[1] in self.listed.space]
-        for workload, config, verified in sorted(offered, key=lambda each: self._distance(each[0]))[:_NEAREST]:
-            if self._fits(given := self.listed(config)):
-                if self._distance(workload):
-                    return given, f"the pick for {Config(workload).label}"
-                return given, "" if verified else "a pick that is not verified"
-        return next(filter(self._fits, self.configs), self.configs[0]), "its first config"
+    def nearest(self) -> Offer:
+        """Return the pick of the nearest key, preferring those that were tuned for the kernel as it is now."""
+        known = (each._replace(config=self.listed.completed(each.config)) for each in self._known)
+        offered = [each for each in known if each.config in self.listed.space]
+        for pick in sorted(offered, key=lambda each: (each.is_outdated, self._distance(each.workload)))[:_NEAREST]:
+            if self._fits(config := self.listed(pick.config)):
+                if pick.is_outdated:
+                    return Offer(config, "a pick for another source or compiler, where that passes its check")
+                if self._distance(pick.workload):
+                    return Offer(config, f"the pick for {Config(pick.workload).label}, where that passes its check")
+                return Offer(config, "", pick.refused)
+        return Offer(None, "its first config")
 
-    def _picks(self) -> Iterator[tuple[Mapping[str, Any], Config, bool]]:
-        """Yield each known pick's workload, its config and whether it is verified. Of equals, the first counts."""
-        device, settings = self.request.device, self.settings
+    def own_pick(self) -> Any | None:
+        offer = self.nearest()
+        return None if offer.words else offer.config
+
+    @cached_property
+    def _sources(self) -> tuple[str, str]:
+        return self._source, format_1.source_fingerprint(self.request)
+
+    @cached_property
+    def _known(self) -> list[_Known]:
+        """Of picks that are equally near, the first counts."""
+        known, device, settings = list[_Known](), self.request.device, self.settings
         if settings.store_path.exists():
             try:
-                yield from self._stored_picks(name_of(device))
+                known += self._stored_picks(name_of(device))
             except InputError as error:
                 warn(f"{self.name}: {error}")
-        yield from ((workload, config, False) for workload, config in self._earlier.items())
+        known += [_Known(workload, config) for workload, config in self._earlier.items()]
         if shipped := [each for each in settings.shipped() if each.name == self.name]:
             is_nvidia = device.type == "cuda" and torch.version.hip is None
             arch = "{}.{}".format(*torch.cuda.get_device_capability(device)) if is_nvidia else None
             own = [each for each in shipped if each.device == name_of(device)]
             alike = [each for each in shipped if each.arch == arch]
-            yield from ((each.workload, each.config, each.is_verified) for each in own + alike)
+            sources = "", *self._sources
+            known += [
+                _Known(each.workload, each.config, is_outdated=each.source not in sources) for each in own + alike
+            ]
+        return known
 
-    def _stored_picks(self, device: str) -> Iterator[tuple[Mapping[str, Any], Config, bool]]:
-        source, own = kernel_fingerprint(self.request.kernel), request_fingerprint(self.request)
+    def _stored_picks(self, device: str) -> Iterator[_Known]:
+        own = request_fingerprint(self.request)
         with Store(self.settings.store_path, read_only=True) as store:
             jobs = [
                 (self._distance(workload), info.parts.get("source") != own, workload, job)
                 for job in store.jobs(self.name)
-                if (info := job.info()).device == device and info.source == source
+                if (info := job.info()).device == device and info.source in self._sources
                 for workload in info.workloads.values()
             ]
-            for _, has_other_constants, workload, job in sorted(jobs, key=lambda each: each[:2])[:_NEAREST]:
+            for _, _, workload, job in sorted(jobs, key=lambda each: each[:2])[:_NEAREST]:
                 if (pick := (record := job.record()).pick) and pick.best is not None:
-                    was_compared = record.baseline is not None and record.baseline.verified != "none"
-                    passed = was_compared and bool(pick.checked) and not pick.is_blind
-                    yield workload, pick.best, passed and not has_other_constants
+                    yield _Known(workload, pick.best, refused_among(record.trials))
 
     def _fits(self, config: Any) -> bool:
         """Return whether a `triton.Config` compiles and loads. Its hook runs, unless other ranks take part in that."""

@@ -38,6 +38,12 @@ class ConfigList:
         hook = {"pre_hook": config.pre_hook and digest(code_of(config.pre_hook))[:8]} if self._hooks else {}
         return Config({name: self._shown(name, values.get(name)) for name in self._names} | hook)
 
+    def completed(self, config: Config) -> Config:
+        """Return the listed config that has all the values of another. `torch.compile` adds those of heuristics."""
+        if config in self.space:
+            return config
+        return next((each for each in self._listed if config.items() <= each.items()), config)
+
     def _shown(self, name: str, value: Any) -> Any:
         """Keep apart values that are equal or look alike, such as 1 and 1.0, or two functions of one name."""
         shown = plain(value)

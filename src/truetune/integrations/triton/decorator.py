@@ -12,7 +12,7 @@ from truetune.backends.triton.request import Checks
 from truetune.backends.triton.sources import is_device_function
 from truetune.core.errors import InputError, kind_of, suggest
 from truetune.engine.options import Options
-from truetune.integrations.triton import launching
+from truetune.integrations.triton import compiled, launching, state
 from truetune.integrations.triton.configs import to_triton
 from truetune.integrations.triton.outcome import warn
 from truetune.integrations.triton.settings import Settings, next_power_of_two
@@ -20,6 +20,7 @@ from truetune.search import strategy_named
 from truetune.search.strategy import SearchContext
 from truetune.space.reach import first_configs
 from truetune.space.space import Space
+from truetune.verify.tolerance import ranges as stated_ranges
 
 _MOST_LISTED = 512  # of a larger space, `configs` holds only so many, for pruning and for torch.compile
 
@@ -47,6 +48,7 @@ def autotune(
     *,
     reference: Callable[..., Any] | None = None,
     tolerance: Any = None,
+    ranges: Any = None,
     scratch: Sequence[str] = (),
     strict: bool | None = None,
     isolate: bool = False,
@@ -69,8 +71,10 @@ def autotune(
         configs: a list of `triton.Config`, or a `Space` whose parameters may include `num_warps` and `num_stages`.
         reference: from the arguments that it names to the right outputs by name. Without it, configs must agree.
         tolerance: as for a `Job`. By default, it follows from the output's type and the kernel's arithmetic.
+        ranges: as for a `Job`: the least and the greatest value that an input can hold.
         scratch: arguments whose contents may differ between configs, such as locks and partial sums.
-        strict: raise `TuningError` where a config fails its check. By default, `TRUETUNE_STRICT` decides.
+        strict: True raises `TuningError` where any config fails its check. False goes on with a warning where no
+            config can be trusted or checked. By default, `TRUETUNE_STRICT` decides.
         isolate: make each config's first launch in a worker process, so that a fault or a hang costs only it.
         bucket: key arguments to round up to a power of two; or a function for each, from its value to its bucket.
         picks: a file from `truetune export`, for when tuning is off. By default, `TRUETUNE_PICKS`.
@@ -81,7 +85,7 @@ def autotune(
     buckets = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names, next_power_of_two)
     for name in buckets.keys() - set(key):
         raise InputError(f"bucket names {name}, which is not in key. {suggest(name, key)}")
-    checks = Checks(reference, tolerance, (scratch,) if isinstance(scratch, str) else tuple(scratch), isolate)
+    checks = Checks(reference, tolerance, (scratch,) if isinstance(scratch, str) else tuple(scratch), isolate, ranges)
     space = configs if isinstance(configs, Space) else None
     listed = _listed(space) if space else configs
     searched = None if prune_configs_by and space and len(listed) == space.size else space  # type: ignore[arg-type]
@@ -98,12 +102,14 @@ def autotune(
         timing = warmup, rep, use_cuda_graph, do_bench, cache_results
         tuner = Autotuner(kernel, kernel.arg_names, listed, [], reset_to_zero, restore_value, *hooks, *timing)
         tuner.keys = key  # only now, since a later Triton refuses a name that 3.6 ignores
-        setattr(tuner, launching.STATE, launching.State(tuner, settings))
+        setattr(tuner, state.STATE, state.State(tuner, settings))
         arguments = f"Its arguments are: {', '.join(kernel.arg_names)}."
         for name in set(checks.scratch) - set(kernel.arg_names):
             raise InputError(f"scratch names {name}, which is not an argument of {tuner.base_fn.__name__}. {arguments}")
+        stated_ranges(ranges, kernel.arg_names)
         if unknown := [name for name in key if name not in kernel.arg_names]:
             warn(f"key names {', '.join(unknown)}, which {tuner.base_fn.__name__} does not take. {arguments}")
+        compiled.note_decorated(tuner)
         return tuner
 
     return decorate
@@ -117,17 +123,20 @@ def _listed(space: Space) -> list[Any]:
     return [to_triton(config) for config in configs]
 
 
-def patch_triton(*, background: bool | None = None, group: Any = None) -> AbstractContextManager[Any]:
+def patch_triton(
+    *, strict: bool | None = None, background: bool | None = None, group: Any = None
+) -> AbstractContextManager[Any]:
     """Have every `triton.autotune` kernel in this process, already defined or not, tune as `tt.autotune` does.
 
-    It holds from this call on. Used in a `with` statement, it is undone at the end. `background` and `group` are as
-    for `autotune`.
+    It holds from this call on. Used in a `with` statement, it is undone at the end. The arguments are as for
+    `autotune`.
     """
     undo = ExitStack()
-    settings = Settings(background=background, group=group)
-    for owner, name, value in (launching, "patch_settings", settings), (TritonsAutotuner, "run", launching.run):
+    settings = Settings(strict=strict, background=background, group=group)
+    for owner, name, value in (state, "patch_settings", settings), (TritonsAutotuner, "run", launching.run):
         undo.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
+    undo.enter_context(compiled.checking_plain_tuners())
     if not _launches_reach_us():
         undo.close()
         warn("Triton keeps its own tuner, since its launches no longer go through Autotuner.run.")
@@ -138,4 +147,4 @@ def _launches_reach_us() -> bool:
     kernel = SimpleNamespace(fn=lambda: None, arg_names=[], run=lambda **_: None)
     tuner = TritonsAutotuner(kernel, [], [], [], None, None, do_bench=print)
     tuner[(1,)]()
-    return launching.STATE in vars(tuner)
+    return state.STATE in vars(tuner)

@@ -4,7 +4,7 @@ import logging
 import math
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import quantiles
 from typing import Any
@@ -15,9 +15,14 @@ from truetune.core.config import Config
 from truetune.core.result import Result
 from truetune.core.timer import DISTURBANCES
 from truetune.core.trial import Status, Trial
+from truetune.integrations.triton.settings import Settings
 
 _log = logging.getLogger("truetune")
 _SHOWN = 3
+_WAY_OUT = (
+    "Remove or mend the wrong configs, or pass reference= to tell them from the right ones. If an output may rightly "
+    "differ, list it in scratch=. To run the first config all the same, pass strict=False or set TRUETUNE_STRICT=0."
+)
 _CAVEAT, _RETUNED = "The pick passes its checks, but", "The job was tuned again"  # how those warnings of a result start
 
 
@@ -26,7 +31,7 @@ class TuningWarning(UserWarning):
 
 
 class TuningError(getattr(errors, "AutotunerError", errors.TritonError)):  # type: ignore[misc]  # 3.4 has only the base
-    """No config can run or, in strict mode, one gives wrong results."""
+    """No config can run, none can be trusted or, in strict mode, one gives wrong results."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
@@ -38,14 +43,16 @@ class TuningError(getattr(errors, "AutotunerError", errors.TritonError)):  # typ
 
 @dataclass
 class Outcome:
-    """`config` is the `triton.Config` to run. There is no `result` if nothing could be timed."""
+    """`config` is the `triton.Config` to run. There is no `result` if nothing was timed."""
 
     config: Any
     result: Result | None = None
     timings: dict[Any, list[float]] = field(default_factory=dict)  # as Triton's `configs_timings`
     warnings: Sequence[str] = ()  # besides those of the result
     is_void: bool = False  # the call's values could not show a wrong config
-    blanks: frozenset[str] = frozenset()  # the inputs that held only zeros and NaN
+    blanks: Mapping[str, float] = field(default_factory=dict)  # the inputs that held one value, with that value
+    refused: frozenset[Config] | None = None  # the configs that failed, where all were tried
+    is_unchecked: bool = False  # no check could be made
     lacked_memory: bool = False
     on_live_tensors: bool = False  # its configs could not run on copies
     seconds: float = 0.0
@@ -54,10 +61,9 @@ class Outcome:
     def is_stored(self) -> bool:
         return self.result is not None and not self.result.measured
 
-    @property
-    def replaces_stored(self) -> bool:
-        """Whether a stored config failed on this call. Which configs are right then depends on more than the key."""
-        return self.result is not None and any(each.startswith(_RETUNED) for each in self.result.warnings)
+
+def refused_among(trials: Iterable[Trial]) -> frozenset[Config]:
+    return frozenset(trial.config for trial in trials if trial.status is not Status.OK)
 
 
 def timings_of(result: Result, samples: Mapping[Config, Sequence[float]]) -> dict[Config, list[float]]:
@@ -87,17 +93,18 @@ def listing(trials: Sequence[Trial]) -> str:
     )
 
 
-def report(result: Result, strict: bool) -> None:
+def report(result: Result, settings: Settings) -> None:
     """Warn of, or raise for, what a tuning found. A config that simply does not fit the device is only logged."""
     failed = [trial for trial in result.trials if trial.status is not Status.OK]
     for trial in failed:
         _log.info("%s: skipped %s (%s): %s", result.job, trial.config.label, trial.status, trial.detail)
     if wrong := [trial for trial in failed if not trial.status.never_finished]:
-        undecided = "None can be trusted; running the first. If an output may rightly differ, list it in scratch=."
-        action = f"Running {result.best.label}." if result.best else undecided
         message = f"{result.job}: {len(wrong)} of {len(result.trials)} configs fail their check {listing(wrong)}"
-        if strict:
+        if result.best is None and not settings.is_lenient:
+            raise TuningError(f"{message}\nNone can be trusted. {_WAY_OUT}")
+        if settings.is_strict:
             raise TuningError(message)
+        action = f"Running {result.best.label}." if result.best else "None can be trusted; running the first."
         warn(f"{message}\n{action}")
     for warning in result.warnings:
         if warning in DISTURBANCES or warning.startswith((_CAVEAT, _RETUNED)):

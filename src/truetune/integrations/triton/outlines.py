@@ -1,42 +1,89 @@
-"""A call's outline: its shapes and scalars. A check holds for the calls that share one."""
+"""A call's outline is its shapes, types and scalars. Its kind is the little of that which can make a config wrong."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import Parameter
 from triton.language import constexpr
 
 from truetune.backends.triton.sources import is_device_function
 from truetune.integrations.triton.keys import SIMPLE
 
+Outline = tuple[tuple[Any, ...], tuple[str, ...], int]  # an entry for each argument; the keywords; distinct tensors
+
+_TENSORS = frozenset([Tensor, Parameter])
 _WIDEST_BLOCK = 1 << 13
 
 
-def outline_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """This runs on every launch of a stored pick, so it does little."""
-    names = sorted(kwargs)
-    return _outline((*args, *map(kwargs.__getitem__, names))), *names
+def outline_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outline:
+    """This runs on every launch, so it does little."""
+    entries, addresses = [], set()
+    for value in (*args, *kwargs.values()):
+        if (kind := type(value)) in SIMPLE:
+            entries.append(value)
+        elif kind in _TENSORS:
+            entries.append((value.shape, value.dtype))
+            addresses.add(value.data_ptr())
+        else:
+            entries.append(None if kind is FunctionType else _entry(value))
+    return tuple(entries), tuple(kwargs), len(addresses)
 
 
-def _outline(value: Any) -> Any:
-    """Return a tensor's shape, another value's text, or those of each item of a tuple. A grid function has none."""
-    if isinstance(value, tuple):
-        return tuple([e if (kind := type(e)) in SIMPLE else e.shape if kind is Tensor else _outline(e) for e in value])
-    if type(value) is FunctionType:
-        return None
-    if hasattr(value, "data_ptr") or hasattr(value, "block_shape"):
-        return tuple(getattr(value, "shape", ()))
-    if callable(value) and not isinstance(value, constexpr):
+def _entry(value: Any) -> Any:
+    """Return what stands for a value in an outline. It keeps no tensor alive, and a grid function has none."""
+    if isinstance(value, float):
+        return float, value
+    if isinstance(value, tuple | list):
+        return tuple([each if type(each) in SIMPLE else _entry(each) for each in value])
+    if hasattr(value, "block_shape"):
+        return tuple(value.shape), tuple(value.strides), _entry(value.base)
+    if hasattr(value, "data_ptr"):
+        return tuple(getattr(value, "shape", ())), getattr(value, "dtype", None)
+    if callable(value) and not isinstance(value, constexpr | type):
         return str(id(value)) if is_device_function(value) else None
-    return repr(value)
+    return int(value) if hasattr(value, "__index__") and not isinstance(value, constexpr) else repr(value)
 
 
-def traits_of(outline: Any, place: tuple[int, ...] = ()) -> Iterator[tuple[Any, ...]]:
-    """Yield, for each whole number in an outline, its magnitude and each power of two that does not divide it."""
-    if isinstance(outline, tuple):
-        for index, each in enumerate(outline):
-            yield from traits_of(each, (*place, index))
-    elif isinstance(outline, int):
-        yield place, "digits", outline.bit_length() // 2
-        yield from ((place, 1 << bits) for bits in range(_WIDEST_BLOCK.bit_length()) if outline % (1 << bits))
+class Signature(NamedTuple):
+    """A kernel's arguments in order, and those of them for which each value compiles another kernel."""
+
+    names: Sequence[str]
+    constants: frozenset[str]
+
+    def parts(self, outline: Outline) -> list[tuple[str, Any]]:
+        """Return each entry of an outline with its name."""
+        entries, keywords, tensors = outline
+        count = len(entries) - len(keywords)
+        names = [*self.names[:count], *map(str, range(len(self.names), count)), *keywords]
+        return [*zip(names, entries, strict=True), ("distinct tensors", str(tensors))]
+
+
+class Traits:
+    """Tells apart the values that one config may treat differently. A call's kind is the traits of its arguments.
+
+    >>> traits = Traits([256])
+    >>> set(traits.of("n", 320)) == set(traits.of("n", 448)) != set(traits.of("n", 512))
+    True
+    """
+
+    def __init__(self, config_values: Iterable[Any]) -> None:
+        self._blocks = {each for each in config_values if type(each) is int and each > 1}
+        self._odd_parts = {1, *(each // (each & -each) for each in self._blocks)}
+        self._multiple = _WIDEST_BLOCK * math.prod(self._odd_parts)
+
+    def of(self, place: Any, entry: Any) -> Iterator[tuple[Any, ...]]:
+        """A float counts by its sign. A whole number counts by the blocks that divide it and that it outgrows."""
+        if type(entry) is int:
+            yield place, "size", entry > 0, *[((entry - 1) // odd).bit_length() for odd in self._odd_parts]
+            yield place, "multiple", math.gcd(entry, self._multiple), sum(entry > block for block in self._blocks)
+        elif not isinstance(entry, tuple):
+            yield place, entry
+        elif entry and entry[0] is float:
+            yield place, "sign", entry[1] > 0, entry[1] < 0
+        else:
+            yield place, "items", len(entry)
+            for index, each in enumerate(entry):
+                yield from self.of((place, index), each)

@@ -29,7 +29,8 @@ def agreed(choice: Choice, tune: Callable[[], Outcome]) -> Outcome:
         outcome = tune()
         pick, trials = choice.listed.describe(outcome.config), outcome.result.trials if outcome.result else ()
         times = {each.config: sum(each.times.values()) for each in trials if each.status is Status.OK and each.times}
-        own = pick, times or dict.fromkeys(map(choice.listed.describe, [outcome.config, *choice.configs]), 0.0)
+        untimed = [outcome.config, *(choice.configs if choice.settings.is_lenient else ())]
+        own = pick, times or dict.fromkeys(map(choice.listed.describe, untimed), 0.0)
     finally:
         distributed.all_gather_object(answers, own, group)
     picks, tables = zip(*filter(None, answers), strict=True)

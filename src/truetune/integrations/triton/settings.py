@@ -30,6 +30,7 @@ class Settings:
     picks: str | os.PathLike[str] | None = None
     background: bool | None = None
     group: Any = None
+    origin: Any = None  # the user's kernel, where the tuner has a copy that `torch.compile` made
 
     def __post_init__(self) -> None:
         if not (self.group in (None, "world") or callable(self.group) or hasattr(self.group, "rank")):
@@ -40,6 +41,11 @@ class Settings:
     @property
     def is_strict(self) -> bool:
         return _is_on("TRUETUNE_STRICT", "0") if self.strict is None else self.strict
+
+    @property
+    def is_lenient(self) -> bool:
+        """Whether the user has said, in so many words, that a config may run without having passed a check."""
+        return not _is_on("TRUETUNE_STRICT", "1") if self.strict is None else not self.strict
 
     @property
     def in_background(self) -> bool:

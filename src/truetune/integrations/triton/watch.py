@@ -1,4 +1,4 @@
-"""A pick that a later call with the same key may have to check again."""
+"""The calls of one key on which its pick has been checked."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,92 +6,131 @@ from typing import Any
 
 from truetune.backends.triton.call import Call
 from truetune.backends.triton.internals import current_device
+from truetune.core.config import Config
 from truetune.integrations.triton.outcome import Outcome
-from truetune.integrations.triton.outlines import outline_of, traits_of
+from truetune.integrations.triton.outlines import Outline, Signature, Traits
 
 # A program whose shapes or scalars keep changing cannot pay for a check on every call. After so many checks, only a
-# call with a less divisible or a much smaller or larger number gets one, since that is where most configs go wrong.
-_MOST_OUTLINES, _MOST_REMEMBERED = 16, 4096
+# call of a new kind gets one.
+_MOST_OUTLINES = 16
+MOST_REMEMBERED = 1 << 14
 _EVERY_CALL = 32  # after so many calls, blank inputs are looked at ever more rarely
 
 
 @dataclass
-class _Doubt:
+class Doubt:
     """A check that must be made again, since it had blank values or too little memory."""
 
-    blanks: frozenset[str] = frozenset()  # the inputs that held only zeros and NaN
+    outcome: Outcome
+    outline: Outline
     calls: int = 0
 
-    def is_due(self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        self.calls += 1
-        is_rare_call = self.calls.bit_count() == 1
-        if not self.blanks:
-            return is_rare_call
-        return (is_rare_call or self.calls < _EVERY_CALL) and self._has_values(kernel, args, kwargs)
-
-    def _has_values(self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        from truetune.backends.triton.evidence import blank_among
-        from truetune.devices.torch.instruments import instruments
-        from truetune.devices.torch.modes import plain_torch
-
-        device = current_device()
-        with plain_torch(device), instruments(device, hot=True) as (memory, _):
-            return blank_among(Call.of(kernel, args, kwargs, device), self.blanks, memory) != self.blanks
-
-
-class Watch:
-    """A stored pick is checked for other shapes and scalars, and one that was checked on blank values for real ones."""
-
-    def __init__(self) -> None:
-        self._outcome = Outcome(None)
-        self._passed: set[Any] = set()  # the outlines that need no check
-        self._doubts: dict[Any, _Doubt] = {}  # by outline
-        self._retry = _Doubt()  # is shared by all with no blank input to look at, since each try is a whole check
-        self._latest = self._retry  # serves the outlines that get no check of their own
-        self._passed_traits: set[Any] = set()
-        self._tried_traits: set[Any] = set()  # also of the checks that left a doubt
-        self._doubted_calls = self._checks = 0
-        self._minds_outlines = False
-
-    def note(self, outcome: Outcome, checked: Any) -> bool:
-        """Take the outcome for a call with the outline `checked`. Return whether there is more to watch for."""
-        if self._checks and outcome.config != self._outcome.config:
-            self._passed, self._passed_traits, self._tried_traits, self._doubts = set(), set(), set(), {}
-        self._outcome, self._checks = outcome, self._checks + 1
-        self._tried_traits.update(traits_of(checked))
-        if has_doubt := bool(outcome.is_void or outcome.blanks or outcome.lacked_memory):
-            calls = self._doubts.get(checked, _Doubt()).calls
-            self._latest = self._doubts[checked] = _Doubt(outcome.blanks, calls) if outcome.blanks else self._retry
-        else:
-            self._passed.add(checked)
-            self._passed_traits.update(traits_of(checked))
-        is_verified = outcome.result is not None and outcome.result.verified != "none"
-        self._minds_outlines = outcome.is_void or (is_verified and (outcome.is_stored or outcome.replaces_stored))
-        return self._minds_outlines or has_doubt
-
     @property
-    def is_unverified(self) -> bool:
-        return self._outcome.is_void and self._outcome.result is not None and self._outcome.result.verified == "none"
+    def config(self) -> Any | None:
+        """What may run on values that nobody has looked at."""
+        return None if self.outcome.is_void else self.outcome.config
 
     @property
     def is_stuck(self) -> bool:
         """Whether so many calls have proved nothing that the user should know."""
-        return self.is_unverified and self._doubted_calls >= _EVERY_CALL
+        return self.outcome.is_void and self.calls >= _EVERY_CALL
 
-    def covers(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        """Return whether a call surely needs no check. This is asked on every launch."""
-        return outline_of(args, kwargs) in self._passed
-
-    def is_due(self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        if (given := outline_of(args, kwargs)) in self._passed:
+    def lets_pass(self) -> bool:
+        """Count a call, unless its turn has come to be looked at."""
+        calls = self.calls + 1
+        if calls.bit_count() == 1 or (calls < _EVERY_CALL and self.outcome.blanks):
             return False
-        if self._minds_outlines and given not in self._doubts:
-            traits = set(traits_of(given))
-            if self._checks < _MOST_OUTLINES or not traits <= self._tried_traits:
-                return True
-            if traits <= self._passed_traits:
-                if len(self._passed) < _MOST_REMEMBERED:
-                    self._passed.add(given)
-                return False
-        self._doubted_calls += 1
-        return self._doubts.get(given, self._latest).is_due(kernel, args, kwargs)
+        self.calls = calls
+        return True
+
+    def is_worth_a_check(self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Look at a call whose turn has come. It is worth a check unless its blank inputs are as they were."""
+        from truetune.backends.triton.evidence import blanks_among
+        from truetune.devices.torch.instruments import instruments
+        from truetune.devices.torch.modes import plain_torch
+
+        self.calls += 1
+        if not (blanks := self.outcome.blanks):
+            return True
+        with plain_torch(device := current_device()), instruments(device, hot=True) as (memory, _):
+            return blanks_among(Call.of(kernel, args, kwargs, device), blanks, memory) != blanks
+
+
+class _Kinds:
+    """The kinds of call that some checks of one config have covered."""
+
+    def __init__(self, signature: Signature, config: Any) -> None:
+        self._signature, self._traits = signature, Traits(config.kwargs.values())
+        self._seen: set[Any] = set()  # traits
+        self._covered: set[tuple[str, Any]] = set()  # the arguments whose traits have all been seen
+
+    def add(self, outline: Outline) -> None:
+        for name, entry in self._signature.parts(outline):
+            self._seen.update(self._traits_of(name, entry))
+
+    def cover(self, outline: Outline) -> bool:
+        if len(self._covered) > MOST_REMEMBERED:
+            self._covered.clear()
+        for part in self._signature.parts(outline):
+            if part not in self._covered:
+                if not self._seen.issuperset(self._traits_of(*part)):
+                    return False
+                self._covered.add(part)
+        return True
+
+    def _traits_of(self, name: str, entry: Any) -> Any:
+        return [(name, entry)] if name in self._signature.constants else self._traits.of(name, entry)
+
+
+class Watch:
+    """`pick` is a `triton.Config`: tuned for the key or, with tuning off, the nearest that is known."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self.pick: Any = None
+        self.first: Any = None  # what runs where the pick has not been checked, once that is known
+        self.refused: frozenset[Config] = frozenset()
+        self.is_proved = False  # the pick was tuned and checked on real values, so a new kind needs no tuning
+        self.has_launched = self.was_looked_up = False
+        self._passed: dict[Outline, Any] = {}  # the config that passed on each, which may be an earlier pick
+        self._doubts: dict[Outline, Doubt] = {}
+        self._serves_all = False  # no check can be made
+
+    def offer(self, pick: Any) -> None:
+        """Take a pick that no check has covered yet."""
+        self.pick, self._checks, self._doubts = pick, 0, {}
+        self._passed_kinds, self._doubted_kinds = _Kinds(self._signature, pick), _Kinds(self._signature, pick)
+
+    def note(self, outcome: Outcome, outline: Outline) -> None:
+        """Take the outcome of a check or a tuning."""
+        if self.pick is None or (outcome.config != self.pick and not outcome.lacked_memory):
+            self.offer(outcome.config)
+        if outcome.refused is not None:
+            self.refused, self.first = outcome.refused, None
+        if outcome.result:
+            self.is_proved = not (outcome.is_void or outcome.is_unchecked)
+        self._checks += 1
+        self._serves_all = outcome.is_unchecked and not outcome.lacked_memory
+        earlier = self._doubts.pop(outline, None)
+        if outcome.is_void or outcome.blanks or outcome.lacked_memory:
+            self._doubts[outline] = Doubt(outcome, outline, earlier.calls if earlier else 0)
+            self._doubted_kinds.add(outline)
+        else:
+            self._passed[outline] = outcome.config
+            self._passed_kinds.add(outline)
+
+    def passed(self, outline: Outline, by_kind: bool = False) -> Any | None:
+        """Return the config that needs no check for a call. With `by_kind`, its first few outlines get none either."""
+        if self._serves_all:
+            return self.pick
+        if (config := self._passed.get(outline)) or self.pick is None:
+            return config
+        return self.pick if (by_kind or self._checks >= _MOST_OUTLINES) and self._passed_kinds.cover(outline) else None
+
+    def doubt_on(self, outline: Outline) -> Doubt | None:
+        """Return the doubt that a check left on this call, or the latest if one of its kind has left one."""
+        if outline in self._doubts or not self._doubts:
+            return self._doubts.get(outline)
+        latest = next(reversed(self._doubts.values()))
+        goes_by_kind = self._checks >= _MOST_OUTLINES and self._doubted_kinds.cover(outline)
+        return latest if goes_by_kind or latest.outcome.lacked_memory else None

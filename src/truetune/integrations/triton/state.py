@@ -1,0 +1,78 @@
+"""What we keep beside the attributes of an autotuner."""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from truetune.backends.triton.internals import interpreting
+from truetune.backends.triton.pace import THREAD_NAME
+from truetune.backends.triton.sources import constexpr_names
+from truetune.core.config import Config
+from truetune.integrations.triton.keys import Keys
+from truetune.integrations.triton.outcome import warn
+from truetune.integrations.triton.outlines import Outline, Signature
+from truetune.integrations.triton.settings import Settings
+from truetune.integrations.triton.watch import MOST_REMEMBERED, Watch
+
+if TYPE_CHECKING:
+    from truetune.integrations.triton.background import Background
+
+STATE = "_truetune"  # the attribute of an autotuner that holds its `State`
+patch_settings = Settings()  # for the autotuners that `patch_triton` reaches
+_INTERPRETER = threading.RLock()  # it keeps its state in globals, so its launches take turns
+
+
+class Served(NamedTuple):
+    """The config for calls of one outline, for as long as the tuner's `cache` has `cached` under `key`."""
+
+    config: Any
+    key: Any
+    cached: Any
+    holds: Callable[[], bool] | None  # a further condition, which is asked on each call
+
+
+class State:
+    """The dictionaries are by key, unless they say otherwise."""
+
+    def __init__(self, tuner: Any, settings: Settings | None) -> None:
+        self._settings, self._listed = settings, tuner.configs
+        self.keys = Keys(tuner, settings.buckets if settings else {})
+        self.signature = Signature(tuner.arg_names, constexpr_names(tuner.fn))
+        self.is_interpreted = interpreting()
+        self._lock = _INTERPRETER if self.is_interpreted else threading.RLock()
+        self.served: dict[Outline, Served] = {}
+        self.watches: dict[Any, Watch] = {}
+        self.tuned: dict[Any, Any] = {}  # what we have put in the tuner's `cache`
+        self.pending: dict[Any, tuple[Background, Config, Outline]] = {}  # with the workload and outline of its call
+        self.must_wait: set[Any] = set()  # those that cannot be tuned in the background
+        self.background: type[Background] | None = None  # set once its calls lend their time
+        self.picks: dict[Config, Any] = {}  # by workload
+        self.refused: set[Config] = set()  # under any key
+        self._said: set[str] = set()
+
+    def settings(self, tuner: Any) -> Settings:
+        settings = self._settings or patch_settings
+        return settings if tuner.configs is self._listed else replace(settings, space=None)
+
+    def serve(self, outline: Outline, served: Served) -> None:
+        if len(self.served) >= MOST_REMEMBERED:
+            self.served.clear()
+        self.served[outline] = served
+
+    def lock(self) -> AbstractContextManager[Any]:
+        """A reference or a hook may launch a tuned kernel in a turn that a caller lends, while holding this."""
+        return nullcontext() if is_tuning_thread() else self._lock
+
+    def warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._said:
+            self._said.add(subject)
+            warn(message)
+
+    def __deepcopy__(self, memo: Any) -> "State":
+        return self
+
+
+def is_tuning_thread() -> bool:
+    return threading.current_thread().name == THREAD_NAME
