@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType
@@ -10,10 +11,19 @@ from typing import Any
 from truetune.core.errors import InputError, suggest
 
 
+def signature_of(function: Callable[..., Any], follow_wrapped: bool = True) -> inspect.Signature:
+    """Like `inspect.signature`, but evaluates no annotation: one may name what only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=Format.STRING)
+    return inspect.signature(function, follow_wrapped=follow_wrapped)
+
+
 @functools.lru_cache(maxsize=64)
 def _parameters(function: Callable[..., Any]) -> tuple[inspect.Parameter, ...]:
     try:
-        return tuple(inspect.signature(function).parameters.values())
+        return tuple(signature_of(function).parameters.values())
     except ValueError:
         raise InputError(f"{function!r} does not say what it takes. Wrap it in a def or a lambda.") from None
 

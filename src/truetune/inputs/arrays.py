@@ -66,6 +66,9 @@ class HostArray:
 
 
 def is_array(value: Any) -> bool:
+    # From NumPy 2.6 on, a scalar has `__dlpack__` too. A class, such as np.float32, has whatever its instances have.
+    if isinstance(value, np.generic | type):
+        return False
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 

@@ -31,7 +31,8 @@ class Database:
             if path and not read_only:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 require_locks(path.parent)
-            self._connection = sqlite3.connect(_uri(path, read_only), _PATIENCE_S, uri=True, isolation_level=None)
+            address = _uri(path, read_only)
+            self._connection = sqlite3.connect(address, timeout=_PATIENCE_S, uri=True, isolation_level=None)
             try:
                 self._prepare(read_only)
             except BaseException:

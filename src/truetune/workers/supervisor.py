@@ -25,8 +25,9 @@ def supervise(owner: int, limit_s: float, command: list[str]) -> str:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     start = time.perf_counter()
     try:
+        # A group of its own lets one signal end it all. Some Pythons, such as conda-forge's, cannot give it a session.
         program = os.posix_spawnp(
-            command[0], command, os.environ, setsid=True, setsigdef=[signal.SIGPIPE, signal.SIGXFSZ]
+            command[0], command, os.environ, setpgroup=0, setsigdef=[signal.SIGPIPE, signal.SIGXFSZ]
         )
     except OSError as error:
         return f"error {error.errno}"
