@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+from scripted import ScriptedKernel
 
 import truetune as tt
 
@@ -33,7 +34,7 @@ def doubling_job(kernel, parameters, **options):
 
 
 def waiting_job(micros, flags=(), **options):
-    return doubling_job(tt.CKernel(KERNELS / "wait.c", "twice", flags=flags), {"MICROS": micros}, **options)
+    return doubling_job(ScriptedKernel(KERNELS / "wait.c", "twice", flags=flags), {"MICROS": micros}, **options)
 
 
 def written(path, text):

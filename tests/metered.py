@@ -3,12 +3,11 @@
 import ctypes
 import os
 import random
-from contextlib import contextmanager
 
 from jobs import KERNELS, doubling_job
+from scripted import ScriptedBackend
 
 import truetune as tt
-from truetune.backends.c.backend import CBackend
 from truetune.core.energy import Draw
 
 _noise = random.Random(0)
@@ -26,23 +25,14 @@ class Meter:
         return Draw(watts * _noise.gauss(1, spread), micros / 1e6)
 
 
-class Backend(CBackend):
+class Backend(ScriptedBackend):
     def meter(self, device):
         return Meter()
-
-    @contextmanager
-    def open(self, device, case):
-        """The times are made up too, so that a busy machine changes nothing."""
-        with super().open(device, case) as runner:
-            runner.time = lambda order, limit_s: [self.draws[each.config["V"]][1] / 1e6 for each in order]
-            yield runner
 
 
 class Kernel(tt.CKernel):
     def backend(self, job, cases):
-        backend = Backend(self, job, cases)
-        backend.draws = self.draws
-        return backend
+        return Backend(self, job, cases)
 
 
 def metered_job(draws, spread=0.0, **options):
@@ -50,9 +40,8 @@ def metered_job(draws, spread=0.0, **options):
 
     def flags(V):
         watts, micros = draws[V]
-        extra = f'int setenv(); setenv("DRAW", "{watts} {micros} {spread}", 1); static volatile int v; v = {V}'
+        extra = f'setenv("DRAW", "{watts} {micros} {spread}", 1); static volatile int v; v = {V}'
         return [f"-DMICROS={micros}", f"-DEXTRA={extra}"]
 
     kernel = Kernel(KERNELS / "wait.c", "twice", flags=flags)
-    kernel.draws = draws
     return doubling_job(kernel, {"V": range(len(draws))}, **options)

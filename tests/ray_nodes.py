@@ -41,7 +41,8 @@ _SETTINGS = {
 def private_environment(folder):
     """Return an environment in which Ray stays on loopback, and keeps its files in one folder."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    paths = [Path(truetune.__file__).parents[1], *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    paths = [Path(truetune.__file__).parents[1], Path(__file__).parent]  # the package, and the tests' helpers
+    paths += os.environ.get("PYTHONPATH", "").split(os.pathsep)
     return kept | {
         "PYTHONPATH": os.pathsep.join(os.path.abspath(each) for each in paths if each),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

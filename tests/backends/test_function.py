@@ -12,6 +12,7 @@ import time
 import numpy as np
 import pytest
 from jobs import cli, cli_json, first_is_default, statuses, written
+from scripted import spend
 
 import truetune as tt
 from truetune.backends.function.reach import Reach, is_users
@@ -20,12 +21,6 @@ from truetune.core.paths import cache_folder
 
 def normal(n=256, seed=0):
     return {"x": np.random.default_rng(seed).standard_normal((n, 8), np.float32)}
-
-
-def spin(micros):
-    end = time.perf_counter() + micros * 1e-6
-    while time.perf_counter() < end:
-        pass
 
 
 def job_of(function, space=None, setup=None, **options):
@@ -37,7 +32,7 @@ def test_a_closure_is_tuned_and_each_fault_gets_its_status():
     gain = 2
 
     def scale(x, MODE):
-        spin(400 if MODE == "slow" else 50)
+        spend(400 if MODE == "slow" else 50)
         if MODE == "hangs":
             time.sleep(60)
         if MODE == "aborts":
@@ -160,14 +155,14 @@ def test_a_triton_kernel_is_launched_from_a_function():
 
 def test_setup_is_untimed_and_follows_the_inputs():
     def pad(x, TILE):
-        spin(2000)
+        spend(2000)
         return {"padded": np.pad(x, ((0, -len(x) % TILE), (0, 0))), "total": np.zeros(8, "f")}
 
     def column_sums(padded, total):
         total += padded.sum(0)
         return total
 
-    job = job_of({"plain": lambda x: spin(300) or x.sum(0), "padded": column_sums}, {"TILE": [48, 100]}, pad)
+    job = job_of({"plain": lambda x: spend(300) or x.sum(0), "padded": column_sums}, {"TILE": [48, 100]}, pad)
     result = tt.tune(job)
 
     assert [(*trial.config.values(), trial.status) for trial in result.trials] == [
@@ -176,6 +171,7 @@ def test_setup_is_untimed_and_follows_the_inputs():
         ("padded", 100, "ok"),
     ]
     assert (result.verdict, result.best["implementation"]) == ("faster", "padded")
+    assert result.default_times[""] == pytest.approx(300e-6, rel=0.01)
     assert "rescaled inputs" in result.checked
 
 

@@ -14,7 +14,7 @@ from truetune.core.trial import Round
 from truetune.store import Store
 
 SOURCE = (KERNELS / "wait.c").read_text()
-JOB = "job = doubling_job(tt.CKernel('k.c', 'twice'), {{'MICROS': {micros}}}, {options})"
+JOB = "job = doubling_job(ScriptedKernel('k.c', 'twice'), {{'MICROS': {micros}}}, {options})"
 MICROS = [2000, 200, 900, 1100, 1300, 1500]
 
 
@@ -65,7 +65,7 @@ def test_an_unchanged_job_passes_on_a_few_configs_and_the_store_is_untouched(ori
         ("y[7] += 1;", "wrong", "y[7]"),
         ("#if MICROS == 200\n#error too narrow\n#endif", "build_failed", "too narrow"),
         ("if (MICROS == 200) *(volatile int *)0 = 1;", "crashed", "SIGSEGV"),
-        ("while (MICROS == 200 && now() - start < 12000) {}", "lost", "x as fast"),
+        ("if (MICROS == 200) micros = 12000;", "lost", "x as fast"),
     ],
 )
 def test_the_last_pick_is_judged_after_the_source_changes(tuned, extra, status, said):
@@ -85,7 +85,7 @@ def test_a_lead_that_a_noisy_tuning_could_not_rule_out_is_no_loss(tuned):
         pick = next(trial.variant for trial in record.trials if trial.config == record.pick.best)
         samples[pick] = [2e-4] * 7 + [1.0] * 2
         job.add_rounds([Round("", "0", record.baseline.variant, samples)])
-    write(tuned, "while (MICROS == 200 && now() - start < 12000) {}")
+    write(tuned, "if (MICROS == 200) micros = 12000;")
 
     found = check(tuned)
 

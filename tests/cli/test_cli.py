@@ -9,7 +9,8 @@ from contextlib import closing, suppress
 
 import numpy as np
 import pytest
-from jobs import KERNELS, cli, cli_json, command, job_file, waiting_job, written
+from jobs import KERNELS, cli, command, job_file, waiting_job, written
+from scripted import ScriptedKernel
 from typer.testing import CliRunner
 
 import truetune as tt
@@ -18,8 +19,11 @@ from truetune.cli import app
 FAULTY = "tt.CKernel(KERNELS / 'faults.c', 'twice')"
 
 
-def test_the_demo_finds_a_faster_config_and_its_planted_bug(tmp_path):
-    result = cli_json("demo", cwd=tmp_path)
+def test_the_demo_finds_a_faster_config_and_its_planted_bug(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("truetune.demo.CKernel", ScriptedKernel)
+
+    result = json.loads(CliRunner().invoke(app, ["demo", "--json"]).stdout)
 
     assert (result["verdict"], result["verified"]) == ("faster", "reference")
     assert "unwritten" in {trial["status"] for trial in result["trials"]}

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 from jobs import doubling_job, waiting_job
@@ -82,11 +83,18 @@ def test_without_a_counter_it_is_an_error():
         tt.tune(waiting_job([1]), objective="energy")
 
 
-def test_a_window_loses_no_part_of_a_step_of_the_counter():
-    start = time.perf_counter()
-    meter = CounterMeter(lambda: 300 * 0.1 * ((time.perf_counter() - start) // 0.1))
+def test_a_window_loses_no_part_of_a_step_of_the_counter(monkeypatch):
+    clock = SimpleNamespace(milliseconds=0, perf_counter=lambda: clock.milliseconds / 1000)
+    monkeypatch.setattr("truetune.devices.energy.time", clock)
 
-    assert meter.window(lambda: time.sleep(0.005) or 1, 0.4, 10).watts == pytest.approx(300, rel=0.15)
+    def joules():
+        """A reading takes 7 ms. The counter steps every 100 ms, at 300 W."""
+        clock.milliseconds += 7
+        return 30 * (clock.milliseconds // 100)
+
+    draw = CounterMeter(joules).window(lambda: time.sleep(0.001) or 1, 0.4, 10)
+
+    assert draw.watts == pytest.approx(300, rel=0.02)
 
 
 @pytest.mark.parametrize(

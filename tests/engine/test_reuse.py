@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from jobs import KERNELS, cli, cli_json, command, doubling, doubling_job, job_file, statuses, waiting_job, written
+from scripted import ScriptedKernel
 
 import truetune as tt
 from truetune.backends.c import backend as c_backend
@@ -43,7 +44,7 @@ def test_a_space_that_a_rule_widens_from_outside_its_code_is_searched_again(tmp_
     def tune(least):
         monkeypatch.setenv("LEAST", least)
         space = tt.Space({"MICROS": [400, 200, 100]}, where=lambda MICROS: int(os.environ["LEAST"]) <= MICROS)
-        return tt.tune(doubling_job(tt.CKernel(KERNELS / "wait.c", "twice"), space), db=tmp_path / "t.db")
+        return tt.tune(doubling_job(ScriptedKernel(KERNELS / "wait.c", "twice"), space), db=tmp_path / "t.db")
 
     runs = [tune(least) for least in ("200", "200", "100")]
 
@@ -51,7 +52,7 @@ def test_a_space_that_a_rule_widens_from_outside_its_code_is_searched_again(tmp_
 
 
 def test_a_stand_in_baseline_that_leaves_the_space_is_never_picked(tmp_path):
-    kernel = tt.CKernel(KERNELS / "wait.c", "twice")
+    kernel = ScriptedKernel(KERNELS / "wait.c", "twice")
     tt.tune(doubling_job(kernel, tt.Space({"MICROS": [100, 200, 400]})), db=tmp_path / "t.db")
 
     result = tt.tune(doubling_job(kernel, tt.Space({"MICROS": [200, 400]})), db=tmp_path / "t.db")

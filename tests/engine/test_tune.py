@@ -11,23 +11,38 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from jobs import KERNELS, doubling, doubling_job, first_is_default, job_file, statuses, waiting_job, written
+from scripted import ScriptedKernel
 
 import truetune as tt
 from truetune.backends.replay import Replay
 from truetune.core.config import Config
 from truetune.core.trial import Failure, Status
 from truetune.engine.engine import Engine
+from truetune.store import Store
 
-WAIT = tt.CKernel(KERNELS / "wait.c", "twice")
+WAIT = ScriptedKernel(KERNELS / "wait.c", "twice")
 
 
 def test_the_fastest_config_is_picked_with_its_speedup_and_interval():
-    result = tt.tune(waiting_job([400, 800, 100, 200]))
+    noise = "-DEXTRA=static int calls; micros += calls++ % 5 - 2"
+
+    result = tt.tune(waiting_job([400, 800, 100, 200], flags=[noise]))
 
     assert (result.verdict, result.best, result.measured, result.reused) == ("faster", {"MICROS": 100}, 4, 0)
-    assert result.speedup == pytest.approx(4, rel=0.1)
-    assert 1.02 < result.interval[0] < result.speedup < result.interval[1]  # a busy machine widens it
-    assert result.times[""] == pytest.approx(100e-6, rel=0.1)
+    assert result.speedup == pytest.approx(4, rel=0.03)
+    assert 3.8 < result.interval[0] < result.speedup < result.interval[1] < 4.2
+    assert result.times[""] == pytest.approx(100e-6, rel=0.02)
+
+
+def test_the_real_timer_reads_the_time_that_a_kernel_takes(tmp_path):
+    job = doubling_job(tt.CKernel(KERNELS / "wait.c", "twice"), {"MICROS": [100]})
+
+    result = tt.tune(job, db=tmp_path / "t.db")
+
+    with Store(tmp_path / "t.db", read_only=True) as store:
+        rounds = store.jobs()[0].record().rounds
+    fastest = min(min(samples) for round in rounds for samples in round.samples.values())
+    assert fastest == pytest.approx(100e-6, rel=0.1)  # a busy machine only adds time, and not to every sample
     assert 0 < result.tick < 1e-5
 
 
@@ -39,7 +54,7 @@ def test_equal_variants_keep_the_default_and_are_listed_as_ties():
 
 
 def test_a_winner_whose_second_round_was_disturbed_still_reaches_the_final():
-    hiccup = "-DEXTRA=static int calls; if (MICROS == 300 && ++calls > 6 && calls < 12) while (now() - start < 3000)"
+    hiccup = "-DEXTRA=static int calls; if (MICROS == 300 && ++calls > 6 && calls < 12) micros = 3000"
 
     result = tt.tune(waiting_job([600, 300], flags=[hiccup]))
 
@@ -126,7 +141,7 @@ def test_a_hopeless_variant_is_tried_twice_and_is_stored_with_its_limit(tmp_path
 
 
 def test_a_slow_first_launch_does_not_cut_off_the_winner():
-    warm_up = "-DEXTRA=static int warm; if (!warm++) while (now() - start < 500000) {}"
+    warm_up = "-DEXTRA=static int warm; if (!warm++) micros = 500000"
 
     result = tt.tune(waiting_job([500, 100], flags=[warm_up]))
 
@@ -134,12 +149,15 @@ def test_a_slow_first_launch_does_not_cut_off_the_winner():
 
 
 def test_a_longer_timeout_retries_what_a_shorter_one_stopped(tmp_path):
-    job = waiting_job([100, 50_000])
+    gate = written(tmp_path / "hold", "")
+    hold = f'-DEXTRA=while (MICROS == 200 && !access("{gate}", 0)) {{}}'
+    job = waiting_job([100, 200], flags=["-include", "unistd.h", hold])
+    short = tt.tune(job, db=tmp_path / "t.db", trial_timeout=0.25)
+    gate.unlink()
 
-    short = tt.tune(job, db=tmp_path / "t.db", trial_timeout=0.04)
-    longer = tt.tune(job, db=tmp_path / "t.db", trial_timeout=0.3)
+    same, longer = (tt.tune(job, db=tmp_path / "t.db", trial_timeout=seconds) for seconds in (0.25, 0.39))
 
-    assert (statuses(short, "MICROS")[50_000], statuses(longer, "MICROS")[50_000]) == ("timeout", "ok")
+    assert [statuses(run, "MICROS")[200] for run in (short, same, longer)] == ["timeout", "timeout", "ok"]
 
 
 def test_the_callers_arrays_never_change_and_every_launch_starts_from_them(tmp_path):

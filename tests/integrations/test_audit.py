@@ -86,7 +86,7 @@ def test_a_jobs_pick_is_timed_afresh_and_nested_audits_both_see_it_once():
 
     (pick,) = outer.picks
     assert inner.picks == [pick] and (pick.kind, pick.pick, pick.regret) == ("truetune", "MICROS=300", 1)
-    assert pick.times["MICROS=900"] >= 900e-6 > pick.times["MICROS=300"] >= 300e-6
+    assert pick.times == pytest.approx({"MICROS=900": 900e-6, "MICROS=300": 300e-6})
 
 
 def test_a_timer_that_ranks_backwards_shows_as_regret_in_inductors_picks(monkeypatch):

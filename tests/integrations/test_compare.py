@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from jobs import cli, written
+from scripted import spend
 from stores import run
 
 import truetune as tt
@@ -21,11 +22,8 @@ def normal(n=4096, seed=0):
 
 def taking(micros):
     def sine(x):
-        end = time.perf_counter() + micros(len(x)) * 1e-6
-        y = np.sin(x)
-        while time.perf_counter() < end:
-            pass
-        return y
+        spend(micros(len(x)))
+        return np.sin(x)
 
     return sine
 
@@ -109,7 +107,7 @@ def held_up_once_on_each_input(function):
     def sine(x):
         calls[key := x[:4].tobytes()] += 1
         if calls[key] == 2:
-            time.sleep(0.002)
+            spend(2000)
         return function(x)
 
     return sine
@@ -168,7 +166,7 @@ def test_a_constant_does_not_pass_for_values_that_are_all_small():
 
 
 def test_a_rewrite_that_hangs_is_wrong():
-    result = tt.compare(old, lambda x: time.sleep(600), arguments=normal, trial_timeout=0.1)
+    result = tt.compare(old, lambda x: time.sleep(600), arguments=normal, trial_timeout=0.5)
 
     assert (result.verdict, result.trials[1].status) == ("wrong", "timeout")
 

@@ -1,4 +1,7 @@
-// y = 2 x, in MICROS microseconds. TAG makes the binary differ.
+// y = 2 x, in MICROS microseconds. TAG makes the binary differ. EXTRA is more code, which may change `micros`.
+// It waits for real, and also states its time for the timer of scripted.py.
+#include <stdio.h>
+#include <stdlib.h>
 #include <time.h>
 
 #ifndef TAG
@@ -14,9 +17,13 @@ static double now(void) {
 
 void twice(float *y, const float *x, int n) {
   const double start = now();
+  int micros = MICROS;
   for (int i = 0; i < n; i++) y[i] = 2 * x[i];
 #ifdef EXTRA
   EXTRA;
 #endif
-  while (now() - start < MICROS) {}
+  char stated[16];
+  snprintf(stated, sizeof stated, "%d", micros);
+  setenv("SCRIPTED_MICROS", stated, 1);
+  while (now() - start < micros) {}
 }

@@ -21,7 +21,7 @@ pytestmark = [
     pytest.mark.xdist_group("ray"),
 ]
 
-# It sleeps for MS milliseconds, so that a busy machine does not change the ranking, and notes where it ran.
+# It sleeps for MS milliseconds, states that time for the timer of scripted.py, and notes where it ran.
 KERNEL = """
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,7 +34,11 @@ void twice(float *y, const float *x, int n) {
     puts("a kernel prints");
     if (MS == -1) *(volatile int *)0 = 0;
     while (MS == -2) pause();
-    usleep(abs(MS) * (getenv("SLOWER") ? 1300 : 1000));
+    const int micros = abs(MS) * (getenv("SLOWER") ? 1300 : 1000);
+    usleep(micros);
+    char stated[16];
+    snprintf(stated, sizeof stated, "%d", micros);
+    setenv("SCRIPTED_MICROS", stated, 1);
     for (int i = 0; i < n; i++) y[i] = (MS == -3 ? 3 : FACTOR) * x[i];
 }
 """
@@ -42,7 +46,7 @@ JOB = """
 import dataclasses, os
 import numpy as np
 import truetune as tt
-from truetune.backends.c.kernel import CBackend
+from scripted import ScriptedBackend, ScriptedKernel
 from truetune.core.backend import Device
 from truetune.core.traits import Building, Hosting
 import sibling
@@ -51,7 +55,7 @@ os.remove("sibling.py")  # the nodes share this disk, where real ones would not
 print("a job prints")
 
 
-class OnGpus(CBackend):
+class OnGpus(ScriptedBackend):
     def devices(self):
         return [Device("pretend GPU", uuid=os.environ["CUDA_VISIBLE_DEVICES"])]
 
@@ -89,7 +93,7 @@ class Project:
         (folder / "twice.c").write_text(KERNEL)
         (folder / "factor.h").write_text("#define FACTOR 2\n")
 
-    def start(self, address, values, *flags, kind="tt.CKernel", compiler=None):
+    def start(self, address, values, *flags, kind="ScriptedKernel", compiler=None):
         (self.folder / "job.py").write_text(JOB.format(kind=kind, values=values, compiler=compiler))
         (self.folder / "sibling.py").write_text(SIBLING.format(log=self.log))
         return self.run("tune", "job.py", "--ray", address, "--json", "--strategy", "exhaustive", "--seed", "0", *flags)
@@ -159,7 +163,7 @@ def alone(tmp_path):
 
 
 def test_a_node_30_percent_slower_does_not_change_the_ranking(nodes, project):
-    values = [104, 48, 58, 70, 85]  # neighbours differ by less than the nodes do, and by more than a late wake-up
+    values = [104, 48, 58, 70, 85]  # neighbours differ by less than the nodes do
 
     result = result_of(project.start(nodes.address, values))
 
@@ -172,7 +176,7 @@ def test_a_node_30_percent_slower_does_not_change_the_ranking(nodes, project):
 
 
 def test_a_function_goes_to_the_nodes_with_the_modules_beside_its_job_and_gets_a_pick_for_each_size(nodes, project):
-    (project.folder / "waiting.py").write_text("import time\ndef wait(ms): time.sleep(ms / 1000)")
+    (project.folder / "waiting.py").write_text("import scripted\ndef wait(ms): scripted.spend(1000 * ms)")
     (project.folder / "function.py").write_text(
         "import numpy as np, truetune as tt, waiting\n"
         "def double(x, MS): return waiting.wait(abs(MS)) or x * (MS > 0 and (MS > 1 or len(x) < 64))\n"
