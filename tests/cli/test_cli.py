@@ -5,6 +5,7 @@ import os
 import pty
 import sqlite3
 import subprocess
+import sys
 from contextlib import closing, suppress
 
 import numpy as np
@@ -17,6 +18,7 @@ import truetune as tt
 from truetune.cli import app
 
 FAULTY = "tt.CKernel(KERNELS / 'faults.c', 'twice')"
+PYTHONS_HINT = "Did you mean 'workloads'?"
 
 
 def test_the_demo_finds_a_faster_config_and_its_planted_bug(tmp_path, monkeypatch):
@@ -121,7 +123,7 @@ BAD_JOBS = [
     ("tt.CKernel('a' * 5000, 'twice')", "cannot be read: File name too long"),
     ("tt.Space({'A': [1]}, where=['A > 0 && A < 2'])", "Write and for &&"),
     ("tt.Ckernel", "Did you mean CKernel?"),
-    ("waiting_job([1], workload={})", "Did you mean workloads?"),
+    ("waiting_job([1], workload={})", "Did you mean workloads?" if sys.version_info < (3, 13) else PYTHONS_HINT),
     ("mine = waiting_job([1])", "Add the line: job = mine"),
     ("job = (", "line 4"),
     ("job = undefined", "line 4: NameError"),
