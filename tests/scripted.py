@@ -20,7 +20,7 @@ _READING_S = 1e-7  # what a scripted clock takes to be read
 
 
 class ScriptedKernel(tt.CKernel):
-    """A launch takes the microseconds that it puts in the variable SCRIPTED_MICROS, as kernels/wait.c does.
+    """A C or C++ file whose launch takes the microseconds that it puts in SCRIPTED_MICROS, as kernels/wait.c does.
 
     One that states none takes its thread's processor time, which does not count waiting for a core, or sleeping.
     """
