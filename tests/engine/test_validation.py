@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from jobs import cli_json, first_is_default, job_file, statuses, written
+from scripted import ScriptedKernel
 
 import truetune as tt
 from truetune.report.terminal import _rows
@@ -24,7 +25,7 @@ def positive():
 def tuned(tmp_path):
     def tuned(body, head="", variants=(0, 1), suffix="c", flags=(), db=None, **options):
         source = f"#include <math.h>\n{head}\nvoid k(float *y, const float *x, int n) {{ {SLOW_DEFAULT}\n{body} }}"
-        kernel = tt.CKernel(written(tmp_path / f"k.{suffix}", source), "k", flags=flags)
+        kernel = ScriptedKernel(written(tmp_path / f"k.{suffix}", source), "k", flags=flags)
         options = {"arguments": lambda: normal(), "reference": lambda x: 2 * x} | options
         return tt.tune(tt.Job(kernel, first_is_default({"V": list(variants)}), **options), db=db)
 
