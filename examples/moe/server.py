@@ -104,6 +104,7 @@ def parsed():
     parser.add_argument("--budget", type=int)
     parser.add_argument("--seed", type=int)
     parser.add_argument("--db", default="truetune.db")
+    parser.add_argument("--force", action="store_true", help="replace a table that truetune did not write")
     given = parser.parse_args()
     if not find_spec(given.server):
         parser.error(f"{given.server} is not installed.")
@@ -132,6 +133,8 @@ def main():
     print(*(f"warning: {warning}\n" for warning in result.warnings), sep="", end="", file=sys.stderr)
     path = table_path(given.server, layer, given.block_shape)
     export = ["export", given.db, "--job", job.name, "--device", result.device, "--format", "table", "-o", str(path)]
+    if given.force:
+        export.append("--force")
     if not (status := subprocess.run([sys.executable, "-m", "truetune", *export]).returncode):
         print(f"wrote {path}")
     return status

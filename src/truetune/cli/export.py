@@ -8,11 +8,13 @@ from typer import Exit, Option
 
 from truetune.cli.errors import NO_PICK, warn
 from truetune.cli.flags import DEFAULT_STORE
-from truetune.cli.results import DeviceName, JobName, Source, chosen_records, place_of, write_out
+from truetune.cli.results import DeviceName, JobName, Source, chosen_records, place_of
+from truetune.cli.writing import Force, write_out
 from truetune.core.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from truetune.core.record import Record
+    from truetune.ship.shipment import Shipment
 
 _FORMATS = {
     "header": (".h", ".hh", ".hpp", ".cuh"),
@@ -34,31 +36,29 @@ def export(
     axis: Annotated[str | None, Option(metavar="NAME", help="The axis whose sizes are a table's keys.")] = None,
     job: JobName = None,
     device: DeviceName = None,
+    force: Force = False,
 ) -> None:
     """Write picks as a header, a Python module, JSON or a table; or trials as CSV or T4."""
     from truetune.formats.t4 import write_t4
     from truetune.formats.trials_csv import write_csv
+    from truetune.ship.shipment import shipments
 
     format = _format(format, output)
     if axis is not None and format != "table":
         raise InputError("--axis goes with --format table.")
     if not 0 <= within < 1:
         raise InputError(f"--within is a share from 0 to below 1, such as 0.02 for 2%, not {within:g}.")
-    if output and format in ("header", "python") and _is_someones_source(output):
-        raise InputError(f"{output} was not written by truetune export. Choose another file for -o, or remove it.")
     records = chosen_records(db, job, device)
     if format in ("csv", "t4"):
-        write_out((write_csv if format == "csv" else write_t4)(records), output, db)
-    else:
-        write_out(_picks(records, format, within, axis), output, db)
-
-
-def _is_someones_source(path: Path) -> bool:
-    if not path.is_file() or str(path).startswith("/dev/"):
-        return False
-    with path.open("rb") as file:
-        start = file.read(4096)
-    return bool(start.strip()) and b"Written by truetune export" not in start
+        write_out((write_csv if format == "csv" else write_t4)(records), format, output, db, force)
+        return
+    found = shipments(_shippable(records, dispatched=format != "json"), within)
+    if not found:
+        print("error: there is no pick to export. Finish a tuning, or export its trials as csv.", file=sys.stderr)
+        raise Exit(NO_PICK)
+    write_out(_picks(found, format, axis), format, output, db, force)
+    for each in found:
+        print(_summary(each), file=sys.stderr)
 
 
 def _format(given: str | None, output: Path | None) -> str:
@@ -74,30 +74,27 @@ def _format(given: str | None, output: Path | None) -> str:
     raise InputError(f"the suffix of {output} names no format. Give --format: {', '.join(_FORMATS)}.")
 
 
-def _picks(records: "list[Record]", format: str, within: float, axis: str | None) -> str:
+def _picks(found: "list[Shipment]", format: str, axis: str | None) -> str:
     from truetune.ship.dispatch import dispatch
     from truetune.ship.header import write_header
     from truetune.ship.module import write_module
     from truetune.ship.picks import write_picks
-    from truetune.ship.shipment import shipments
     from truetune.ship.table import write_table
 
-    found = shipments(_shippable(records, dispatched=format != "json"), within)
-    if not found:
-        print("error: there is no pick to export. Finish a tuning, or export its trials as csv.", file=sys.stderr)
-        raise Exit(NO_PICK)
-    for each in found:
-        configs, workloads = len({pick.config for pick in each.picks}), len(each.picks)
-        counts = f"{configs} config{'s' * (configs > 1)} for {workloads} workload{'s' * (workloads > 1)}"
-        doubt = f" {each.untimed:,} more were pruned early, and may be faster where they were not timed." * bool(
-            each.untimed
-        )
-        print(f"{each.name}: {counts}, at most {each.worst_loss:.1%} behind the best of each.{doubt}", file=sys.stderr)
     if format == "json":
         return write_picks(found)
     if format == "table":
         return write_table(found, axis)
     return (write_header if format == "header" else write_module)([dispatch(each) for each in found])
+
+
+def _summary(shipment: "Shipment") -> str:
+    configs, workloads = len(shipment.configs), len(shipment.picks)
+    counts = f"{configs} config{'s' * (configs > 1)} for {workloads} workload{'s' * (workloads > 1)}"
+    said = f"{shipment.name}: {counts}, at most {shipment.worst_loss:.1%} behind the best of each."
+    if shipment.untimed:
+        said += f" {shipment.untimed:,} more were pruned early, and may be faster where they were not timed."
+    return said
 
 
 def _shippable(records: "list[Record]", dispatched: bool) -> "list[Record]":

@@ -8,7 +8,8 @@ from typing import Annotated
 from typer import Option
 
 from truetune.cli.flags import DEFAULT_STORE
-from truetune.cli.results import DeviceName, JobName, Source, chosen_records, write_out
+from truetune.cli.results import DeviceName, JobName, Source, chosen_records
+from truetune.cli.writing import Force, write_out
 from truetune.core.errors import InputError
 
 
@@ -17,6 +18,7 @@ def report(
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write.")] = Path("report.html"),
     job: JobName = None,
     device: DeviceName = None,
+    force: Force = False,
 ) -> None:
     """Write a report as one HTML file that works offline."""
     records = chosen_records(db, job, device)
@@ -24,5 +26,5 @@ def report(
         raise InputError("the report is drawn with matplotlib. Install truetune with its extra: truetune[report].")
     from truetune.report.page import page
 
-    write_out(page(records), output, db)
+    write_out(page(records), "report", output, db, force)
     print(f"Wrote {output}.", file=sys.stderr)

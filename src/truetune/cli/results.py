@@ -1,7 +1,5 @@
-"""What `export` and `report` share: choosing records, and writing a file whole or not at all."""
+"""What `export` and `report` share: choosing records."""
 
-import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -49,30 +47,3 @@ def place_of(record: "Record") -> str:
     """Return a record as a warning names it."""
     info = record.info
     return f"{info.name} on {info.device} ({', '.join(info.workloads)})".removesuffix(" ()")
-
-
-def write_out(text: str, output: Path | None, source: Path) -> None:
-    """Write to a file, or to standard output if there is none."""
-    data = text.encode(errors="replace")
-    if output is None or str(output) == "-":
-        sys.stdout.buffer.write(data)
-        sys.stdout.flush()
-        return
-    if output.is_dir():
-        raise InputError(f"{output} is a folder. Name a file in it.")
-    if output.exists() and output.samefile(source):
-        raise InputError(f"{output} is the file being read. Choose another for -o.")
-    if output.exists() and not output.is_file():  # a device or a pipe
-        output.write_bytes(data)
-        return
-    target = output.resolve()
-    draft = target.with_name(f".truetune-{os.getpid()}")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(data)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"{output} cannot be written: {error.strerror}. Choose another file.") from None

@@ -17,6 +17,7 @@ from truetune.core.trial import Status, Trial
 from truetune.core.workload import Workload
 from truetune.formats.files import brief, member, values_of
 from truetune.formats.foreign import Observation, record_of, timed, total
+from truetune.formats.marks import T4_START
 from truetune.stats.score import scored_trials
 
 _STATUSES = {
@@ -97,7 +98,7 @@ def _time_measurement(result: dict[str, Any], place: str) -> dict[str, Any]:
 def write_t4(records: Sequence[Record]) -> str:
     """Return the trials as T4: a result for each config and workload, one a line."""
     results = ",\n".join(json.dumps(result) for record in records for result in _results(record))
-    return f'{{"schema_version": "1.0.0", "metadata": {{"timeunit": "milliseconds"}}, "results": [\n{results}\n]}}\n'
+    return f"{T4_START}\n{results}\n]}}\n"
 
 
 def _results(record: Record) -> Iterator[dict[str, Any]]:

@@ -7,9 +7,8 @@ from typing import Any
 
 from truetune.core.record import Record
 from truetune.core.trial import Status, Trial
+from truetune.formats.marks import TRIAL_COLUMNS
 from truetune.stats.score import scored_trials
-
-_OWN = ("time_ms", "status", "speedup", "score", "partial", "pick", "workload", "job", "device", "detail")
 
 
 def write_csv(records: Sequence[Record]) -> str:
@@ -18,7 +17,7 @@ def write_csv(records: Sequence[Record]) -> str:
     parameters = list(dict.fromkeys(name for trial in trials for name in trial.config))
     usage = list(dict.fromkeys(name for trial in trials for name in trial.usage))
     metrics = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
-    own = [*_OWN, *usage, *["joules"] * any(record.energy for record in records)]
+    own = [*TRIAL_COLUMNS, *usage, *["joules"] * any(record.energy for record in records)]
     header = [f"parameter {name}" if name.lower() in own else name for name in parameters] + own
     rows: list[list[Any]] = [
         header + [f"metric {name}" if name.lower() in own or name in header else name for name in metrics]
@@ -34,7 +33,7 @@ def write_csv(records: Sequence[Record]) -> str:
 
 
 def _outcomes(record: Record) -> Iterator[tuple[Trial, str, list[Any]]]:
-    """Yield each trial on each workload, with its cells under `_OWN`."""
+    """Yield each trial on each workload, with its cells under `TRIAL_COLUMNS`."""
     info, pick = record.info, record.pick
     for trial in scored_trials(record):
         for label in info.workloads:

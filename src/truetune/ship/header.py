@@ -6,6 +6,7 @@ from typing import Any
 
 from truetune.core.config import Config, as_macro
 from truetune.core.digest import digest
+from truetune.formats.marks import NOTE
 from truetune.ship.axes import kind_of
 from truetune.ship.cells import Branch
 from truetune.ship.dispatch import Choice, Dispatch, identifiers
@@ -36,8 +37,7 @@ def write_header(jobs: Sequence[Dispatch]) -> str:
     names = identifiers((job.name for job in jobs), ["truetune"])
     body = "\n".join(line for job, name in zip(jobs, names, strict=True) for line in _job(job, name))
     guard = f"TRUETUNE_PICKS_{digest(body)[:12].upper()}"
-    note = "/* Written by truetune export. Export again rather than edit. */"
-    return f"{note}\n#ifndef {guard}\n#define {guard}\n\n{_PREAMBLE}\n{body}\n\n#endif\n"
+    return f"/* {NOTE} */\n#ifndef {guard}\n#define {guard}\n\n{_PREAMBLE}\n{body}\n\n#endif\n"
 
 
 def _job(job: Dispatch, name: str) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from truetune.formats.marks import NOTE
 from truetune.ship.cells import Branch
 from truetune.ship.dispatch import Choice, Dispatch, identifiers
 from truetune.ship.guards import in_python
@@ -32,7 +33,7 @@ _REFUSAL = 'raise ValueError("no shipped config keeps the rules of the job on th
 
 def write_module(jobs: Sequence[Dispatch]) -> str:
     names = identifiers(job.name for job in jobs)
-    lines = ['"""Written by truetune export. Export again rather than edit."""', _HELPERS]
+    lines = [f'"""{NOTE}"""', _HELPERS]
     for job, name in zip(jobs, names, strict=True):
         lines += _job(job, name)
     lines += ["\n\nPICKS = {", *(f"    {job.name!a}: {name}_pick," for job, name in zip(jobs, names, strict=True)), "}"]

@@ -9,10 +9,11 @@ from typing import Any
 from truetune.core.config import Config
 from truetune.core.errors import InputError, placed
 from truetune.formats.files import brief, member, read_json, values_of
+from truetune.formats.marks import PICKS_FORMAT
 from truetune.ship.shipment import Shipment
 from truetune.ship.shipment import ShippedPick as ShippedPick
 
-_FORMAT, _VERSION = "truetune-picks", 1
+_VERSION = 1
 
 
 def write_picks(shipments: Sequence[Shipment]) -> str:
@@ -30,14 +31,14 @@ def write_picks(shipments: Sequence[Shipment]) -> str:
             doubt = {} if pick.is_verified else {"verified": False}
             source = {"source": pick.source} if pick.source else {}
             picks.append({"workload": pick.workload, "config": pick.config, **source, **doubt})
-    return json.dumps({"format": _FORMAT, "version": _VERSION, "jobs": list(jobs.values())}, indent=2) + "\n"
+    return json.dumps({"format": PICKS_FORMAT, "version": _VERSION, "jobs": list(jobs.values())}, indent=2) + "\n"
 
 
 def read_picks(path: str | os.PathLike[str]) -> list[ShippedPick]:
     """Return the picks in a file that `truetune export` wrote."""
     with placed(Path(path)):
         document, _ = read_json(Path(path))
-        if document.get("format") != _FORMAT:
+        if document.get("format") != PICKS_FORMAT:
             raise InputError("it is not a file of picks. Write one with: truetune export truetune.db -o picks.json")
         if (version := document.get("version")) != _VERSION:
             raise InputError(f"its version is {brief(version)}, not {_VERSION}. Upgrade truetune, or export again.")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from truetune.core.errors import InputError, suggest
+from truetune.formats.marks import TABLE_END
 from truetune.ship.cells import around
 from truetune.ship.shipment import Shipment
 
@@ -25,7 +26,7 @@ def write_table(shipments: Sequence[Shipment], axis: str | None) -> str:
                 "Export a Python module or a header."
             )
         table[size] = checked[0]
-    return json.dumps({str(size): table[size] for size in sorted(table)}, indent=4) + "\n"
+    return json.dumps({str(size): table[size] for size in sorted(table)}, indent=4) + "\n" + TABLE_END
 
 
 def _axis(shipment: Shipment, given: str | None) -> str:
