@@ -127,10 +127,10 @@ class ValidateStage:
             return refused.failure
         return None
 
-    async def run_untuned(self, workload: str, compares: bool) -> Failure | None:
+    async def run_untuned(self, workload: str, compares: bool, limit_s: float | None = None) -> Failure | None:
         """Check on a workload that was not tuned. Without `compares`, no right outputs are known for it."""
         try:
-            outcome = await self._engine.check(self._worker, self._candidate, workload, adopt=not compares)
+            outcome = await self._engine.check(self._worker, self._candidate, workload, limit_s, adopt=not compares)
             if isinstance(outcome, Passed) and compares and self._traits.checking.validates:
                 await self._check_extra(Extra.EDGES, workload)
         except _Refused as refused:

@@ -155,6 +155,10 @@ class Store:
         )
         self._database = Database(self._path, read_only)
 
+    @property
+    def is_file(self) -> bool:
+        return self._path is not None
+
     def __enter__(self) -> Self:
         return self
 
