@@ -1,12 +1,15 @@
 """Stores with exact, made-up times, and the command line in this process."""
 
+from dataclasses import replace
+
 from typer.testing import CliRunner
 
 from truetune.cli import app
 from truetune.core.config import Config
-from truetune.core.record import Baseline, JobInfo, Pick
+from truetune.core.record import Baseline, JobInfo, Pick, Reach
 from truetune.core.trial import Round, Status, Trial
-from truetune.core.workload import Workload
+from truetune.core.workload import Workload, canonical
+from truetune.ship.axes import family_of, points_of
 from truetune.store import Store
 
 HOSTILE = "=1+1 \"*/ </script><img src=x onerror=alert(1)> ''' $\\frac$ ??/\n#error µ\\"
@@ -17,7 +20,10 @@ def run(*arguments):
 
 
 def add_job(path, rows, workloads=({},), name="k", device="GPU", arch="", usage=None, finished=True):
-    """Store `rows` of (config, a time for each workload or a status). The first is the default."""
+    """Store `rows` of (config, a time for each workload or a status). The first is the default.
+
+    Each config that has times is right on all untuned sizes too.
+    """
     values = {Workload(Config(each)).label: each for each in workloads}
     configs = [Config(config) for config, _ in rows]
     times = {str(i): dict(zip(values, row, strict=True)) for i, (_, row) in enumerate(rows) if isinstance(row, list)}
@@ -36,5 +42,8 @@ def add_job(path, rows, workloads=({},), name="k", device="GPU", arch="", usage=
         verdict = "default_failed" if base != "0" else "keep_default" if best == "0" else "faster"
         gain = scores[best]
         if finished:
-            job.set_pick(Pick(configs[int(best)], verdict, gain, (gain, gain), (), times[best], times[base]))
+            pick = Pick(configs[int(best)], verdict, gain, (gain, gain), (), times[best], times[base])
+            axes, families = points_of(canonical(list(workloads)))[0], {family_of(each) for each in workloads}
+            reaches = [Reach(configs[int(i)], each, axis.label, 1) for i in times for each in families for axis in axes]
+            job.set_pick(replace(pick, reaches=reaches, probed_under=[]))
     return path

@@ -69,10 +69,10 @@ def test_exports_give_the_fastest_config_that_keeps_the_rules_or_refuse(tmp_path
     assert found[319] == 64
 
 
-def test_a_rule_that_is_a_function_is_kept_by_a_config_that_suits_the_whole_range(tmp_path):
-    jobs = shipped(tmp_path, lambda T, n: T != 3 and n % T == 0)
-
-    assert in_python(tmp_path, jobs, [100, 192, 194, 320, 768, 770]) == [2, 64, 2, 2, 64, 2]
+@pytest.mark.parametrize("each", [True, False])
+def test_a_rule_that_is_a_function_of_a_size_is_refused_with_its_place(tmp_path, each):
+    with pytest.raises(tt.InputError, match=r"test_rules.py, line \d+\) is a function of a size.* Write it as text"):
+        shipped(tmp_path, lambda T, n: T != 3 and n % T == 0, each)
 
 
 def test_a_rule_that_c_cannot_test_is_named(tmp_path):

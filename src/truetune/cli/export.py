@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from truetune.core.record import Record
     from truetune.ship.shipment import Shipment
 
+_FAILURES_NAMED = 3
 _FORMATS = {
     "header": (".h", ".hh", ".hpp", ".cuh"),
     "python": (".py",),
@@ -59,6 +60,9 @@ def export(
     write_out(_picks(found, format, axis), format, output, db, force)
     for each in found:
         print(_summary(each), file=sys.stderr)
+        for reach in each.failures[:_FAILURES_NAMED] if format != "json" else ():
+            sizes = "only some untuned sizes" if reach.step else "no untuned size"
+            warn(f"{each.name}: {reach.config.label} serves {sizes} of {reach.axis}: {reach.failure}")
 
 
 def _format(given: str | None, output: Path | None) -> str:
@@ -115,11 +119,22 @@ def _shippable(records: "list[Record]", dispatched: bool) -> "list[Record]":
             kept.append(record)
             if record.pick.is_blind or (record.baseline and record.baseline.verified == "none"):
                 warn(f"The outputs of {place} were never checked by truetune.")
+            is_checked = record.baseline is not None and record.baseline.verified != "none"
+            fate = "is refused" if is_checked else "gets the configs of those near it"
             for label in (label for label, each in record.pick.each.items() if each.best is None):
-                warn(f"{info.name} has no pick for {label}, so that workload gets the configs of those near it.")
+                warn(f"{info.name} has no pick for {label}, so that workload {fate}.")
             for warning in unserved(record.pick):
                 warn(warning)
-            if dispatched and info.has_function_rules:
-                tested = "only on a sample of the untuned sizes" if info.each else "only on the tuned sizes"
-                warn(f"A rule of {info.name} is a function, so it was tested {tested}. Write it as text to export it.")
+            if dispatched and is_checked and _lacks_untuned_sizes(record):
+                warn(
+                    f"{place} was checked on no untuned size, so such sizes get the default. A job's rerun checks some."
+                )
     return kept
+
+
+def _lacks_untuned_sizes(record: "Record") -> bool:
+    from truetune.ship.axes import points_of
+
+    inputs, _ = points_of(list(record.info.workloads.values()))
+    is_probed = record.pick is not None and record.pick.probed_under is not None
+    return any(each.ordered for each in inputs) and not is_probed and not record.info.function_rules

@@ -29,7 +29,7 @@ class JobInfo:
     parts: Mapping[str, str] = field(default_factory=dict)  # a hash of each part of its key, to say which has changed
     each: bool = False  # it has a pick for each workload
     rules: Sequence[str] = ()  # the expressions that name workload axes
-    has_function_rules: bool = False  # some rules that name axes are functions, which cannot be stored
+    function_rules: Sequence[str] = ()  # the names of the rules that read a size and, as functions, cannot be stored
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,31 @@ class Baseline:
 
 
 @dataclass(frozen=True)
+class Reach:
+    """The untuned sizes on one axis that a config may serve, as it passed on a sample of them.
+
+    It holds for one family of workloads: those that differ only in their sizes.
+    """
+
+    config: Config
+    family: str
+    axis: str
+    step: int = 0  # it serves the multiples of this; with 0, no size at all
+    least: float | None = None
+    most: float | None = None
+    failure: str = ""  # how it failed on a size that it does not serve, if it was seen to
+
+    @property
+    def is_whole(self) -> bool:
+        return (self.step, self.least, self.most) == (1, None, None)
+
+    def covers(self, size: float) -> bool:
+        if not self.step or (self.step > 1 and size % self.step):
+            return False
+        return (self.least is None or size >= self.least) and (self.most is None or size <= self.most)
+
+
+@dataclass(frozen=True)
 class Pick:
     """A verdict, with the figures of its confirmation."""
 
@@ -80,6 +105,8 @@ class Pick:
     validated: Sequence[Config] | None = None  # those that may be shipped; None where all that passed may be
     each: Mapping[str, "Pick"] = field(default_factory=dict)  # by workload, where each has its own
     between: Mapping[str, Sequence[Config]] = field(default_factory=dict)  # by range of untuned sizes: its configs
+    reaches: Sequence[Reach] = ()
+    probed_under: Sequence[str] | None = None  # the rules under which untuned sizes were checked; None if none was
     unserved: Sequence[str] = ()  # untuned workloads on which no config was found right
     objective: str = TIME  # what `speedup` is a ratio of
     joules: Mapping[str, float] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from truetune.core.record import Pick
-from truetune.engine.between import NEAR_TIE, BetweenStage
+from truetune.engine.between import NEAR_TIE
 from truetune.engine.candidate import Candidate
 from truetune.engine.device import DeviceWorker
 from truetune.engine.engine import Engine
@@ -29,7 +29,6 @@ class EachStage:
         self._finals = {each: Final(problem, engine, log, worker, log.standings_on([each])) for each in self._workloads}
         self._overall = Final(problem, engine, log, worker, log.standings)
         self._validator = Validator(problem, engine, log, worker)
-        self._between = BetweenStage(problem, engine, log, worker, self._validator)
         self._picks: dict[str, _Confirmed] = {}
         self._for_all: _Confirmed | None = None
 
@@ -41,7 +40,6 @@ class EachStage:
             await self._confirm_overall()
             await self._validate()
             if self._log.setbacks == setbacks:
-                await self._between.run({label: pick.configs[0] for label, (pick, _) in self._picks.items()})
                 await self._validator.finish()
             if self._log.setbacks == setbacks:
                 return self._pick()
@@ -111,11 +109,4 @@ class EachStage:
         if chosen:
             found = validator.joint(dict.fromkeys(candidate.variant for _, candidate in chosen))
             pick = concluded(pick, found, self._problem, self._log)
-        return replace(
-            pick,
-            each=each,
-            validated=self._overall.configs(sound) if validates else None,
-            between=self._between.plan,
-            unserved=self._between.unserved,
-            warnings=[*pick.warnings, *self._between.warnings],
-        )
+        return replace(pick, each=each, validated=self._overall.configs(sound) if validates else None)

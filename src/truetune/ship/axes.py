@@ -1,10 +1,13 @@
 """Workloads as points: a value for each input of a dispatch function."""
 
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from truetune.core.workload import Workload, canonical
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,37 @@ class Input:
     @property
     def name(self) -> str:
         return self.parameter if self.element is None else f"{self.parameter}_{self.element}"
+
+    @property
+    def is_exponent(self) -> bool:
+        """Whether it was tuned as the exponent of a power of two, so that no size in between can be named."""
+        return self.from_text and self.parameter.endswith("[pow2]")
+
+    @property
+    def label(self) -> str:
+        """Names it as a rule would. Unlike `name`, no other input can have it."""
+        return self.parameter if self.element is None else f"{self.parameter}[{self.element}]"
+
+
+def size_axes(workloads: Sequence[Workload]) -> set[str]:
+    """Return the axes that hold a size."""
+    inputs, _ = points_of([canonical(each.values) for each in workloads])
+    return {each.parameter for each in inputs if each.ordered}
+
+
+def family_of(workload: Mapping[str, Any]) -> str:
+    """Return a text that is equal for workloads that differ only in their sizes.
+
+    >>> family_of({"shape": (64, 8), "dtype": float, "causal": True})
+    '{"causal": true, "dtype": "float", "shape": [0, 0]}'
+    """
+
+    def blank(value: Any) -> Any:
+        if isinstance(value, list):
+            return [blank(each) for each in value]
+        return 0 if kind_of([value]) in (int, float) or str(value).isdigit() else value
+
+    return json.dumps({axis: blank(value) for axis, value in canonical(workload).items()}, sort_keys=True)
 
 
 def points_of(workloads: Sequence[Mapping[str, Any]]) -> tuple[list[Input], list[tuple[Any, ...]]]:

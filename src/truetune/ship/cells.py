@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -46,6 +46,7 @@ class Cell:
     bounds: Mapping[int, Any]
     own: int | None = None  # the tuned workload that it is or, where sizes go to the nearest, that serves it
     near: Mapping[int, float] | None = None  # otherwise those around it, with their weights; None if there are none
+    loose: frozenset[int] = frozenset()  # the inputs on which it also holds the sizes that are nearest to its bound
 
     def key(self, inputs: Sequence[Input]) -> str:
         """Return what names it in a stored pick."""
@@ -56,6 +57,11 @@ class Cell:
     def nearest(self) -> list[int]:
         assert self.near
         return [index for index, weight in self.near.items() if 2 * weight >= max(self.near.values())]
+
+    @property
+    def closest(self) -> int:
+        assert self.near
+        return max(self.near, key=self.near.__getitem__)
 
     def ranking(self, shares: Sequence[Mapping[Config, float]]) -> dict[Config, float]:
         """Return configs with their losses here, from 0 to 1, best first.
@@ -90,14 +96,16 @@ def partition(
     """Return a tree of tests. Sizes between `spanned` points get cells of their own; others go to the nearest."""
     order = sorted(range(len(inputs)), key=lambda index: (inputs[index].ordered, inputs[index].kind is int))
 
-    def split(members: Sequence[int], order: Sequence[int], bounds: Mapping[int, Any]) -> Branch[Cell] | Cell:
+    def split(
+        members: Sequence[int], order: Sequence[int], bounds: Mapping[int, Any], loose: frozenset[int]
+    ) -> Branch[Cell] | Cell:
         if not order:
-            return _cell(bounds, {member: points[member] for member in members})
+            return replace(_cell(bounds, {member: points[member] for member in members}), loose=loose)
         index, groups = order[0], dict[Any, list[int]]()
         for member in members:
             groups.setdefault(points[member][index], []).append(member)
         lacking = groups.pop(None, [])  # the benchmarks of one executable can have different axes
-        rest = split(lacking, order[1:], bounds) if lacking else Cell(bounds)
+        rest = split(lacking, order[1:], bounds, loose) if lacking else Cell(bounds)
         if not (values := sorted(groups)):
             return rest
         if inputs[index].ordered and inputs[index].kind is int and all(member in spanned for member in members):
@@ -105,13 +113,14 @@ def partition(
         else:
             ends = [*map(_between, values, values[1:]), None] if inputs[index].ordered else values
             parts = [(end, value, [value]) for end, value in zip(ends, values, strict=True)]
+            loose |= {index} if inputs[index].ordered else set()
         cases = [
-            (end, split([each for value in near for each in groups[value]], order[1:], {**bounds, index: bound}))
+            (end, split([each for value in near for each in groups[value]], order[1:], {**bounds, index: bound}, loose))
             for end, bound, near in parts
         ]
         return Branch(index, cases[:-1], cases[-1][1]) if inputs[index].ordered else Branch(index, cases, rest)
 
-    return split(range(len(points)), order, {})
+    return split(range(len(points)), order, {}, frozenset())
 
 
 def leaves(tree: Branch[Cell] | Cell) -> Iterator[Cell]:

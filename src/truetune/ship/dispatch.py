@@ -4,22 +4,22 @@ import keyword
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError
 from truetune.ship.axes import Input, points_of
-from truetune.ship.cells import Branch, Cell, leaves, partition
+from truetune.ship.cells import Branch, Cell, Span, leaves, partition
 from truetune.ship.cover import fewest
-from truetune.ship.guards import guard
-from truetune.ship.shipment import Shipment
+from truetune.ship.guards import all_of, guard, reach_guard
+from truetune.ship.shipment import Evidence, Shipment
 
 _OBJECT = re.compile(r"<[^<>]* at 0x[0-9a-f]+>")  # how Python prints an object that has no name
 _NEAR_TIE = 0.005  # between tuned sizes, a config this far behind the best will do, if that saves one
 
 
 class Choice(NamedTuple):
-    """The first config whose guard holds. Configs go by their numbers; None means that no config keeps the rules."""
+    """The first config whose guard holds. Configs go by their numbers; None means that none is fit."""
 
     guarded: tuple[tuple[str, int], ...]
     otherwise: int | None
@@ -36,6 +36,7 @@ class Dispatch:
 
 def dispatch(shipment: Shipment) -> Dispatch:
     """Send any value that was not tuned, and is no size, to the fallback."""
+    shipment.require_written_rules()
     picks = shipment.picks
     for axis, value in (each for pick in picks for each in pick.workload.items()):
         if found := _OBJECT.search(str(value)):
@@ -43,21 +44,27 @@ def dispatch(shipment: Shipment) -> Dispatch:
                 f"the axis {axis} of {shipment.name} has the value {found[0]}, which no other process can match. "
                 "Use numbers, text, types or tuples of them, and tune again."
             )
-    inputs, points = points_of([pick.workload for pick in picks])
+    tuned = [*((pick.arch, pick.workload) for pick in picks), *shipment.refused]
+    inputs, points = points_of([workload for _, workload in tuned])
     if any(pick.arch for pick in picks):
         inputs.insert(0, Input(None, int, False))
-        points = [(arch_number(pick.arch), *point) for pick, point in zip(picks, points, strict=True)]
-    tree = partition(
-        inputs, points, {index for index, each in enumerate(shipment.evidence) if each.between is not None}
-    )
+        points = [(arch_number(arch), *point) for (arch, _), point in zip(tuned, points, strict=True)]
+    unspanned = {index for index, each in enumerate(shipment.evidence) if each.between is None}
+    tree = partition(inputs, points, set(range(len(points))) - unspanned)
     chains = _chains(shipment, list(leaves(tree)), inputs)
     numbers = {config: number for number, config in enumerate(dict.fromkeys([shipment.fallback, *shipment.configs]))}
 
     def choice(cell: Cell) -> Choice:
         guarded: list[tuple[str, int]] = []
         known = {index: each for index, each in cell.bounds.items() if not inputs[index].ordered}
+        closest = _closest(cell, len(picks))
+        rules = shipment.rules if closest is None else shipment.evidence[closest].rules
         for config in dict.fromkeys(chains[id(cell)]):
-            if test := guard(shipment.rules, config, inputs, known):
+            if closest is None:
+                sizes = _clear_of_failures(shipment, config, inputs)
+            else:
+                sizes = _within_reach(shipment.evidence[closest], config, cell, points[closest], inputs)
+            if test := sizes and all_of([guard(rules, config, inputs, known), sizes]):
                 number = numbers.setdefault(config, len(numbers))
                 if test is True:
                     return Choice(tuple(guarded), number)
@@ -68,22 +75,61 @@ def dispatch(shipment: Shipment) -> Dispatch:
     return Dispatch(shipment.name, list(numbers), inputs, chosen, list(dict.fromkeys(pick.device for pick in picks)))
 
 
-def _chains(shipment: Shipment, cells: Sequence[Cell], inputs: Sequence[Input]) -> dict[int, Sequence[Config]]:
-    """Return each cell's configs by the cell's identity. Those after the first serve where a rule bars it."""
-    chains: dict[int, Sequence[Config]] = {}
-    unplanned, evidence = {}, shipment.evidence
-    shares = [each.shares for each in evidence]
-    for cell in cells:
-        if cell.own is not None:
-            own = evidence[cell.own]
-            chains[id(cell)] = [shipment.picks[cell.own].config, *sorted(own.shares, key=lambda e: -own.shares[e])]
-            chains[id(cell)] = chains[id(cell)][: None if own.between is None else 1]
-        elif cell.near is None:
-            chains[id(cell)] = [shipment.fallback]
-        elif (planned := (evidence[cell.nearest[0]].between or {}).get(cell.key(inputs))) is not None:
-            chains[id(cell)] = planned
+def _closest(cell: Cell, picked: int) -> int | None:
+    """Return the tuned workload whose evidence counts in a cell. Only the first `picked` workloads have any."""
+    near = {cell.own: 1.0} if cell.own is not None else cell.near or {}
+    return max((each for each in near if each < picked), key=near.__getitem__, default=None)
+
+
+def _within_reach(
+    evidence: Evidence, config: Config, cell: Cell, tuned: Sequence[Any], inputs: Sequence[Input]
+) -> str | bool:
+    """Return what must hold for each size to be that of the `tuned` point, or one that the config may serve."""
+    tests = []
+    for index, bound in cell.bounds.items():
+        if not inputs[index].ordered or (limit := evidence.limit(config, inputs[index].label)) is None:
+            continue
+        within = reach_guard(limit, index)
+        if isinstance(bound, Span):
+            tests.append(within)
+        elif index in cell.loose:
+            tests.append(f"_{index} == {tuned[index]} or {within}" if within else f"_{index} == {tuned[index]}")
         else:
-            unplanned[id(cell)] = cell.ranking(shares)
+            tests.append(bound == tuned[index] or limit.covers(bound))
+    return all_of(tests)
+
+
+def _clear_of_failures(shipment: Shipment, fallback: Config, inputs: Sequence[Input]) -> str | bool:
+    """Return what keeps the fallback, on a device or a type that was not tuned, from sizes like those it failed on."""
+    numbers = {each.label: index for index, each in enumerate(inputs) if each.ordered}
+    failures = [each for each in shipment.failures if each.config == fallback and each.axis in numbers]
+    return all_of([reach_guard(each, numbers[each.axis]) for each in failures])
+
+
+def _chains(shipment: Shipment, cells: Sequence[Cell], inputs: Sequence[Input]) -> dict[int, Sequence[Config]]:
+    """Return each cell's configs by the cell's identity. Those after the first serve where a guard bars it."""
+    chains: dict[int, Sequence[Config]] = {}
+    unplanned = {}
+    shares = [*(each.shares for each in shipment.evidence), *({} for _ in shipment.refused)]
+    for cell in cells:
+        if cell.own is None and cell.near is None:
+            chains[id(cell)] = [shipment.fallback]
+            continue
+        if (closest := _closest(cell, len(shipment.picks))) is None:
+            chains[id(cell)] = []
+            continue
+        own = shipment.evidence[closest]
+        if cell.own is not None:
+            has_others = own.between is None or (own.is_checked and cell.loose)
+            others = own.for_untuned_sizes(sorted(own.shares, key=lambda e: -own.shares[e])) if has_others else []
+            chains[id(cell)] = [shipment.picks[closest].config, *others]
+        elif (planned := (own.between or {}).get(cell.key(inputs))) is not None:
+            chains[id(cell)] = own.for_untuned_sizes(planned)
+        else:
+            losses = cell.ranking(shares)
+            if ranking := {config: losses.get(config, 1.0) for config in own.for_untuned_sizes(losses)}:
+                unplanned[id(cell)] = ranking
+            chains[id(cell)] = []
     near_ties = [
         {config: loss for config, loss in ranking.items() if loss <= _NEAR_TIE} or dict([next(iter(ranking.items()))])
         for ranking in unplanned.values()

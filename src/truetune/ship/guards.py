@@ -6,6 +6,7 @@ from typing import Any
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError
+from truetune.core.record import Reach
 from truetune.ship.axes import Input
 from truetune.space.expression import Expression
 
@@ -40,7 +41,7 @@ def guard(rules: Sequence[str], config: Config, inputs: Sequence[Input], known: 
     >>> guard(["n % TILE == 0", "TILE > 1"], Config(TILE=8), [Input("n", int, True)], {})
     '_0 % 8 == 0'
     """
-    tests = []
+    tests: list[str | bool] = []
     for rule in rules:
         names = Expression(rule).names
         if any(config.get(name, True) is None for name in names):
@@ -49,10 +50,32 @@ def guard(rules: Sequence[str], config: Config, inputs: Sequence[Input], known: 
         if None in values.values():
             return False
         test = _Filled(values).visit(ast.parse(rule.strip(), mode="eval").body)
-        if not isinstance(test, ast.Constant):
-            tests.append(test)
-        elif not test.value:
+        if isinstance(test, ast.Constant) and not test.value:
             return False
+        tests.append(isinstance(test, ast.Constant) or ast.unparse(test))
+    return all_of(tests)
+
+
+def reach_guard(reach: Reach, index: int) -> str | bool:
+    """Return what must hold for input number `index` to lie within a reach.
+
+    >>> reach_guard(Reach(Config(), "", "n", step=4, most=512), 0)
+    '_0 % 4 == 0 and _0 <= 512'
+    """
+    return all_of(
+        [
+            f"_{index} % {reach.step} == 0" if reach.step > 1 else reach.step == 1,
+            reach.least is None or f"_{index} >= {reach.least}",
+            reach.most is None or f"_{index} <= {reach.most}",
+        ]
+    )
+
+
+def all_of(guards: Sequence[str | bool]) -> str | bool:
+    """Return one guard that holds where all of these do."""
+    if False in guards:
+        return False
+    tests = [ast.parse(each, mode="eval").body for each in dict.fromkeys(guards) if isinstance(each, str)]
     return ast.unparse(ast.BoolOp(ast.And(), tests) if len(tests) > 1 else tests[0]) if tests else True
 
 

@@ -56,7 +56,7 @@ def _job(job: Dispatch, name: str) -> Iterator[str]:
     declared = [
         f"{_TYPES[each.kind]} {spelt}".replace("* ", "*") for each, spelt in zip(job.inputs, inputs, strict=True)
     ]
-    yield "\n/* The number of the config to use, or -1 if none keeps the rules. */"
+    yield "\n/* The number of the config to use, or -1 if none keeps the rules and is known to be right. */"
     yield f"TRUETUNE_FUNCTION int {name}_pick({', '.join(declared) or 'void'}) {{"
     yield from (f"    (void){each};" for each in inputs)
     yield from _statements(job, job.tree, inputs, "    ")

@@ -28,7 +28,7 @@ def _names(value):
 def _size(value):
     return int(value) if isinstance(value, str) else value'''
 
-_REFUSAL = 'raise ValueError("no shipped config keeps the rules of the job on this workload")'
+_REFUSAL = 'raise ValueError("no shipped config keeps the rules of the job and is known to be right here")'
 
 
 def write_module(jobs: Sequence[Dispatch]) -> str:

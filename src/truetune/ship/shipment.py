@@ -1,11 +1,14 @@
 """From records to the configs worth shipping."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from truetune.core.config import Config
-from truetune.core.record import Record
+from truetune.core.errors import InputError
+from truetune.core.record import Reach, Record
+from truetune.core.trial import Status
+from truetune.ship.axes import family_of
 from truetune.ship.cover import fewest
 from truetune.stats.samples import regret
 from truetune.stats.score import scored_trials
@@ -31,6 +34,31 @@ class Evidence:
     label: str
     shares: Mapping[Config, float]  # of each config that may be shipped near it: the best time over its own
     between: Mapping[str, Sequence[Config]] | None  # as in `Pick`; None where sizes go to the nearest tuned one
+    rules: Sequence[str] = ()  # those of the job, and those under which its untuned sizes were checked
+    is_checked: bool = False  # its outputs were compared, so an untuned size needs a config that was checked too
+    default: Config | None = None  # if it passed here
+    reaches: Mapping[tuple[Config, str], Reach] = field(default_factory=dict)  # by config and axis
+
+    def limit(self, config: Config, axis: str) -> Reach | None:
+        """Return the untuned sizes on an axis that a config may serve, or None if it may serve all.
+
+        The default needs no proof: it serves all, unless it was seen to fail.
+        """
+        reach = self.reaches.get((config, axis), Reach(config, "", axis))
+        if not self.is_checked or reach.is_whole or (config == self.default and not reach.failure):
+            return None
+        return reach
+
+    def for_untuned_sizes(self, configs: Iterable[Config]) -> list[Config]:
+        """Return those of the configs that may serve some untuned size, and then the default."""
+        if not self.is_checked:
+            return list(configs)
+        default = [] if self.default is None else [self.default]
+        proved = dict.fromkeys(reach.config for reach in self.reaches.values() if reach.step)
+        found = [*(each for each in configs if each in proved or each in default), *default]
+        if self.between is None:  # with one pick for all, a slow config was validated even where it was not timed
+            found += proved
+        return list(dict.fromkeys(found))
 
 
 @dataclass(frozen=True)
@@ -45,6 +73,21 @@ class Shipment:
     untimed: int = 0  # how many configs passed but were dropped before some workload, where they might have won
     evidence: Sequence[Evidence] = ()  # for each pick
     rules: Sequence[str] = ()
+    function_rules: Sequence[str] = ()  # as in `JobInfo`
+    refused: Sequence[tuple[str, Mapping[str, Any]]] = ()  # each architecture and workload on which no config was right
+
+    def require_written_rules(self) -> None:
+        """Refuse to choose by size where the choice could break a rule."""
+        if self.function_rules:
+            raise InputError(
+                f"in {self.name}, {self.function_rules[0]} is a function of a size, which an export cannot test. "
+                'Write it as text, such as "n % TILE == 0", and tune again; or export the tuned workloads as JSON.'
+            )
+
+    @property
+    def failures(self) -> list[Reach]:
+        """The reaches that a failure on an untuned size has cut short."""
+        return list(dict.fromkeys(e for each in self.evidence for e in each.reaches.values() if e.failure))
 
     @property
     def configs(self) -> list[Config]:
@@ -83,10 +126,15 @@ def shipments(records: Sequence[Record], within: float) -> list[Shipment]:
 
 
 def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
-    places, losses, choices, evidence = [], [], [], []
+    places, losses, choices, evidence, refused = [], [], [], [], []
     for record in records:
         assert record.pick and record.baseline
-        is_verified = record.baseline.verified != "none" and not record.pick.is_blind
+        is_checked, reaches = record.baseline.verified != "none", _reaches(record, records)
+        is_verified = is_checked and not record.pick.is_blind
+        rules = list(dict.fromkeys([*records[0].info.rules, *(record.pick.probed_under or ())]))
+        for label, values in record.info.workloads.items():
+            if is_checked and label in record.pick.each and record.pick.each[label].best is None:
+                refused.append((record.info.arch, values))
         for label, loss in _losses(record).items():
             pick = record.pick.each.get(label, record.pick)
             if pick.best is None:
@@ -102,7 +150,10 @@ def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
             if pick.best in fit or ((record.info.each or len(record.info.weights) == 1) and pick.best in loss):
                 fit[pick.best] = 0.0
             shares = {config: 1 / (1 + each) for config, each in _among(loss, record.pick.validated).items()}
-            evidence.append(Evidence(label, shares, record.pick.between if record.info.each else None))
+            between = record.pick.between if record.info.each else None
+            default = record.info.default if record.info.default in loss else None
+            own = reaches.get(family_of(record.info.workloads[label]), {})
+            evidence.append(Evidence(label, shares, between, rules, is_checked, default, own))
             places.append((record.info, label, is_verified))
             losses.append(loss)
             choices.append(fit)
@@ -112,12 +163,38 @@ def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
         for (info, label, is_verified), config in zip(places, chosen, strict=True)
     ]
     defaults = {record.info.device: _working_default(record) for record in reversed(records)}
-    default, latest = _working_default(records[0]), records[0].pick
-    assert latest
     worst = max((loss[config] for loss, config in zip(losses, chosen, strict=True)), default=0.0)
     untimed = sum(trial.partial for record in records if not record.info.each for trial in scored_trials(record))
-    fallback = latest.configs[0] if default is None else default
-    return Shipment(name, picks, fallback, defaults, worst, untimed, evidence, records[0].info.rules)
+    fallback, latest = _fallback(records[0]), records[0].info
+    return Shipment(
+        name, picks, fallback, defaults, worst, untimed, evidence, latest.rules, latest.function_rules, refused
+    )
+
+
+def _reaches(record: Record, records: Sequence[Record]) -> dict[str, dict[tuple[Config, str], Reach]]:
+    """Return a record's reaches by family, config and axis. A failure in another tuning of the job counts here too."""
+    assert record.pick
+    alike = record.info.device, record.pick.probed_under
+    others = [e.pick for e in records if e.pick and (e.info.device, e.pick.probed_under) == alike]
+    found: dict[str, dict[tuple[Config, str], Reach]] = {}
+    passed = {trial.config for trial in record.trials if trial.status is Status.OK}
+    shippable = passed if record.pick.validated is None else passed & {*record.pick.validated, record.info.default}
+    for reach in (each for each in record.pick.reaches if each.config in shippable):
+        found.setdefault(reach.family, {})[reach.config, reach.axis] = reach
+    for reach in (each for pick in others for each in pick.reaches if each.failure and not each.step):
+        found.setdefault(reach.family, {})[reach.config, reach.axis] = reach
+    return found
+
+
+def _fallback(record: Record) -> Config:
+    """Return the default. Where that is missing or failed, prefer a pick that failed on no untuned size."""
+    assert record.pick
+    if (default := _working_default(record)) is not None:
+        return default
+    failed = {reach.config for reach in record.pick.reaches if reach.failure}
+    proved = {reach.config for reach in record.pick.reaches if reach.step} - failed
+    shippable = [*record.pick.configs, *(record.pick.validated or ())]
+    return next((each for each in shippable if each in proved), shippable[0])
 
 
 def _among(losses: dict[Config, float], validated: Sequence[Config] | None) -> dict[Config, float]:

@@ -1,32 +1,72 @@
 """Picks as the table that vLLM and SGLang load: a config for each size, of which they run the nearest."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+from truetune.core.config import Config, from_json
 from truetune.core.errors import InputError, suggest
 from truetune.formats.marks import TABLE_END
-from truetune.ship.cells import around
-from truetune.ship.shipment import Shipment
+from truetune.ship.cells import Span, around
+from truetune.ship.shipment import Evidence, Shipment, ShippedPick
+from truetune.ship.sizes import is_nearest, sizes_in
+from truetune.space.expression import Expression
 
 
 def write_table(shipments: Sequence[Shipment], axis: str | None) -> str:
-    """Each entry serves the sizes around it too, so it holds the config that was checked on those, if one was."""
+    """Each entry serves the sizes around it too, so it holds a config that was checked on those, or the default."""
     if len(shipments) > 1:
         raise InputError(f"a table holds one job. Choose with --job: {', '.join(each.name for each in shipments)}.")
     (shipment,) = shipments
     if len(devices := sorted({pick.device for pick in shipment.picks})) > 1:
         raise InputError(f"a table holds one device. Choose with --device: {', '.join(devices)}.")
-    axis, table = _axis(shipment, axis), {}
-    for pick, evidence in zip(shipment.picks, shipment.evidence, strict=True):
-        if type(size := pick.workload[axis]) is not int:
+    shipment.require_written_rules()
+    axis = _axis(shipment, axis)
+    for size in (pick.workload[axis] for pick in shipment.picks):
+        if type(size) is not int:
             raise InputError(f"a table's axis must hold whole numbers, but {axis} has the value {size!r}.")
-        if not (checked := (evidence.between or {}).get(around(evidence.label), [pick.config])):
-            raise InputError(
-                f"no one config is fit for all the sizes around {axis}={size}, and a table cannot test rules. "
-                "Export a Python module or a header."
-            )
-        table[size] = checked[0]
-    return json.dumps({str(size): table[size] for size in sorted(table)}, indent=4) + "\n" + TABLE_END
+    if shipment.refused:
+        raise InputError(
+            f"no config passed on {Config(shipment.refused[0][1]).label}, and a table would give it one. "
+            "Mend the kernel, or export a Python module or a header."
+        )
+    tuned = sorted(zip(shipment.picks, shipment.evidence, strict=True), key=lambda each: each[0].workload[axis])
+    ends, table = [None, *(pick.workload[axis] for pick, _ in tuned), None], {}
+    for (pick, evidence), below, above in zip(tuned, ends, ends[2:], strict=False):
+        size = pick.workload[axis]
+        spans = Span(below, size), Span(size, above)
+        served = [each for span in spans for each in sizes_in(span) if is_nearest(size, each, span)]
+        table[str(size)] = _entry(pick, evidence, axis, served)
+    return json.dumps(table, indent=4) + "\n" + TABLE_END
+
+
+def _entry(pick: ShippedPick, evidence: Evidence, axis: str, served: Sequence[int]) -> Config:
+    """Return the best config that is fit for a tuned size and for `served`, a sample of the sizes around it."""
+    if not served:
+        return pick.config
+    ranking = [pick.config, *sorted(evidence.shares, key=lambda each: -evidence.shares[each])]
+    planned = (evidence.between or {}).get(around(evidence.label), [])
+    candidates = evidence.for_untuned_sizes([*planned, *ranking])
+    rules = [Expression(each) for each in evidence.rules]
+    sized = {size: pick.workload | {axis: size} for size in (*served, pick.workload[axis])}
+    taken = [size for size in served if any(_keeps(rules, config, sized[size]) for config in [*ranking, *candidates])]
+    for config in candidates:
+        limit = evidence.limit(config, axis)
+        keeps_the_rules = all(_keeps(rules, config, sized[size]) for size in (*taken, pick.workload[axis]))
+        if keeps_the_rules and (limit is None or all(map(limit.covers, taken))):
+            return config
+    raise InputError(
+        f"no one config is fit for all the sizes around {axis}={pick.workload[axis]}, and a table cannot test a size. "
+        "Export a Python module or a header. If the op takes only some sizes, say which in a rule."
+    )
+
+
+def _keeps(rules: Iterable[Expression], config: Config, workload: Mapping[str, Any]) -> bool:
+    values = {**config, **{name: from_json(value) for name, value in workload.items()}}
+    try:
+        return all(rule(values) for rule in rules if all(config.get(name, True) is not None for name in rule.names))
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        return False
 
 
 def _axis(shipment: Shipment, given: str | None) -> str:

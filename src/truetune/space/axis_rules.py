@@ -26,7 +26,6 @@ class AxisRules:
         self._written = [clause for clause in clauses if isinstance(clause.test, Expression)]
         self._functions = [clause for clause in clauses if not isinstance(clause.test, Expression)]
         self.texts = [clause.test.text for clause in clauses if isinstance(clause.test, Expression)]
-        self.has_functions = bool(self._functions)
 
     def __bool__(self) -> bool:
         return bool(self._clauses)
@@ -38,14 +37,18 @@ class AxisRules:
                 what = "neither a parameter nor a workload axis" if axes else "not a parameter"
                 raise InputError(f"{clause.label} uses {name}, which is {what}. {suggest(name, known)}")
 
-    def broken(self, config: Values, workload: Values, functions_only: bool = False) -> Clause | None:
+    def functions_of(self, axes: Collection[str]) -> list[str]:
+        """Return the labels of the rules that are functions and read one of these axes."""
+        return [clause.label for clause in self._functions if any(name in axes for name in clause.names)]
+
+    def broken(self, config: Values, workload: Values) -> Clause | None:
         """Return a clause that the config breaks on this workload, or None."""
         if not self._clauses:
             return None
         stored = {name: from_json(canonical(workload[name])) for name in self._axes}
         written = first_broken(self._applying(self._written, config), {**config, **stored})
         if written:  # it may guard a function against a division by zero
-            return None if functions_only else written
+            return written
         return first_broken(self._applying(self._functions, config), {**config, **workload})
 
     def over(self, workloads: Iterable[Values], on_all: bool) -> Clause:

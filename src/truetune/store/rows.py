@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from truetune.core.config import Config, from_json
-from truetune.core.record import Baseline, JobInfo, Pick
+from truetune.core.record import Baseline, JobInfo, Pick, Reach
 from truetune.core.trial import Failure, Round, Status, Trial, altered
 from truetune.core.workload import canonical
 
@@ -37,7 +37,7 @@ def info_json(info: JobInfo) -> str:
         "parts": dict(info.parts),
         "each": info.each,
         "rules": list(info.rules),
-        "has_function_rules": info.has_function_rules,
+        "function_rules": list(info.function_rules),
     }
     return json.dumps(fields)
 
@@ -59,7 +59,7 @@ def info_from(text: str) -> JobInfo:
         parts=fields.get("parts", {}),
         each=fields.get("each", False),
         rules=fields.get("rules", []),
-        has_function_rules=fields.get("has_function_rules", False),
+        function_rules=fields.get("function_rules", ["a rule"] if fields.get("has_function_rules") else []),
     )
 
 
@@ -118,6 +118,8 @@ def _pick_fields(pick: Pick) -> dict[str, Any]:
         "validated": pick.validated,
         "each": {label: _pick_fields(each) for label, each in pick.each.items()},
         "between": pick.between,
+        "reaches": [[e.config, e.family, e.axis, e.step, e.least, e.most, e.failure] for e in pick.reaches],
+        "probed_under": pick.probed_under,
         "unserved": pick.unserved,
         "objective": pick.objective,
         "joules": pick.joules,
@@ -149,6 +151,8 @@ def _pick(fields: dict[str, Any]) -> Pick:
         validated=fields.get("validated") and [Config.from_json(each) for each in fields["validated"]],
         each={label: _pick(each) for label, each in fields.get("each", {}).items()},
         between={key: list(map(Config.from_json, each)) for key, each in fields.get("between", {}).items()},
+        reaches=[Reach(Config.from_json(config), *rest) for config, *rest in fields.get("reaches", [])],
+        probed_under=fields.get("probed_under"),
         unserved=fields.get("unserved", []),
         objective=fields.get("objective", "time"),
         joules=fields.get("joules", {}),
