@@ -16,6 +16,7 @@ from truetune.engine.options import Options
 from truetune.inputs.cases import Cases
 from truetune.inputs.job import Job
 from truetune.resources.screen import over_limit
+from truetune.ship.axes import size_axes
 
 _LONGEST_AXIS = 1000
 _BUILD_VERSION = 3  # raise it when a change to our own way of building makes cached artifacts unfit
@@ -147,5 +148,5 @@ class Problem:
             },
             each=self.job.each,
             rules=space._on_axes.texts,
-            has_function_rules=space._on_axes.has_functions,
+            function_rules=space._on_axes.functions_of(size_axes(workloads)) if space._on_axes else [],
         )

@@ -21,6 +21,7 @@ from truetune.core.result import Progress, Result
 from truetune.core.trial import Status
 from truetune.core.worker import Cluster, WorkerGone
 from truetune.engine.baseline import BaselineStage
+from truetune.engine.between import BetweenStage, needs_untuned_sizes
 from truetune.engine.device import DeviceWorker
 from truetune.engine.each import EachStage
 from truetune.engine.energy import EnergyStage
@@ -60,7 +61,7 @@ def run_job(problem: Problem, store: Store, cluster: Cluster, started: float) ->
                     log.start_over()
                     continue
                 try:
-                    stored.set_pick(pick := _with_metrics(problem, run.execute()))
+                    stored.set_pick(pick := _with_metrics(problem, run.execute(is_kept=store.is_file)))
                     return run.result(pick, measured, notes)
                 except StalePick as stale:
                     notes.append(str(stale))
@@ -106,9 +107,9 @@ class Run:
         self._by_energy = problem.options.objective == ENERGY
         self._hashed_objective = [ENERGY] if self._by_energy else []  # so that picks stored without one still hold
 
-    def execute(self) -> Pick:
+    def execute(self, is_kept: bool) -> Pick:
         try:
-            return self._engine.run(self._tune(), self._report)
+            return self._engine.run(self._tune_for_export(is_kept), self._report)
         finally:  # so that a run that is interrupted has them too
             self._log.work_out_metrics()
 
@@ -172,6 +173,15 @@ class Run:
                 f"strategy must take a SearchContext and give an object with ask and tell, unlike {chosen!r}."
             )
         return strategy
+
+    async def _tune_for_export(self, is_kept: bool) -> Pick:
+        problem, pick = self._problem, await self._tune()
+        if not needs_untuned_sizes(problem, pick, is_kept):
+            return pick
+        pick = await self._on_a_device(
+            lambda worker: BetweenStage(problem, self._engine, self._log, worker, pick).run()
+        )
+        return replace(pick, basis=self._basis())
 
     async def _tune(self) -> Pick:
         problem, log, queue = self._problem, self._log, self._queue

@@ -61,8 +61,8 @@ def _on_workload(info: JobInfo, label: str, pick: Pick) -> WorkloadPick:
 
 def unserved(pick: Pick) -> list[str]:
     said = (
-        f"No config was found right on {' or '.join(pick.unserved[:_SIZES_NAMED])}, between the tuned sizes. An export "
-        'still gives a config for such sizes. If the op does not take them, add a rule such as "n % 4 == 0".'
+        f"No config was found right on {' or '.join(pick.unserved[:_SIZES_NAMED])}, which was not tuned. An export "
+        'refuses such sizes. If the op does not take them, add a rule such as "n % 4 == 0".'
     )
     return [said] if pick.unserved else []
 
