@@ -21,8 +21,8 @@ class Scripted(Pretend):
         cutoff=Cutoff(None),
     )
 
-    def __init__(self, right, diary):
-        self.right, self.diary = right, Path(diary)
+    def __init__(self, right, diary, status=Status.WRONG):
+        self.right, self.diary, self.status = right, Path(diary), status
 
     def space(self):
         raise NotImplementedError
@@ -42,7 +42,7 @@ class _Runner(Runner):
         with self._kernel.diary.open("a") as diary:
             print(variant.config.label, self._workload.label, file=diary)
         if not eval(self._kernel.right, {**variant.config, **self._workload.values}):
-            return Failure(Status.WRONG, "y is wrong.")
+            return Failure(self._kernel.status, "y is wrong.")
         return Passed(*self.time([variant] * 2, limit_s))
 
     def time(self, order, limit_s):

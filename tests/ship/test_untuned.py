@@ -15,6 +15,7 @@ from scripted import Scripted
 from stores import run
 
 import truetune as tt
+from truetune.core.trial import Status
 
 TUNED = [4096, 16384]
 UNTUNED = [1, 63, 4095, 4097, 10001, 16385, 1_000_003]
@@ -26,11 +27,15 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def tune(right, each=False, values=(1, 64), where=(), default=True, workloads=None, db="t.db", **options):
+def tune(
+    right, each=False, values=(1, 64), where=(), default=True, workloads=None, db="t.db", status="wrong", **options
+):
     """Larger values of V are faster."""
     space = tt.Space({"V": list(values)}, where, {"V": values[0]} if default else None)
     options = {"workloads": workloads or {"n": TUNED}, "each": each, "reference": dict} | options
-    return tt.tune(tt.Job(Scripted(right, written(Path("diary").absolute(), "")), space, **options), db=db)
+    return tt.tune(
+        tt.Job(Scripted(right, written(Path("diary").absolute(), ""), Status(status)), space, **options), db=db
+    )
 
 
 def checked():
@@ -208,6 +213,12 @@ def test_a_workload_on_which_no_config_is_right_is_refused():
     tune("t == 'a' and n != 16", each=True, workloads={"t": ["a", "b"], "n": [16, 64, 256]})
 
     assert [exported()(*call) for call in [("a", 16), ("a", 64), ("a", 101), ("b", 64)]] == [None, 64, 64, None]
+
+
+def test_a_workload_that_was_dropped_because_the_default_crashes_on_it_is_refused():
+    tune("t == 'a' and n < 10**6", status="crashed", workloads={"t": ["a", "b"], "n": [64, 10**7]})
+
+    assert [exported()(*call) for call in [("a", 64), ("a", 101), ("a", 10**7), ("b", 64)]] == [64, 64, None, None]
 
 
 @either_way

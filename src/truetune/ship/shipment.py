@@ -126,15 +126,14 @@ def shipments(records: Sequence[Record], within: float) -> list[Shipment]:
 
 
 def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
-    places, losses, choices, evidence, refused = [], [], [], [], []
+    places, losses, choices, evidence = [], [], [], []
+    refused: list[tuple[str, Mapping[str, Any]]] = []
     for record in records:
         assert record.pick and record.baseline
         is_checked, reaches = record.baseline.verified != "none", _reaches(record, records)
         is_verified = is_checked and not record.pick.is_blind
         rules = list(dict.fromkeys([*records[0].info.rules, *(record.pick.probed_under or ())]))
-        for label, values in record.info.workloads.items():
-            if is_checked and label in record.pick.each and record.pick.each[label].best is None:
-                refused.append((record.info.arch, values))
+        refused += [(record.info.arch, each) for each in _failed_workloads(record) if is_checked]
         for label, loss in _losses(record).items():
             pick = record.pick.each.get(label, record.pick)
             if pick.best is None:
@@ -169,6 +168,15 @@ def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
     return Shipment(
         name, picks, fallback, defaults, worst, untimed, evidence, latest.rules, latest.function_rules, refused
     )
+
+
+def _failed_workloads(record: Record) -> list[Mapping[str, Any]]:
+    """Return the workloads on which no config passed, but for those that the default was only too slow for."""
+    assert record.pick and record.baseline
+    failed = {label for label, each in record.pick.each.items() if each.best is None}
+    if record.baseline.dropped_at_s is None:
+        failed |= record.info.workloads.keys() - set(record.baseline.workloads)
+    return [values for label, values in record.info.workloads.items() if label in failed]
 
 
 def _reaches(record: Record, records: Sequence[Record]) -> dict[str, dict[tuple[Config, str], Reach]]:
