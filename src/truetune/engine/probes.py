@@ -18,7 +18,6 @@ from truetune.engine.trials import TrialLog
 from truetune.engine.validate import ValidateStage
 
 _MOST_FAILURES = 32  # after so many on one size, no other config is tried on it
-_SLOWER = 2  # how many times the limit of the nearest tuned workload a launch may take
 
 
 def is_fault(failure: Failure) -> bool:
@@ -97,7 +96,7 @@ class Probes:
         if candidate.config != config:  # they are alike on the tuned sizes, but need not be on this one
             builds = {label: candidate.builds[label] for label in self._problem.workloads}
             candidate = replace(candidate, config=config, builds=builds, passed=dict(candidate.passed))
-        limit_s = _SLOWER * engine.hang_limit([candidate, base], near.label)
+        limit_s = engine.hang_limit([candidate, base], near.label)
         await self._build(candidate, config, size)
         await self._build(base, baseline := self.baseline_for(size, near), size)
         if self._problem.adopts and size not in self._adopted:
