@@ -110,7 +110,7 @@ def test_a_kernel_that_cannot_be_copied_is_tuned_by_time_in_one_later_call():
 
 @gpu
 def test_a_graph_that_is_captured_meanwhile_holds_only_the_callers_launches():
-    kernel, x = tuned(kernels.increment, 128, 256, 512, 1024, background=True), torch.ones(N, device=DEVICE)
+    kernel, x = tuned(kernels.increment, 128, 256, 512, 1024, background=True), rand(N).round()
 
     def call_and_capture():
         kernel[blocks_of(N)](x, N)
@@ -121,7 +121,7 @@ def test_a_graph_that_is_captured_meanwhile_holds_only_the_callers_launches():
 
     calls = until_tuned(kernel, call_and_capture)
 
-    assert x.unique().tolist() == [1 + 2 * calls]
+    assert torch.equal(x, rand(N).round() + 2 * calls)
 
 
 def test_exit_does_not_wait_for_a_tuning(tmp_path):

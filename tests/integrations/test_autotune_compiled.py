@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
-from jobs import written
+from jobs import statuses, written
 from triton_kernels import blocks_of, configs, rand, tl, torch, triton
 
 import truetune as tt
@@ -58,13 +58,21 @@ def test_a_wrong_config_does_not_run_though_it_is_first_and_fastest(fresh, how):
 
 @gpu
 @pytest.mark.parametrize("options", [{}, {"backend": "aot_eager"}, {"mode": "reduce-overhead"}], ids=str)
-def test_heuristics_and_pruning_do_not_hide_a_kernel(fresh, options):
-    pruning = {"early_config_prune": lambda configs, named, **_: configs[1:]}
+def test_heuristics_do_not_hide_a_kernel(fresh, options):
     inner = triton.heuristics({"EVEN": lambda named: named["BLOCK"] > 1000})(doubled)
-    kernel = tt.autotune(configs("BLOCK", 128, 256, 2048, 4096), ["n"], prune_configs_by=pruning)(inner)
+    kernel = tt.autotune(configs("BLOCK", 256, 2048, 4096), ["n"])(inner)
     layer = torch.compile(layer_of(kernel), fullgraph=True, **options)
 
     assert all(is_right(layer) for _ in range(4))
+
+
+@gpu
+def test_pruning_does_not_hide_a_kernel(fresh):
+    pruning = {"early_config_prune": lambda configs, named, **_: configs[1:]}
+    kernel = tt.autotune(configs("BLOCK", 128, 256, 2048, 4096), ["n"], prune_configs_by=pruning)(doubled)
+
+    assert is_right(torch.compile(layer_of(kernel, EVEN=True), fullgraph=True))
+    assert statuses(kernel.result, "BLOCK") == {256: "unwritten", 2048: "ok", 4096: "ok"}
 
 
 @gpu
@@ -110,11 +118,16 @@ def test_a_split_is_an_error(fresh):
 def test_an_exported_program_has_a_config_that_holds_for_all_its_shapes(fresh, tmp_path, is_dynamic):
     blocks, n = ((8192, 4096, 256), 200) if is_dynamic else ((256, 2048, 4096), 2048)
 
+    kernel = tt.autotune(configs("BLOCK", *blocks), ["n"])(doubled)
+
     class Model(torch.nn.Module):
-        forward = staticmethod(layer_of(tt.autotune(configs("BLOCK", *blocks), ["n"])(doubled), EVEN=True))
+        def forward(self, x):
+            out = torch.zeros_like(x)
+            kernel[(len(x),)](out, x.sin(), x.shape[1], True)
+            return out
 
     shapes = [{1: torch.export.Dim("n", max=4096)}] if is_dynamic else None
-    program = torch.export.export(Model(), (rand(ROWS, n),), dynamic_shapes=shapes, strict=False)
+    program = torch.export.export(Model(), (rand(ROWS, n),), dynamic_shapes=shapes, strict=True)
     path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
 
     assert is_right(torch._inductor.aoti_load_package(path))
@@ -128,6 +141,8 @@ PROGRAM = """
     if __name__ == "__main__":
         kernel = globals()[sys.argv[1]].autotune(configs("BLOCK", 256, 4096, 2048), ["n"])(doubled)
         layer = layer_of(kernel, EVEN=True)
+        from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+        CachingAutotuner.bench = lambda self, launcher, *_, **__: float(launcher.config.kwargs.get("BLOCK", 1))
         print(is_right(layer if sys.argv[2:] else torch.compile(layer, fullgraph=True)), end=" ")
         print(sys.argv[1] == "tt" and kernel.best_config.kwargs["BLOCK"])
 """

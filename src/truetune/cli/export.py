@@ -118,8 +118,10 @@ def _shippable(records: "list[Record]", dispatched: bool) -> "list[Record]":
         else:
             kept.append(record)
             if record.pick.is_blind or (record.baseline and record.baseline.verified == "none"):
-                warn(f"The outputs of {place} were never checked by truetune.")
-            is_checked = record.baseline is not None and record.baseline.verified != "none"
+                is_compared = record.has_outputs and not record.pick.is_blind
+                how = "compared only across launch options" if is_compared else "never checked by truetune"
+                warn(f"The outputs of {place} were {how}.")
+            is_checked = record.has_outputs
             fate = "is refused" if is_checked else "gets the configs of those near it"
             for label in (label for label, each in record.pick.each.items() if each.best is None):
                 warn(f"{info.name} has no pick for {label}, so that workload {fate}.")

@@ -8,7 +8,7 @@ from typing import Any
 
 from truetune.core.config import Config
 from truetune.core.energy import TIME
-from truetune.core.trial import Figures, Round, Trial
+from truetune.core.trial import Figures, Round, Status, Trial
 
 
 @dataclass(frozen=True)
@@ -130,3 +130,10 @@ class Record:
     rounds: Sequence[Round] = ()  # of times
     pick: Pick | None = None
     energy: Sequence[Round] = ()
+
+    @property
+    def has_outputs(self) -> bool:
+        """Whether its configs' outputs were judged, if only by one another's. A recorded table has none."""
+        is_verified = self.baseline is not None and self.baseline.verified != "none"
+        passed = {trial.variant for trial in self.trials if trial.status is Status.OK}
+        return is_verified or bool(self.pick and self.pick.checked and len(passed) > 1)

@@ -9,6 +9,7 @@ from truetune.core.energy import TIME
 from truetune.core.record import Record
 from truetune.core.trial import Failure, Status
 from truetune.core.units import duration
+from truetune.engine.agreement import fail_splits
 from truetune.engine.baseline import BaselineStage
 from truetune.engine.candidate import Candidate
 from truetune.engine.engine import Engine
@@ -160,6 +161,7 @@ class Recheck:
                         engine.fail(worker, candidate, outcome, workload)
             if candidate.config not in log.trials:
                 log.finish([candidate])
+        fail_splits(self._problem, log)
 
     def _dissent(self, check: PickCheck) -> Failure | None:
         """Without a reference, the others may be compared with the pick. It is wrong if they all now differ."""

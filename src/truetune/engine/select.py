@@ -67,8 +67,11 @@ class SelectStage:
         skipped, workload = {chosen.variant, self._base}, self._workloads[0]
         others = [each.variant for each in ties if each.variant not in skipped][:_ALTERNATIVES]
         others = others or [variant for variant in self._final.ranking() if variant not in skipped][:1]
+        # On derived cases, only another config can show that the baseline is wrong.
+        is_doubted = chosen.variant == self._base and self._log.standings.baseline.verified != "default"
         for variant in others if self._traits.checking.validates else ():
-            if self._board.times[variant][workload] < _QUICK_S and not self._log.has_failed(variant):
+            is_affordable = self._board.times[variant][workload] < _QUICK_S
+            if (is_affordable or (is_doubted and variant == others[0])) and not self._log.has_failed(variant):
                 candidate = await self._engine.recall(variant)
                 stage = ValidateStage(self._problem, self._engine, self._worker, candidate)
                 if failure := await stage.run_as_alternative(workload):

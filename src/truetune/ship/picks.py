@@ -30,7 +30,8 @@ def write_picks(shipments: Sequence[Shipment]) -> str:
             picks = jobs.setdefault((pick.name, pick.device), job | {"picks": []})["picks"]
             doubt = {} if pick.is_verified else {"verified": False}
             source = {"source": pick.source} if pick.source else {}
-            picks.append({"workload": pick.workload, "config": pick.config, **source, **doubt})
+            wrong = {"wrong": pick.wrong} if pick.wrong else {}
+            picks.append({"workload": pick.workload, "config": pick.config, **source, **doubt, **wrong})
     return json.dumps({"format": PICKS_FORMAT, "version": _VERSION, "jobs": list(jobs.values())}, indent=2) + "\n"
 
 
@@ -47,16 +48,17 @@ def read_picks(path: str | os.PathLike[str]) -> list[ShippedPick]:
 
 
 def _picks(job: Any, place: str) -> list[ShippedPick]:
-    name, device = member(job, "name", str, place), member(job, "device", str, place)
-    return [
-        ShippedPick(
-            name,
-            device,
-            member(job, "arch", str, place, ""),
-            member(pick, "workload", dict, f"pick {number} of {place}"),
-            Config(values_of(Config.from_json(member(pick, "config", dict, f"pick {number} of {place}")))),
-            pick.get("verified", True) is True,
-            member(pick, "source", str, f"pick {number} of {place}", ""),
-        )
-        for number, pick in enumerate(member(job, "picks", list, place), 1)
-    ]
+    names = member(job, "name", str, place), member(job, "device", str, place), member(job, "arch", str, place, "")
+    picks = enumerate(member(job, "picks", list, place), 1)
+    return [_pick(names, pick, f"pick {number} of {place}") for number, pick in picks]
+
+
+def _pick(names: tuple[str, str, str], pick: Any, place: str) -> ShippedPick:
+    workload, wrong = member(pick, "workload", dict, place), member(pick, "wrong", list, place, [])
+    if not all(isinstance(each, dict) for each in wrong):
+        raise InputError(f'"wrong" in {place} must be a list of configs.')
+    config, *others = (
+        Config(values_of(Config.from_json(each))) for each in (member(pick, "config", dict, place), *wrong)
+    )
+    is_verified, source = pick.get("verified", True) is True, member(pick, "source", str, place, "")
+    return ShippedPick(*names, workload, config, is_verified, source, tuple(others))

@@ -13,6 +13,8 @@ from truetune.ship.cover import fewest
 from truetune.stats.samples import regret
 from truetune.stats.score import scored_trials
 
+_MOST_WRONG = 16
+
 
 @dataclass(frozen=True)
 class ShippedPick:
@@ -25,6 +27,7 @@ class ShippedPick:
     config: Config
     is_verified: bool = True
     source: str = ""  # a hash of the kernel that was tuned, as in `JobInfo`; empty if unknown
+    wrong: Sequence[Config] = ()  # the first configs that failed their check, and so must not stand in for it
 
 
 @dataclass(frozen=True)
@@ -130,8 +133,11 @@ def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
     refused: list[tuple[str, Mapping[str, Any]]] = []
     for record in records:
         assert record.pick and record.baseline
-        is_checked, reaches = record.baseline.verified != "none", _reaches(record, records)
-        is_verified = is_checked and not record.pick.is_blind
+        is_checked, reaches = record.has_outputs, _reaches(record, records)
+        is_verified = record.baseline.verified != "none" and not record.pick.is_blind
+        wrong = [
+            trial.config for trial in record.trials if not (trial.status is Status.OK or trial.status.never_finished)
+        ]
         rules = list(dict.fromkeys([*records[0].info.rules, *(record.pick.probed_under or ())]))
         refused += [(record.info.arch, each) for each in _failed_workloads(record) if is_checked]
         for label, loss in _losses(record).items():
@@ -153,13 +159,13 @@ def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
             default = record.info.default if record.info.default in loss else None
             own = reaches.get(family_of(record.info.workloads[label]), {})
             evidence.append(Evidence(label, shares, between, rules, is_checked, default, own))
-            places.append((record.info, label, is_verified))
+            places.append((record.info, label, (is_verified, record.info.source, tuple(wrong[:_MOST_WRONG]))))
             losses.append(loss)
             choices.append(fit)
     chosen = fewest(choices)
     picks = [
-        ShippedPick(name, info.device, info.arch, dict(info.workloads[label]), config, is_verified, info.source)
-        for (info, label, is_verified), config in zip(places, chosen, strict=True)
+        ShippedPick(name, info.device, info.arch, dict(info.workloads[label]), config, *facts)
+        for (info, label, facts), config in zip(places, chosen, strict=True)
     ]
     defaults = {record.info.device: _working_default(record) for record in reversed(records)}
     worst = max((loss[config] for loss, config in zip(losses, chosen, strict=True)), default=0.0)

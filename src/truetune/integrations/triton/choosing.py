@@ -185,7 +185,8 @@ class Choice:
             alike = [each for each in shipped if each.arch == arch]
             sources = "", *self._sources
             known += [
-                _Known(each.workload, each.config, is_outdated=each.source not in sources) for each in own + alike
+                _Known(each.workload, each.config, frozenset(each.wrong), each.source not in sources)
+                for each in own + alike
             ]
         return known
 

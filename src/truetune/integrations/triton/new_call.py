@@ -17,7 +17,7 @@ from truetune.integrations.audit.record import is_auditing
 from truetune.integrations.triton import startup
 from truetune.integrations.triton.outcome import Outcome, TuningError, report
 from truetune.integrations.triton.outlines import Outline
-from truetune.integrations.triton.settings import tuning_is_on
+from truetune.integrations.triton.settings import TUNE, is_unchanged, tuning_is_on
 from truetune.integrations.triton.state import Served, State, is_tuning_thread
 from truetune.integrations.triton.watch import Doubt, Watch
 
@@ -64,7 +64,7 @@ class NewCall:
         """Have later calls of this outline take a config without coming here. Any that is untuned waits for tuning."""
         cached = self._tuner.cache.get(self._key)
         if holds is None and cached is None:
-            holds = _tuning_is_off
+            holds = is_unchanged(TUNE)
         if self._key not in self._state.pending:
             self._state.serve(self._outline, Served(config, self._key, cached, holds))
         return config
@@ -255,7 +255,3 @@ class NewCall:
                 )
             print(f"Triton autotuning for function {name},\nwith key as {self._key},")
             print(f"finished after {outcome.seconds:.2f}s,\nbest config selected: {outcome.config};")
-
-
-def _tuning_is_off() -> bool:
-    return not tuning_is_on()

@@ -16,6 +16,7 @@ from truetune.space.space import Space
 if TYPE_CHECKING:
     from truetune.ship.shipment import ShippedPick
 
+TUNE = "TRUETUNE_TUNE"
 _NO = ("0", "off", "false", "no")
 
 
@@ -89,7 +90,13 @@ def _is_on(variable: str, default: str) -> bool:
 
 
 def tuning_is_on() -> bool:
-    return _is_on("TRUETUNE_TUNE", "1")
+    return _is_on(TUNE, "1")
+
+
+def is_unchanged(variable: str) -> Callable[[], bool]:
+    """Return a test of whether a variable still has its present value. It is quick enough for every launch."""
+    value = os.environ.get(variable)
+    return lambda: os.environ.get(variable) == value
 
 
 @functools.lru_cache(maxsize=8)
