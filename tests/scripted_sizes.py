@@ -1,5 +1,6 @@
 """A kernel whose times and faults are scripted for every size, for tests of the sizes that were not tuned."""
 
+from collections import namedtuple
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from tables import Pretend
 from truetune.core.backend import Device, Passed, Runner
 from truetune.core.traits import Building, Checking, Cutoff, Sampling, Traits
 from truetune.core.trial import Failure, Status
+
+Shape = namedtuple("Shape", "rows cols")  # here, since a worker must be able to import it
 
 
 class Scripted(Pretend):

@@ -159,16 +159,17 @@ def test_after_many_sizes_one_that_the_pick_does_not_divide_is_still_checked(qui
     assert sums(kernel, n)
 
 
-def test_many_lengths_and_learning_rates_pay_for_few_checks(monkeypatch):
+@pytest.mark.parametrize(("gain", "most"), [(1, 24), (0, 32)], ids=["real", "outputs of zero"])
+def test_many_lengths_and_learning_rates_pay_for_few_checks(quiet, monkeypatch, gain, most):
     checks, note = [], Watch.note
     monkeypatch.setattr(Watch, "note", lambda *arguments: checks.append(note(*arguments)))
     kernel = tt.autotune(key=[], **timed({1024: 2, 512: 1}))(scaled)
 
     for n in range(200, 500):
-        kernel[(1,)](out := torch.empty(n, device=DEVICE), x := rand(n), n, 1 / n)
+        kernel[(1,)](out := torch.empty(n, device=DEVICE), x := rand(n), n, gain / n)
 
-    torch.testing.assert_close(out, x / n)
-    assert 16 <= len(checks) <= 24 and block(kernel) == 512
+    torch.testing.assert_close(out, gain * x / n)
+    assert 16 <= len(checks) <= most and block(kernel) == (512 if gain else 1024)
 
 
 @triton.jit

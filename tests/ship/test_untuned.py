@@ -4,14 +4,13 @@ import json
 import runpy
 import sqlite3
 import subprocess
-from collections import namedtuple
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 from jobs import doubling_job, first_is_default, written
-from scripted_sizes import Scripted
+from scripted_sizes import Scripted, Shape
 from stores import run
 
 import truetune as tt
@@ -174,9 +173,6 @@ def test_a_fault_that_needs_two_untuned_sizes_at_once_is_found(each):
     tune("V == 1 or m % 64 == 0 or n % 64 == 0", each, workloads={"m": [128], "n": [256]})
 
     assert [exported()(*call) for call in [(128, 256), (101, 301)]] == [64, 1]
-
-
-Shape = namedtuple("Shape", "rows cols")
 
 
 @either_way

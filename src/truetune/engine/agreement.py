@@ -11,8 +11,6 @@ from truetune.engine.trials import TrialLog
 
 SPLIT = "The configs do not agree. Give a reference or a default that is right, or remove the wrong configs."
 
-_NAMED = 3  # configs, on each side of a split
-
 
 def family(config: Config, launch_options: Container[str]) -> Config:
     """Return a config without its launch options. Configs of one family share their faults, so they count once.
@@ -89,11 +87,5 @@ def _split(
     if votes(other_values) <= 1 and votes(passed) > votes(trial for trial, _ in dissent):
         return None
     first, outcome = dissent[0]
-    sides = f"{_names(passed)} against {_names([trial for trial, _ in dissent])}"
-    detail = f"the configs are split ({sides}), and nothing shows which are right. For {first.config.label}, "
-    return Failure(Status.WRONG, f"{detail}{outcome.detail}")
-
-
-def _names(trials: Sequence[Trial]) -> str:
-    named = "; ".join(trial.config.label for trial in trials[:_NAMED])
-    return f"{named} and {len(trials) - _NAMED:,} more" if len(trials) > _NAMED else named
+    split = f"the configs are split, {len(passed):,} against {len(dissent):,}, and nothing shows which are right."
+    return Failure(Status.WRONG, f"{split} For {first.config.label}, {outcome.detail}")

@@ -82,8 +82,9 @@ def warn(message: str) -> None:
 
 
 def listing(trials: Sequence[Trial]) -> str:
-    """Count the failures by cause, and give the first few."""
+    """Count the failures by cause, and give the first few that differ."""
     counts = ", ".join(f"{count} {status}" for status, count in Counter(each.status for each in trials).most_common())
+    trials = list({each.detail: each for each in reversed(trials)}.values())[::-1]
     firsts = {each.status: each for each in reversed(trials)}
     shown = [each for each in trials if each in firsts.values()] + [
         each for each in trials if each not in firsts.values()

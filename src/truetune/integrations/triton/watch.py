@@ -98,7 +98,8 @@ class Watch:
 
     def offer(self, pick: Any) -> None:
         """Take a pick that no check has covered yet."""
-        self.pick, self._checks, self._doubts = pick, 0, {}
+        self.pick, self._doubts = pick, {}
+        self._checks = 0  # of distinct outlines
         self._passed_kinds, self._doubted_kinds = _Kinds(self._signature, pick), _Kinds(self._signature, pick)
 
     def note(self, outcome: Outcome, outline: Outline) -> None:
@@ -109,9 +110,12 @@ class Watch:
             self.refused, self.first = outcome.refused, None
         if outcome.result:
             self.is_proved = not (outcome.is_void or outcome.is_unchecked)
-        self._checks += 1
         self._serves_all = outcome.is_unchecked and not outcome.lacked_memory
-        earlier = self._doubts.pop(outline, None)
+        earlier = self.doubt_on(outline)
+        if not self._doubts.pop(outline, None):
+            self._checks += 1
+        if not outcome.lacked_memory:  # so there may be room for other calls too
+            self._doubts = {each: doubt for each, doubt in self._doubts.items() if not doubt.outcome.lacked_memory}
         if outcome.is_void or outcome.blanks or outcome.lacked_memory:
             self._doubts[outline] = Doubt(outcome, outline, earlier.calls if earlier else 0)
             self._doubted_kinds.add(outline)
