@@ -6,6 +6,7 @@ from pathlib import Path
 
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
+from truetune.core.faults import stop_if_raised
 
 _LARGEST_HASHED = 2**25  # bytes. A larger file counts by its size and time, so that a rerun stays quick.
 
@@ -14,7 +15,8 @@ def file_hash(path: Path) -> str | None:
     try:
         status = path.stat()
         return _hash_version(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    except OSError:
+    except OSError as error:
+        stop_if_raised(error)
         return None
 
 

@@ -13,6 +13,7 @@ from truetune.core.backend import Runnable
 from truetune.core.calls import call, names_taken
 from truetune.core.config import Config
 from truetune.core.errors import InputError, kind_of
+from truetune.core.faults import stop_if_raised
 from truetune.core.memory import Memory, Region
 from truetune.core.timer import Step, Timer
 from truetune.core.trial import CandidateError, Failure, Status
@@ -47,6 +48,7 @@ class Setup:
         try:
             made = call(self._packed.value, values, "setup")
         except InputError as error:
+            stop_if_raised(error, "setup")
             raise CandidateError(Failure(Status.LAUNCH_FAILED, str(error))) from None
         if not isinstance(made, Mapping):
             raise InputError(f"setup must return a dictionary of arguments by name, not {kind_of(made)}.")

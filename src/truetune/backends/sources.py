@@ -14,6 +14,7 @@ from pathlib import Path
 
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
+from truetune.core.faults import stop_if_raised
 from truetune.core.paths import similar_file, tidy
 from truetune.core.text import decoded
 
@@ -41,6 +42,7 @@ def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
+        stop_if_raised(error)
         hint = isinstance(error, FileNotFoundError) and similar_file(path)
         hint = hint or " Paths are relative to the job's file."
         raise InputError(f"{path} cannot be read: {error.strerror}.{hint}") from None

@@ -10,6 +10,7 @@ from typing import Any
 import typer
 
 from truetune.core.errors import InputError
+from truetune.core.faults import faults_explained
 
 NO_PICK, BAD_INPUT, INTERRUPTED = 1, 2, 130
 _GUARDS = "check", "compare"  # CI acts on their status, so they do not pass if their reader leaves before the end
@@ -21,7 +22,8 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         try:
-            command(**arguments)
+            with faults_explained():
+                command(**arguments)
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             if command.__name__ in _GUARDS:

@@ -9,6 +9,10 @@ class InputError(ValueError):
     """A job, file or option cannot be used. The message gives the place, the fact and the way out."""
 
 
+class MachineError(InputError):
+    """The machine is at fault, as with a full disk. That says nothing of any config, so it always ends the run."""
+
+
 class MissingExtraError(InputError, AttributeError):
     """A name of the package needs a library that is not installed. To `help` and `hasattr`, the name is absent."""
 
@@ -19,7 +23,8 @@ def placed(place: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+        kind = MachineError if isinstance(error, MachineError) else InputError
+        raise kind(f"{place}: {error}") from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

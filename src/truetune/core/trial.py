@@ -41,6 +41,7 @@ class Failure:
     detail: str
     limit_s: float | None = None  # the limit that a timeout ran into
     covers_more: bool = False  # it matches the adopted output wherever that was written, and writes more
+    may_be_outside: bool = False  # it or its compiler was killed or lacked memory, which other programs can cause
 
 
 OVERDUE = Failure(Status.TIMEOUT, "it ran past its limit.")

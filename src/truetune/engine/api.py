@@ -10,6 +10,7 @@ from typing import Literal
 
 from truetune.core.energy import ENERGY
 from truetune.core.errors import InputError
+from truetune.core.faults import faults_explained
 from truetune.core.result import Progress, Result
 from truetune.core.worker import Cluster
 from truetune.engine.options import Options
@@ -123,6 +124,7 @@ def _close_reference(job: Job) -> None:
         job.reference.close()
 
 
+@faults_explained("while the job was read")
 def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:
     """Read the job's inputs and sources, and return it once for each model of device."""
     if not isinstance(job, Job):

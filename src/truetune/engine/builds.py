@@ -26,11 +26,10 @@ _Built = dict[str, Artifact | Failure]  # by build key
 
 _KEPT = 256  # artifacts in memory; others come back from the build cache
 _PATIENCE = 10  # a build may take this many times the slowest that succeeded
-_CRASHED = "the compiler crashed"
 
 
 def _may_be_a_mishap(failure: Failure) -> bool:
-    return failure.status is Status.TIMEOUT or failure.detail.startswith(_CRASHED)
+    return failure.status is Status.TIMEOUT or failure.may_be_outside
 
 
 class Builds:
@@ -151,7 +150,7 @@ class Builds:
         try:
             built, seconds = await wait(self._worker.submit(Builder.build, config, wanted, limit_s=limit_s))
         except CandidateError as error:
-            failure = Failure(Status.BUILD_FAILED, f"{_CRASHED}: {error.failure.detail}")
+            failure = Failure(Status.BUILD_FAILED, f"the compiler crashed: {error.failure.detail}", may_be_outside=True)
             if error.failure.status is Status.TIMEOUT:
                 failure = Failure(Status.TIMEOUT, f"the compiler ran past its limit of {duration(limit_s)}.", limit_s)
             return dict.fromkeys(wanted, failure)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable
-from truetune.core.errors import InputError
+from truetune.core.errors import InputError, MachineError
 from truetune.core.timer import SHARED
 from truetune.core.trial import CandidateError, Failure
 from truetune.core.worker import KeepsSpares, Worker
@@ -32,6 +32,14 @@ class OutOfMemory(InputError, MemoryError):
 
 class BaselineFails(InputError):
     """The config whose outputs stand in for a reference no longer gives any."""
+
+
+def no_longer_runs(candidate: Candidate, failure: Failure) -> MachineError:
+    """Return the error for a config that has passed before, and is now killed or lacks memory."""
+    return MachineError(
+        f"{candidate.config.label} passed before, and now fails ({failure.status}): {failure.detail.rstrip('.')}. "
+        "The machine may be short of memory. Free some, and run again."
+    )
 
 
 class DeviceWorker:
@@ -200,6 +208,8 @@ class DeviceWorker:
                 return None
             await self.restart()
         assert isinstance(outcome, Failure)
+        if outcome.may_be_outside and case in self._problem.workloads:
+            raise no_longer_runs(baseline, outcome)
         raise BaselineFails(
             f"{baseline.config.label} gives the output that others are compared with, but now fails: "
             f"{outcome.detail} Give the job a reference."

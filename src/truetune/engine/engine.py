@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 from truetune.core.backend import Device, Passed
 from truetune.core.config import Config
 from truetune.core.errors import InputError
+from truetune.core.faults import faults_explained
 from truetune.core.trial import Failure, Round, Status
 from truetune.core.worker import Cluster, WorkerGone
 from truetune.engine.builds import Builds
 from truetune.engine.candidate import Candidate
 from truetune.engine.deadlines import Deadlines
-from truetune.engine.device import DeviceWorker
+from truetune.engine.device import DeviceWorker, no_longer_runs
 from truetune.engine.problem import Problem
 from truetune.engine.queue import CandidateQueue
 from truetune.engine.remote import Builder, DeviceState
@@ -59,7 +60,8 @@ class Engine:
         self._retries = Retries(problem, self.builds, self.deadlines, self.queue)
 
     def run(self, work: Coroutine[Any, Any, T], idle: Callable[[], None] = lambda: None) -> T:
-        return self.scheduler.run(work, idle)
+        with faults_explained():
+            return self.scheduler.run(work, idle)
 
     def close(self) -> None:
         self.builds.close()
@@ -145,9 +147,17 @@ class Engine:
         if not isinstance(outcome, Failure):
             return outcome
         label = self._problem.cases.workload(case).label
+        self._keep_stored_trial(candidate, outcome, label)
         return self.placed(
             outcome if outcome is candidate.builds[label] else self.deadlines.explain(outcome, label, limit_s), case
         )
+
+    def _keep_stored_trial(self, candidate: Candidate, failure: Failure, workload: str) -> None:
+        """End the run rather than undo what an earlier one found, if the machine may be why a config now fails."""
+        log = self._log
+        is_stored = log.baseline and candidate.config in log.trials and candidate.config not in log.measured
+        if failure.may_be_outside and is_stored and workload in log.standings.board.times.get(candidate.variant, ()):
+            raise no_longer_runs(candidate, failure)
 
     def hang_limit(self, candidates: Iterable[Candidate], case: str) -> float:
         label = self._problem.cases.workload(case).label
@@ -248,6 +258,8 @@ class Engine:
         for attempt in range(_ROUND_ATTEMPTS):
             field = {each: count for each, count in counts.items() if each not in failures}
             if not isinstance(outcome := await round(field) if field else {}, Failure):
+                for each, failure in failures.items():
+                    self._keep_stored_trial(each, failure, workload)
                 return outcome, {each: self.placed(failure, workload) for each, failure in failures.items()}
             for candidate, count in field.items():
                 if isinstance(alone := await round({candidate: count << attempt}), Failure):

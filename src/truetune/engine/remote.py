@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from truetune.cache import BuildCache
 from truetune.core.arguments import Case
-from truetune.core.backend import Artifact, Backend, Device, Extra, Passed, Runnable, Runner, StopsItself
+from truetune.core.backend import Artifact, Backend, Device, Disagreement, Extra, Passed, Runnable, Runner, StopsItself
 from truetune.core.config import Config
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
@@ -17,6 +17,7 @@ from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.workload import Workload
 from truetune.engine.large_code import Parcel
 from truetune.measure.energy import idle_watts
+from truetune.workers.blame import stop_if_machines_fault
 
 _COPIES = 4  # of an array that the checker holds, at most
 _MOST_ARRAYS = 2048  # each takes some of the memory mappings that a process may have
@@ -39,7 +40,9 @@ class Builder:
             return found, 0.0
         start = time.perf_counter()
         outcome = self._backend.build(config, workload, self._device)
-        if self._cache and isinstance(outcome, Artifact):
+        if isinstance(outcome, Failure):
+            stop_if_machines_fault(outcome)
+        elif self._cache:
             self._cache.put(key, outcome)
         return outcome, time.perf_counter() - start
 
@@ -90,10 +93,13 @@ class DeviceState:
             value = action(self, name, *arguments)
         except CandidateError as error:
             if error.fatal:
+                stop_if_machines_fault(error.failure)
                 raise
             value = error.failure
         except MemoryError:
             value, self._room = NoRoom(self._open.keys() <= {name}), self._load() / 2
+        if isinstance(value, Failure | Disagreement):
+            stop_if_machines_fault(value if isinstance(value, Failure) else value.failure)
         if isinstance(value, NoRoom):
             self.close()
             gc.collect()

@@ -16,7 +16,6 @@ from truetune.engine.queue import CandidateQueue
 T = TypeVar("T")
 
 _DOUBTS = 3  # once so many failures have recurred in a fresh process, and none has not, the rest are believed
-_OUTSIDE_SIGNALS = "SIGKILL", "SIGTERM", "SIGHUP", "SIGINT"
 
 
 class Retries:
@@ -68,7 +67,7 @@ class Retries:
         """A kernel that was slow but not killed has had two launches already."""
         if failure.status is Status.TIMEOUT:
             return died or not self._traits.checking.validates
-        return failure.status is Status.CRASHED and any(name in failure.detail for name in _OUTSIDE_SIGNALS)
+        return failure.status is Status.CRASHED and failure.may_be_outside
 
     async def _control_fails(self, worker: DeviceWorker, candidate: Candidate, case: str) -> bool:
         """Return whether a candidate that passed earlier now fails too, which shows that the process is at fault."""

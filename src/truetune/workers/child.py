@@ -17,8 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from truetune.core.errors import InputError
+from truetune.core.faults import require_room, stop_if_printed
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.workers import wire
+from truetune.workers.printing import Printed
+from truetune.workers.programs import OUTSIDE_SIGNALS
 
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -30,6 +33,7 @@ _START = (
 # children. The parentheses make a subshell, because Ray kills the direct children of a process that it ends.
 _REAPER = '(read -r group; read -r _ || { [ -z "$group" ] || kill -9 -"$group"; rm -rf -- "$0"; }); :'
 _START_LIMIT_S = 300
+_LAST_WORDS, _LAST_LINES = 4096, 8  # how many bytes and lines of what a worker printed may explain its death
 _LONGEST_S = 2e6  # a socket's timeout must fit a C int, in milliseconds
 _CAUSES = {
     signal.SIGSEGV: "a segmentation fault",
@@ -45,7 +49,7 @@ def _paths() -> list[str]:
 
 
 class Child:
-    """A fresh interpreter with its own process group, temporary folder and output file. It dies with its parent.
+    """A fresh interpreter with its own process group and temporary folder. It dies with its parent.
 
     It loads `imports` while it waits to be given its state.
     """
@@ -60,31 +64,39 @@ class Child:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
+        self._ready = False
+        self._greeting: threading.Thread | None = None
+        try:
+            self._start(imports)
+        except BaseException:
+            self._reaper.communicate()
+            raise
+
+    def _start(self, imports: Sequence[str]) -> None:
         assert self._reaper.stdin
+        environment, niceness = self.settings
         self._folder.mkdir(0o700)
-        self._output = open(self._folder / "output", "a+b", buffering=0)  # noqa: SIM115
         self._channel, theirs = socket.socketpair()
         users_values = json.dumps({name: os.environ.get(name) for name in environment})
-        with theirs:
+        with theirs, Printed(_LAST_WORDS) as self._printed:
             arguments = json.dumps(_paths()), str(theirs.fileno()), str(niceness), users_values, *imports
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, *arguments],
                 stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=self._output,
+                stdout=self._printed.writer,
+                stderr=self._printed.writer,
                 pass_fds=[theirs.fileno()],
                 env=self._variables(),
                 start_new_session=True,
             )
         os.write(self._reaper.stdin.fileno(), b"%d\n" % self._process.pid)
-        self._ready = False
-        self._greeting: threading.Thread | None = None
 
     def give(self, state: bytes) -> None:
         """Send the state, once. A process that started early also learns what has changed around it since."""
         changes = (self._variables(), _paths(), os.getcwd()) if self._is_early else None
-        self._greeting = threading.Thread(target=self._greet, args=(pickle.dumps(changes), state), daemon=True)
-        self._greeting.start()
+        greeting = threading.Thread(target=self._greet, args=(pickle.dumps(changes), state), daemon=True)
+        greeting.start()
+        self._greeting = greeting
 
     def _variables(self) -> dict[str, str]:
         return {**os.environ, **self.settings[0], "TMPDIR": str(self._folder)}
@@ -103,7 +115,7 @@ class Child:
             except CandidateError as error:
                 raise InputError(f"a worker process did not start: {error.failure.detail}") from None
             self._ready = True
-        self._output.truncate(0)
+        self._printed.forget()
         return self._exchange(request, limit_s)
 
     def _exchange(self, request: wire.Message | None, limit_s: float | None) -> Any:
@@ -132,9 +144,11 @@ class Child:
         else:
             name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
             cause = f"it died of {_CAUSES.get(getattr(signal, name, signal.SIGKILL), 'a signal')} ({name})"
-        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 300))
-        said = self._output.read().decode(errors="replace").strip().splitlines()[-1:]
-        return Failure(Status.CRASHED, cause + "".join(f", after printing: {line}" for line in said) + ".")
+        printed = self._printed.finish().decode(errors="replace").strip()
+        stop_if_printed("\n".join([*printed.splitlines()[-_LAST_LINES:], cause]), "in a worker")
+        require_room(self._folder.parent)
+        said = "".join(f", after printing: {line}" for line in printed[-300:].splitlines()[-1:])
+        return Failure(Status.CRASHED, f"{cause}{said}.", may_be_outside=-code in OUTSIDE_SIGNALS)
 
     def kill(self) -> None:
         """End the process and all that it started. Safe from any thread."""
@@ -143,10 +157,10 @@ class Child:
 
     def close(self) -> None:
         self.kill()
-        self._reaper.communicate(b"\n")
         self._process.wait()
         if self._greeting:
             self._greeting.join()
         self._channel.close()
-        self._output.close()
+        self._printed.finish()
         shutil.rmtree(self._folder, ignore_errors=True)
+        self._reaper.communicate(b"\n")  # last, so that it finishes the removal if we are killed

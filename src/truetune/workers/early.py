@@ -14,7 +14,7 @@ _lock = threading.Lock()
 def started_early(imports: Sequence[str], settings: Iterable[tuple[Mapping[str, str], int]]) -> Iterator[None]:
     """Start a process for each environment and niceness. Workers that start inside the block take them over."""
     try:
-        with suppress(OSError):  # a worker that is really needed reports it
+        with suppress(OSError, RuntimeError):  # a worker that is really needed reports it
             for environment, niceness in settings:
                 _waiting.append(Child(environment, niceness, imports))
         yield

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from truetune.core.errors import InputError
+from truetune.core.errors import InputError, MachineError
+from truetune.core.faults import faults_explained
 from truetune.core.trial import CandidateError
 from truetune.workers.child import Child
 from truetune.workers.early import claim
@@ -73,9 +74,10 @@ class ProcessWorker:
         with self._lock:
             self._pending += 1
             if self._serving < min(self._pending, self.size):
+                thread = threading.Thread(target=self._attend, name="truetune", daemon=True)
+                thread.start()
+                self._threads.append(thread)
                 self._serving += 1
-                self._threads.append(threading.Thread(target=self._attend, name="truetune", daemon=True))
-                self._threads[-1].start()
         return future
 
     def expect_deaths(self, count: int) -> None:
@@ -104,7 +106,7 @@ class ProcessWorker:
             value = mine[0].ask(payload, limit_s)
         except Exception as error:
             failure = error
-            if isinstance(error, CandidateError) and error.fatal:
+            if mine and (isinstance(error, MachineError) or (isinstance(error, CandidateError) and error.fatal)):
                 self._more -= 1
                 self._retire(mine.pop(0))
         with self._lock:
@@ -116,10 +118,15 @@ class ProcessWorker:
 
     def _start(self) -> Child:
         try:
-            child = claim(self._environment, self._niceness) or Child(self._environment, self._niceness)
+            with faults_explained("a worker process could not be started"):
+                child = claim(self._environment, self._niceness) or Child(self._environment, self._niceness)
         except OSError as error:
-            raise InputError(f"a worker process could not be started: {error}.") from None
-        child.give(self._state)
+            raise MachineError(f"a worker process could not be started: {error}.") from None
+        try:
+            child.give(self._state)
+        except RuntimeError:  # no thread could start
+            child.close()
+            raise
         with self._lock:
             self._children.add(child)
             if self._closed:

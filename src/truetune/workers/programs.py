@@ -1,23 +1,26 @@
 """Running other programs, with no shell, so that their whole process tree ends with them or with us."""
 
+import errno
 import os
 import re
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
-from truetune.core.errors import InputError
+from truetune.core.errors import InputError, MachineError
+from truetune.core.faults import fault, require_room, stop_if_printed, stop_if_raised
 from truetune.core.trial import Failure, Status
+from truetune.workers.printing import Printed
 
+OUTSIDE_SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT
 _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 _NO_LIMIT_S = 1e8
 _MOST_OUTPUT = 2**28  # bytes, from the end
+_LAST_WORDS = 2**14  # bytes, in which a fault of the machine is sought
 _ERROR = re.compile(r"\berror\b|undefined reference|\bfatal\b", re.IGNORECASE)
 _KILLED = re.compile(
     r"signal terminated program|terminated with signal|internal compiler error: (Killed|Terminated)|died due to signal"
@@ -47,10 +50,8 @@ class Ending:
         """Return the failure of a build. Its detail is the first error that the compiler printed."""
         if self.failure is None:
             return None
-        if "No space left on device" in self.log:
-            raise InputError(f"the disk of {tempfile.gettempdir()} is full. Free some space, or set TMPDIR.")
         if crash := compiler_crash(self.status or 0, self.log):
-            return Failure(Status.BUILD_FAILED, crash)
+            return Failure(Status.BUILD_FAILED, crash, may_be_outside=True)
         first = next((line.strip() for line in self.log.splitlines() if _ERROR.search(line)), self.failure.detail)
         return Failure(Status.BUILD_FAILED, first[:500])
 
@@ -69,15 +70,25 @@ def compiler_crash(status: int, log: str) -> str:
 
 
 def run_program(
-    command: Sequence[str], folder: Path | None = None, limit_s: float = _NO_LIMIT_S, env: Mapping[str, str] = {}
+    command: Sequence[str],
+    folder: Path | None = None,
+    limit_s: float = _NO_LIMIT_S,
+    env: Mapping[str, str] = {},
+    holding: Sequence[int] = (),
 ) -> Ending:
-    """Run a program to its end or its limit. It gets the user's environment, with `env` added."""
+    """Run a program to its end or its limit. It gets the user's environment, with `env` added.
+
+    The descriptors in `holding` stay open until all its processes have ended, even if this one is killed.
+
+    Raises:
+        MachineError: it failed through a fault of the machine.
+    """
     variables = {name: value for name, value in {**os.environ, **users_values, **env}.items() if value is not None}
     for word in (word for word in (*command, *variables.values()) if "\0" in word):
         raise InputError(f"{command[0]} cannot be given {word!r}, which holds a NUL character.")
     ours, theirs = socket.socketpair()
-    with ours, tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
-        with theirs:
+    with ours:
+        with theirs, Printed(_MOST_OUTPUT) as stdout, Printed(_MOST_OUTPUT) as stderr:
             supervisor = subprocess.Popen(
                 [
                     sys.executable,
@@ -92,9 +103,9 @@ def run_program(
                 cwd=folder,
                 env=variables,
                 stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
-                pass_fds=[theirs.fileno()],
+                stdout=stdout.writer,
+                stderr=stderr.writer,
+                pass_fds=[theirs.fileno(), *holding],
                 start_new_session=True,  # it must outlive a worker whose group is killed, to clean up
             )
         try:
@@ -102,15 +113,28 @@ def run_program(
         finally:
             ours.close()
             supervisor.wait()
-        printed = _read(stdout), _read(stderr)
+            printed = stdout.finish(), stderr.finish()
     seconds = float(answer[2]) if answer[:1] == ["exit"] else 0.0
     status = int(answer[1]) if answer[:1] == ["exit"] else None if answer else -signal.SIGKILL
+    if answer[:1] == ["error"]:
+        _stop_if_none_can_start(command[0], int(answer[1]))
+    elif status:
+        stop_if_machine_failed(command[0], status, b"\n".join(each[-_LAST_WORDS:] for each in printed))
     return Ending(_failure(answer, command[0], limit_s, printed[1] or printed[0]), seconds, *printed, status)
 
 
-def _read(file: IO[bytes]) -> bytes:
-    file.seek(max(0, file.seek(0, os.SEEK_END) - _MOST_OUTPUT))
-    return file.read()
+def stop_if_machine_failed(program: str, status: int, printed: bytes) -> None:
+    """Raise `MachineError` if a program that ended with a bad status met a fault of the machine."""
+    stop_if_printed(printed.decode(errors="replace"), program)
+    if status in (-signal.SIGXFSZ, 128 + signal.SIGXFSZ):
+        raise fault(errno.EFBIG, f"{program} died of SIGXFSZ")
+    require_room()
+
+
+def _stop_if_none_can_start(program: str, number: int) -> None:
+    stop_if_raised(OSError(number, os.strerror(number)), f"{program} could not be started")
+    if os.path.isfile(program) and os.statvfs(program).f_flag & getattr(os, "ST_NOEXEC", 0):
+        raise MachineError(f"{program} is on a disk that is mounted noexec. Move it or, if it is a build, set TMPDIR.")
 
 
 def _failure(answer: list[str], program: str, limit_s: float, printed: bytes) -> Failure | None:
@@ -128,4 +152,6 @@ def _failure(answer: list[str], program: str, limit_s: float, printed: bytes) ->
         case _:
             cause = "it was killed from outside"
     said = printed[-300:].decode(errors="replace").strip().splitlines()[-1:]
-    return Failure(Status.CRASHED, cause + "".join(f", after printing: {line.rstrip('.')}" for line in said) + ".")
+    cause += "".join(f", after printing: {line.rstrip('.')}" for line in said)
+    is_killed = not answer or any(int(answer[1]) in (-each, 128 + each) for each in OUTSIDE_SIGNALS)
+    return Failure(Status.CRASHED, f"{cause}.", may_be_outside=is_killed)

@@ -1,6 +1,5 @@
 """The program that a worker process runs."""
 
-import errno
 import os
 import pickle
 import resource
@@ -10,11 +9,13 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
-from truetune.core.errors import InputError
+from truetune.core.errors import InputError, MachineError
+from truetune.core.faults import faults_explained
 from truetune.core.imports import import_ahead
 from truetune.core.trial import CandidateError
 from truetune.workers import wire
 from truetune.workers.alarm import allow_alarms
+from truetune.workers.blame import watch_file_size
 
 
 def serve(descriptor: int, niceness: int, imports: Sequence[str]) -> None:
@@ -35,19 +36,19 @@ def serve(descriptor: int, niceness: int, imports: Sequence[str]) -> None:
         reply: tuple[bool, Any] = True, None
         try:
             message = wire.receive(channel)
-            if ready:
-                reply = True, message[0](state, *message[1])
-            else:
-                state, ready = message, True
-                getattr(state, "warm", lambda: None)()
+            watch_file_size()
+            with faults_explained("in a worker"):
+                if ready:
+                    reply = True, message[0](state, *message[1])
+                else:
+                    state, ready = message, True
+                    getattr(state, "warm", lambda: None)()
         except EOFError:
             os._exit(0)
         except (InputError, CandidateError) as error:
             reply = False, error
         except (OSError, MemoryError, ImportError) as error:
-            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-            advice = f". Free some space in {os.path.dirname(os.environ['TMPDIR'])}, or set TMPDIR." if full else ""
-            reply = False, InputError(f"a worker could not go on: {type(error).__name__}: {error}{advice}")
+            reply = False, MachineError(f"a worker could not go on: {type(error).__name__}: {error}")
         except Exception:
             reply = False, RuntimeError(f"a worker failed:\n{traceback.format_exc()}")
         wire.send(channel, [pickle.dumps(reply)])

@@ -89,7 +89,7 @@ class CBackend(Backend):
         library = self._compiler.build(source, flags, sources.unpack(), self._outside.variables("."))
         self._outside.refuse_if_edited()
         if library.crash:
-            return Failure(Status.BUILD_FAILED, library.crash)
+            return Failure(Status.BUILD_FAILED, library.crash, may_be_outside=True)
         if library.code:
             return Artifact(digest(library.code), library.code, {"stack_bytes": library.stack_bytes})
         failure = unit.failure(library.log, ".")

@@ -14,7 +14,8 @@ from pathlib import Path
 from truetune.backends.flags import Flag, parse_flags
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
-from truetune.workers.programs import compiler_crash
+from truetune.core.faults import stop_if_raised
+from truetune.workers.programs import compiler_crash, stop_if_machine_failed
 from truetune.workers.scratch import scratch_folder
 
 FORTRAN_SUFFIXES = ".f", ".for", ".ftn", ".fpp", ".f90", ".f95", ".f03", ".f08"  # in either case
@@ -25,7 +26,6 @@ _LINUX = sys.platform == "linux"
 _SHARED = ["-shared", "-fPIC", "-fstack-usage", *["-Wl,-Bsymbolic"] * _LINUX]
 # The loader gives all libraries in a process one copy of an exported C++ static, so variants would share their state.
 _EXPORTS = "{ global: truetune_*; local: *; };"
-_NO_ROOM = ("No space left on device", "Disk quota exceeded", "File size limit exceeded", "File too large")
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,16 @@ class Compiler:
     def identify(self) -> str:
         """Return a hash of the compiler that the calling machine has, which in a cluster may not be `fingerprint`."""
         try:
-            version = subprocess.run([*self.command, "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
+            done = subprocess.run([*self.command, "--version"], stdin=subprocess.DEVNULL, capture_output=True)
         except OSError as error:
+            stop_if_raised(error, self.command[0])
             advice = "A script needs a first line such as #!/bin/sh."
             raise InputError(f"the compiler {self.command[0]} cannot be run: {error.strerror}. {advice}") from None
+        if done.returncode:
+            stop_if_machine_failed(self.command[0], done.returncode, done.stderr)
         files = [Path(self.command[0]), *(each.path for each in self.arguments if each.path and each.path.is_file())]
         from_files = [each.text for each in self.arguments] if any(word[:1] == "@" for word in self._words) else []
-        return digest(self._words + from_files, version, *(file.read_bytes() for file in files))
+        return digest(self._words + from_files, done.stdout, *(file.read_bytes() for file in files))
 
     def build(
         self, source: str, flags: Sequence[str], folder: Path | None = None, env: Mapping[str, str] = {}
@@ -90,8 +93,7 @@ class Compiler:
         if not done.returncode and "-fsyntax-only" in words and not library.exists():
             return Library(log, report=report)
         if done.returncode or not library.exists():
-            if any(cause in log for cause in _NO_ROOM):
-                raise InputError(f"the disk of {tempfile.gettempdir()} is full. Free some space, or set TMPDIR.")
+            stop_if_machine_failed(self.command[0], done.returncode, done.stderr or done.stdout)
             crash = compiler_crash(done.returncode, log)
             return Library(
                 log or crash or f"the compiler ended with status {done.returncode}", crash=crash, failed=True

@@ -104,7 +104,7 @@ class FortranBackend(CBackend):
         library = self._compile(config, workload, self._outside.run_paths, unit.sources_for(config, workload).unpack())
         self._outside.refuse_if_edited()
         if library.crash:
-            return Failure(Status.BUILD_FAILED, library.crash)
+            return Failure(Status.BUILD_FAILED, library.crash, may_be_outside=True)
         if library.failed:
             return unit.failure(_ERROR.sub(lambda found: f"{found[1]} e{found[2].partition('E')[2]}", library.log), ".")
         try:

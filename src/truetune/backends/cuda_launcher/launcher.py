@@ -57,7 +57,8 @@ class _Variant:
         ok(cu.cuCtxSynchronize())  # raises if the device has faulted
         detail = f"{who} threw an exception: {message}." if error < 0 else f"{who} met a CUDA error: {message}."
         # Earlier variants may hold the memory in their statics, so let the process end.
-        raise CandidateError(Failure(Status.LAUNCH_FAILED, detail), fatal=error == _OUT_OF_MEMORY)
+        lacks_memory = error == _OUT_OF_MEMORY
+        raise CandidateError(Failure(Status.LAUNCH_FAILED, detail, may_be_outside=lacks_memory), fatal=lacks_memory)
 
     def refuse_another_device(self) -> None:
         if int(ok(cu.cuCtxGetCurrent())) != int(self._context):

@@ -1,8 +1,10 @@
 """One config of a Python function, called on the runner's arrays."""
 
+import errno
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from traceback import extract_tb
 from typing import Any
 
@@ -16,6 +18,7 @@ from truetune.core.backend import Runnable
 from truetune.core.calls import names_taken, parameters_of
 from truetune.core.config import Config
 from truetune.core.errors import InputError, kind_of
+from truetune.core.faults import stop_if_raised
 from truetune.core.memory import Memory, Region
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.memory import bytes_of
@@ -23,6 +26,7 @@ from truetune.inputs.returned import named_returns
 from truetune.measure.runner import Launcher
 
 _SPARE_BLOCKS = 3  # for each output, so many of the allocator's free blocks are poisoned
+_MANY_FILES = 1000
 
 
 class FunctionLauncher(Launcher):
@@ -163,7 +167,20 @@ class Call:
             raise
         except BaseException as error:
             self._launcher.timer.finish()  # raises if the device has faulted
+            if _has_leaked_files(error):
+                detail = "it opens more files than a process may have, and does not close them."
+                raise CandidateError(Failure(Status.LAUNCH_FAILED, detail), fatal=True) from None
+            stop_if_raised(error, f"in {self._label}")
             raise CandidateError(_failure(error)) from None
+
+
+def _has_leaked_files(error: BaseException) -> bool:
+    """Return whether a function has used up an ordinary limit on open files. A low limit is the machine's fault."""
+    if not isinstance(error, OSError) or error.errno != errno.EMFILE:
+        return False
+    with suppress(OSError):
+        return bool(os.fstat(_MANY_FILES))  # descriptors are given out from the lowest up
+    return False
 
 
 def _wrong(detail: str) -> CandidateError:
@@ -183,4 +200,5 @@ def _failure(error: BaseException) -> Failure:
         return failure_of(error, status)
     frames = [each for each in extract_tb(error.__traceback__) if is_users(each.filename)]
     place = "".join(f" ({frame.filename}, line {frame.lineno})" for frame in frames[-1:])
-    return Failure(status, f"it raised {type(error).__name__}: {' '.join(str(error).split())[:400]}{place}")
+    detail = f"it raised {type(error).__name__}: {' '.join(str(error).split())[:400]}{place}"
+    return Failure(status, detail, may_be_outside="MemoryError" in type(error).__name__)

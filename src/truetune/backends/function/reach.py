@@ -17,6 +17,7 @@ from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from truetune.core.faults import faults_explained
 from truetune.inputs.arrays import LIBRARIES, is_array, library_of, to_host
 
 _OURS = str(Path(__file__).parents[2]) + os.sep
@@ -204,7 +205,7 @@ class Reach:
         if path in self._files:
             return False
         self._files.add(path)
-        with suppress(OSError):
+        with suppress(OSError), faults_explained():
             status = path.stat()
             large = status.st_size > _LARGEST_HASHED
             self._hasher.update(b"%d %d" % (status.st_size, status.st_mtime_ns) if large else path.read_bytes())

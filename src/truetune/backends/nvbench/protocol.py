@@ -14,6 +14,7 @@ from typing import Any
 from truetune.backends.nvbench.axes import Axis, Subbench
 from truetune.core.backend import Artifact, Device
 from truetune.core.errors import InputError
+from truetune.core.faults import require_room, stop_if_raised
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.workers.programs import run_program
 from truetune.workers.scratch import scratch_folder
@@ -103,10 +104,15 @@ def measure(
         try:
             benchmarks = json.loads(Path(folder, _RESULTS).read_bytes())["benchmarks"]
             pairs = zip(benchmarks, requests, strict=True)
-            return [_reading(each["states"], Path(folder), ending.seconds) for each, _ in pairs]
+            readings = [_reading(each["states"], Path(folder), ending.seconds) for each, _ in pairs]
         except _MALFORMED as error:
+            stop_if_raised(error)
+            require_room(folder)  # before the files that filled it are removed
             detail = f"it ended without readable results ({type(error).__name__})."
             raise CandidateError(Failure(Status.CRASHED, detail)) from None
+        if any(isinstance(each, Failure) for each in readings):
+            require_room(folder)
+        return readings
 
 
 def _reading(states: Sequence[Mapping[str, Any]], folder: Path, wall_s: float) -> Reading | Failure:
@@ -117,9 +123,7 @@ def _reading(states: Sequence[Mapping[str, Any]], folder: Path, wall_s: float) -
     tagged = [summary for summary in state["summaries"] or () if summary["tag"] == _SAMPLES_TAG]
     data = {entry["name"]: entry["value"] for summary in tagged for entry in summary.get("data") or ()}
     if not int(data.get("size", 0)):
-        return Failure(
-            Status.LAUNCH_FAILED, "NVBench kept no GPU samples of it. Is the GPU throttled, or the disk full?"
-        )
+        return Failure(Status.LAUNCH_FAILED, "NVBench kept no GPU samples of it. Is the GPU throttled?")
     seconds = median(struct.unpack(f"<{data['size']}f", (folder / data["filename"]).read_bytes()))
     if not 0 < seconds < math.inf:
         return Failure(Status.LAUNCH_FAILED, f"NVBench gave it a time of {seconds} s.")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING, Any
 
 from truetune.backends.c.compiler import Compiler as CCompiler
@@ -12,6 +12,7 @@ from truetune.backends.opencl.compiler import Compiler, ready
 from truetune.core.arguments import Case
 from truetune.core.backend import Device, Runnable, Runner
 from truetune.core.errors import InputError
+from truetune.core.faults import stop_if_raised
 from truetune.core.memory import Region
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.timer import NativeTimer
@@ -39,8 +40,10 @@ def instruments(device: Device) -> tuple[_Memory, EventTimer, EventTimer]:
 def _flush(context: Context, memory: _Memory) -> Flush:
     """Evicting just the arrays is far quicker than filling a CPU's cache, but takes a C compiler."""
     if memory.on_host:
-        with suppress(InputError):
+        try:
             return NativeTimer(load_harness(CCompiler(None, "c")), hot=False).flush
+        except InputError as error:
+            stop_if_raised(error)
     return flush_by_filling(context, memory)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from truetune.core.backend import Device
 from truetune.core.errors import InputError
 from truetune.core.memory import Region
-from truetune.devices.opencl.devices import handle_of
+from truetune.devices.opencl.devices import handle_of, require_pocl_cache
 from truetune.devices.opencl.driver import cl, name_of
 
 
@@ -18,6 +18,7 @@ class Context:
 
     def __init__(self, device: Device) -> None:
         self.handle, self.is_cpu = handle_of(device), bool(dict(device.limits)["is_cpu"])
+        self._is_pocl = bool(dict(device.limits)["is_pocl"])
         try:
             self.context = cl.Context([self.handle])
         except cl.Error as error:
@@ -30,7 +31,14 @@ class Context:
 
     def compile(self, source: bytes, options: Sequence[str] = ()) -> Any:
         """Return a program. If the source does not compile, pyopencl's error holds the compiler's output."""
-        return _built(cl.Program(self.context, source), options)
+        if not self._is_pocl:
+            return _built(cl.Program(self.context, source), options)
+        require_pocl_cache()  # for the machine code too, which PoCL makes at the first launch
+        try:
+            return _built(cl.Program(self.context, source), options)
+        except cl.Error:
+            require_pocl_cache()
+            raise
 
     def load(self, binary: bytes, options: Sequence[str] = ()) -> Any:
         return _built(cl.Program(self.context, [self.handle], [binary]), options)

@@ -1,18 +1,21 @@
 """Which OpenCL devices there are, and which of them a kernel asks for."""
 
 import functools
+import os
+import tempfile
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from truetune.core.backend import Device
-from truetune.core.errors import InputError
+from truetune.core.errors import InputError, MachineError
 from truetune.devices.opencl.driver import cl, raw_info
 
 Choice = int | str | None  # a place in a list, or part of a name
 
 _UUID_KHR = 0x106A  # of the extension cl_khr_device_uuid
+_POCL_ROOM = 2**22  # bytes; a build writes the source with all of OpenCL's headers in it
 _INSTALL = (
     "Install your GPU's OpenCL driver or, for the CPU, PoCL (on Debian, pocl-opencl-icd). "
     "A driver must have a file in /etc/OpenCL/vendors."
@@ -38,6 +41,8 @@ def _handles() -> list[Any]:
 def find_devices(platform: Choice, device: Choice) -> list[Device]:
     """Return the devices that fit, GPUs first."""
     platforms = _platforms()
+    if any(_is_pocl(each) and not handles for each, handles in platforms) and not _handles():
+        require_pocl_cache()  # without it, PoCL offers no device
     if not _handles():
         raise InputError(f"no OpenCL device was found. {_INSTALL}")
     names = [each.name.strip() + " (PoCL)" * _is_pocl(each) for each, _ in platforms]
@@ -45,6 +50,21 @@ def find_devices(platform: Choice, device: Choice) -> list[Device]:
     handles.sort(key=lambda handle: _kind(handle) != "gpu")
     names = [f"{handle.name.strip()} ({_kind(handle)})" for handle in handles]
     return [_describe(handles[place]) for place in _chosen(names, device, "device")]
+
+
+def require_pocl_cache() -> None:
+    """Raise `MachineError` unless PoCL can write its cache. Every build goes through it, and fails without a cause."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = os.environ.get("POCL_CACHE_DIR") or os.path.join(home, "pocl", "kcache")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(_POCL_ROOM))
+    except OSError as error:
+        raise MachineError(
+            f"PoCL cannot write {_POCL_ROOM >> 20} MiB to its cache, {folder}: {error.strerror}. "
+            "Mend that, or set POCL_CACHE_DIR to another folder, and run again."
+        ) from None
 
 
 def _chosen(names: Sequence[str], choice: Choice, what: str) -> list[int]:

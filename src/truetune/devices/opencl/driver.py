@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from glob import glob
 from typing import Any
 
-from truetune.core.errors import InputError
+from truetune.core.errors import InputError, MachineError
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.workers.alarm import is_killable
 
@@ -54,5 +54,7 @@ def as_candidate_failure() -> Iterator[None]:
     except cl.Error as error:
         if error.code in (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.INVALID_BUFFER_SIZE):
             raise MemoryError from None
+        if error.code == cl.status_code.OUT_OF_HOST_MEMORY:
+            raise MachineError(f"the OpenCL driver is out of memory ({name_of(error)}). Free some.") from None
         detail = f"the device stopped it, as it does after an illegal memory access ({name_of(error)})."
         raise CandidateError(Failure(Status.CRASHED, detail), fatal=True) from None

@@ -107,6 +107,6 @@ def _answer(worker: Worker, request: Request) -> Reply:
     try:
         return True, worker.submit(call_packed, request.call, limit_s=request.limit_s).result()
     except Exception as error:
-        if isinstance(error, CandidateError) and any(name in error.failure.detail for name in ("SIGKILL", "SIGTERM")):
+        if isinstance(error, CandidateError) and error.failure.may_be_outside:
             time.sleep(_SHUTDOWN_S)  # if the node is shutting down, die with it rather than blame the config
         return False, error

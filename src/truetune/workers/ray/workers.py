@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import ray
 from ray import exceptions
 
-from truetune.core.errors import InputError
+from truetune.core.errors import InputError, placed
 from truetune.core.traits import Traits
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.worker import WorkerGone
@@ -58,7 +58,8 @@ class _Remote:
                 continue
             if succeeded:
                 return value
-            raise InputError(f"{place}: {value}") if isinstance(value, InputError) else value
+            with placed(place):
+                raise value
         raise CancelledError
 
     def _has_a_node(self) -> bool:
