@@ -105,9 +105,81 @@ def test_a_config_cannot_pass_by_what_another_left_in_the_output_file(tmp_path):
 
     assert statuses(tuned(kernel, {"TEXT": ["1234", "12"]}), "TEXT") == {"1234": "ok", "12": "wrong"}
 
-    written(tmp_path / "answer", "1234")
-    assert any("was there before" in each for each in tuned(kernel, {"TEXT": ["1234"]}).warnings)
-    assert (tmp_path / "answer").exists()
+    assert not (tmp_path / "answer").exists()
+
+
+def identity(file):
+    status = file.lstat()
+    return status.st_ino, status.st_mode, status.st_mtime_ns, file.read_bytes()
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_an_old_output_file_helps_no_config_and_is_left_as_it_was(tmp_path, is_link):
+    script = written(
+        tmp_path / "run.sh", 'if [ "$1" = touch ]; then touch "$2"; else printf "$1" 1<> "$2"; fi; echo took 5 ms'
+    )
+    file = old = written(tmp_path / "data" / "answer", "1234")
+    old.chmod(0o640)
+    if is_link:
+        (file := tmp_path / "link").symlink_to(old)
+    before = identity(file), identity(old)
+
+    result = tuned(
+        tt.Command(["sh", script, "{TEXT}", file], time=TOOK, output=file), {"TEXT": ["1234", "12", "touch", "99"]}
+    )
+
+    assert statuses(result, "TEXT") == {"1234": "ok", "12": "wrong", "touch": "wrong", "99": "wrong"}
+    assert (identity(file), identity(old)) == before
+    assert os.listdir(old.parent) == ["answer"]
+
+
+def test_a_program_that_needs_its_output_file_to_exist_gets_one_without_the_answer(tmp_path):
+    script = written(tmp_path / "run.sh", 'test -f "$2" && printf "$1" 1<> "$2" && echo took 5 ms')
+    file = written(tmp_path / "answer", "1234")
+
+    result = tuned(tt.Command(["sh", script, "{TEXT}", file], time=TOOK, output=file), {"TEXT": ["1234", "12", ""]})
+
+    assert statuses(result, "TEXT") == {"1234": "ok", "12": "wrong", "": "unwritten"}
+    assert (result.verified, file.read_text()) == ("default", "1234")
+
+
+@pytest.mark.parametrize(("text", "verified"), [("3\n10\n2\n", "default"), ("2\n3\n10\n", "none")])
+def test_a_program_that_works_in_place_starts_from_a_copy_of_the_file_each_time(tmp_path, text, verified):
+    script = written(tmp_path / "run.sh", 'sort "$1" -o "$2" "$2" && echo took 5 ms')
+    file = written(tmp_path / "list", text)
+
+    result = tuned(tt.Command(["sh", script, "{HOW}", file], time=TOOK, output=file), {"HOW": ["-n", "-g", "-r"]})
+
+    assert statuses(result, "HOW") == {"-n": "ok", "-g": "ok", "-r": "wrong"}
+    assert (result.verified, file.read_text()) == (verified, text)
+
+
+def test_an_old_output_file_comes_back_when_the_tuner_is_killed(tmp_path):
+    file = written(tmp_path / "answer", "mine")
+    written(tmp_path / "run.sh", ": > started; while :; do echo theirs > answer; done")
+    job = job_file(tmp_path, "job = tt.Job(tt.Command('sh run.sh {V}', output='answer'), tt.Space({'V': [0]}))")
+
+    with subprocess.Popen(command("tune", job), cwd=tmp_path, stderr=subprocess.DEVNULL) as tuner:
+        try:
+            wait_until((tmp_path / "started").exists)
+        finally:
+            tuner.kill()
+
+    wait_until(lambda: not list(tmp_path.glob(".answer*")))
+    assert file.read_text() == "mine"
+
+
+def test_a_file_that_was_set_aside_when_the_machine_went_down_is_not_lost(tmp_path):
+    file, kept = tmp_path / "answer", written(tmp_path / ".answer.truetune-kept", "mine")
+    kernel = tt.Command(["sh", "-c", 'echo {V} > "$0"', file], output=file)
+
+    tuned(kernel, {"V": [0]})
+    assert (file.read_text(), kept.exists()) == ("mine", False)
+
+    written(kept, "older")
+    with pytest.raises(tt.InputError, match="was set aside as"):
+        tuned(kernel, {"V": [0]})
+    assert (file.read_text(), kept.read_text()) == ("mine", "older")
 
 
 def test_a_config_that_is_wrong_in_only_one_timed_run_is_not_picked(tmp_path):

@@ -20,6 +20,7 @@ from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.errors import InputError, suggest
+from truetune.core.faults import require_room
 from truetune.core.keys import spelled, tolerance_key
 from truetune.core.traits import Building, Checking, Cutoff, Sampling, Traits
 from truetune.core.trial import Failure
@@ -128,6 +129,7 @@ class CommandBackend(Backend):
             ending = run_program([fill(each, values) for each in command.build], command.folder, env=env)
             if failure := ending.build_failure():
                 return failure
+            require_room(folder, 1)  # a script need not notice that a file was cut short
             code = _packed(Path(folder))
         return Artifact(digest(code), code)
 

@@ -1,15 +1,18 @@
 """Running a command: one run is one sample."""
 
+import functools
 import io
 import math
+import os
 import re
 import tarfile
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from truetune.backends.command.old_output import cleared
 from truetune.backends.command.outputs import difference, with_other_digits
 from truetune.backends.command.program import STDOUT, Program
 from truetune.backends.command.templates import BUILD, SCRATCH, fill
@@ -18,15 +21,17 @@ from truetune.core.arguments import Case, Tolerance
 from truetune.core.backend import Passed, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.errors import InputError
+from truetune.core.faults import faults_explained, require_room
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.verify.findings import blind
 from truetune.verify.tolerance import objection
 from truetune.workers.programs import Ending, run_program
 
-_LEFT_OVER = (
-    "{} was there before the command ran, so a config that writes only part of it could pass. "
-    "Remove it, or write it into {{scratch}}."
+_UNCHANGED = (
+    "The command needs {} to be there, and the default leaves it as it was. So a config that writes less would pass, "
+    "and the pick is not verified. Start from a file that does not hold the answer."
 )
+_INVERTED = bytes(range(255, -1, -1))
 _ALL_TIMES = (
     "The time pattern matches every number in the output, so none was compared and the pick is not verified. "
     "Add the words beside the time to the pattern."
@@ -48,9 +53,13 @@ class CommandRunner(Runner):
         self._expected: _Run | None = None
         self._passed: set[Config] = set()  # the configs that have given the expected output
         self._unstable: dict[Config, Failure] = {}  # those of them that later gave another
-        self._warnings: list[str] = []
+        self._start: bytes | None = None  # what the output file holds when a run starts; None if there is no file
+        self._has_run = False
+        self._old: bytes | None = None  # the user's file at that place, read if a first run fails without it
 
     def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        if adopt:
+            self._has_run = False
         run = self._run(runnable, limit_s)
         if self._command.output and adopt:
             self._expected, self._passed = run, set()
@@ -81,16 +90,14 @@ class CommandRunner(Runner):
         right = self._expected.output
         if not right.strip():
             return ["The output is empty, so comparing it proves nothing."]
+        if right == self._start:
+            return [_UNCHANGED.format(self._command.output)]
         if self._expected.times_printed > 1 and not re.search(rb"\d", right):
             return [_ALL_TIMES]
         with suppress(InputError):  # a comparison that raises for garbage does not accept it
             if not self._difference(with_other_digits(right), right):
                 return [blind("the output", bool(self._case.compare), "its contents changed")]
         return []
-
-    def take_warnings(self) -> list[str]:
-        taken, self._warnings = self._warnings, []
-        return taken
 
     def _difference(self, actual: bytes, expected: bytes) -> str | None:
         compare = self._case.compare
@@ -99,26 +106,60 @@ class CommandRunner(Runner):
         return difference(actual, expected, self._tolerance)
 
     def _run(self, runnable: Runnable, limit_s: float) -> _Run:
+        """The first run shows whether the program can do without an output file that is already there."""
+        if self._has_run:
+            return self._run_from(self._start, runnable, limit_s)
+        self._start = self._old = None
+        try:
+            run = self._run_from(None, runnable, limit_s)
+        except CandidateError as error:
+            if self._old is None or error.failure.status is Status.TIMEOUT:
+                raise
+            run = self._run_in_place(self._old, runnable, limit_s)
+        self._has_run = True
+        return run
+
+    def _run_in_place(self, old: bytes, runnable: Runnable, limit_s: float) -> _Run:
+        """Give the program a copy of the file that it needs. If its contents do not matter, later runs get garbage."""
+        run, garbage = self._run_from(old, runnable, limit_s), old.translate(_INVERTED)
+        self._start = old
+        with suppress(CandidateError):
+            if not difference(self._run_from(garbage, runnable, limit_s).output, run.output, self._tolerance):
+                self._start = garbage
+        return run
+
+    def _run_from(self, start: bytes | None, runnable: Runnable, limit_s: float) -> _Run:
         command = self._command
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, ExitStack() as cleanup:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             folders = {BUILD: self._builds.folder(runnable.artifact), SCRATCH: scratch}
             values = {**runnable.config, **self._case.workload.values, **folders}
-            file = command.folder / fill(command.output, values) if command.output not in (None, STDOUT) else None
-            before = _stamp(file)
+            words = [fill(each, values) for each in command.run]
             env = {name: fill(each, values) for name, each in command.env.items()}
-            if file and before is None:  # the next config must not find this one's output, and write only part of it
-                cleanup.callback(_remove, file)
-            ending = run_program([fill(each, values) for each in command.run], command.folder, limit_s, env)
+            run = functools.partial(run_program, words, command.folder, limit_s, env)
+            if command.output not in (None, STDOUT):
+                return self._writing(command.folder / fill(command.output, values), start, run)
+            ending = run()
+            if os.listdir(scratch):
+                require_room(scratch, 1)
             if ending.failure:
                 raise CandidateError(ending.failure)
-            if file and _stamp(file) in (None, before):
-                raise CandidateError(Failure(Status.UNWRITTEN, f"it did not write {command.output}."))
-            if file:
-                if before:
-                    self._warnings = [_LEFT_OVER.format(command.output)]
-                return _Run(self._seconds(ending), ending.seconds, file.read_bytes(), 0)
             printed = command.pattern.subn(b"", ending.stdout) if command.pattern else (ending.stdout, 0)
             return _Run(self._seconds(ending), ending.seconds, *printed)
+
+    def _writing(self, file: Path, start: bytes | None, run: Callable[..., Ending]) -> _Run:
+        """Run a program whose output is a file, so that nothing from an earlier run can pass for its own work."""
+        with faults_explained(file), cleared(file) as (old, holding):
+            if start is not None:
+                file.write_bytes(start)
+                os.utime(file, ns=(0, 0))  # so that any write shows
+            ending = run(holding=holding)
+            require_room(file.parent, 1)  # a program need not notice that its output was cut short
+            if ending.failure or not file.is_file() or (start is not None and not file.stat().st_mtime_ns):
+                if old and not self._has_run:
+                    self._old = old.read_bytes()
+                unwritten = Failure(Status.UNWRITTEN, f"it did not write {self._command.output}.")
+                raise CandidateError(ending.failure or unwritten)
+            return _Run(self._seconds(ending), ending.seconds, file.read_bytes(), 0)
 
     def _seconds(self, ending: Ending) -> float:
         pattern = self._command.pattern
@@ -136,16 +177,6 @@ class CommandRunner(Runner):
             detail = f"it printed the time {found[-1].decode(errors='replace')!r}, which is not a positive number."
             raise CandidateError(Failure(Status.LAUNCH_FAILED, detail))
         return seconds
-
-
-def _stamp(file: Path | None) -> tuple[int, int] | None:
-    """Return what changes when a file is written, so that an earlier run's output cannot pass for this one's."""
-    return (file.stat().st_ino, file.stat().st_ctime_ns) if file and file.is_file() else None
-
-
-def _remove(file: Path) -> None:
-    with suppress(OSError):  # it was not written
-        file.unlink()
 
 
 def _unpack(code: bytes, folder: Path) -> None:
