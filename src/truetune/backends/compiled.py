@@ -114,8 +114,13 @@ class Unit:
         self.warnings += hidden_macros(self.sources, self._no_macros.intersection(others), [kernel.entry, kernel.flags])
         self.declared = {case.workload.label: self._check(code, case) for case in cases}
         self.verifies = any(array.role.is_output for case in cases for array in case.arrays)
-        if not self.verifies:
+        self.returns = self._may_return(code, cases[0])
+        if not self.verifies and not self.returns:
             self.warnings.append("No argument is a tt.Out or tt.InOut, so no output was checked.")
+
+    def _may_return(self, code: str, case: Case) -> bool:
+        """Return whether the function may return a value, which is then an output too."""
+        return False
 
     def _snapshot(self, flags: Sequence[Flag], text: bytes | None) -> Sources:
         from_environment = [folder for folders in self.search_paths.values() for folder in folders]

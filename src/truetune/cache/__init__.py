@@ -14,7 +14,7 @@ from truetune.core.paths import cache_folder
 _DEFAULT_LIMIT_MB = 2048
 _SHARDS = 16  # each holds its share of the limit, so that pruning looks at few files
 _CHECKSUM = 32
-_VERSION = b"2"  # part of each checksum. Raise it when the same key starts to build different code.
+_VERSION = b"3"  # part of each checksum. Raise it when the same key starts to build different code.
 
 
 class BuildCache:

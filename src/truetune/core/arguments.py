@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
+RETURN = "return"  # what a job's reference and tolerance call the value of a C or Fortran function
+
+
 class Role(StrEnum):
     IN = "in"
     OUT = "out"
@@ -149,7 +152,7 @@ class Case:
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
     compare: Callable[[Any, Any], Any] | None = None
     hot: bool = False
-    returned: tuple[Array, ...] = ()  # what a Python function must return, in the reference's own types
+    returned: tuple[Array, ...] = ()  # what a function must return, in the reference's own types
 
     @property
     def arrays(self) -> list[Array]:

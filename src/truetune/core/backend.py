@@ -77,6 +77,7 @@ class Passed:
     first_s: float = 0.0
     error: float = 0.0  # the worst error seen, as a share of the tolerance
     also_ran: Sequence[str] = ()  # workloads that the same run measured, so that skipping them saves nothing
+    has_unreferenced_return: bool = False  # the function returns a value that is compared, and no reference gives it
 
 
 class Extra(StrEnum):

@@ -32,6 +32,7 @@ class Checking:
     verifies: bool = True  # a check compares outputs
     validates: bool = False  # its runner makes the further checks of `Extra`, and runs candidates in its own process
     partial_writes: bool = False  # outputs need not be written whole, so no one config is trusted as the reference
+    returns: bool = False  # a compiled function may return a value, which is one more output
 
 
 class Counts(NamedTuple):

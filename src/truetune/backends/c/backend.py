@@ -2,12 +2,14 @@
 
 import os
 import resource
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing
+from typing import TYPE_CHECKING
 
 from truetune.backends.c.caller import PLACE, caller
 from truetune.backends.c.compiler import Compiler
 from truetune.backends.c.outside import Outside
+from truetune.backends.c.returned import is_plainly_void
 from truetune.backends.compiled import SourceKernel, Unit, definitions
 from truetune.backends.scalars import scalar_bytes
 from truetune.core.arguments import Case, Scalar, Shapes
@@ -21,10 +23,15 @@ from truetune.core.workload import Workload
 from truetune.devices.host.cpu import this_cpu
 from truetune.inputs.job import Job
 
+if TYPE_CHECKING:
+    from truetune.backends.c.launcher import CLauncher
+    from truetune.devices.host.timer import NativeTimer
+
 
 class HostKernel(SourceKernel):
     compiler: str | None
     language: str
+    may_return = True
 
 
 def _openmp_settings() -> object:
@@ -32,15 +39,20 @@ def _openmp_settings() -> object:
     return cores, sorted(item for item in os.environ.items() if item[0].startswith(("OMP_", "GOMP_", "KMP_")))
 
 
+class _CUnit(Unit):
+    def _may_return(self, code: str, case: Case) -> bool:
+        return not is_plainly_void(code, self.entry(self.sample, case.workload).partition("<")[0].rpartition("::")[2])
+
+
 class CBackend(Backend):
     kind = "CBackend"
-    _unit_type: type[Unit] = Unit
+    _unit_type: type[Unit] = _CUnit
     _outside_type: type[Outside] = Outside
 
     def __init__(self, kernel: HostKernel, job: Job, cases: Sequence[Case]) -> None:
         self._unit = self._unit_type(kernel, job, cases)
         self._compiler = Compiler(kernel.compiler, kernel.language, base=kernel.base)
-        self._shapes = Shapes(cases)
+        self._shapes, self._tolerance = Shapes(cases), job.tolerance
         for case in cases:
             self._refuse_misfits(case)
         threaded = any("openmp" in flag.text for flag in self._unit.flags(self._unit.sample, cases[0].workload))
@@ -49,7 +61,7 @@ class CBackend(Backend):
         self.warnings, self.short_names = [*self._unit.warnings, *self._outside.warnings], kernel.short_names()
         self.traits = Traits(
             Building(disturbs_timing=True, beside_checks=True),
-            checking=Checking(self._unit.verifies, validates=True),
+            checking=Checking(self._unit.verifies or self._unit.returns, validates=True, returns=self._unit.returns),
             sampling=Sampling(resolution=0.02, placements=16),
             cutoff=Cutoff(0.4, setup_s=2.5),
         )
@@ -81,7 +93,7 @@ class CBackend(Backend):
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         unit, sources = self._unit, self._unit.sources_for(config, workload)
         entry, main = unit.entry(config, workload), unit.sources.main
-        source = caller(main.name, entry, self._shapes[workload].parameters)
+        source = caller(main.name, entry, self._shapes[workload].parameters, unit.returns)
         # Paths are relative to the snapshot's root, so that they are the same in every builder's binary.
         flags = [f"-iquote.{main.parent}", *definitions(unit.macros(config))]
         flags += [flag.spelled(".") for flag in unit.flags(config, workload)]
@@ -104,6 +116,26 @@ class CBackend(Backend):
         load_harness(self._compiler)
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
-        from truetune.backends.c.launcher import CLauncher, open_runner
+        from truetune.backends.c.launcher import CLauncher
 
-        return open_runner(self._compiler, case, CLauncher)
+        return self._open(self._compiler, case, CLauncher)
+
+    def _open(
+        self, compiler: Compiler, case: Case, launcher_for: Callable[[Case, "NativeTimer"], "CLauncher"]
+    ) -> AbstractContextManager[Runner]:
+        """`compiler` is a C or C++ compiler."""
+        from truetune.backends.c.launcher import timer_for
+        from truetune.backends.c.runner import ReturningRunner
+        from truetune.devices.host.memory import HostMemory
+        from truetune.measure.runner import DeviceRunner
+
+        timer = timer_for(compiler, case.hot)
+        launcher = launcher_for(case, timer)
+        if self.traits.checking.returns:
+            return closing(ReturningRunner(launcher, timer, case, self._tolerance))
+        if case.returned:
+            raise InputError(
+                f"the reference gives a value to return, but {self._unit.kernel.name} returns none. "
+                "Mark each array that is written as tt.Out or tt.InOut."
+            )
+        return closing(DeviceRunner.for_case(HostMemory(), timer, launcher, case))

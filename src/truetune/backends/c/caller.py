@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from truetune.backends.c.returned import DECLARATIONS
 from truetune.core.arguments import Parameter, Role
 from truetune.core.errors import InputError
 
@@ -34,11 +35,18 @@ __attribute__((visibility("default")))
 """
 
 
-def caller(source: str, entry: str, parameters: Sequence[Parameter]) -> str:
-    """Return a translation unit that includes the kernel's source and exports `ENTRY`."""
+def caller(source: str, entry: str, parameters: Sequence[Parameter], returns: bool = False) -> str:
+    """Return a translation unit that includes the kernel's source and exports `ENTRY`.
+
+    With `returns`, the pointer after the arguments' is to a `Slot` for the function's value.
+    """
     arguments = ", ".join(passed(parameter, f"truetune_arguments[{i}]") for i, parameter in enumerate(parameters))
-    body = f"(void)truetune_arguments; {entry}({arguments});"
-    return f'#include "{source}"\n{PREAMBLE}void {ENTRY}(void **truetune_arguments) {{ {body} }}\n'
+    call, declarations = f"{entry}({arguments})", ""
+    body = f"(void)truetune_arguments; {call};"
+    if returns:
+        body = f"TRUETUNE_KEEP(truetune_arguments[{len(parameters)}], {call})"
+        declarations = f'#line 1 "{PLACE}"\n{_IGNORED}\n{DECLARATIONS}'
+    return f'#include "{source}"\n{declarations}{PREAMBLE}void {ENTRY}(void **truetune_arguments) {{ {body} }}\n'
 
 
 def passed(parameter: Parameter, slot: str) -> str:

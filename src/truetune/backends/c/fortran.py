@@ -44,6 +44,11 @@ class FortranUnit(Unit):
     def _check(self, code: str, case: Case) -> dict[str, str]:
         return {}
 
+    def _may_return(self, code: str, case: Case) -> bool:
+        name = self.entry(self.sample, case.workload).rpartition("::")[2]
+        is_subroutine = re.search(rf"(?i)\bsubroutine\s+{re.escape(name)}\b", code)
+        return not is_subroutine and bool(re.search(r"(?i)function", code))
+
     def _snapshot(self, flags: Sequence[Flag], text: bytes | None) -> Sources:
         """Add what `include` and `use` lines name, which the preprocessor knows nothing of."""
         sources, seen = super()._snapshot(flags, text), set[Path]()
@@ -136,6 +141,5 @@ class FortranBackend(CBackend):
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.c.fortran_launcher import FortranLauncher
-        from truetune.backends.c.launcher import open_runner
 
-        return open_runner(self._c_compiler, case, functools.partial(FortranLauncher, compiler=self._c_compiler))
+        return self._open(self._c_compiler, case, functools.partial(FortranLauncher, compiler=self._c_compiler))

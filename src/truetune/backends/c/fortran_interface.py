@@ -35,6 +35,7 @@ class Interface(NamedTuple):
     symbol: str
     is_bound: bool  # it has bind(C)
     dummies: Sequence[Dummy]
+    result: str  # the C type of a function's value; empty for a subroutine
 
 
 def find_interface(report: str, name: str, file: str) -> Interface:
@@ -57,7 +58,21 @@ def find_interface(report: str, name: str, file: str) -> Interface:
     if re.search(r"attributes:.*\bPRIVATE\b", own) and "BIND(C)" not in own:
         raise InputError(f"{name} in {file} is private, so nothing outside its module can call it. Make it public.")
     names = "".join(re.findall(r"Formal arglist:(.*)", own)).split()
-    return Interface(symbol, "BIND(C)" in own, [_dummy(each, symbols.get(each, ""), name) for each in names])
+    dummies = [_dummy(each, symbols.get(each, ""), name) for each in names]
+    return Interface(symbol, "BIND(C)" in own, dummies, _c_type(result) if "FUNCTION" in own else "")
+
+
+def _c_type(entry: str) -> str:
+    """Return the C type of a function's result."""
+    if re.search(r"attributes:.*\b(POINTER|ALLOCATABLE)\b", entry):
+        return "void *"
+    if not (types := re.findall(r"type spec *: \((REAL|INTEGER|LOGICAL|COMPLEX) (\d+)", entry)):
+        return ""
+    kind, size = types[-1]
+    if kind in ("INTEGER", "LOGICAL"):
+        return "__int128" if size == "16" else f"__INT{8 * int(size)}_TYPE__"
+    real = {"4": "float", "8": "double", _LONG_DOUBLE: "long double"}.get(size, "_Float128")
+    return f"{real} _Complex" if kind == "COMPLEX" else real
 
 
 def _procedures(report: str) -> Iterator[tuple[str, str, str, dict[str, str]]]:

@@ -11,6 +11,7 @@ from truetune.backends.c.caller import ENTRY
 from truetune.backends.c.compiler import Compiler
 from truetune.backends.c.fortran_interface import Dummy, Interface, check_arguments
 from truetune.backends.c.launcher import CLauncher, libraries, load_helper
+from truetune.backends.c.returned import DECLARATIONS
 from truetune.backends.scalars import scalar_bytes
 from truetune.core.arguments import Case, Layout, Scalar
 from truetune.core.backend import Runnable
@@ -28,11 +29,12 @@ class FortranLauncher(CLauncher):
     """`compiler` is a C compiler."""
 
     def __init__(self, case: Case, timer: NativeTimer, compiler: Compiler) -> None:
-        self._case, self._timer, self._compiler = case, timer, compiler
+        super().__init__(case, timer)
+        self._compiler = compiler
 
     def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
-        symbol, is_bound, dummies = runnable.artifact.details["interface"]
-        interface = Interface(symbol, is_bound, [Dummy(*each) for each in dummies])
+        symbol, is_bound, dummies, result = runnable.artifact.details["interface"]
+        interface = Interface(symbol, is_bound, [Dummy(*each) for each in dummies], result)
         try:
             check_arguments(self._case, interface.dummies, symbol)
             values = self._values(interface, arrays)
@@ -42,9 +44,10 @@ class FortranLauncher(CLauncher):
         if not hasattr(library.code, symbol):
             raise Misfit(f"its library does not export {symbol}. Make the procedure public, or give it bind(C).")
         addresses = [each if isinstance(each, int) else ctypes.addressof(each) for each in values]
-        table = (ctypes.c_void_p * (len(values) + 1))(*addresses, ctypes.cast(library.code[symbol], ctypes.c_void_p))
+        procedure = ctypes.cast(library.code[symbol], ctypes.c_void_p)
+        table = (ctypes.c_void_p * (len(values) + 2))(*addresses, procedure, ctypes.addressof(self.slot))
         table.values = values  # type: ignore[attr-defined]  # they live as long as their addresses do
-        return self._call(library, load_helper(self._compiler, _caller(self._case, interface))[ENTRY], table)
+        return self._call(library, load_helper(self._compiler, _caller(self._case, interface))[ENTRY], table, arrays)
 
     def _values(self, interface: Interface, arrays: Mapping[str, Region]) -> list[Any]:
         """Return for each argument an address, or a buffer that holds a scalar or an array's descriptor."""
@@ -67,7 +70,10 @@ def _bytes_of(given: Scalar, dummy: Dummy) -> bytes:
 
 
 def _caller(case: Case, interface: Interface) -> str:
-    """Return C that calls the last address in a table. Scalars are copied, as Fortran may write to them."""
+    """Return C that calls the procedure, whose address follows its arguments in a table.
+
+    Scalars are copied, as Fortran may write to them.
+    """
     copies, types, passed = [], [], []
     for index, (given, dummy) in enumerate(zip(case.arguments, interface.dummies, strict=True)):
         if isinstance(given, Scalar) and given.value is not None:
@@ -82,8 +88,10 @@ def _caller(case: Case, interface: Interface) -> str:
     for _ in (each for each in interface.dummies if {"OPTIONAL", "VALUE"} <= set(each.attributes)):
         types.append("_Bool")  # gfortran is told that such an argument is present, after all others
         passed.append("1")
-    call = f"((void (*)({', '.join(types) or 'void'}))table[{len(case.arguments)}])({', '.join(passed)});"
-    return f"void {ENTRY}(void **table) {{ {' '.join(copies)} {call} }}\n"
+    count, result = len(case.arguments), interface.result or "void"
+    call = f"(({result} (*)({', '.join(types) or 'void'}))table[{count}])({', '.join(passed)})"
+    body = f"TRUETUNE_KEEP(table[{count + 1}], {call})" if interface.result else f"{call};"
+    return f"{DECLARATIONS}void {ENTRY}(void **table) {{ {' '.join(copies)} {body} }}\n"
 
 
 def _descriptor(address: int, layout: Layout, dummy: Dummy, is_bound: bool) -> bytes:

@@ -2,8 +2,8 @@
 
 import ctypes
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -48,16 +48,30 @@ class NativeTimer:
     def __init__(self, harness: ctypes.CDLL, hot: bool) -> None:
         self._harness, self._hot = harness, hot
         harness.truetune_time.restype, harness.truetune_time.argtypes = ctypes.c_double, [ctypes.c_void_p] * 2
+        harness.truetune_time_held_up.restype = ctypes.c_double
+        harness.truetune_time_held_up.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_double
         harness.truetune_flush.restype, harness.truetune_flush.argtypes = None, [ctypes.c_void_p, ctypes.c_size_t]
         # The clock may count nanoseconds, but cannot tell apart two moments closer than its own reading.
         readings = (harness.truetune_time(None, None) for _ in range(200))
         self.tick: float = min(filter(None, readings), default=time.get_clock_info("monotonic").resolution)
         self.warnings: list[str] = []
-        self._called_s = self._timed_s = self._waited_s = 0.0
+        self._called_s = self._timed_s = self._waited_s = self._held_up_s = 0.0
 
     def call(self, entry: Any, arguments: Any) -> None:
         """Call a C function that takes an array of pointers."""
-        self._called_s += self._harness.truetune_time(entry, arguments)
+        if self._held_up_s:
+            self._called_s += self._harness.truetune_time_held_up(entry, arguments, self._held_up_s)
+        else:
+            self._called_s += self._harness.truetune_time(entry, arguments)
+
+    @contextmanager
+    def holding_up(self, after_s: float) -> Iterator[None]:
+        """Inside the block, each call is delayed by some milliseconds once it has run for `after_s`."""
+        self._held_up_s = after_s
+        try:
+            yield
+        finally:
+            self._held_up_s = 0.0
 
     def flush(self, data: Sequence[Region]) -> None:
         for region in data:

@@ -1,0 +1,186 @@
+"""Checking and timing a function whose returned value is an output. Its type is known once the baseline has run."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truetune.backends.c.launcher import CLauncher
+from truetune.backends.c.slot import NOTHING
+from truetune.core.arguments import RETURN, Case, Layout, Role, Tolerance
+from truetune.core.backend import Disagreement, Extra, Passed, Runnable
+from truetune.core.dtypes import dtype_named
+from truetune.core.errors import InputError
+from truetune.core.trial import CandidateError, Failure, Status
+from truetune.devices.host.memory import HostMemory
+from truetune.devices.host.timer import NativeTimer
+from truetune.measure.runner import DeviceRunner, Misfit, RefittedRunner, as_step
+from truetune.verify.buffer import PASSES, Spec
+from truetune.verify.checker import Checker, specs_of
+from truetune.verify.tolerance import tolerances
+from truetune.verify.values import as_array
+
+_CLOCKS = re.compile(rb"\0\w*(clock|time|getrusage|_second|chrono)\w*\0")  # among the names in a library
+_LAUNCHES, _LAUNCHES_S = 4, 0.1  # show whether the value varies; two do if they take so long
+_HOLD_UPS = (0.5, 0.25, 0.75)  # where a launch is held up, as shares of its time
+_VARIES = "The value that the baseline returns varies from call to call, so it was not compared."
+_UNKNOWN = (
+    "The function returns a struct, or a pointer to memory of its own, which cannot be compared. So the pick is not "
+    "verified. Call it from a void function that writes the values to a tt.Out, and tune that."
+)
+
+
+class ReturningRunner(RefittedRunner):
+    """Keeps a `DeviceRunner` that has an array for the value, unless the baseline's own varies as a time does."""
+
+    def __init__(self, launcher: CLauncher, timer: NativeTimer, case: Case, tolerance: Any) -> None:
+        self._launcher, self._timer, self._case, self._tolerance = launcher, timer, case, tolerance
+        self._given = next((as_array(e.expected, e.layout) for e in case.returned if e.expected is not None), None)
+        self._adopted: Runnable | None = None
+        self._spec: Spec | None = None
+        self._is_unknown = False
+        self._varying: set[str] = set()  # the digests of the baselines whose value varies
+        self.tick = timer.tick
+        self._refit()
+
+    def close(self) -> None:
+        vars(self).clear()
+
+    def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        first_s = 0.0
+        if adopt or (self._given is not None and self._spec is None):
+            self._adopted, first_s = runnable, self._follow(runnable, limit_s)
+        outcome = self._runner.check(runnable, limit_s, adopt)
+        if isinstance(outcome, Failure) and self._varies_after_all(runnable, limit_s):
+            assert self._adopted
+            self._use(None)
+            self._runner.check(self._adopted, limit_s, adopt=True)
+            outcome = self._runner.check(runnable, limit_s, adopt)
+        if isinstance(outcome, Passed):
+            is_unreferenced = self._spec is not None and self._given is None
+            return replace(outcome, first_s=max(first_s, outcome.first_s), has_unreferenced_return=is_unreferenced)
+        return outcome
+
+    def check_extra(
+        self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
+    ) -> Passed | Failure | Disagreement | None:
+        if extra is not Extra.OTHER_FIRST and self._given is not None and self._spec is None:
+            self._follow(runnable, limit_s)
+        return self._runner.check_extra(extra, runnable, baseline, limit_s)
+
+    def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
+        return self._runner.time(order, limit_s)
+
+    def outputs(self) -> dict[str, Any]:
+        return self._runner.outputs()
+
+    def blind_spots(self) -> list[str] | None:
+        found, outputs = self._runner.blind_spots(), self._runner.checker.outputs
+        if self._is_unknown:
+            return [*(found or ()), _UNKNOWN]
+        if self._given is None and [each.spec for each in outputs] == [self._spec] and not np.any(outputs[0].on_host):
+            return None  # a lone 0 is likely a status, and shows nothing of the work
+        return found
+
+    def _follow(self, runnable: Runnable, limit_s: float) -> float:
+        """Take the value's type from a config, and see whether it can be compared. Return its first launch's time."""
+        self._launcher.slot.kind = NOTHING
+        first, seconds = self._launch(runnable, limit_s + runnable.setup_s, 0)
+        self._is_unknown = first is None and self._launcher.slot.kind != NOTHING
+        if self._given is not None and first is None:
+            raise CandidateError(Failure(Status.WRONG, "the reference gives a value to return, but it returns none."))
+        is_compared = first is not None and (self._given is not None or not self._varies(runnable, limit_s))
+        self._use(first if is_compared else None)
+        return seconds
+
+    def _varies_after_all(self, runnable: Runnable, limit_s: float) -> bool:
+        """Look again when the baseline itself fails, as another config may have given the value that it is held to."""
+        is_baseline = runnable.baseline in (None, runnable.config)
+        return is_baseline and self._spec is not None and self._given is None and self._varies(runnable, limit_s)
+
+    def _varies(self, runnable: Runnable, limit_s: float) -> bool:
+        """A time in whole milliseconds can read the same again and again, so a function with a clock is held up."""
+        has_clock = bool(_CLOCKS.search(runnable.artifact.code))
+        if runnable.artifact.digest in self._varying:
+            return True
+        first, seconds = self._launch(runnable, limit_s + runnable.setup_s, 0)
+        if first is None:
+            return False
+        tolerance = None if has_clock else self._tolerance_of(first)  # a loose one would hide a time's changes
+        plain = [0.0] * (_LAUNCHES - 1 if seconds < _LAUNCHES_S else 1)
+        for turn, share in enumerate([*plain, *(_HOLD_UPS if has_clock else ())], 1):
+            value, taken = self._launch(runnable, 4 * limit_s + 1, turn % len(PASSES), share * seconds)
+            seconds = min(seconds, taken)
+            if value is None or not _is_close(value, first, tolerance):
+                self._varying.add(runnable.artifact.digest)
+                self._timer.warnings += [] if has_clock else [_VARIES]
+                return True
+        return False
+
+    def _launch(
+        self, runnable: Runnable, limit_s: float, pass_: int, held_up_s: float = 0.0
+    ) -> tuple[NDArray[Any] | None, float]:
+        """Return what one launch returns, and its seconds."""
+        checker = self._runner.checker
+        arrays = {name: each.data for name, each in checker.buffers.items() if name != RETURN}
+        try:
+            step = as_step(self._launcher.op(runnable, arrays))
+        except Misfit:  # the check meets the same, and reports it
+            return None, 0.0
+        for buffer in checker.buffers.values():
+            buffer.prepare(pass_)
+        with self._timer.holding_up(held_up_s):
+            seconds = self._timer.once(step, limit_s)
+        checker.repair()
+        return self._launcher.slot.value(arrays), seconds
+
+    def _tolerance_of(self, value: NDArray[Any]) -> Tolerance | None:
+        outputs = {each.name: each.layout.dtype for each in self._case.arrays if each.role.is_output}
+        return tolerances(self._tolerance, outputs | {RETURN: value.dtype.name}).get(RETURN)
+
+    def _use(self, model: NDArray[Any] | None) -> None:
+        """Compare values of the type of `model`, or none."""
+        spec = None
+        if model is not None:
+            layout = Layout(model.dtype.name, model.itemsize, model.shape, (1,) * model.ndim)
+            right = None if self._given is None else self._as_returned(self._given, model)
+            spec = Spec(RETURN, Role.OUT, layout, None, right, self._tolerance_of(model), shown="the returned value")
+        if (spec and spec.layout) != (self._spec and self._spec.layout):
+            self._spec, self._launcher.model = spec, model
+            self._refit()
+
+    def _as_returned(self, right: NDArray[Any], model: NDArray[Any]) -> NDArray[Any]:
+        if right.size != 1 or model.ndim:
+            raise InputError(f'the reference\'s "{RETURN}" must be one number, and the function must return one.')
+        return np.reshape(right.astype(model.dtype), 1).view(np.uint8)
+
+    def _refit(self) -> None:
+        vars(self).pop("_runner", None)  # its memory goes first
+        memory, compare = HostMemory(), self._case.compare
+        specs = [*specs_of(self._case), *([self._spec] if self._spec else [])]
+        checker = Checker(memory, specs, _also_for_numbers(compare) if compare and self._spec else compare)
+        self._runner = DeviceRunner(memory, self._timer, self._launcher, checker)
+
+
+def _is_close(actual: NDArray[Any], expected: NDArray[Any], tolerance: Tolerance | None = None) -> bool:
+    if expected.dtype.kind in "iu" and tolerance is None:
+        return np.array_equal(actual, expected)
+    rtol, atol = (tolerance.rtol, tolerance.atol) if tolerance else (dtype_named(expected.dtype.name).tolerance, 0.0)
+    return bool(np.allclose(actual, expected, rtol, atol or 0.0, equal_nan=True))
+
+
+def _also_for_numbers(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """A user's comparison may count on the shape of the arrays. If it cannot take a number, the tolerance decides."""
+
+    def compared(actual: Any, expected: Any) -> Any:
+        if expected.ndim:
+            return compare(actual, expected)
+        with suppress(LookupError, ValueError, TypeError):
+            return compare(actual, expected)
+        return _is_close(actual, expected)
+
+    return compared
