@@ -137,3 +137,41 @@ def test_an_overriding_define_between_comments_that_c_would_join_is_warned_of(tm
     source = written(tmp_path / "k.f90", "! from src/*\n#define MODE 0\n! and */lib\n" + procedure())
 
     assert any("has its own #define MODE" in each for each in tt.tune(job(source, modes=(0,))).warnings)
+
+
+def function_job(heading, value):
+    source = f"""
+        {heading}
+          real(8) :: y(50, 3), x(50, 3)
+          real :: a
+          integer :: n, i
+          integer(8) :: start, finish
+          call system_clock(start)
+          y = a * x + spread([(i, i = 1, n)], 2, 3)
+          call system_clock(finish)
+          {value}
+        end function
+    """
+    return job(lambda: source, modes=(0, 1, 2))
+
+
+@pytest.mark.parametrize(
+    ("heading", "value"),
+    [
+        ("function scale(y, x, a, n)", "scale = sum(x(MODE / 2 + 1:, :))"),
+        ("real(8) function scale(y, x, a, n) result(r)", "r = sum(x) + MODE * 1d-14 + (MODE / 2) * 1d-6"),
+        ("real(16) function scale(y, x, a, n)", "scale = sum(x) + MODE / 2"),
+        ("integer(2) function scale(y, x, a, n) bind(C)", "scale = -n + MODE / 2"),
+        ("logical function scale(y, x, a, n)", "scale = MODE < 2"),
+        ("complex function scale(y, x, a, n)", "scale = cmplx(x(1, 1), MODE / 2)"),
+        ("complex(8) function scale(y, x, a, n)", "scale = cmplx(x(1, 1), MODE / 2)"),
+    ],
+)
+def test_a_functions_value_is_an_output(heading, value):
+    assert statuses(tt.tune(function_job(heading, value)), "MODE") == {0: "ok", 1: "ok", 2: "wrong"}
+
+
+def test_a_function_that_returns_its_own_time_is_tuned():
+    result = tt.tune(function_job("real function scale(y, x, a, n)", "scale = (finish - start) * 1e-6 + MODE"))
+
+    assert (statuses(result, "MODE"), result.verified) == ({0: "ok", 1: "ok", 2: "ok"}, "reference")

@@ -46,6 +46,8 @@ class Problem:
     def adopts(self) -> bool:
         """Whether some output has no reference, so that a config's own output must stand in."""
         checking = self.backend.traits.checking
+        if checking.returns and not self.cases[self.workloads[0]].returned:
+            return True
         return checking.verifies and (checking.partial_writes or not self.cases.are_referenced)
 
     @cached_property

@@ -61,7 +61,10 @@ class TrustedSearch:
             self._reject(candidate, failure)
             return
         self._held.append(candidate)
-        if trusted:
+        unreferenced = any(candidate.passed[each].has_unreferenced_return for each in self.workloads)
+        if checking.returns and problem.cases.are_referenced and not unreferenced:  # it returns a time, or nothing
+            await self._choose(candidate, "reference")
+        elif trusted:
             await self._choose(candidate, "default" if problem.adopts else "reference" if checking.verifies else "none")
 
     async def settle(self) -> None:

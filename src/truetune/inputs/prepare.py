@@ -5,11 +5,12 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache, partial
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from truetune.core.arguments import Array, Case, Layout, Marked, Origin, Role, Scalar
+from truetune.core.arguments import RETURN, Array, Case, Layout, Marked, Origin, Role, Scalar
 from truetune.core.calls import call, names_taken, parameters_of, resolve
 from truetune.core.errors import InputError, kind_of
 from truetune.core.workload import Workload
@@ -91,13 +92,17 @@ def _case(job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repea
         for name, value in given.items()
     }
     outputs = {name: each for name, each in arguments.items() if isinstance(each, Array) and each.role.is_output}
+    right = {}
     if job.reference and given:
-        for name, value in _reference_outputs(job, dict(workload.values) | plain, list(outputs), arrays).items():
-            arguments[name] = replace(outputs[name], expected=expected_bytes(name, value, host(name)))
+        right = dict(_reference_outputs(job, dict(workload.values) | plain, list(outputs), arrays))
+    returned = (_right_return(RETURN, np.asarray(right.pop(RETURN))),) if RETURN in right.keys() - outputs else ()
+    for name, value in right.items():
+        arguments[name] = replace(outputs[name], expected=expected_bytes(name, value, host(name)))
     compared = {name: array.layout.dtype for name, array in outputs.items()}
-    return Case(
-        workload, tuple(arguments.values()), tolerances(job.tolerance, compared), job.compare, job.cache == "hot"
-    )
+    if getattr(job.kernel, "may_return", False):  # its type is learnt in the worker, which settles its tolerance
+        compared.setdefault(RETURN, "" if outputs else "float64")
+    allowed = tolerances(job.tolerance, compared)
+    return Case(workload, tuple(arguments.values()), allowed, job.compare, job.cache == "hot", returned)
 
 
 def _case_with_kernels_outputs(job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats) -> Case:
@@ -204,6 +209,11 @@ def _reference_outputs(
     for name in returned if isinstance(returned, Mapping) else ():
         if name in arrays and name not in outputs:
             raise InputError(f"reference returns {name}, but that argument is not an output. Mark it as {advice}.")
+    if getattr(job.kernel, "may_return", False):
+        if isinstance(returned, Mapping) and RETURN in returned:
+            outputs = [*outputs, RETURN]
+        elif not outputs and isinstance(returned, Number | np.generic):
+            outputs = [RETURN]
     if not outputs:
         raise InputError(f"the job has a reference but no output. Mark each array that is written as {advice}.")
     return named_outputs(returned, outputs)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.core.arguments import Role
+from truetune.core.arguments import RETURN, Role
 from truetune.core.memory import Region, Tally
 from truetune.core.trial import Failure, Status
 from truetune.verify.buffer import Buffer
@@ -58,6 +58,8 @@ def difference(buffer: Buffer, tally: Tally, got: Region, want: Region) -> str:
         for side in (got, want)
     )
     text = f"{_extent(buffer, tally)} differ, starting at {_place(buffer, tally)}: "
+    if buffer.spec.name == RETURN:
+        text = f"{buffer.name} differs: "
     if buffer.dtype.kind != "f":
         return f"{text}{seen} instead of {right}.{_advice_on_rounding(buffer, tally, abs(seen - right))}"
     text += f"{seen:.{15 if size == 8 else 8}g} instead of {right:.{15 if size == 8 else 8}g}"
