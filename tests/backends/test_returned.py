@@ -74,9 +74,7 @@ def test_a_parameter_may_choose_the_type():
 
 
 def test_a_value_that_is_right_only_on_the_timed_sizes_is_found():
-    source = returning("int", "V ? n / 64 * 64 : n").replace(
-        "for (", "for (volatile int w = 0; w < 100000 * !V; w++); for ("
-    )
+    source = returning("int", "V ? n / 64 * 64 : (usleep(5000), n)", "#include <unistd.h>")
 
     result = tuned(source, (0, 1), workloads={"n": [1024]}, check_on={"n": [1000]})
 

@@ -136,8 +136,16 @@ def test_a_build_that_meets_a_fault_is_no_failed_trial(tmp_path, ending, cause):
     assert statuses(tt.tune(job, db=tmp_path / "db"), "MICROS") == {0: "ok", 1: "ok"}
 
 
-def test_a_command_under_a_limit_on_file_size_changes_no_trial_and_gets_no_verdict(tmp_path):
-    written(tmp_path / "run.sh", 'head -c 300000 /dev/zero > "$2" && echo took "$1"')
+def test_a_script_that_goes_on_after_a_fault_is_not_wrong():
+    script = "[ {V} = 0 ] && echo 42 || echo 'sort: write failed: No space left on device' >&2"
+
+    with pytest.raises(tt.InputError, match="disk is full"):
+        tt.tune(tt.Job(tt.Command(["sh", "-c", script], output="stdout"), first_is_default({"V": [0, 1]})))
+
+
+@pytest.mark.parametrize("then", ["&&", "2> /dev/null;"], ids=["stops", "goes on"])
+def test_a_command_under_a_limit_on_file_size_changes_no_trial_and_gets_no_verdict(tmp_path, then):
+    written(tmp_path / "run.sh", f'head -c 300000 /dev/zero > "$2" {then} echo took "$1"')
     kernel = "tt.Command('sh run.sh {V} {scratch}/y', time='took (.*)', output='{scratch}/y')"
     job = job_file(tmp_path, f"job = tt.Job({kernel}, first_is_default(dict(V=[2, 1])))")
     assert limited("tune", job, cwd=tmp_path, to=2**30).returncode == 0

@@ -10,6 +10,7 @@ import resource
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from truetune.core.errors import MachineError
 
@@ -32,8 +33,8 @@ _WORDS = {
     errno.EFBIG: r"File too large|File size limit exceeded|SIGXFSZ",
     errno.ENFILE: r"Too many open files in system",
     errno.EMFILE: r"Too many open files|shared object file: Error 24\b",
-    errno.ENOMEM: _STARTING + "Cannot allocate memory",
-    errno.EAGAIN: _STARTING + r"Resource temporarily unavailable|Cannot fork",
+    errno.ENOMEM: rf"({_STARTING}|\[Errno \d+\] )Cannot allocate memory",
+    errno.EAGAIN: rf"({_STARTING}|\[Errno \d+\] )Resource temporarily unavailable|Cannot fork",
 }
 _QUOTED_SOURCE = re.compile(r"^\s*\d* \| |#\s*(error|warning)|static.assert")
 _LAST_LINES = 200  # of a log; a program that meets such a fault soon ends
@@ -95,6 +96,20 @@ def faults_explained(place: object = "") -> Iterator[None]:
     except (OSError, RuntimeError) as error:
         stop_if_raised(error, place)
         raise
+
+
+def require_executable(folder: str | os.PathLike[str]) -> None:
+    """Raise `MachineError` if no code may run from a folder."""
+    if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+        raise MachineError(f"{folder} is on a disk that is mounted noexec. For built code, set TMPDIR to another.")
+
+
+def require_whole(file: Path) -> None:
+    """Raise `MachineError` if a program's file may have been cut short, which the program need not notice."""
+    require_room(file.parent, 1)
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if file.is_file() and file.stat().st_size == limit:
+        raise fault(errno.EFBIG, f"{file} has {limit:,} bytes")
 
 
 def require_room(folder: str | os.PathLike[str] | None = None, size: int = _LEAST_ROOM) -> None:

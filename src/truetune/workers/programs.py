@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from truetune.core.errors import InputError, MachineError
-from truetune.core.faults import fault, require_room, stop_if_printed, stop_if_raised
+from truetune.core.errors import InputError
+from truetune.core.faults import fault, require_executable, require_room, stop_if_printed, stop_if_raised
 from truetune.core.trial import Failure, Status
 from truetune.workers.printing import Printed
 
@@ -45,6 +45,16 @@ class Ending:
     @property
     def log(self) -> str:
         return (self.stdout + b"\n" + self.stderr).decode(errors="replace")
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether `stdout` is all that it printed there, and not just the end."""
+        return len(self.stdout) < _MOST_OUTPUT
+
+    @property
+    def complaints(self) -> str:
+        """The end of what it printed on standard error."""
+        return self.stderr[-_LAST_WORDS:].decode(errors="replace")
 
     def build_failure(self) -> Failure | None:
         """Return the failure of a build. Its detail is the first error that the compiler printed."""
@@ -133,8 +143,8 @@ def stop_if_machine_failed(program: str, status: int, printed: bytes) -> None:
 
 def _stop_if_none_can_start(program: str, number: int) -> None:
     stop_if_raised(OSError(number, os.strerror(number)), f"{program} could not be started")
-    if os.path.isfile(program) and os.statvfs(program).f_flag & getattr(os, "ST_NOEXEC", 0):
-        raise MachineError(f"{program} is on a disk that is mounted noexec. Move it or, if it is a build, set TMPDIR.")
+    if os.path.isabs(program) and os.path.isfile(program):
+        require_executable(os.path.dirname(program))
 
 
 def _failure(answer: list[str], program: str, limit_s: float, printed: bytes) -> Failure | None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from truetune.core.backend import Artifact
+from truetune.core.faults import require_executable
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.workers.alarm import alarm
 
@@ -27,6 +28,7 @@ def load(artifact: Artifact) -> ctypes.CDLL:
             with alarm(30):  # its constructors run here
                 return ctypes.CDLL(file.name)
         except OSError as error:
+            require_executable(os.path.dirname(file.name))
             cause = str(error).removeprefix(f"{file.name}: ")
             raise CandidateError(Failure(Status.LAUNCH_FAILED, f"it cannot be loaded: {cause}.")) from None
 

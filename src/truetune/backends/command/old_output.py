@@ -24,6 +24,9 @@ class Cleared(NamedTuple):
 @contextmanager
 def cleared(file: Path) -> Iterator[Cleared]:
     """Inside the block, there is no file at the path. Afterwards it is as before, even if this process is killed."""
+    if file.exists() and not file.is_file():  # a device or a folder is never moved
+        yield Cleared(None, [])
+        return
     with ExitStack() as stack:
         lock = stack.enter_context(_turn(file.parent))
         _recover(file)

@@ -21,7 +21,7 @@ from truetune.core.arguments import Case, Tolerance
 from truetune.core.backend import Passed, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.errors import InputError
-from truetune.core.faults import faults_explained, require_room
+from truetune.core.faults import faults_explained, require_room, require_whole, stop_if_printed
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.verify.findings import blind
 from truetune.verify.tolerance import objection
@@ -31,6 +31,7 @@ _UNCHANGED = (
     "The command needs {} to be there, and the default leaves it as it was. So a config that writes less would pass, "
     "and the pick is not verified. Start from a file that does not hold the answer."
 )
+_TOO_LONG = "Only the end of so long an output is kept, so the pick is not verified. Have it written to a file."
 _INVERTED = bytes(range(255, -1, -1))
 _ALL_TIMES = (
     "The time pattern matches every number in the output, so none was compared and the pick is not verified. "
@@ -41,7 +42,7 @@ _ALL_TIMES = (
 @dataclass(frozen=True)
 class _Run:
     seconds: float
-    wall_s: float
+    ending: Ending
     output: bytes
     times_printed: int  # how often the time's pattern matched in the output
 
@@ -63,10 +64,10 @@ class CommandRunner(Runner):
         run = self._run(runnable, limit_s)
         if self._command.output and adopt:
             self._expected, self._passed = run, set()
-        elif self._expected and (detail := self._difference(run.output, self._expected.output)):
+        elif self._expected and (detail := self._mismatch(run, self._expected)):
             return Failure(Status.WRONG, detail)
         self._passed.add(runnable.config)
-        return Passed(run.seconds, run.wall_s)
+        return Passed(run.seconds, run.ending.seconds)
 
     def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         return [self._timed(runnable, limit_s) for runnable in order]
@@ -74,11 +75,7 @@ class CommandRunner(Runner):
     def _timed(self, runnable: Runnable, limit_s: float) -> float:
         """A wrong output is remembered, since the engine asks again to learn which config spoilt a round."""
         config, run = runnable.config, self._run(runnable, limit_s)
-        if (
-            self._expected
-            and config in self._passed
-            and (detail := self._difference(run.output, self._expected.output))
-        ):
+        if self._expected and config in self._passed and (detail := self._mismatch(run, self._expected)):
             self._unstable[config] = Failure(Status.UNSTABLE, f"its output varies between runs: {detail}")
         if config in self._unstable:
             raise CandidateError(self._unstable[config])
@@ -90,6 +87,8 @@ class CommandRunner(Runner):
         right = self._expected.output
         if not right.strip():
             return ["The output is empty, so comparing it proves nothing."]
+        if self._command.output == STDOUT and not self._expected.ending.is_whole:
+            return [_TOO_LONG]
         if right == self._start:
             return [_UNCHANGED.format(self._command.output)]
         if self._expected.times_printed > 1 and not re.search(rb"\d", right):
@@ -98,6 +97,12 @@ class CommandRunner(Runner):
             if not self._difference(with_other_digits(right), right):
                 return [blind("the output", bool(self._case.compare), "its contents changed")]
         return []
+
+    def _mismatch(self, run: _Run, expected: _Run) -> str | None:
+        """A script may go on after a step of it has met a fault of the machine, and still exit with 0."""
+        if detail := self._difference(run.output, expected.output):
+            stop_if_printed(f"{expected.ending.complaints}\n{run.ending.complaints}", self._command.name)
+        return detail
 
     def _difference(self, actual: bytes, expected: bytes) -> str | None:
         compare = self._case.compare
@@ -144,7 +149,7 @@ class CommandRunner(Runner):
             if ending.failure:
                 raise CandidateError(ending.failure)
             printed = command.pattern.subn(b"", ending.stdout) if command.pattern else (ending.stdout, 0)
-            return _Run(self._seconds(ending), ending.seconds, *printed)
+            return _Run(self._seconds(ending), ending, *printed)
 
     def _writing(self, file: Path, start: bytes | None, run: Callable[..., Ending]) -> _Run:
         """Run a program whose output is a file, so that nothing from an earlier run can pass for its own work."""
@@ -153,13 +158,14 @@ class CommandRunner(Runner):
                 file.write_bytes(start)
                 os.utime(file, ns=(0, 0))  # so that any write shows
             ending = run(holding=holding)
-            require_room(file.parent, 1)  # a program need not notice that its output was cut short
+            require_whole(file)
             if ending.failure or not file.is_file() or (start is not None and not file.stat().st_mtime_ns):
+                stop_if_printed(ending.complaints, self._command.name)
                 if old and not self._has_run:
                     self._old = old.read_bytes()
                 unwritten = Failure(Status.UNWRITTEN, f"it did not write {self._command.output}.")
                 raise CandidateError(ending.failure or unwritten)
-            return _Run(self._seconds(ending), ending.seconds, file.read_bytes(), 0)
+            return _Run(self._seconds(ending), ending, file.read_bytes(), 0)
 
     def _seconds(self, ending: Ending) -> float:
         pattern = self._command.pattern
