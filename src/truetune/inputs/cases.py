@@ -8,6 +8,7 @@ from typing import Any
 from truetune.core.arguments import Array, Case
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
+from truetune.core.faults import stop_if_raised
 from truetune.core.keys import case_key
 from truetune.core.workload import Workload
 from truetune.devices.host.cpu import usable_bytes
@@ -76,7 +77,8 @@ class Cases:
         self._recipes.setdefault(workload.label, (workload, None))
         try:
             return replace(workload, case=self[workload.label].without_data())
-        except InputError:
+        except InputError as error:
+            stop_if_raised(error)
             if is_new:
                 del self._recipes[workload.label]
             return None

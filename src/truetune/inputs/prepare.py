@@ -13,6 +13,7 @@ import numpy as np
 from truetune.core.arguments import RETURN, Array, Case, Layout, Marked, Origin, Role, Scalar
 from truetune.core.calls import call, names_taken, parameters_of, resolve
 from truetune.core.errors import InputError, kind_of
+from truetune.core.faults import stop_if_raised
 from truetune.core.workload import Workload
 from truetune.inputs.arrays import (
     LIBRARIES,
@@ -60,7 +61,8 @@ def with_inputs(job: Job, case: Case, changed: Mapping[str, Any]) -> Case | None
             old, values = given[array.name], as_array(changed.get(array.name, array.data), array.layout)
             given[array.name] = type(old)(like(old.array, values)) if isinstance(old, Marked) else like(old, values)
         return _case(job, case.workload, given, Repeats())
-    except InputError:  # the inputs break what the reference assumes of them
+    except InputError as error:  # the inputs break what the reference assumes of them
+        stop_if_raised(error)
         return None
 
 
