@@ -167,3 +167,16 @@ def test_a_status_alone_verifies_nothing():
 def test_a_reference_for_a_value_that_is_not_returned_is_refused():
     with pytest.raises(tt.InputError, match="returns none"):
         tuned("void k(const float *x, int n) {}", (0,), arguments={"x": X, "n": 1}, reference=lambda x: x.sum())
+
+
+def test_a_function_in_the_oldest_c_is_tuned():
+    result = tuned(
+        "int k(int n) { return n + V / 2; }", flags=["-std=c89", *STRICT], arguments={"n": 5}, reference=None
+    )
+
+    assert statuses(result, "V") == {0: "ok", 1: "ok", 2: "wrong"}
+
+
+def test_arguments_that_do_not_fit_are_still_refused():
+    with pytest.raises(tt.InputError, match="cannot be called with the job's arguments"):
+        tuned("#define TAKES int n, int m\nint k(TAKES) { return n + m + V; }", arguments={"n": 5}, reference=None)

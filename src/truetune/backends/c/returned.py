@@ -37,7 +37,7 @@ static void truetune_note(const truetune_pair<truetune_part> &truetune_v, truetu
 }
 template <class truetune_type, class truetune_other>
 static void truetune_note(const truetune_type &, truetune_result &, truetune_other) {}
-// After a call that returns nothing, the comma is the language's own.
+// After a call that returns nothing, the built-in comma applies.
 template <class truetune_type> static void operator,(const truetune_type &truetune_v, truetune_result &truetune_r) {
   enum { truetune_class = __builtin_classify_type(*(truetune_type *)0) };
   const int truetune_kind = truetune_class > 0 && truetune_class < 5 ? 1 : (int)truetune_class;
