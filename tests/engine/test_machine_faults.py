@@ -136,6 +136,19 @@ def test_a_build_that_meets_a_fault_is_no_failed_trial(tmp_path, ending, cause):
     assert statuses(tt.tune(job, db=tmp_path / "db"), "MICROS") == {0: "ok", 1: "ok"}
 
 
+def test_a_stored_command_that_now_lacks_memory_keeps_its_trials(tmp_path):
+    script = f"if [ -e {tmp_path}/fault ]; then echo 'Cannot allocate memory' >&2; exit 1; fi; echo 7 took {{V}}"
+    job = tt.Job(tt.Command(["sh", "-c", script], time="took (.*)", output="stdout"), first_is_default({"V": [2, 1]}))
+    tt.tune(job, db=(db := tmp_path / "db"))
+    before = contents(db)
+    written(tmp_path / "fault", "")
+
+    with pytest.raises(tt.InputError, match="short of memory"):
+        tt.tune(job, db=db)
+
+    assert contents(db) == before
+
+
 def test_a_script_that_goes_on_after_a_fault_is_not_wrong():
     script = "[ {V} = 0 ] && echo 42 || echo 'sort: write failed: No space left on device' >&2"
 

@@ -21,7 +21,7 @@ from truetune.core.faults import require_room, stop_if_printed
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.workers import wire
 from truetune.workers.printing import Printed
-from truetune.workers.programs import OUTSIDE_SIGNALS
+from truetune.workers.programs import may_be_outside
 
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -148,7 +148,7 @@ class Child:
         stop_if_printed("\n".join([*printed.splitlines()[-_LAST_LINES:], cause]), "in a worker")
         require_room(self._folder.parent)
         said = "".join(f", after printing: {line}" for line in printed[-300:].splitlines()[-1:])
-        return Failure(Status.CRASHED, f"{cause}{said}.", may_be_outside=-code in OUTSIDE_SIGNALS)
+        return Failure(Status.CRASHED, f"{cause}{said}.", may_be_outside=may_be_outside(code, said))
 
     def kill(self) -> None:
         """End the process and all that it started. Safe from any thread."""

@@ -16,7 +16,7 @@ from truetune.core.faults import fault, require_executable, require_room, stop_i
 from truetune.core.trial import Failure, Status
 from truetune.workers.printing import Printed
 
-OUTSIDE_SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT
+_OUTSIDE_SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT
 _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 _NO_LIMIT_S = 1e8
 _MOST_OUTPUT = 2**28  # bytes, from the end
@@ -27,6 +27,7 @@ _KILLED = re.compile(
     r"|unable to execute command: |failed due to signal|out of memory|memory exhausted|Cannot allocate memory"
     r"|\*\*\* .*(Killed|Terminated|Error 137)|\bcode=137\b|^Killed$"
 )
+_NO_MEMORY = re.compile(r"Cannot allocate memory|[Oo]ut of memory|bad_alloc|MemoryError")
 _QUOTED_SOURCE = re.compile(r"\s*\d* \| |.*:\d+[:)].*\b(error|warning|note)\b")
 # Variables that truetune set for this worker alone, each with the user's own value, or None if there was none.
 users_values: dict[str, str | None] = {}
@@ -163,5 +164,10 @@ def _failure(answer: list[str], program: str, limit_s: float, printed: bytes) ->
             cause = "it was killed from outside"
     said = printed[-300:].decode(errors="replace").strip().splitlines()[-1:]
     cause += "".join(f", after printing: {line.rstrip('.')}" for line in said)
-    is_killed = not answer or any(int(answer[1]) in (-each, 128 + each) for each in OUTSIDE_SIGNALS)
-    return Failure(Status.CRASHED, f"{cause}.", may_be_outside=is_killed)
+    status = int(answer[1]) if answer else -signal.SIGKILL
+    return Failure(Status.CRASHED, f"{cause}.", may_be_outside=may_be_outside(status, "".join(said)))
+
+
+def may_be_outside(status: int, last_words: str) -> bool:
+    """Return whether a process was killed or lacked memory. A shell reports a signal as 128 plus its number."""
+    return any(status in (-each, 128 + each) for each in _OUTSIDE_SIGNALS) or bool(_NO_MEMORY.search(last_words))
