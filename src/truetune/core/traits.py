@@ -33,6 +33,7 @@ class Checking:
     validates: bool = False  # its runner makes the further checks of `Extra`, and runs candidates in its own process
     partial_writes: bool = False  # outputs need not be written whole, so no one config is trusted as the reference
     launch_options: tuple[str, ...] = ()  # parameters that the kernel's own code does not see
+    returns: bool = False  # a compiled function may return a value, which is one more output
 
 
 class Counts(NamedTuple):
