@@ -7,10 +7,11 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from jobs import cli_json, first_is_default, statuses, written
+from jobs import cli_json, statuses, written
 
 import truetune as tt
 from truetune.store.database import Database
@@ -127,9 +128,23 @@ def test_an_annotation_may_name_what_only_a_type_checker_imports():
     def reference(x: NotImported) -> NotImported:  # noqa: F821
         return 2 * x
 
-    function, space = tt.Function(lambda x, GAIN: GAIN * x), first_is_default({"GAIN": [2, 3]})
+    @dataclass
+    class Start:
+        value: NotImported  # noqa: F821
 
-    result = tt.tune(tt.Job(function, space, arguments=arguments, reference=reference))
+    def scale(x: NotImported, GAIN: int, *, start: float = 0.0) -> NotImported:  # noqa: F821
+        return x + scale(x, GAIN - 1) if GAIN else Start(start).value
+
+    def compare(actual: NotImported, expected: NotImported) -> bool:  # noqa: F821
+        return np.allclose(actual, expected)
+
+    def rule(GAIN: NotImported) -> bool:  # noqa: F821
+        return GAIN < 4
+
+    space = tt.Space({"GAIN": [2, 3, 4]}, where=rule, default={"GAIN": 2})
+    job = tt.Job(tt.Function(scale), space, arguments=arguments, reference=reference, compare=compare)
+
+    result = tt.tune(job, strategy="model")
 
     assert statuses(result, "GAIN") == {2: "ok", 3: "wrong"}
 

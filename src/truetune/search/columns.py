@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truetune.core.calls import signature_of
 from truetune.space.expression import PLAIN_OPERATORS, Expression
 from truetune.space.rules import Clause
 
@@ -74,7 +75,7 @@ def _quick_test(clause: Clause, numeric: bool) -> _Step:
         return _translate(tree) if numeric else _one_by_one(tree)
     if rule := _on_a_dictionary(test):
         return lambda columns: list(map(bool, map(rule, _configs(columns))))
-    leading = list(inspect.signature(test, follow_wrapped=False).parameters.values())[: len(clause.names)]
+    leading = list(signature_of(test, follow_wrapped=False).parameters.values())[: len(clause.names)]
     if tuple(item.name for item in leading if item.kind is item.POSITIONAL_OR_KEYWORD) == clause.names:
         return lambda columns: list(map(bool, map(test, *(columns[name].tolist() for name in clause.names))))
     return lambda columns: [bool(test(**config)) for config in _configs(columns)]

@@ -1,5 +1,6 @@
 """Requests run in processes that can be killed."""
 
+import io
 import queue
 import sys
 import threading
@@ -7,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from pickle import PickleBuffer
-from types import ModuleType
-from typing import Any, TypeVar
+from types import FunctionType, ModuleType
+from typing import Any, ForwardRef, TypeVar
 
 import cloudpickle
 
@@ -24,16 +25,37 @@ _Request = tuple[Future[Any], Message, float | None]
 _MOST_SPARES = 8  # each may hold a context on a device
 
 
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves out a function's annotations if they cannot be evaluated.
+
+    From Python 3.14 on, they may name what only a type checker imports, and cloudpickle evaluates them.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ForwardRef):  # a dataclass field's unknown type. Its scope cannot be pickled
+            return ForwardRef, (value.__forward_arg__,)
+        try:
+            return super().reducer_override(value)
+        except Exception:
+            if not isinstance(value, FunctionType):
+                raise
+        bare = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, value.__closure__)
+        for name in "__module__", "__qualname__", "__doc__", "__kwdefaults__", "__dict__":
+            setattr(bare, name, getattr(value, name))
+        return super().reducer_override(bare)
+
+
 def pack(value: Any, set_aside: Callable[[PickleBuffer], None] | None = None) -> bytes:
     """Return a value pickled for a worker. With `set_aside`, its arrays go there, uncopied."""
+    stream = io.BytesIO()
     try:
-        packed: bytes = cloudpickle.dumps(value, buffer_callback=set_aside)
+        Pickler(stream, buffer_callback=set_aside).dump(value)
     except Exception as error:
         raise InputError(
             f"a function of the job cannot be sent to a worker: {error}. "
             "Let it refer only to plain values and importable modules."
         ) from None
-    return packed
+    return stream.getvalue()
 
 
 @contextmanager

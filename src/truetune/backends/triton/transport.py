@@ -8,14 +8,13 @@ from pkgutil import resolve_name
 from types import CodeType
 from typing import Any
 
-import cloudpickle
-
 from truetune.backends.triton.sources import is_device_function
+from truetune.workers.process import Pickler
 
 _OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
 
-class KernelPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class KernelPickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle may drop its file's name, by which compilers find the source
             return marshal.loads, (marshal.dumps(value),)
