@@ -52,6 +52,15 @@ def test_a_lone_dissenter_is_dropped_wherever_it_stands(job, blocks):
     assert statuses(result, "B") == {256: "wrong", 64: "ok", 32: "ok"} and result.verified == "agreement"
 
 
+def test_configs_that_a_reference_for_some_outputs_refutes_make_no_split(tmp_path):
+    source = SOURCE.replace("void", "int").replace("END; i++) y[0] += x[i];", "n / B * B; i++) y[0] += x[i]; return 0;")
+    kernel, space = ScriptedKernel(written(tmp_path / "k.c", source), "k"), tt.Space({"B": [256, 128, 512, 64, 32]})
+    job = tt.Job(kernel, space, arguments=arguments(320), reference=lambda x: {"y": [x.sum()]})
+
+    for _ in range(2):
+        assert tt.tune(job, db=tmp_path / "t.db").best in ({"B": 64}, {"B": 32})
+
+
 def test_a_split_ends_once_the_wrong_configs_leave_the_space(job, tmp_path):
     db = tmp_path / "t.db"
     assert [tt.tune(job(64, 32, 128, 256), db=db).best for _ in range(2)] == [None, None]

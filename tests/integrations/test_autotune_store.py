@@ -316,6 +316,22 @@ def test_a_pick_that_format_1_stored_serves_after_a_check(monkeypatch, tuning):
     assert kernel.result is None if tuning == "0" else kernel.result.measured == 0
 
 
+def test_a_full_disk_is_blamed_on_no_config():
+    def hook(named):
+        if is_full and named["BLOCK"] == 1024:
+            raise OSError(errno.ENOSPC, "No space left on device", "kernel.cubin")
+
+    def tuner():
+        return tt.autotune(configs("BLOCK", 256, 512, 1024, pre_hook=hook), [])(kernels.add)
+
+    is_full = True
+    with pytest.raises(tt.InputError, match="a disk is full"):
+        added(tuner())
+    is_full = False
+
+    assert added(kernel := tuner()) and set(statuses(kernel.result, "BLOCK").values()) == {"ok"}
+
+
 def test_a_kernel_is_tuned_on_a_file_system_that_cannot_lock(monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOLCK, "No locks available")

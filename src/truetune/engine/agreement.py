@@ -1,11 +1,13 @@
 """Where no reference gives the right output, and no default is trusted to, the configs' agreement must show it."""
 
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from truetune.core.config import Config
 from truetune.core.record import Baseline
 from truetune.core.trial import Failure, Status, Trial
+from truetune.engine.device import DeviceWorker
+from truetune.engine.engine import Engine
 from truetune.engine.problem import Problem
 from truetune.engine.trials import TrialLog
 
@@ -40,12 +42,14 @@ def witnesses(pick: Config, configs: Sequence[Config], launch_options: Container
 
 
 def rests_on_agreement(problem: Problem, baseline: Baseline, workload: str) -> bool:
+    if baseline.verified == "reference":
+        return False
     trusts_the_default = not problem.backend.traits.checking.partial_writes
     return problem.adopts and not (trusts_the_default and baseline.config_on(workload) == problem.default)
 
 
-def is_split(problem: Problem, log: TrialLog) -> bool:
-    """Return whether some configs failed only because they differ from others, which may be the wrong ones."""
+def has_disputes(problem: Problem, log: TrialLog) -> bool:
+    """Return whether some configs are wrong in a job that has only their agreement to go by."""
     if log.baseline and not any(rests_on_agreement(problem, log.baseline, each) for each in log.baseline.workloads):
         return False
     statuses = {trial.status for trial in log.trials.values()}
@@ -53,27 +57,50 @@ def is_split(problem: Problem, log: TrialLog) -> bool:
     return problem.adopts and Status.WRONG in statuses
 
 
-def fail_splits(problem: Problem, log: TrialLog) -> bool:
-    """Fail the configs that passed, wherever too many others differ from them. Return whether there were any."""
+def _splits(problem: Problem, log: TrialLog, refuted: Container[str] = ()) -> Iterator[tuple[str, Failure]]:
+    """Yield each workload on which too many configs differ from those that passed. `refuted` variants do not count."""
     if (baseline := log.baseline) is None:
-        return False
+        return
     doubted = [each for each in baseline.workloads if rests_on_agreement(problem, baseline, each)]
-    setbacks = log.setbacks
     for workload in doubted if problem.job.each else doubted[:1]:
-        outcomes = [(trial, trial.failures.get(workload, trial)) for trial in log.trials.values()]
-        passed = [trial for trial, outcome in outcomes if outcome.status is Status.OK]
-        if passed and (failure := _split(problem, passed, outcomes)):
-            for variant in {trial.variant for trial in passed}:
-                if problem.job.each:
-                    log.fail_on(variant, workload, failure)
-                else:
-                    log.disqualify(variant, failure)
-    return log.setbacks > setbacks
+        trials = [trial for trial in log.trials.values() if trial.variant not in refuted]
+        if failure := _split(problem, [(trial, trial.failures.get(workload, trial)) for trial in trials]):
+            yield workload, failure
 
 
-def _split(
-    problem: Problem, passed: Sequence[Trial], outcomes: Sequence[tuple[Trial, Trial | Failure]]
-) -> Failure | None:
+def may_be_split(problem: Problem, log: TrialLog) -> bool:
+    return any(_splits(problem, log))
+
+
+async def fail_splits(problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker) -> None:
+    """Fail the configs that passed, wherever too many others differ from them."""
+    refuted = await _refuted(problem, engine, log, worker) if may_be_split(problem, log) else ()
+    for workload, failure in list(_splits(problem, log, refuted)):
+        for variant in {
+            trial.variant for trial in log.trials.values() if not log.has_failed(trial.variant, [workload])
+        }:
+            if problem.job.each:
+                log.fail_on(variant, workload, failure)
+            else:
+                log.disqualify(variant, failure)
+
+
+async def _refuted(problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker) -> set[str]:
+    """Return the variants that are wrong whatever others give: by a reference for some outputs, or by their poison."""
+    refuted: set[str] = set()
+    if problem.backend.traits.checking.partial_writes:  # there is no reference, and old values may rightly show
+        return refuted
+    for trial in {trial.variant: trial for trial in log.trials.values()}.values():
+        wrong_on = [label for label, failure in trial.failures.items() if failure.status is Status.WRONG]
+        if workloads := log.standings.workloads if trial.status is Status.WRONG else wrong_on:
+            candidate = await engine.build(trial.config)
+            outcomes = [await engine.first_check(worker, candidate, each, adopt=True) for each in workloads]
+            if any(isinstance(each, Failure) and each.status is Status.WRONG for each in outcomes):
+                refuted.add(trial.variant)
+    return refuted
+
+
+def _split(problem: Problem, outcomes: Sequence[tuple[Trial, Trial | Failure]]) -> Failure | None:
     """Those that passed must outnumber the rest, of which only one may have other values. Others may write less."""
     checking = problem.backend.traits.checking
 
@@ -81,10 +108,11 @@ def _split(
         by_variant = {trial.variant: trial.config for trial in trials}
         return len({family(config, checking.launch_options) for config in by_variant.values()})
 
+    passed = [trial for trial, outcome in outcomes if outcome.status is Status.OK]
     differing = (Status.WRONG, Status.UNWRITTEN) if checking.partial_writes else (Status.WRONG,)
     dissent = [(trial, outcome) for trial, outcome in outcomes if outcome.status in differing]
     other_values = [trial for trial, outcome in dissent if outcome.status is Status.WRONG]
-    if votes(other_values) <= 1 and votes(passed) > votes(trial for trial, _ in dissent):
+    if not passed or (votes(other_values) <= 1 and votes(passed) > votes(trial for trial, _ in dissent)):
         return None
     first, outcome = dissent[0]
     split = f"the configs are split, {len(passed):,} against {len(dissent):,}, and nothing shows which are right."

@@ -161,7 +161,7 @@ class Recheck:
                         engine.fail(worker, candidate, outcome, workload)
             if candidate.config not in log.trials:
                 log.finish([candidate])
-        fail_splits(self._problem, log)
+        await fail_splits(self._problem, engine, log, worker)
 
     def _dissent(self, check: PickCheck) -> Failure | None:
         """Without a reference, the others may be compared with the pick. It is wrong if they all now differ."""

@@ -20,7 +20,7 @@ from truetune.core.record import Pick, Record
 from truetune.core.result import Progress, Result
 from truetune.core.trial import Status
 from truetune.core.worker import Cluster, WorkerGone
-from truetune.engine.agreement import SPLIT, fail_splits, is_split
+from truetune.engine.agreement import SPLIT, fail_splits, has_disputes, may_be_split
 from truetune.engine.baseline import BaselineStage
 from truetune.engine.between import BetweenStage, needs_untuned_sizes
 from truetune.engine.device import DeviceWorker
@@ -143,7 +143,7 @@ class Run:
                 return True
         lacks_a_pick = self._stored_pick is not None and _lacks_a_pick(self._stored_pick)
         is_unsettled = problem.adopts and (
-            baseline.verified == "none" or (lacks_a_pick and is_split(problem, self._log))
+            baseline.verified == "none" or (lacks_a_pick and has_disputes(problem, self._log))
         )
         return (baseline.dropped_at_s or longest_s) < longest_s or (is_unsettled and not self._stored_answer())
 
@@ -193,7 +193,7 @@ class Run:
 
     async def _tune(self) -> Pick:
         problem, log, queue = self._problem, self._log, self._queue
-        if self._stored_pick and fail_splits(problem, log):  # an earlier release let the first two that agreed decide
+        if self._stored_pick and await self._fails_splits():  # an earlier release let the first two that agreed decide
             self._stored_pick = None
         if self._stored_pick and log.baseline:
             stored = self._stored_pick
@@ -275,13 +275,19 @@ class Run:
     async def _final(self) -> Pick:
         self._stage = "measuring energy" if self._by_energy else "confirming"
         problem, log = self._problem, self._log
-        fail_splits(problem, log)
-        pick = await self._decided()
-        while fail_splits(problem, log):  # validation has found more configs that differ
-            pick = await self._decided()
-        if _lacks_a_pick(pick) and is_split(problem, log):
+        await self._fails_splits()
+        setbacks, pick = log.setbacks, await self._decided()
+        while log.setbacks > setbacks and await self._fails_splits():  # validation has found more configs that differ
+            setbacks, pick = log.setbacks, await self._decided()
+        if _lacks_a_pick(pick) and has_disputes(problem, log):
             return replace(pick, warnings=[*pick.warnings, SPLIT])
         return pick
+
+    async def _fails_splits(self) -> bool:
+        problem, log, setbacks = self._problem, self._log, self._log.setbacks
+        if may_be_split(problem, log):
+            await self._on_a_device(lambda worker: fail_splits(problem, self._engine, log, worker))
+        return log.setbacks > setbacks
 
     async def _decided(self) -> Pick:
         if (self._log.baseline if self._problem.job.each else self._log.best) is None:

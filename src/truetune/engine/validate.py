@@ -246,15 +246,18 @@ class ValidateStage:
             return failure if isinstance(theirs, Passed) or extra in _OUT_OF_RANGE else None
         if isinstance(theirs, Failure):
             self._base.refuted[workload] = _explained(extra, self._engine.placed(theirs, workload))
+        elif self._problem.adopts:  # they differ in an output that the reference does not give
+            return failure
         return ours
 
     async def _verdicts_on(self, inputs: Mapping[str, Any], workload: str) -> list[Passed | Failure]:
         """Check the candidate and the baseline against the reference on other inputs, if it gives outputs for those."""
-        cases, pair = self._problem.cases, [self._candidate, self._base]
-        if self._problem.adopts or not inputs or not (case := with_inputs(self._problem.job, cases[workload], inputs)):
+        job, cases, pair = self._problem.job, self._problem.cases, [self._candidate, self._base]
+        if not (job.reference and inputs) or not (case := with_inputs(job, cases[workload], inputs)):
             return []
+        limit_s = self._engine.hang_limit(pair, workload)
         with cases.holding(case) as name:
-            return [await self._worker.check(each, name, self._engine.hang_limit(pair, workload)) for each in pair]
+            return [await self._worker.check(each, name, limit_s, adopt=self._problem.adopts) for each in pair]
 
     async def run_in_fresh_process(self, workload: str) -> Failure | None:
         """Run the candidate before any other, and first on other inputs, so that it can borrow and remember nothing."""

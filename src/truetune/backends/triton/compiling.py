@@ -15,6 +15,7 @@ from truetune.backends.triton.precision import read_errors
 from truetune.core.backend import Artifact
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
+from truetune.core.faults import stop_if_printed, stop_if_raised
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.torch.timer import synchronize
 
@@ -53,6 +54,7 @@ def artifact_of(compiled: Any, code: bytes = b"", details: Mapping[str, Any] = {
 
 def failure_of(error: BaseException, status: Status) -> Failure:
     """Return a failure told by its root cause: Triton wraps an error in source excerpts, call by call."""
+    stop_if_raised(error)
     while isinstance(error, CompilationError) and error.__cause__:
         error = error.__cause__
     if isinstance(error, OutOfResources):
@@ -60,6 +62,7 @@ def failure_of(error: BaseException, status: Status) -> Failure:
         needed = f"{error.required:,} {what.get(error.name, error.name)}"
         return Failure(Status.SCREENED, f"it needs {needed}, and the device allows {error.limit:,}.")
     message = getattr(error, "error_message", None) or str(error).strip()
+    stop_if_printed(message)
     return Failure(status, f"{type(error).__name__}: {' '.join(message.split())[:400]}")
 
 

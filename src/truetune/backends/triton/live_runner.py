@@ -20,6 +20,7 @@ from truetune.core.arguments import Role
 from truetune.core.backend import Disagreement, Extra, Passed, Runnable
 from truetune.core.calls import call
 from truetune.core.errors import InputError
+from truetune.core.faults import stop_if_raised
 from truetune.core.memory import Memory, Region
 from truetune.core.timer import Timer
 from truetune.core.trial import Failure, Status
@@ -122,7 +123,8 @@ class LiveRunner(CallRunner):
     def _adopt_expected(self, derived: Checker, limit_s: float) -> bool:
         try:
             expected = self._expected({name: each.initial for name, each in derived.buffers.items() if each.initial})
-        except InputError:  # the inputs break what the reference assumes of them
+        except InputError as error:  # the inputs break what the reference assumes of them
+            stop_if_raised(error)
             return False
         return isinstance(derived.check(lambda limit_s: self._write(expected), limit_s, adopt=True), Passed)
 
