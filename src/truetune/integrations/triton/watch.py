@@ -111,7 +111,7 @@ class Watch:
         if outcome.result:
             self.is_proved = not (outcome.is_void or outcome.is_unchecked)
         self._serves_all = outcome.is_unchecked and not outcome.lacked_memory
-        earlier = self.doubt_on(outline)
+        earlier = self.doubt_on(outline) or (self._latest if self._checks >= _MOST_OUTLINES else None)
         if not self._doubts.pop(outline, None):
             self._checks += 1
         if not outcome.lacked_memory:  # so there may be room for other calls too
@@ -133,8 +133,11 @@ class Watch:
 
     def doubt_on(self, outline: Outline) -> Doubt | None:
         """Return the doubt that a check left on this call, or the latest if one of its kind has left one."""
-        if outline in self._doubts or not self._doubts:
+        if outline in self._doubts or not (latest := self._latest):
             return self._doubts.get(outline)
-        latest = next(reversed(self._doubts.values()))
         goes_by_kind = self._checks >= _MOST_OUTLINES and self._doubted_kinds.cover(outline)
         return latest if goes_by_kind or latest.outcome.lacked_memory else None
+
+    @property
+    def _latest(self) -> Doubt | None:
+        return next(reversed(self._doubts.values()), None)
