@@ -31,6 +31,7 @@ job = tt.Job(
     ),
     space=tt.Space(
         {"BX": [32, 64, 128], "BY": [2, 4, 8], "TX": [1, 2], "TY": [1, 2, 4, 8], "STAGED": [False, True]},
+        where=["size % (BX * TX) == 0", "size % (BY * TY) == 0"],
         default={"BX": 32, "BY": 8, "TX": 1, "TY": 1, "STAGED": False},
     ),
     workloads={"size": [2048]},

@@ -131,6 +131,7 @@ def test_an_exported_program_has_a_config_that_holds_for_all_its_shapes(fresh, t
     path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
 
     assert is_right(torch._inductor.aoti_load_package(path))
+    assert kernel.best_config.kwargs["BLOCK"] == (8192 if is_dynamic else kernel.result.best["BLOCK"])
 
 
 PROGRAM = """

@@ -301,6 +301,15 @@ def test_a_shipped_pick_for_another_source_is_said_to_be_so_and_checked(shipped)
     assert "another source" in str(said[0].message)
 
 
+def test_a_file_of_picks_that_is_written_again_is_read_again(shipped):
+    picks = shipped(larger_is_faster(32, 64, 256), 512)
+    assert sums(kernel := tuned(total, 32, 64, 256, key=[]), 512) and block(kernel) == 256
+
+    picks.write_text(picks.read_text().replace('"BLOCK": 256', '"BLOCK": 64'))
+
+    assert sums(kernel := tuned(total, 32, 64, 256, key=[]), 512) and block(kernel) == 64
+
+
 def test_a_kernel_is_tuned_once_tuning_is_on_again(quiet, monkeypatch):
     kernel = larger_is_faster(32, 64)
     monkeypatch.setenv("TRUETUNE_TUNE", "0")

@@ -15,7 +15,6 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-import torch
 from triton.runtime.autotuner import Autotuner
 
 from truetune.backends.triton.identity import plain
@@ -194,6 +193,6 @@ def _passed(tuner: Any, config: Any) -> bool:
 
 def _holds_for_an_export(own: state.State, kwargs: Mapping[str, Any]) -> bool:
     """Nobody can check an exported program's calls, so the one check must have had real values and its only shapes."""
-    mode = torch._guards.detect_fake_mode()
-    is_dynamic = mode and mode.shape_env and mode.shape_env.var_to_range
+    sizes = getattr(sys.modules["torch._inductor.virtualized"].V.graph, "sizevars", None)
+    is_dynamic = sizes is None or sizes.shape_env.var_to_range
     return not is_dynamic and any(watch.passed(outline_of((), kwargs)) for watch in own.watches.values())

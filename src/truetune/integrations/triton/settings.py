@@ -60,8 +60,10 @@ class Settings:
         return Path(beside_tritons or cache_folder()) / "truetune.db"
 
     def shipped(self) -> list["ShippedPick"]:
-        path = self.picks or os.environ.get("TRUETUNE_PICKS")
-        return _read_picks(os.fspath(path)) if path else []
+        if not (path := self.picks or os.environ.get("TRUETUNE_PICKS")):
+            return []
+        found = os.stat(path) if os.path.exists(path) else None
+        return _read_picks(os.fspath(path), found and (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns))
 
 
 class _TritonsFolder:
@@ -100,7 +102,8 @@ def is_unchanged(variable: str) -> Callable[[], bool]:
 
 
 @functools.lru_cache(maxsize=8)
-def _read_picks(path: str) -> list["ShippedPick"]:
+def _read_picks(path: str, version: object) -> list["ShippedPick"]:
+    """`version` tells apart the files that one path has named."""
     from truetune.ship.picks import read_picks
 
     return read_picks(path)
