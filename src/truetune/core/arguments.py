@@ -111,7 +111,10 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Array:
-    """`data` and `expected` are bytes in memory order. An `Out` has no data."""
+    """`data` and `expected` are bytes in memory order. An `Out` has no data, and a view of a storage has neither.
+
+    An array that is only read has `expected` if the reference updates it, in case the baseline does so too.
+    """
 
     name: str
     role: Role
@@ -119,6 +122,7 @@ class Array:
     data: NDArray[Any] | None
     expected: NDArray[Any] | None = None
     origin: Origin = field(default_factory=Origin)
+    within: tuple[str, int] | None = None  # the storage that it shares with other arrays, and its first byte there
 
     @property
     def parameter(self) -> Parameter:
@@ -157,31 +161,38 @@ class Case:
     hot: bool = False
     returned: tuple[Array, ...] = ()  # what a function must return, in the reference's own types
     ranges: Mapping[str, Range] = field(default_factory=dict)  # of the inputs whose range the user has stated
+    storages: tuple[Array, ...] = ()  # each is the memory that some arrays share, and has the name of one
 
     @property
     def arrays(self) -> list[Array]:
         return [argument for argument in self.arguments if isinstance(argument, Array)]
 
+    @property
+    def held(self) -> list[Array]:
+        """What takes memory: the arrays that share none, and the storages of the rest."""
+        return [*(array for array in self.arrays if array.within is None), *self.storages]
+
+    def changed(self, change: Callable[[Array], Array]) -> Case:
+        """Return the case with a change to each array that is `held`."""
+        arguments = (change(each) if isinstance(each, Array) and not each.within else each for each in self.arguments)
+        return replace(self, arguments=tuple(arguments), storages=tuple(map(change, self.storages)))
+
     def without_data(self) -> Case:
         """Return the types and shapes alone, which is all that a builder needs."""
-        bare = (replace(each, data=None, expected=None) if isinstance(each, Array) else each for each in self.arguments)
-        return Case(self.workload, tuple(bare))
+        bare = self.changed(lambda each: replace(each, data=None, expected=None))
+        return Case(self.workload, bare.arguments, storages=bare.storages)
 
     @property
     def data(self) -> dict[str, NDArray[Any]]:
         """The first values of the arrays that have any, by name."""
-        return {each.name: each.data for each in self.arrays if each.data is not None}
+        return {each.name: each.data for each in self.held if each.data is not None}
 
     def with_data(self, data: Mapping[str, NDArray[Any] | None]) -> Case:
-        changed = (
-            replace(each, data=data[each.name]) if isinstance(each, Array) and each.name in data else each
-            for each in self.arguments
-        )
-        return replace(self, arguments=tuple(changed))
+        return self.changed(lambda each: replace(each, data=data[each.name]) if each.name in data else each)
 
     @property
     def nbytes(self) -> int:
-        return sum(array.layout.nbytes for array in (*self.arrays, *self.returned))
+        return sum(array.layout.nbytes for array in (*self.held, *self.returned))
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:

@@ -96,11 +96,11 @@ def _function_contents(function: FunctionType) -> tuple[Any, ...]:
 
 def _users_attributes(kind: type, names: Sequence[str]) -> list[Any]:
     """Return what the user's own classes, among this one and its bases, define under these names."""
-    found = (vars(base)[name] for base in kind.__mro__ if _is_users(base) for name in names if name in vars(base))
+    found = (vars(base)[name] for base in kind.__mro__ if is_users_class(base) for name in names if name in vars(base))
     return [getattr(each, "__func__", None) or getattr(each, "fget", each) for each in found]
 
 
-def _is_users(kind: type) -> bool:
+def is_users_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)  # a job file's is gone once the file has run
     if module is None or kind.__module__ == "__main__":
         return True

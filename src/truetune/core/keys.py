@@ -68,13 +68,14 @@ def case_key(case: Case, stand_in: Callable[[Any], Any] = lambda array: array.da
     """
     tolerances: Mapping[str, Any] = {name: tolerance_key(each) for name, each in case.tolerances.items()}
     parts: list[Any] = [case.workload.label, tolerances, case.compare, case.hot]
-    for argument in (*case.arguments, *case.returned):
+    for argument in (*case.arguments, *case.returned, *case.storages):
         parts.append(_parameter_key(argument.parameter))
         if isinstance(argument, Scalar):
             parts.append(argument.value)
         else:
             contents = None if argument.role is Role.SCRATCH else argument.data, argument.expected
             parts += [_layout_key(argument.layout), *(each if each is None else stand_in(each) for each in contents)]
+    parts += [array.within for array in case.arrays if array.within]
     if case.ranges:
         parts.append(sorted(case.ranges.items()))
     return digest(*parts)

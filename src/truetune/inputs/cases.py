@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from truetune.core.arguments import Array, Case
+from truetune.core.arguments import Case
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.core.faults import stop_if_raised
@@ -45,7 +45,7 @@ class Cases:
             case = self[workload.label]
             self.keys[workload.label] = self._key(case)
             self.shapes.append(case.without_data())
-            self.are_referenced &= all(each.expected is not None for each in case.arrays if each.role.is_output)
+            self.are_referenced &= all(each.expected is not None for each in case.held if each.role.is_output)
 
     def __getitem__(self, name: str) -> Case:
         if name in self._kept:
@@ -59,8 +59,7 @@ class Cases:
     def _key(self, case: Case) -> str:
         """Where each workload has its pick, an array that they share is hashed only once."""
         if isinstance(reference := self._job.reference, KernelReference):
-            inputs = (replace(each, expected=None) if isinstance(each, Array) else each for each in case.arguments)
-            return digest(case_key(replace(case, arguments=tuple(inputs))), reference.key(case))
+            return digest(case_key(case.changed(lambda each: replace(each, expected=None))), reference.key(case))
         if not self._job.each:
             return case_key(case)
         earlier, self._hashes = self._hashes, {}

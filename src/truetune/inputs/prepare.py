@@ -31,8 +31,15 @@ from truetune.inputs.arrays import (
 from truetune.inputs.job import Job, KernelReference, PythonKernel
 from truetune.inputs.repeats import Repeats, protected
 from truetune.inputs.returned import named_returns
+from truetune.inputs.sharing import Place, places_of, with_storages
+from truetune.inputs.trees import Found, Tree, arrays_in
 from truetune.verify.tolerance import named_outputs, ranges, tolerances
 from truetune.verify.values import as_array
+
+_AS_GIVEN = (
+    0.0,
+    0.0,
+)  # a range that no value may move out of, so that a module's weights grow no larger, nor change sign
 
 
 def prepare_case(job: Job, workload: Workload, seed: int | None = None, repeats: Repeats | None = None) -> Case:
@@ -54,13 +61,22 @@ def seed_parameter(job: Job) -> inspect.Parameter | None:
 
 def with_inputs(job: Job, case: Case, changed: Mapping[str, Any]) -> Case | None:
     """Return a case with other bytes in some inputs, and the reference's outputs for those. None if it gives none."""
-    given = dict(_given(job, case.workload, None))
-    given |= {each.name: each.value for each in case.arguments if isinstance(each, Scalar)}
+    given, data = _given(job, case.workload, None), {**case.data, **changed}
+    found = _with_nested(job, given)
+
+    def varied(array: Array) -> Any:
+        storage, start = array.within or (array.name, 0)
+        old, values = found[array.name].value, as_array(data[storage][start:][: array.layout.nbytes], array.layout)
+        return type(old)(like(old.array, values)) if isinstance(old, Marked) else like(old, values)
+
     try:
-        for array in (each for each in case.arrays if each.data is not None):
-            old, values = given[array.name], as_array(changed.get(array.name, array.data), array.layout)
-            given[array.name] = type(old)(like(old.array, values)) if isinstance(old, Marked) else like(old, values)
-        return _case(job, case.workload, given, Repeats())
+        made = {each.name: varied(each) for each in case.arrays if each.within or each.data is not None}
+        scalars = {each.name: each.value for each in case.arguments if isinstance(each, Scalar)}
+        for name, value in scalars.items():
+            if isinstance(value, Tree):
+                scalars[name] = value.filled(name, lambda leaf: made.pop(leaf.name, found[leaf.name].value))
+        places = {each.name: Place(*each.within) for each in case.arrays if each.within}
+        return _case(job, case.workload, {**given, **scalars, **made}, Repeats(), places)
     except InputError as error:  # the inputs break what the reference assumes of them
         stop_if_raised(error)
         return None
@@ -78,12 +94,30 @@ def _given(job: Job, workload: Workload, seed: int | None) -> Mapping[str, Any]:
     return given
 
 
-def _case(job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats) -> Case:
+def _case(
+    job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats, places: Mapping[str, Place] | None = None
+) -> Case:
+    """Without `places`, the arrays share the memory that they share as given."""
     if isinstance(job.reference, KernelReference):
-        return _case_with_kernels_outputs(job, workload, given, repeats)
-    make = _python_case if isinstance(job.kernel, PythonKernel) else _compiled_case
-    case = make(job, workload, given, repeats)
-    return replace(case, ranges=ranges(job.ranges, [each.name for each in case.arrays if each.role.is_input]))
+        return _case_with_kernels_outputs(job, workload, given, repeats, places)
+    found = _with_nested(job, given)
+    if isinstance(job.kernel, PythonKernel):
+        case = _python_case(job, workload, given, found, repeats)
+    else:
+        case = _compiled_case(job, workload, given, repeats)
+    inputs = [each.name for each in case.arrays if each.role.is_input]
+    stated = {name: _AS_GIVEN for name in inputs if found[name].is_weight} | ranges(job.ranges, inputs)
+    if places is None:
+        places = places_of({each.name: found[each.name].value for each in case.arrays})
+    return with_storages(replace(case, ranges=stated), places)
+
+
+def _with_nested(job: Job, given: Mapping[str, Any]) -> dict[str, Found]:
+    """Return the arguments by name and, for a Python function, the arrays within them by their paths."""
+    found = {name: Found(value, is_weight=False) for name, value in given.items()}
+    for name, value in given.items() if isinstance(job.kernel, PythonKernel) else ():
+        found |= arrays_in(name, value)
+    return found
 
 
 def _compiled_case(job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats) -> Case:
@@ -111,19 +145,18 @@ def _compiled_case(job: Job, workload: Workload, given: Mapping[str, Any], repea
     return Case(workload, tuple(arguments.values()), allowed, job.compare, job.cache == "hot", returned)
 
 
-def _case_with_kernels_outputs(job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats) -> Case:
+def _case_with_kernels_outputs(
+    job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats, places: Mapping[str, Place] | None
+) -> Case:
     alone = copy.copy(job)
     alone.reference = None
-    case = _case(alone, workload, given, repeats)
+    case = _case(alone, workload, given, repeats, places)
     if not any(each.role.is_output for each in case.arrays):
         raise InputError(
             "the job has a reference but no output. Mark each array that is written as tt.Out or tt.InOut."
         )
     right = job.reference.outputs(case)
-    arguments = (
-        replace(each, expected=right.get(each.name)) if isinstance(each, Array) else each for each in case.arguments
-    )
-    return replace(case, arguments=tuple(arguments))
+    return case.changed(lambda each: replace(each, expected=right.get(each.name)))
 
 
 def _copier(arrays: Mapping[str, Any]) -> Callable[[str], HostArray]:
@@ -135,36 +168,87 @@ def _unmarked(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value.array if isinstance(value, Marked) else value for name, value in given.items()}
 
 
-def _python_case(job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats) -> Case:
+def _python_case(
+    job: Job, workload: Workload, given: Mapping[str, Any], found: Mapping[str, Found], repeats: Repeats
+) -> Case:
     """What a function returns is known only once it has run, so its tolerances are settled in the worker."""
-    plain = _unmarked(given)
+    values = {name: each.value for name, each in found.items()}
+    plain = _unmarked(values)
     origins = {name: origin_of(value) for name, value in plain.items() if is_array(value)}
     on_gpu = any(each.on_gpu for each in origins.values())
     host = _copier(plain)
 
     def array(name: str) -> Array:
-        return _python_array(name, given[name], host(name), origins[name])
+        return _python_array(name, values[name], host(name), origins[name])
 
-    arguments: dict[str, Array | Scalar] = {}
-    for name, value in given.items():
+    arrays: dict[str, Array] = {}
+    for name, value in values.items():
         if name in origins and origins[name].on_gpu == on_gpu:
-            arguments[name] = repeats.array(name, value, partial(array, name))
+            arrays[name] = repeats.array(name, value, partial(array, name))
         elif isinstance(value, Marked) and name in origins:
             raise InputError(f"{name} is written, and is on the host while other arrays are on a GPU. Move it there.")
-        else:
-            arguments[name] = kernel_argument(name, value, None) if isinstance(value, Marked) else Scalar(name, value)
-    marked = {name: each for name, each in arguments.items() if isinstance(each, Array) and each.role.is_output}
-    right = {}
+        elif isinstance(value, Marked):
+            kernel_argument(name, value, None)  # which says what the marker takes
+    others = {name: Scalar(name, value) for name, value in given.items() if name not in arrays}
+    for name in others:
+        if nested := {path: values[path] for path in arrays if found[path].argument == name}:
+            others[name] = Scalar(name, Tree.of(name, given[name], nested))
+    returned: tuple[Array, ...] = ()
     if job.reference:
-        right = named_returns(_call_reference(job, dict(workload.values) | plain), given.keys() - marked.keys())
-        if not right:
-            raise InputError("reference returns nothing. It must return the right outputs, as the function does.")
-        if len(marked) == 1 and right.keys() == {"output"} and "output" not in marked:
-            right = dict.fromkeys(marked, right["output"])
-    for name in right.keys() & marked.keys():
-        arguments[name] = replace(marked[name], expected=expected_bytes(name, right.pop(name), host(name)))
-    returned = tuple(_right_return(name, value) for name, value in right.items())
-    return Case(workload, tuple(arguments.values()), {}, job.compare, job.cache == "hot", returned)
+        arrays, returned = _with_right_outputs(job, workload, others, arrays, plain, host)
+    arguments = tuple(arrays.get(name) or others[name] for name in values if name in arrays or name in others)
+    return Case(workload, arguments, {}, job.compare, job.cache == "hot", returned)
+
+
+def _with_right_outputs(
+    job: Job,
+    workload: Workload,
+    others: Mapping[str, Scalar],
+    arrays: Mapping[str, Array],
+    plain: Mapping[str, Any],
+    host: Callable[[str], HostArray],
+) -> tuple[dict[str, Array], tuple[Array, ...]]:
+    """Call a function's reference on copies. Return the arrays with their right values, and what must be returned."""
+    trees = {name: each.value for name, each in others.items() if isinstance(each.value, Tree)}
+    leaves = {leaf.name for tree in trees.values() for leaf in tree.leaves}
+    values = dict(workload.values) | {
+        name: value for name, value in plain.items() if name in others or name in arrays.keys() - leaves
+    }
+    taken = {name: values[name] for name in names_taken(job.reference, values, "reference")}
+    for name, value in taken.items():
+        if name in trees:
+            taken[name] = trees[name].filled(name, lambda leaf: protected(plain[leaf.name]))
+        elif is_array(value):
+            taken[name] = protected(value)
+    marked = [name for name, each in arrays.items() if each.role.is_output]
+    right = named_returns(call(job.reference, taken, "reference"), plain.keys() - set(marked))
+    if len(marked) == 1 and right.keys() == {"output"} and "output" not in marked:
+        right = dict.fromkeys(marked, right["output"])
+    after = {name: each.value for name, each in _with_nested(job, taken).items() if name in arrays}
+    updated = {name: value for name, value in after.items() if _differs(value, plain[name])}
+    if not right:  # then what it leaves in its arguments must be the outputs
+        arrays = {
+            name: replace(each, role=Role.IN_OUT) if name in updated and each.role is Role.IN else each
+            for name, each in arrays.items()
+        }
+    elif marked:  # it may have used a marked one as working memory
+        updated = {name: value for name, value in updated.items() if name not in marked}
+    if not right and not updated:
+        raise InputError("reference returns nothing. It must return the right outputs, as the function does.")
+    outputs = updated | {name: right.pop(name) for name in marked if name in right}
+    arrays = {
+        name: replace(each, expected=expected_bytes(name, outputs[name], host(name))) if name in outputs else each
+        for name, each in arrays.items()
+    }
+    return arrays, tuple(_right_return(name, value) for name, value in right.items())
+
+
+def _differs(array: Any, original: Any) -> bool:
+    """Return whether an array of the same shape has other values."""
+    try:
+        return array.shape == original.shape and bool(((array != original) & (original == original)).any())
+    except (TypeError, ValueError, RuntimeError):  # its library cannot compare this type
+        return False
 
 
 def _python_array(name: str, value: Any, host: HostArray, origin: Origin) -> Array:

@@ -15,14 +15,14 @@ from truetune.core.backend import Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
-from truetune.core.memory import Memory, Region
+from truetune.core.memory import Change, Memory, Region
 from truetune.core.timer import Step, Timer
 from truetune.core.trial import Failure, Status
 from truetune.core.units import duration
 from truetune.measure.energy import STARVED, launch_joules, repeated
 from truetune.stats.samples import center
 from truetune.verify.buffer import GUARD
-from truetune.verify.changes import changes_for
+from truetune.verify.changes import Input, changes_for
 from truetune.verify.checker import Checker, specs_of
 
 Op = Step | Sequence[Step]  # a call, or launches that run in order and are timed as one
@@ -33,6 +33,7 @@ _UNSEEN_CASES, _UNSEEN_SLOWDOWN, _UNSEEN_SLACK_S = 12, 2, 5e-6  # it must be thi
 _UNSEEN_REPEATS = 3  # so that their median ignores one that was held up
 _BRANCH_S, _ALL_BRANCHES_S = 1e-8, 1.5e-4  # what a CPU gains by learning the branches of an input: each, and at most
 _RETIMED, _RETIMED_S = 5, 0.01  # samples after a window of energy, of a launch that is quicker than this
+_MOST_SINGLY = 4  # inputs that are changed one at a time, where the baseline cannot take them all changed
 _NO_GAP = 0.01  # a pause between launches below this share of one counts as part of it
 _MOST_MOVED_BYTES = 16 << 20  # larger arrays span so many pages that one placement is as good as another
 
@@ -170,7 +171,7 @@ class DeviceRunner(Runner):
     def _step(self, runnable: Runnable, arrays: Mapping[str, Region] | None = None) -> Step:
         if arrays is None and runnable.config in self._ops:
             return self._ops[runnable.config]
-        op = self._launcher.op(runnable, arrays or {name: each.data for name, each in self.checker.buffers.items()})
+        op = self._launcher.op(runnable, self.checker.arrays(arrays))
         return as_step(op)
 
     def _keep(self, runnable: Runnable, step: Step) -> None:
@@ -287,6 +288,19 @@ class DeviceRunner(Runner):
             return None
         if not (changes := changes_for(extra, given.inputs, launcher.may_fault)):
             return None
+        outcome = self._compare_on(changes, runnable, baseline, limit_s)
+        if outcome is None and len(changes) > 1 and extra in (Extra.SIGNS, Extra.LARGER):
+            # One input that must stay as it is, such as a variance, does not excuse the others.
+            for each in sorted(changes, key=lambda each: -each.values.size)[:_MOST_SINGLY]:
+                outcome = self._compare_on({each: changes[each]}, runnable, baseline, limit_s) or outcome
+                if isinstance(outcome, Failure | Disagreement):
+                    break
+        return outcome
+
+    def _compare_on(
+        self, changes: Mapping[Input, Change], runnable: Runnable, baseline: Runnable, limit_s: float
+    ) -> Passed | Failure | Disagreement | None:
+        given = self.checker
         with given.derived(changes) as derived:
             outcome = self._judge(derived, baseline, limit_s, adopt=True)
             if isinstance(outcome, Failure) or _overflows(derived, given):

@@ -49,6 +49,7 @@ class Spec:
     slots: bool = False  # each block writes single values, so configs may split one total in different ways
     mixed: bool = False  # its memory also holds values of other types
     alignment: int = 256  # of its place within an allocation
+    views: tuple[tuple[str, int, int], ...] = ()  # the name, first byte and size of each array that shares it
     range: Range | None = None  # which the values of a derived case keep to
 
 

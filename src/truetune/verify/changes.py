@@ -83,7 +83,7 @@ def changes_for(extra: Extra, inputs: Sequence[Input], may_fault: bool) -> dict[
             each: Change(factor=0.0, jiggle=1.0, low=each.least, high=each.most, seed=index)
             for index, each in enumerate(one_signed)
         }
-    return {each: Change(factor=_GROWTH, low=each.least, high=each.most) for each in floats}
+    return {each: Change(factor=_GROWTH, low=each.least, high=each.most) for each in floats if each.least < each.most}
 
 
 def _rescaled(each: Input) -> Change:

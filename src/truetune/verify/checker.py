@@ -24,10 +24,23 @@ _DERIVED_SLACK = 4  # a derived case may be worse conditioned than the user's, a
 
 def specs_of(case: Case) -> list[Spec]:
     def spec(array: Array) -> Spec:
-        tolerance, stated = case.tolerances.get(array.name), case.ranges.get(array.name)
-        return Spec(array.name, array.role, array.layout, array.data, array.expected, tolerance, range=stated)
+        sharing = (
+            [each for each in case.arrays if each.within and each.within[0] == array.name] if case.storages else []
+        )
+        stated = (case.ranges[each.name] for each in (array, *sharing) if each.name in case.ranges)
+        return Spec(
+            array.name,
+            array.role,
+            array.layout,
+            array.data,
+            array.expected if array.role.is_output else None,
+            case.tolerances.get(array.name),
+            mixed=any(each.layout.dtype != array.layout.dtype for each in sharing),
+            views=tuple((each.name, each.within[1], each.layout.nbytes) for each in sharing if each.within),
+            range=next(stated, None),
+        )
 
-    return [spec(array) for array in case.arrays if array.role is not Role.CONSTANT]
+    return [spec(array) for array in case.held if array.role is not Role.CONSTANT]
 
 
 class Checker:
@@ -58,6 +71,20 @@ class Checker:
     @functools.cached_property
     def inputs(self) -> list[Input]:
         return inputs_among(list(self.buffers.values()))
+
+    def arrays(self, moved: Mapping[str, Region] | None = None) -> dict[str, Region]:
+        """Return the memory of each argument: in the buffers, or in the `moved` copies of them."""
+        regions = dict(moved or {name: each.data for name, each in self.buffers.items()})
+        return regions | {
+            view: regions[name].part(start, size)
+            for name, buffer in self.buffers.items()
+            for view, start, size in buffer.spec.views
+        }
+
+    def changed_among(self, names: Sequence[str]) -> list[str]:
+        """Return the inputs that no longer hold their first values."""
+        tallies = self._memory.scan([self.buffers[name].change_probe() for name in names])
+        return [name for name, tally in zip(names, tallies, strict=True) if tally.count]
 
     def allow(self, rtol: float) -> None:
         """Loosen the float outputs that have no tolerance of their own to that of a kernel's coarsest arithmetic."""

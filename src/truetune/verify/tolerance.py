@@ -54,9 +54,12 @@ def ranges(setting: Any, inputs: Collection[str]) -> dict[str, Range]:
         return {}
     if not isinstance(setting, Mapping):
         return dict.fromkeys(inputs, _range_from(setting))
-    if unknown := [name for name in setting if name not in inputs]:
-        raise InputError(f"ranges names {unknown[0]}, which is not an input array. {suggest(str(unknown[0]), inputs)}")
-    return {name: _range_from(each) for name, each in setting.items()}
+    found: dict[str, Range] = {}
+    for name, stated in setting.items():
+        if not (named := [each for each in inputs if each == name or each.startswith((f"{name}[", f"{name}."))]):
+            raise InputError(f"ranges names {name}, which is not an input array. {suggest(str(name), inputs)}")
+        found |= dict.fromkeys(named, _range_from(stated))
+    return found
 
 
 def _range_from(setting: Any) -> Range:

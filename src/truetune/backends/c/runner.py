@@ -126,7 +126,7 @@ class ReturningRunner(RefittedRunner):
     ) -> tuple[NDArray[Any] | None, float]:
         """Return what one launch returns, and its seconds."""
         checker = self._runner.checker
-        arrays = {name: each.data for name, each in checker.buffers.items() if name != RETURN}
+        arrays = {name: each for name, each in checker.arrays().items() if name != RETURN}
         try:
             step = as_step(self._launcher.op(runnable, arrays))
         except Misfit:  # the check meets the same, and reports it

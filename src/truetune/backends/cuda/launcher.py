@@ -87,7 +87,7 @@ class _CudaLauncher(Launcher):
         if runnable.setup_s and (self._has_scratch or runnable.twin.details["has_variables"]):
             return None  # it was given time to set itself up, and has a place to keep the result
         module = self._load(runnable.twin)
-        launch = self._launch(module, runnable, {name: each.data for name, each in checker.buffers.items()})
+        launch = self._launch(module, runnable, checker.arrays())
         deadline = module.variable(DEADLINE_SYMBOL)
         # One slow launch may be the machine's fault. Half of the limit is still more than a winner needs.
         for stop_s in (limit_s / 2, limit_s):

@@ -9,11 +9,12 @@ from traceback import extract_tb
 from typing import Any
 
 from truetune.backends.function import libraries
+from truetune.backends.function.given import Given
 from truetune.backends.function.implementations import PARAMETER, Implementations
 from truetune.backends.function.reach import is_users
 from truetune.backends.function.settings import Settings
 from truetune.backends.function.timing import CallTimer
-from truetune.core.arguments import Case, Layout, Scalar
+from truetune.core.arguments import Case, Layout
 from truetune.core.backend import Runnable
 from truetune.core.calls import names_taken, parameters_of
 from truetune.core.config import Config
@@ -37,6 +38,7 @@ class FunctionLauncher(Launcher):
         self.case = case.without_data()
         self.outputs: dict[str, libraries.Returned] = {}  # what the baseline returns; the regions are of no use
         self.baseline: Config | None = None
+        self.following: Config | None = None  # while its outputs are being learnt
         self.waiting: set[Config] = set()  # the configs that wait for the device
         self.latest: Call | None = None
 
@@ -63,6 +65,7 @@ class Call:
         self._label = launcher.implementations.label(config)
         self._inputs = {each.name for each in launcher.case.arguments}
         self._taken: dict[str, Any] = {}  # all its arguments, of which some go in order and the others by name
+        self._given = Given()
         self._in_order: list[Any] = []
         self._by_name: dict[str, Any] = {}
         self._returned: dict[str, Any] = {}
@@ -90,7 +93,8 @@ class Call:
         with self._user_errors():
             self._function = implementations.chosen(self._config)
             parameters = {name: value for name, value in self._config.items() if name not in hidden}
-            values = {**launcher.case.workload.values, **parameters, **self._arguments()}
+            self._given = Given.on(self._arrays, launcher.case, self._gpu)
+            values = {**launcher.case.workload.values, **parameters, **self._given.arguments}
             launcher.settings.apply()
             if implementations.setup and implementations.needs_setup(self._function, values):
                 values |= self._set_up(implementations.setup, values)
@@ -117,15 +121,17 @@ class Call:
 
     def release(self) -> None:
         self._taken, self._in_order, self._by_name, self._returned = {}, [], {}, {}
+        self._given = Given()
 
     def returned(self) -> dict[str, libraries.Returned]:
         """Return the arrays of the latest call, apart from the marked outputs that it handed back."""
-        marked = [self._taken.get(each.name) for each in self._launcher.case.arrays if each.role.is_output]
+        marked = [self._given.arrays.get(each.name) for each in self._launcher.case.arrays if each.role.is_output]
         own = {name: value for name, value in self._returned.items() if not any(value is each for each in marked)}
         with self._user_errors():
             found = {name: libraries.take(value, name) for name, value in own.items()}
-        self._launcher.timer.finish()
-        return found
+            left, wanted = self._left_in_arguments(), self._launcher.outputs
+        is_baseline = self._config == self._launcher.following
+        return found | {name: each for name, each in left.items() if is_baseline or name in wanted}
 
     def collect(self) -> None:
         """Copy what it returned to where the checker looks for it."""
@@ -144,13 +150,24 @@ class Call:
                 memory.upload(self._arrays[name], bytes_of(region))
         self._launcher.timer.finish()
 
-    def _arguments(self) -> dict[str, Any]:
-        return {
-            each.name: each.value
-            if isinstance(each, Scalar)
-            else libraries.lend(self._arrays[each.name], each.layout, each.origin, self._gpu)
-            for each in self._launcher.case.arguments
-        }
+    def _left_in_arguments(self) -> dict[str, libraries.Returned]:
+        """Return the arrays that the call has put into its containers.
+
+        One that takes the place of another of its shape is copied over that, so that it counts as an update in place.
+        """
+        launcher, memory = self._launcher, self._launcher.memory
+        left = {path: libraries.take(array, path) for path, array in self._given.put_in().items()}
+        left = {path: each for path, each in left.items() if each.on_gpu == (self._gpu is not None)}
+        launcher.timer.finish()
+        staged = {}  # since two arrays may have swapped places
+        for array in launcher.case.arrays:
+            if array.name in left and left[array.name].layout == array.layout:
+                staged[array.name] = memory.allocate(array.layout.nbytes)
+                memory.copy(staged[array.name], left[array.name].region)
+        for name, region in staged.items():
+            memory.copy(self._arrays[name], region)
+        launcher.timer.finish()
+        return {f"{path} (afterwards)": each for path, each in left.items() if path not in staged}
 
     @staticmethod
     def _set_up(setup: Callable[..., Any], values: Mapping[str, Any]) -> Mapping[str, Any]:

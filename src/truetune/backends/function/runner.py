@@ -21,6 +21,7 @@ from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.dtypes import dtype_named
 from truetune.core.memory import Region
+from truetune.core.patching import replaced
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.inputs.arrays import HostArray
 from truetune.measure.runner import DeviceRunner, RefittedRunner
@@ -71,10 +72,17 @@ class FunctionRunner(RefittedRunner):
 
     def __init__(self, launcher: FunctionLauncher, case: Case, tolerance: Any, has_reference: bool) -> None:
         self._launcher, self._case, self._tolerance = launcher, case, tolerance
-        marked = [each for each in case.arrays if each.role.is_output]
+        marked = [each for each in case.held if each.role.is_output]
+        self._has_reference = has_reference
         self._is_referenced = has_reference and all(each.expected is not None for each in marked)
         self._precisions: dict[Config, Precision] = {}  # of each config that has made its first call
-        self._fitted: list[tuple[str, Any]] | None = None
+        self._fitted: tuple[list[tuple[str, Any]], list[str]] | None = None
+        # The baseline may update these in place. With a reference, that must do so too.
+        self._updatable = {
+            each.name: each.expected
+            for each in case.held
+            if each.role is Role.IN and (each.expected is not None or not has_reference)
+        }
         self.tick = launcher.timer.tick
         self._use(specs_of(case))
 
@@ -83,7 +91,12 @@ class FunctionRunner(RefittedRunner):
         vars(self).clear()
 
     def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
-        return self._ready(runnable, limit_s).check(self._with_rtol(runnable), limit_s, adopt)
+        outcome = self._ready(runnable, limit_s).check(self._with_rtol(runnable), limit_s, adopt)
+        updated = self._fitted[1] if self._fitted else []
+        if isinstance(outcome, Failure) and outcome.status is Status.WRONG and updated:
+            advice = f"The baseline updates {updated[0]} in place. If no caller needs that, pass it as tt.Scratch."
+            return replace(outcome, detail=f"{outcome.detail} {advice}")
+        return outcome
 
     def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         for runnable in {each.config: each for each in order}.values():
@@ -112,9 +125,8 @@ class FunctionRunner(RefittedRunner):
 
     def _call(self, config: Config, limit_s: float, checker: Checker) -> dict[str, Returned]:
         checker.restore()
-        arrays = {name: each.data for name, each in checker.buffers.items()}
         try:
-            return _first_call(self._launcher, config, arrays, limit_s).returned()
+            return _first_call(self._launcher, config, checker.arrays(), limit_s).returned()
         except CandidateError:
             checker.repair()
             raise
@@ -137,18 +149,23 @@ class FunctionRunner(RefittedRunner):
         return self._runner
 
     def _follow(self, baseline: Config, limit_s: float) -> None:
-        """Take the outputs' types and the precision from a config."""
-        found = self._call(baseline, limit_s, self._checker)
+        """Take from a config the outputs' types, the inputs that are updated in place, and the precision."""
+        self._checker.repair()
+        with replaced(self._launcher, "following", None if self._has_reference else baseline):
+            found = self._call(baseline, limit_s, self._checker)
+        updated = self._checker.changed_among(list(self._updatable))
         outputs = {name: each._replace(region=Region(0, 0)) for name, each in found.items()}
         with observed(in_torch=True) as precision, suppress(CandidateError):
             if sys.modules.keys() & {"torch", "triton"}:
                 self._call(baseline, limit_s, self._checker)
-        if (layouts := [(name, each.layout) for name, each in outputs.items()]) != self._fitted:
-            self._use(self._specs(outputs))
-        self._fitted, self._precisions[baseline] = layouts, precision
+        if updated:
+            self._checker.repair()
+        if (fitted := ([(name, each.layout) for name, each in outputs.items()], updated)) != self._fitted:
+            self._use(self._specs(outputs, updated))
+        self._fitted, self._precisions[baseline] = fitted, precision
         self._launcher.outputs, self._launcher.baseline = outputs, baseline
 
-    def _specs(self, outputs: Mapping[str, Returned]) -> list[Spec]:
+    def _specs(self, outputs: Mapping[str, Returned], updated: Sequence[str]) -> list[Spec]:
         right = {each.name: each for each in self._case.returned}
         if len(right) == len(outputs) == 1:  # a name is needed only to tell outputs apart
             right = dict(zip(outputs, right.values(), strict=True))
@@ -157,7 +174,11 @@ class FunctionRunner(RefittedRunner):
                 f"it returns {', '.join(outputs) or 'nothing'}, but the reference gives {', '.join(right) or 'none'}."
             )
             raise CandidateError(Failure(Status.WRONG, said))
-        specs = specs_of(self._case) + [
+        specs = [
+            replace(each, role=Role.IN_OUT, expected=self._updatable[each.name]) if each.name in updated else each
+            for each in specs_of(self._case)
+        ]
+        specs += [
             Spec(name, Role.OUT, each.layout, None, self._expected(right[name], each) if right else None)
             for name, each in outputs.items()
         ]

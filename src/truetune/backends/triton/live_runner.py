@@ -158,7 +158,7 @@ class LiveRunner(CallRunner):
     def _survey(self, runnable: Runnable, limit_s: float) -> bool:
         """Find what a config changes in each pool, and return whether the checker must now see more."""
         checker, grown = self._runner.checker, False
-        step = as_step(self._launcher.op(runnable, self._arrays()))
+        step = as_step(self._launcher.op(runnable, self._runner.checker.arrays()))
 
         def launch() -> None:
             checker.repair()
@@ -174,9 +174,6 @@ class LiveRunner(CallRunner):
                     break
             checker.repair()
         return grown
-
-    def _arrays(self) -> dict[str, Region]:
-        return {name: each.data for name, each in self._runner.checker.buffers.items()}
 
     def _expected(self, changed: Mapping[str, Region] = {}) -> dict[str, Any]:
         """Call the reference on copies, and see that each tensor it gives is treated as an output."""
@@ -201,7 +198,7 @@ class LiveRunner(CallRunner):
         return expected
 
     def _write(self, expected: dict[str, Any]) -> float:
-        named = self._request.call.named(self._request.call.on(self._arrays()))
+        named = self._request.call.named(self._request.call.on(self._runner.checker.arrays()))
         for name, values in expected.items():
             target = named[name] if isinstance(named[name], torch.Tensor) else named[name].base
             values = torch.as_tensor(values).detach()
