@@ -200,22 +200,23 @@ def test_a_call_in_place_is_another_kind(quiet):
 
 
 @triton.jit
-def greatest(out, x, BLOCK: tl.constexpr):
+def greatest(out, x, gains, BLOCK: tl.constexpr):
     """Has 96 elements, so a BLOCK of 64 drops the last 32."""
     i = tl.arange(0, 128)
-    tl.store(out, tl.max(tl.load(x + i, i < 96 // BLOCK * BLOCK, -1e9)))
+    tl.store(out, tl.load(gains + 1) * tl.max(tl.load(x + i, i < 96 // BLOCK * BLOCK, -1e9)))
 
 
 @pytest.mark.parametrize("warm_ups", [1, 40])
 @pytest.mark.parametrize("value", [1.0, -0.5])
 def test_a_warm_up_on_a_constant_proves_nothing(quiet, value, warm_ups):
     kernel, out = larger_is_faster(16, 32, 64, kernel=greatest), torch.empty(1, device=DEVICE)
+    gains = torch.arange(4.0, device=DEVICE)
     for _ in range(warm_ups):
-        kernel[(1,)](out, torch.full((96,), value, device=DEVICE))
+        kernel[(1,)](out, torch.full((96,), value, device=DEVICE), gains)
     assert kernel.result.verified == "none"
 
     for _ in range(30):
-        kernel[(1,)](out, torch.arange(96.0, device=DEVICE))
+        kernel[(1,)](out, torch.arange(96.0, device=DEVICE), gains)
         assert out.item() == 95
 
     assert (block(kernel), kernel.result.verified) == (32, "agreement")

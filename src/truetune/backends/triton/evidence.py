@@ -57,6 +57,9 @@ def evidence_of(call: Call, access: Access, outputs: Sequence[Buffer], memory: M
         outputs = [buffer for buffer in outputs if buffer.spec.name in floats]
     written = [buffer.finite_squares() for buffer in outputs]
     says_nothing = not any(each.value if floats else each.count for each in written)
-    is_void = says_nothing or bool(read and (decisive <= zeros or data <= blanks.keys()))
-    awaited = decisive if is_void else inputs or floats  # with no other input, those that are updated hold the data
-    return Evidence(is_void, {name: value for name, value in blanks.items() if name in awaited})
+    largest_real = max((span.live.size for span in read if span.name in data - blanks.keys()), default=0)
+    is_mostly_constant = any(blanks.get(span.name) and span.live.size > largest_real for span in read)
+    if says_nothing or is_mostly_constant or (read and decisive <= zeros):
+        return Evidence(True, blanks)
+    awaited = inputs or floats  # with no other input, those that are updated hold the data
+    return Evidence(False, {name: value for name, value in blanks.items() if name in awaited})
