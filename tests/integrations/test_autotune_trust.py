@@ -222,6 +222,16 @@ def test_a_warm_up_on_a_constant_proves_nothing(quiet, value, warm_ups):
     assert (block(kernel), kernel.result.verified) == (32, "agreement")
 
 
+def test_the_pick_takes_over_for_good_once_a_long_warm_up_has_ended(quiet):
+    kernel, used = larger_is_faster(256, 512, kernel=kernels.add), []
+
+    for x in [torch.ones(N, device=DEVICE)] * 40 + [rand(N)] * 30:
+        kernel[blocks_of(N)](torch.empty_like(x), x, None, N)
+        used.append(block(kernel))
+
+    assert used[33:] == [256] * 31 + [512] * 6
+
+
 def test_one_constant_input_among_real_ones_is_no_reason_to_hold_the_pick_back():
     kernel, ones = larger_is_faster(256, 512, kernel=kernels.add), torch.ones(N, device=DEVICE)
 

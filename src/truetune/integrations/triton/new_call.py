@@ -96,7 +96,9 @@ class NewCall:
         if config := watch.passed(self._outline, by_kind=True):
             return config
         if doubt := watch.doubt_on(self._outline):
-            return doubt.config or self._first_for_blanks()
+            if doubt.config is None:
+                self._warn_of_blanks()
+            return doubt.config or self._first()
         stored = self._choice.trusted() if self._choice.is_alone else None
         return stored.config if stored else self._first()
 
@@ -119,17 +121,16 @@ class NewCall:
     def _in_doubt(self, doubt: Doubt) -> Any | None:
         """Return what a call runs, unless it is time to make the check again."""
         if doubt.is_stuck:
-            self._first_for_blanks()
+            self._warn_of_blanks()
         if doubt.lets_pass():
             return self._served(doubt.config or self._first(), doubt.lets_pass)
         if doubt.is_worth_a_check(self._tuner.fn, self._args, self._kwargs):
             return None
         return doubt.outcome.config if doubt.outline == self._outline else doubt.config or self._first()
 
-    def _first_for_blanks(self) -> Any:
+    def _warn_of_blanks(self) -> None:
         said = "its pick is unverified, since its inputs have only been empty or constant, so its first config runs"
         self._state.warn_once("void", f"{self._name}: {said}. Warm it up on real values.")
-        return self._first()
 
     def _offer(self) -> None:
         """With tuning off, take the nearest pick that is stored or shipped."""
@@ -221,10 +222,8 @@ class NewCall:
                 raise
         for message in outcome.warnings:
             state.warn_once(message, message)
-        earlier = watch.pick
         watch.note(outcome, outline)
-        if watch.pick is not earlier or outcome.refused:
-            state.served.clear()
+        state.served.clear()
         state.refused |= outcome.refused or set()
         if self._is_on:
             tuner.cache[key] = state.tuned[key] = state.picks[workload] = watch.pick
