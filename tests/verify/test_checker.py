@@ -8,11 +8,17 @@ from hypothesis import strategies as st
 from jobs import doubling_job, opencl_device, statuses, waiting_job, written
 
 import truetune as tt
-from truetune.core.dtypes import DTYPES
+from truetune.core.dtypes import DTYPES, FOREIGN, Specials
 from truetune.core.memory import Change, Limit, Probe
 from truetune.core.memory import Test as Kind
 from truetune.devices.host.memory import HostMemory
-from truetune.verify.values import FOREIGN, decode, encode
+from truetune.verify.values import decode, encode
+
+FLOATS = [
+    name for name, dtype in DTYPES.items() if dtype.kind == "f" and (name not in FOREIGN or hasattr(ml_dtypes, name))
+]
+BYTE_FLOATS = [name for name in FLOATS if DTYPES[name].size == 1]
+SIGNED = [name for name in FLOATS if DTYPES[name].lowest < 0 and DTYPES[name].specials is not Specials.NONE]
 
 
 def gpu_memory():
@@ -60,7 +66,7 @@ def beyond(memory, got, want, rtol, atol=0.0):
     ]
 
 
-@pytest.mark.parametrize("name", [name for name, dtype in DTYPES.items() if dtype.kind == "f"])
+@pytest.mark.parametrize("name", SIGNED)
 def test_floats_match_within_the_tolerance_and_nan_only_by_position(memory, name):
     got = np.array([1, -0.0, np.nan, 1.25, -2, np.nan, 1] + [4] * 100_000 + [8]).astype(name)
     want = np.array([1, 0.0, -np.nan, 1, -2, 1, np.nan] + [4] * 100_000 + [4]).astype(name)
@@ -68,6 +74,43 @@ def test_floats_match_within_the_tolerance_and_nan_only_by_position(memory, name
     assert beyond(memory, got[:5], want[:5], 0.5) == (0, 0, 0.5)
     assert beyond(memory, got, want, 0.5) == (3, 5, np.inf)
     assert beyond(memory, got, want, 0.1)[:2] == (4, 3)
+
+
+@pytest.mark.parametrize("name", FLOATS)
+def test_a_float_types_limits_are_those_of_ml_dtypes(name):
+    dtype, theirs = DTYPES[name], ml_dtypes.finfo(name)
+
+    assert (dtype.lowest, dtype.largest, dtype.epsilon) == (float(theirs.min), float(theirs.max), float(theirs.eps))
+
+
+@pytest.mark.parametrize("name", BYTE_FLOATS)
+def test_every_byte_is_read_as_the_float_that_ml_dtypes_reads(memory, name):
+    dtype, every = DTYPES[name], np.arange(256, dtype=np.uint8).view(name)
+    got, ones, right = placed(memory, every), placed(memory, np.ones(256, name)), every.astype(np.float64)
+
+    squares = memory.scan([Probe(Kind.SQUARES, dtype, got.part(at, 1)) for at in range(256)])
+    errors = memory.scan(
+        [Probe(Kind.BEYOND, dtype, got.part(at, 1), ones.part(at, 1), None, Limit(1.0)) for at in range(256)]
+    )
+
+    assert [each.value if each.count else None for each in squares] == [
+        x * x if np.isfinite(x) else None for x in right
+    ]
+    assert [each.value for each in errors] == pytest.approx(np.where(np.isnan(right), np.inf, abs(right - 1)))
+
+
+@pytest.mark.parametrize("name", BYTE_FLOATS)
+@pytest.mark.parametrize("factor", [0.3, 0.75, 1.25, 16.0, -1.0])
+def test_every_float_of_one_byte_is_changed_to_the_nearest_value_in_its_range(memory, name, factor):
+    dtype, old = DTYPES[name], np.arange(256, dtype=np.uint8).view(name)
+    target, exact = memory.allocate(256), factor * old.astype(np.float64)
+    change = Change(factor=factor, low=dtype.lowest, high=dtype.largest)
+
+    memory.rewrite(target, placed(memory, old), dtype, change)
+
+    inside = exact.clip(dtype.lowest, dtype.largest)
+    right = np.where(inside == exact, inside.astype(name), old)
+    np.testing.assert_array_equal(memory.download(target).view(name).astype(np.float64), right.astype(np.float64))
 
 
 def test_infinity_matches_only_itself(memory):
@@ -93,7 +136,9 @@ def test_the_other_probes_count_what_they_say(memory):
     assert memory.scan(probes * 10) == [(2, 0, 0), (2, 1, 0), (2, 0, 25)] * 10
 
 
-@pytest.mark.parametrize("name", [name for name, dtype in DTYPES.items() if dtype.kind == "f"] + ["int32", "uint8"])
+@pytest.mark.parametrize(
+    "name", ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int32", "uint8"]
+)
 @pytest.mark.parametrize(
     "change", [Change(7), Change(factor=0.7, pivot=1, whole=True), Change(jiggle=0.25, low=-9, high=9, seed=3)]
 )
@@ -131,10 +176,11 @@ def test_an_element_that_moves_with_the_inputs_is_allowed_a_larger_error(memory,
     assert [tally.count for tally in tallies] == [2, 4]
 
 
-@pytest.mark.parametrize("name", FOREIGN)
+@pytest.mark.parametrize("name", ["bfloat16", *BYTE_FLOATS])
 @given(values=st.lists(st.floats(-400, 400, width=32), min_size=1))
 def test_foreign_floats_convert_as_ml_dtypes_does(name, values):
-    dtype, values = DTYPES[name], np.float32(values)
+    dtype = DTYPES[name]
+    values = np.float32(values).clip(dtype.lowest, dtype.largest)
     theirs = values.astype(getattr(ml_dtypes, name))
 
     ours = decode(encode(values, dtype), dtype)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from truetune.core.arguments import Scalar
-from truetune.core.dtypes import DTYPES
+from truetune.core.dtypes import DTYPES, FOREIGN
 from truetune.core.errors import InputError
 
 
@@ -11,7 +11,7 @@ def scalar_bytes(scalar: Scalar, declared: str | None, size: int = 8) -> bytes:
     """Convert to the type that the source declares. If that is unknown, a Python number takes `size` bytes."""
     import numpy as np  # builders import this module, and need no NumPy
 
-    from truetune.verify.values import FOREIGN, encode
+    from truetune.verify.values import encode
 
     value: Any = 0 if scalar.value is None else scalar.value
     if declared is None:

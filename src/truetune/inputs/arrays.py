@@ -6,24 +6,25 @@ import math
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from truetune.core.arguments import Layout, Origin
-from truetune.core.dtypes import DTYPES
+from truetune.core.dtypes import FOREIGN, PACKED, dtype_named
 from truetune.core.errors import InputError, kind_of
 from truetune.core.memory import Region
 from truetune.devices.host.memory import bytes_of
 from truetune.verify.records import clear_padding
-from truetune.verify.values import FOREIGN, decode, encode
+from truetune.verify.values import bits_of, numbers_in
 
 LIBRARIES = ("numpy", "torch", "cupy", "jax")  # whose arrays a Python function can take and return
 
 _DLPACK_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}
-_DLPACK_KINDS |= {10: "float8_e4m3fn", 12: "float8_e5m2"}
+_DLPACK_KINDS |= {7: "float8_e3m4", 8: "float8_e4m3", 9: "float8_e4m3b11fnuz", 10: "float8_e4m3fn"}
+_DLPACK_KINDS |= {11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz", 14: "float8_e8m0fnu"}
 _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)
 _CAPSULE_NAME = b"dltensor"
 
@@ -58,11 +59,16 @@ class HostArray:
         """Return the values in another array's type."""
         if dtype == self.dtype:
             return self.values
+        if {self.dtype, dtype} & PACKED.keys() and dtype_named(self.dtype) != dtype_named(dtype):
+            raise InputError(
+                f"the reference gives {self.dtype} for an output of type {dtype}, and packed values cannot be "
+                "converted. Have it return the output's type."
+            )
         values = self.values
         if self.dtype in FOREIGN:
-            values = decode(values.ravel(), DTYPES[self.dtype]).reshape(values.shape)
+            values = numbers_in(values.ravel(), self.dtype).reshape(values.shape)
         with np.errstate(all="ignore"):
-            return encode(values, DTYPES[dtype]) if dtype in FOREIGN else values.astype(like)
+            return bits_of(values, dtype) if dtype in FOREIGN else values.astype(like)
 
 
 def is_array(value: Any) -> bool:
@@ -74,7 +80,7 @@ def is_array(value: Any) -> bool:
 
 def to_host(value: Any, what: str) -> HostArray:
     """Return an array's values. Those of a NumPy array are not copied."""
-    if not isinstance(value, np.ndarray) and is_array(value):
+    if not isinstance(value, np.ndarray) and is_array(value) and not is_packed_by_jax(value):
         return _from_dlpack(value, what) if hasattr(value, "__dlpack__") else _from_cuda(value, what)
     values = np.asarray(value)
     if values.dtype.name in FOREIGN:
@@ -84,11 +90,64 @@ def to_host(value: Any, what: str) -> HostArray:
     return HostArray(values.astype(values.dtype.newbyteorder("="), copy=False), values.dtype.name)
 
 
+def is_packed_by_jax(value: Any) -> bool:
+    """Return whether an array is JAX's, with elements of less than a byte. Those can only be copied, through NumPy."""
+    return library_of(value) == "jax" and not fits_dlpack(value.dtype.name)
+
+
+def fits_dlpack(dtype: str) -> bool:
+    return dtype not in FOREIGN or dtype == "bfloat16" or dtype in _DLPACK_KINDS.values()
+
+
+def why_unreadable(value: Any) -> str | None:
+    """Return what kind of tensor this is and what to do about it, unless it is plain elements in memory."""
+    if library_of(value) != "torch":
+        return None
+    if value.is_nested:
+        return "a nested tensor. Use its values and offsets, or a padded tensor"
+    if value.is_quantized:
+        return "a quantized tensor. Use its int_repr() and its scales, or dequantize() it"
+    if value.is_meta:
+        return "a tensor on the meta device, which has no values. Make it on the CPU or a GPU"
+    if value.is_mkldnn:
+        return "a tensor in oneDNN's own layout. Use its to_dense()"
+    if value.layout != sys.modules["torch"].strided:
+        return "a sparse tensor. Use its indices and values, or its to_dense()"
+    return None
+
+
+def torch_bits(itemsize: int) -> str:
+    """Return the integer type that stands in for a foreign one, since torch can copy and export only some of those."""
+    return "uint8" if itemsize == 1 else f"int{8 * itemsize}"
+
+
+def memory_of(value: Any, what: str, dense: bool = False) -> tuple[Region, Layout, bool]:
+    """Return the memory of an array that has DLPack, its layout, and whether it is on a GPU.
+
+    A tensor is copied if torch has put off negating or conjugating it, or if it must be `dense`: in row-major order.
+    """
+    if library_of(value) != "torch":
+        return exported((value.detach() if hasattr(value, "detach") else value).__dlpack__(), what)
+    if reason := why_unreadable(value):
+        raise InputError(f"{what} is {reason}.")
+    torch, dtype = sys.modules["torch"], _torch_type(value)
+    tensor = torch.Tensor.detach(value).resolve_conj().resolve_neg()
+    if dtype in FOREIGN:
+        tensor = tensor.view(getattr(torch, torch_bits(tensor.itemsize)))
+    region, layout, on_gpu = exported((tensor.contiguous() if dense else tensor).__dlpack__(), what)
+    return region, replace(layout, dtype=dtype), on_gpu
+
+
+def _torch_type(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def exported(capsule: Any, what: str) -> tuple[Region, Layout, bool]:
     """Return the memory behind a DLPack capsule, its layout, and whether it is on a GPU."""
     pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     tensor = _DLTensor.from_address(pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, _CAPSULE_NAME))
-    if tensor.code not in _DLPACK_KINDS or tensor.lanes != 1 or tensor.device_type not in _DLPACK_HOST + _DLPACK_CUDA:
+    is_whole_bytes = tensor.code in _DLPACK_KINDS and tensor.lanes == 1 and not tensor.bits % 8
+    if not is_whole_bytes or tensor.device_type not in _DLPACK_HOST + _DLPACK_CUDA:
         raise InputError(f"{what} has an element type or device that cannot be read. Pass a NumPy array.")
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major(shape)
@@ -136,6 +195,8 @@ def library_of(value: Any) -> str:
 
 
 def origin_of(value: Any) -> Origin:
+    if library_of(value) == "torch":  # DLPack has no number for some of its devices
+        return Origin("torch", value.is_cuda, value.requires_grad)
     on_gpu = not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] in _DLPACK_CUDA
     return Origin(library_of(value), on_gpu, bool(getattr(value, "requires_grad", False)))
 
@@ -149,7 +210,7 @@ def _on_its_device(value: Any) -> Any:
 
 def _from_dlpack(value: Any, what: str) -> HostArray:
     with _on_its_device(value):
-        region, layout, on_gpu = exported((value.detach() if hasattr(value, "detach") else value).__dlpack__(), what)
+        region, layout, on_gpu = memory_of(value, what)
     dtype = np.dtype(f"u{layout.itemsize}" if layout.dtype in FOREIGN else layout.dtype)
     strides = [stride * layout.itemsize for stride in layout.strides]
     return HostArray(_read(region.address, dtype, layout.shape, strides, on_gpu, what), layout.dtype)
@@ -172,19 +233,25 @@ def _read(
     if min(strides, default=0) < 0:
         raise InputError(f"{what} has a negative stride. Pass a contiguous copy.")
     region = Region(address, Layout("", 1, tuple(shape), tuple(strides)).nbytes + dtype.itemsize - 1)
-    if on_gpu:
-        from truetune.devices.cuda.memory import read_foreign
+    return np.ndarray(shape, dtype, copied_bytes(region, on_gpu), strides=strides)
 
-        data = read_foreign(region)
-    else:
-        data = bytes_of(region).copy()
-    return np.ndarray(shape, dtype, data, strides=strides)
+
+def copied_bytes(region: Region, on_gpu: bool) -> NDArray[np.uint8]:
+    if not (on_gpu and region.size):
+        return bytes_of(region).copy()
+    from truetune.devices.cuda.memory import read_foreign
+
+    return read_foreign(region)
 
 
 def like(model: Any, values: NDArray[Any]) -> Any:
     """Return values as an array of the same library, type and device as another."""
     if isinstance(model, np.ndarray):
         return values.astype(model.dtype)
+    if library_of(model) == "torch" and (dtype := _torch_type(model)) in FOREIGN:
+        bits = bits_of(values, dtype).view(torch_bits(model.itemsize))
+        tensor = sys.modules["torch"].tensor(bits, device=model.device)
+        return tensor.view(model.dtype).requires_grad_(model.requires_grad)
     if hasattr(model, "new_tensor"):  # torch
         return model.new_tensor(values, requires_grad=model.requires_grad)
     if hasattr(model, "__array_namespace__"):

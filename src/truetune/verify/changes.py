@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from truetune.core.backend import Extra
-from truetune.core.dtypes import DTYPES
+from truetune.core.dtypes import is_known
 from truetune.core.memory import Change, Region
 from truetune.verify.buffer import SAMPLE, Buffer, sample_of, scattering_step
 from truetune.verify.values import decode
@@ -24,9 +24,9 @@ class Input:
         finite = self.sample[np.isfinite(self.sample)].astype(np.float64)
         self.low, self.high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
         self.is_float = buffer.dtype.kind == "f"
-        largest = buffer.dtype.largest if self.is_float else math.inf
-        least, most = buffer.spec.range or (-largest, largest)
-        self.least, self.most = max(least, -largest), min(most, largest)  # what a derived case may give it
+        lowest, largest = (buffer.dtype.lowest, buffer.dtype.largest) if self.is_float else (-math.inf, math.inf)
+        least, most = buffer.spec.range or (lowest, largest)
+        self.least, self.most = max(least, lowest), min(most, largest)  # what a derived case may give it
         self.is_whole = bool((finite == np.rint(finite)).all())  # it may hold indices, counts or flags
 
     def looks_random(self) -> bool:
@@ -54,12 +54,12 @@ class Input:
 
 
 def inputs_among(buffers: Sequence[Buffer]) -> list[Input]:
-    """Return the inputs whose every element is a number of a known type."""
+    """Return the inputs whose elements all have one known type."""
     return [
         Input(each, each.initial)
         for each in buffers
         if each.role.is_input and each.initial and each.size and not each.spec.mixed and each.dtype.kind != "b"
-        if each.layout.dtype in DTYPES or each.layout.dtype.startswith("complex")
+        if is_known(each.layout.dtype)
     ]
 
 

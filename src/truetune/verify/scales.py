@@ -14,6 +14,7 @@ from truetune.core.memory import Change, Limit, Region
 from truetune.verify.buffer import Buffer, sample_of
 from truetune.verify.changes import Input, changeable_floats
 from truetune.verify.limits import guessed_scale, magnitude
+from truetune.verify.values import decode
 
 _JIGGLES = 4
 _LEAST_JIGGLE, _MOST_JIGGLE = 2.0**-8, 0.25
@@ -25,7 +26,8 @@ def measure_scales(
     inputs: Sequence[Input], outputs: Sequence[Buffer], run: Callable[[Callable[[], None]], None]
 ) -> None:
     """Set each output's `scale`. `run(change)` prepares the arrays, calls `change`, and launches the kernel."""
-    jiggled = changeable_floats(inputs)
+    # A type without a fraction holds only powers of two, which no jiggle moves.
+    jiggled = changeable_floats([each for each in inputs if each.buffer.dtype.fraction])
     moves = _moves(jiggled, outputs, run) if jiggled else {}
     sizes = [size for each in jiggled if (size := magnitude(each.sample))]
     for buffer in outputs:
@@ -66,6 +68,10 @@ def _moves(
 
 def _written_sample(buffer: Buffer) -> "np.ndarray[tuple[int, ...], np.dtype[np.floating]]":
     right, before = sample_of(buffer.memory, buffer.expected[0], buffer.dtype), buffer.before(0)
-    if buffer.spec.partial and isinstance(before, Region):
-        return right[right != sample_of(buffer.memory, before, buffer.dtype)]  # type: ignore[no-any-return]
-    return right  # poison reads as NaN, which counts for nothing
+    if not buffer.spec.partial:
+        return right
+    if isinstance(before, Region):
+        old = sample_of(buffer.memory, before, buffer.dtype)
+    else:  # poison, which some floats of one byte read as a number
+        old = decode(np.full(buffer.dtype.size, before, np.uint8), buffer.dtype)
+    return right[right != old]  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""Between bytes and numbers. The float types that NumPy lacks come from `ml_dtypes`."""
+"""Between bytes and numbers. The types that NumPy lacks come from `ml_dtypes`."""
 
 from typing import Any
 
@@ -6,17 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetune.core.arguments import Layout
-from truetune.core.dtypes import DTYPES, DType
-
-FOREIGN = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+from truetune.core.dtypes import DTYPES, FOREIGN, PAIRS, SHORT_INTEGERS, DType, Specials, dtype_named, is_known
 
 
 def numpy_type(name: str) -> Any:
+    """Return the type by which NumPy can hold an element. For one that only torch has, that is an unsigned integer."""
     if name not in FOREIGN:
         return name
     import ml_dtypes  # only now, so that other jobs' workers start sooner
 
-    return getattr(ml_dtypes, name)
+    return getattr(ml_dtypes, name, None) or f"u{dtype_named(name).size}"
 
 
 def decode(data: NDArray[Any], dtype: DType) -> NDArray[Any]:
@@ -27,22 +26,42 @@ def decode(data: NDArray[Any], dtype: DType) -> NDArray[Any]:
 
 
 def encode(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
-    """Return the bits of the nearest values in a type. 8-bit floats stop at their largest, as a GPU's casts do."""
-    if dtype.name.startswith("float8"):
-        values = np.where(
-            np.isinf(values) & (dtype.fraction == 2), values, np.clip(values, -dtype.largest, dtype.largest)
-        )
+    """Return the bits of the nearest values in a type. Floats of one byte stop at their ends, as a GPU's casts do."""
     with np.errstate(all="ignore"):
+        if dtype.kind == "f" and dtype.size == 1:
+            stays_infinite = np.isinf(values) & (dtype.specials is Specials.IEEE)
+            values = np.where(stays_infinite, values, np.clip(values, dtype.lowest, dtype.largest))
         return values.astype(numpy_type(dtype.name)).view(f"u{dtype.size}")
+
+
+def numbers_in(data: NDArray[Any], name: str) -> NDArray[Any]:
+    """Return the elements in a flat array of bits, for any known type. Packed ones stay unsigned integers."""
+    if name in DTYPES:
+        return decode(data, DTYPES[name])
+    if name in FOREIGN and name in PAIRS:
+        return decode(data, dtype_named(name)).astype(np.float32).view(np.complex64)
+    elements: NDArray[Any] = data.view(numpy_type(name))
+    return elements
+
+
+def bits_of(values: NDArray[Any], name: str) -> NDArray[Any]:
+    """Return numbers in a type that NumPy lacks, as unsigned integers of its size."""
+    dtype = dtype_named(name)
+    if name in PAIRS:
+        parts = encode(np.stack([values.real, values.imag], axis=-1).copy("C"), dtype)
+        return parts.view(f"u{2 * dtype.size}")[..., 0]
+    return encode(values, dtype) if name in DTYPES else values.astype(numpy_type(name)).view(f"u{dtype.size}")
 
 
 def as_array(data: NDArray[Any], layout: Layout) -> NDArray[Any]:
     """Return bytes in memory order as the array that a user knows."""
-    if layout.dtype in DTYPES:
-        flat = decode(data, DTYPES[layout.dtype])
+    if is_known(layout.dtype):
+        flat = numbers_in(data, layout.dtype)
     elif layout.record is not None:
         flat = data.view(layout.record)
     else:
         flat = data.view(layout.dtype if layout.dtype.startswith("complex") else f"V{layout.itemsize}")
     strides = [stride * flat.itemsize for stride in layout.strides]
+    if layout.dtype in SHORT_INTEGERS:  # `as_strided` loses a type of `ml_dtypes`
+        return np.lib.stride_tricks.as_strided(data[layout.offset :], layout.shape, strides).view(flat.dtype)
     return np.lib.stride_tricks.as_strided(flat[layout.offset :], layout.shape, strides)

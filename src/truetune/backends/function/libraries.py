@@ -2,17 +2,30 @@
 
 import functools
 import sys
+from dataclasses import replace
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from truetune.core.arguments import Layout, Origin
+from truetune.core.dtypes import FOREIGN
 from truetune.core.errors import kind_of
 from truetune.core.memory import Region
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.memory import bytes_of
-from truetune.inputs.arrays import LIBRARIES, Lent, exported, library_of, row_major
+from truetune.inputs.arrays import (
+    LIBRARIES,
+    Lent,
+    copied_bytes,
+    fits_dlpack,
+    is_packed_by_jax,
+    library_of,
+    memory_of,
+    row_major,
+    torch_bits,
+    why_unreadable,
+)
 from truetune.verify.values import numpy_type
 
 _DEFAULT_STREAM = 1  # as DLPack numbers it
@@ -31,18 +44,27 @@ class Returned(NamedTuple):
 def lend(region: Region, layout: Layout, origin: Origin, gpu: int | None) -> Any:
     """Return an array of the user's kind that lies in our memory."""
     if origin.library == "numpy":
-        dtype = numpy_type(layout.dtype)
-        strides = [stride * layout.itemsize for stride in layout.strides]
-        return np.ndarray(layout.shape, layout.record or dtype, bytes_of(region), strides=strides)
+        return _numpy_over(bytes_of(region), layout)
     if origin.library == "torch":  # a new tensor each time, so that a call can leave nothing on it for the next
         return _tensor_at(region.address, layout, gpu).data.requires_grad_(origin.requires_grad)
+    if origin.library == "jax" and not fits_dlpack(layout.dtype):  # a copy will do, since JAX never writes in place
+        jax = import_module("jax")
+        device = jax.devices("cpu")[0] if gpu is None else jax.devices("gpu")[gpu]
+        return jax.device_put(_numpy_over(copied_bytes(region, gpu is not None), layout), device).block_until_ready()
     library = import_module("jax.dlpack" if origin.library == "jax" else origin.library)
     return library.from_dlpack(Lent(region, layout, gpu))
 
 
+def _numpy_over(data: Any, layout: Layout) -> Any:
+    strides = [stride * layout.itemsize for stride in layout.strides]
+    return np.ndarray(layout.shape, layout.record or numpy_type(layout.dtype), data, strides=strides)
+
+
 @functools.lru_cache(maxsize=256)
 def _tensor_at(address: int, layout: Layout, gpu: int | None) -> Any:
-    return import_module("torch").from_dlpack(Lent(Region(address, layout.nbytes), layout, gpu))
+    torch = import_module("torch")
+    lent = replace(layout, dtype=torch_bits(layout.itemsize)) if layout.dtype in FOREIGN else layout
+    return torch.from_dlpack(Lent(Region(address, layout.nbytes), lent, gpu)).view(getattr(torch, layout.dtype))
 
 
 def wait_until_queued(value: Any, gpu: int | None) -> bool:
@@ -53,7 +75,10 @@ def wait_until_queued(value: Any, gpu: int | None) -> bool:
     if not (library_of(value) == "jax" and _is_plain(value, "jax")):
         return False
     on_gpu = gpu is not None and value.__dlpack_device__()[0] != 1
-    value.__dlpack__(stream=_DEFAULT_STREAM) if on_gpu else value.block_until_ready()
+    if on_gpu and not is_packed_by_jax(value):
+        value.__dlpack__(stream=_DEFAULT_STREAM)
+    else:
+        value.block_until_ready()
     return True
 
 
@@ -62,16 +87,16 @@ def take(value: Any, name: str) -> Returned:
     library = "numpy" if type(value) in (int, float, bool, complex) else library_of(value)
     if not _is_plain(value, library):
         raise CandidateError(Failure(Status.WRONG, f"it returns {name} as {kind_of(value)}, not as a plain array."))
-    if library == "numpy":
+    if reason := why_unreadable(value):
+        raise CandidateError(Failure(Status.WRONG, f"it returns {name} as {reason}."))
+    if library == "numpy" or is_packed_by_jax(value):
         dense = np.asarray(value, order="C")
         record = dense.dtype if dense.dtype.names else None
         layout = Layout(dense.dtype.name, dense.itemsize, dense.shape, row_major(dense.shape), 0, record)
         return Returned(Region(dense.ctypes.data, dense.nbytes, dense), layout, False, library, type(value) is float)
-    if library == "torch":
-        value = sys.modules["torch"].Tensor.detach(value).resolve_conj().resolve_neg().contiguous()
-    elif library == "cupy":
+    if library == "cupy":
         value = sys.modules["cupy"].asarray(value, order="C")
-    region, layout, on_gpu = exported(value.__dlpack__(), name)
+    region, layout, on_gpu = memory_of(value, name, dense=True)
     return Returned(
         region, Layout(layout.dtype, layout.itemsize, layout.shape, row_major(layout.shape)), on_gpu, library
     )

@@ -41,9 +41,10 @@ extern "C" __global__ void demote(const __grid_constant__ Spans spans) {
 #endif
 }
 
-// These mirror the classes of core/memory.py.
+// These mirror the classes of core/memory.py and core/dtypes.py.
 enum Test { CHANGED, KEPT, BEYOND, SQUARES };
-struct Type { int size, kind, fraction, unused; };
+enum Specials { IEEE, ALL_ONES, NEGATIVE_ZERO, NONE };
+struct Type { int size, kind; short exponent, fraction, bias, specials; };
 struct Operand { const void *data; u64 repeated; };
 struct Tally { u64 count, last_minus_first; double value; };
 struct Limit { double rtol, atol; const void *moves; double typical, ceiling, uncapped; };
@@ -74,14 +75,26 @@ __device__ float from_half(unsigned short bits) {
   return value;
 }
 
+// Any float type of one byte. A type without a fraction has no zero and no subnormal values.
+__device__ float from_byte(int bits, const Type &type) {
+  const int ones = (1 << (type.exponent + type.fraction)) - 1, one = 1 << type.fraction;
+  const int size = bits & ones, exponent = size >> type.fraction, steps = size & (one - 1);
+  const float infinity = __uint_as_float(0x7F800000), not_a_number = __uint_as_float(0x7FFFFFFF);
+  float value = exponent || !type.fraction ? ldexpf(one + steps, exponent - type.bias - type.fraction)
+                                           : ldexpf(steps, 1 - type.bias - type.fraction);
+  if (type.specials == IEEE && size > ones - one) value = steps ? not_a_number : infinity;
+  if (type.specials == ALL_ONES && size == ones) value = not_a_number;
+  if (type.specials == NEGATIVE_ZERO && bits == ones + 1) value = not_a_number;
+  return size == bits ? value : -value;
+}
+
 __device__ double decode(u64 bits, const Type &p) {
   if (p.kind == 'i') return (double)((long long)(bits << (64 - 8 * p.size)) >> (64 - 8 * p.size));
   if (p.kind != 'f') return (double)bits;
   if (p.fraction == 23) return __uint_as_float(bits);
   if (p.fraction == 10) return from_half(bits);
   if (p.fraction == 7) return __uint_as_float(bits << 16);
-  if (p.fraction == 2) return from_half(bits << 8);
-  if (p.fraction == 3) return 256 * from_half((bits & 0x7F) == 0x7F ? 0x7FFF : (bits & 0x80) << 8 | (bits & 0x7F) << 7);
+  if (p.size == 1) return from_byte(bits, p);
   return __longlong_as_double(bits);
 }
 
@@ -90,10 +103,11 @@ __device__ u64 encode(double value, const Type &type) {
   if (type.kind != 'f') return type.kind == 'i' ? (u64)(long long)value : (u64)value;
   if (type.size == 8) return __double_as_longlong(value);
   if (type.size == 4) return __float_as_uint(value);
-  const int bits = 8 * type.size, least = 2 - (1 << (bits - type.fraction - 2));
-  const int exponent = value ? max(ilogb(value), least) : least;
-  const u64 steps = rint(ldexp(fabs(value), type.fraction - exponent));
-  return (u64)(value < 0) << (bits - 1) | (((u64)(exponent - least) << type.fraction) + steps);
+  const int least = (type.fraction != 0) - type.bias, exponent = value ? max(ilogb(value), least) : least;
+  const int steps = rint(ldexp(fabs(value), type.fraction - exponent));
+  const u64 size = (exponent + type.bias - 1) * (1 << type.fraction) + steps;
+  const bool is_negative = value < 0 && (size || type.specials != NEGATIVE_ZERO);
+  return (u64)is_negative << (type.exponent + type.fraction) | size;
 }
 
 __device__ bool has_narrow_moves(const Type &type) { return type.kind == 'f' && type.size <= 4; }

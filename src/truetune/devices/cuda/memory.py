@@ -17,7 +17,7 @@ from truetune.devices.cuda.launch import KernelLaunch, word
 from truetune.workers.alarm import is_killable
 
 # These mirror the structures in kernels.cu.
-_TYPE = struct.Struct("<3i 4x")
+_TYPE = struct.Struct("<2i 4h")
 _PROBE = struct.Struct("<8Q Q 2d Q 3d Q 2i 16s")
 _CHANGE = struct.Struct("<Q 5d 2Q")
 _TALLY = struct.Struct("<2Q d")
@@ -130,7 +130,7 @@ class DeviceMemory:
 
 
 def _packed_type(dtype: DType) -> bytes:
-    return _TYPE.pack(dtype.size, ord(dtype.kind), dtype.fraction)
+    return _TYPE.pack(dtype.size, ord(dtype.kind), dtype.exponent, dtype.fraction, dtype.bias, dtype.specials)
 
 
 def _pack(probe: Probe, tally: int) -> bytes:

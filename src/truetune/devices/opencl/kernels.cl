@@ -11,7 +11,8 @@ typedef float real;
 #endif
 
 enum { CHANGED, KEPT, BEYOND, SQUARES };
-typedef struct { int size, kind, fraction, unused; } Type;
+enum { IEEE, ALL_ONES, NEGATIVE_ZERO, NONE };  // as in core/dtypes.py
+typedef struct { int size, kind; short exponent, fraction, bias, specials; } Type;
 typedef struct { ulong offset, repeated, is_memory; } Operand;
 typedef struct { Operand region, other, same[2], moves; ulong elements, has_same, test, tally; Type type; } Probe;
 typedef struct { real rtol, atol, typical, ceiling, uncapped; } Limit;
@@ -37,20 +38,20 @@ ulong bits_of(Bytes data, Operand operand, ulong i, int size) {
   return operand.is_memory ? load(data + operand.offset, i, size) : operand.repeated;
 }
 
-// The exponent of the smallest normal value of a float type.
-int least_exponent(Type type) { return 2 - (1 << (8 * type.size - type.fraction - 2)); }
-
 real decode(ulong bits, Type type) {
   const int width = 8 * type.size;
   if (type.kind == 'i') return (long)(bits << (64 - width)) >> (64 - width);
   if (type.kind != 'f') return bits;
   if (width == 64) return FROM_FLOAT64(bits);
   if (width == 32) return as_float((uint)bits);
-  const int size = bits & ((1 << (width - 1)) - 1), one = 1 << type.fraction, top = (1 << (width - 1)) - one;
-  const int exponent = size >> type.fraction, steps = size % one + (exponent ? one : 0);
-  real value = ldexp((real)steps, max(exponent, 1) - 1 + least_exponent(type) - type.fraction);
-  if (type.fraction == 3) value = size == 0x7F ? NAN : value;  // float8_e4m3fn has no infinity
-  else if (size >= top) value = size == top ? INFINITY : NAN;
+  const int ones = (1 << (type.exponent + type.fraction)) - 1, one = 1 << type.fraction;
+  const int size = bits & ones, exponent = size >> type.fraction, steps = size & (one - 1);
+  // A type without a fraction has no zero and no subnormal values.
+  real value = exponent || !type.fraction ? ldexp((real)(one + steps), exponent - type.bias - type.fraction)
+                                          : ldexp((real)steps, 1 - type.bias - type.fraction);
+  if (type.specials == IEEE && size > ones - one) value = steps ? NAN : INFINITY;
+  if (type.specials == ALL_ONES && size == ones) value = NAN;
+  if (type.specials == NEGATIVE_ZERO && bits == ones + 1) value = NAN;
   return size == bits ? value : -value;
 }
 
@@ -59,14 +60,16 @@ ulong encode(real value, Type type) {
   if (type.kind != 'f') return type.kind == 'i' ? (ulong)(long)value : (ulong)value;
   if (type.size == 8) return TO_FLOAT64(value);
   if (type.size == 4) return as_uint((float)value);
-  const int least = least_exponent(type), exponent = value != 0 ? max(ilogb(value), least) : least;
-  const ulong steps = rint(ldexp(fabs(value), type.fraction - exponent));
-  return (ulong)(value < 0) << (8 * type.size - 1) | (((ulong)(exponent - least) << type.fraction) + steps);
+  const int least = (type.fraction != 0) - type.bias, exponent = value != 0 ? max(ilogb(value), least) : least;
+  const int steps = rint(ldexp(fabs(value), type.fraction - exponent));
+  const ulong size = (exponent + type.bias - 1) * (1 << type.fraction) + steps;
+  const bool is_negative = value < 0 && (size || type.specials != NEGATIVE_ZERO);
+  return (ulong)is_negative << (type.exponent + type.fraction) | size;
 }
 
 // The type in which an output's moves are kept.
 Type wide(Type type) {
-  const Type narrow = {4, 'f', 23, 0}, full = {8, 'f', 52, 0};
+  const Type narrow = {4, 'f', 8, 23, 127, IEEE}, full = {8, 'f', 11, 52, 1023, IEEE};
   if (type.kind == 'f' && type.size <= 4) return narrow;
   return full;
 }

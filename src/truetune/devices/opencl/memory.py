@@ -152,7 +152,9 @@ def _placed(region: Region) -> tuple[Any, bytes]:
 
 
 def _packed_type(dtype: DType) -> bytes:
-    return struct.pack("<3i 4x", dtype.size, ord(dtype.kind), dtype.fraction)
+    return struct.pack(
+        "<2i 4h", dtype.size, ord(dtype.kind), dtype.exponent, dtype.fraction, dtype.bias, dtype.specials
+    )
 
 
 def _joined(probe: Probe, parts: NDArray[Any]) -> Tally:
