@@ -89,7 +89,7 @@ class Checker:
     def allow(self, rtol: float) -> None:
         """Loosen the float outputs that have no tolerance of their own to that of a kernel's coarsest arithmetic."""
         for buffer in self.outputs:
-            if buffer.spec.tolerance is None and buffer.dtype.kind == "f":
+            if buffer.spec.tolerance is None and buffer.dtype.tolerance:
                 buffer.rtol = max(buffer.dtype.tolerance, rtol)
 
     def restore(self) -> None:

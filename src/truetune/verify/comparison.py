@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from truetune.core.errors import InputError
-from truetune.core.memory import Memory, Region
+from truetune.core.memory import Limit, Memory, Region
 from truetune.verify import findings, records
 from truetune.verify.buffer import Buffer
 from truetune.verify.tolerance import objection
@@ -14,6 +14,7 @@ Difference = tuple[Buffer, str]  # an output, and what is wrong with it
 _Pair = tuple[Buffer, Region, Region]  # an output, the values found, and the right ones
 
 _FLIPPED = 1e-3  # the share of an integer output that may differ in a lenient comparison
+_TIPPED = 0.02  # the share of an output of coarse floats that may be one step off
 
 
 class Comparison:
@@ -42,12 +43,23 @@ class Comparison:
             elif buffer.layout.record is not None:
                 if said := self._field_difference(buffer, got, want):
                     return buffer, said
+            elif self._are_tipped(buffer, tally.count, got, want):
+                continue
             elif not (self._are_few(buffer, tally.count) or buffer.splits_same_total(want, self.pass_)):
                 return buffer, findings.difference(buffer, tally, got, want)
         return None
 
     def _are_few(self, buffer: Buffer, count: int) -> bool:
         return self._lenient and buffer.dtype.kind != "f" and count * buffer.dtype.size <= _FLIPPED * buffer.size
+
+    def _are_tipped(self, buffer: Buffer, count: int, got: Region, want: Region) -> bool:
+        """Return whether coarse floats, such as MX scales, differ only as a few that were rounded the other way do."""
+        dtype = buffer.dtype
+        if not dtype.is_coarse or buffer.spec.tolerance or count > _TIPPED * buffer.finite_squares().count:
+            return False
+        step = Limit(dtype.epsilon, dtype.smallest)
+        both_ways = [buffer.error_probe(*sides)._replace(limit=step) for sides in ((got, want), (want, got))]
+        return not any(tally.count for tally in self._memory.scan(both_ways))
 
     def _field_difference(self, buffer: Buffer, got: Region, want: Region) -> str:
         sides = self._memory.download(got), self._memory.download(want)

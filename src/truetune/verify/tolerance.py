@@ -7,6 +7,7 @@ from typing import Any
 
 from truetune.core.arguments import Range, Tolerance
 from truetune.core.calls import explain
+from truetune.core.dtypes import PACKED
 from truetune.core.errors import InputError, kind_of, suggest
 
 
@@ -29,7 +30,7 @@ def tolerances(setting: Any, outputs: Mapping[str, str]) -> dict[str, Tolerance]
         inexact = [
             name for name, dtype in outputs.items() if any(kind in dtype for kind in ("float", "complex", "void"))
         ]
-        return dict.fromkeys(inexact, tolerance_from(setting))
+        return dict.fromkeys((name for name in inexact if outputs[name] not in PACKED), tolerance_from(setting))
     for name in setting.keys() - outputs.keys():
         raise InputError(f"tolerance names {name}, which is not an output. {suggest(str(name), outputs)}")
     return {name: tolerance_from(each) for name, each in setting.items()}

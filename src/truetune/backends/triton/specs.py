@@ -7,7 +7,7 @@ from truetune.backends.triton.access import Access
 from truetune.backends.triton.call import Span, view
 from truetune.backends.triton.request import Request
 from truetune.core.arguments import Role, Tolerance
-from truetune.core.dtypes import dtype_named
+from truetune.core.dtypes import PACKED, dtype_named
 from truetune.core.memory import Memory, Region
 from truetune.verify.buffer import Spec
 from truetune.verify.tolerance import ranges, tolerances
@@ -42,7 +42,7 @@ def specs_for(request: Request, access: Access, memory: Memory, filled: Containe
 
 def _tolerance(name: str, access: Access) -> Tolerance | None:
     dtype = dtype_named(name)
-    if dtype.kind == "f":
+    if dtype.kind == "f" or name in PACKED:
         return None
     return Tolerance(0.0, 1.0 if access.quantizes and dtype.size == 1 and dtype.kind != "b" else 0.0)
 

@@ -29,6 +29,7 @@ _OPERATIONS = {
     "create_atomic_cas": (0, None, True, True),
 }
 _FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2"}
+_FLOATS |= {"fp8e4b8": "float8_e4m3fnuz", "fp8e5b16": "float8_e5m2fnuz"}
 
 
 def trace_access(request: Request, config: Config) -> tuple[Access, float]:
