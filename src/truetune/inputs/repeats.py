@@ -7,6 +7,7 @@ from math import prod
 from typing import Any
 
 from truetune.core.arguments import Array
+from truetune.inputs.arrays import why_unreadable
 
 _LARGE = 1 << 18  # elements
 
@@ -27,7 +28,7 @@ class Repeats:
 
     def array(self, name: str, value: Any, make: Callable[[], Array]) -> Array:
         """Return what `make` gives, or gave for an equal value."""
-        if prod(getattr(value, "shape", ())) < _LARGE:
+        if why_unreadable(value) or prod(getattr(value, "shape", ())) < _LARGE:
             return make()
         form, (old_form, kept, old) = None, self._last.get(name, (None, None, None))
         with suppress(Exception):  # a library may not compare every type, or have no room to

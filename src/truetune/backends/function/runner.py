@@ -195,8 +195,9 @@ class FunctionRunner(RefittedRunner):
         """Return the reference's values in the type that the function returns, unless that type loses too much."""
         assert right.expected is not None
         ours, theirs = dtype_named(got.layout.dtype), dtype_named(right.layout.dtype)
-        coarsest = max(theirs.tolerance, self._inputs_rtol())
-        loses = (ours.kind != "f" and theirs.kind == "f") or (coarsest and ours.tolerance > coarsest)
+        inputs = [dtype_named(each.layout.dtype) for each in self._case.arrays if each.role.is_input]
+        coarsest = max(each.epsilon for each in (theirs, *inputs))
+        loses = (ours.kind != "f" and theirs.kind == "f") or (coarsest and ours.epsilon > coarsest)
         loses = loses or ("complex" in right.layout.dtype) > ("complex" in got.layout.dtype)
         values = as_array(right.expected, right.layout)
         if loses or values.squeeze().shape != tuple(extent for extent in got.layout.shape if extent != 1):
