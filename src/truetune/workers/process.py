@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from pickle import PickleBuffer
+from pickle import PickleBuffer, PicklingError
 from types import FunctionType, ModuleType
 from typing import Any, ForwardRef, TypeVar
 
@@ -18,6 +18,7 @@ from truetune.core.faults import faults_explained
 from truetune.core.trial import CandidateError
 from truetune.workers.child import Child
 from truetune.workers.early import claim
+from truetune.workers.pickling import place_of, reduced
 from truetune.workers.wire import Message
 
 T = TypeVar("T")
@@ -31,7 +32,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     From Python 3.14 on, they may name what only a type checker imports, and cloudpickle evaluates them.
     """
 
+    _latest: Any = None  # what it was working on
+
+    def dump(self, value: Any) -> None:
+        try:
+            super().dump(value)
+        except Exception as error:
+            raise PicklingError(f"{place_of(self._latest, value)} ({error})") from error
+
     def reducer_override(self, value: Any) -> Any:
+        self._latest = value
+        if found := reduced(value):
+            return found
         if isinstance(value, ForwardRef):  # a dataclass field's unknown type. Its scope cannot be pickled
             return ForwardRef, (value.__forward_arg__,)
         try:

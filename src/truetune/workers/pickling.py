@@ -1,0 +1,83 @@
+"""What pickling needs help with: things that it cannot rebuild, and saying which variable it failed on."""
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from truetune.core.errors import kind_of
+
+_LOADABLE = {"bool", "uint8", "int8", "int16", "int32", "int64", "bfloat16", "float16", "float32", "float64"}
+_LOADABLE |= {"complex64", "complex128"}  # the types of tensor that torch can load from a plain pickle
+_MOST_VISITS = 100_000
+
+
+def reduced(value: Any) -> Any:
+    """Return how to rebuild a value that pickling gets wrong, or None for any other."""
+    if isinstance(value, type) and type(value).__module__.startswith(("pybind11", "nanobind")):
+        # A class from C++, such as torch's SDPBackend, may go by another name than the one that it states.
+        module = sys.modules.get(value.__module__)
+        names = [name for name, each in vars(module).items() if each is value] if module else []
+        return (getattr, (module, names[0])) if names else None
+    torch = sys.modules.get("torch")
+    if type(value) is getattr(torch, "Tensor", None) and str(value.dtype).removeprefix("torch.") not in _LOADABLE:
+        if value.is_quantized or value.layout != sys.modules["torch"].strided:
+            return None
+        bits = value.detach().resolve_conj().resolve_neg().view(getattr(torch, f"int{8 * value.itemsize}"))
+        return _tensor_from, (bits, value.dtype, value.requires_grad)
+    return None
+
+
+def _tensor_from(bits: Any, dtype: Any, requires_grad: bool) -> Any:
+    return bits.view(dtype).requires_grad_(requires_grad)
+
+
+def place_of(culprit: Any, root: Any) -> str:
+    """Return how a user's code reaches something that is held somewhere in `root`.
+
+    >>> state = {"lock": object()}
+    >>> place_of(state["lock"], [lambda state=state: 0])
+    "<lambda> uses state['lock'], which is an object"
+    """
+    waiting, seen = deque([(root, "")]), set[int]()
+    while waiting and len(seen) < _MOST_VISITS:
+        value, place = waiting.popleft()
+        if value is culprit and " uses " in place:
+            return f"{place}, which is {kind_of(culprit)}"
+        if id(value) not in seen:
+            seen.add(id(value))
+            waiting += _held_by(value, place)
+    return f"it holds {kind_of(culprit)}"
+
+
+def _held_by(value: Any, place: str) -> Iterator[tuple[Any, str]]:
+    if isinstance(value, FunctionType):
+        yield from ((each, f"{value.__name__} uses {name}") for name, each in _variables_of(value))
+    elif isinstance(value, dict):
+        yield from ((each, f"{place}[{key!r}]") for key, each in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((each, f"{place}[{index}]") for index, each in enumerate(value))
+    elif isinstance(value, MethodType):
+        yield from ((value.__func__, place), (value.__self__, f"{value.__name__} uses self"))
+    elif isinstance(value, partial):
+        yield from ((value.func, place), (value.args, f"{place}.args"), (value.keywords, f"{place}.keywords"))
+    elif not isinstance(value, ModuleType):
+        yield from ((each, f"{place}.{name}") for name, each in getattr(value, "__dict__", {}).items())
+        if not isinstance(value, type):
+            yield type(value), place
+
+
+def _variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """Yield the globals that a function names, the variables of its closure, and its parameters' defaults."""
+    code, codes = function.__code__, [function.__code__]
+    for each in codes:  # it grows, by the functions inside
+        codes += [inner for inner in each.co_consts if isinstance(inner, CodeType)]
+        yield from ((name, function.__globals__[name]) for name in each.co_names if name in function.__globals__)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable is not yet assigned
+            yield name, cell.cell_contents
+    yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
+    yield from (function.__kwdefaults__ or {}).items()
