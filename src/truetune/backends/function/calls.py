@@ -93,9 +93,9 @@ class Call:
         with self._user_errors():
             self._function = implementations.chosen(self._config)
             parameters = {name: value for name, value in self._config.items() if name not in hidden}
+            launcher.settings.apply()  # first, or JAX could take float64 arguments as float32
             self._given = Given.on(self._arrays, launcher.case, self._gpu)
             values = {**launcher.case.workload.values, **parameters, **self._given.arguments}
-            launcher.settings.apply()
             if implementations.setup and implementations.needs_setup(self._function, values):
                 values |= self._set_up(implementations.setup, values)
             self._taken = {name: values[name] for name in names_taken(self._function, values, self._label)}
