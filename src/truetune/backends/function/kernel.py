@@ -67,17 +67,16 @@ class FunctionBackend(Backend):
     def __init__(self, implementations: Implementations, job: Job, cases: Sequence[Case]) -> None:
         self.warnings = implementations.check_names(job.space, cases[0])
         self._parameters = implementations.parameters_taken(job.space)
-        self._shapes = Shapes(cases)
         self._on_gpu = any(array.origin.on_gpu for case in cases for array in case.arrays)
         self._tolerance, self._has_reference = job.tolerance, bool(job.reference)
         self._packed = Packed(implementations, implementations.functions)
         objects = [each.value for case in cases for each in case.arguments if isinstance(each, Scalar)]
         origins = sorted({(array.name, *array.origin) for case in cases for array in case.arrays})
         reach = Reach([implementations.by_name, implementations.setup, objects, job.compare, job.tolerance])
-        self._settings = Settings.current(reach.names)
+        self._settings = Settings.current(reach.names, reach.packages | {library for _, library, *_ in origins})
+        self._shapes = Shapes(cases)  # a worker loads them after the settings, which their scalars may need
         self._imports = [e for e in sorted(reach.imports) if e in sys.modules and not users_file(sys.modules[e])]
-        libraries = reach.packages | {library for _, library, *_ in origins}
-        self._fingerprint = digest(reach.fingerprint, origins, self._settings.key(libraries))
+        self._fingerprint = digest(reach.fingerprint, origins, self._settings.key())
         compiles = reach.may_compile and (job.space.size or 3) > 2  # with two configs, no builder would get ahead
         self._settings.job = self._fingerprint * compiles
         self.traits = Traits(
@@ -96,7 +95,7 @@ class FunctionBackend(Backend):
 
     @cached_property
     def _implementations(self) -> Implementations:
-        self._settings.before_import()
+        self._settings.load_operators()
         loaded: Implementations = self._packed.value
         return loaded
 

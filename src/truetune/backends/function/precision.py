@@ -6,11 +6,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from truetune.backends.triton.precision import read_errors
+from truetune.backends.function.torch_switches import float32_precision
+from truetune.backends.triton.precision import SUM_SLACK, read_errors
 from truetune.core.dtypes import DTYPES
 from truetune.core.patching import replaced
 
 _PRODUCTS = ("matmul", "mm", "linear", "einsum", "tensordot", "attention")  # parts of torch's names
+_ROUNDED_LIKE = {"ieee": "float32", "tf32": "float16", "bf16": "bfloat16"}  # TF32 has half's ten bits
 
 
 @dataclass
@@ -49,15 +51,31 @@ def _watching_torch(torch: Any, found: Precision) -> Any:
     class Watching(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = function(*args, **kwargs or {})
-            if type(result) is torch.Tensor and (dtype := DTYPES.get(str(result.dtype).removeprefix("torch."))):
-                name, backends = getattr(function, "__name__", ""), torch.backends
-                tf32 = dtype.name == "float32" and result.is_cuda
-                tf32 = tf32 and (
-                    backends.cudnn.allow_tf32
-                    if name.startswith(("conv", "lstm", "gru", "rnn"))
-                    else backends.cuda.matmul.allow_tf32 and any(part in name for part in _PRODUCTS)
-                )
-                found.narrowing = max(found.narrowing, DTYPES["float16" if tf32 else dtype.name].tolerance)
+            found.narrowing = max(found.narrowing, _tolerance(torch, getattr(function, "__name__", ""), result))
             return result
 
     return Watching()
+
+
+def _tolerance(torch: Any, function: str, result: Any) -> float:
+    """Return the tolerance that fits one operator's result, under the switches that are set as it runs."""
+    operator = _operator(function)
+    if operator and type(result) is tuple and result:  # as from a recurrent layer, which also returns its state
+        result = result[0]
+    if type(result) is not torch.Tensor or not (dtype := DTYPES.get(str(result.dtype).removeprefix("torch."))):
+        return 0.0
+    if dtype.name == "float32" and operator:
+        return DTYPES[_ROUNDED_LIKE[float32_precision(result.is_cuda, operator)]].tolerance
+    is_half_product = dtype.name == "float16" and operator == "matmul" and result.is_cuda
+    if is_half_product and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False):
+        return SUM_SLACK * dtype.tolerance
+    return dtype.tolerance
+
+
+def _operator(function: str) -> str | None:
+    """Return which of torch's switches of precision holds for a function, if any."""
+    if function.startswith("conv"):
+        return "conv"
+    if function.startswith(("lstm", "gru", "rnn")) and not function.endswith("cell"):
+        return "rnn"
+    return "matmul" if function.endswith("cell") or any(part in function for part in _PRODUCTS) else None

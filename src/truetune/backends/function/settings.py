@@ -5,100 +5,129 @@ import sys
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from truetune.backends.function import torch_switches
 from truetune.backends.function.reach import Reach, users_modules
 from truetune.core.paths import cache_folder
 
-_SWITCHES = (  # attributes of `torch.backends`
-    "cuda.matmul.allow_tf32",
-    "cuda.matmul.allow_fp16_reduced_precision_reduction",
-    "cuda.matmul.allow_bf16_reduced_precision_reduction",
-    "cudnn.allow_tf32",
-    "cudnn.benchmark",
-    "cudnn.deterministic",
-    "cudnn.enabled",
-    "mkldnn.enabled",
-)
+_JAX_DEFAULTS = {  # of the options that change what JAX computes, or how. The others suit only their own process
+    "jax_enable_x64": None,  # so that it is always in the key
+    "jax_default_matmul_precision": None,
+    "jax_allow_f16_reductions": True,
+    "jax_explicit_x64_dtypes": "warn",
+    "jax_numpy_dtype_promotion": "standard",
+    "jax_numpy_rank_promotion": "allow",
+    "jax_default_prng_impl": "threefry2x32",
+    "jax_threefry_partitionable": True,
+    "jax_random_seed_offset": 0,
+    "jax_high_dynamic_range_gumbel": False,
+    "jax_softmax_custom_jvp": False,
+    "jax_disable_jit": False,
+    "jax_disable_most_optimizations": False,
+    "jax_optimization_level": "UNKNOWN",
+    "jax_exec_time_optimization_effort": 0.0,
+    "jax_memory_fitting_level": "O2",
+    "jax_memory_fitting_effort": 0.0,
+}
 
 
 @dataclass
 class Settings:
     torch: dict[str, Any] = field(default_factory=dict)  # empty if the caller has not imported it
-    variables: dict[str, str] = field(default_factory=dict)
+    jax: dict[str, Any] = field(default_factory=dict)  # likewise
+    libraries: Collection[str] = ()  # those that the function or its arrays are known to use
     imports: list[str] = field(default_factory=list)  # modules and shared libraries that may add to `torch.ops`
     operators: str = ""  # a hash of those
     job: str = ""  # a hash of the job's code, or empty if no builder compiles for it
+    # The settings as a worker first found them. They stand in for any that the caller did not give.
+    _first_torch: dict[str, Any] = field(default_factory=dict, init=False)
+    _first_jax: dict[str, Any] = field(default_factory=dict, init=False)
 
     @staticmethod
-    def current(names: Collection[str]) -> "Settings":
+    def current(names: Collection[str], libraries: Collection[str]) -> "Settings":
         """`names` are those that the function's code reads."""
-        jax = sys.modules.get("jax")
-        variables = {"JAX_ENABLE_X64": str(jax.config.jax_enable_x64)} if jax else {}
-        if jax and jax.config.jax_default_matmul_precision:
-            variables["JAX_DEFAULT_MATMUL_PRECISION"] = jax.config.jax_default_matmul_precision
-        settings = Settings(_of_torch() if "torch" in sys.modules else {}, variables)
+        settings = Settings(libraries=sorted(libraries))
+        if "jax" in sys.modules:
+            settings.jax = {name: value for name, value in _jax_options().items() if name in _JAX_DEFAULTS}
+        if "torch" in sys.modules:
+            settings.torch = torch_switches.chosen_switches()
         if settings.torch and "ops" in names:
             modules = users_modules() | {name: sys.modules[name] for name in sorted(names) if name in sys.modules}
-            libraries = sorted(sys.modules["torch"].ops.loaded_libraries)
-            settings.imports, settings.operators = [*modules, *libraries], Reach([modules, libraries]).fingerprint
+            shared = sorted(sys.modules["torch"].ops.loaded_libraries)
+            settings.imports, settings.operators = [*modules, *shared], Reach([modules, shared]).fingerprint
         return settings
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """JAX must be ready as soon as the settings arrive, because loading one of its arrays starts it."""
+        vars(self).update(state)
+        os.environ.update(self._jax_variables(), XLA_PYTHON_CLIENT_PREALLOCATE="false")  # it must share the GPU
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "jax"))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        if "jax" in sys.modules:  # it read the variables when it was imported
+            _set_in_jax(
+                self.jax
+                | {
+                    "jax_compilation_cache_dir": os.environ["JAX_COMPILATION_CACHE_DIR"],
+                    "jax_persistent_cache_min_compile_time_secs": float(
+                        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"]
+                    ),
+                }
+            )
 
     def numba_folder(self, build: str) -> Path | None:
         return cache_folder() / "numba" / self.job / build if self.job else None
 
-    def key(self, libraries: set[str]) -> object:
-        """Return those that matter to a function that uses these libraries."""
-        return "torch" in libraries and (self.torch, self.operators), "jax" in libraries and self.variables
+    def key(self) -> object:
+        """Return those that matter to the function."""
+        of_torch = "torch" in self.libraries and (torch_switches.without_defaults(self.torch), self.operators)
+        return of_torch, "jax" in self.libraries and self._jax_variables()
 
-    def before_import(self) -> None:
-        """Have JAX share the GPU and keep its compiles on disk, and give torch the caller's own operators."""
-        os.environ.update(self.variables, XLA_PYTHON_CLIENT_PREALLOCATE="false")
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "jax"))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    def _jax_variables(self) -> dict[str, str]:
+        """Return the options that are not JAX's defaults, as the environment variables that set them."""
+        changed = (name for name, default in _JAX_DEFAULTS.items() if self.jax.get(name, default) != default)
+        return {name.upper(): str(self.jax[name]) for name in changed}
+
+    def load_operators(self) -> None:
+        """Give torch the caller's own operators."""
         for name in self.imports:
             with suppress(Exception):  # the function may not need it
                 import_module("torch").ops.load_library(name) if os.sep in name else import_module(name)
 
     def apply(self) -> None:
-        if (torch := sys.modules.get("torch")) is None:
-            return
-        now = _of_torch()
-        self.torch = self.torch or now
-        for name, value in self.torch.items():
-            if now.get(name) != value:
-                _set_in_torch(name, value)
+        """Set them all, also in a framework that the function would import only as it runs."""
+        for name in ("torch", "jax"):
+            if name in self.libraries and name not in sys.modules:
+                with suppress(ImportError):  # the function may not need it
+                    import_module(name)
+        if "jax" in sys.modules:
+            self._first_jax = _jax_options() | self._first_jax
+            _set_in_jax(self._first_jax | self.jax)
+        if "torch" in sys.modules:
+            self._apply_to_torch()
+
+    def _apply_to_torch(self) -> None:
+        torch, now = sys.modules["torch"], torch_switches.read_switches()
+        self._first_torch = (self._first_torch or now) | torch_switches.moved_by_torch(now)
+        if (wanted := self._first_torch | self.torch) != now:
+            torch_switches.write_switches(wanted)
+        torch.clear_autocast_cache()  # it would keep the casts of an earlier call's weights
         torch.default_generator.manual_seed(0)
         if torch.cuda.is_initialized():
             torch.cuda.set_stream(torch.cuda.default_stream())
             torch.cuda.manual_seed(0)
 
 
-def _owner(switch: str) -> tuple[Any, str]:
-    owner, (*path, name) = sys.modules["torch"].backends, switch.split(".")
-    for each in path:
-        owner = getattr(owner, each)
-    return owner, name
+def _jax_options() -> dict[str, Any]:
+    """Return all of JAX's options. A choice from an enum comes as the text that sets it."""
+    options = sys.modules["jax"].config.values.items()
+    return {name: value.name.lower() if isinstance(value, Enum) else value for name, value in options}
 
 
-def _of_torch() -> dict[str, Any]:
-    torch = sys.modules["torch"]
-    found = {
-        "default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
-        "grad_enabled": torch.is_grad_enabled(),
-        "num_threads": torch.get_num_threads(),
-    }
-    for switch in _SWITCHES:
-        with suppress(RuntimeError):  # torch refuses to read a switch once its successor has been used
-            found[switch] = getattr(*_owner(switch))
-    return found
-
-
-def _set_in_torch(name: str, value: Any) -> None:
-    torch = sys.modules["torch"]
-    if name in _SWITCHES:
-        setattr(*_owner(name), value)
-    else:
-        getattr(torch, f"set_{name}")(getattr(torch, value) if name == "default_dtype" else value)
+def _set_in_jax(options: dict[str, Any]) -> None:
+    for name, value in _jax_options().items():
+        if options.get(name, value) != value:
+            sys.modules["jax"].config.update(name, options[name])
