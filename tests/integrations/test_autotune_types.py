@@ -1,5 +1,7 @@
 """The decorator on tensors of narrow and packed types."""
 
+import ml_dtypes
+import numpy as np
 import pytest
 from triton_kernels import DEVICE, N, configs, tl, torch, triton
 
@@ -39,3 +41,22 @@ def test_an_output_is_compared_as_its_type_asks(name, every, agrees):
     else:
         with pytest.raises(tt.TuningError, match="elements of out differ"):
             kernel[(1,)](out, x)
+
+
+def test_a_tensor_that_triton_cannot_take_is_refused_with_the_way_out():
+    kernel = tt.autotune(configs("EVERY", 0, 1), key=[])(copy_bytes)
+    out = torch.zeros(N, dtype=torch.uint8, device=DEVICE)
+
+    with pytest.raises(tt.InputError, match=r"argument 2 is a sparse tensor\. Use its indices and values"):
+        kernel[(1,)](out, out.to_sparse())
+    with pytest.raises(tt.TuningError, match=r"takes no tensor of type bits8\. Pass its bits"):
+        kernel[(1,)](out, torch.ones_like(out).view(torch.bits8))
+
+
+def test_a_job_with_an_array_of_a_type_that_torch_lacks_is_refused():
+    x = np.ones(N, ml_dtypes.float8_e3m4)
+    arguments = {"out": tt.Out(np.zeros(N, np.uint8)), "x": x}
+    job = tt.Job(tt.TritonKernel(copy_bytes, grid=(1,)), tt.Space({"EVERY": [0]}), arguments=arguments)
+
+    with pytest.raises(tt.InputError, match="x has the type float8_e3m4, which torch lacks"):
+        tt.tune(job)

@@ -61,6 +61,10 @@ def failure_of(error: BaseException, status: Status) -> Failure:
         what = {"shared memory": "bytes of shared memory", "tensor memory": "columns of tensor memory"}
         needed = f"{error.required:,} {what.get(error.name, error.name)}"
         return Failure(Status.SCREENED, f"it needs {needed}, and the device allows {error.limit:,}.")
+    missing = str(error.args[0]) if isinstance(error, KeyError) and error.args else ""
+    if isinstance(vars(torch).get(missing), torch.dtype):
+        advice = "Pass its bits as integers, as with .view(torch.uint8) or a quantized tensor's int_repr()."
+        return Failure(status, f"this release of Triton takes no tensor of type {missing}. {advice}")
     message = getattr(error, "error_message", None) or str(error).strip()
     stop_if_printed(message)
     return Failure(status, f"{type(error).__name__}: {' '.join(message.split())[:400]}")

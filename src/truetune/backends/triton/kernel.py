@@ -7,6 +7,7 @@ import runpy
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from importlib import import_module
 from typing import Any
 
 from truetune.backends.cuda.gpus import require_gpus
@@ -175,6 +176,10 @@ def _check_names(kernel: TritonKernel, job: Job, case: Case, setup: Setup | None
     for each in case.parameters:
         if each.name not in (*takes, *(setup.names if setup else ())) or each.role is Role.CONSTANT:
             raise InputError(f"{kernel.name} has no argument {each.name}. {suggest(each.name, takes)}")
+        if each.role and each.name in takes and not hasattr(import_module("torch"), each.dtype):
+            raise InputError(
+                f"the argument {each.name} has the type {each.dtype}, which torch lacks. Pass its bits as integers."
+            )
     used = getattr(getattr(kernel.grid, "__code__", None), "co_varnames", ())
     used = (*used, *(setup.names if setup else ()))
     for name in job.space.parameters:

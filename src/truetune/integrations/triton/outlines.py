@@ -10,6 +10,8 @@ from torch.nn import Parameter
 from triton.language import constexpr
 
 from truetune.backends.triton.sources import is_device_function
+from truetune.core.errors import InputError
+from truetune.inputs.arrays import why_unreadable
 from truetune.integrations.triton.keys import SIMPLE
 
 Outline = tuple[tuple[Any, ...], tuple[str, ...], int]  # an entry for each argument; the keywords; distinct tensors
@@ -25,11 +27,21 @@ def outline_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outline:
         if (kind := type(value)) in SIMPLE:
             entries.append(value)
         elif kind in _TENSORS:
-            entries.append((value.shape, value.dtype))
-            addresses.add(value.data_ptr())
+            try:
+                entries.append((value.shape, value.dtype))
+                addresses.add(value.data_ptr())
+            except RuntimeError:
+                _refuse_unreadable(args, kwargs)
+                raise
         else:
             entries.append(None if kind is FunctionType else _entry(value))
     return tuple(entries), tuple(kwargs), len(addresses)
+
+
+def _refuse_unreadable(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    for place, value in (*enumerate(args, 1), *kwargs.items()):
+        if reason := why_unreadable(value):
+            raise InputError(f"the kernel's argument {place} is {reason}.") from None
 
 
 def _entry(value: Any) -> Any:
