@@ -19,8 +19,8 @@ from truetune.core.timer import Step, Timer
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.memory import HostMemory
 from truetune.inputs.arrays import is_array, to_host
+from truetune.inputs.conversion import kernel_argument
 from truetune.inputs.job import Job
-from truetune.inputs.prepare import kernel_argument
 from truetune.measure.runner import DeviceRunner, Launcher, as_step
 
 

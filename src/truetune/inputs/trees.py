@@ -54,6 +54,14 @@ class Tree:
         return substituted(name, self.skeleton, {id(leaf): array(leaf) for leaf in self.leaves})
 
 
+def with_nested(given: Mapping[str, Any]) -> dict[str, Found]:
+    """Return the arguments by name, and the arrays within them by their paths."""
+    found = {name: Found(value, is_weight=False) for name, value in given.items()}
+    for name, value in given.items():
+        found |= arrays_in(name, value)
+    return found
+
+
 def arrays_in(name: str, value: Any) -> dict[str, Found]:
     """Return the plain arrays within a container, each named by the first path that leads to it.
 

@@ -11,7 +11,6 @@ from triton.language import constexpr
 
 from truetune.backends.triton.sources import is_device_function
 from truetune.core.errors import InputError
-from truetune.inputs.arrays import why_unreadable
 from truetune.integrations.triton.keys import SIMPLE
 
 Outline = tuple[tuple[Any, ...], tuple[str, ...], int]  # an entry for each argument; the keywords; distinct tensors
@@ -39,6 +38,8 @@ def outline_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outline:
 
 
 def _refuse_unreadable(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    from truetune.inputs.arrays import why_unreadable
+
     for place, value in (*enumerate(args, 1), *kwargs.items()):
         if reason := why_unreadable(value):
             raise InputError(f"the kernel's argument {place} is {reason}.") from None
