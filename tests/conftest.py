@@ -2,12 +2,9 @@ import functools
 import os
 import re
 import warnings
-from contextlib import ExitStack, closing
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from forked_workers import Forker
 from hypothesis import settings
 
 import truetune
@@ -16,7 +13,7 @@ from truetune.devices.cuda.devices import find_gpus
 
 _gpus = functools.cache(find_gpus)
 
-# The tests start thousands of workers, and in each NumPy's idle threads would spin for a tenth of a second.
+# The tests start hundreds of processes, and in each NumPy's idle threads would spin for a tenth of a second.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 if not _gpus():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -39,20 +36,6 @@ def _own_build_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRUETUNE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
-
-
-@pytest.fixture(scope="session")
-def _forker_with():
-    with ExitStack() as forkers:
-        yield functools.cache(lambda *frameworks: forkers.enter_context(closing(Forker(*frameworks))))
-
-
-@pytest.fixture(autouse=True)
-def _forked_workers(request, monkeypatch, _forker_with):
-    """Workers start for real in the tests of workers, on a GPU, and wherever a test runs the command."""
-    if request.path.parent.name != "workers" and not _gpus():
-        frameworks = ["torch"] if request.node.get_closest_marker("torch_workers") and find_spec("torch") else []
-        monkeypatch.setattr("truetune.workers.child.subprocess", _forker_with(*frameworks))
 
 
 @pytest.fixture

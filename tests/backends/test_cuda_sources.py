@@ -207,7 +207,7 @@ def test_an_exclusive_gpu_gets_no_spare_worker():
 
     workers = [LocalCluster().measurer(backend, None, Device("GPU", exclusive=each)) for each in (False, True)]
 
-    assert [worker._stock for worker in workers] == [2, 1]
+    assert [worker._spare for worker in workers] == [True, False]
 
 
 def test_an_exclusive_gpu_is_waited_for_and_then_named(monkeypatch):

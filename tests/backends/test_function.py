@@ -95,7 +95,6 @@ def test_arrays_keep_their_strides_and_marked_ones_are_written():
     assert statuses(result, "STEP") == {1: "ok", 2: "wrong"}
 
 
-@pytest.mark.torch_workers
 def test_torch_tensors_arrive_as_given_and_half_precision_inside_is_allowed_for():
     torch = pytest.importorskip("torch")
 
@@ -134,7 +133,6 @@ def test_an_operator_that_a_module_registers_is_there_in_the_worker(tmp_path):
     assert cli_json("tune", "job.py", cwd=tmp_path)["verified"] == "reference"
 
 
-@pytest.mark.torch_workers
 def test_a_triton_kernel_is_launched_from_a_function():
     pytest.importorskip("torch"), pytest.importorskip("triton")
     import torch

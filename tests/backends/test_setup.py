@@ -36,7 +36,6 @@ def test_a_cuda_kernel_gets_padded_inputs_and_fresh_workspaces(tmp_path):
     assert "the outputs of timed launches" in result.checked
 
 
-@pytest.mark.torch_workers
 def test_a_triton_kernel_gets_what_setup_makes_from_each_case():
     pytest.importorskip("torch"), pytest.importorskip("triton")
     from triton_kernels import gathered

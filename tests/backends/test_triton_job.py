@@ -17,7 +17,6 @@ def copying(n=1024):
     return {"out": tt.Out(x), "x": x, "n": n}
 
 
-@pytest.mark.torch_workers
 def test_a_triton_job_has_the_workers_isolation():
     kernel = tt.TritonKernel(kernels.faulty, grid=lambda BLOCK: max(1, 1024 // BLOCK - (BLOCK == 16)))
     space = tt.Space({"BLOCK": [128, 64, 16, 100, 256, 512]}, default={"BLOCK": 128})
@@ -54,7 +53,6 @@ def test_names_that_do_not_fit_the_kernel_are_refused(parameters, arguments, mes
         tt.tune(tt.Job(tt.TritonKernel(kernels.faulty, grid=1), tt.Space(parameters), arguments=arguments))
 
 
-@pytest.mark.torch_workers
 def test_builders_compile_a_kernel_from_a_file_without_a_gpu(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     body = f"""
@@ -70,7 +68,6 @@ def test_builders_compile_a_kernel_from_a_file_without_a_gpu(tmp_path, monkeypat
     assert [failure.split(": ")[-1] for failure in found["failures"]] == ["32 is not supported"]
 
 
-@pytest.mark.torch_workers
 def test_a_kernel_file_may_call_a_function_beside_it_and_a_constexpr_function(tmp_path):
     constant = "constexpr_function" if hasattr(kernels.triton, "constexpr_function") else pytest.skip("Triton 3.5")
     parts = f"""

@@ -325,7 +325,6 @@ def test_a_program_gets_its_picks():
     assert picks(result, "TILE") == [4, 64]
 
 
-@pytest.mark.torch_workers
 def test_a_triton_kernel_is_dispatched_only_where_its_grid_covers_the_size(run):
     kernels = pytest.importorskip("triton_kernels")
     job = tt.Job(

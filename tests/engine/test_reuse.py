@@ -245,13 +245,15 @@ def test_a_stopped_run_loses_no_trial_and_leaves_nothing_behind(tmp_path, how, s
 @pytest.mark.parametrize(("machine", "status"), [("machine_state", "ok"), ("lambda: str(os.getpid())", "crashed")])
 def test_a_config_is_given_up_if_the_machine_keeps_going_down_but_not_if_the_run_is_killed(tmp_path, machine, status):
     gate = written(tmp_path / "fatal", "")
-    fatal = f'-DEXTRA=if (MICROS == 2 && !access("{gate}", 0)) kill(getppid(), 9)'
+    fatal = f'-DEXTRA=if (MICROS == 2 && !access("{gate}", 0)) kill(atoi(getenv("TUNER")), 9)'
     body = f"""
         import os
         from truetune.engine import run
         from truetune.engine.machine import machine_state
         run.machine_state = {machine}
-        job = waiting_job([1, 2], flags=["-include", "unistd.h", "-include", "signal.h", {fatal!r}])
+        os.environ["TUNER"] = str(os.getpid())
+        headers = ["-include", "unistd.h", "-include", "signal.h", "-include", "stdlib.h"]
+        job = waiting_job([1, 2], flags=[*headers, {fatal!r}])
     """
     job = job_file(tmp_path, body)
 

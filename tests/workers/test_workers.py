@@ -64,6 +64,7 @@ def test_a_worker_that_shrinks_keeps_one_process_and_can_grow_again(tmp_path):
 KILLED_WHILE_STARTING = """
 import os, subprocess, sys
 from truetune.workers.child import Child
+from truetune.workers.server import Launch
 
 start, left = subprocess.Popen, [int(sys.argv[1])]
 
@@ -75,7 +76,7 @@ def start_and_die(*arguments, **options):
     return process
 
 subprocess.Popen = start_and_die
-Child({}, 0)
+Child(b"", Launch()).ask([], None)
 """
 
 

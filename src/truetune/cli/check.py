@@ -23,6 +23,10 @@ def check(
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each job, and nothing else.")] = False,
 ) -> None:
     """Check that the stored pick is still right and fast. Exits with 1 if not."""
+    from truetune.cli.preloading import start_server_for_job
+
+    start_server_for_job(job)
+
     from truetune.cli.jobfile import jobs_in
     from truetune.cli.output import aside
     from truetune.cli.runner import options_from

@@ -35,6 +35,10 @@ def compare(
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON, and nothing else.")] = False,
 ) -> None:
     """Check that NEW gives what OLD gives, and time both. Exits with 1 if it is wrong or too slow."""
+    from truetune.cli.preloading import start_server_for_comparison
+
+    start_server_for_comparison([_named(each)[0] for each in (old, new, arguments) if each])
+
     from truetune.cli.output import aside, show_plainly
     from truetune.cli.runner import options_from
     from truetune.integrations import compare as comparing
@@ -65,6 +69,7 @@ def _named(text: str) -> tuple[Path, str]:
 
 
 def _settings(old: str, new: str, arguments: str | None) -> dict[str, Any]:
+    from truetune.cli.preloading import import_frameworks_of
     from truetune.integrations.compare.files import InFile, Model, load, member, model_arguments
 
     (old_file, old_name), (new_file, new_name) = _named(old), _named(new)
@@ -72,6 +77,7 @@ def _settings(old: str, new: str, arguments: str | None) -> dict[str, Any]:
         raise InputError("give both as file.py:function, or both as files in KernelBench's form.")
     file, name = _named(arguments) if arguments else (old_file, "")
     try:
+        import_frameworks_of(file)
         defined = vars(load(file))
     except InputError:
         raise

@@ -1,6 +1,5 @@
 """Running a job file."""
 
-import ast
 import inspect
 import os
 import pkgutil
@@ -9,7 +8,7 @@ import runpy
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
+from contextlib import chdir, contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -17,15 +16,13 @@ from typing import Any
 import truetune
 from truetune.backends.sources import SUFFIXES
 from truetune.cli.output import aside
+from truetune.cli.preloading import import_frameworks_of
 from truetune.core.errors import InputError, nearest, placed, suggest
-from truetune.core.imports import import_ahead
 from truetune.core.paths import similar_file
 from truetune.formats.files import holds_json
 from truetune.inputs.job import Job
 
 _WANTED = "Give a Python file that defines `job`, or a T1 job in JSON."
-_FOR_OPENCL = "truetune.engine.remote", "truetune.backends.opencl.kernel", "truetune.devices.opencl.context"
-_SLOW_TO_IMPORT = "torch", "triton", "cupy", "helion"  # JAX is left out, as a worker sets it up before importing it
 
 
 def is_t1(path: Path) -> bool:
@@ -57,41 +54,6 @@ def jobs_in(path: Path) -> Iterator[list[Job]]:
         sys.path.remove(str(file.parent))
 
 
-def frameworks_of(path: Path) -> list[str]:
-    """Return what a job's workers can import ahead: pyopencl, or the frameworks that open a function's file."""
-    with suppress(OSError):
-        if b"Function(" in (source := path.read_bytes()):
-            packages = (name.partition(".")[0] for name in _opening_imports(path))
-            return list(dict.fromkeys(each for each in packages if each in _SLOW_TO_IMPORT))
-        if b"OpenCLKernel(" in source:
-            return [*_FOR_OPENCL]
-    return []
-
-
-def _opening_imports(path: Path) -> list[str]:
-    """Return the modules that a file imports, in order, before any of the user's own code runs."""
-    found: list[str] = []
-    with suppress(OSError, SyntaxError, ValueError):
-        module = ast.parse(path.read_bytes())
-        own = {each.name for each in pkgutil.iter_modules([str(path.parent)])}
-        for statement in module.body[ast.get_docstring(module) is not None :]:
-            if isinstance(statement, ast.Import):
-                names = [each.name for each in statement.names]
-            elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
-                names = [statement.module]
-            else:
-                break
-            if not own.isdisjoint(name.partition(".")[0] for name in names):
-                break
-            found += names
-    return found
-
-
-def _up_to_the_last_framework(modules: list[str]) -> list[str]:
-    ends = [end for end, name in enumerate(modules, 1) if name.partition(".")[0] in _SLOW_TO_IMPORT]
-    return modules[: max(ends, default=0)]
-
-
 def _hides_a_module(file: Path) -> bool:
     """Return whether the job file, or one beside it, is named like a module that truetune or its workers may import."""
     beside = {module.name for module in pkgutil.iter_modules([str(file.parent)])}
@@ -101,7 +63,7 @@ def _hides_a_module(file: Path) -> bool:
 def _run(file: Path) -> list[Job]:
     try:
         with aside():
-            import_ahead(_up_to_the_last_framework(_opening_imports(file)))
+            import_frameworks_of(file)
             defined = runpy.run_path(str(file), run_name="__truetune_job__")
     except InputError:
         raise

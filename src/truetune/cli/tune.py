@@ -17,17 +17,20 @@ def tune(
     arch: Annotated[str | None, Option(metavar="sm_90", help="The GPU to assume in a dry run.")] = None,
 ) -> None:
     """Tune a job file."""
-    from truetune.cli.jobfile import frameworks_of, is_t1, jobs_in
+    from truetune.cli.preloading import start_server_for_job
+
+    if not (dry_run or flags.ray):
+        start_server_for_job(job)
+
+    from truetune.cli.jobfile import is_t1, jobs_in
     from truetune.cli.runner import options_from, run_jobs
-    from truetune.workers.local import workers_importing
 
     options_from(flags)  # so that a bad flag is not blamed on the job's file
     if arch and not dry_run:
         raise InputError("--arch goes with --dry-run. A tuning builds for the GPU that it runs on.")
     db = (flags.db or DEFAULT_STORE).absolute()
     from_t1 = is_t1(job)
-    frameworks = [] if from_t1 or dry_run or flags.ray or not job.is_file() else frameworks_of(job)
-    with workers_importing(frameworks, flags.jobs), jobs_in(job) as jobs:
+    with jobs_in(job) as jobs:
         if from_t1:
             from truetune.cli.t1job import budgeted
 

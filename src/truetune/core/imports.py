@@ -12,6 +12,8 @@ from typing import Any
 
 from truetune.core.patching import replaced
 
+FRAMEWORKS = "torch", "triton"  # slow to import, and safe to fork after. JAX is set up in a worker before its import
+
 
 def import_ahead(modules: Iterable[str]) -> None:
     """Import modules that stay for the life of the process, and keep the garbage collector from ever searching them.

@@ -23,8 +23,10 @@ class Hosting:
     """Where builds and launches run."""
 
     in_process: bool = False  # builds run on threads, and launches in the caller's thread
-    spare: bool = False  # a worker is slow to start, so keep a second one ready
+    spare: bool = False  # a worker is slow to open the device, so keep a second one ready
     gpus: Literal[0, 1] = 0  # how many a measuring worker needs
+    # Installed modules for the server to import before it forks a worker. None may open a device as it is imported.
+    imports: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
 from truetune.core.backend import Backend, Device
 from truetune.core.errors import InputError
+from truetune.core.trial import CandidateError
 
 T = TypeVar("T")
 Choice = Sequence[int] | Literal["all"] | None  # of devices; None leaves it to the cluster
@@ -26,6 +27,10 @@ class WorkerGone(Exception):
     """The worker's machine was lost, which says nothing about the request."""
 
 
+class Retired(CandidateError):
+    """A request ends its process on purpose, so that the next one gets a fresh process."""
+
+
 class Worker(Protocol):
     """Runs requests on copies of one state object, up to `size` at a time."""
 
@@ -40,12 +45,6 @@ class Worker(Protocol):
 
     def close(self) -> None:
         """Stop at once, and leave no process behind."""
-
-
-@runtime_checkable
-class KeepsSpares(Protocol):
-    def expect_deaths(self, count: int) -> None:
-        """Start successors for so many deaths ahead of time, rather than one after each."""
 
 
 @runtime_checkable

@@ -12,7 +12,7 @@ from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable
 from truetune.core.errors import InputError, MachineError
 from truetune.core.timer import SHARED
 from truetune.core.trial import CandidateError, Failure
-from truetune.core.worker import KeepsSpares, Worker
+from truetune.core.worker import Worker
 from truetune.engine.builds import Builds
 from truetune.engine.candidate import Candidate
 from truetune.engine.large_code import Sender
@@ -69,10 +69,6 @@ class DeviceWorker:
         """Go on in a process in which nothing has run. In the caller's own process, do nothing."""
         if self.launched and not self._problem.backend.traits.hosting.in_process:
             await self._call("load", DeviceState.retire)
-
-    def expect_restarts(self, count: int) -> None:
-        if isinstance(self._worker, KeepsSpares):
-            self._worker.expect_deaths(count)
 
     def begin_opening(self, case: str) -> None:
         """Start the worker and fill its buffers, while the first candidates build."""

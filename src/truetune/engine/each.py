@@ -81,7 +81,6 @@ class EachStage:
         served: dict[str, list[str]] = defaultdict(list)
         for label in (each for each in self._workloads if each in self._picks):
             served[self._picks[label][1].variant].append(label)
-        self._worker.expect_restarts(len(served.keys() - self._validator.found.keys()) + 2)  # and for other sizes
         for labels in served.values():
             candidate = self._picks[labels[0]][1]
             while left := self._sound(candidate, labels):

@@ -14,6 +14,7 @@ from truetune.core.config import Config
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.trial import CandidateError, Failure, Status
+from truetune.core.worker import Retired
 from truetune.core.workload import Workload
 from truetune.engine.large_code import Parcel
 from truetune.measure.energy import idle_watts
@@ -85,7 +86,7 @@ class DeviceState:
 
     def retire(self) -> NoReturn:
         """End this process, so that the next request gets a fresh one."""
-        raise CandidateError(Failure(Status.CRASHED, "it was retired."), fatal=True)
+        raise Retired(Failure(Status.CRASHED, "it was retired."), fatal=True)
 
     def answer(self, action: Callable[..., Any], name: str, parcel: Parcel) -> Reply:
         arguments = parcel.opened(self._code)

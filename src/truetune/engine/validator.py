@@ -42,7 +42,6 @@ class Validator:
         return True
 
     async def finish(self) -> None:
-        self._worker.expect_restarts(len(self._unfinished))
         while self._unfinished:
             variant, (candidate, workload) = self._unfinished.popitem()
             workload = next(

@@ -1,38 +1,32 @@
 """One worker process, seen from its parent."""
 
 import contextlib
-import json
 import os
-import pickle
 import secrets
 import shutil
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from truetune.core.errors import InputError
-from truetune.core.faults import require_room, stop_if_printed
+from truetune.core.errors import InputError, MachineError
+from truetune.core.faults import faults_explained, require_room, stop_if_printed
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.workers import wire
 from truetune.workers.printing import Printed
 from truetune.workers.programs import may_be_outside
+from truetune.workers.server import START_LIMIT_S, Launch
+from truetune.workers.warm import Fork
 
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from truetune.workers.programs import users_values; users_values.update(json.loads(sys.argv[4])); "
-    "from truetune.workers.serve import serve; serve(int(sys.argv[2]), int(sys.argv[3]), sys.argv[5:])"
-)
 # Reads the worker's group. Kills it and removes its folder if the parent dies, which ends `read` without a line.
 # A thread in the worker could be stuck behind a running kernel, and a parent-death signal would miss the worker's own
 # children. The parentheses make a subshell, because Ray kills the direct children of a process that it ends.
 _REAPER = '(read -r group; read -r _ || { [ -z "$group" ] || kill -9 -"$group"; rm -rf -- "$0"; }); :'
-_START_LIMIT_S = 300
 _LAST_WORDS, _LAST_LINES = 4096, 8  # how many bytes and lines of what a worker printed may explain its death
 _LONGEST_S = 2e6  # a socket's timeout must fit a C int, in milliseconds
 _CAUSES = {
@@ -44,18 +38,29 @@ _CAUSES = {
 }
 
 
-def _paths() -> list[str]:
-    return [os.path.abspath(path) for path in sys.path]
+@contextlib.contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        with faults_explained("a worker process could not be started"):
+            yield
+    except OSError as error:
+        raise MachineError(f"a worker process could not be started: {error}.") from None
 
 
 class Child:
-    """A fresh interpreter with its own process group and temporary folder. It dies with its parent.
+    """A fork of the server, with its own process group and temporary folder. It dies with this process.
 
-    It loads `imports` while it waits to be given its state.
+    It starts and loads its state in the background. With `checks_files`, a server whose files have changed is replaced.
     """
 
-    def __init__(self, environment: Mapping[str, str], niceness: int, imports: Sequence[str] = ()) -> None:
-        self.settings, self._is_early = (environment, niceness), bool(imports)
+    def __init__(self, state: bytes, launch: Launch, checks_files: bool = True) -> None:
+        self._ready = False
+        self._error: MachineError | None = None
+        with _starting(), contextlib.ExitStack() as undo:
+            self._start(state, launch, checks_files, undo)
+            undo.pop_all()
+
+    def _start(self, state: bytes, launch: Launch, checks_files: bool, undo: contextlib.ExitStack) -> None:
         self._folder = Path(tempfile.gettempdir(), f"truetune-{secrets.token_urlsafe(9)}")
         self._reaper = subprocess.Popen(  # before the folder is made, so that a kill at any moment leaves nothing
             ["/bin/sh", "-c", _REAPER, str(self._folder)],
@@ -64,54 +69,37 @@ class Child:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        self._ready = False
-        self._greeting: threading.Thread | None = None
-        try:
-            self._start(imports)
-        except BaseException:
-            self._reaper.communicate()
-            raise
-
-    def _start(self, imports: Sequence[str]) -> None:
-        assert self._reaper.stdin
-        environment, niceness = self.settings
+        undo.callback(self._reaper.communicate)
         self._folder.mkdir(0o700)
-        self._channel, theirs = socket.socketpair()
-        users_values = json.dumps({name: os.environ.get(name) for name in environment})
-        with theirs, Printed(_LAST_WORDS) as self._printed:
-            arguments = json.dumps(_paths()), str(theirs.fileno()), str(niceness), users_values, *imports
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=self._printed.writer,
-                stderr=self._printed.writer,
-                pass_fds=[theirs.fileno()],
-                env=self._variables(),
-                start_new_session=True,
-            )
-        os.write(self._reaper.stdin.fileno(), b"%d\n" % self._process.pid)
+        self._process = Fork(replace(launch, variables={**launch.variables, "TMPDIR": str(self._folder)}), checks_files)
+        undo.callback(self._process.close)
+        self._channel, theirs = map(undo.enter_context, socket.socketpair())
+        self._printed = undo.enter_context(Printed(_LAST_WORDS))
+        self._greeting = threading.Thread(target=self._greet, args=(theirs, state), name="truetune", daemon=True)
+        self._greeting.start()
 
-    def give(self, state: bytes) -> None:
-        """Send the state, once. A process that started early also learns what has changed around it since."""
-        changes = (self._variables(), _paths(), os.getcwd()) if self._is_early else None
-        greeting = threading.Thread(target=self._greet, args=(pickle.dumps(changes), state), daemon=True)
-        greeting.start()
-        self._greeting = greeting
-
-    def _variables(self) -> dict[str, str]:
-        return {**os.environ, **self.settings[0], "TMPDIR": str(self._folder)}
-
-    def _greet(self, *messages: bytes) -> None:
+    def _greet(self, theirs: socket.socket, state: bytes) -> None:
+        assert self._reaper.stdin
+        try:
+            with _starting(), theirs, self._printed.writer as output:
+                self._process.start(output.fileno(), theirs.fileno())
+        except MachineError as error:
+            self._error = error
         with contextlib.suppress(OSError):  # `ask` finds the worker dead
-            for message in messages:
-                wire.send(self._channel, [message])
+            if self._process.pid:
+                os.write(self._reaper.stdin.fileno(), b"%d\n" % self._process.pid)
+                wire.send(self._channel, [state])
+            else:
+                self._channel.shutdown(socket.SHUT_RDWR)  # a busy server may still hold the other end
 
     def ask(self, request: wire.Message, limit_s: float | None) -> Any:
         """Return the reply to a request. After a fatal `CandidateError`, only `close` may be called."""
-        if self._greeting and not self._ready:
+        if not self._ready:
             self._greeting.join()
+            if self._error:
+                raise self._error
             try:
-                self._exchange(None, _START_LIMIT_S)
+                self._exchange(None, START_LIMIT_S)
             except CandidateError as error:
                 raise InputError(f"a worker process did not start: {error.failure.detail}") from None
             self._ready = True
@@ -133,10 +121,7 @@ class Child:
         return value
 
     def _cause_of_death(self) -> Failure:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
-        self.kill()
-        code = self._process.wait()
+        code = self._process.wait(5)
         if code == -signal.SIGALRM:
             return Failure(Status.TIMEOUT, "it ran past its limit.")
         if code >= 0:
@@ -152,15 +137,14 @@ class Child:
 
     def kill(self) -> None:
         """End the process and all that it started. Safe from any thread."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
 
     def close(self) -> None:
         self.kill()
-        self._process.wait()
-        if self._greeting:
-            self._greeting.join()
+        self._greeting.join()
+        self._process.wait(0)
         self._channel.close()
         self._printed.finish()
         shutil.rmtree(self._folder, ignore_errors=True)
-        self._reaper.communicate(b"\n")  # last, so that it finishes the removal if we are killed
+        self._reaper.communicate(b"\n")  # only now, so that it finishes the removal if we are killed
+        self._process.close()

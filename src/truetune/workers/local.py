@@ -2,22 +2,18 @@
 
 import math
 import os
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from truetune.core.backend import Backend, Device
 from truetune.core.worker import Choice, Worker, select
-from truetune.workers.early import started_early
 from truetune.workers.inline import InlineWorker, ThreadWorker
 from truetune.workers.process import ProcessWorker
+from truetune.workers.server import Launch
 
-_CORES_TO_START_EARLY = 8  # with fewer, the workers' imports would hold up the caller's
-_MOST_EARLY_BUILDERS = 16  # the device's memory may not allow more
 _BUILDER_NICENESS = 5  # the measuring worker and the tuner must not wait for a core behind compilers
 _BUILDER_ENVIRONMENT = {
-    "OPENBLAS_NUM_THREADS": "1",  # or importing NumPy starts a thread for each core
+    "OPENBLAS_NUM_THREADS": "1",  # or importing SciPy starts a thread for each core
     "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # where builders open the GPU, that takes a third of the time
     "MALLOC_TRIM_THRESHOLD_": str(2**28),  # a compiler keeps its heap from one build to the next
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
@@ -34,12 +30,10 @@ def usable_cores() -> int:
         return cores
 
 
-def workers_importing(modules: Sequence[str], builders: int | None) -> AbstractContextManager[None]:
-    """Start a tuning's workers before its job is known, if it will need these modules in them."""
-    if not modules or usable_cores() < _CORES_TO_START_EARLY:
-        return nullcontext()
-    count = min(builders or usable_cores(), _MOST_EARLY_BUILDERS)
-    return started_early(modules, [({}, 0), ({}, 0), *[(_BUILDER_ENVIRONMENT, _BUILDER_NICENESS)] * count])
+def _imports(backend: Backend, state: Any) -> list[str]:
+    """Return what a backend asks for, and the modules that a worker needs to load its state, if they are truetune's."""
+    homes = (type(each).__module__ for each in (state, backend))
+    return [*(name for name in homes if name.startswith("truetune.")), *backend.traits.hosting.imports]
 
 
 class LocalCluster:
@@ -56,7 +50,8 @@ class LocalCluster:
     def builders(self, backend: Backend, state: Any, device: Device, count: int | None) -> Worker:
         size = count or usable_cores()
         if not backend.traits.hosting.in_process:
-            return ProcessWorker(state, size, environment=_BUILDER_ENVIRONMENT, niceness=_BUILDER_NICENESS)
+            launch = Launch(_imports(backend, state), _BUILDER_ENVIRONMENT, _BUILDER_NICENESS)
+            return ProcessWorker(state, size, launch=launch)
         return (
             InlineWorker(state, size)
             if backend.traits.building.instant
@@ -66,4 +61,5 @@ class LocalCluster:
     def measurer(self, backend: Backend, state: Any, device: Device) -> Worker:
         if backend.traits.hosting.in_process:
             return InlineWorker(state)
-        return ProcessWorker(state, spare=self._spares and backend.traits.hosting.spare and not device.exclusive)
+        spare = self._spares and backend.traits.hosting.spare and not device.exclusive
+        return ProcessWorker(state, spare=spare, launch=Launch(_imports(backend, state)))

@@ -4,7 +4,7 @@ import io
 import queue
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from pickle import PickleBuffer
@@ -14,15 +14,14 @@ from typing import Any, ForwardRef, TypeVar
 import cloudpickle
 
 from truetune.core.errors import InputError, MachineError
-from truetune.core.faults import faults_explained
 from truetune.core.trial import CandidateError
+from truetune.core.worker import Retired
 from truetune.workers.child import Child
-from truetune.workers.early import claim
+from truetune.workers.server import Launch
 from truetune.workers.wire import Message
 
 T = TypeVar("T")
 _Request = tuple[Future[Any], Message, float | None]
-_MOST_SPARES = 8  # each may hold a context on a device
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -72,15 +71,14 @@ def sent_whole(modules: Iterable[ModuleType]) -> Iterator[None]:
 class ProcessWorker:
     """Up to `size` processes, started as requests need them and replaced as they die.
 
-    With `spare`, each has a successor already started, so that a death costs no start-up time.
+    With `spare`, each has a successor that has already opened the device, so that a death costs little time.
     """
 
-    def __init__(
-        self, state: Any, size: int = 1, spare: bool = False, environment: Mapping[str, str] = {}, niceness: int = 0
-    ) -> None:
+    def __init__(self, state: Any, size: int = 1, spare: bool = False, launch: Launch | None = None) -> None:
         self.size = size
-        self._state, self._environment, self._niceness = pack(state), environment, niceness
-        self._stock, self._more = 2 if spare else 1, 0
+        self._state, self._spare, self._launch = pack(state), spare, launch or Launch()
+        self._started = self._retired = 0
+        self._is_winding_up = False
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._children: set[Child] = set()
@@ -102,9 +100,6 @@ class ProcessWorker:
                 self._serving += 1
         return future
 
-    def expect_deaths(self, count: int) -> None:
-        self._more = count if self._stock > 1 else 0
-
     def shrink(self) -> None:
         with self._lock:
             while self._serving > 1:
@@ -123,13 +118,15 @@ class ProcessWorker:
     def _answer(self, mine: list[Child], future: Future[Any], payload: Message, limit_s: float | None) -> None:
         value, failure = None, None
         try:
-            while len(mine) < max(self._stock, 1 + min(self._more, _MOST_SPARES)):
+            while len(mine) < (2 if self._spare and not self._is_winding_up else 1):
                 mine.append(self._start())
             value = mine[0].ask(payload, limit_s)
         except Exception as error:
             failure = error
             if mine and (isinstance(error, MachineError) or (isinstance(error, CandidateError) and error.fatal)):
-                self._more -= 1
+                # Most jobs retire one process, for their last check. Another spare would only hold that check up.
+                self._is_winding_up = isinstance(error, Retired) and not self._retired
+                self._retired += isinstance(error, Retired)
                 self._retire(mine.pop(0))
         with self._lock:
             self._pending -= 1
@@ -139,17 +136,9 @@ class ProcessWorker:
             future.set_result(value)
 
     def _start(self) -> Child:
-        try:
-            with faults_explained("a worker process could not be started"):
-                child = claim(self._environment, self._niceness) or Child(self._environment, self._niceness)
-        except OSError as error:
-            raise MachineError(f"a worker process could not be started: {error}.") from None
-        try:
-            child.give(self._state)
-        except RuntimeError:  # no thread could start
-            child.close()
-            raise
+        child = Child(self._state, self._launch, checks_files=not self._started)
         with self._lock:
+            self._started += 1
             self._children.add(child)
             if self._closed:
                 child.kill()

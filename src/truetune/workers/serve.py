@@ -4,33 +4,24 @@ import os
 import pickle
 import resource
 import socket
-import sys
 import traceback
-from collections.abc import Sequence
 from typing import Any
 
 from truetune.core.errors import InputError, MachineError
 from truetune.core.faults import faults_explained
-from truetune.core.imports import import_ahead
 from truetune.core.trial import CandidateError
 from truetune.workers import wire
 from truetune.workers.alarm import allow_alarms
 from truetune.workers.blame import watch_file_size
 
 
-def serve(descriptor: int, niceness: int, imports: Sequence[str]) -> None:
-    """Take a state, then answer requests with `(succeeded, value)` until the parent goes."""
-    os.nice(niceness)
+def serve(descriptor: int) -> None:
+    """Take a state, then answer requests with `(succeeded, value)` until the caller goes."""
     allow_alarms()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
-    import_ahead(imports)
-    if changes := wire.receive(channel):
-        variables, sys.path[:], folder = changes
-        os.environ.clear()
-        os.environ.update(variables)
-        os.chdir(folder)
+    channel.setblocking(True)
     state, ready = None, False
     while True:
         reply: tuple[bool, Any] = True, None

@@ -24,6 +24,7 @@ from truetune.core.worker import Worker
 from truetune.workers.inline import InlineWorker
 from truetune.workers.process import ProcessWorker
 from truetune.workers.ray.packing import call_packed, sealed
+from truetune.workers.server import Launch
 
 Reply = tuple[bool, Any]  # whether it succeeded, and its value or exception
 
@@ -99,8 +100,10 @@ class Host:
             worker.close()
 
 
-def _worker(state: bytes, traits: Traits, **settings: Any) -> Worker:
-    return InlineWorker(pickle.loads(state)) if traits.hosting.in_process else ProcessWorker(sealed(state), **settings)
+def _worker(state: bytes, traits: Traits, spare: bool = False, niceness: int = 0) -> Worker:
+    if traits.hosting.in_process:
+        return InlineWorker(pickle.loads(state))
+    return ProcessWorker(sealed(state), spare=spare, launch=Launch(traits.hosting.imports, niceness=niceness))
 
 
 def _answer(worker: Worker, request: Request) -> Reply:

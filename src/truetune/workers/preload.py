@@ -1,0 +1,143 @@
+"""What the server has imported, and whether a new process would still import the same."""
+
+import os
+import site
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.machinery import PathFinder
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from truetune.core.imports import FRAMEWORKS, import_ahead
+from truetune.workers.surroundings import Surroundings
+
+# How the names of variables start that are read outside `os.environ`, where no read can be seen. The CUDA driver's are
+# not among them, since it starts only in a worker.
+_READ_NATIVELY = (
+    *("LD_", "GLIBC_", "MALLOC_", "LC_", "LANG", "TZ", "HOME", "PYTHON"),
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO", "BLIS_", "TBB_", "NPY_", "NUMPY_"),
+    *("TORCH_", "PYTORCH_", "ATEN_", "C10_", "DNNL_", "ONEDNN_", "KINETO_", "CUBLAS", "CUDNN_", "NCCL_", "NVIDIA_"),
+    *("TRITON_", "LLVM_", "MLIR_"),
+)
+_READ_LATER = {"KMP_DUPLICATE_LIB_OK", "TRITON_CACHE_DIR"}  # libraries set these in the caller while a job runs
+_HARMLESS_DEVICES = "/dev/null", "/dev/random", "/dev/urandom", "/dev/shm/"
+
+_Stamp = tuple[int, int, int] | None
+
+
+class Preloaded:
+    """`first` are the surroundings in which this process started."""
+
+    def __init__(self, first: Surroundings) -> None:
+        self._first = first
+        self._values: dict[str, str | None] = {}  # of the variables that imports have read
+        self._stamps: dict[str, _Stamp] = {}  # by file
+        self._origins: dict[str, str | None] = {}  # by top-level module: where `sys.path` leads
+        self._searched: list[tuple[str, _Stamp]] = []  # the last `sys.path` that was seen to lead there
+        self._tried: set[str] = set()
+        self.is_forkable = True
+        self._note_files()
+
+    def add(self, names: Iterable[str]) -> None:
+        """Import modules. A name such as `module:function` is also called, so that its cache is filled."""
+        if not (new := [name for name in names if name not in self._tried]):
+            return
+        self._tried.update(new)
+        with _noting_variables(self._values):
+            for name in new:
+                module, _, function = name.partition(":")
+                import_ahead([module])
+                with suppress(Exception):  # whatever needs it meets the same error, and reports it
+                    if function:
+                        resolve_name(name)()
+        self._note_files()
+        is_half_imported = any(name in FRAMEWORKS and name not in sys.modules for name in new)
+        self.is_forkable &= not (is_half_imported or threading.active_count() > 1 or _has_opened_a_device())
+
+    def suits(self, wanted: Surroundings) -> bool:
+        """Return whether a fork can be what a process started in these surroundings would be."""
+        return (
+            wanted.fixed == self._first.fixed
+            and _read_natively(wanted) == _read_natively(self._first)
+            and all(wanted.variables.get(name) == value for name, value in self._values.items())
+        )
+
+    def is_current(self, paths: list[str]) -> bool:
+        """Return whether no file has changed since it was loaded, and no other file has taken its place on `paths`."""
+        if any(_stamp(file) != stamp for file, stamp in self._stamps.items()):
+            return False
+        if (searched := [(path, _stamp(path)) for path in paths]) != self._searched:
+            sys.path_importer_cache.clear()
+            if any(_origin(name, paths) != origin for name, origin in self._origins.items()):
+                return False
+            self._searched = searched
+        return True
+
+    def _note_files(self) -> None:
+        files = [*site.getsitepackages(), site.getusersitepackages(), *_mapped_files()]  # an install changes a folder
+        for name, module in list(sys.modules.items()):
+            if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str) and os.path.isabs(file):
+                files.append(file)
+                if "." not in name and name not in self._origins:
+                    self._origins[name] = _origin(name, sys.path)
+        self._stamps |= {file: _stamp(file) for file in files if file not in self._stamps}
+        self._searched = [(path, _stamp(path)) for path in sys.path]
+
+
+def _read_natively(surroundings: Surroundings) -> dict[str, str]:
+    variables = surroundings.variables
+    return {name: variables[name] for name in variables.keys() - _READ_LATER if name.startswith(_READ_NATIVELY)}
+
+
+@contextmanager
+def _noting_variables(values: dict[str, str | None]) -> Iterator[None]:
+    """Add to `values` each variable that Python code looks up by name, with its value before the block."""
+    plain: Any = type(os.environ)
+    before = dict(os.environ)
+
+    class Noting(plain):  # type: ignore[misc]
+        def __getitem__(self, name: str) -> Any:
+            values.setdefault(name, before.get(name))
+            return super().__getitem__(name)
+
+        def items(self) -> Any:  # a search through them all, as tqdm makes, depends on hardly any
+            return {name: plain.__getitem__(self, name) for name in self}.items()
+
+    os.environ.__class__ = Noting
+    try:
+        yield
+    finally:
+        os.environ.__class__ = plain
+
+
+def _stamp(path: str) -> _Stamp:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns
+
+
+def _origin(name: str, paths: list[str]) -> str | None:
+    spec = PathFinder.find_spec(name, paths)
+    return spec.origin if spec else None
+
+
+def _mapped_files() -> set[str]:
+    """Return the shared libraries that are loaded."""
+    with suppress(OSError):
+        lines = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
+        return {line[line.index("/") :] for line in lines if "/" in line and ".so" in line}
+    return set()
+
+
+def _has_opened_a_device() -> bool:
+    """A driver that has started does not work in a fork. A plug-in of a framework may start one."""
+    for descriptor in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            if (file := os.readlink(descriptor)).startswith("/dev/") and not file.startswith(_HARMLESS_DEVICES):
+                return True
+    return False

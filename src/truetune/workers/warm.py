@@ -1,0 +1,174 @@
+"""This process's servers, which fork its workers. One starts when it is first needed, and outlives the job.
+
+Jobs that use a framework have a server apart, since torch brings an OpenMP library that would change a C kernel.
+"""
+
+import atexit
+import json
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from truetune.core.imports import FRAMEWORKS
+from truetune.workers import wire
+from truetune.workers.server import NUMBER, STALE, START_LIMIT_S, Launch, Request, kill
+from truetune.workers.surroundings import Surroundings
+
+_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from truetune.workers.server import main; main()"
+
+
+class _Server:
+    """Unless it `preloads`, each of its workers imports what it needs by itself."""
+
+    def __init__(self, surroundings: Surroundings, output: int, preloads: bool) -> None:
+        self.preloads, self.has_forked = preloads, False
+        self.requests, theirs = socket.socketpair()
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, json.dumps(surroundings.paths)],
+                stdin=theirs.fileno(),
+                stdout=output,
+                stderr=output,
+                env=surroundings.variables,
+                start_new_session=True,
+            )
+        except BaseException:
+            self.requests.close()
+            raise
+        finally:
+            theirs.close()
+
+
+_lock = threading.Lock()
+_current: dict[bool, _Server] = {}  # by whether it is for frameworks
+_started: list[_Server] = []  # one that was replaced lives until its last worker is closed
+
+
+class Fork:
+    """A worker's process, in the surroundings of the thread that made this object."""
+
+    def __init__(self, launch: Launch, checks_files: bool) -> None:
+        with _lock:
+            self._request = Request(launch, Surroundings.current(), checks_files)
+        self._folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
+        self._news: socket.socket | None = None
+        self._is_killed = False
+        self._status: int | None = None
+        self.pid: int | None = None
+
+    def start(self, output: int, channel: int) -> None:
+        """Wait until it has been forked. If it is killed first, or if no server can run, `pid` stays None."""
+        refused, preloads = None, True
+        while not self._is_killed:
+            server = self.send([output, channel], refused, preloads)
+            answer = None if self._is_killed else self._receive(START_LIMIT_S)
+            if answer and answer < 0:
+                raise OSError(-answer, os.strerror(-answer))
+            if answer:
+                self.pid, server.has_forked = answer, True
+                if self._is_killed:
+                    kill(answer)
+                return
+            # A server that ends before its first fork has met an import that it cannot fork after, or cannot run.
+            refused, preloads = server, answer == STALE or server.has_forked
+            if not (preloads or server.preloads or self._is_killed):
+                server.process.kill()
+                self._status = server.process.wait()
+                return
+
+    def send(self, descriptors: Sequence[int], refused: _Server | None = None, preloads: bool = True) -> _Server:
+        """Send the request to the current server. If there is none, or only the one that `refused`, start one."""
+        request = self._request
+        kind = any(name in FRAMEWORKS for name in request.launch.imports)
+        if self._news:
+            self._news.close()
+        self._news, theirs = socket.socketpair()
+        with theirs, _lock:
+            server = _current.get(kind)
+            if server is None or server is refused:
+                if server:
+                    _current.pop(kind).requests.close()
+                server = _Server(request.surroundings, descriptors[0] if descriptors else subprocess.DEVNULL, preloads)
+                _current[kind] = server
+                _started[:] = [*(each for each in _started if each.process.poll() is None), server]
+            with suppress(ConnectionError):  # it has died, and so gives no answer
+                socket.send_fds(server.requests, [b"."], [theirs.fileno(), self._folder, *descriptors])
+        if not server.preloads:
+            request = request._replace(launch=replace(request.launch, imports=()))
+        with suppress(ConnectionError):
+            wire.send(self._news, [pickle.dumps(request)])
+        return server
+
+    def _receive(self, limit_s: float | None) -> int | None:
+        assert self._news
+        with suppress(OSError):
+            self._news.settimeout(limit_s)
+            if data := self._news.recv(NUMBER.size):
+                return int(NUMBER.unpack(data)[0])
+        return None
+
+    def wait(self, limit_s: float) -> int:
+        """Return its exit status, having killed it if it has not ended in time. A signal's is negative."""
+        if self._status is None and self.pid:
+            self._status = self._receive(limit_s)
+            self.kill()
+            if self._status is None:
+                self._status = self._receive(None)
+        return -signal.SIGKILL if self._status is None else self._status  # only its server could have told
+
+    def kill(self) -> None:
+        """End the process and all that it started, or stop waiting for it to start. Safe from any thread."""
+        self._is_killed = True
+        if self.pid:
+            kill(self.pid)
+        elif self._news:
+            with suppress(OSError):
+                self._news.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.pid = None  # from now on another process may have it
+        self.kill()
+        if self._news:
+            self._news.close()
+        os.close(self._folder)
+
+
+def start_server(imports: Sequence[str]) -> None:
+    """Have a server import these modules while the caller goes on."""
+    with suppress(OSError), closing(Fork(Launch(imports), checks_files=True)) as fork:  # a worker would report it
+        fork.send([])
+
+
+@atexit.register
+def stop_servers() -> None:
+    """End the servers at once, even in the middle of an import. Later workers get new ones."""
+    with _lock:
+        for server in _started:
+            server.process.kill()
+            server.process.wait()
+        _forget_servers()
+
+
+def _forget_servers() -> None:
+    for server in (*_started, *_current.values()):
+        server.requests.close()
+        server.process.poll()  # in a fork of the caller, this finds that it is no child to wait for
+    _started.clear()
+    _current.clear()
+
+
+def _after_fork() -> None:
+    """A fork of the caller gets servers of its own, and must not keep the caller's alive."""
+    global _lock
+    _lock = threading.Lock()
+    _forget_servers()
+
+
+os.register_at_fork(after_in_child=_after_fork)
