@@ -17,7 +17,7 @@ from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.errors import InputError
-from truetune.core.traits import Building, Checking, Cutoff, Sampling, Traits
+from truetune.core.traits import Building, Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.devices.host.cpu import this_cpu
@@ -61,6 +61,7 @@ class CBackend(Backend):
         self.warnings, self.short_names = [*self._unit.warnings, *self._outside.warnings], kernel.short_names()
         self.traits = Traits(
             Building(disturbs_timing=True, beside_checks=True),
+            hosting=Hosting(imports=("truetune.backends.c.launcher",)),
             checking=Checking(self._unit.verifies or self._unit.returns, validates=True, returns=self._unit.returns),
             sampling=Sampling(resolution=0.02, placements=16),
             cutoff=Cutoff(0.4, setup_s=2.5),

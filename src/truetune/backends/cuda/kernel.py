@@ -141,7 +141,7 @@ class CudaBackend(GpuBackend, StopsItself):
         self._has_host_code = bool(re.search(r"<<<|\bint\s+main\s*\(", self._unit.sources.own_code()))
         self.warnings, self.short_names = self._unit.warnings, kernel.short_names()
         self.traits = Traits(
-            hosting=Hosting(spare=True, gpus=1),
+            hosting=Hosting(spare=True, gpus=1, imports=("truetune.backends.cuda.launcher", "pynvml")),
             checking=Checking(self._unit.verifies, validates=True),
             sampling=Sampling(placements=16),
             cutoff=Cutoff(setup_s=0.25),

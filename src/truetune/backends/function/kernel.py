@@ -17,7 +17,7 @@ from truetune.core.config import Config
 from truetune.core.digest import digest
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
-from truetune.core.imports import import_ahead
+from truetune.core.imports import FRAMEWORKS, import_ahead
 from truetune.core.traits import Building, Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import CandidateError
 from truetune.core.workload import Workload
@@ -88,7 +88,7 @@ class FunctionBackend(Backend):
                 disturbs_timing=compiles and not self._on_gpu,
                 whole_config=True,
             ),
-            Hosting(spare=self._on_gpu, gpus=1 if self._on_gpu else 0),
+            Hosting(spare=self._on_gpu, gpus=1 if self._on_gpu else 0, imports=_preloaded(libraries, self._on_gpu)),
             Checking(validates=True),
             Sampling(placements=16, resolution=0.005 if self._on_gpu else 0.02),
             Cutoff(1.0, setup_s=2.5),  # a new worker needs seconds to import a framework, so wait instead
@@ -153,6 +153,16 @@ class FunctionBackend(Backend):
         from truetune.backends.function.runner import open_runner
 
         return open_runner(self._implementations, self._settings, self._tolerance, self._has_reference, case, device)
+
+
+def _preloaded(libraries: set[str], on_gpu: bool) -> tuple[str, ...]:
+    """Return what the server imports for a function that uses these libraries."""
+    names = [name for name in FRAMEWORKS if name in libraries]
+    if on_gpu:
+        names += ["truetune.devices.cuda.memory", "truetune.devices.cuda.streams", "pynvml"]
+    if on_gpu and {"torch", "triton"} <= libraries:
+        names.append("truetune.backends.triton.internals:compiler_identity")
+    return (*names, "truetune.backends.function.runner")
 
 
 def _start_libraries() -> None:

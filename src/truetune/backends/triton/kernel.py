@@ -28,6 +28,9 @@ from truetune.inputs.job import Job
 from truetune.resources.screen import launch_over_limit
 from truetune.space.space import Space
 
+_IMPORTS = "torch", "triton", "truetune.backends.triton.remote"
+_GPU_IMPORTS = *_IMPORTS, "truetune.devices.torch.cuda", "truetune.backends.triton.internals:compiler_identity"
+
 
 class TritonKernel:
     """A `triton.jit` function. Parameters are its `constexpr` arguments, and options such as `num_warps`.
@@ -98,7 +101,7 @@ class TritonBackend(Backend):
         self.warnings = [] if verifies else ["No argument is a tt.Out or tt.InOut, so no output was checked."]
         self.traits = Traits(
             Building(cached=False, whole_config=True),
-            Hosting() if self._interpreted else Hosting(spare=True, gpus=1),
+            Hosting(imports=_IMPORTS) if self._interpreted else Hosting(spare=True, gpus=1, imports=_GPU_IMPORTS),
             Checking(verifies, validates=True, launch_options=LAUNCH_OPTIONS),
             Sampling(Counts(2, 3, 5, 9), resolution=0.02) if self._interpreted else Sampling(placements=16),
             Cutoff(2.0 if self._interpreted else 1.0),  # a new worker needs seconds to import torch, so wait instead

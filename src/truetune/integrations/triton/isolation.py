@@ -10,8 +10,10 @@ from truetune.backends.triton.transport import dumps
 from truetune.core.backend import Runnable
 from truetune.core.config import Config
 from truetune.core.errors import InputError
+from truetune.core.imports import FRAMEWORKS
 from truetune.core.trial import CandidateError, Failure
 from truetune.workers.process import ProcessWorker
+from truetune.workers.server import Launch
 
 
 @contextmanager
@@ -36,5 +38,5 @@ def vetter(request: Request, pace: Pace) -> Iterator[Callable[[Runnable, float],
         raise InputError(
             f"isolate=True cannot send this call's grid, hooks or arguments to a worker: {error}."
         ) from None
-    with closing(ProcessWorker(state)) as worker:
+    with closing(ProcessWorker(state, launch=Launch(FRAMEWORKS))) as worker:
         yield vet
