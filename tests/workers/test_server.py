@@ -19,6 +19,8 @@ from jobs import written
 from ray_nodes import descendants, is_running, wait_until
 
 import truetune as tt
+from truetune.backends.function.kernel import _preloaded
+from truetune.backends.triton.kernel import _GPU_IMPORTS
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.worker import Retired
 from truetune.workers import warm
@@ -135,6 +137,14 @@ def test_a_server_is_replaced_when_what_it_imported_is_out_of_date(library, tmp_
     wait_until(lambda: not is_running(old))
 
 
+def test_a_variable_that_the_same_import_sets_in_the_caller_replaces_no_server(library, monkeypatch):
+    written(library, LIBRARY.format(1) + "os.environ.setdefault('TORCH_SET_BY_IMPORT', '1')")
+    first = library_in_a_worker()
+    monkeypatch.setenv("TORCH_SET_BY_IMPORT", "1")
+
+    assert library_in_a_worker() == first
+
+
 def test_a_replaced_server_still_tells_how_its_workers_end(monkeypatch):
     with closing(ProcessWorker(None)) as worker:
         old = worker.submit(lambda _: os.getppid()).result()
@@ -222,6 +232,18 @@ def test_torch_is_kept_from_jobs_that_do_not_use_it_and_is_seeded_anew_in_each_f
 
     assert in_a_worker(drawn, "torch") != in_a_worker(drawn, "torch")
     assert not in_a_worker(lambda: "torch" in sys.modules)
+
+
+def test_all_that_a_gpu_job_asks_for_can_be_imported_before_a_fork():
+    for name in ("torch", "triton", "cuda.bindings", "pynvml"):
+        pytest.importorskip(name)
+    names = [*_preloaded({"torch", "triton"}, on_gpu=True), *_GPU_IMPORTS, "truetune.backends.cuda.launcher"]
+
+    def missing():
+        unloaded = [name for name in names if name.partition(":")[0] not in sys.modules]
+        return unloaded, sys.modules["torch"].cuda.is_initialized(), len(os.listdir("/proc/self/task"))
+
+    assert in_a_worker(missing, *names) == ([], False, 1)
 
 
 def test_a_spare_takes_over_and_the_first_planned_restart_starts_no_other():

@@ -26,6 +26,7 @@ _READ_LATER = {"KMP_DUPLICATE_LIB_OK", "TRITON_CACHE_DIR"}  # libraries set thes
 _HARMLESS_DEVICES = "/dev/null", "/dev/random", "/dev/urandom", "/dev/shm/"
 
 _Stamp = tuple[int, int, int] | None
+_Values = dict[str, set[str | None]]  # for each variable that has been read: the values that would change nothing
 
 
 class Preloaded:
@@ -33,7 +34,7 @@ class Preloaded:
 
     def __init__(self, first: Surroundings) -> None:
         self._first = first
-        self._values: dict[str, str | None] = {}  # of the variables that imports have read
+        self._values: _Values = {name: {first.variables[name]} for name in _read_natively(first)}
         self._stamps: dict[str, _Stamp] = {}  # by file
         self._origins: dict[str, str | None] = {}  # by top-level module: where `sys.path` leads
         self._searched: list[tuple[str, _Stamp]] = []  # the last `sys.path` that was seen to lead there
@@ -59,11 +60,9 @@ class Preloaded:
 
     def suits(self, wanted: Surroundings) -> bool:
         """Return whether a fork can be what a process started in these surroundings would be."""
-        return (
-            wanted.fixed == self._first.fixed
-            and _read_natively(wanted) == _read_natively(self._first)
-            and all(wanted.variables.get(name) == value for name, value in self._values.items())
-        )
+        read = (self._values.keys() | _read_natively(wanted)) - _READ_LATER
+        is_same = all(wanted.variables.get(name) in self._values.get(name, {None}) for name in read)
+        return is_same and wanted.fixed == self._first.fixed
 
     def is_current(self, paths: list[str]) -> bool:
         """Return whether no file has changed since it was loaded, and no other file has taken its place on `paths`."""
@@ -87,20 +86,22 @@ class Preloaded:
         self._searched = [(path, _stamp(path)) for path in sys.path]
 
 
-def _read_natively(surroundings: Surroundings) -> dict[str, str]:
-    variables = surroundings.variables
-    return {name: variables[name] for name in variables.keys() - _READ_LATER if name.startswith(_READ_NATIVELY)}
+def _read_natively(surroundings: Surroundings) -> set[str]:
+    return {name for name in surroundings.variables if name.startswith(_READ_NATIVELY)}
 
 
 @contextmanager
-def _noting_variables(values: dict[str, str | None]) -> Iterator[None]:
-    """Add to `values` each variable that Python code looks up by name, with its value before the block."""
+def _noting_variables(values: _Values) -> Iterator[None]:
+    """Note each variable that Python code looks up by name.
+
+    If an import sets a variable, the new value is as good as the old, since the same import sets it in the caller.
+    """
     plain: Any = type(os.environ)
     before = dict(os.environ)
 
     class Noting(plain):  # type: ignore[misc]
         def __getitem__(self, name: str) -> Any:
-            values.setdefault(name, before.get(name))
+            values.setdefault(name, {before.get(name)})
             return super().__getitem__(name)
 
         def items(self) -> Any:  # a search through them all, as tqdm makes, depends on hardly any
@@ -111,6 +112,8 @@ def _noting_variables(values: dict[str, str | None]) -> Iterator[None]:
         yield
     finally:
         os.environ.__class__ = plain
+    for name, value in os.environ.items() - before.items():
+        values.setdefault(name, {before.get(name)}).add(value)
 
 
 def _stamp(path: str) -> _Stamp:
