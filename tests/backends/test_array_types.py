@@ -13,8 +13,6 @@ from truetune.devices.host.memory import bytes_of
 from truetune.inputs.arrays import in_memory_order, layout_of, like, origin_of, to_host
 from truetune.verify.values import as_array
 
-pytestmark = pytest.mark.torch_workers
-
 E8M0, FNUZ = ml_dtypes.float8_e8m0fnu, ml_dtypes.float8_e4m3fnuz
 ML_DTYPES = [each for each in vars(ml_dtypes).values() if isinstance(each, type) and issubclass(each, np.generic)]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

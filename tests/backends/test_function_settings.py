@@ -18,8 +18,6 @@ from truetune.backends.function.settings import Settings
 from truetune.core.digest import digest
 from truetune.core.dtypes import DTYPES
 
-pytestmark = pytest.mark.torch_workers
-
 # Each line changes a setting, and the expression beside it shows that setting.
 CHANGES = {
     "backends.cuda.matmul.allow_tf32 = True": "backends.cuda.matmul.allow_tf32",

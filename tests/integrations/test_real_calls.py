@@ -183,7 +183,6 @@ def network(device):
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-@pytest.mark.torch_workers
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_modules_buffers_are_outputs_and_its_tied_weights_stay_tied(device):
     def by_layers(model, x):
@@ -198,7 +197,6 @@ def test_a_modules_buffers_are_outputs_and_its_tied_weights_stay_tied(device):
     assert "model.1.running_mean" in refusal(lambda model, x: model(x), forgetful, arguments=network(device))
 
 
-@pytest.mark.torch_workers
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_rewrite_that_keeps_the_weights_that_it_first_saw_is_wrong(device):
     kept = []
@@ -246,7 +244,6 @@ def test_a_job_whose_arrays_come_to_overlap_is_another_job(tmp_path):
     assert (tuned(whole, whole.copy()), tuned(whole, whole)) == ("ok", "wrong")
 
 
-@pytest.mark.torch_workers
 @pytest.mark.parametrize("device", DEVICES)
 def test_strided_views_and_other_types_still_share_their_storage(device):
     torch = pytest.importorskip("torch")
