@@ -59,7 +59,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def wait_until(condition, limit_s=120):
+def wait_until(condition, limit_s=300):
     end = time.monotonic() + limit_s
     while not condition():
         assert time.monotonic() < end, "it never happened"

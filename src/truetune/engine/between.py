@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from statistics import fmean
 
 from truetune.core.config import Config
 from truetune.core.energy import TIME
@@ -138,10 +139,13 @@ class BetweenStage:
                 return
 
     def _runners_up(self, leaders: Sequence[Config]) -> list[Config]:
-        """Return the next best configs, then those that were too slow to be timed everywhere, and last the baseline."""
-        log = self._log
-        ranked = [each for variant in log.standings.ranking() for each in log.configs_of(variant)]
-        others = [each for each in dict.fromkeys(self._sound([*ranked, *log.trials])) if each not in leaders]
+        """Return the next best configs, also among those too slow to be timed everywhere, and last the baseline."""
+        log, speedups = self._log, self._log.standings.board.speedups
+
+        def speedup(config: Config) -> float:
+            return fmean(speedups.get(log.trials[config].variant, {}).values() or [0.0])
+
+        others = sorted((each for each in self._sound(log.trials) if each not in leaders), key=speedup, reverse=True)
         return [*others[:_RUNNERS_UP], *self._sound([log.standings.baseline.config])]
 
     def _ranges(self) -> Iterator[_Range]:

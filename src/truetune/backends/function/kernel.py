@@ -73,7 +73,8 @@ class FunctionBackend(Backend):
         objects = [each.value for case in cases for each in case.arguments if isinstance(each, Scalar)]
         origins = sorted({(array.name, *array.origin) for case in cases for array in case.arrays})
         reach = Reach([implementations.by_name, implementations.setup, objects, job.compare, job.tolerance])
-        self._settings = Settings.current(reach.names, reach.packages | {library for _, library, *_ in origins})
+        libraries = reach.packages | {library for _, library, *_ in origins}
+        self._settings = Settings.current(reach.names, libraries)
         self._shapes = Shapes(cases)  # a worker loads them after the settings, which their scalars may need
         self._imports = [e for e in sorted(reach.imports) if e in sys.modules and not users_file(sys.modules[e])]
         self._fingerprint = digest(reach.fingerprint, origins, self._settings.key())

@@ -4,8 +4,9 @@ import logging
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any
@@ -22,6 +23,7 @@ _HTTP2_SETTINGS = b"\x04"  # the type of a server's first frame, in its fourth b
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 # Despite its name, the second keeps Ray on loopback on any system. Ray then does not look for a public address.
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_NODE_START_S = 120.0
 _NICENESS = "RAY_worker_niceness"  # at Ray's own 15, any other process would come before a kernel that is being timed
 
 
@@ -68,8 +70,26 @@ def kept_to_this_machine() -> Iterator[None]:
         _variables(_PRIVATE | {_NICENESS: os.environ.get(_NICENESS, "0")}),
         _private("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", False),
         _private("ray._private.node:Node", "start_api_server", _nothing),
+        _waiting_for_the_node(),
     ):
         yield
+
+
+def _waiting_for_the_node() -> AbstractContextManager[None]:
+    """Ray gives a new node 30 s to appear, and has no setting for that. On a busy machine, it can take longer."""
+    services = resolve_name("ray._private.services")
+    get_node = getattr(services, "get_node", None)
+
+    def patiently(*arguments: Any, **keywords: Any) -> Any:
+        assert get_node
+        closes = time.monotonic() + _NODE_START_S
+        while time.monotonic() < closes:
+            with suppress(RuntimeError):  # it is not there yet
+                return get_node(*arguments, **keywords)
+            time.sleep(0.1)
+        return get_node(*arguments, **keywords)
+
+    return replaced(services, "get_node", patiently) if get_node else nullcontext()
 
 
 def _private(place: str, name: str, value: object) -> AbstractContextManager[None]:
