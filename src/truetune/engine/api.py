@@ -1,4 +1,4 @@
-"""The way in: every front end hands its job to `tune_each`."""
+"""The way in: every front end has its job prepared here."""
 
 import os
 import time
