@@ -156,4 +156,5 @@ def test_further_positional_arguments_are_copied_too(kernel_db):
 
     kernel[(1,)](*tensors)
 
-    assert torch.cat(tensors).unique().tolist() == [2] and kernel.result.verified == "agreement"
+    assert torch.cat(tensors).unique().tolist() == [2]
+    assert [trial.status for trial in kernel.result.trials] == ["ok", "ok"] and kernel.result.checked
