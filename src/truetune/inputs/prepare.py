@@ -28,10 +28,8 @@ from truetune.inputs.trees import Tree, with_nested
 from truetune.verify.tolerance import named_outputs, ranges, tolerances
 from truetune.verify.values import as_array
 
-_AS_GIVEN = (
-    0.0,
-    0.0,
-)  # a range that no value may move out of, so that a module's weights grow no larger, nor change sign
+# A range that no value may move out of, so that a module's weights grow no larger, nor change sign.
+_AS_GIVEN = (0.0, 0.0)
 
 
 def prepare_case(job: Job, workload: Workload, seed: int | None = None, repeats: Repeats | None = None) -> Case:

@@ -70,9 +70,8 @@ def _with_right_outputs(
     """Call a function's reference on copies. Return the arrays with their right values, and what must be returned."""
     trees = {name: each.value for name, each in others.items() if isinstance(each.value, Tree)}
     leaves = {leaf.name for tree in trees.values() for leaf in tree.leaves}
-    values = dict(workload.values) | {
-        name: value for name, value in plain.items() if name in others or name in arrays.keys() - leaves
-    }
+    whole_arguments = others.keys() | (arrays.keys() - leaves)
+    values = dict(workload.values) | {name: value for name, value in plain.items() if name in whole_arguments}
     taken = {name: values[name] for name in names_taken(job.reference, values, "reference")}
     for name, value in taken.items():
         if name in trees:

@@ -13,7 +13,7 @@ import numpy as np
 from truetune.core.arguments import Marked
 from truetune.core.digest import is_users_class
 from truetune.core.errors import InputError
-from truetune.inputs.arrays import LIBRARIES, is_array, library_of
+from truetune.inputs.arrays import LIBRARIES, is_array, library_of, why_unreadable
 
 _DEEPEST = 100
 _MODULE_TABLES = "_parameters", "_buffers", "_modules"  # whose entries read as attributes of a torch module
@@ -127,8 +127,7 @@ def _is_leaf(value: Any) -> bool:
         return type(value) is np.ndarray and value.dtype.kind not in "OSUMm"
     if library == "torch":
         torch = sys.modules["torch"]
-        is_dense = value.layout is torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
-        return type(value) in (torch.Tensor, torch.nn.Parameter) and is_dense
+        return type(value) in (torch.Tensor, torch.nn.Parameter) and not why_unreadable(value)
     return True
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.core.memory import Region
+from truetune.core.patching import replaced
 from truetune.core.timer import BUSY, Step
 from truetune.workers.alarm import alarm
 
@@ -67,11 +68,8 @@ class NativeTimer:
     @contextmanager
     def holding_up(self, after_s: float) -> Iterator[None]:
         """Inside the block, each call is delayed by some milliseconds once it has run for `after_s`."""
-        self._held_up_s = after_s
-        try:
+        with replaced(self, "_held_up_s", after_s):
             yield
-        finally:
-            self._held_up_s = 0.0
 
     def flush(self, data: Sequence[Region]) -> None:
         for region in data:
