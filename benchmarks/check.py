@@ -13,8 +13,8 @@ from harness import EXAMPLES, caches_in, ours, scratch, timed
 
 from truetune.cli.jobfile import jobs_in
 from truetune.devices.cuda.devices import find_gpus
-from truetune.engine.check import check_each
-from truetune.engine.options import Options
+from truetune.engine.decide.check import check_each
+from truetune.engine.session.options import Options
 from truetune.store import Store
 from truetune.workers.local import usable_cores
 

@@ -10,7 +10,7 @@ from harness import HERE, run_works
 
 import truetune as tt
 from truetune.engine.api import tune_each
-from truetune.engine.options import Options
+from truetune.engine.session.options import Options
 from truetune.store import Store
 from truetune.workers.inline import InlineWorker
 from truetune.workers.local import LocalCluster

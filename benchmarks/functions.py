@@ -86,7 +86,7 @@ def verdicts(old_cycles, new_cycles, runs):
     """Compare two ops that spin for so many cycles. They run in this process, to spare its start."""
     import torch
 
-    from truetune.engine import compare as engine
+    from truetune.engine.decide import compare as engine
 
     def spinning(cycles):
         return lambda x: (torch.cuda._sleep(cycles), x + 1)[1]

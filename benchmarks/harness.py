@@ -14,8 +14,8 @@ from truetune.cli.jobfile import jobs_in
 from truetune.core.backend import Artifact, Runnable
 from truetune.core.config import Config
 from truetune.engine.api import prepare
-from truetune.engine.options import Options
-from truetune.engine.remote import Builder
+from truetune.engine.session.options import Options
+from truetune.engine.session.remote import Builder
 from truetune.workers.local import LocalCluster, usable_cores
 
 HERE = Path(__file__).parent

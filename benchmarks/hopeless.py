@@ -12,8 +12,8 @@ from harness import EXAMPLES, HERE, compiled, kernel_tuner, ours, problem_of, pr
 
 from truetune.core.backend import Artifact
 from truetune.core.config import Config
-from truetune.engine.engine import Engine
 from truetune.engine.run import run_job
+from truetune.engine.session.engine import Engine
 from truetune.store import Store
 from truetune.workers.local import LocalCluster
 

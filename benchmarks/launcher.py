@@ -15,8 +15,8 @@ from statistics import mean
 
 from harness import EXAMPLES, ours, problem_of, scratch
 
-from truetune.backends.nvcc import code_for, find_nvcc
 from truetune.devices.cuda.nvrtc import architecture
+from truetune.toolchain.nvcc import code_for, find_nvcc
 from truetune.workers.local import usable_cores
 
 FOLDER = EXAMPLES.resolve() / "launcher"

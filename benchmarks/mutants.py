@@ -33,7 +33,7 @@ def outputs(job, mutants):
 
     from truetune.core.backend import Runnable
     from truetune.engine.api import prepare
-    from truetune.engine.options import Options
+    from truetune.engine.session.options import Options
     from truetune.verify.values import as_array
     from truetune.workers.local import LocalCluster
 

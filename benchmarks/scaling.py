@@ -20,7 +20,7 @@ import numpy as np
 import truetune as tt
 from truetune.backends.replay import Replay, Simulation
 from truetune.engine.api import tune_each
-from truetune.engine.options import Options
+from truetune.engine.session.options import Options
 from truetune.formats.recorded import read_recording
 from truetune.store import Store
 from truetune.workers.inline import ThreadWorker

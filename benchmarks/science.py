@@ -18,7 +18,7 @@ from harness import EXAMPLES, HERE, caches_in, kernel_tuner, opened, ours, run_w
 import truetune as tt
 from truetune.core.config import Config
 from truetune.engine.api import tune_each
-from truetune.engine.options import Options
+from truetune.engine.session.options import Options
 from truetune.stats.samples import center
 from truetune.store import Store
 

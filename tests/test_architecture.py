@@ -11,19 +11,22 @@ import pytest
 import truetune
 
 ROOT = Path(truetune.__file__).parent
-BELOW_BACKENDS = {"core", "space", "stats", "resources", "verify", "cache", "workers", "inputs", "devices", "measure"}
+BASE = {"core", "keys"}
+BELOW_BACKENDS = BASE | {"space", "stats", "resources", "verify", "toolchain", "workers", "cases", "devices", "measure"}
 MAY_IMPORT = {
     "core": set(),
-    **{name: {"core"} for name in ("space", "stats", "resources", "verify", "cache", "workers", "store")},
-    "search": {"core", "space"},
-    "devices": {"core", "stats", "cache", "verify", "workers"},
-    "inputs": {"core", "space", "verify", "devices"},
-    "measure": {"core", "stats", "verify"},
-    "backends": BELOW_BACKENDS,
+    **dict.fromkeys(("keys", "space", "stats", "resources", "verify", "workers", "store"), BASE),
+    "toolchain": BASE | {"workers"},
+    "search": BASE | {"space"},
+    "devices": BASE | {"stats", "toolchain", "verify", "workers"},
+    "cases": BASE | {"space", "verify", "devices"},
+    "measure": BASE | {"stats", "verify"},
+    "capture": BELOW_BACKENDS,
+    "backends": BELOW_BACKENDS | {"capture"},
     "engine": BELOW_BACKENDS - {"devices"} | {"search", "store", "ship"},
-    "formats": {"core", "space", "stats", "store"},
-    "ship": {"core", "space", "stats", "formats"},
-    "report": {"core", "space", "stats", "store"},
+    "formats": BASE | {"space", "stats", "store"},
+    "ship": BASE | {"space", "stats", "formats"},
+    "report": BASE | {"space", "stats", "store"},
 }
 FRONT_ENDS = {"cli", "demo", "integrations"}
 

@@ -7,7 +7,7 @@ import pytest
 from jobs import EXAMPLES
 
 from truetune.core.backend import Artifact
-from truetune.engine.preview import _Assumed
+from truetune.engine.explore.preview import _Assumed
 
 
 def test_building_many_cuda_configs_leaves_the_working_folder_as_it_was(monkeypatch):

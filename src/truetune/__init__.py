@@ -18,7 +18,7 @@ _HOMES = {
     "Function": "backends.function.kernel",
     "InOut": "core.arguments",
     "InputError": "core.errors",
-    "Job": "inputs.job",
+    "Job": "cases.job",
     "OpenCLKernel": "backends.opencl.kernel",
     "Out": "core.arguments",
     "Progress": "core.result",
@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from truetune.backends.function.kernel import Function as Function
     from truetune.backends.opencl.kernel import OpenCLKernel as OpenCLKernel
     from truetune.backends.triton.kernel import TritonKernel as TritonKernel
+    from truetune.cases.job import Job as Job
     from truetune.core.arguments import Constant as Constant
     from truetune.core.arguments import InOut as InOut
     from truetune.core.arguments import Out as Out
@@ -58,7 +59,6 @@ if TYPE_CHECKING:
     from truetune.core.result import Result as Result
     from truetune.core.trial import Trial as Trial
     from truetune.engine.api import tune as tune
-    from truetune.inputs.job import Job as Job
     from truetune.integrations.audit.watch import audit as audit
     from truetune.integrations.compare import compare as compare
     from truetune.integrations.inductor import patch_inductor as patch_inductor

@@ -7,10 +7,10 @@ from jobs import first_is_default, statuses, written
 
 import truetune as tt
 from truetune.backends.function.libraries import lend, take
+from truetune.cases.arrays import in_memory_order, layout_of, like, origin_of, to_host
 from truetune.core.dtypes import is_known
 from truetune.core.memory import Region
 from truetune.devices.host.memory import bytes_of
-from truetune.inputs.arrays import in_memory_order, layout_of, like, origin_of, to_host
 from truetune.verify.values import as_array
 
 E8M0, FNUZ = ml_dtypes.float8_e8m0fnu, ml_dtypes.float8_e4m3fnuz

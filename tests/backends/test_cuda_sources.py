@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import truetune as tt
 from truetune.backends.cuda import gpus
 from truetune.backends.cuda.arguments import kernel_arguments
+from truetune.cases.arrays import to_host
 from truetune.cli import app
 from truetune.core.arguments import Scalar
 from truetune.core.backend import Artifact, Device, Runnable
@@ -18,9 +19,8 @@ from truetune.core.config import Config
 from truetune.devices.cuda import nvrtc, versions
 from truetune.devices.cuda.support import support_code
 from truetune.engine.api import prepare
-from truetune.engine.options import Options
-from truetune.engine.preview import _Assumed
-from truetune.inputs.arrays import to_host
+from truetune.engine.explore.preview import _Assumed
+from truetune.engine.session.options import Options
 from truetune.measure.runner import Misfit
 from truetune.workers.local import LocalCluster
 

@@ -15,8 +15,8 @@ import truetune as tt
 from truetune.backends.function import torch_switches
 from truetune.backends.function.precision import observed
 from truetune.backends.function.settings import Settings
-from truetune.core.digest import digest
 from truetune.core.dtypes import DTYPES
+from truetune.keys.digest import digest
 
 # Each line changes a setting, and the expression beside it shows that setting.
 CHANGES = {

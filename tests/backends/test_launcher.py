@@ -11,13 +11,13 @@ import pytest
 from jobs import EXAMPLES, KERNELS, cli_json, doubling, doubling_job, statuses, written
 
 import truetune as tt
-from truetune.backends import nvcc
 from truetune.backends.c.library import load
 from truetune.core.backend import Device
 from truetune.core.config import Config
 from truetune.engine.api import prepare
-from truetune.engine.options import Options
-from truetune.engine.preview import _Assumed, preview
+from truetune.engine.explore.preview import _Assumed, preview
+from truetune.engine.session.options import Options
+from truetune.toolchain import nvcc
 
 gpu = pytest.mark.gpu
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -12,14 +12,14 @@ from jobs import written
 
 from truetune.backends.command import outputs, templates
 from truetune.backends.cuda.statements import blank_noise, counter, functions
-from truetune.backends.flags import parse_flags, paths
 from truetune.backends.nvbench.axes import parse_overrides
 from truetune.backends.nvbench.cmake import _chain
-from truetune.backends.parameter_use import always_defined
-from truetune.backends.prototype import check_arguments, find_prototype
-from truetune.backends.sources import Sources, without_comments
 from truetune.core.arguments import Parameter, Role, Tolerance
 from truetune.core.errors import InputError
+from truetune.toolchain.flags import parse_flags, paths
+from truetune.toolchain.parameter_use import always_defined
+from truetune.toolchain.prototype import check_arguments, find_prototype
+from truetune.toolchain.sources import Sources, without_comments
 
 BASE = Path("/no such földer")
 TYPES = {"float": "float32", "double": "float64", "unsigned int": "uint32", "std::int64_t": "int64", "Real": None}

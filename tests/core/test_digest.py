@@ -2,7 +2,7 @@
 
 import pytest
 
-from truetune.core.digest import digest
+from truetune.keys.digest import digest
 
 
 def reference_with(factor):

@@ -14,8 +14,8 @@ from truetune.cli.results import chosen_records
 from truetune.core.backend import Artifact, Device, Extra, Passed, Runner
 from truetune.core.traits import Building, Checking, Cutoff, Hosting, Traits
 from truetune.core.trial import Failure, Status
-from truetune.engine.check import check_each
-from truetune.engine.options import Options
+from truetune.engine.decide.check import check_each
+from truetune.engine.session.options import Options
 from truetune.ship.picks import write_picks
 from truetune.ship.shipment import shipments
 from truetune.stats.summary import summarize

@@ -4,7 +4,7 @@ import heapq
 from itertools import product
 
 from truetune.core.config import Config
-from truetune.engine.build_order import BuildOrder
+from truetune.engine.session.build_order import BuildOrder
 
 
 def test_long_builds_go_early_so_that_all_cores_end_together():

@@ -14,7 +14,7 @@ from truetune.core.traits import Building, Checking, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.worker import WorkerGone
 from truetune.engine.api import tune_each
-from truetune.engine.options import Options
+from truetune.engine.session.options import Options
 from truetune.store import Store
 from truetune.workers.inline import ThreadWorker
 from truetune.workers.local import LocalCluster

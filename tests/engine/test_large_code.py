@@ -5,7 +5,7 @@ from random import Random
 
 from truetune.core.backend import Artifact, Runnable
 from truetune.core.config import Config
-from truetune.engine import large_code
+from truetune.engine.session import large_code
 
 SIZE = 2**18
 

@@ -17,14 +17,14 @@ from scripted import ScriptedKernel
 import truetune as tt
 from truetune.backends.c import backend as c_backend
 from truetune.backends.replay import Replay
-from truetune.cache import BuildCache
 from truetune.core.backend import Artifact, Device
 from truetune.core.config import Config
 from truetune.engine.api import prepare
-from truetune.engine.options import Options
-from truetune.engine.reuse import find_stored
+from truetune.engine.explore.reuse import find_stored
+from truetune.engine.session.options import Options
 from truetune.stats.score import scored_trials
 from truetune.store import Store
+from truetune.toolchain.cache import BuildCache
 from truetune.workers.local import LocalCluster
 
 
@@ -249,7 +249,7 @@ def test_a_config_is_given_up_if_the_machine_keeps_going_down_but_not_if_the_run
     body = f"""
         import os
         from truetune.engine import run
-        from truetune.engine.machine import machine_state
+        from truetune.engine.session.machine import machine_state
         run.machine_state = {machine}
         os.environ["TUNER"] = str(os.getpid())
         headers = ["-include", "unistd.h", "-include", "signal.h", "-include", "stdlib.h"]
@@ -270,7 +270,7 @@ def test_a_config_that_keeps_ending_the_callers_own_process_is_given_up(tmp_path
         import os
         from truetune.backends.replay import Replay
         from truetune.core.config import Config
-        from truetune.engine.remote import DeviceState
+        from truetune.engine.session.remote import DeviceState
 
         def check(self, workload, variant, *more, real=DeviceState.check):
             return os.kill(os.getpid(), 9) if variant.config["P"] == 2 else real(self, workload, variant, *more)

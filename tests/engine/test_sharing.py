@@ -8,7 +8,7 @@ from jobs import KERNELS, doubling_job
 import truetune as tt
 from truetune.backends.c.backend import CBackend
 from truetune.core.timer import SHARED
-from truetune.engine.builds import Builds
+from truetune.engine.session.builds import Builds
 
 
 def kernel_that_sees_others(during):

@@ -6,8 +6,8 @@ from jobs import statuses, written
 from scripted import ScriptedKernel
 
 import truetune as tt
-from truetune.engine.check import check_each
-from truetune.engine.options import Options
+from truetune.engine.decide.check import check_each
+from truetune.engine.session.options import Options
 from truetune.store import Store
 
 SOURCE = """

@@ -17,7 +17,7 @@ import truetune as tt
 from truetune.backends.replay import Replay
 from truetune.core.config import Config
 from truetune.core.trial import Failure, Status
-from truetune.engine.engine import Engine
+from truetune.engine.session.engine import Engine
 from truetune.store import Store
 
 WAIT = ScriptedKernel(KERNELS / "wait.c", "twice")

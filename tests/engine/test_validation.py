@@ -372,7 +372,7 @@ def test_a_rerun_that_reuses_nothing_says_why(tuned, tmp_path):
 
 
 def test_workloads_that_do_not_fit_in_memory_together_take_turns(tuned, monkeypatch):
-    monkeypatch.setattr("truetune.inputs.cases.usable_bytes", lambda: 4 * 100_000)
+    monkeypatch.setattr("truetune.cases.cases.usable_bytes", lambda: 4 * 100_000)
     made = []
 
     def arguments(n):

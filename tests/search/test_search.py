@@ -244,7 +244,7 @@ def test_a_tuning_chooses_its_search_by_what_its_trials_take(monkeypatch, size, 
     table = Tabled([[1.0]] * size)
     table.traits = replace(table.traits, building=Building(cached=False))
     clock = SimpleNamespace(monotonic=lambda: seconds * len({value for value, _ in table.ran}))
-    monkeypatch.setattr("truetune.engine.queue.time", clock)
+    monkeypatch.setattr("truetune.engine.explore.queue.time", clock)
 
     result = tt.tune(table.job(), seed=0, jobs=4)
 

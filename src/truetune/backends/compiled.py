@@ -7,23 +7,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from truetune.backends.flags import Flag, parse_flags, paths
-from truetune.backends.parameter_use import IDENTIFIER, assigned, hidden_macros, idle_parameters, template_parameters
-from truetune.backends.prototype import Declared, check_arguments, find_prototype
-from truetune.backends.sources import Sources, read_source
+from truetune.cases.job import Job
 from truetune.core.arguments import Case, Role
 from truetune.core.calls import call, names_taken, resolve
 from truetune.core.config import Config, as_macro
-from truetune.core.digest import digest
 from truetune.core.errors import InputError, kind_of, suggest
-from truetune.core.keys import spelled
 from truetune.core.paths import locate, locate_all, tidy
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
-from truetune.inputs.job import Job
+from truetune.keys.cases import spelled
+from truetune.keys.digest import digest
 from truetune.space.ranges import parse_ranges
 from truetune.space.reach import sample_of
 from truetune.space.space import Space
+from truetune.toolchain.flags import Flag, parse_flags, paths
+from truetune.toolchain.parameter_use import IDENTIFIER, assigned, hidden_macros, idle_parameters, template_parameters
+from truetune.toolchain.prototype import Declared, check_arguments, find_prototype
+from truetune.toolchain.sources import Sources, read_source
 
 PathLike = str | os.PathLike[str]
 Source = PathLike | Callable[..., str]

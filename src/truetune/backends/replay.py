@@ -10,16 +10,16 @@ from functools import cached_property
 from random import Random
 from typing import Any
 
+from truetune.cases.job import Job
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Passed, Runnable, Runner
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.errors import InputError
-from truetune.core.keys import spelled
 from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
-from truetune.inputs.job import Job
+from truetune.keys.cases import spelled
+from truetune.keys.digest import digest
 from truetune.space.space import Space
 
 _DETAIL = "so it was recorded."

@@ -8,6 +8,9 @@ from typing import Any
 from truetune.backends.function.libraries import lend
 from truetune.backends.function.packing import Packed
 from truetune.backends.function.reach import Reach
+from truetune.cases.arrays import is_array, to_host
+from truetune.cases.conversion import kernel_argument
+from truetune.cases.job import Job
 from truetune.core.arguments import Array, Case, Marked, Role, Scalar
 from truetune.core.backend import Runnable
 from truetune.core.calls import call, names_taken
@@ -18,9 +21,6 @@ from truetune.core.memory import Memory, Region
 from truetune.core.timer import Step, Timer
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.memory import HostMemory
-from truetune.inputs.arrays import is_array, to_host
-from truetune.inputs.conversion import kernel_argument
-from truetune.inputs.job import Job
 from truetune.measure.runner import DeviceRunner, Launcher, as_step
 
 

@@ -11,7 +11,7 @@ from truetune.cli.flags import DEFAULT_STORE, Flags
 from truetune.core.units import duration
 
 if TYPE_CHECKING:
-    from truetune.engine.recheck import Checked
+    from truetune.engine.decide.recheck import Checked
 
 
 def check(
@@ -30,7 +30,7 @@ def check(
     from truetune.cli.jobfile import jobs_in
     from truetune.cli.output import aside
     from truetune.cli.runner import options_from
-    from truetune.engine.check import check_each
+    from truetune.engine.decide.check import check_each
     from truetune.store import Store
 
     options, sound = options_from(Flags(trial_timeout=trial_timeout, jobs=jobs, devices=devices)), True

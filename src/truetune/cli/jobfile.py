@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import truetune
-from truetune.backends.sources import SUFFIXES
+from truetune.cases.job import Job
 from truetune.cli.output import aside
 from truetune.cli.preloading import import_frameworks_of
 from truetune.core.errors import InputError, nearest, placed, suggest
 from truetune.core.paths import similar_file
 from truetune.formats.files import holds_json
-from truetune.inputs.job import Job
+from truetune.toolchain.sources import SUFFIXES
 
 _WANTED = "Give a Python file that defines `job`, or a T1 job in JSON."
 

@@ -17,7 +17,7 @@ _IMPORTS_TORCH = re.compile(rb"^\s*(from|import)\s+(\w+\s*,\s*)*torch\b", re.MUL
 def start_server_for_job(path: Path) -> None:
     """Start the workers' server, so that it imports while this process does. A wrong guess costs only time."""
     takes_tensors = re.search(rb"(Function|TritonKernel)\(", _source(path))
-    start_server(["truetune.engine.remote", *(frameworks_of([path]) if takes_tensors else [])])
+    start_server(["truetune.engine.session.remote", *(frameworks_of([path]) if takes_tensors else [])])
 
 
 def start_server_for_comparison(paths: Sequence[Path]) -> None:

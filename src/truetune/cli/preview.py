@@ -6,13 +6,13 @@ from collections.abc import Iterable
 
 import typer
 
+from truetune.cases.job import Job
 from truetune.cli.errors import NO_PICK, warn
 from truetune.cli.flags import Flags
 from truetune.cli.output import aside
 from truetune.cli.runner import options_from
 from truetune.core.units import duration
-from truetune.engine.preview import Preview, preview
-from truetune.inputs.job import Job
+from truetune.engine.explore.preview import Preview, preview
 
 
 def show_previews(jobs: Iterable[Job], flags: Flags, arch: str | None) -> None:

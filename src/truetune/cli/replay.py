@@ -26,10 +26,10 @@ def replay(
 ) -> None:
     """Run a search over a recorded space, with --jobs trials in flight (4 by default)."""
     from truetune.backends.replay import Replay, Simulation
+    from truetune.cases.job import Job
     from truetune.cli.runner import run_jobs
     from truetune.core.workload import listed
     from truetune.formats.records import read_replayable
-    from truetune.inputs.job import Job
 
     simulation = Simulation(noise, flags.seed, build_time, trial_time, simulated_devices)
     recording, warnings = read_replayable(file)

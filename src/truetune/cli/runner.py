@@ -9,6 +9,7 @@ from typing import Literal
 
 import typer
 
+from truetune.cases.job import Job
 from truetune.cli.errors import NO_PICK, warn
 from truetune.cli.flags import Flags
 from truetune.cli.output import aside, show_plainly
@@ -16,8 +17,7 @@ from truetune.cli.progress import progress_display
 from truetune.core.errors import InputError
 from truetune.core.result import Result
 from truetune.engine.api import open_cluster, tune_each
-from truetune.engine.options import Options
-from truetune.inputs.job import Job
+from truetune.engine.session.options import Options
 from truetune.store import Store
 
 

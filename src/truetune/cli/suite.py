@@ -16,8 +16,8 @@ from truetune.core.errors import InputError, placed, suggest
 if TYPE_CHECKING:
     from truetune.backends.nvbench.axes import Overrides
     from truetune.backends.nvbench.suite import Benchmark
+    from truetune.cases.job import Job
     from truetune.core.result import Result
-    from truetune.inputs.job import Job
 
 
 @with_flags

@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from truetune.backends.sources import read_source
+from truetune.cases.job import Job, Kernel
 from truetune.cli.errors import warn
 from truetune.cli.flags import Flags
 from truetune.core.errors import InputError
 from truetune.formats import t1
 from truetune.formats.files import member
 from truetune.formats.t1_arguments import Arguments, find
-from truetune.inputs.job import Job, Kernel
 from truetune.space.space import Space
+from truetune.toolchain.sources import read_source
 
 
 def job_from(path: Path) -> Job:

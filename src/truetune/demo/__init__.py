@@ -7,8 +7,8 @@ import numpy as np
 
 from truetune.backends.c.kernel import CKernel
 from truetune.backends.cuda.kernel import CudaKernel
+from truetune.cases.job import Job
 from truetune.core.arguments import Out
-from truetune.inputs.job import Job
 from truetune.space.space import Space
 
 

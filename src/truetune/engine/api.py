@@ -8,17 +8,17 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Literal
 
+from truetune.cases.cases import Cases
+from truetune.cases.job import Job, Kernel, KernelReference
 from truetune.core.energy import ENERGY
 from truetune.core.errors import InputError
 from truetune.core.faults import faults_explained
 from truetune.core.result import Progress, Result
 from truetune.core.worker import Cluster
-from truetune.engine.options import Options
-from truetune.engine.problem import Problem
-from truetune.engine.reference import ReferenceRun
 from truetune.engine.run import run_job
-from truetune.inputs.cases import Cases
-from truetune.inputs.job import Job, Kernel, KernelReference
+from truetune.engine.session.options import Options
+from truetune.engine.session.problem import Problem
+from truetune.engine.session.reference import ReferenceRun
 from truetune.search import strategy_named
 from truetune.search.strategy import Strategy, StrategyFactory
 from truetune.space.reach import sample_of

@@ -12,29 +12,29 @@ from typing import TypeVar
 
 from truetune.core.calls import parameters_of
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.energy import ENERGY
 from truetune.core.errors import InputError
-from truetune.core.keys import spelled
 from truetune.core.record import Pick, Record
 from truetune.core.result import Progress, Result
 from truetune.core.trial import Status
 from truetune.core.worker import Cluster, WorkerGone
-from truetune.engine.agreement import SPLIT, fail_splits, has_disputes, may_be_split
-from truetune.engine.baseline import BaselineStage
-from truetune.engine.between import BetweenStage, needs_untuned_sizes
-from truetune.engine.device import DeviceWorker
-from truetune.engine.each import EachStage
-from truetune.engine.energy import EnergyStage
-from truetune.engine.engine import Engine
-from truetune.engine.hints import Hints
-from truetune.engine.machine import machine_state
-from truetune.engine.problem import Problem
-from truetune.engine.reuse import StalePick, checked_again, stored_key, why_not_reused
-from truetune.engine.search import Overruled, SearchStage
-from truetune.engine.select import SelectStage
-from truetune.engine.tasks import wait
-from truetune.engine.trials import TrialLog
+from truetune.engine.decide.each import EachStage
+from truetune.engine.decide.energy import EnergyStage
+from truetune.engine.decide.select import SelectStage
+from truetune.engine.explore.agreement import SPLIT, fail_splits, has_disputes, may_be_split
+from truetune.engine.explore.baseline import BaselineStage
+from truetune.engine.explore.hints import Hints
+from truetune.engine.explore.reuse import StalePick, checked_again, stored_key, why_not_reused
+from truetune.engine.explore.search import Overruled, SearchStage
+from truetune.engine.explore.trials import TrialLog
+from truetune.engine.session.device import DeviceWorker
+from truetune.engine.session.engine import Engine
+from truetune.engine.session.machine import machine_state
+from truetune.engine.session.problem import Problem
+from truetune.engine.session.tasks import wait
+from truetune.engine.sizes.between import BetweenStage, needs_untuned_sizes
+from truetune.keys.cases import spelled
+from truetune.keys.digest import digest
 from truetune.search import strategy_named
 from truetune.search.strategy import SearchContext, Strategy
 from truetune.stats.summary import summarize

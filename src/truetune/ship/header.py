@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from truetune.core.config import Config, as_macro
-from truetune.core.digest import digest
 from truetune.formats.marks import NOTE
+from truetune.keys.digest import digest
 from truetune.ship.axes import kind_of
 from truetune.ship.cells import Branch
 from truetune.ship.dispatch import Choice, Dispatch, identifiers

@@ -12,16 +12,16 @@ from truetune.backends.c.outside import Outside
 from truetune.backends.c.returned import is_plainly_void
 from truetune.backends.compiled import SourceKernel, Unit, definitions
 from truetune.backends.scalars import scalar_bytes
+from truetune.cases.job import Job
 from truetune.core.arguments import Case, Scalar, Shapes
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.core.traits import Building, Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.devices.host.cpu import this_cpu
-from truetune.inputs.job import Job
+from truetune.keys.digest import digest
 
 if TYPE_CHECKING:
     from truetune.backends.c.launcher import CLauncher

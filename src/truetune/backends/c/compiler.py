@@ -11,10 +11,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from truetune.backends.flags import Flag, parse_flags
-from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.core.faults import stop_if_raised
+from truetune.keys.digest import digest
+from truetune.toolchain.flags import Flag, parse_flags
 from truetune.workers.programs import compiler_crash, stop_if_machine_failed
 from truetune.workers.scratch import scratch_folder
 

@@ -12,16 +12,16 @@ from truetune.backends.c.compiler import FORTRAN_SUFFIXES, Compiler, Library
 from truetune.backends.c.fortran_interface import check_arguments, find_interface
 from truetune.backends.c.outside import Outside
 from truetune.backends.compiled import Unit, definitions
-from truetune.backends.flags import Flag
-from truetune.backends.sources import Sources
+from truetune.cases.job import Job
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Device, Runner
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
-from truetune.inputs.job import Job
+from truetune.keys.digest import digest
+from truetune.toolchain.flags import Flag
+from truetune.toolchain.sources import Sources
 from truetune.workers.scratch import scratch_folder
 
 _INCLUDE = re.compile(r"""(?im)^\s*include\s*["']([^"'\n]+)["']""")

@@ -8,12 +8,12 @@ from typing import Literal
 from truetune.backends.c.backend import CBackend, HostKernel
 from truetune.backends.c.compiler import FORTRAN_SUFFIXES
 from truetune.backends.compiled import Flags, Name, PathLike, Source
-from truetune.backends.sources import without_comments
+from truetune.cases.job import Job
 from truetune.core.arguments import Case
 from truetune.core.backend import Backend
 from truetune.core.errors import InputError, suggest
-from truetune.inputs.job import Job
 from truetune.space.reach import sample_of
+from truetune.toolchain.sources import without_comments
 
 _SUFFIXES = {"c": ".c", "c++": ".cpp", "fortran": ".F90"}
 _FORTRAN = re.compile(r"(?im)^\s*end\s*(subroutine|function|module)\b|^\s*subroutine\s+\w")

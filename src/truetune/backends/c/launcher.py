@@ -14,16 +14,16 @@ from truetune.backends.c.library import Library, load
 from truetune.backends.c.slot import NOTHING, Slot
 from truetune.backends.loaded import Loaded
 from truetune.backends.scalars import scalar_bytes
-from truetune.cache import BuildCache
 from truetune.core.arguments import RETURN, Case, Scalar
 from truetune.core.backend import Artifact, Runnable
-from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.core.memory import Region
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.memory import bytes_of
 from truetune.devices.host.timer import NativeTimer, harness_source
+from truetune.keys.digest import digest
 from truetune.measure.runner import Launcher, Op
+from truetune.toolchain.cache import BuildCache
 
 libraries = Loaded(Library)  # shared by all cases
 

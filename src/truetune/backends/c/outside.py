@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from truetune.backends.compiled import Unit, definitions, folders_in
-from truetune.backends.file_hashes import file_hash, refuse_if_edited
-from truetune.backends.flags import Flag, paths
 from truetune.core.paths import tidy
 from truetune.core.trial import Status
+from truetune.toolchain.file_hashes import file_hash, refuse_if_edited
+from truetune.toolchain.flags import Flag, paths
 from truetune.workers.programs import Ending, compiler_crash, run_program
 from truetune.workers.scratch import scratch_folder
 

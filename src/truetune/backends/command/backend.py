@@ -14,19 +14,19 @@ from typing import Any
 from truetune.backends.command.program import Program
 from truetune.backends.command.runner import CommandRunner
 from truetune.backends.command.templates import BUILD, SCRATCH, fill, names_in
-from truetune.backends.sources import SUFFIXES, Sources
+from truetune.cases.job import Job
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.errors import InputError, suggest
 from truetune.core.faults import require_room
-from truetune.core.keys import spelled, tolerance_key
 from truetune.core.traits import Building, Checking, Cutoff, Sampling, Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
 from truetune.devices.host.cpu import this_cpu
-from truetune.inputs.job import Job
+from truetune.keys.cases import spelled, tolerance_key
+from truetune.keys.digest import digest
+from truetune.toolchain.sources import SUFFIXES, Sources
 from truetune.verify.tolerance import tolerance_from
 from truetune.workers.programs import run_program
 

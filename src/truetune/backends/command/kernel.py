@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from truetune.backends.command.backend import CommandBackend
 from truetune.backends.command.program import Program
+from truetune.cases.job import Job
 from truetune.core.arguments import Case
 from truetune.core.backend import Backend
 from truetune.core.errors import InputError
-from truetune.inputs.job import Job
 from truetune.space.space import Space
 
 

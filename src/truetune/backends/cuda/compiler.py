@@ -11,10 +11,10 @@ from pathlib import Path
 from truetune.backends.compiled import definitions
 from truetune.backends.cuda.headers import header_folders, stand_ins_for
 from truetune.backends.cuda.opening import opening_of, split_macros
-from truetune.backends.sources import Sources
 from truetune.core.backend import Artifact
-from truetune.core.digest import digest
 from truetune.devices.cuda import nvrtc
+from truetune.keys.digest import digest
+from truetune.toolchain.sources import Sources
 
 _PRECOMPILES = 12, 8  # the first NVRTC that can
 _LINKER_CACHES = 12, 5  # the first nvJitLink that knows -no-cache

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
-from truetune.backends.sources import Sources
 from truetune.devices.cuda import nvrtc
+from truetune.toolchain.sources import Sources
 
 _WHEELS = {12: ("cuda_runtime", "cuda_cccl", "cuda_nvcc", "curand")}  # from CUDA 13 on, they share one folder
 

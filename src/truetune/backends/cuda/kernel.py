@@ -16,20 +16,20 @@ from truetune.backends.compiled import Flags, Name, PathLike, Source, SourceKern
 from truetune.backends.cuda.compiler import artifact_of, build_twin, compile_variant
 from truetune.backends.cuda.gpus import GpuBackend
 from truetune.backends.cuda.headers import header_versions, implicit_types
-from truetune.backends.sources import Sources
+from truetune.cases.job import Job
 from truetune.core.arguments import Case, Role
 from truetune.core.backend import Artifact, Backend, Device, Runnable, Runner, StopsItself
 from truetune.core.calls import resolve
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.errors import InputError
-from truetune.core.keys import spelled
 from truetune.core.traits import Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
 from truetune.devices.cuda import nvrtc
-from truetune.inputs.job import Job
+from truetune.keys.cases import spelled
+from truetune.keys.digest import digest
 from truetune.resources.screen import launch_over_limit, with_occupancy
+from truetune.toolchain.sources import Sources
 
 Shape = int | Sequence[int] | Callable[..., int | Sequence[int]]
 

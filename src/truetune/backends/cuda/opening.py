@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from truetune.backends.sources import Sources
+from truetune.toolchain.sources import Sources
 
 _LIBRARY = (
     rb"(?:cub|cuda|thrust|sys)/.*?|cu(?:da|blas|rand|sparse|fft|solver|dnn|Complex)\w*\.h|cooperative_groups.*?|\w+"

@@ -14,19 +14,19 @@ from truetune.backends.compiled import definitions
 from truetune.backends.cuda.compiler import usage_in
 from truetune.backends.cuda.opening import opening_of, split_macros
 from truetune.backends.cuda_launcher.call import LauncherUnit
-from truetune.backends.flags import Flag, paths
-from truetune.backends.nvcc import Nvcc, code_for
-from truetune.backends.parameter_use import IDENTIFIER
-from truetune.backends.sources import Sources
-from truetune.cache import BuildCache
 from truetune.core.backend import Artifact
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.core.paths import cache_folder
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.devices.cuda.nvrtc import architecture
+from truetune.keys.digest import digest
+from truetune.toolchain.cache import BuildCache
+from truetune.toolchain.flags import Flag, paths
+from truetune.toolchain.nvcc import Nvcc, code_for
+from truetune.toolchain.parameter_use import IDENTIFIER
+from truetune.toolchain.sources import Sources
 from truetune.workers.programs import Ending, compiler_crash, run_program
 
 GUARD = files(__package__).joinpath("guard.cpp").read_text()

@@ -10,17 +10,17 @@ from truetune.backends.compiled import Flags, Name, PathLike, Source, SourceKern
 from truetune.backends.cuda.gpus import GpuBackend
 from truetune.backends.cuda_launcher.builder import GUARD, LibraryBuilder
 from truetune.backends.cuda_launcher.call import LauncherUnit
-from truetune.backends.nvcc import Nvcc, find_nvcc
+from truetune.cases.job import Job
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.errors import InputError, kind_of
 from truetune.core.traits import Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
 from truetune.devices.cuda.versions import too_old_for
-from truetune.inputs.job import Job
+from truetune.keys.digest import digest
+from truetune.toolchain.nvcc import Nvcc, find_nvcc
 
 _BUILD_LIMIT_S = 300.0
 _KEPT_OBJECT = re.compile(r"(?m)(?:^|\bstatic\s+)(CUtensorMap|cudaGraphExec_t)\b[\s*]*\w+\s*[=;,]")

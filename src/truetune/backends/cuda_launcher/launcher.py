@@ -13,11 +13,11 @@ from truetune.backends.scalars import scalar_bytes
 from truetune.core.arguments import Case, Scalar
 from truetune.core.backend import Artifact, Device, Runnable, Runner
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.memory import Region
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.cuda.context import gpu_for
 from truetune.devices.cuda.driver import as_candidate_failure, cu, ok
+from truetune.keys.digest import digest
 from truetune.measure.runner import DeviceRunner, Launcher
 from truetune.workers.alarm import alarm
 

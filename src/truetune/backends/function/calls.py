@@ -14,6 +14,7 @@ from truetune.backends.function.implementations import PARAMETER, Implementation
 from truetune.backends.function.reach import is_users
 from truetune.backends.function.settings import Settings
 from truetune.backends.function.timing import CallTimer
+from truetune.cases.returned import named_returns
 from truetune.core.arguments import Case, Layout
 from truetune.core.backend import Runnable
 from truetune.core.calls import names_taken, parameters_of
@@ -23,7 +24,6 @@ from truetune.core.faults import stop_if_raised
 from truetune.core.memory import Memory, Region
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.memory import bytes_of
-from truetune.inputs.returned import named_returns
 from truetune.measure.runner import Launcher
 
 _SPARE_BLOCKS = 3  # for each output, so many of the allocator's free blocks are poisoned

@@ -11,10 +11,11 @@ from truetune.backends.function.implementations import Implementations
 from truetune.backends.function.packing import Packed
 from truetune.backends.function.reach import Reach, users_file
 from truetune.backends.function.settings import Settings
+from truetune.cases.job import Job, PythonKernel
+from truetune.cases.prepare import given_names
 from truetune.core.arguments import Case, Scalar, Shapes
 from truetune.core.backend import NO_CODE, Artifact, Backend, Device, Runner
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.imports import FRAMEWORKS, import_ahead
@@ -23,8 +24,7 @@ from truetune.core.trial import CandidateError
 from truetune.core.workload import Workload
 from truetune.devices.cuda.devices import find_gpus, free_memory
 from truetune.devices.host.cpu import this_cpu
-from truetune.inputs.job import Job, PythonKernel
-from truetune.inputs.prepare import given_names
+from truetune.keys.digest import digest
 from truetune.space.space import Space
 
 _CONTEXT_BYTES = 1 << 30  # that a builder takes on a GPU, besides its arrays

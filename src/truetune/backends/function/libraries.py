@@ -8,13 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from truetune.core.arguments import Layout, Origin
-from truetune.core.dtypes import FOREIGN
-from truetune.core.errors import kind_of
-from truetune.core.memory import Region
-from truetune.core.trial import CandidateError, Failure, Status
-from truetune.devices.host.memory import bytes_of
-from truetune.inputs.arrays import (
+from truetune.cases.arrays import (
     LIBRARIES,
     Lent,
     copied_bytes,
@@ -26,6 +20,12 @@ from truetune.inputs.arrays import (
     torch_bits,
     why_unreadable,
 )
+from truetune.core.arguments import Layout, Origin
+from truetune.core.dtypes import FOREIGN
+from truetune.core.errors import kind_of
+from truetune.core.memory import Region
+from truetune.core.trial import CandidateError, Failure, Status
+from truetune.devices.host.memory import bytes_of
 from truetune.verify.values import numpy_type
 
 _DEFAULT_STREAM = 1  # as DLPack numbers it

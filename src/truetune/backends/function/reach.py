@@ -17,8 +17,8 @@ from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from truetune.cases.arrays import LIBRARIES, is_array, library_of, to_host
 from truetune.core.faults import faults_explained
-from truetune.inputs.arrays import LIBRARIES, is_array, library_of, to_host
 
 _OURS = str(Path(__file__).parents[2]) + os.sep
 _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib"))

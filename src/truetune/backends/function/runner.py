@@ -15,15 +15,15 @@ from truetune.backends.function.precision import Precision, observed
 from truetune.backends.function.settings import Settings
 from truetune.backends.function.timing import instruments
 from truetune.backends.triton.precision import MATRIX_ROUNDING
+from truetune.cases.arrays import HostArray
 from truetune.core.arguments import Array, Case, Role, Tolerance
 from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.dtypes import dtype_named
 from truetune.core.memory import Region
 from truetune.core.patching import replaced
 from truetune.core.trial import CandidateError, Failure, Status
-from truetune.inputs.arrays import HostArray
+from truetune.keys.digest import digest
 from truetune.measure.runner import DeviceRunner, RefittedRunner
 from truetune.verify.buffer import Spec
 from truetune.verify.checker import Checker, specs_of

@@ -8,14 +8,14 @@ from truetune.backends.nvbench.inputs import Inputs
 from truetune.backends.nvbench.protocol import list_devices
 from truetune.backends.nvbench.recipe import Recipe
 from truetune.backends.nvbench.runner import Session, StateRunner
+from truetune.cases.job import Job
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
-from truetune.inputs.job import Job
+from truetune.keys.digest import digest
 from truetune.space.ranges import Range
 from truetune.space.space import Space
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from truetune.backends.nvbench.recipe import Recipe, Step, executable_artifact, existing
 from truetune.backends.nvbench.sources import ranges_in
-from truetune.backends.sources import read_source
 from truetune.core.backend import Artifact
 from truetune.core.errors import InputError
 from truetune.space.ranges import REGISTRY, Range, parse_registry
+from truetune.toolchain.sources import read_source
 from truetune.workers.programs import run_program
 
 CACHE = "CMakeCache.txt"

@@ -6,11 +6,11 @@ import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from truetune.backends.file_hashes import file_hash, refuse_if_edited
 from truetune.backends.nvbench.recipe import BASE_MACROS, Recipe
-from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.core.trial import Failure
+from truetune.keys.digest import digest
+from truetune.toolchain.file_hashes import file_hash, refuse_if_edited
 from truetune.workers.programs import run_program
 
 _INCLUDE = re.compile(rb'#[ \t]*include[ \t]*(["<])([^">\n]+)[">]')

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from truetune.backends.nvcc import code_for
-from truetune.backends.sources import SUFFIXES
 from truetune.core.backend import Artifact
-from truetune.core.digest import digest
 from truetune.core.trial import Failure, Status
+from truetune.keys.digest import digest
+from truetune.toolchain.nvcc import code_for
+from truetune.toolchain.sources import SUFFIXES
 from truetune.workers.programs import run_program
 from truetune.workers.scratch import scratch_folder
 

@@ -7,11 +7,11 @@ from importlib import metadata
 from pathlib import Path
 
 from truetune.backends.nvbench.recipe import NATIVE, Recipe, Step
-from truetune.backends.nvcc import code_for, find_nvcc
-from truetune.backends.sources import read_source
 from truetune.core.errors import InputError
 from truetune.devices.cuda.devices import find_gpus
 from truetune.space.ranges import Range, parse_ranges
+from truetune.toolchain.nvcc import code_for, find_nvcc
+from truetune.toolchain.sources import read_source
 from truetune.workers.programs import run_program
 
 _HEADER = "truetune.variant.h"

@@ -12,15 +12,15 @@ from truetune.backends.nvbench.inputs import Inputs
 from truetune.backends.nvbench.protocol import list_subbenches
 from truetune.backends.nvbench.recipe import BASE_MACROS, NATIVE, Recipe
 from truetune.backends.nvbench.sources import SourceFolder
-from truetune.cache import BuildCache
+from truetune.cases.job import Job
 from truetune.core.backend import Artifact
-from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.core.names import matching
 from truetune.core.trial import Failure
 from truetune.core.workload import suite_job_name
-from truetune.inputs.job import Job
+from truetune.keys.digest import digest
 from truetune.space.ranges import REGISTRY, Range
+from truetune.toolchain.cache import BuildCache
 
 
 class Project(Protocol):

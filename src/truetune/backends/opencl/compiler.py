@@ -7,14 +7,14 @@ from contextlib import chdir, suppress
 from typing import Any
 
 from truetune.backends.opencl.signature import OpenCLUnit, bound
-from truetune.backends.sources import Sources
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Device
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.errors import InputError, suggest
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.workload import Workload
+from truetune.keys.digest import digest
+from truetune.toolchain.sources import Sources
 from truetune.workers.process import ProcessWorker
 
 _NVIDIA_FIGURES = {"registers": r"Used (\d+) reg", "spill_bytes": r"(\d+) bytes spill stores"}

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from truetune.backends.compiled import Flags, Name, PathLike, Source, SourceKernel
 from truetune.backends.cuda.kernel import Shape, dimensions
 from truetune.backends.opencl.signature import OpenCLUnit
+from truetune.cases.job import Job
 from truetune.core.arguments import Case, Role, Shapes
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.calls import call, resolve
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
-from truetune.core.keys import spelled
 from truetune.core.traits import Building, Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
-from truetune.inputs.job import Job
+from truetune.keys.cases import spelled
+from truetune.keys.digest import digest
 
 if TYPE_CHECKING:
     from truetune.backends.opencl.compiler import Compiler

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from truetune.backends.compiled import Unit
-from truetune.backends.prototype import Declared, check_arguments, find_prototype
 from truetune.backends.scalars import scalar_bytes
 from truetune.core.arguments import Case, Scalar
 from truetune.core.errors import InputError
+from truetune.toolchain.prototype import Declared, check_arguments, find_prototype
 
 _LOCAL = re.compile(r"\b(?:__)?local\b")
 _ADDRESS_SPACE = re.compile(r"\b(?:__)?(?:global|private)\b")

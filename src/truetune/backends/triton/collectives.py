@@ -12,7 +12,7 @@ import torch
 
 from truetune.backends.triton.call import Call
 from truetune.backends.triton.sources import functions_reached, innermost, is_device_function
-from truetune.core.digest import code_of
+from truetune.keys.digest import code_of
 
 _SPINS = re.compile(r"(?s)^(?=.*\bwhile\b).*(atomic_|volatile)")
 _WAITS = re.compile(r"atomic_poll|\bbra\b|multimem")  # the last two are in inline assembly

@@ -13,11 +13,11 @@ from triton.runtime.errors import OutOfResources
 from truetune.backends.triton.internals import ir_of
 from truetune.backends.triton.precision import read_errors
 from truetune.core.backend import Artifact
-from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.core.faults import stop_if_printed, stop_if_raised
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.torch.timer import synchronize
+from truetune.keys.digest import digest
 
 
 @dataclass

@@ -9,7 +9,7 @@ from truetune.backends.triton.identity import fingerprint_with
 from truetune.backends.triton.internals import interpreting
 from truetune.backends.triton.request import Request
 from truetune.backends.triton.sources import constexpr_names, heuristics_of, innermost
-from truetune.core.digest import code_of, digest
+from truetune.keys.digest import code_of, digest
 
 
 def source_fingerprint(request: Request) -> str:

@@ -17,8 +17,8 @@ from truetune.backends.triton.sources import (
     is_device_function,
     values_used,
 )
-from truetune.core.digest import code_of, digest
 from truetune.devices.torch.devices import wants_gate
+from truetune.keys.digest import code_of, digest
 
 
 def _unwrapped(value: Any) -> Any:

@@ -14,18 +14,18 @@ from truetune.backends.cuda.gpus import require_gpus
 from truetune.backends.cuda.kernel import Shape, dimensions
 from truetune.backends.setup import Setup, with_arguments
 from truetune.backends.triton import LAUNCH_OPTIONS
+from truetune.cases.job import Job
 from truetune.core.arguments import Case, Role, Shapes
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.calls import explain, resolve
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError, suggest
 from truetune.core.paths import locate
 from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.workload import Workload
-from truetune.inputs.job import Job
+from truetune.keys.digest import digest
 from truetune.resources.screen import launch_over_limit
 from truetune.space.space import Space
 

@@ -23,17 +23,17 @@ from truetune.backends.triton.request import Request
 from truetune.backends.triton.timers import Paced
 from truetune.backends.triton.unchecked import UncheckedRunner
 from truetune.backends.triton.users_timer import UsersTimer, same_on_every_rank
+from truetune.cases.job import Job
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
-from truetune.core.digest import code_of, digest
 from truetune.core.timer import Timer
 from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.devices.torch.devices import describe
 from truetune.devices.torch.instruments import instruments, plain_timer
-from truetune.inputs.job import Job
+from truetune.keys.digest import code_of, digest
 from truetune.resources.screen import with_occupancy
 from truetune.space.space import Space
 

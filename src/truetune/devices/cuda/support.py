@@ -3,12 +3,12 @@
 import functools
 from importlib.resources import files
 
-from truetune.cache import BuildCache
 from truetune.core.backend import Artifact
-from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.devices.cuda import nvrtc
 from truetune.devices.cuda.versions import driver_version, why_unusable
+from truetune.keys.digest import digest
+from truetune.toolchain.cache import BuildCache
 
 KERNELS = "gate", "spin", "watch", "demote", "scan", "rewrite", "add_moves"
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from truetune.core.backend import Device
-from truetune.core.digest import digest
+from truetune.keys.digest import digest
 
 
 def usable_bytes() -> int:

@@ -16,10 +16,10 @@ from truetune.core.trial import Failure, Status
 from truetune.core.worker import Worker
 from truetune.devices.cuda.support import KERNELS
 from truetune.engine.api import observers
-from truetune.engine.candidate import Candidate
-from truetune.engine.engine import Engine, unstored_engine
-from truetune.engine.problem import Problem
-from truetune.engine.tasks import wait
+from truetune.engine.session.candidate import Candidate
+from truetune.engine.session.engine import Engine, unstored_engine
+from truetune.engine.session.problem import Problem
+from truetune.engine.session.tasks import wait
 from truetune.integrations.audit.record import Evidence
 from truetune.integrations.audit.rounds import retime
 from truetune.stats.score import loses_too_much, score

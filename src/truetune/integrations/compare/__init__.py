@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from truetune.backends.function.kernel import Function
+from truetune.cases.job import Job, RangeSetting, ToleranceSetting
 from truetune.core.config import Config
 from truetune.core.result import Result
 from truetune.core.workload import Workload
-from truetune.engine.compare import compare_configs
-from truetune.engine.options import Options
-from truetune.inputs.job import Job, RangeSetting, ToleranceSetting
+from truetune.engine.decide.compare import compare_configs
+from truetune.engine.session.options import Options
 from truetune.integrations.compare.files import InFile, Model
 from truetune.integrations.compare.imports import require_own_modules
 

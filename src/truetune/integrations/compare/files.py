@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from truetune.backends.function.implementations import Deferred
-from truetune.core.digest import digest
 from truetune.core.errors import InputError, suggest
+from truetune.keys.digest import digest
 
 
 @functools.cache

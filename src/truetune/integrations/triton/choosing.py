@@ -18,7 +18,6 @@ from truetune.backends.triton.identity import (
 )
 from truetune.backends.triton.request import Request
 from truetune.core.config import Config
-from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.core.patching import replaced
 from truetune.core.result import Result
@@ -26,6 +25,7 @@ from truetune.devices.torch.devices import name_of
 from truetune.integrations.triton.configs import ConfigList
 from truetune.integrations.triton.outcome import Outcome, refused_among, timings_of, warn
 from truetune.integrations.triton.settings import Settings
+from truetune.keys.digest import digest
 from truetune.stats.summary import summarize
 from truetune.store import Store
 from truetune.store.calls import checked_on

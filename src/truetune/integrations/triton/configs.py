@@ -9,7 +9,7 @@ import triton
 from truetune.backends.triton import LAUNCH_OPTIONS
 from truetune.backends.triton.identity import identity, plain
 from truetune.core.config import Config
-from truetune.core.digest import code_of, digest
+from truetune.keys.digest import code_of, digest
 from truetune.space.space import Space
 
 

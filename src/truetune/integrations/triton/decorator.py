@@ -11,7 +11,7 @@ from triton.runtime.autotuner import Autotuner as TritonsAutotuner
 from truetune.backends.triton.request import Checks
 from truetune.backends.triton.sources import is_device_function
 from truetune.core.errors import InputError, kind_of, suggest
-from truetune.engine.options import Options
+from truetune.engine.session.options import Options
 from truetune.integrations.triton import compiled, launching, state
 from truetune.integrations.triton.configs import to_triton
 from truetune.integrations.triton.outcome import warn

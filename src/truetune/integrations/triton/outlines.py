@@ -38,7 +38,7 @@ def outline_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outline:
 
 
 def _refuse_unreadable(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    from truetune.inputs.arrays import why_unreadable
+    from truetune.cases.arrays import why_unreadable
 
     for place, value in (*enumerate(args, 1), *kwargs.items()):
         if reason := why_unreadable(value):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from truetune.backends.triton.request import Checks
 from truetune.core.errors import InputError
 from truetune.core.paths import cache_folder
-from truetune.engine.options import Options
+from truetune.engine.session.options import Options
 from truetune.space.space import Space
 
 if TYPE_CHECKING:

@@ -18,6 +18,7 @@ from truetune.backends.triton.live_runner import Uncopied
 from truetune.backends.triton.pace import Pace
 from truetune.backends.triton.request import Request
 from truetune.backends.triton.tables import followed
+from truetune.cases.job import Job
 from truetune.core.errors import InputError
 from truetune.core.record import Record
 from truetune.core.result import Result
@@ -27,12 +28,11 @@ from truetune.core.workload import Workload
 from truetune.devices.torch.devices import why_no_gate
 from truetune.devices.torch.timer import synchronize
 from truetune.engine.api import prepare
-from truetune.engine.engine import unstored_engine
-from truetune.engine.problem import Problem
-from truetune.engine.reuse import find_stored, stored_key
+from truetune.engine.decide.spot_check import passes_spot_check
+from truetune.engine.explore.reuse import find_stored, stored_key
 from truetune.engine.run import run_job
-from truetune.engine.spot_check import passes_spot_check
-from truetune.inputs.job import Job
+from truetune.engine.session.engine import unstored_engine
+from truetune.engine.session.problem import Problem
 from truetune.integrations.triton.choosing import Choice
 from truetune.integrations.triton.outcome import Outcome, TuningError, listing, report
 from truetune.integrations.triton.watch import Watch

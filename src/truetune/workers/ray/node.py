@@ -16,11 +16,11 @@ from typing import Any
 import ray
 
 from truetune.core.backend import Backend, Device
-from truetune.core.digest import digest
 from truetune.core.errors import InputError
 from truetune.core.traits import Traits
 from truetune.core.trial import CandidateError
 from truetune.core.worker import Worker
+from truetune.keys.digest import digest
 from truetune.workers.inline import InlineWorker
 from truetune.workers.process import ProcessWorker
 from truetune.workers.ray.packing import call_packed, sealed

@@ -1,0 +1,1 @@
+"""A live launch as a case."""

@@ -1,0 +1,1 @@
+"""The job, its recipes, argument trees, and arrays of any framework."""

@@ -1,0 +1,1 @@
+"""Naming the pick: race the finalists, confirm the winner, validate it."""

@@ -1,0 +1,131 @@
+"""Is a stored pick still right? Only it, the default and its nearest rivals are built, checked and timed."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from truetune.cases.job import Job
+from truetune.core.config import Config
+from truetune.core.energy import TIME
+from truetune.core.errors import InputError, suggest
+from truetune.core.record import Pick, Record
+from truetune.core.trial import Trial
+from truetune.engine.api import prepare
+from truetune.engine.decide.recheck import Checked, PickCheck, Recheck
+from truetune.engine.session.engine import unstored_engine
+from truetune.engine.session.options import Options
+from truetune.engine.session.problem import Problem
+from truetune.stats.insight import score_interval
+from truetune.stats.score import loses_too_much, rank, scored_trials
+from truetune.store import Store
+from truetune.workers.local import LocalCluster, usable_cores
+
+_RIVALS = 3
+
+
+def check_each(job: Job, options: Options, store: Store) -> Iterator[Checked]:
+    """Check a job's last pick on each model of device. The store is only read."""
+    started, cluster = time.monotonic(), LocalCluster(spares=False)
+    for problem in prepare(job, options, cluster):
+        record, changed = _last_tuning(problem, store)
+        assert record.pick
+        if record.info.each and not problem.job.each:  # it was tuned with --each
+            own = prepare(job, replace(options, each=True), cluster)
+            problem = next(each for each in own if each.devices == problem.devices)
+            record, changed = _last_tuning(problem, store)
+        checks = _checks(problem, record, changed)
+        configs = list(dict.fromkeys(config for each in checks for config in each.leads))
+        if configs:
+            jobs = options.jobs or min(len(configs), usable_cores())
+            narrowed = replace(problem, options=replace(options, budget=len(configs), jobs=jobs))
+            with unstored_engine(narrowed, cluster) as (engine, log):
+                found = engine.run(Recheck(narrowed, engine, log, record).run(checks, configs))
+        else:
+            found = [each.checked for each in checks]
+        checked = _together(checks, found) if record.info.each else found[0]
+        yield replace(checked, seconds=time.monotonic() - started)
+        started = time.monotonic()
+
+
+def _checks(problem: Problem, record: Record, changed: bool) -> list[PickCheck]:
+    assert record.pick
+    picks: Mapping[Any, Pick] = record.pick.each or {None: record.pick}
+    trials, checks = scored_trials(record), []
+    workloads = {each.label: each for each in problem.job.workloads}
+    for label, pick in picks.items():
+        if pick.best is None or (label is not None and label not in workloads):
+            continue
+        checked = Checked(problem.job.name, problem.info.device, pick.best, "ok", "", changed, stored_times=pick.times)
+        if problem.offers(pick.best) and not (label and problem.breaks_a_rule(pick.best, workloads[label])):
+            own = trials if label is None else [_alone(each, label) for each in trials if label in each.speedups]
+            checks.append(PickCheck(checked, label, _leads(problem, record, pick, own)))
+        else:
+            detail = "the job's space no longer holds it."
+            checks.append(PickCheck(replace(checked, status="not_in_space", detail=detail), label, {}))
+    if missing := [label for label in workloads if record.pick.each and label not in picks]:
+        raise InputError(f"the store has no pick for {problem.job.name} on {missing[0]}. Tune it first.")
+    if not checks:
+        raise InputError(f"the store has no pick for any workload of {problem.job.name}. Tune it first.")
+    return checks
+
+
+def _alone(trial: Trial, workload: str) -> Trial:
+    speedup = trial.speedups[workload]
+    return replace(trial, score=speedup, partial=False, speedups={workload: speedup})
+
+
+def _together(checks: Sequence[PickCheck], found: Sequence[Checked]) -> Checked:
+    """Return the outcomes of all workloads as one, which is that of the first to fail."""
+    picks = {str(check.workload): each for check, each in zip(checks, found, strict=True)}
+    label, first = min(picks.items(), key=lambda each: each[1].status == "ok")
+    return replace(
+        first,
+        detail=first.detail if first.status == "ok" or label in first.detail else f"on {label}, {first.detail}",
+        verified="none" if any(each.verified == "none" for each in found) else first.verified,
+        times={name: time for each in found for name, time in each.times.items()},
+        stored_times={name: time for each in found for name, time in each.stored_times.items()},
+        compared=list(dict.fromkeys(config for each in found for config in each.compared)),
+        warnings=list(dict.fromkeys(warning for each in found for warning in each.warnings)),
+        picks=picks,
+    )
+
+
+def _last_tuning(problem: Problem, store: Store) -> tuple[Record, bool]:
+    """Return the job's own record or else the latest of its name and device, and whether the job has changed."""
+    info = problem.info
+    if (own := store.find(problem.key)) and _has_pick(record := own.record()):
+        return record, False
+    picked = [record for each in store.jobs(info.name) if _has_pick(record := each.record())]
+    here = [record for record in picked if record.info.device == info.device]
+    if here:
+        return min(here, key=lambda record: record.info.workloads.keys() != info.workloads.keys()), True
+    if picked:
+        hint = f"It has one for {picked[0].info.device}."
+    elif store.jobs(info.name):
+        hint = "Its tuning was cut short, or no config passed."
+    else:
+        hint = suggest(info.name, {each.record().info.name for each in store.jobs()})
+    raise InputError(f"the store has no pick for {info.name} on {info.device}. {hint} Tune it first, or give --db.")
+
+
+def _has_pick(record: Record) -> bool:
+    return record.pick is not None and bool(record.pick.configs)
+
+
+def _leads(problem: Problem, record: Record, stored: Pick, trials: Sequence[Trial]) -> dict[Config, float]:
+    assert stored.best is not None
+    pick, passed = stored.best, [trial for trial in sorted(trials, key=rank) if trial.score and not trial.partial]
+    taken = {trial.variant for trial in passed if trial.config in (pick, problem.default)}
+    rivals: list[Config] = []
+    for trial in passed if stored.objective == TIME else ():
+        eligible = trial.variant not in taken and not loses_too_much(trial.speedups, record.info.max_slowdown)
+        if len(rivals) < _RIVALS and eligible and problem.offers(trial.config):
+            taken.add(trial.variant)
+            rivals.append(trial.config)
+    failed_before = stored.verdict == "default_failed" and problem.default == record.info.default
+    default = [] if problem.default is None or failed_before else [problem.default]
+    field = [*default, pick, *rivals]
+    own = replace(record, rounds=[each for each in record.rounds if each.workload in stored.times])
+    scores = {trial.config: score_interval(own, trial) for trial in passed if trial.config in field}
+    return {each: scores[each].high / scores[pick].low if scores.keys() >= {each, pick} else 1.0 for each in field}

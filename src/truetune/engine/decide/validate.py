@@ -1,0 +1,299 @@
+"""The checks that only candidates about to be picked or shipped pay for."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from truetune.cases.prepare import with_inputs
+from truetune.core.backend import Disagreement, Extra, Passed, Runnable
+from truetune.core.trial import Failure, Status
+from truetune.core.workload import spread_out
+from truetune.engine.session.candidate import Candidate
+from truetune.engine.session.device import BaselineFails, DeviceWorker
+from truetune.engine.session.engine import Engine
+from truetune.engine.session.problem import Problem
+
+CAVEAT = "The pick passes its checks, but"  # how each warning of a validation starts
+
+_FEWEST_WORKLOADS, _THOROUGH_S = 8, 5.0  # after so many workloads and seconds, the rest get only the quick check
+_REPEATS, _REPEATED_S = 4, 0.02  # a quick candidate is checked this often, since a data race may show only now and then
+_SIZES_NAMED = 4
+_IN_RANGE = Extra.RESCALED, Extra.SHUFFLED
+_OUT_OF_RANGE = {Extra.SIGNS: "both positive and negative inputs", Extra.LARGER: "inputs 16 times as large"}
+_STATE_THE_RANGE = 'If such inputs cannot occur, state their range, as in ranges={"x": (0, 1)} for an input x.'
+_NO_EXCUSE = Extra.TIMED, Extra.MOVED  # failing any other check is forgiven if the baseline fails it too
+_FRESH = "a fresh process"
+
+
+class _Refused(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+@dataclass
+class Validation:
+    """What a candidate passed."""
+
+    cases: int = 0
+    workloads: list[str] = field(default_factory=list)
+    thorough: int = 0  # how many of the workloads had every test
+    tests: dict[str, None] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    is_blind: bool = False
+    has_outputs: bool = False
+    error: float = 0.0  # the worst on the timed cases, as a share of the tolerance
+
+    def describe(self) -> str:
+        """Return it in one line.
+
+        >>> Validation(3, ["n=8"], 1, {"new addresses": None}).describe()
+        '3 cases on n=8; new addresses'
+        """
+        sizes = " on " + ", ".join(self.workloads[:_SIZES_NAMED]) if any(self.workloads) else ""
+        sizes += f" and {len(self.workloads) - _SIZES_NAMED:,} more" * (len(self.workloads) > _SIZES_NAMED)
+        among = f" (on {self.thorough:,} of them)" * (0 < self.thorough < len(self.workloads))
+        return f"{self.cases:,} case{'s' * (self.cases != 1)}{sizes}; {', '.join(self.tests)}{among}".removesuffix("; ")
+
+
+def _while_time_lasts(workloads: Sequence[str]) -> Iterator[tuple[str, bool]]:
+    """Yield the workloads from all over their range, each with whether time is left to be thorough on it."""
+    closes = time.monotonic() + _THOROUGH_S
+    for done, workload in enumerate(spread_out(workloads)):
+        yield workload, done < _FEWEST_WORKLOADS or time.monotonic() < closes
+
+
+class ValidateStage:
+    """Validates one candidate on a worker that has its baseline."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        engine: Engine,
+        worker: DeviceWorker,
+        candidate: Candidate,
+        found: Validation | None = None,
+    ) -> None:
+        """`found` is what the candidate has passed so far, and is added to."""
+        assert worker.baseline is not None
+        self._problem, self._engine, self._worker = problem, engine, worker
+        self._candidate, self._base, self._traits = candidate, worker.baseline, problem.backend.traits
+        self._found = found or Validation()
+        self.workload: str | None = None  # the timed workload that `run` has reached; after a failure, the one at fault
+
+    async def run(self, workloads: Sequence[str], fresh: bool = True, on_all: bool = False) -> Validation | Failure:
+        """`workloads` come cheapest first. Without `fresh`, it stays in the worker's present process.
+
+        With `on_all`, every workload gets every test, however long that takes.
+        """
+        checking, found = self._traits.checking, self._found
+        if self._traits.sampling.costly and not checking.verifies:
+            return found
+        try:
+            for workload, has_time in _while_time_lasts(workloads):
+                self.workload = workload
+                await self._check_again(workload, has_time or on_all)
+                if has_time or on_all:
+                    await self._check_thoroughly(workload)
+            self.workload = None
+            await self._check_further_workloads()
+        except _Refused as refused:
+            return refused.failure
+        if fresh and (failure := await self.run_in_fresh_process(workloads[0])):
+            return failure
+        found.workloads = list(dict.fromkeys([*workloads, *found.workloads]))
+        if checking.verifies and not found.has_outputs:
+            found.is_blind = True
+            found.warnings.append("No value was compared, as every output is empty or scratch.")
+        return found
+
+    async def run_quickly(self, workloads: Sequence[str]) -> Validation | Failure:
+        """Give a candidate that an earlier run validated the quick check alone, on the cases that the job names."""
+        try:
+            for workload, has_time in _while_time_lasts(workloads):
+                await self._check_further_case(workload, required=True)
+                if has_time:
+                    await self._check_the_check(workload)
+            await self._check_further_workloads()
+        except _Refused as refused:
+            return refused.failure
+        self._found.workloads[:0] = workloads
+        return self._found
+
+    async def run_as_alternative(self, workload: str) -> Failure | None:
+        """Give a candidate that is reported beside the pick the further checks that cost least and find most."""
+        try:
+            for extra in (Extra.RESCALED, Extra.EDGES, *_OUT_OF_RANGE):
+                await self._check_extra(extra, workload)
+        except _Refused as refused:
+            return refused.failure
+        return None
+
+    async def run_untuned(self, workload: str, compares: bool, limit_s: float | None = None) -> Failure | None:
+        """Check on a workload that was not tuned. Without `compares`, no right outputs are known for it."""
+        try:
+            outcome = await self._engine.check(self._worker, self._candidate, workload, limit_s, adopt=not compares)
+            if isinstance(outcome, Passed) and compares and self._traits.checking.validates:
+                await self._check_extra(Extra.EDGES, workload)
+        except _Refused as refused:
+            return refused.failure
+        return outcome if isinstance(outcome, Failure) else None
+
+    def _is_base(self, case: str) -> bool:
+        built = self._base.builds.get(self._problem.cases.workload(case).label)
+        return (built if isinstance(built, Runnable) else self._base).config == self._candidate.config
+
+    async def _check_again(self, workload: str, has_time: bool) -> None:
+        quick = self._engine.seconds(self._candidate, workload) < _REPEATED_S and not self._traits.sampling.costly
+        for _ in range(_REPEATS if quick and has_time else 1):
+            outcome = await self._engine.check(self._worker, self._candidate, workload)
+            if isinstance(outcome, Failure):
+                raise _Refused(failed_later(outcome))
+            self._found.error = max(self._found.error, outcome.error)
+        self._found.cases += 1
+
+    async def _check_the_check(self, workload: str) -> None:
+        if self._traits.checking.verifies and (spots := await self._worker.blind_spots(workload)) is not None:
+            self._found.has_outputs = True
+            self._found.is_blind |= bool(spots)
+            self._found.warnings += spots
+
+    async def _check_thoroughly(self, workload: str) -> None:
+        found = self._found
+        if self._is_base(workload) and workload in self._base.refuted:
+            raise _Refused(self._base.refuted[workload])
+        found.thorough += 1
+        await self._check_the_check(workload)
+        if not self._traits.checking.validates:
+            return
+        found.tests["poison and guard zones"] = None
+        for extra in (Extra.TIMED, Extra.MOVED, *_IN_RANGE, Extra.UNSEEN, Extra.EDGES, *_OUT_OF_RANGE):
+            await self._check_extra(extra, workload)
+        for case in self._problem.cases.seeded(workload):
+            if await self._check_further_case(case):
+                found.tests["other seeds"] = None
+
+    async def _check_further_workloads(self) -> None:
+        """Build for the workloads of `check_on`, and check on them."""
+        further = self._problem.job.check_on
+        for candidate in (self._candidate, self._base):
+            if further and further[0].label not in candidate.builds:
+                candidate.builds |= (await self._engine.builds.runnables(candidate.config, further))[0]
+        for label in (each.label for each in further if not self._problem.breaks_a_rule(self._candidate.config, each)):
+            if label not in self._found.workloads and await self._check_further_case(label):
+                self._found.workloads.append(label)
+                self._found.thorough += 1
+                if self._traits.checking.validates:
+                    await self._check_extra(Extra.EDGES, label)
+
+    async def _check_further_case(self, case: str, required: bool = False) -> bool:
+        """Return whether its values were compared. Unless that is `required`, the baseline may have none to give."""
+        try:
+            outcome = await self._engine.check(self._worker, self._candidate, case)
+        except BaselineFails:
+            if required:
+                raise
+            if failure := await self.run_untuned(case, compares=False):
+                raise _Refused(failure) from None
+            self._found.warnings.append(
+                f"{CAVEAT} its values were not compared on {case}: the baseline fails there, and there is no reference."
+            )
+            return False
+        if isinstance(outcome, Failure):
+            raise _Refused(outcome)
+        self._found.cases += 1
+        return True
+
+    async def _check_extra(self, extra: Extra, case: str) -> None:
+        derived = extra in _IN_RANGE or extra in _OUT_OF_RANGE
+        if (derived or extra is Extra.UNSEEN) and self._is_base(case):  # it would be compared with itself
+            return
+        outcome = await self._extra(extra, self._candidate, case)
+        if isinstance(outcome, Disagreement):
+            outcome = await self._ask_the_reference(extra, outcome, case)
+        elif isinstance(outcome, Failure) and extra not in _NO_EXCUSE and await self._base_fails(extra, case):
+            if extra is Extra.EDGES:
+                said = f"it reads or writes outside its arrays{'' if self._is_base(case) else ', as the baseline does'}"
+                self._found.warnings.append(f"{CAVEAT} {said}. With {extra}, {outcome.detail}")
+            return
+        if isinstance(outcome, Passed):
+            self._found.tests[extra.value] = None
+            self._found.cases += derived
+        elif outcome:
+            raise _Refused(_explained(extra, outcome))
+
+    async def _extra(self, extra: Extra, candidate: Candidate, case: str) -> Passed | Failure | Disagreement | None:
+        limit_s = self._engine.hang_limit([candidate, self._base], case)
+        return await self._engine.judged(
+            self._worker, candidate, case, limit_s, lambda: self._worker.check_extra(extra, candidate, case, limit_s)
+        )
+
+    async def _base_fails(self, extra: Extra, case: str) -> bool:
+        if self._is_base(case):
+            return True
+        built = self._base.builds[self._problem.cases.workload(case).label]
+        return not isinstance(built, Failure) and isinstance(await self._extra(extra, self._base, case), Failure)
+
+    async def _ask_the_reference(
+        self, extra: Extra, disagreement: Disagreement, workload: str
+    ) -> Passed | Failure | None:
+        """Settle who is wrong on a derived case. A shuffle that makes both wrong breaks the kernel's assumptions."""
+        failure = self._engine.placed(disagreement.failure, workload)
+        if not (verdicts := disagreement.verdicts or await self._verdicts_on(disagreement.inputs, workload)):
+            return failure
+        ours, theirs = verdicts
+        if isinstance(ours, Failure):
+            return failure if isinstance(theirs, Passed) or extra in _OUT_OF_RANGE else None
+        if isinstance(theirs, Failure):
+            self._base.refuted[workload] = _explained(extra, self._engine.placed(theirs, workload))
+        elif self._problem.adopts:  # they differ in an output that the reference does not give
+            return failure
+        return ours
+
+    async def _verdicts_on(self, inputs: Mapping[str, Any], workload: str) -> list[Passed | Failure]:
+        """Check the candidate and the baseline against the reference on other inputs, if it gives outputs for those."""
+        job, cases, pair = self._problem.job, self._problem.cases, [self._candidate, self._base]
+        if not (job.reference and inputs) or not (case := with_inputs(job, cases[workload], inputs)):
+            return []
+        limit_s = self._engine.hang_limit(pair, workload)
+        with cases.holding(case) as name:
+            return [await self._worker.check(each, name, limit_s, adopt=self._problem.adopts) for each in pair]
+
+    async def run_in_fresh_process(self, workload: str) -> Failure | None:
+        """Run the candidate before any other, and first on other inputs, so that it can borrow and remember nothing."""
+        if not self._traits.checking.validates or self._traits.hosting.in_process:
+            return None
+        worker, candidate = self._worker, self._candidate
+        limit_s = self._engine.hang_limit([candidate, self._base], workload)
+
+        async def check() -> Passed | Failure:
+            await worker.restart()
+            if isinstance(await worker.check_extra(Extra.OTHER_FIRST, candidate, workload, limit_s), Failure):
+                await worker.restart()  # those inputs may break what the kernel assumes
+            outcome = await worker.check(candidate, workload, limit_s, adopt=True)
+            if isinstance(outcome, Passed) and self._problem.adopts and not self._is_base(workload):
+                return await worker.check_against_adopted(self._base, workload, limit_s)
+            return outcome
+
+        if isinstance(outcome := await self._engine.judged(worker, candidate, workload, limit_s, check), Failure):
+            return replace(outcome, detail=f"in {_FRESH}, after {Extra.OTHER_FIRST}, {outcome.detail}")
+        self._found.tests[_FRESH] = None
+        return None
+
+
+def _explained(extra: Extra, failure: Failure) -> Failure:
+    """Return the failure of a further check, with that check named."""
+    if extra in _OUT_OF_RANGE:
+        return Failure(failure.status, f"with {_OUT_OF_RANGE[extra]}, {failure.detail} {_STATE_THE_RANGE}")
+    if extra is Extra.UNSEEN:
+        return failure
+    said = f"{'in' if extra is Extra.TIMED else 'with'} {extra}, {failure.detail}"
+    if extra is Extra.EDGES and failure.status is Status.CRASHED:
+        return Failure(Status.OUT_OF_BOUNDS, f"it reaches outside its arrays: {said}")
+    return Failure(failure.status, said)
+
+
+def failed_later(failure: Failure) -> Failure:
+    """Return the failure of a check that the candidate had passed before."""
+    status = Status.UNSTABLE if failure.status is Status.WRONG else failure.status
+    return replace(failure, status=status, detail=f"it passed its first check, but not a later one: {failure.detail}")

@@ -1,0 +1,1 @@
+"""Finding the finalists: the baseline, the search, and the record of trials."""

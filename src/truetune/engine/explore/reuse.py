@@ -1,0 +1,111 @@
+"""What a run may take from the store, and why it may not."""
+
+from dataclasses import replace
+
+from truetune.core.record import Pick
+from truetune.core.trial import Failure
+from truetune.engine.decide.validate import ValidateStage
+from truetune.engine.decide.validator import with_validation
+from truetune.engine.explore.agreement import rests_on_agreement, witnesses
+from truetune.engine.explore.trials import TrialLog
+from truetune.engine.session.device import BaselineFails, DeviceWorker
+from truetune.engine.session.engine import Engine
+from truetune.engine.session.problem import Problem
+from truetune.engine.session.tasks import wait
+from truetune.keys.digest import digest
+from truetune.store import Store, StoredJob
+
+RETUNED = "The job was tuned again"
+_STORED_DIFFERENCE = "but it differs from the baseline on"  # in the warnings of picks in stores up to format 3
+_CAUSES = {
+    "compiler": "the compiler",
+    "source": "the source",
+    "device": "the device or its driver",
+    "shapes": "the inputs",
+    "values": "the inputs",
+}
+
+
+class StalePick(Exception):
+    """The stored pick fails its check, so something that no hash covers has changed."""
+
+
+def find_stored(problem: Problem, store: Store) -> StoredJob | None:
+    return store.find(stored_key(problem, store))
+
+
+def stored_key(problem: Problem, store: Store) -> str:
+    """Return the job's key. Stored work is passed over if its baseline has since changed or left the space."""
+    key = problem.key
+    while (found := store.find(key)) and (baseline := found.baseline()):
+        if all(map(problem.offers, baseline.configs)) and baseline.signature == problem.signature(baseline.config):
+            break
+        key = digest(key)
+    return key
+
+
+def why_not_reused(problem: Problem, store: Store) -> list[str]:
+    """Say, in at most one line, why the trials of an earlier job of this name do not serve."""
+    earlier = store.jobs(problem.job.name)
+    if not earlier or find_stored(problem, store):
+        return []
+    old, new = earlier[0].info(), problem.info
+    changed = {part for part, key in old.parts.items() if new.parts.get(part) != key}
+    if not old.parts:  # it was stored by a release that did not note them
+        changed = {part for part in ("source", "device") if getattr(old, part) != getattr(new, part)}
+    if problem.backend.traits.hosting.in_process and not changed & {"compiler", "source", "device"}:
+        return []  # a decorated kernel has a job for each key, so this one is no rerun
+    if "compiler" in changed:  # the hash of the source covers it too
+        changed.discard("source")
+    causes = list(dict.fromkeys(cause for part, cause in _CAUSES.items() if part in changed))
+    causes = causes or ["the default config" if "default" in changed else "the inputs or the baseline"]
+    said = f"No stored trial was reused, as {' and '.join(causes)} changed."
+    if "values" in changed and problem.cases.are_unseeded():
+        said += " The inputs are unseeded: arguments gives other values on each call. Seed its random numbers."
+    elif "values" in changed and "shapes" not in changed:
+        said += " If the inputs are random and unseeded, seed them."
+    return [said]
+
+
+def _was_laxly_validated(pick: Pick) -> bool:
+    """Return whether a release stored the pick with no validation, or with a difference that was only a warning."""
+    return not pick.checked or any(_STORED_DIFFERENCE in each for each in pick.warnings)
+
+
+async def checked_again(problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker, pick: Pick) -> Pick:
+    """Return a stored pick once it, and all that may be shipped with it, have passed their checks anew."""
+    if not pick.configs or not problem.backend.traits.checking.verifies:
+        return pick
+    standings = log.standings
+    workloads, own = standings.baseline.workloads, log.trials[pick.configs[0]].variant
+    worker.begin_opening(workloads[0])
+    variants = [
+        own,
+        *(log.trials[each].variant for each in (*pick.configs, *(pick.validated or ())) if each in log.trials),
+    ]
+    if rests_on_agreement(problem, standings.baseline, workloads[0]):  # the baseline cannot be wrong by itself
+        passed = sorted((log.configs_of(each)[0] for each in standings.ranking()), key=problem.job.space.position)
+        others = witnesses(pick.configs[0], passed, problem.backend.traits.checking.launch_options)
+        variants += [log.trials[each].variant for each in others]
+    builds = [engine.scheduler.spawn(engine.recall(each)) for each in dict.fromkeys(variants)]
+    await engine.baseline_on(worker)
+    for build in builds:
+        candidate = await wait(build)
+        timed = [each for each in workloads if each in standings.board.speedups[candidate.variant]]
+        timed = [each for each in timed if not log.has_failed(candidate.variant, [each])]
+        stage = ValidateStage(problem, engine, worker, candidate)
+        is_unvalidated = candidate.variant == own and _was_laxly_validated(pick)
+        try:
+            outcome = await (stage.run(timed) if is_unvalidated else stage.run_quickly(timed))
+        except BaselineFails as error:
+            raise StalePick(f"{RETUNED}, as {error}".removesuffix(" Give the job a reference.")) from None
+        if isinstance(outcome, Failure):
+            who = "the stored pick" if candidate.variant == own else "a stored config"
+            raise StalePick(f"{RETUNED}, as {who} ({candidate.config.label}) now fails its check: {outcome.detail}")
+        if is_unvalidated:
+            pick = with_validation(replace(pick, warnings=[]), outcome)
+        elif outcome.is_blind and not pick.is_blind:
+            pick = with_validation(pick, outcome)
+        elif candidate.variant == own:  # `check_on` may have sizes that are new
+            pick = replace(pick, warnings=list(dict.fromkeys([*pick.warnings, *outcome.warnings])))
+    return pick

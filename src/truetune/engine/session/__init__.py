@@ -1,0 +1,1 @@
+"""The workers and builds of one job, and the engine that owns them."""

@@ -1,0 +1,268 @@
+"""One device's worker, as the engine sees it. It outlives the death of its process."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable
+from truetune.core.errors import InputError, MachineError
+from truetune.core.timer import SHARED
+from truetune.core.trial import CandidateError, Failure
+from truetune.core.worker import Worker
+from truetune.engine.session.builds import Builds
+from truetune.engine.session.candidate import Candidate
+from truetune.engine.session.large_code import Sender
+from truetune.engine.session.problem import Problem
+from truetune.engine.session.remote import DeviceState, NoRoom, Reply
+from truetune.engine.session.tasks import wait
+
+_ADOPTIONS = 5  # attempts
+_LAUNCHES_IN_A_CHECK = 60  # at most, counted in first-launch limits
+_OVERHEAD_S = 120  # a request's own limit is a last resort: launches have theirs inside the worker
+_MOVING_S = 1.0  # what a confirmation may spend on moving code and data
+
+
+class OutOfMemory(InputError, MemoryError):
+    """One case alone does not fit on the device."""
+
+
+class BaselineFails(InputError):
+    """The config whose outputs stand in for a reference no longer gives any."""
+
+
+def no_longer_runs(candidate: Candidate, failure: Failure) -> MachineError:
+    """Return the error for a config that has passed before, and is now killed or lacks memory."""
+    return MachineError(
+        f"{candidate.config.label} passed before, and now fails ({failure.status}): {failure.detail.rstrip('.')}. "
+        "The machine may be short of memory. Free some, and run again."
+    )
+
+
+class DeviceWorker:
+    """Opens each case, and gives it its right outputs, whenever the process lacks them. Cases go by name."""
+
+    def __init__(self, problem: Problem, device: Device, worker: Worker, longest_s: float, builds: Builds) -> None:
+        self._problem, self._worker, self._longest_s, self._builds = problem, worker, longest_s, builds
+        self.device = device
+        self._open: set[str] = set()
+        self._opening: dict[str, Future[Reply]] = {}
+        self._sent: dict[str, Any] = {}  # the inputs' bytes in the case that the process opened last, by name
+        self._code = Sender()
+        self._adopted: dict[str, str] = {}  # by case: the variant whose outputs it holds as the right ones
+        self.launched: set[str] = set()  # the variants that have run in this process
+        self.baseline: Candidate | None = None  # its outputs stand in for those that no reference gives
+        self.tick = 0.0
+        self.deaths = 0
+        self.gone = False
+        self.warnings: dict[str, None] = {}
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    async def ping(self) -> None:
+        """Raise `WorkerGone` if the worker is."""
+        await self._call("load", DeviceState.warm)
+
+    async def restart(self) -> None:
+        """Go on in a process in which nothing has run. In the caller's own process, do nothing."""
+        if self.launched and not self._problem.backend.traits.hosting.in_process:
+            await self._call("load", DeviceState.retire)
+
+    def begin_opening(self, case: str) -> None:
+        """Start the worker and fill its buffers, while the first candidates build."""
+        if case not in self._open and not self._opening:
+            given = self._problem.cases[case]
+            unsent = {name: None for name, data in given.data.items() if data is self._sent.get(name)}
+            self._sent = given.data
+            self._opening[case] = self._submit(DeviceState.open, case, given.with_data(unsent), list(unsent))
+
+    async def open(self, case: str) -> Failure | None:
+        while case not in self._open:
+            start = time.perf_counter()
+            self.begin_opening(case)
+            name, request = self._opening.popitem()
+            answer = await self._answer("load", start, request)
+            if isinstance(answer, NoRoom):
+                self._refuse_if_alone(answer, name)
+            elif not isinstance(answer, Failure):
+                self.tick = answer
+                self._open.add(name)
+            elif name == case:
+                return answer
+        return None
+
+    async def check(self, candidate: Candidate, case: str, limit_s: float, adopt: bool = False) -> Passed | Failure:
+        """With `adopt`, the candidate's outputs become the right ones wherever no reference gives them."""
+        runnable = self._runnable(candidate, case)
+        if isinstance(runnable, Failure):
+            return runnable
+        if not adopt and (failure := await self._prepare(case)):
+            return failure
+        return await self.check_against_adopted(candidate, case, limit_s, adopt)
+
+    async def check_against_adopted(
+        self, candidate: Candidate, case: str, limit_s: float, adopt: bool = False
+    ) -> Passed | Failure:
+        """Check against whichever outputs the case holds, even if they are not the baseline's."""
+        runnable = self._runnable(candidate, case)
+        assert isinstance(runnable, Runnable)
+        if adopt:
+            self._adopted.pop(case, None)
+        overall_s = _LAUNCHES_IN_A_CHECK * limit_s + runnable.setup_s
+        outcome = await self._ask("check", [candidate], overall_s, DeviceState.check, case, runnable, limit_s, adopt)
+        if isinstance(outcome, NoRoom):
+            self._refuse_if_alone(outcome, case)
+            return await self.check(candidate, case, limit_s, adopt)
+        if isinstance(outcome, Passed):
+            candidate.passed[case] = outcome
+            candidate.builds[self._problem.cases.workload(case).label] = replace(runnable, twin=None)
+            if adopt:
+                self._adopted[case] = candidate.variant
+        return outcome  # type: ignore[no-any-return]
+
+    async def check_extra(
+        self, extra: Extra, candidate: Candidate, case: str, limit_s: float
+    ) -> Passed | Failure | Disagreement | None:
+        """Return None if the check cannot be made, as when it does not fit in memory."""
+        if extra is not Extra.OTHER_FIRST and (failure := await self._prepare(case)):
+            return failure
+        pair = [candidate, self.baseline or candidate]
+        runnables = [self._runnable(each, case) for each in pair]
+        if isinstance(runnables[1], Failure):
+            runnables[1] = runnables[0]
+        overall_s = _LAUNCHES_IN_A_CHECK * (limit_s + candidate.setup_s)
+        outcome = await self._ask("check", pair, overall_s, DeviceState.check_extra, case, extra, *runnables, limit_s)
+        if isinstance(outcome, NoRoom):
+            return None if outcome.alone else await self.check_extra(extra, candidate, case, limit_s)
+        return outcome  # type: ignore[no-any-return]
+
+    async def blind_spots(self, case: str) -> list[str] | None:
+        found = await self._prepare(case) or await self._ask("check", [], 0, DeviceState.blind_spots, case)
+        return [] if isinstance(found, Failure | NoRoom) else found
+
+    async def time(self, orders: Sequence[Sequence[Candidate]], case: str, limit_s: float) -> list[float] | Failure:
+        """Return the seconds of one launch of each entry. Of several orders, each runs at new places in memory."""
+        candidates = list(dict.fromkeys(each for order in orders for each in order))
+        runnables = {each: self._runnable(each, case) for each in candidates}
+        launches = [[runnables[each] for each in order] for order in orders]
+        overall_s = 4 * (limit_s + max(each.setup_s for each in candidates)) * sum(map(len, orders))
+        moving_s = _MOVING_S / len(self._problem.workloads)
+        times = await self._ask("time", candidates, overall_s, DeviceState.time, case, launches, limit_s, moving_s)
+        if isinstance(times, NoRoom):
+            if len(orders) == 1:
+                self._refuse_if_alone(times, case)
+            return await self.time([[each for order in orders for each in order]], case, limit_s)
+        return times  # type: ignore[no-any-return]
+
+    async def energy(
+        self, candidate: Candidate, case: str, span_s: float, limit_s: float, moving: bool
+    ) -> float | Failure:
+        """Return the joules of one launch. With `moving`, code and data first take new places in memory."""
+        arguments = self._runnable(candidate, case), span_s, limit_s, moving
+        joules = await self._ask(
+            "energy", [candidate], _LAUNCHES_IN_A_CHECK * limit_s, DeviceState.energy, case, *arguments
+        )
+        if isinstance(joules, NoRoom):
+            if not moving:
+                self._refuse_if_alone(joules, case)
+            return await self.energy(candidate, case, span_s, limit_s, moving=False)
+        return joules  # type: ignore[no-any-return]
+
+    async def idle_watts(self) -> float:
+        """Return the least power that a launch can draw; none if the worker died before it could tell."""
+        return await self._call("energy", DeviceState.idle_watts) or 0.0
+
+    async def require_meter(self) -> None:
+        """Raise an `InputError` if the device's energy cannot be measured."""
+        await self._call("load", DeviceState.require_meter)
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _runnable(self, candidate: Candidate, case: str) -> Runnable | Failure:
+        """A candidate may round as its way of summing needs, but narrow its types only as the baseline does."""
+        label = self._problem.cases.workload(case).label
+        own, base = candidate.builds[label], (self.baseline or candidate).builds.get(label)
+        if isinstance(own, Failure):
+            return own
+        model = base.artifact if isinstance(base, Runnable) else own.artifact
+        rtol = max(own.artifact.rounding, model.rounding, model.narrowing)
+        baseline = None if self.baseline is None else (base if isinstance(base, Runnable) else self.baseline).config
+        if (own.rtol, own.setup_s, own.baseline) == (rtol, candidate.setup_s, baseline):
+            return own
+        return replace(own, rtol=rtol, setup_s=candidate.setup_s, baseline=baseline)
+
+    async def _prepare(self, case: str) -> Failure | None:
+        """Open a case, and see that it holds the right outputs."""
+        baseline, outcome = self.baseline, None
+        if not self._problem.adopts or baseline is None or self._adopted.get(case) == baseline.variant:
+            return await self.open(case)
+        for _ in range(_ADOPTIONS):
+            if isinstance(outcome := await self.check(baseline, case, self._longest_s, adopt=True), Passed):
+                return None
+            await self.restart()
+        assert isinstance(outcome, Failure)
+        if outcome.may_be_outside and case in self._problem.workloads:
+            raise no_longer_runs(baseline, outcome)
+        raise BaselineFails(
+            f"{baseline.config.label} gives the output that others are compared with, but now fails: "
+            f"{outcome.detail} Give the job a reference."
+        )
+
+    def _refuse_if_alone(self, lack: NoRoom, case: str) -> None:
+        if lack.alone:
+            raise OutOfMemory(
+                f"the device has too little free memory for copies of the job's arrays{case and ' on '}{case}. "
+                "Free some, or shrink them."
+            )
+
+    async def _call(self, stage: str, action: Callable[[DeviceState], Any]) -> Any:
+        """Make a request that needs no case. Return None if the process ends."""
+        with suppress(CandidateError):
+            return await self._wait(stage, time.perf_counter(), self._worker.submit(action, limit_s=_OVERHEAD_S))
+        return None
+
+    def _submit(self, action: Callable[..., Any], case: str, *arguments: Any, limit_s: float = 0) -> Future[Reply]:
+        parcel = self._code.parcel(arguments)
+        return self._worker.submit(DeviceState.answer, action, case, parcel, limit_s=limit_s + _OVERHEAD_S)
+
+    async def _ask(
+        self,
+        stage: str,
+        launched: Sequence[Candidate],
+        limit_s: float,
+        action: Callable[..., Any],
+        case: str,
+        *arguments: Any,
+    ) -> Any:
+        if failure := await self.open(case):
+            return failure
+        self.launched.update(each.variant for each in launched)
+        return await self._answer(stage, time.perf_counter(), self._submit(action, case, *arguments, limit_s=limit_s))
+
+    async def _answer(self, stage: str, start: float, request: Future[Reply]) -> Any:
+        was_building = self._builds.use_the_device
+        try:
+            reply: Reply = await self._wait(stage, start, request)
+        except CandidateError as error:
+            return error.failure
+        # Our builders may launch beside the search, and spare workers start beside validation. Neither is a stranger.
+        may_be_ours = stage != "time" or was_building or self._builds.use_the_device
+        self.warnings |= dict.fromkeys(each for each in reply.warnings if not (each == SHARED and may_be_ours))
+        for case in reply.closed:
+            self._open.discard(case)
+            self._adopted.pop(case, None)
+        return reply.value
+
+    async def _wait(self, stage: str, start: float, request: Future[Any]) -> Any:
+        try:
+            return await wait(request)
+        except CandidateError:  # the process has ended
+            self.deaths += 1
+            for each in (self._open, self._opening, self._sent, self._code, self._adopted, self.launched):
+                each.clear()
+            raise
+        finally:
+            self.seconds[stage] += time.perf_counter() - start

@@ -1,0 +1,78 @@
+"""Telling a candidate's own failure from a mishap of the machine, or from the doing of another candidate."""
+
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from truetune.core.backend import Passed, Runnable
+from truetune.core.trial import Failure, Status
+from truetune.engine.explore.queue import CandidateQueue
+from truetune.engine.session.builds import Builds
+from truetune.engine.session.candidate import Candidate
+from truetune.engine.session.deadlines import Deadlines
+from truetune.engine.session.device import DeviceWorker
+from truetune.engine.session.problem import Problem
+
+T = TypeVar("T")
+
+_DOUBTS = 3  # once so many failures have recurred in a fresh process, and none has not, the rest are believed
+
+
+class Retries:
+    def __init__(self, problem: Problem, builds: Builds, deadlines: Deadlines, queue: CandidateQueue) -> None:
+        self._problem, self._deadlines, self._traits = problem, deadlines, problem.backend.traits
+        self._builds, self._queue = builds, queue
+        self._doubts: float = _DOUBTS
+        self._controls: dict[str, list[Candidate]] = {}  # by case: the last two candidates that passed on it
+
+    async def attempt(
+        self,
+        worker: DeviceWorker,
+        candidate: Candidate,
+        case: str,
+        limit_s: float,
+        check: Callable[[], Coroutine[Any, Any, T]],
+    ) -> T:
+        workload = self._problem.cases.workload(case).label
+        build = candidate.builds[workload]
+        is_newcomer = bool(worker.launched) and candidate.variant not in worker.launched
+        start, deaths = time.perf_counter(), worker.deaths
+        outcome = await check()
+        if isinstance(outcome, Failure) and isinstance(build, Runnable) and not self._traits.hosting.in_process:
+            died = worker.deaths > deaths
+            if self._is_mishap(outcome, died):
+                candidate.setup_s = self._deadlines.setup(limit_s)
+                if outcome.status is Status.TIMEOUT and not candidate.twinned and case not in candidate.passed:
+                    worker.begin_opening(case)
+                    await self._builds.add_twin(candidate, workload)  # which may spare a second kill
+                await self._queue.quiet()
+                outcome = await check()
+            elif self._traits.checking.validates and outcome.status is not Status.TIMEOUT:
+                # State that is shared on a GPU shows in the control, and a fresh process costs more there.
+                doubted = is_newcomer and self._doubts > 0 and (died or not self._traits.hosting.gpus)
+                doubted &= outcome.status is not Status.UNSTABLE
+                if doubted or (not died and await self._control_fails(worker, candidate, case)):
+                    candidate.setup_s = self._deadlines.setup(limit_s)
+                    await worker.restart()
+                    outcome = await check()
+                    self._doubts = self._doubts - 1 if isinstance(outcome, Failure) else float("inf")
+            if isinstance(outcome, Failure) and outcome.status is Status.TIMEOUT:
+                self._deadlines.count_overrun(time.perf_counter() - start - limit_s, build.twin is not None)
+        if isinstance(outcome, Passed):
+            others = [each for each in self._controls.get(case, ()) if each.variant != candidate.variant]
+            self._controls[case] = [candidate, *others[:1]]
+        return outcome
+
+    def _is_mishap(self, failure: Failure, died: bool) -> bool:
+        """A kernel that was slow but not killed has had two launches already."""
+        if failure.status is Status.TIMEOUT:
+            return died or not self._traits.checking.validates
+        return failure.status is Status.CRASHED and failure.may_be_outside
+
+    async def _control_fails(self, worker: DeviceWorker, candidate: Candidate, case: str) -> bool:
+        """Return whether a candidate that passed earlier now fails too, which shows that the process is at fault."""
+        control = next((each for each in self._controls.get(case, ()) if each.variant != candidate.variant), None)
+        if control is None:
+            return False
+        limit_s = self._deadlines.later_launch(case, control.passed[case].seconds if case in control.passed else 0.0)
+        return isinstance(await worker.check(control, case, limit_s), Failure)

@@ -1,0 +1,1 @@
+"""Choosing and checking configs for the sizes that were not tuned."""

@@ -1,0 +1,1 @@
+"""All hashing: of code, cases and jobs."""
