@@ -13,8 +13,8 @@ from statistics import median
 from truetune.cli.jobfile import jobs_in
 from truetune.core.backend import Artifact, Runnable
 from truetune.core.config import Config
-from truetune.engine.api import prepare
 from truetune.engine.session.options import Options
+from truetune.engine.session.prepare import prepare
 from truetune.engine.session.remote import Builder
 from truetune.workers.local import LocalCluster, usable_cores
 

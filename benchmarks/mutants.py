@@ -32,8 +32,8 @@ def outputs(job, mutants):
     from harness import compiled
 
     from truetune.core.backend import Runnable
-    from truetune.engine.api import prepare
     from truetune.engine.session.options import Options
+    from truetune.engine.session.prepare import prepare
     from truetune.verify.values import as_array
     from truetune.workers.local import LocalCluster
 

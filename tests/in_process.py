@@ -6,8 +6,8 @@ import numpy as np
 
 from truetune.backends.c.caller import ENTRY
 from truetune.backends.c.library import load
-from truetune.engine.api import prepare
 from truetune.engine.session.options import Options
+from truetune.engine.session.prepare import prepare
 from truetune.workers.local import LocalCluster
 
 

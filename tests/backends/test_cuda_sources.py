@@ -18,9 +18,9 @@ from truetune.core.backend import Artifact, Device, Runnable
 from truetune.core.config import Config
 from truetune.devices.cuda import nvrtc, versions
 from truetune.devices.cuda.support import support_code
-from truetune.engine.api import prepare
 from truetune.engine.explore.preview import _Assumed
 from truetune.engine.session.options import Options
+from truetune.engine.session.prepare import prepare
 from truetune.measure.runner import Misfit
 from truetune.workers.local import LocalCluster
 

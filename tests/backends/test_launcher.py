@@ -14,9 +14,9 @@ import truetune as tt
 from truetune.backends.c.library import load
 from truetune.core.backend import Device
 from truetune.core.config import Config
-from truetune.engine.api import prepare
 from truetune.engine.explore.preview import _Assumed, preview
 from truetune.engine.session.options import Options
+from truetune.engine.session.prepare import prepare
 from truetune.toolchain import nvcc
 
 gpu = pytest.mark.gpu

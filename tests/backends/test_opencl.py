@@ -9,8 +9,8 @@ from stores import run
 
 import truetune as tt
 from truetune.core.config import Config
-from truetune.engine.api import prepare
 from truetune.engine.session.options import Options
+from truetune.engine.session.prepare import prepare
 from truetune.workers.local import LocalCluster
 
 pytestmark = pytest.mark.xdist_group("opencl")

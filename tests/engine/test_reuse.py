@@ -19,9 +19,9 @@ from truetune.backends.c import backend as c_backend
 from truetune.backends.replay import Replay
 from truetune.core.backend import Artifact, Device
 from truetune.core.config import Config
-from truetune.engine.api import prepare
 from truetune.engine.explore.reuse import find_stored
 from truetune.engine.session.options import Options
+from truetune.engine.session.prepare import prepare
 from truetune.stats.score import scored_trials
 from truetune.store import Store
 from truetune.toolchain.cache import BuildCache

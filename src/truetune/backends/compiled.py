@@ -15,8 +15,8 @@ from truetune.core.errors import InputError, kind_of, suggest
 from truetune.core.paths import locate, locate_all, tidy
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
-from truetune.keys.cases import spelled
 from truetune.keys.digest import digest
+from truetune.keys.spelling import spelled
 from truetune.space.ranges import parse_ranges
 from truetune.space.reach import sample_of
 from truetune.space.space import Space

@@ -18,8 +18,8 @@ from truetune.core.errors import InputError
 from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
-from truetune.keys.cases import spelled
 from truetune.keys.digest import digest
+from truetune.keys.spelling import spelled
 from truetune.space.space import Space
 
 _DETAIL = "so it was recorded."

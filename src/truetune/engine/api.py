@@ -2,26 +2,20 @@
 
 import os
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Literal
 
-from truetune.cases.cases import Cases
-from truetune.cases.job import Job, Kernel, KernelReference
-from truetune.core.energy import ENERGY
+from truetune.cases.job import Job
 from truetune.core.errors import InputError
-from truetune.core.faults import faults_explained
 from truetune.core.result import Progress, Result
 from truetune.core.worker import Cluster
 from truetune.engine.run import run_job
 from truetune.engine.session.options import Options
+from truetune.engine.session.prepare import close_reference, prepare
 from truetune.engine.session.problem import Problem
-from truetune.engine.session.reference import ReferenceRun
-from truetune.search import strategy_named
 from truetune.search.strategy import Strategy, StrategyFactory
-from truetune.space.reach import sample_of
 from truetune.store import Store
 from truetune.workers.local import LocalCluster
 
@@ -112,38 +106,7 @@ def _run(problem: Problem, store: Store, cluster: Cluster, started: float) -> Re
     try:
         result = run_job(problem, store, cluster, started)
     finally:
-        _close_reference(problem.job)
+        close_reference(problem.job)
     for observer in observers if isinstance(cluster, LocalCluster) else ():
         observer(problem, result)
     return replace(result, warnings=[*cluster.warnings, *result.warnings])
-
-
-def _close_reference(job: Job) -> None:
-    """End the worker of a reference that is a kernel, which holds memory on the device."""
-    if isinstance(job.reference, KernelReference):
-        job.reference.close()
-
-
-@faults_explained("while the job was read")
-def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:
-    """Read the job's inputs and sources, and return it once for each model of device."""
-    if not isinstance(job, Job):
-        raise InputError(f"tune takes one tt.Job, not a {type(job).__name__}.")
-    if isinstance(options.strategy, str):
-        strategy_named(options.strategy)
-    job = job._settled(options.each)
-    if job.each and options.objective == ENERGY:
-        raise InputError("a tuning for energy gives one pick for all workloads. Leave out each, or make a job of each.")
-    if job.metrics:
-        job.metrics.rehearse(sample_of(job.space))
-    if isinstance(job.reference, Kernel):
-        job.reference = ReferenceRun(job, job.reference, options)
-    try:
-        cases = Cases(job)
-    finally:
-        _close_reference(job)
-    backend = job.kernel.backend(job, cases.shapes)
-    by_model = defaultdict(list)
-    for device in cluster.devices(backend, options.devices):
-        by_model[device.model].append(device)
-    return [Problem(job, backend, cases, devices, options) for devices in by_model.values()]

@@ -33,8 +33,8 @@ from truetune.engine.session.machine import machine_state
 from truetune.engine.session.problem import Problem
 from truetune.engine.session.tasks import wait
 from truetune.engine.sizes.between import BetweenStage, needs_untuned_sizes
-from truetune.keys.cases import spelled
 from truetune.keys.digest import digest
+from truetune.keys.spelling import spelled
 from truetune.search import strategy_named
 from truetune.search.strategy import SearchContext, Strategy
 from truetune.stats.summary import summarize

@@ -10,8 +10,8 @@ from typing import Any
 
 from truetune.core.config import Config, Value
 from truetune.core.errors import InputError, suggest
-from truetune.keys.cases import spelled
 from truetune.keys.digest import digest
+from truetune.keys.spelling import spelled
 from truetune.space.axis_rules import AxisRules
 from truetune.space.rules import Clause, Parameters, Rule, TooMuchWorkError, Walk, clauses_of, first_broken, groups_of
 from truetune.space.values import checked_values, index_of, plain

@@ -1,18 +1,77 @@
-"""What pickling needs help with: things that it cannot rebuild, and saying which variable it failed on."""
+"""Sending values to a worker, with help for what pickling cannot rebuild, and the name of a variable that fails."""
 
+import io
 import sys
 from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pickle import PickleBuffer, PicklingError
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, ForwardRef
 
-from truetune.core.errors import kind_of
+import cloudpickle
+
+from truetune.core.errors import InputError, kind_of
 
 _LOADABLE = {"bool", "uint8", "int8", "int16", "int32", "int64", "bfloat16", "float16", "float32", "float64"}
 _LOADABLE |= {"complex64", "complex128"}  # the types of tensor that torch can load from a plain pickle
 _MOST_VISITS = 100_000
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves out a function's annotations if they cannot be evaluated.
+
+    From Python 3.14 on, they may name what only a type checker imports, and cloudpickle evaluates them.
+    """
+
+    _latest: Any = None  # what it was working on
+
+    def dump(self, value: Any) -> None:
+        try:
+            super().dump(value)
+        except Exception as error:
+            raise PicklingError(f"{place_of(self._latest, value)} ({error})") from error
+
+    def reducer_override(self, value: Any) -> Any:
+        self._latest = value
+        if found := reduced(value):
+            return found
+        if isinstance(value, ForwardRef):  # a dataclass field's unknown type. Its scope cannot be pickled
+            return ForwardRef, (value.__forward_arg__,)
+        try:
+            return super().reducer_override(value)
+        except Exception:
+            if not isinstance(value, FunctionType):
+                raise
+        bare = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, value.__closure__)
+        for name in "__module__", "__qualname__", "__doc__", "__kwdefaults__", "__dict__":
+            setattr(bare, name, getattr(value, name))
+        return super().reducer_override(bare)
+
+
+def pack(value: Any, set_aside: Callable[[PickleBuffer], None] | None = None) -> bytes:
+    """Return a value pickled for a worker. With `set_aside`, its arrays go there, uncopied."""
+    stream = io.BytesIO()
+    try:
+        Pickler(stream, buffer_callback=set_aside).dump(value)
+    except Exception as error:
+        raise InputError(
+            f"a function of the job cannot be sent to a worker: {error}. "
+            "Let it refer only to plain values and importable modules."
+        ) from None
+    return stream.getvalue()
+
+
+@contextmanager
+def sent_whole(modules: Iterable[ModuleType]) -> Iterator[None]:
+    """Inside the block, what these modules define is pickled as its code rather than by its name."""
+    with ExitStack() as registered:
+        for module in modules:
+            if module.__name__ in sys.modules and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                registered.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
 
 
 def reduced(value: Any) -> Any:

@@ -1,83 +1,21 @@
 """Requests run in processes that can be killed."""
 
-import io
 import queue
-import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
-from pickle import PickleBuffer, PicklingError
-from types import FunctionType, ModuleType
-from typing import Any, ForwardRef, TypeVar
+from typing import Any, TypeVar
 
-import cloudpickle
-
-from truetune.core.errors import InputError, MachineError
+from truetune.core.errors import MachineError
 from truetune.core.trial import CandidateError
 from truetune.core.worker import Retired
 from truetune.workers.child import Child
-from truetune.workers.pickling import place_of, reduced
+from truetune.workers.pickling import pack
 from truetune.workers.server import Launch
 from truetune.workers.wire import Message
 
 T = TypeVar("T")
 _Request = tuple[Future[Any], Message, float | None]
-
-
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Leaves out a function's annotations if they cannot be evaluated.
-
-    From Python 3.14 on, they may name what only a type checker imports, and cloudpickle evaluates them.
-    """
-
-    _latest: Any = None  # what it was working on
-
-    def dump(self, value: Any) -> None:
-        try:
-            super().dump(value)
-        except Exception as error:
-            raise PicklingError(f"{place_of(self._latest, value)} ({error})") from error
-
-    def reducer_override(self, value: Any) -> Any:
-        self._latest = value
-        if found := reduced(value):
-            return found
-        if isinstance(value, ForwardRef):  # a dataclass field's unknown type. Its scope cannot be pickled
-            return ForwardRef, (value.__forward_arg__,)
-        try:
-            return super().reducer_override(value)
-        except Exception:
-            if not isinstance(value, FunctionType):
-                raise
-        bare = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, value.__closure__)
-        for name in "__module__", "__qualname__", "__doc__", "__kwdefaults__", "__dict__":
-            setattr(bare, name, getattr(value, name))
-        return super().reducer_override(bare)
-
-
-def pack(value: Any, set_aside: Callable[[PickleBuffer], None] | None = None) -> bytes:
-    """Return a value pickled for a worker. With `set_aside`, its arrays go there, uncopied."""
-    stream = io.BytesIO()
-    try:
-        Pickler(stream, buffer_callback=set_aside).dump(value)
-    except Exception as error:
-        raise InputError(
-            f"a function of the job cannot be sent to a worker: {error}. "
-            "Let it refer only to plain values and importable modules."
-        ) from None
-    return stream.getvalue()
-
-
-@contextmanager
-def sent_whole(modules: Iterable[ModuleType]) -> Iterator[None]:
-    """Inside the block, what these modules define is pickled as its code rather than by its name."""
-    with ExitStack() as registered:
-        for module in modules:
-            if module.__name__ in sys.modules and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
-                cloudpickle.register_pickle_by_value(module)
-                registered.callback(cloudpickle.unregister_pickle_by_value, module)
-        yield
 
 
 class ProcessWorker:

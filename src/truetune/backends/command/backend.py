@@ -24,8 +24,8 @@ from truetune.core.traits import Building, Checking, Cutoff, Sampling, Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
 from truetune.devices.host.cpu import this_cpu
-from truetune.keys.cases import spelled, tolerance_key
 from truetune.keys.digest import digest
+from truetune.keys.spelling import spelled, tolerance_key
 from truetune.toolchain.sources import SUFFIXES, Sources
 from truetune.verify.tolerance import tolerance_from
 from truetune.workers.programs import run_program

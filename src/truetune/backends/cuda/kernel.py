@@ -26,8 +26,8 @@ from truetune.core.traits import Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
 from truetune.devices.cuda import nvrtc
-from truetune.keys.cases import spelled
 from truetune.keys.digest import digest
+from truetune.keys.spelling import spelled
 from truetune.resources.screen import launch_over_limit, with_occupancy
 from truetune.toolchain.sources import Sources
 

@@ -19,7 +19,7 @@ import cloudpickle
 from truetune.backends.function.reach import users_file
 from truetune.backends.triton.transport import KernelPickler, dumps
 from truetune.core.errors import InputError
-from truetune.workers.process import sent_whole
+from truetune.workers.pickling import sent_whole
 
 _CACHED: Any = type(cache(len))
 _registering = threading.Lock()  # cloudpickle's list of modules to send whole is global

@@ -19,8 +19,8 @@ from truetune.core.errors import InputError
 from truetune.core.traits import Building, Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
-from truetune.keys.cases import spelled
 from truetune.keys.digest import digest
+from truetune.keys.spelling import spelled
 
 if TYPE_CHECKING:
     from truetune.backends.opencl.compiler import Compiler

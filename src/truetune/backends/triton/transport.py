@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any
 
 from truetune.backends.triton.sources import is_device_function
-from truetune.workers.process import Pickler
+from truetune.workers.pickling import Pickler
 
 _OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 

@@ -11,10 +11,10 @@ from truetune.core.energy import TIME
 from truetune.core.errors import InputError, suggest
 from truetune.core.record import Pick, Record
 from truetune.core.trial import Trial
-from truetune.engine.api import prepare
 from truetune.engine.decide.recheck import Checked, PickCheck, Recheck
 from truetune.engine.session.engine import unstored_engine
 from truetune.engine.session.options import Options
+from truetune.engine.session.prepare import prepare
 from truetune.engine.session.problem import Problem
 from truetune.stats.insight import score_interval
 from truetune.stats.score import loses_too_much, rank, scored_trials

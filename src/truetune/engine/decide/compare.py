@@ -9,7 +9,7 @@ from truetune.core.errors import InputError
 from truetune.core.record import Pick, Record
 from truetune.core.result import Result, WorkloadPick
 from truetune.core.trial import Failure, Status
-from truetune.engine.api import open_cluster, prepare
+from truetune.engine.api import open_cluster
 from truetune.engine.decide.confirm import Confirmation, confirm
 from truetune.engine.decide.validate import ValidateStage, Validation
 from truetune.engine.decide.validator import with_validation
@@ -17,6 +17,7 @@ from truetune.engine.explore.baseline import BaselineStage
 from truetune.engine.explore.trials import TrialLog
 from truetune.engine.session.engine import Engine, unstored_engine
 from truetune.engine.session.options import Options
+from truetune.engine.session.prepare import prepare
 from truetune.engine.session.problem import Problem
 from truetune.measure.race import Stage
 from truetune.stats.summary import summarize

@@ -13,9 +13,9 @@ from truetune.core.errors import InputError
 from truetune.core.trial import Failure, Status
 from truetune.core.worker import Choice, select
 from truetune.core.workload import Workload
-from truetune.engine.api import prepare
 from truetune.engine.session.engine import Engine, unstored_engine
 from truetune.engine.session.options import Options
+from truetune.engine.session.prepare import prepare
 from truetune.engine.session.problem import Problem
 from truetune.engine.session.tasks import wait
 from truetune.resources.devices import known_limits

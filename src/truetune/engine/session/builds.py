@@ -18,8 +18,8 @@ from truetune.engine.session.candidate import Candidate
 from truetune.engine.session.problem import Problem
 from truetune.engine.session.remote import Builder
 from truetune.engine.session.tasks import Scheduler, until, wait
-from truetune.keys.cases import spelled
 from truetune.keys.digest import digest
+from truetune.keys.spelling import spelled
 from truetune.toolchain.cache import BuildCache
 
 _Built = dict[str, Artifact | Failure]  # by build key

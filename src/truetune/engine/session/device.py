@@ -8,11 +8,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from truetune.cases.cases import host_budget
 from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable
 from truetune.core.errors import InputError, MachineError
 from truetune.core.timer import SHARED
 from truetune.core.trial import CandidateError, Failure
-from truetune.core.worker import Worker
+from truetune.core.worker import Cluster
 from truetune.engine.session.builds import Builds
 from truetune.engine.session.candidate import Candidate
 from truetune.engine.session.large_code import Sender
@@ -45,8 +46,9 @@ def no_longer_runs(candidate: Candidate, failure: Failure) -> MachineError:
 class DeviceWorker:
     """Opens each case, and gives it its right outputs, whenever the process lacks them. Cases go by name."""
 
-    def __init__(self, problem: Problem, device: Device, worker: Worker, longest_s: float, builds: Builds) -> None:
-        self._problem, self._worker, self._longest_s, self._builds = problem, worker, longest_s, builds
+    def __init__(self, problem: Problem, device: Device, cluster: Cluster, longest_s: float, builds: Builds) -> None:
+        self._problem, self._longest_s, self._builds = problem, longest_s, builds
+        self._worker = cluster.measurer(problem.backend, DeviceState(problem.backend, device, host_budget()), device)
         self.device = device
         self._open: set[str] = set()
         self._opening: dict[str, Future[Reply]] = {}

@@ -8,7 +8,6 @@ from dataclasses import replace
 from random import Random
 from typing import Any, TypeVar
 
-from truetune.cases.cases import host_budget
 from truetune.core.backend import Device, Passed
 from truetune.core.config import Config
 from truetune.core.errors import InputError
@@ -22,7 +21,7 @@ from truetune.engine.session.candidate import Candidate
 from truetune.engine.session.deadlines import Deadlines
 from truetune.engine.session.device import DeviceWorker, no_longer_runs
 from truetune.engine.session.problem import Problem
-from truetune.engine.session.remote import Builder, DeviceState
+from truetune.engine.session.remote import Builder
 from truetune.engine.session.retries import Retries
 from truetune.engine.session.tasks import Scheduler
 from truetune.measure.race import Race, Stage, grouped, interleave
@@ -279,9 +278,7 @@ class Engine:
         return [total / each for each in pass_scores(samples, base, board.weights, passes)]
 
     def _start(self, device: Device) -> DeviceWorker:
-        backend = self._problem.backend
-        worker = self._cluster.measurer(backend, DeviceState(backend, device, host_budget()), device)
-        return DeviceWorker(self._problem, device, worker, self.deadlines.longest_s, self.builds)
+        return DeviceWorker(self._problem, device, self._cluster, self.deadlines.longest_s, self.builds)
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from truetune.core.record import JobInfo
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.engine.session.options import Options
-from truetune.keys.cases import spelled
 from truetune.keys.digest import digest
+from truetune.keys.spelling import spelled
 from truetune.resources.screen import over_limit
 from truetune.ship.axes import size_axes
 

@@ -15,8 +15,8 @@ from truetune.core.workload import Workload
 from truetune.engine.session.options import Options
 from truetune.engine.session.problem import build_key
 from truetune.engine.session.remote import Builder
-from truetune.keys.cases import spelled
 from truetune.keys.digest import digest
+from truetune.keys.spelling import spelled
 from truetune.space.reach import sample_of
 from truetune.space.space import Space
 from truetune.workers.process import ProcessWorker

@@ -27,11 +27,11 @@ from truetune.core.worker import Cluster
 from truetune.core.workload import Workload
 from truetune.devices.torch.devices import why_no_gate
 from truetune.devices.torch.timer import synchronize
-from truetune.engine.api import prepare
 from truetune.engine.decide.spot_check import passes_spot_check
 from truetune.engine.explore.reuse import find_stored, stored_key
 from truetune.engine.run import run_job
 from truetune.engine.session.engine import unstored_engine
+from truetune.engine.session.prepare import prepare
 from truetune.engine.session.problem import Problem
 from truetune.integrations.triton.choosing import Choice
 from truetune.integrations.triton.outcome import Outcome, TuningError, listing, report

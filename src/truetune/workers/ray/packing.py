@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from truetune.workers.process import pack, sent_whole
+from truetune.workers.pickling import pack, sent_whole
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,46 @@
+"""Making a job ready for its devices."""
+
+from collections import defaultdict
+
+from truetune.cases.cases import Cases
+from truetune.cases.job import Job, Kernel, KernelReference
+from truetune.core.energy import ENERGY
+from truetune.core.errors import InputError
+from truetune.core.faults import faults_explained
+from truetune.core.worker import Cluster
+from truetune.engine.session.options import Options
+from truetune.engine.session.problem import Problem
+from truetune.engine.session.reference import ReferenceRun
+from truetune.search import strategy_named
+from truetune.space.reach import sample_of
+
+
+def close_reference(job: Job) -> None:
+    """End the worker of a reference that is a kernel, which holds memory on the device."""
+    if isinstance(job.reference, KernelReference):
+        job.reference.close()
+
+
+@faults_explained("while the job was read")
+def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:
+    """Read the job's inputs and sources, and return it once for each model of device."""
+    if not isinstance(job, Job):
+        raise InputError(f"tune takes one tt.Job, not a {type(job).__name__}.")
+    if isinstance(options.strategy, str):
+        strategy_named(options.strategy)
+    job = job._settled(options.each)
+    if job.each and options.objective == ENERGY:
+        raise InputError("a tuning for energy gives one pick for all workloads. Leave out each, or make a job of each.")
+    if job.metrics:
+        job.metrics.rehearse(sample_of(job.space))
+    if isinstance(job.reference, Kernel):
+        job.reference = ReferenceRun(job, job.reference, options)
+    try:
+        cases = Cases(job)
+    finally:
+        close_reference(job)
+    backend = job.kernel.backend(job, cases.shapes)
+    by_model = defaultdict(list)
+    for device in cluster.devices(backend, options.devices):
+        by_model[device.model].append(device)
+    return [Problem(job, backend, cases, devices, options) for devices in by_model.values()]
