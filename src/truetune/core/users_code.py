@@ -1,0 +1,41 @@
+"""Telling the user's own code from what is installed, without importing anything."""
+
+import functools
+import inspect
+import os
+import sys
+import sysconfig
+from importlib.metadata import distributions
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_OURS = str(Path(__file__).parents[1]) + os.sep
+_INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+
+
+def is_users(file: str | None) -> bool:
+    if not file or file.startswith((*_INSTALLED, _OURS, "<frozen", "built-in", "frozen")):
+        return False
+    if "/site-packages/" in file or "/dist-packages/" in file:
+        return False
+    inside = [(e, file[len(e) + 1 :]) for e in sys.path if isinstance(e, str) and e and file.startswith(e + os.sep)]
+    return not any(rest.partition(os.sep)[0] in _installed_in(folder) for folder, rest in inside)
+
+
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    """Return the names in a folder that its distributions own. The rest may be the user's."""
+    records = (each.read_text("RECORD") or "" for each in distributions(path=[folder]))
+    return {line.partition(",")[0].partition("/")[0] for record in records for line in record.splitlines()}
+
+
+def users_file(module: ModuleType) -> str | None:
+    """Return the file of a module of the user's own."""
+    file: str | None = vars(module).get("__file__")
+    return file if is_users(file) else None
+
+
+def is_device_function(value: Any) -> bool:
+    """Return whether `triton.jit` or `triton.constexpr_function` made a value."""
+    return type(value).__module__.startswith("triton.") and inspect.isfunction(getattr(value, "fn", None))
