@@ -13,10 +13,10 @@ from harness import EXAMPLES, caches_in, ours, scratch, timed
 
 from truetune.cli.jobfile import jobs_in
 from truetune.devices.cuda.devices import find_gpus
-from truetune.engine.decide.check import check_each
 from truetune.engine.session.options import Options
+from truetune.engine.session.session import Session
 from truetune.store import Store
-from truetune.workers.local import usable_cores
+from truetune.workers.local import LocalCluster, usable_cores
 
 
 def cost(job, folder):
@@ -39,7 +39,7 @@ def verdicts(job, folder, runs, deadline):
     found = []
     with Store(Path(folder, "truetune.db"), read_only=True) as store, jobs_in(job) as jobs:
         while len(found) < runs and time.monotonic() < deadline:
-            found += check_each(jobs[0], Options(), store)
+            found += Session(store, LocalCluster(spares=False)).check(jobs[0], Options())
     return found
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from harness import HERE, run_works
 
 import truetune as tt
-from truetune.engine.api import tune_each
 from truetune.engine.session.options import Options
+from truetune.engine.session.session import Session
 from truetune.store import Store
 from truetune.workers.inline import InlineWorker
 from truetune.workers.local import LocalCluster
@@ -29,7 +29,7 @@ def count(kernel, n, runs, cluster):
     for run in range(runs):
         job = tt.Job(kernel, tt.Space({"TAG": [0, 1]}, default={"TAG": run % 2}), arguments=arguments)
         with Store() as store:
-            (result,) = tune_each(job, Options(seed=run), store, cluster)
+            (result,) = Session(store, cluster).tune(job, Options(seed=run))
         assert len({trial.variant for trial in result.trials}) == 2
         verdicts[result.verdict] += 1
     print(f"two equal variants of {result.times[''] * 1e6:.1f} us on {result.device}: {dict(verdicts)}")

@@ -5,7 +5,6 @@ import random
 import runpy
 import time
 from collections import Counter
-from contextlib import nullcontext
 from statistics import median
 
 from false_wins import InThisProcess
@@ -86,12 +85,12 @@ def verdicts(old_cycles, new_cycles, runs):
     """Compare two ops that spin for so many cycles. They run in this process, to spare its start."""
     import torch
 
-    from truetune.engine.decide import compare as engine
+    from truetune.engine.session import session
 
     def spinning(cycles):
         return lambda x: (torch.cuda._sleep(cycles), x + 1)[1]
 
-    engine.open_cluster = lambda ray: nullcontext(InThisProcess())
+    session.LocalCluster = InThisProcess
     arguments = {"x": torch.randn(4096, device="cuda")}
     results = [tt.compare(spinning(old_cycles), spinning(new_cycles), arguments=arguments) for _ in range(runs)]
     micros, gain = median(each.default_times[""] for each in results) * 1e6, median(each.speedup for each in results)

@@ -12,10 +12,9 @@ from harness import EXAMPLES, HERE, compiled, kernel_tuner, ours, problem_of, pr
 
 from truetune.core.backend import Artifact
 from truetune.core.config import Config
-from truetune.engine.run import run_job
 from truetune.engine.session.engine import Engine
+from truetune.engine.session.session import Session
 from truetune.store import Store
-from truetune.workers.local import LocalCluster
 
 SLOW, FUSED = HERE / "jobs/slow.py", EXAMPLES / "fused/job.py"
 
@@ -32,7 +31,7 @@ def seconds_on_each_slow_variant():
 
     Engine.check = noting
     with Store() as store:
-        run_job(problem_of(SLOW), store, LocalCluster(), time.monotonic())
+        Session(store).tune_prepared(problem_of(SLOW), time.monotonic())
     Engine.check = check
     return held
 

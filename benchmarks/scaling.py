@@ -19,8 +19,8 @@ import numpy as np
 
 import truetune as tt
 from truetune.backends.replay import Replay, Simulation
-from truetune.engine.api import tune_each
 from truetune.engine.session.options import Options
+from truetune.engine.session.session import Session
 from truetune.formats.recorded import read_recording
 from truetune.store import Store
 from truetune.workers.inline import ThreadWorker
@@ -109,7 +109,7 @@ def quality(arguments):
         options = Options(budget=arguments.budget, seed=seed, devices="all", jobs=builders_for(devices))
         sleep_s = 0.004 * devices  # long beside the search's own time, so that as many are in flight as would be
         with Store() as store:
-            (result,) = tune_each(job(build_s=sleep_s, trial_s=sleep_s, devices=devices), options, store, Threads())
+            (result,) = Session(store, Threads()).tune(job(build_s=sleep_s, trial_s=sleep_s, devices=devices), options)
         return min(times.values()) / times[result.best]
 
     rows = []

@@ -17,8 +17,8 @@ from harness import EXAMPLES, HERE, caches_in, kernel_tuner, opened, ours, run_w
 
 import truetune as tt
 from truetune.core.config import Config
-from truetune.engine.api import tune_each
 from truetune.engine.session.options import Options
+from truetune.engine.session.session import Session
 from truetune.stats.samples import center
 from truetune.store import Store
 
@@ -118,7 +118,7 @@ def equal():
         space = tt.Space({"TAG": [0, 1]}, default={"TAG": run % 2})
         job = tt.Job(kernel, space, arguments={"y": tt.Out(x), "x": x, "n": np.int32(x.size)})
         with Store() as store:
-            (result,) = tune_each(job, Options(seed=run, objective="energy"), store, InThisProcess())
+            (result,) = Session(store, InThisProcess()).tune(job, Options(seed=run, objective="energy"))
         assert len({trial.variant for trial in result.trials}) == 2
         verdicts[result.verdict] += 1
         print(run, result.verdict, [trial.joules for trial in result.trials], flush=True)

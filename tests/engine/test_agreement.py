@@ -14,8 +14,8 @@ from truetune.cli.results import chosen_records
 from truetune.core.backend import Artifact, Device, Extra, Passed, Runner
 from truetune.core.traits import Building, Checking, Cutoff, Hosting, Traits
 from truetune.core.trial import Failure, Status
-from truetune.engine.decide.check import check_each
 from truetune.engine.session.options import Options
+from truetune.engine.session.session import Session
 from truetune.ship.picks import write_picks
 from truetune.ship.shipment import shipments
 from truetune.stats.summary import summarize
@@ -84,7 +84,7 @@ def test_every_command_agrees_with_the_latest_tuning(sly, runs):
             tuned = tt.tune(job, db=db, budget=budget, strategy="exhaustive")
 
             with Store(db, read_only=True) as store:
-                (checked,) = check_each(job, Options(), store)
+                (checked,) = Session(store).check(job, Options())
             (record,) = chosen_records(db, None, None)
             analyzed = summarize(record)
             shipped = {

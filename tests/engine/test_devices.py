@@ -13,8 +13,8 @@ from truetune.core.backend import Artifact, Device, Passed, Runner
 from truetune.core.traits import Building, Checking, Hosting, Sampling, Traits
 from truetune.core.trial import Failure, Status
 from truetune.core.worker import WorkerGone
-from truetune.engine.api import tune_each
 from truetune.engine.session.options import Options
+from truetune.engine.session.session import Session
 from truetune.store import Store
 from truetune.workers.inline import ThreadWorker
 from truetune.workers.local import LocalCluster
@@ -95,7 +95,7 @@ class Cluster(LocalCluster):
 def tuned(machine, store=None, **settings):
     options = replace(Options(strategy="exhaustive", devices="all", jobs=4, seed=0), **settings)
     with nullcontext(store) if store else Store() as store:
-        return list(tune_each(tt.Job(machine), options, store, Cluster()))
+        return Session(store, Cluster()).tune(tt.Job(machine), options)
 
 
 def statuses(result):

@@ -6,8 +6,8 @@ from jobs import statuses, written
 from scripted import ScriptedKernel
 
 import truetune as tt
-from truetune.engine.decide.check import check_each
 from truetune.engine.session.options import Options
+from truetune.engine.session.session import Session
 from truetune.store import Store
 
 SOURCE = """
@@ -84,6 +84,6 @@ def test_check_fails_a_pick_once_an_edit_splits_the_configs(job, tmp_path):
     tt.tune(job(256, 128, 64, 32, end="n + B * (n < 0)"), db=tmp_path / "t.db")
 
     with Store(tmp_path / "t.db", read_only=True) as store:
-        (checked,) = check_each(job(256, 128, 64, 32), Options(), store)
+        (checked,) = Session(store).check(job(256, 128, 64, 32), Options())
 
     assert checked.status == "wrong"

@@ -30,14 +30,16 @@ def check(
     from truetune.cli.jobfile import jobs_in
     from truetune.cli.output import aside
     from truetune.cli.runner import options_from
-    from truetune.engine.decide.check import check_each
+    from truetune.engine.session.session import Session
     from truetune.store import Store
+    from truetune.workers.local import LocalCluster
 
     options, sound = options_from(Flags(trial_timeout=trial_timeout, jobs=jobs, devices=devices)), True
     with Store(db, read_only=True) as store, jobs_in(job) as defined:
+        session = Session(store, LocalCluster(spares=False))
         for each in defined:
             with aside():
-                found = list(check_each(each, options, store))
+                found = session.check(each, options)
             for checked in found:
                 ok = checked.status == "ok"
                 print(json.dumps(checked.to_dict()) if as_json else _describe(checked), flush=True)

@@ -16,20 +16,19 @@ from truetune.cli.output import aside, show_plainly
 from truetune.cli.progress import progress_display
 from truetune.core.errors import InputError
 from truetune.core.result import Result
-from truetune.engine.api import open_cluster, tune_each
 from truetune.engine.session.options import Options
-from truetune.store import Store
+from truetune.engine.session.session import open_session
 
 
 def run_jobs(jobs: Iterable[Job], flags: Flags, db: Path | None, after: Callable[[Result], None] | None = None) -> None:
     """Tune each job and print its result. Exits with status 1 if one of them has no pick."""
     all_picked, options = True, options_from(flags)
-    with Store(db) as store, ExitStack() as connection:
+    with ExitStack() as stack:
         with aside():  # Ray's processes inherit the streams
-            cluster = connection.enter_context(open_cluster(flags.ray))
+            session = stack.enter_context(open_session(db, flags.ray))
         for job in jobs:
             with aside(), progress_display() as progress:
-                results = list(tune_each(job, replace(options, progress=progress), store, cluster))
+                results = session.tune(job, replace(options, progress=progress))
             for result in results:
                 show(result, flags.json)
                 if after and not flags.json:

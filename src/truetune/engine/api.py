@@ -1,25 +1,14 @@
-"""The way in: every front end has its job prepared here."""
+"""`tt.tune`."""
 
 import os
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from truetune.cases.job import Job
-from truetune.core.errors import InputError
 from truetune.core.result import Progress, Result
-from truetune.core.worker import Cluster
-from truetune.engine.run import run_job
 from truetune.engine.session.options import Options
-from truetune.engine.session.prepare import close_reference, prepare
-from truetune.engine.session.problem import Problem
+from truetune.engine.session.session import open_session
 from truetune.search.strategy import Strategy, StrategyFactory
-from truetune.store import Store
-from truetune.workers.local import LocalCluster
-
-observers: list[Callable[[Problem, Result], None]] = []  # told of each tuning on this machine's devices
 
 
 def tune(
@@ -74,39 +63,5 @@ def tune(
         retry_failed=retry_failed,
         objective=objective,
     )
-    with Store(db) as store, open_cluster(ray) as cluster:
-        started = time.monotonic()
-        problem, *others = prepare(job, options, cluster)
-        if others:
-            models = " and ".join(each.devices[0].name for each in (problem, *others))
-            raise InputError(f"the devices are of different models ({models}). Tune each model with its own devices=.")
-        return _run(problem, store, cluster, started)
-
-
-def open_cluster(ray: str | None) -> AbstractContextManager[Cluster]:
-    """Give the Ray cluster at an address or, without one, this machine."""
-    if ray is None:
-        return nullcontext(LocalCluster())
-    if not isinstance(ray, str):
-        raise InputError(f'ray must be an address such as "head:6379" or "local", not {ray!r}.')
-    from truetune.workers.ray.connection import ray_cluster
-
-    return ray_cluster(ray)
-
-
-def tune_each(job: Job, options: Options, store: Store, cluster: Cluster | None = None) -> Iterator[Result]:
-    """Tune a job on each model of device in turn."""
-    started, cluster = time.monotonic(), cluster or LocalCluster()
-    for problem in prepare(job, options, cluster):
-        yield _run(problem, store, cluster, started)
-        started = time.monotonic()
-
-
-def _run(problem: Problem, store: Store, cluster: Cluster, started: float) -> Result:
-    try:
-        result = run_job(problem, store, cluster, started)
-    finally:
-        close_reference(problem.job)
-    for observer in observers if isinstance(cluster, LocalCluster) else ():
-        observer(problem, result)
-    return replace(result, warnings=[*cluster.warnings, *result.warnings])
+    with open_session(db, ray) as session:
+        return session.tune(job, options, one_model=True)[0]

@@ -1,51 +1,43 @@
 """Is a stored pick still right? Only it, the default and its nearest rivals are built, checked and timed."""
 
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from truetune.cases.job import Job
 from truetune.core.config import Config
 from truetune.core.energy import TIME
 from truetune.core.errors import InputError, suggest
 from truetune.core.record import Pick, Record
 from truetune.core.trial import Trial
+from truetune.core.worker import Cluster
 from truetune.engine.decide.recheck import Checked, PickCheck, Recheck
 from truetune.engine.session.engine import unstored_engine
-from truetune.engine.session.options import Options
-from truetune.engine.session.prepare import prepare
 from truetune.engine.session.problem import Problem
 from truetune.stats.insight import score_interval
 from truetune.stats.score import loses_too_much, rank, scored_trials
 from truetune.store import Store
-from truetune.workers.local import LocalCluster, usable_cores
+from truetune.workers.local import usable_cores
 
 _RIVALS = 3
 
 
-def check_each(job: Job, options: Options, store: Store) -> Iterator[Checked]:
-    """Check a job's last pick on each model of device. The store is only read."""
-    started, cluster = time.monotonic(), LocalCluster(spares=False)
-    for problem in prepare(job, options, cluster):
-        record, changed = _last_tuning(problem, store)
-        assert record.pick
-        if record.info.each and not problem.job.each:  # it was tuned with --each
-            own = prepare(job, replace(options, each=True), cluster)
-            problem = next(each for each in own if each.devices == problem.devices)
-            record, changed = _last_tuning(problem, store)
-        checks = _checks(problem, record, changed)
-        configs = list(dict.fromkeys(config for each in checks for config in each.leads))
-        if configs:
-            jobs = options.jobs or min(len(configs), usable_cores())
-            narrowed = replace(problem, options=replace(options, budget=len(configs), jobs=jobs))
-            with unstored_engine(narrowed, cluster) as (engine, log):
-                found = engine.run(Recheck(narrowed, engine, log, record).run(checks, configs))
-        else:
-            found = [each.checked for each in checks]
-        checked = _together(checks, found) if record.info.each else found[0]
-        yield replace(checked, seconds=time.monotonic() - started)
-        started = time.monotonic()
+def was_tuned_with_each(problem: Problem, store: Store) -> bool:
+    """Return whether `--each` gave every workload a pick, though the job does not ask for that."""
+    return not problem.job.each and _last_tuning(problem, store)[0].info.each
+
+
+def check_last_pick(problem: Problem, store: Store, cluster: Cluster) -> Checked:
+    record, changed = _last_tuning(problem, store)
+    checks = _checks(problem, record, changed)
+    configs = list(dict.fromkeys(config for each in checks for config in each.leads))
+    if configs:
+        jobs = problem.options.jobs or min(len(configs), usable_cores())
+        narrowed = replace(problem, options=replace(problem.options, budget=len(configs), jobs=jobs))
+        with unstored_engine(narrowed, cluster) as (engine, log):
+            found = engine.run(Recheck(narrowed, engine, log, record).run(checks, configs))
+    else:
+        found = [each.checked for each in checks]
+    return _together(checks, found) if record.info.each else found[0]
 
 
 def _checks(problem: Problem, record: Record, changed: bool) -> list[PickCheck]:

@@ -1,37 +1,29 @@
 """Is a job's second config right, and is it faster or slower than its default?"""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from truetune.cases.job import Job
 from truetune.core.errors import InputError
 from truetune.core.record import Pick, Record
 from truetune.core.result import Result, WorkloadPick
 from truetune.core.trial import Failure, Status
-from truetune.engine.api import open_cluster
+from truetune.core.worker import Cluster
 from truetune.engine.decide.confirm import Confirmation, confirm
 from truetune.engine.decide.validate import ValidateStage, Validation
 from truetune.engine.decide.validator import with_validation
 from truetune.engine.explore.baseline import BaselineStage
 from truetune.engine.explore.trials import TrialLog
 from truetune.engine.session.engine import Engine, unstored_engine
-from truetune.engine.session.options import Options
-from truetune.engine.session.prepare import prepare
 from truetune.engine.session.problem import Problem
 from truetune.measure.race import Stage
 from truetune.stats.summary import summarize
 from truetune.stats.verdict import Gain
 
 
-def compare_configs(job: Job, options: Options, ray: str | None) -> Result:
+def compare_configs(problem: Problem, cluster: Cluster) -> Result:
     """The job has two configs, and the default's outputs are the right ones."""
-    started = time.monotonic()
-    with open_cluster(ray) as cluster:
-        problem, *_ = prepare(job, replace(options, budget=1), cluster)
-        with unstored_engine(problem, cluster) as (engine, log):
-            result = engine.run(_Comparison(problem, engine, log).run())
-    return replace(result, seconds={**result.seconds, "total": time.monotonic() - started})
+    with unstored_engine(problem, cluster) as (engine, log):
+        return engine.run(_Comparison(problem, engine, log).run())
 
 
 class _Comparison:

@@ -11,12 +11,12 @@ from truetune.core.backend import Backend, Device
 from truetune.core.config import Config
 from truetune.core.errors import InputError
 from truetune.core.trial import Failure, Status
-from truetune.core.worker import Choice, select
+from truetune.core.worker import Choice, Cluster, select
 from truetune.core.workload import Workload
 from truetune.engine.session.engine import Engine, unstored_engine
 from truetune.engine.session.options import Options
-from truetune.engine.session.prepare import prepare
 from truetune.engine.session.problem import Problem
+from truetune.engine.session.session import open_session
 from truetune.engine.session.tasks import wait
 from truetune.resources.devices import known_limits
 from truetune.search import strategy_named
@@ -93,7 +93,12 @@ class _Assumed(LocalCluster):
 
 def preview(job: Job, options: Options, arch: str | None) -> Preview:
     """Screen the space, or a sample of a large one, and time a few builds."""
-    problem, *_ = prepare(job, options, cluster := _Assumed(arch))
+    with open_session(cluster=_Assumed(arch)) as session, session.prepared(job, options) as problems:
+        return _preview(problems[0], session.cluster)
+
+
+def _preview(problem: Problem, cluster: Cluster) -> Preview:
+    job, options = problem.job, problem.options
     configs = strategy_named("random")(SearchContext(job.space)).ask(_MOST_EXAMINED)
     passed: dict[Config, list[Workload]] = {}  # with the workloads that each would run on
     by_cause = defaultdict(list)

@@ -15,10 +15,10 @@ from truetune.core.result import Result
 from truetune.core.trial import Failure, Status
 from truetune.core.worker import Worker
 from truetune.devices.cuda.support import KERNELS
-from truetune.engine.api import observers
 from truetune.engine.session.candidate import Candidate
 from truetune.engine.session.engine import Engine, unstored_engine
 from truetune.engine.session.problem import Problem
+from truetune.engine.session.session import observers
 from truetune.engine.session.tasks import wait
 from truetune.integrations.audit.record import Evidence
 from truetune.integrations.audit.rounds import retime

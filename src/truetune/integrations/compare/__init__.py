@@ -8,8 +8,8 @@ from truetune.cases.job import Job, RangeSetting, ToleranceSetting
 from truetune.core.config import Config
 from truetune.core.result import Result
 from truetune.core.workload import Workload
-from truetune.engine.decide.compare import compare_configs
 from truetune.engine.session.options import Options
+from truetune.engine.session.session import open_session
 from truetune.integrations.compare.files import InFile, Model
 from truetune.integrations.compare.imports import require_own_modules
 
@@ -49,7 +49,9 @@ def compare(
         cache=cache,
         name=name,
     )
-    return compare_configs(job, Options(trial_timeout=trial_timeout, devices=devices), ray)
+    options = Options(trial_timeout=trial_timeout, devices=devices)
+    with open_session(ray=ray) as session:
+        return session.compare(job, options)
 
 
 def objection(result: Result, max_slowdown: float | None) -> str | None:

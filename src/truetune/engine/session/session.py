@@ -1,0 +1,112 @@
+"""The one way into the engine. Every front end is a client of a `Session`."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+
+from truetune.cases.job import Job
+from truetune.core.config import Config
+from truetune.core.errors import InputError
+from truetune.core.result import Result
+from truetune.core.worker import Cluster
+from truetune.engine.decide.check import check_last_pick, was_tuned_with_each
+from truetune.engine.decide.compare import compare_configs
+from truetune.engine.decide.recheck import Checked
+from truetune.engine.decide.spot_check import passes_spot_check
+from truetune.engine.run import run_job
+from truetune.engine.session.engine import unstored_engine
+from truetune.engine.session.options import Options
+from truetune.engine.session.prepare import close_reference, prepare
+from truetune.engine.session.problem import Problem
+from truetune.store import Store
+from truetune.workers.local import LocalCluster
+
+observers: list[Callable[[Problem, Result], None]] = []  # told of each job that `tune` runs on this machine's devices
+
+
+class Session:
+    """A store, and a cluster to run on: by default, this machine."""
+
+    def __init__(self, store: Store, cluster: Cluster | None = None) -> None:
+        self.store, self.cluster = store, cluster or LocalCluster()
+
+    @contextmanager
+    def prepared(self, job: Job, options: Options) -> Iterator[list[Problem]]:
+        """Give the job once for each model of device. Whatever holds its cases ends with the block."""
+        problems = prepare(job, options, self.cluster)
+        try:
+            yield problems
+        finally:
+            close_reference(problems[0].job)
+
+    def tune(self, job: Job, options: Options, one_model: bool = False) -> list[Result]:
+        """Tune a job on each model of device in turn. With `one_model`, several models are an error."""
+        started, results = time.monotonic(), []
+        with self.prepared(job, options) as problems:
+            if one_model and len(problems) > 1:
+                models = " and ".join(each.devices[0].name for each in problems)
+                raise InputError(
+                    f"the devices are of different models ({models}). Tune each model with its own devices=."
+                )
+            for problem in problems:
+                results.append(self.tune_prepared(problem, started))
+                if isinstance(self.cluster, LocalCluster):
+                    for observer in observers:
+                        observer(problem, results[-1])
+                started = time.monotonic()
+        return results
+
+    def tune_prepared(self, problem: Problem, started: float) -> Result:
+        """Tune, going on from whatever the store holds. The time limit counts from `started`, a `time.monotonic()`."""
+        try:
+            result = run_job(problem, self.store, self.cluster, started)
+        finally:
+            close_reference(problem.job)
+        return replace(result, warnings=[*self.cluster.warnings, *result.warnings])
+
+    def compare(self, job: Job, options: Options) -> Result:
+        """Judge the second of a job's two configs against the first, whose outputs are the right ones."""
+        started = time.monotonic()
+        with self.prepared(job, replace(options, budget=1)) as problems:
+            result = compare_configs(problems[0], self.cluster)
+        return replace(result, seconds={**result.seconds, "total": time.monotonic() - started})
+
+    def check(self, job: Job, options: Options) -> list[Checked]:
+        """Check a job's last pick on each model of device. The store is only read."""
+        started, found = time.monotonic(), []
+        with self.prepared(job, options) as problems:
+            for problem in problems:
+                found.append(replace(self._check(job, problem), seconds=time.monotonic() - started))
+                started = time.monotonic()
+        return found
+
+    def _check(self, job: Job, problem: Problem) -> Checked:
+        if not was_tuned_with_each(problem, self.store):
+            return check_last_pick(problem, self.store, self.cluster)
+        with self.prepared(job, replace(problem.options, each=True)) as problems:
+            own = next(each for each in problems if each.devices == problem.devices)
+            return check_last_pick(own, self.store, self.cluster)
+
+    def spot_check(self, problem: Problem, pick: Config, others: Sequence[Config]) -> bool:
+        """Return whether a pick is right on the problem's one case. Nothing is timed or stored."""
+        with unstored_engine(problem, self.cluster) as (engine, _):
+            return engine.run(passes_spot_check(problem, engine, pick, others))
+
+
+@contextmanager
+def open_session(
+    db: str | os.PathLike[str] | None = None, ray: str | None = None, cluster: Cluster | None = None
+) -> Iterator[Session]:
+    """Open the store at `db`, or one in memory. Run on the Ray cluster at `ray`, or else on `cluster`."""
+    with Store(db) as store, nullcontext(cluster) if ray is None else _ray_cluster(ray) as chosen:
+        yield Session(store, chosen)
+
+
+def _ray_cluster(address: str) -> AbstractContextManager[Cluster]:
+    if not isinstance(address, str):
+        raise InputError(f'ray must be an address such as "head:6379" or "local", not {address!r}.')
+    from truetune.workers.ray.connection import ray_cluster
+
+    return ray_cluster(address)
