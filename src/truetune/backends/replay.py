@@ -19,7 +19,6 @@ from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sa
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.keys.digest import digest
-from truetune.keys.spelling import spelled
 from truetune.space.space import Space
 
 _DETAIL = "so it was recorded."
@@ -58,7 +57,7 @@ class Replay(Backend):
     ) -> None:
         self.name, self._device, self._outcomes = name, device, outcomes
         self._simulation = simulation = simulation or Simulation()
-        self._fingerprint = digest(spelled(dict(outcomes)), simulation.noise)
+        self._fingerprint = digest([(config.key, each) for config, each in outcomes.items()], simulation.noise)
         instant = not (simulation.build_s or simulation.trial_s)  # and then exactly repeatable
         self.traits = Traits(
             # When instant, a batch is asked for, tried and told before the next.
@@ -110,7 +109,7 @@ class Replay(Backend):
 
     def build_key(self, config: Config, workload: Workload, device: Device) -> str:
         fails = self._outcome(config, workload) is Status.BUILD_FAILED
-        return config.key + " fails" * (fails and bool(workload.label))
+        return f"{config.key} fails" if fails and workload.label else config.key
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         if self._simulation.build_s:

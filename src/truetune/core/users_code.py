@@ -5,7 +5,6 @@ import inspect
 import os
 import sys
 import sysconfig
-from importlib.metadata import distributions
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -26,6 +25,8 @@ def is_users(file: str | None) -> bool:
 @functools.cache
 def _installed_in(folder: str) -> set[str]:
     """Return the names in a folder that its distributions own. The rest may be the user's."""
+    from importlib.metadata import distributions  # slow to import, and most workers never come here
+
     records = (each.read_text("RECORD") or "" for each in distributions(path=[folder]))
     return {line.partition(",")[0].partition("/")[0] for record in records for line in record.splitlines()}
 
@@ -39,3 +40,16 @@ def users_file(module: ModuleType) -> str | None:
 def is_device_function(value: Any) -> bool:
     """Return whether `triton.jit` or `triton.constexpr_function` made a value."""
     return type(value).__module__.startswith("triton.") and inspect.isfunction(getattr(value, "fn", None))
+
+
+def users_modules() -> dict[str, ModuleType]:
+    """Return the imported modules that are the user's own, apart from the program itself."""
+    found = {
+        name: each for name, each in list(sys.modules.items()) if isinstance(each, ModuleType) and users_file(each)
+    }
+    return {name: each for name, each in found.items() if not name.startswith("__")}
+
+
+def is_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)  # a job file's is gone once the file has run
+    return module is None or kind.__module__ == "__main__" or bool(users_file(module))

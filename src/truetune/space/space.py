@@ -11,7 +11,6 @@ from typing import Any
 from truetune.core.config import Config, Value
 from truetune.core.errors import InputError, suggest
 from truetune.keys.digest import digest
-from truetune.keys.spelling import spelled
 from truetune.space.axis_rules import AxisRules
 from truetune.space.rules import Clause, Parameters, Rule, TooMuchWorkError, Walk, clauses_of, first_broken, groups_of
 from truetune.space.values import checked_values, index_of, plain
@@ -207,7 +206,7 @@ class ListedSpace(Space):
 
     @cached_property
     def _fingerprint(self) -> str:
-        return digest(spelled(list(self._places)))
+        return digest([config.key for config in self._places])
 
 
 def _listed_config(config: Mapping[str, Any], first: Mapping[str, Any]) -> Config:

@@ -6,6 +6,8 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+from truetune.core.users_code import is_device_function as is_device_function
+
 
 def innermost(kernel: Any) -> Any:
     """Return the function that `triton.jit` made, from under any heuristics."""
@@ -30,11 +32,6 @@ def variadic_name(kernel: Any) -> str | None:
     """Return the name of the kernel's `*args`, if it has them."""
     code = innermost(kernel).fn.__code__
     return code.co_varnames[code.co_argcount + code.co_kwonlyargcount] if code.co_flags & inspect.CO_VARARGS else None
-
-
-def is_device_function(value: Any) -> bool:
-    """Return whether `triton.jit` or `triton.constexpr_function` made a value."""
-    return type(value).__module__.startswith("triton.") and inspect.isfunction(getattr(value, "fn", None))
 
 
 def values_used(function: Any) -> list[Any]:

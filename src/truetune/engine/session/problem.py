@@ -14,10 +14,10 @@ from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.engine.session.options import Options
 from truetune.keys.digest import digest
-from truetune.keys.spelling import spelled
 from truetune.resources.screen import over_limit
 from truetune.ship.axes import size_axes
 
+KEYS_VERSION = "4"  # raise it when a release makes its keys differently, so that the user's job is not blamed
 _LONGEST_AXIS = 1000
 _BUILD_VERSION = 3  # raise it when a change to our own way of building makes cached artifacts unfit
 
@@ -68,7 +68,7 @@ class Problem:
     def key(self) -> str:
         """Equal only where stored trials still hold. The space is no part of it, so a space can grow."""
         cases = sorted(self.cases.keys[each] for each in self.workloads)
-        return digest(self.job.name, self.fingerprint, self._default_key, cases, *["each"] * self.job.each)
+        return digest(KEYS_VERSION, self.job.name, self.fingerprint, self._default_key, cases, self.job.each)
 
     @cached_property
     def _default_key(self) -> object:
@@ -89,7 +89,7 @@ class Problem:
             )
             for each in sorted(self.job.workloads, key=lambda workload: workload.label)
         ]
-        return digest(spelled(steps))
+        return digest(steps)
 
     def untimed_identity(self, config: Config) -> list[object]:
         """Return how a config runs on the workloads of `check_on`, as far as that is known without building for them.
@@ -104,7 +104,7 @@ class Problem:
 
         def on(workload: Workload) -> object:
             key = self.build_key(config, workload)
-            return timed.get(key, key), spelled(self.backend.launch(config, workload))
+            return timed.get(key, key), digest(self.backend.launch(config, workload))
 
         return [None if self.screen(config, each) else on(each) for each in self.job.check_on]
 
@@ -141,6 +141,7 @@ class Problem:
             short_names=self.backend.short_names,
             source=self.backend.source_fingerprint() or self._backend_fingerprint,
             parts={
+                "keys": KEYS_VERSION,
                 "compiler": self.backend.toolchain(),
                 "source": self._backend_fingerprint,
                 "device": digest(self.devices[0].model),
