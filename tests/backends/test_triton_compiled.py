@@ -14,10 +14,10 @@ from jobs import statuses
 from triton_kernels import configs, tl, torch, triton, until_tuned
 
 import truetune as tt
-from truetune.backends.triton import internals
-from truetune.backends.triton.access import FOREIGN, read_access
 from truetune.backends.triton.compiling import AbsentDriver
-from truetune.backends.triton.precision import read_errors
+from truetune.capture.access import FOREIGN, read_access
+from truetune.toolchain.triton import internals
+from truetune.toolchain.triton.precision import read_errors
 
 compiles = pytest.mark.skipif(internals.interpreting() or kernels.DEVICE != "cpu", reason="needs a process of its own")
 FLOATS, HALVES = torch.empty(64, 32), torch.empty(64, 32).bfloat16()

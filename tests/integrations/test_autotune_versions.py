@@ -8,7 +8,7 @@ from jobs import statuses
 from triton_kernels import DEVICE, N, added, blocks_of, configs, rand, timed, tl, torch, triton, tuned
 
 import truetune as tt
-from truetune.backends.triton import internals
+from truetune.toolchain.triton import internals
 
 pytestmark = pytest.mark.usefixtures("kernel_db")
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from truetune.backends.triton.call import Call
+from truetune.capture.call import LiveCall
 from truetune.core.timer import Step
 from truetune.devices.torch.memory import TorchMemory, as_tensor
 
@@ -19,7 +19,7 @@ class Launches:
     label: Callable[[Any], str] = str
 
 
-def on_copies(call: Call, device: Any, changed: Container[str]) -> tuple[Sequence[Any], Mapping[str, Any], Step]:
+def on_copies(call: LiveCall, device: Any, changed: Container[str]) -> tuple[Sequence[Any], Mapping[str, Any], Step]:
     """Return a call's arguments with copies in place of those that a launch changes, and a step that renews them."""
     memory, regions, pairs = TorchMemory(device), {span.name: span.live for span in call.spans}, []
     for span in call.spans:

@@ -2,14 +2,13 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from truetune.backends.function.torch_switches import float32_precision
-from truetune.backends.triton.precision import SUM_SLACK, read_errors
 from truetune.core.dtypes import DTYPES
-from truetune.core.patching import replaced
+from truetune.toolchain.triton.precision import SUM_SLACK, read_errors
 
 _PRODUCTS = ("matmul", "mm", "linear", "einsum", "tensordot", "attention")  # parts of torch's names
 _ROUNDED_LIKE = {"ieee": "float32", "tf32": "float16", "bf16": "bfloat16"}  # TF32 has half's ten bits
@@ -28,8 +27,8 @@ def observed(in_torch: bool) -> Iterator[Precision]:
     """Watching torch's operators changes how a call runs, so that is done only where asked."""
     found = Precision()
     with ExitStack() as stack:
-        if jit := sys.modules.get("triton.runtime.jit"):
-            stack.enter_context(replaced(jit.JITFunction, "run", _reading_ir(jit.JITFunction.run, found)))
+        if "triton.runtime.jit" in sys.modules:
+            stack.enter_context(_watching_triton(found))
         if in_torch and (torch := sys.modules.get("torch")):
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -37,14 +36,14 @@ def observed(in_torch: bool) -> Iterator[Precision]:
         yield found
 
 
-def _reading_ir(run: Any, found: Precision) -> Any:
-    def reading(*arguments: Any, **options: Any) -> Any:
-        compiled = run(*arguments, **options)
-        rounding, narrowing = read_errors(getattr(compiled, "asm", {}).get("ttir", ""))
-        found.rounding, found.narrowing = max(found.rounding, rounding), max(found.narrowing, narrowing)
-        return compiled
+def _watching_triton(found: Precision) -> AbstractContextManager[None]:
+    from truetune.toolchain.triton.internals import ir_of, watching_compiled
 
-    return reading
+    def read(compiled: Any) -> None:
+        rounding, narrowing = read_errors(ir_of(compiled))
+        found.rounding, found.narrowing = max(found.rounding, rounding), max(found.narrowing, narrowing)
+
+    return watching_compiled(read)
 
 
 def _watching_torch(torch: Any, found: Precision) -> Any:

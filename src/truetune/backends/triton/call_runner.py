@@ -3,11 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 
-from truetune.backends.triton.access import Access
 from truetune.backends.triton.findings import Findings
 from truetune.backends.triton.launcher import CallLauncher
 from truetune.backends.triton.request import Request
 from truetune.backends.triton.users_timer import UsersTimer
+from truetune.capture.access import Access
 from truetune.core.backend import NO_CODE, Passed, Runnable
 from truetune.core.memory import Memory, Region
 from truetune.core.patching import replaced

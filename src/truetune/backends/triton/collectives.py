@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
-from truetune.backends.triton.call import Call
-from truetune.backends.triton.sources import functions_reached, innermost, is_device_function
+from truetune.backends.triton.sources import functions_reached
+from truetune.capture.call import LiveCall
+from truetune.core.users_code import is_device_function
 from truetune.keys.digest import code_of
+from truetune.toolchain.triton.kernels import innermost
 
 _SPINS = re.compile(r"(?s)^(?=.*\bwhile\b).*(atomic_|volatile)")
 _WAITS = re.compile(r"atomic_poll|\bbra\b|multimem")  # the last two are in inline assembly
@@ -26,7 +28,7 @@ def has_peers() -> bool:
     return os.environ.get("WORLD_SIZE", "1") != "1" or multiprocessing.parent_process() is not None
 
 
-def involves_peers(kernel: Any, call: Call, hooks: Iterable[Any]) -> bool:
+def involves_peers(kernel: Any, call: LiveCall, hooks: Iterable[Any]) -> bool:
     """Return whether a hook holds a collective, or the kernel waits on memory that another process may write."""
     if any(_COLLECTIVES.intersection(getattr(code_of(hook), "co_names", ())) for hook in hooks):
         return True
@@ -39,7 +41,7 @@ def involves_peers(kernel: Any, call: Call, hooks: Iterable[Any]) -> bool:
         return True
     if not (_SPINS.search(source) or _WAITS.search(source)):
         return False
-    from truetune.backends.triton.tables import passed_addresses
+    from truetune.capture.tables import passed_addresses
 
     return bool(call.uncopied() or any(_is_shared(span.origin()) for span in call.spans) or passed_addresses(call))
 

@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from truetune.backends.triton import internals
 from truetune.backends.triton.compiling import AbsentDriver
 from truetune.backends.triton.pace import Pace
-from truetune.backends.triton.redirect import Redirection
 from truetune.backends.triton.request import HookedLaunch, Request
-from truetune.backends.triton.sources import innermost
 from truetune.backends.triton.turns import Turns
+from truetune.capture.redirect import Redirection
 from truetune.core.config import Config
 from truetune.core.memory import Region
 from truetune.devices.torch.memory import TorchMemory
+from truetune.toolchain.triton import internals
+from truetune.toolchain.triton.kernels import innermost
 from truetune.workers.forks import Forks, may_fork
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from truetune.workers.alarm import alarm
 
 def pack_call(request: Any) -> bytes:
     """Return all that a worker needs to repeat a call. Its tensors go as the bytes of their spans."""
-    from truetune.backends.triton.transport import dumps
     from truetune.devices.torch.memory import TorchMemory
+    from truetune.workers.code_pickling import dumps
 
     memory, call = TorchMemory(request.device), request.call
     spans = [(span.name, span.live.address % 256, memory.download(span.live), span.members) for span in call.spans]
@@ -28,8 +28,8 @@ class Rehearsal:
     def warm(self) -> None:
         import torch
 
-        from truetune.backends.triton.call import Call, Span
         from truetune.backends.triton.compiling import provide_allocator
+        from truetune.capture.call import LiveCall, Span
         from truetune.devices.torch.memory import TorchMemory
         from truetune.verify.buffer import GUARD
 
@@ -38,7 +38,7 @@ class Rehearsal:
         if self._device.type != "cpu":
             torch.get_device_module(self._device).set_device(self._device)
         provide_allocator(self._device)
-        self._memory, self._call = TorchMemory(self._device), Call.of(self._kernel, args, kwargs, None)
+        self._memory, self._call = TorchMemory(self._device), LiveCall.of(self._kernel, args, kwargs, None)
         self._call.tables, self._regions = tables, {}
         for name, shift, data, members in spans:
             self._call.spans.append(Span(name, self._memory.allocate(len(data)), members))

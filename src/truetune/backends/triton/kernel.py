@@ -30,7 +30,7 @@ from truetune.resources.screen import launch_over_limit
 from truetune.space.space import Space
 
 _IMPORTS = "torch", "triton", "truetune.backends.triton.remote"
-_GPU_IMPORTS = *_IMPORTS, "truetune.devices.torch.cuda", "truetune.backends.triton.internals:compiler_identity"
+_GPU_IMPORTS = *_IMPORTS, "truetune.devices.torch.cuda", "truetune.toolchain.triton.internals:compiler_identity"
 
 
 class TritonKernel:
@@ -86,8 +86,8 @@ class TritonBackend(Backend):
 
     def __init__(self, kernel: TritonKernel, job: Job, cases: Sequence[Case]) -> None:
         from truetune.backends.triton.identity import kernel_fingerprint
-        from truetune.backends.triton.internals import interpreting
-        from truetune.backends.triton.transport import dumps
+        from truetune.toolchain.triton.internals import interpreting
+        from truetune.workers.code_pickling import dumps
 
         self._packed, self._loaded = dumps(kernel.kernel), None
         self._grid: Shape | Callable[..., Any] = kernel.grid

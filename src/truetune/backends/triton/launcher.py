@@ -4,11 +4,11 @@ import functools
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 
-from truetune.backends.triton.access import Access
-from truetune.backends.triton.call import Arguments
 from truetune.backends.triton.compiling import as_candidate_failure
-from truetune.backends.triton.redirect import Redirection
 from truetune.backends.triton.request import HookedLaunch, Request
+from truetune.capture.access import Access
+from truetune.capture.call import Arguments
+from truetune.capture.redirect import Redirection
 from truetune.core.backend import Runnable
 from truetune.core.memory import Region
 from truetune.measure.runner import Launcher, Op

@@ -10,19 +10,20 @@ from typing import Any
 import torch
 
 from truetune.backends.triton import LAUNCH_OPTIONS, format_1
-from truetune.backends.triton.access import Access, read_access
 from truetune.backends.triton.call_runner import CallRunner
 from truetune.backends.triton.compilers import Compilers
 from truetune.backends.triton.compiling import artifact_of, failure_of
 from truetune.backends.triton.findings import Findings
 from truetune.backends.triton.identity import identity, plain, request_fingerprint
-from truetune.backends.triton.internals import interpreting, ir_of
 from truetune.backends.triton.live_runner import LiveRunner
 from truetune.backends.triton.pace import Pace
 from truetune.backends.triton.request import Request
 from truetune.backends.triton.timers import Paced
 from truetune.backends.triton.unchecked import UncheckedRunner
 from truetune.backends.triton.users_timer import UsersTimer, same_on_every_rank
+from truetune.capture.access import Access, read_access
+from truetune.capture.call import Arguments
+from truetune.capture.redirect import Redirection
 from truetune.cases.job import Job
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Runner
@@ -33,9 +34,11 @@ from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.devices.torch.devices import describe
 from truetune.devices.torch.instruments import instruments, plain_timer
+from truetune.devices.torch.memory import TorchMemory
 from truetune.keys.digest import code_of, digest
 from truetune.resources.screen import with_occupancy
 from truetune.space.space import Space
+from truetune.toolchain.triton.internals import interpreting, ir_of
 
 
 class DeviceLost(Exception):
@@ -122,11 +125,22 @@ class LiveKernel(Backend):
             return self.compilers.load(config, self._read)
         if request.on_live_tensors:  # a trace would need copies
             return Artifact(digest(config.key)), read_access("", request.call.passed)
-        from truetune.backends.triton.trace import trace_access
-
         with self._pace.turn():
-            access, narrowing = trace_access(request, config)
+            access, narrowing = self._trace(config)
         return Artifact(digest(config.key), narrowing=narrowing), access
+
+    def _trace(self, config: Config) -> tuple[Access, float]:
+        from truetune.capture.trace import trace_access
+
+        request, call = self._request, self._request.call
+        regions = call.copies(TorchMemory(request.device))
+
+        def launch(arguments: Arguments) -> None:
+            hooked = replace(request, pre_hook=None).launcher(config, arguments)
+            hooked.wrap_functions(Redirection(call, regions, set()).wrap)
+            hooked()
+
+        return trace_access(request.kernel, call, regions, launch)
 
     def _read(self, compiled: Any) -> tuple[Artifact, Access]:
         return artifact_of(compiled), read_access(ir_of(compiled), self._request.call.passed)

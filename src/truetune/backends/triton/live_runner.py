@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from truetune.backends.triton.access import FOREIGN, Access
 from truetune.backends.triton.call_runner import CallRunner
-from truetune.backends.triton.evidence import PROVES_NOTHING, evidence_of
 from truetune.backends.triton.findings import Findings
 from truetune.backends.triton.pools import LEAST_POOL_BYTES, Pool
 from truetune.backends.triton.request import Request
 from truetune.backends.triton.specs import specs_for
-from truetune.backends.triton.tables import through_tables
 from truetune.backends.triton.timers import Bracketed
+from truetune.capture.access import FOREIGN, Access
+from truetune.capture.blanks import PROVES_NOTHING, blanks_of
+from truetune.capture.tables import through_tables
 from truetune.core.arguments import Role
 from truetune.core.backend import Disagreement, Extra, Passed, Runnable
 from truetune.core.calls import call
@@ -96,7 +96,7 @@ class LiveRunner(CallRunner):
             return None
         findings.has_compared = True
         with self._launcher.errors():
-            findings.evidence = evidence_of(self._request.call, self._access, checker.outputs, self._memory)
+            findings.evidence = blanks_of(self._request.call, self._access, checker.outputs, self._memory)
         if findings.evidence.is_void:  # a stored pick keeps the verdict of the call that it was chosen on
             return [PROVES_NOTHING] if findings.will_time else []
         return super().blind_spots()
@@ -176,7 +176,7 @@ class LiveRunner(CallRunner):
         return grown
 
     def _expected(self, changed: Mapping[str, Region] = {}) -> dict[str, Any]:
-        """Call the reference on copies, and see that each tensor it gives is treated as an output."""
+        """LiveCall the reference on copies, and see that each tensor it gives is treated as an output."""
         request, live = self._request, self._request.call
         assert request.checks.reference is not None
         copies = live.copies(self._memory)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from truetune.backends.triton.call import Span
+from truetune.capture.call import Span
 from truetune.core.arguments import Layout, Role
 from truetune.core.dtypes import dtype_named
 from truetune.core.memory import Memory, Operand, Probe, Region, Test

@@ -4,7 +4,6 @@ import functools
 import pickle
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing
-from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,8 +11,6 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from truetune.backends.setup import Setup
-from truetune.backends.triton import internals
-from truetune.backends.triton.call import view
 from truetune.backends.triton.compiling import (
     AbsentDriver,
     artifact_of,
@@ -21,7 +18,7 @@ from truetune.backends.triton.compiling import (
     failure_of,
     provide_allocator,
 )
-from truetune.backends.triton.internals import current_device, interpreting
+from truetune.capture.call import view
 from truetune.core.arguments import Array, Case, Scalar
 from truetune.core.backend import Artifact, Device, Runnable, Runner
 from truetune.core.config import Config
@@ -31,6 +28,8 @@ from truetune.core.timer import Timer
 from truetune.core.trial import Failure, Status
 from truetune.devices.torch.instruments import new_instruments
 from truetune.measure.runner import DeviceRunner, Launcher, Op
+from truetune.toolchain.triton import internals
+from truetune.toolchain.triton.internals import current_device, interpreting
 
 
 def _arguments(kernel: Any, case: Case, tensor: Callable[[Array], Any]) -> dict[str, Any]:
@@ -55,16 +54,7 @@ def compile_for(device: Device, kernel: Any, case: Case, settings: Mapping[str, 
         compiled = kernel.run(grid=(1,), warmup=True, **_arguments(kernel, case, empty), **settings)
     except Exception as error:
         return failure_of(error, Status.BUILD_FAILED)
-    files = {name: Path(path).read_bytes() for name, path in compiled.metadata_group.items()}
-    return artifact_of(compiled, pickle.dumps(files), {"hash": compiled.hash})
-
-
-def _install(artifact: Artifact) -> None:
-    """Put a builder's files in this machine's Triton cache, so that the launch finds them."""
-    files, cache = pickle.loads(artifact.code), internals.cache_entry(artifact.details["hash"])
-    index = next(name for name in files if name.endswith(".json"))
-    if not cache.get_group(index):
-        cache.put_group(index, {name: cache.put(data, name) for name, data in files.items()})
+    return artifact_of(compiled, pickle.dumps(internals.cache_entry_of(compiled)))
 
 
 def use_device(device: Device) -> Any:
@@ -109,6 +99,6 @@ class _TritonLauncher(Launcher):
         arguments = _arguments(self._kernel, self._case, lambda array: view(arrays[array.name], array.layout))
         run = functools.partial(self._kernel.run, grid=runnable.launch, **arguments, **self._settings(runnable.config))
         if not interpreting():
-            _install(runnable.artifact)
+            internals.add_to_cache(*pickle.loads(runnable.artifact.code))
             internals.load(run(warmup=True))
         return functools.partial(run, warmup=False)

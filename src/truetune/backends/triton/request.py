@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from truetune.backends.triton.call import Arguments, Call
+from truetune.backends.triton.op import HookedLaunch as HookedLaunch
+from truetune.capture.call import Arguments, LiveCall
 from truetune.core.config import Config
 
 
@@ -25,7 +26,7 @@ class Request:
 
     kernel: Any
     source: str  # the kernel's hash, as the store has it
-    call: Call
+    call: LiveCall
     device: Any
     configs: Callable[[Config], Any]
     checks: Checks
@@ -49,39 +50,11 @@ class Request:
         """Compile a `triton.Config` for the call's arguments or for others, and launch nothing. Its hook runs."""
         return self.compiler(config, arguments)()
 
-    def compiler(self, config: Any, arguments: Arguments | None = None) -> "HookedLaunch":
+    def compiler(self, config: Any, arguments: Arguments | None = None) -> HookedLaunch:
         args, kwargs = arguments or (self.call.args, self.call.kwargs)
         return HookedLaunch(self.kernel, config, args, {**kwargs, "warmup": True})
 
-    def launcher(self, config: Config, arguments: Arguments) -> "HookedLaunch":
+    def launcher(self, config: Config, arguments: Arguments) -> HookedLaunch:
         (args, kwargs), given = arguments, self.configs(config)
         grid = {"grid": self.grids[id(given)]} if self.grids else {}
         return HookedLaunch(self.kernel, given, args, {**kwargs, **grid}, self.pre_hook)
-
-
-class HookedLaunch:
-    """A launch of one config on given arguments, with the hooks that Triton would run around it."""
-
-    def __init__(
-        self, kernel: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any], pre_hook: Any = None
-    ) -> None:
-        self.kernel, self._args, self._kwargs = kernel, args, {**kwargs, **config.all_kwargs()}
-        self._hooks = [hook for hook in (config.pre_hook, pre_hook) if hook]
-        self.named = dict(zip(kernel.arg_names, args, strict=False)) | self._kwargs
-
-    def __call__(self) -> Any:
-        self.run_hooks()
-        return self.run_kernel()
-
-    def wrap_functions(self, wrap: Callable[[Any], Any]) -> None:
-        """Wrap the user's functions that run with each launch: the hooks, and a grid."""
-        self._hooks = [wrap(hook) for hook in self._hooks]
-        if callable(grid := self._kwargs.get("grid")):
-            self._kwargs["grid"] = wrap(grid)
-
-    def run_hooks(self) -> None:
-        for hook in self._hooks:
-            hook(self.named)
-
-    def run_kernel(self) -> Any:
-        return self.kernel.run(*self._args, **self._kwargs)

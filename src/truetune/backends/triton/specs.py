@@ -3,9 +3,9 @@
 from collections.abc import Container
 from dataclasses import replace
 
-from truetune.backends.triton.access import Access
-from truetune.backends.triton.call import Span, view
 from truetune.backends.triton.request import Request
+from truetune.capture.access import Access
+from truetune.capture.call import Span, view
 from truetune.core.arguments import Role, Tolerance
 from truetune.core.dtypes import PACKED, dtype_named
 from truetune.core.memory import Memory, Region

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from truetune.backends.triton.access import FOREIGN, Access
-from truetune.backends.triton.call import Span, view
 from truetune.backends.triton.call_runner import CallRunner
 from truetune.backends.triton.findings import Findings
 from truetune.backends.triton.request import Request
-from truetune.backends.triton.tables import reachable, through_tables
 from truetune.backends.triton.timers import Bracketed
+from truetune.capture.access import FOREIGN, Access
+from truetune.capture.call import Span, view
+from truetune.capture.tables import reachable, through_tables
 from truetune.core.backend import Passed, Runnable
 from truetune.core.memory import Memory
 from truetune.core.timer import Timer

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from truetune.backends.triton.collectives import has_peers
-from truetune.backends.triton.internals import active_driver, interpreting
 from truetune.backends.triton.pace import Pace
 from truetune.core.memory import Region
 from truetune.core.patching import replaced
 from truetune.core.timer import Step, Timer
 from truetune.core.traits import Counts
 from truetune.measure.race import Stage
+from truetune.toolchain.triton.internals import active_driver, interpreting
 
 _QUANTILES = 0.5, 0.2, 0.8
 _SAMPLES = 12

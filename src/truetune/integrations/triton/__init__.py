@@ -3,7 +3,7 @@
 from truetune.core.errors import InputError
 
 try:
-    from truetune.backends.triton.internals import require
+    from truetune.toolchain.triton.internals import require
 except ImportError as error:
     raise InputError(f"this part of truetune needs torch and Triton ({error}). Install truetune[triton].") from None
 

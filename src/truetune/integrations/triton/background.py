@@ -14,15 +14,13 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from truetune.backends.triton.access import read_access
-from truetune.backends.triton.call import Call
-from truetune.backends.triton.internals import interpreting, ir_of
 from truetune.backends.triton.live_runner import Uncopied
 from truetune.backends.triton.pace import THREAD_NAME, BorrowedTime
-from truetune.backends.triton.redirect import Redirection
 from truetune.backends.triton.request import Request
-from truetune.backends.triton.sources import heuristics_of, innermost
-from truetune.backends.triton.tables import followed
+from truetune.capture.access import read_access
+from truetune.capture.call import LiveCall
+from truetune.capture.redirect import Redirection
+from truetune.capture.tables import followed
 from truetune.core.backend import Backend, Device
 from truetune.core.worker import Worker
 from truetune.devices.torch.devices import is_capturing
@@ -34,6 +32,8 @@ from truetune.integrations.triton.collector import rare_full_collections
 from truetune.integrations.triton.outcome import Outcome
 from truetune.integrations.triton.tuning import NO_MEMORY, Tuning
 from truetune.integrations.triton.watch import Watch
+from truetune.toolchain.triton.internals import interpreting, ir_of
+from truetune.toolchain.triton.kernels import heuristics_of, innermost
 from truetune.workers.inline import InlineWorker
 from truetune.workers.local import LocalCluster
 
@@ -164,8 +164,8 @@ def _may_use_addresses(request: Request, config: Any) -> bool:
     return bool(access.loaded or access.hides_code)
 
 
-def _grid(kernel: Any, call: Call, config: Any) -> Any:
-    """Call a grid function as Triton would. If it fails, return one that fails in that config's trial."""
+def _grid(kernel: Any, call: LiveCall, config: Any) -> Any:
+    """LiveCall a grid function as Triton would. If it fails, return one that fails in that config's trial."""
     named = call.named() | config.all_kwargs()
     if not callable(grid := named["grid"]):
         return grid

@@ -18,12 +18,12 @@ from typing import Any
 from triton.runtime.autotuner import Autotuner
 
 from truetune.backends.triton.identity import plain
-from truetune.backends.triton.sources import innermost
 from truetune.core.imports import when_imported
 from truetune.core.patching import replaced
 from truetune.integrations.triton import launching, state
 from truetune.integrations.triton.outlines import outline_of
 from truetune.integrations.triton.settings import Settings
+from truetune.toolchain.triton.kernels import innermost
 
 _RUNTIME = "torch._inductor.runtime.triton_heuristics"
 _TRACING = "torch._higher_order_ops.triton_kernel_wrap"

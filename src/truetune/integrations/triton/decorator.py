@@ -9,8 +9,8 @@ from typing import Any
 from triton.runtime.autotuner import Autotuner as TritonsAutotuner
 
 from truetune.backends.triton.request import Checks
-from truetune.backends.triton.sources import is_device_function
 from truetune.core.errors import InputError, kind_of, suggest
+from truetune.core.users_code import is_device_function
 from truetune.engine.session.options import Options
 from truetune.integrations.triton import compiled, launching, state
 from truetune.integrations.triton.configs import to_triton

@@ -6,12 +6,12 @@ from contextlib import closing, contextmanager
 from truetune.backends.triton.isolated import Rehearsal, pack_call
 from truetune.backends.triton.pace import Pace
 from truetune.backends.triton.request import Request
-from truetune.backends.triton.transport import dumps
 from truetune.core.backend import Runnable
 from truetune.core.config import Config
 from truetune.core.errors import InputError
 from truetune.core.imports import FRAMEWORKS
 from truetune.core.trial import CandidateError, Failure
+from truetune.workers.code_pickling import dumps
 from truetune.workers.process import ProcessWorker
 from truetune.workers.server import Launch
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from truetune.backends.triton.identity import plain
-from truetune.backends.triton.internals import constant_names
-from truetune.backends.triton.sources import innermost, variadic_name
 from truetune.core.config import Config
+from truetune.toolchain.triton.internals import constant_names
+from truetune.toolchain.triton.kernels import innermost, variadic_name
 
 SIMPLE = frozenset([int, bool, str, type(None)])
 _DTYPE_NAMES: dict[Any, str] = {}

@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import triton
 
-from truetune.backends.triton.internals import current_device, reset_arguments, tell_equal_values_apart, tell_listener
-from truetune.backends.triton.sources import innermost
 from truetune.core.config import Config
 from truetune.devices.torch.devices import is_capturing
 from truetune.devices.torch.modes import plain_torch, same_random_numbers
@@ -20,6 +18,8 @@ from truetune.integrations.triton.outlines import Outline
 from truetune.integrations.triton.settings import TUNE, is_unchanged, tuning_is_on
 from truetune.integrations.triton.state import Served, State, is_tuning_thread
 from truetune.integrations.triton.watch import Doubt, Watch
+from truetune.toolchain.triton.internals import current_device, reset_arguments, tell_equal_values_apart, tell_listener
+from truetune.toolchain.triton.kernels import innermost
 
 if TYPE_CHECKING:
     from truetune.integrations.triton.choosing import Choice

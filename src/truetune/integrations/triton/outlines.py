@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from triton.language import constexpr
 
-from truetune.backends.triton.sources import is_device_function
 from truetune.core.errors import InputError
+from truetune.core.users_code import is_device_function
 from truetune.integrations.triton.keys import SIMPLE
 
 Outline = tuple[tuple[Any, ...], tuple[str, ...], int]  # an entry for each argument; the keywords; distinct tensors

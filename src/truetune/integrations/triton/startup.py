@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from truetune.backends.triton.internals import compiler_identity, interpreting, prepare_backend, prepare_binding
-from truetune.backends.triton.sources import innermost
 from truetune.core.errors import InputError
 from truetune.integrations.triton.settings import Settings
+from truetune.toolchain.triton.internals import compiler_identity, interpreting, prepare_backend, prepare_binding
+from truetune.toolchain.triton.kernels import innermost
 
 _SWITCH_S = 5e-5  # the hash needs the interpreter's lock for a moment after each megabyte, and should get it at once
 _first = threading.Lock()

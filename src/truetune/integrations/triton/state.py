@@ -6,15 +6,15 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from truetune.backends.triton.internals import interpreting
 from truetune.backends.triton.pace import THREAD_NAME
-from truetune.backends.triton.sources import constexpr_names
 from truetune.core.config import Config
 from truetune.integrations.triton.keys import Keys
 from truetune.integrations.triton.outcome import warn
 from truetune.integrations.triton.outlines import Outline, Signature
 from truetune.integrations.triton.settings import Settings
 from truetune.integrations.triton.watch import MOST_REMEMBERED, Watch
+from truetune.toolchain.triton.internals import interpreting
+from truetune.toolchain.triton.kernels import constexpr_names
 
 if TYPE_CHECKING:
     from truetune.integrations.triton.background import Background

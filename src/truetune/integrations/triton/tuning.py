@@ -11,13 +11,12 @@ from typing import Any
 import torch
 
 from truetune.backends.triton.compilers import Compilers
-from truetune.backends.triton.evidence import WAS_BLANK
-from truetune.backends.triton.internals import interpreting
 from truetune.backends.triton.live import DeviceLost, LiveKernel
 from truetune.backends.triton.live_runner import Uncopied
 from truetune.backends.triton.pace import Pace
 from truetune.backends.triton.request import Request
-from truetune.backends.triton.tables import followed
+from truetune.capture.blanks import WAS_BLANK
+from truetune.capture.tables import followed
 from truetune.cases.job import Job
 from truetune.core.errors import InputError
 from truetune.core.record import Record
@@ -38,6 +37,7 @@ from truetune.integrations.triton.outcome import Outcome, TuningError, listing, 
 from truetune.integrations.triton.watch import Watch
 from truetune.store import Store
 from truetune.store.calls import note_call
+from truetune.toolchain.triton.internals import interpreting
 from truetune.workers.local import LocalCluster, usable_cores
 
 NO_MEMORY = MemoryError, torch.OutOfMemoryError

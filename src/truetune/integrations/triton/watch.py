@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from truetune.backends.triton.call import Call
-from truetune.backends.triton.internals import current_device
+from truetune.capture.call import LiveCall
 from truetune.core.config import Config
 from truetune.integrations.triton.outcome import Outcome
 from truetune.integrations.triton.outlines import Outline, Signature, Traits
+from truetune.toolchain.triton.internals import current_device
 
 # A program whose shapes or scalars keep changing cannot pay for a check on every call. After so many checks, only a
 # call of a new kind gets one.
@@ -45,7 +45,7 @@ class Doubt:
 
     def is_worth_a_check(self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Look at a call whose turn has come. It is worth a check unless its blank inputs are as they were."""
-        from truetune.backends.triton.evidence import blanks_among
+        from truetune.capture.blanks import blanks_among
         from truetune.devices.torch.instruments import instruments
         from truetune.devices.torch.modes import plain_torch
 
@@ -53,7 +53,7 @@ class Doubt:
         if not (blanks := self.outcome.blanks):
             return True
         with plain_torch(device := current_device()), instruments(device, hot=True) as (memory, _):
-            return blanks_among(Call.of(kernel, args, kwargs, device), blanks, memory) != blanks
+            return blanks_among(LiveCall.of(kernel, args, kwargs, device), blanks, memory) != blanks
 
 
 class _Kinds:

@@ -3,8 +3,8 @@
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
-from truetune.backends.triton.access import Access
-from truetune.backends.triton.call import Call, Span
+from truetune.capture.access import Access
+from truetune.capture.call import LiveCall, Span
 from truetune.core.dtypes import DType, dtype_named
 from truetune.core.memory import Memory, Probe, Test
 from truetune.verify.buffer import Buffer, sample_of
@@ -13,9 +13,9 @@ WAS_BLANK = "The call's inputs or outputs were empty"  # every release stores a 
 PROVES_NOTHING = f"{WAS_BLANK}, constant or NaN, so the pick is not verified."
 
 
-class Evidence(NamedTuple):
+class Blanks(NamedTuple):
     is_void: bool = False  # the check proved nothing
-    blanks: Mapping[str, float] = {}  # the spans that were read and held one value, with that value; NaN counts as 0
+    values: Mapping[str, float] = {}  # the spans that were read and held one value, with that value; NaN counts as 0
 
 
 def _dtype(span: Span) -> DType:
@@ -30,7 +30,7 @@ def _constant(span: Span, memory: Memory) -> float:
     return float(values[0]) if len(values) > 1 and (values == values[0]).all() else 0.0
 
 
-def blanks_among(call: Call, names: Container[str], memory: Memory) -> dict[str, float]:
+def blanks_among(call: LiveCall, names: Container[str], memory: Memory) -> dict[str, float]:
     spans = [span for span in call.spans if span.name in names]
     tallies = memory.scan([Probe(Test.SQUARES, _dtype(span), span.live) for span in spans])
     blanks = {}
@@ -42,7 +42,7 @@ def blanks_among(call: Call, names: Container[str], memory: Memory) -> dict[str,
     return blanks
 
 
-def evidence_of(call: Call, access: Access, outputs: Sequence[Buffer], memory: Memory) -> Evidence:
+def blanks_of(call: LiveCall, access: Access, outputs: Sequence[Buffer], memory: Memory) -> Blanks:
     """`outputs` must hold their right values."""
     read = [span for span in call.spans if access.reads & span.members.keys()]
     floats = {span.name for span in read if _dtype(span).kind == "f"}
@@ -60,6 +60,6 @@ def evidence_of(call: Call, access: Access, outputs: Sequence[Buffer], memory: M
     largest_real = max((span.live.size for span in read if span.name in data - blanks.keys()), default=0)
     is_mostly_constant = any(blanks.get(span.name) and span.live.size > largest_real for span in read)
     if says_nothing or is_mostly_constant or (read and decisive <= zeros):
-        return Evidence(True, blanks)
+        return Blanks(True, blanks)
     awaited = inputs or floats  # with no other input, those that are updated hold the data
-    return Evidence(False, {name: value for name, value in blanks.items() if name in awaited})
+    return Blanks(False, {name: value for name, value in blanks.items() if name in awaited})

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from truetune.backends.triton.call import Call, layout_of, view
+from truetune.capture.call import LiveCall, layout_of, view
 from truetune.core.memory import Region
 
 _IN_PLACE = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "iand", "ior")}
@@ -15,7 +15,7 @@ _IN_PLACE = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itru
 class Redirection(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Sends each write to one of a call's tensors to the same place in `regions`. `written` gets those spans' names."""
 
-    def __init__(self, call: Call, regions: Mapping[str, Region], written: set[str]) -> None:
+    def __init__(self, call: LiveCall, regions: Mapping[str, Region], written: set[str]) -> None:
         super().__init__()
         self._call, self._regions, self._written = call, regions, written
 

@@ -1,0 +1,1 @@
+"""What Triton's compiler takes and gives, for any backend whose ops launch Triton kernels."""
