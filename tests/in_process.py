@@ -4,8 +4,8 @@ import ctypes
 
 import numpy as np
 
-from truetune.backends.c.caller import ENTRY
-from truetune.backends.c.library import load
+from truetune.backends.entry import ENTRY
+from truetune.backends.library import load
 from truetune.engine.session.options import Options
 from truetune.engine.session.prepare import prepare
 from truetune.workers.local import LocalCluster

@@ -11,7 +11,7 @@ import pytest
 from jobs import EXAMPLES, KERNELS, cli_json, doubling, doubling_job, statuses, written
 
 import truetune as tt
-from truetune.backends.c.library import load
+from truetune.backends.library import load
 from truetune.core.backend import Device
 from truetune.core.config import Config
 from truetune.engine.explore.preview import _Assumed, preview

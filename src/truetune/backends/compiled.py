@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,15 @@ from truetune.core.arguments import Case, Role
 from truetune.core.calls import call, names_taken, resolve
 from truetune.core.config import Config, as_macro
 from truetune.core.errors import InputError, kind_of, suggest
-from truetune.core.paths import locate, locate_all, tidy
+from truetune.core.paths import locate, locate_all
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.keys.digest import digest
-from truetune.keys.spelling import spelled
 from truetune.space.ranges import parse_ranges
 from truetune.space.reach import sample_of
 from truetune.space.space import Space
-from truetune.toolchain.flags import Flag, parse_flags, paths
+from truetune.toolchain.flags import Flag, folders_in, parse_flags, paths
+from truetune.toolchain.outside import Build
 from truetune.toolchain.parameter_use import IDENTIFIER, assigned, hidden_macros, idle_parameters, template_parameters
 from truetune.toolchain.prototype import Declared, check_arguments, find_prototype
 from truetune.toolchain.sources import Sources, read_source
@@ -149,6 +149,9 @@ class Unit:
         ]
         return digest(self.sources.fingerprint(), order)
 
+    def as_build(self) -> Build:
+        return Build(self.sources, self.flag_lists, self.macros(self.sample), self.search_paths)
+
     def flags(self, config: Config, workload: Workload) -> list[Flag]:
         given = resolve(self.kernel.flags, config | workload.values, "flags")
         return [
@@ -187,7 +190,7 @@ class Unit:
             (flag.text, flag.path and os.path.relpath(flag.path, self.kernel.path.parent))
             for flag in self.flags(config, workload)
         ]
-        key = spelled((sorted(self.macros(config).items()), self.entry(config, workload), flags))
+        key = digest(sorted(self.macros(config).items()), self.entry(config, workload), flags)
         return key + self.sources_for(config, workload).fingerprint() if self.kernel.generator else key
 
     def failure(self, log: str, root: str) -> Failure:
@@ -217,13 +220,3 @@ class Unit:
     def _prototype(self, code: str, name: str, case: Case) -> list[Declared] | None:
         """Return the function's parameters that the job's arguments must fill, where the source shows them."""
         return find_prototype(code, name)
-
-
-def folders_in(variable: str) -> list[Path]:
-    """Return the folders of a search path such as CPATH. As for gcc, an empty entry is the working folder."""
-    listed = os.environ.get(variable)
-    return [tidy(Path(each).absolute()) for each in listed.split(os.pathsep)] if listed else []
-
-
-def definitions(macros: Mapping[str, str]) -> list[str]:
-    return [f"-D{name}={value}" for name, value in macros.items()]

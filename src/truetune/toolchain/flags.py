@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -113,3 +113,13 @@ def _input(word: str, previous: str, base: Path) -> Flag:
 
 def paths(flags: Iterable[Flag], kind: str) -> list[Path]:
     return [flag.path for flag in flags if flag.path and flag.kind == kind]
+
+
+def folders_in(variable: str) -> list[Path]:
+    """Return the folders of a search path such as CPATH. As for gcc, an empty entry is the working folder."""
+    listed = os.environ.get(variable)
+    return [tidy(Path(each).absolute()) for each in listed.split(os.pathsep)] if listed else []
+
+
+def definitions(macros: Mapping[str, str]) -> list[str]:
+    return [f"-D{name}={value}" for name, value in macros.items()]

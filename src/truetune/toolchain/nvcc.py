@@ -46,6 +46,16 @@ def code_for(target: str) -> str:
     return f"-gencode=arch={target.replace('sm_', 'compute_')},code={target}"
 
 
+def usage_in(report: str) -> dict[str, int]:
+    """Return the figures in what the assembler printed of one kernel."""
+    figures = {
+        "registers": r"Used (\d+) reg",
+        "spill_bytes": r"(\d+) bytes spill stores",
+        "shared_bytes": r"(\d+) bytes smem",
+    }
+    return {name: int(found[1]) if (found := re.search(pattern, report)) else 0 for name, pattern in figures.items()}
+
+
 class Nvcc:
     """`includes` and `libraries` are its own folders, then those of NVIDIA's wheels for the same major version."""
 

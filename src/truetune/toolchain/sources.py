@@ -17,11 +17,8 @@ from truetune.core.faults import stop_if_raised
 from truetune.core.paths import similar_file, tidy
 from truetune.core.text import decoded
 from truetune.keys.digest import digest
+from truetune.toolchain.includes import includes_in
 
-_INCLUDE = re.compile(
-    r'(?:#\s*(?:include|include_next|(embed))\b|__has_include(?:_next)?\s*\()\s*(?:(["<])([^">\n]+)[">]|([A-Za-z_]))'
-)
-_ASSEMBLER_INCLUDE = re.compile(r'\.(?:incbin|include)\s*\\"([^"\\]+)\\"')
 _COMMENT = re.compile(r"""//(?:[^\r\n]*\\(?:\r\n?|\n))*+[^\r\n]*|/\*.*?\*/|("(?:\\.|[^"\\\r\n])*"|'\\?"')""", re.DOTALL)
 SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def", ".c", ".cc", ".cpp", ".cxx", ".cu")
 _IN_CCCL = "cub/config.cuh", "thrust/detail/config.h", "cuda/std/detail/__config"  # their other headers include these
@@ -57,6 +54,7 @@ class Sources:
     def __init__(self, main: Path, others: Iterable[Path], folders: Sequence[Path], text: bytes | None = None) -> None:
         """`text` stands for a main file that is not on disk."""
         self.main, self.folders, self._text = main, folders, text
+        self.is_generated = text is not None
         self.files: dict[Path, bytes] = {}
         self.elsewhere: set[str] = set()
         self.quoted: set[str] = set()
@@ -96,21 +94,19 @@ class Sources:
         return without_comments(text)
 
     def _included(self, code: str, beside: Path) -> Iterator[Path]:
-        includes = _INCLUDE.findall(re.sub(r"\\(\r\n?|\n)", "", code))
-        includes += [("embed", "", name, "") for name in _ASSEMBLER_INCLUDE.findall(code)]
-        for embedded, mark, name, by_macro in includes:
+        for name, is_quoted, is_data in includes_in(code):
             if name:
                 found = [folder / name for folder in (beside, *self.folders) if os.path.isfile(folder / name)]
                 if not found:
                     self.elsewhere.add(name)
-                elif mark == '"':
+                elif is_quoted:
                     self.quoted.add(name)
                 for path in found:
-                    if embedded:  # data, which must keep its bytes
+                    if is_data:  # it must keep its bytes
                         self._keep(path, _read(path))
                     else:
                         yield path
-            elif by_macro and not self._has_computed_include:  # it could name any file nearby
+            elif not self._has_computed_include:  # a macro could name any file nearby
                 self._has_computed_include = True
                 yield from (each for folder in (self.main.parent, *self.folders) for each in _sources_in(folder))
 

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING
 
-from truetune.backends.c.caller import PLACE, caller
-from truetune.backends.c.compiler import Compiler
-from truetune.backends.c.outside import Outside
+from truetune.backends.c.caller import caller
 from truetune.backends.c.returned import is_plainly_void
-from truetune.backends.compiled import SourceKernel, Unit, definitions
+from truetune.backends.compiled import SourceKernel, Unit
+from truetune.backends.entry import PLACE
 from truetune.backends.scalars import scalar_bytes
 from truetune.cases.job import Job
 from truetune.core.arguments import Case, Scalar, Shapes
@@ -22,6 +21,9 @@ from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.devices.host.cpu import this_cpu
 from truetune.keys.digest import digest
+from truetune.toolchain.flags import definitions
+from truetune.toolchain.host_compiler import Compiler
+from truetune.toolchain.outside import Outside
 
 if TYPE_CHECKING:
     from truetune.backends.c.launcher import CLauncher
@@ -57,7 +59,7 @@ class CBackend(Backend):
             self._refuse_misfits(case)
         threaded = any("openmp" in flag.text for flag in self._unit.flags(self._unit.sample, cases[0].workload))
         self._threading = _openmp_settings() if threaded else None
-        self._outside = self._outside_type(self._compiler, self._unit)
+        self._outside = self._outside_type(self._compiler, self._unit.as_build())
         self.warnings, self.short_names = [*self._unit.warnings, *self._outside.warnings], kernel.short_names()
         self.traits = Traits(
             Building(disturbs_timing=True, beside_checks=True),
@@ -100,7 +102,7 @@ class CBackend(Backend):
         flags += [flag.spelled(".") for flag in unit.flags(config, workload)]
         flags += self._outside.run_paths
         library = self._compiler.build(source, flags, sources.unpack(), self._outside.variables("."))
-        self._outside.refuse_if_edited()
+        self._outside.files.refuse_if_edited()
         if library.crash:
             return Failure(Status.BUILD_FAILED, library.crash, may_be_outside=True)
         if library.code:
@@ -112,7 +114,7 @@ class CBackend(Backend):
         return failure
 
     def warm(self, device: Device) -> None:
-        from truetune.backends.c.launcher import load_harness
+        from truetune.backends.harness import load_harness
 
         load_harness(self._compiler)
 

@@ -8,10 +8,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from truetune.backends.c.backend import CBackend, HostKernel
-from truetune.backends.c.compiler import FORTRAN_SUFFIXES, Compiler, Library
 from truetune.backends.c.fortran_interface import check_arguments, find_interface
-from truetune.backends.c.outside import Outside
-from truetune.backends.compiled import Unit, definitions
+from truetune.backends.compiled import Unit
 from truetune.cases.job import Job
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Device, Runner
@@ -20,7 +18,9 @@ from truetune.core.errors import InputError
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.keys.digest import digest
-from truetune.toolchain.flags import Flag
+from truetune.toolchain.flags import Flag, definitions
+from truetune.toolchain.host_compiler import FORTRAN_SUFFIXES, Compiler, Library
+from truetune.toolchain.outside import Outside
 from truetune.toolchain.sources import Sources
 from truetune.workers.scratch import scratch_folder
 
@@ -107,7 +107,7 @@ class FortranBackend(CBackend):
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         unit = self._unit
         library = self._compile(config, workload, self._outside.run_paths, unit.sources_for(config, workload).unpack())
-        self._outside.refuse_if_edited()
+        self._outside.files.refuse_if_edited()
         if library.crash:
             return Failure(Status.BUILD_FAILED, library.crash, may_be_outside=True)
         if library.failed:
@@ -135,7 +135,7 @@ class FortranBackend(CBackend):
         return self._compiler.build_fortran([*files, *words, *more], root, self._outside.variables("."))
 
     def warm(self, device: Device) -> None:
-        from truetune.backends.c.launcher import load_harness
+        from truetune.backends.harness import load_harness
 
         load_harness(self._c_compiler)
 

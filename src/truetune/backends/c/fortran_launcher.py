@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from truetune.backends.c.caller import ENTRY
-from truetune.backends.c.compiler import Compiler
 from truetune.backends.c.fortran_interface import Dummy, Interface, check_arguments
-from truetune.backends.c.launcher import CLauncher, libraries, load_helper
+from truetune.backends.c.launcher import CLauncher, libraries
 from truetune.backends.c.returned import DECLARATIONS
+from truetune.backends.entry import ENTRY
+from truetune.backends.harness import load_helper
 from truetune.backends.scalars import scalar_bytes
 from truetune.core.arguments import Case, Layout, Scalar
 from truetune.core.backend import Runnable
@@ -19,6 +19,7 @@ from truetune.core.errors import InputError
 from truetune.core.memory import Region
 from truetune.devices.host.timer import NativeTimer
 from truetune.measure.runner import Misfit, Op
+from truetune.toolchain.host_compiler import Compiler
 
 _C_TYPES = {"float32": "float", "float64": "double", "complex64": "float _Complex", "complex128": "double _Complex"}
 _C_TYPES |= {f"int{bits}": f"__INT{bits}_TYPE__" for bits in (8, 16, 32, 64)}

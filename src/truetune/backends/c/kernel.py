@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from truetune.backends.c.backend import CBackend, HostKernel
-from truetune.backends.c.compiler import FORTRAN_SUFFIXES
 from truetune.backends.compiled import Flags, Name, PathLike, Source
 from truetune.cases.job import Job
 from truetune.core.arguments import Case
 from truetune.core.backend import Backend
 from truetune.core.errors import InputError, suggest
 from truetune.space.reach import sample_of
+from truetune.toolchain.host_compiler import FORTRAN_SUFFIXES
 from truetune.toolchain.sources import without_comments
 
 _SUFFIXES = {"c": ".c", "c++": ".cpp", "fortran": ".F90"}

@@ -25,7 +25,6 @@ from truetune.core.trial import Failure
 from truetune.core.workload import Workload
 from truetune.devices.host.cpu import this_cpu
 from truetune.keys.digest import digest
-from truetune.keys.spelling import spelled, tolerance_key
 from truetune.toolchain.sources import SUFFIXES, Sources
 from truetune.verify.tolerance import tolerance_from
 from truetune.workers.programs import run_program
@@ -71,7 +70,7 @@ class CommandBackend(Backend):
         command = self._command
         files = [self._hash(file) for source in command.sources for file in _files_under(source)]
         pattern = command.pattern and command.pattern.pattern
-        return digest(pattern, command.unit_s, command.output, tolerance_key(self._tolerance), files)
+        return digest(pattern, command.unit_s, command.output, self._tolerance, files)
 
     def source_fingerprint(self) -> str:
         """Return a hash of `sources`, and of the files that the commands name whatever the config and workload."""
@@ -92,7 +91,7 @@ class CommandBackend(Backend):
         return super().build_limit_s(trial_timeout or 300.0)
 
     def build_key(self, config: Config, workload: Workload, device: Device) -> str:
-        return spelled(self._described(self._command.build, config | workload.values)) if self._command.build else ""
+        return digest(self._described(self._command.build, config | workload.values)) if self._command.build else ""
 
     def _described(self, templates: list[str], given: Mapping[str, Any]) -> tuple[Any, ...]:
         """Return a command's arguments and environment, with a hash of each file that they name."""

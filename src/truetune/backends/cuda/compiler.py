@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import chdir
 from pathlib import Path
 
-from truetune.backends.compiled import definitions
 from truetune.backends.cuda.headers import header_folders, stand_ins_for
-from truetune.backends.cuda.opening import opening_of, split_macros
 from truetune.core.backend import Artifact
 from truetune.devices.cuda import nvrtc
 from truetune.keys.digest import digest
+from truetune.toolchain.flags import definitions
+from truetune.toolchain.nvcc import usage_in
+from truetune.toolchain.opening import opening_of, split_macros
 from truetune.toolchain.sources import Sources
 
 _PRECOMPILES = 12, 8  # the first NVRTC that can
@@ -66,16 +67,6 @@ def artifact_of(compiled: nvrtc.Compiled, entry: str) -> Artifact:
     return Artifact(
         digest(compiled.cubin, symbol), compiled.cubin + zlib.compress(compiled.ptx, 1), usage_in(report), details
     )
-
-
-def usage_in(report: str) -> dict[str, int]:
-    """Return the figures in what the assembler printed of one kernel."""
-    figures = {
-        "registers": r"Used (\d+) reg",
-        "spill_bytes": r"(\d+) bytes spill stores",
-        "shared_bytes": r"(\d+) bytes smem",
-    }
-    return {name: int(found[1]) if (found := re.search(pattern, report)) else 0 for name, pattern in figures.items()}
 
 
 def _parameters(ptx: str, symbol: str) -> list[tuple[str, int]]:

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,8 +13,9 @@ from typing import Any, NamedTuple
 
 from truetune.backends.compiled import Flags, Name, PathLike, Source, SourceKernel, Unit
 from truetune.backends.cuda.compiler import artifact_of, build_twin, compile_variant
-from truetune.backends.cuda.gpus import GpuBackend
 from truetune.backends.cuda.headers import header_versions, implicit_types
+from truetune.backends.geometry import Shape, dimensions
+from truetune.backends.gpus import GpuBackend
 from truetune.cases.job import Job
 from truetune.core.arguments import Case, Role
 from truetune.core.backend import Artifact, Backend, Device, Runnable, Runner, StopsItself
@@ -27,11 +27,10 @@ from truetune.core.trial import Failure
 from truetune.core.workload import Workload
 from truetune.devices.cuda import nvrtc
 from truetune.keys.digest import digest
-from truetune.keys.spelling import spelled
 from truetune.resources.screen import launch_over_limit, with_occupancy
 from truetune.toolchain.sources import Sources
 
-Shape = int | Sequence[int] | Callable[..., int | Sequence[int]]
+__all__ = ["CudaKernel", "Shape", "dimensions"]
 
 _BUILDS_TO_PRECOMPILE = 3  # for each core: a precompiled header costs one build, and saves over half of each
 _HOST_CODE_ADVICE = "tt.CudaKernel builds device code only. For a file with host code, use tt.CudaLauncher."
@@ -84,10 +83,6 @@ class Geometry(NamedTuple):
     shared_bytes: int
     cooperative: bool = False
 
-    def spelled(self) -> str:
-        shape = f"grid={spelled(self.grid)}, block={spelled(self.block)}, shared_bytes={self.shared_bytes}"
-        return f"Geometry({shape}{', cooperative' * self.cooperative})"
-
 
 def _is_about_host_code(log: str, has_some: bool) -> bool:
     return "not allowed in JIT mode" in log or (has_some and "static assertion failed" not in log)
@@ -97,17 +92,6 @@ def _needs_working_folder(sources: Sources) -> bool:
     """Return whether a header in quotes lies only in the working folder, where NVRTC by itself would find it."""
     quoted = re.findall(r'#\s*include\s*"([^"]+)"', sources.code())
     return any(map(os.path.isfile, sources.elsewhere.intersection(quoted)))
-
-
-def dimensions(given: Any, what: str) -> tuple[int, ...]:
-    """Return one to three whole numbers as three."""
-    try:
-        extents = tuple(map(operator.index, given if isinstance(given, Iterable) else [given]))
-    except TypeError:
-        extents = ()
-    if not 1 <= len(extents) <= 3:
-        raise InputError(f"{what} must be one to three whole numbers, not {given!r}. To divide, use // or math.ceil.")
-    return (*extents, 1, 1)[:3]
 
 
 class CudaBackend(GpuBackend, StopsItself):
@@ -175,7 +159,7 @@ class CudaBackend(GpuBackend, StopsItself):
         return with_occupancy(built.usage, device, math.prod(launch.block), launch.shared_bytes)
 
     def build_key(self, config: Config, workload: Workload, device: Device) -> str:
-        return self._unit.build_key(config, workload) + spelled([self._constants, nvrtc.architecture(device.arch)])
+        return digest(self._unit.build_key(config, workload), self._constants, nvrtc.architecture(device.arch))
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
         unit, sources = self._unit, self._unit.sources_for(config, workload)

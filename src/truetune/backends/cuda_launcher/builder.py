@@ -8,12 +8,8 @@ from contextlib import contextmanager, suppress
 from importlib.resources import files
 from pathlib import Path
 
-from truetune.backends.c.caller import PLACE
-from truetune.backends.c.outside import Outside
-from truetune.backends.compiled import definitions
-from truetune.backends.cuda.compiler import usage_in
-from truetune.backends.cuda.opening import opening_of, split_macros
 from truetune.backends.cuda_launcher.call import LauncherUnit
+from truetune.backends.entry import PLACE
 from truetune.core.backend import Artifact
 from truetune.core.config import Config
 from truetune.core.errors import InputError
@@ -23,8 +19,10 @@ from truetune.core.workload import Workload
 from truetune.devices.cuda.nvrtc import architecture
 from truetune.keys.digest import digest
 from truetune.toolchain.cache import BuildCache
-from truetune.toolchain.flags import Flag, paths
-from truetune.toolchain.nvcc import Nvcc, code_for
+from truetune.toolchain.flags import Flag, definitions, paths
+from truetune.toolchain.nvcc import Nvcc, code_for, usage_in
+from truetune.toolchain.opening import opening_of, split_macros
+from truetune.toolchain.outside import Outside
 from truetune.toolchain.parameter_use import IDENTIFIER
 from truetune.toolchain.sources import Sources
 from truetune.workers.programs import Ending, compiler_crash, run_program
@@ -71,7 +69,7 @@ class _NvccOutside(Outside):
 
     def _header_words(self, flags: Sequence[Flag]) -> list[str]:
         words = _compiling(_words(self._compiler, flags, ""))
-        return [f"-I{self._unit.sources.main.parent}", *words, "-E", "-x", "cu", "-Xcompiler=-M,-MG,-MP"]
+        return [f"-I{self._build.sources.main.parent}", *words, "-E", "-x", "cu", "-Xcompiler=-M,-MG,-MP"]
 
     def _link_words(self, flags: Sequence[Flag]) -> list[str]:
         return [*_words(self._compiler, flags, ""), "-nodlink"]
@@ -87,7 +85,7 @@ class _NvccOutside(Outside):
 class LibraryBuilder:
     def __init__(self, nvcc: Nvcc, unit: LauncherUnit) -> None:
         self._nvcc, self._unit = nvcc, unit
-        self.outside = _NvccOutside(nvcc, unit)
+        self.outside = _NvccOutside(nvcc, unit.as_build())
         self._fingerprint = digest(unit.fingerprint(), nvcc.fingerprint, self.outside.identity())
         self._further = {}  # each further source file's opening, and the words in it and in its includes
         for flags in unit.flag_lists:
@@ -102,7 +100,7 @@ class LibraryBuilder:
         words += [code_for(architecture(cc))] * (not any(map(_CHOOSES_TARGET.match, words)))
         with tempfile.TemporaryDirectory(prefix="truetune-") as folder:
             outcome = self._build(config, workload, flags, words, Path(folder))
-        self.outside.refuse_if_edited()
+        self.outside.files.refuse_if_edited()
         if isinstance(outcome, Failure) and config == unit.sample:
             if outcome.detail.startswith(PLACE):
                 cause, entry = outcome.detail.partition("error: ")[2], unit.entry(config, workload)
@@ -163,7 +161,7 @@ class LibraryBuilder:
             source.write_text(text, errors="surrogateescape")
             if failure := self._failure(self._run([source, *words, "-c", "-o", source.with_suffix(".o")])):
                 return failure
-            self.outside.refuse_if_edited()
+            self.outside.files.refuse_if_edited()
             cache.put(key, built := Artifact(key, source.with_suffix(".o").read_bytes()))
             return built
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 from itertools import islice
 from numbers import Real
 
-from truetune.backends.c.caller import ENTRY, PREAMBLE, passed
 from truetune.backends.compiled import VALUES_TRIED, SourceKernel, Unit
-from truetune.backends.cuda.opening import opening_of
+from truetune.backends.entry import ENTRY, PREAMBLE, passed
 from truetune.backends.scalars import scalar_bytes
 from truetune.cases.job import Job
 from truetune.core.arguments import Case, Parameter, Role, Scalar, Shapes
 from truetune.core.config import Config, as_macro
 from truetune.core.errors import InputError
 from truetune.core.workload import Workload
+from truetune.toolchain.opening import opening_of
 from truetune.toolchain.prototype import Declared, find_prototype
 
 _STREAMS = {"cudaStream_t", "CUstream"}

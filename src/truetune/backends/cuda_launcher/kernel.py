@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from truetune.backends.compiled import Flags, Name, PathLike, Source, SourceKernel
-from truetune.backends.cuda.gpus import GpuBackend
 from truetune.backends.cuda_launcher.builder import GUARD, LibraryBuilder
 from truetune.backends.cuda_launcher.call import LauncherUnit
+from truetune.backends.gpus import GpuBackend
 from truetune.cases.job import Job
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Runner

@@ -27,7 +27,7 @@ _USUAL_BUILD_S = 60.0  # the least that base's build counts as, since it may onl
 class NvbenchBackend(Backend):
     """Both the kernel of a job and its backend. `macros` fix the compile-time workload."""
 
-    kind = "Tuning"
+    kind = "nvbench"
 
     name: str
     ranges: Sequence[Range]

@@ -11,6 +11,7 @@ from pathlib import Path
 from truetune.core.backend import Artifact
 from truetune.core.trial import Failure, Status
 from truetune.keys.digest import digest
+from truetune.toolchain.includes import files_in_makefile
 from truetune.toolchain.nvcc import code_for
 from truetune.toolchain.sources import SUFFIXES
 from truetune.workers.programs import run_program
@@ -75,17 +76,16 @@ class Recipe:
         return {path for step in self.steps for path in step.files() if path.name != self.header} - written
 
     def files_read(self, macros: Mapping[str, object]) -> list[Path] | Failure:
-        """Return the sources and headers of a build, by running only the preprocessor."""
-        found = []
+        """Return the headers of a build, by running only the preprocessor."""
+        found: list[Path] = []
         with self._own_header(macros) as folder:
             for step in (each for each in self.steps if Recipe([each], self.header).sources()):
                 words = [self._redirected(word, folder) for word in step.without_outputs()]
-                ending = run_program([*words, "-M"], step.folder)
+                ending = run_program([*words, "-M", "-MP"], step.folder)
                 if failure := ending.build_failure():
                     return failure
-                names = re.findall(r"(?:\\[ #]|[^\s\\])+", os.fsdecode(ending.stdout))
-                found += existing(step.folder, (re.sub(r"\\(.)|\$(\$)", r"\1\2", name) for name in names))
-            return [path for path in found if not path.is_relative_to(folder)]
+                found += files_in_makefile(ending.stdout, step.folder)
+            return [Path(os.path.normpath(path)) for path in found if not path.is_relative_to(folder)]
 
     def build(self, macros: Mapping[str, object], cc: str = "") -> Artifact | Failure:
         """With a compute capability, build for that where the commands ask for the machine's own.

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from truetune.backends.compiled import Flags, Name, PathLike, Source, SourceKernel
-from truetune.backends.cuda.kernel import Shape, dimensions
+from truetune.backends.geometry import Shape, dimensions
 from truetune.backends.opencl.signature import OpenCLUnit
 from truetune.cases.job import Job
 from truetune.core.arguments import Case, Role, Shapes
@@ -20,7 +20,6 @@ from truetune.core.traits import Building, Checking, Cutoff, Hosting, Sampling, 
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.keys.digest import digest
-from truetune.keys.spelling import spelled
 
 if TYPE_CHECKING:
     from truetune.backends.opencl.compiler import Compiler
@@ -77,9 +76,6 @@ class Launch(NamedTuple):
     grid: tuple[int, ...]
     block: tuple[int, ...]
     local_bytes: tuple[int, ...]  # of each `__local` argument
-
-    def spelled(self) -> str:
-        return spelled(tuple(self))
 
 
 class OpenCLBackend(Backend):

@@ -8,16 +8,17 @@ import os
 import re
 import shlex
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from truetune.backends.compiled import Unit, definitions, folders_in
 from truetune.core.paths import tidy
 from truetune.core.trial import Status
-from truetune.toolchain.file_hashes import file_hash, refuse_if_edited
-from truetune.toolchain.flags import Flag, paths
+from truetune.toolchain.flags import Flag, definitions, folders_in, paths
+from truetune.toolchain.includes import files_in_makefile
+from truetune.toolchain.sources import Sources
+from truetune.toolchain.watched import WatchedFiles
 from truetune.workers.programs import Ending, compiler_crash, run_program
 from truetune.workers.scratch import scratch_folder
 
@@ -40,62 +41,68 @@ _NAMES_NO_FILE = re.compile(r"-[DUOgm].*|-std=.*|-W(?![lpa],).*|-f(?!use-ld).*|-
 _LIMIT_S = 20.0
 
 
+class Build(NamedTuple):
+    """What a job gives its compiler."""
+
+    sources: Sources
+    flag_lists: Sequence[Sequence[Flag]]  # of configs that may lead to different files
+    macros: Mapping[str, str]  # of one config
+    search_paths: Mapping[str, Sequence[Path]]  # the folders in variables such as CPATH
+
+
 class Outside:
     """Asks once for each list of flags that could lead to other files. Headers of the user's join the snapshot.
 
-    `compiler` is a `c.compiler.Compiler`. A subclass may say how to ask another kind.
+    `compiler` is a `host_compiler.Compiler`. A subclass may say how to ask another kind.
     """
 
-    def __init__(self, compiler: Any, unit: Unit) -> None:
-        self._compiler, self._unit = compiler, unit
+    def __init__(self, compiler: Any, build: Build) -> None:
+        self._compiler, self._build = compiler, build
         self._library_path = folders_in("LIBRARY_PATH")
         self.warnings: list[str] = []
         self._unlisted: list[str] = []
         distinct: dict[tuple[Flag, ...], Sequence[Flag]] = {}
-        for flags in unit.flag_lists:
+        for flags in build.flag_lists:
             distinct.setdefault(tuple(f for f in flags if f.path or not _NAMES_NO_FILE.fullmatch(f.text)), flags)
         with ThreadPoolExecutor(4) as threads:
             listings = [threads.map(ask, distinct.values()) for ask in (self._headers, self._libraries)]
             self.added_flags = self._added_flags()
             headers, libraries = ([path for listed in each for path in listed] for each in listings)
-        sources = unit.sources
+        sources = build.sources
         headers = [path for path in headers if tidy(path) not in sources.files]
         sources.add(path for path in headers if any(map(path.is_relative_to, (sources.main.parent, *sources.folders))))
         named = [path for flags in distinct for path in paths(flags, "input") if path.is_file()]
         read = [*(path for path in map(tidy, headers) if path not in sources.files), *libraries, *named]
-        self._hashes = {path: file_hash(path) for each in read for path in (each, *_members(each))}
+        self.files = WatchedFiles(path for each in read for path in (each, *_members(each)))
         shared = sorted({str(path.parent) for path in (*libraries, *named) if ".so" in path.suffixes})
         self.run_paths = [word for folder in shared for word in ("-Xlinker", "-rpath", "-Xlinker", folder)]
 
     def identity(self) -> list[object]:
         """Return what to hash for these inputs, as the calling machine has them. It is empty if there are none."""
-        files = [(path.name, file_hash(path)) for path in self._hashes]
+        files = [(path.name, hashed) for path, hashed in self.files.hashes().items()]
         return [*self.run_paths, *files, *self.added_flags, *self._unlisted]
-
-    def refuse_if_edited(self) -> None:
-        refuse_if_edited(self._hashes)
 
     def variables(self, root: str) -> dict[str, str]:
         """Return the search paths as they were when the job began, with headers taken from the snapshot at `root`."""
         listed = {
-            name: [Flag("", each, "folder") for each in folders] for name, folders in self._unit.search_paths.items()
+            name: [Flag("", each, "folder") for each in folders] for name, folders in self._build.search_paths.items()
         }
         listed["LIBRARY_PATH"] = [Flag("", each, "input") for each in self._library_path]
         return {name: os.pathsep.join(each.spelled(root) for each in flags) for name, flags in listed.items() if flags}
 
     def _headers(self, flags: Sequence[Flag]) -> list[Path]:
         """List what the sample config includes, with every header that another config might."""
-        unit, main = self._unit, self._unit.sources.main
-        others = [name for name in sorted(unit.sources.elsewhere) if not re.fullmatch(rf"\w+|{_STANDARD_NAME}", name)]
-        text = f"{os.fsdecode(unit.sources.files[main])}\n" if unit.kernel.generator else f'#include "{main.name}"\n'
+        sources, main = self._build.sources, self._build.sources.main
+        others = [name for name in sorted(sources.elsewhere) if not re.fullmatch(rf"\w+|{_STANDARD_NAME}", name)]
+        text = f"{os.fsdecode(sources.files[main])}\n" if sources.is_generated else f'#include "{main.name}"\n'
         text += "".join(f'#if __has_include("{name}")\n#include "{name}"\n#endif\n' for name in others)
         with scratch_folder() as scratch:
-            listing = self._ask(scratch, text, [*definitions(unit.macros(unit.sample)), *self._header_words(flags)])
+            listing = self._ask(scratch, text, [*definitions(self._build.macros), *self._header_words(flags)])
             return [path for path in _listed(listing.stdout, scratch) if not self._is_compilers(path)]
 
     def _header_words(self, flags: Sequence[Flag]) -> list[str]:
         words = [flag.spelled("") for flag in flags if flag.text not in ("-MD", "-MMD", "-Wfatal-errors")]
-        return [f"-iquote{self._unit.sources.main.parent}", *words, "-M", "-MG", "-MP"]
+        return [f"-iquote{self._build.sources.main.parent}", *words, "-M", "-MG", "-MP"]
 
     def _link_words(self, flags: Sequence[Flag]) -> list[str]:
         return [flag.spelled("") for flag in flags]
@@ -156,10 +163,7 @@ def _plan(command: Sequence[str]) -> tuple[str, list[str]]:
 
 
 def _listed(rules: bytes, scratch: str) -> list[Path]:
-    """Return the files that have an empty rule in a makefile, apart from temporary ones."""
-    names = re.findall(r"(?m)^(\S.*):$", os.fsdecode(rules))
-    found = (Path(scratch, re.sub(r"\\([ #:])|\$(\$)", r"\1\2", name)) for name in dict.fromkeys(names))
-    return [path for path in found if os.path.isfile(path) and not tidy(path).is_relative_to(scratch)]
+    return [path for path in files_in_makefile(rules, Path(scratch)) if not tidy(path).is_relative_to(scratch)]
 
 
 def _members(path: Path) -> Iterator[Path]:
