@@ -10,6 +10,7 @@ from jobs import cli_json, job_file, written
 from truetune.core.arguments import Role, Tolerance
 from truetune.keys import arrays
 from truetune.keys.digest import digest
+from truetune.keys.reach import Reach
 
 
 def reference_with(factor):
@@ -126,3 +127,12 @@ def test_the_checksum_for_gpus_sees_each_bit_and_the_order(monkeypatch):
 
     assert len(set(map(arrays.checksum, variants))) == len(variants)
     assert arrays.checksum(data) == arrays.checksum(data.clone())
+
+
+def test_without_state_an_edit_counts_and_what_a_program_has_gathered_does_not():
+    def hashed(factor, calls):
+        names = {"__name__": "a_job", "calls": calls, "weights": np.array(calls)}
+        exec(f"def right(x): return {factor} * x\ndef reference(x): return calls.append(weights), right(x)", names)
+        return Reach(names["reference"], with_state=False).fingerprint
+
+    assert hashed(2, []) == hashed(2, [1]) != hashed(3, [])

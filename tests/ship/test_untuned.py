@@ -246,10 +246,10 @@ def test_checks_made_under_a_rule_do_not_outlive_it(each):
 
 
 @either_way
-def test_an_older_store_gives_untuned_sizes_the_default_until_a_rerun_checks_some(each):
+def test_untuned_sizes_get_the_default_until_a_rerun_checks_some(each):
     tune("True", each)
     with closing(sqlite3.connect("t.db")) as sql, sql:
-        sql.execute("UPDATE picks SET pick = json_remove(pick, '$.reaches', '$.probed_under')")
+        sql.execute("UPDATE picks SET pick = json_set(pick, '$.reaches', json('[]'), '$.probed_under', NULL)")
 
     assert list(map(exported(), [4096, 10001, 16384])) == [64, 1, 64]
     assert table() == [1, 1]

@@ -65,13 +65,6 @@ def test_a_store_uses_no_shared_memory_and_leaves_no_other_file(db):
     assert (journal(db), picks(db), os.listdir(db.parent)) == ("delete", [2], ["t.db"])
 
 
-def test_an_older_store_leaves_its_write_ahead_log_when_written_and_not_when_read(db):
-    journal(db, "= WAL")
-
-    assert (picks(db), os.listdir(db.parent), journal(db)) == ([2], ["t.db"], "wal")
-    assert (picks(add_job(db, ROWS)), journal(db)) == ([2, 2], "delete")
-
-
 @pytest.mark.parametrize("mode", ["WAL", "DELETE"])
 def test_a_store_in_a_folder_that_cannot_be_written_is_read(db, monkeypatch, mode):
     journal(db, f"= {mode}")

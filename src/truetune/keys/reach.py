@@ -28,9 +28,14 @@ _LARGEST_HASHED = 2**25  # bytes. A larger file counts by its size and time
 
 
 class Reach:
-    """The one walk over Python code. `fingerprint` is the hash of all that it found."""
+    """The one walk over Python code. `fingerprint` is the hash of all that it found.
 
-    def __init__(self, root: Any) -> None:
+    Without `with_state`, containers that can change, arrays and other objects count only by their class. That suits a
+    function in a running program, which may reach a whole model.
+    """
+
+    def __init__(self, root: Any, with_state: bool = True) -> None:
+        self._with_state = with_state
         self._hasher = hashlib.sha256()
         self._seen: dict[int, tuple[int, Any]] = {}  # by id: its number, and itself, so that the id stays its own
         self._files: set[Path] = set()
@@ -67,6 +72,10 @@ class Reach:
             self._note("again", self._seen[id(value)][0])
             return ()
         self._seen[id(value)] = len(self._seen), value
+        if not (
+            self._with_state or callable(value) or isinstance(value, CodeType | ModuleType | property | classmethod)
+        ):
+            return (type(value),)
         if type(value) is list:
             return value
         if type(value) in (set, frozenset):
@@ -134,13 +143,15 @@ class Reach:
         if contents := fields_of(value) or contents_of(value):
             return contents
         kind = type(value)
-        if hasattr(kind, "cache_key") or (kind.__module__.startswith("triton") and hasattr(value, "fn")):
+        if hasattr(kind, "cache_key") or (_is_tritons(kind) and hasattr(value, "fn")):
             # Triton's kernels and their wrappers also hold what earlier calls compiled and timed.
             return kind, *(getattr(value, name, None) for name in ("fn", "configs", "values"))
         if wrapped := getattr(value, "__dict__", {}).get("__wrapped__") or getattr(value, "__func__", None):
             return kind, wrapped, getattr(value, "targetoptions", None)
         if isinstance(value, functools.partial):
             return value.func, value.args, value.keywords
+        if not self._with_state:
+            return (kind,)
         try:
             reduced = value.__reduce_ex__(4)
             return kind, reduced if isinstance(reduced, str) else (*reduced[:3], *(list(e or ()) for e in reduced[3:5]))
@@ -194,6 +205,10 @@ class Reach:
             large = status.st_size > _LARGEST_HASHED
             self._hasher.update(b"%d %d" % (status.st_size, status.st_mtime_ns) if large else path.read_bytes())
         return True
+
+
+def _is_tritons(kind: type) -> bool:
+    return any(str(base.__module__).startswith("triton.") for base in kind.__mro__)
 
 
 def _contents(cell: Any) -> Any:

@@ -8,6 +8,7 @@ from truetune.core.config import Config
 from truetune.core.errors import InputError
 from truetune.core.record import Reach, Record
 from truetune.core.trial import Status
+from truetune.keys.versions import are_comparable
 from truetune.ship.axes import family_of
 from truetune.ship.cover import fewest
 from truetune.stats.samples import regret
@@ -112,11 +113,21 @@ def own_workloads(records: Sequence[Record]) -> Iterator[dict[str, Mapping[str, 
         yield own
 
 
+def why_outdated(records: Sequence[Record]) -> Iterator[str | None]:
+    """Say, for each record, why it may not be of the kernel that was last tuned under its name and device."""
+    latest = {(record.info.name, record.info.device): record.info for record in reversed(records)}
+    for info in (record.info for record in records):
+        newest = latest[info.name, info.device]
+        if not (info.source and newest.source) or info.source == newest.source:
+            yield None
+        elif are_comparable(info, newest):
+            yield "its source or compiler has changed since"
+        else:
+            yield "an older truetune tuned it, so its source cannot be matched with the latest tuning's"
+
+
 def outdated(records: Sequence[Record]) -> list[bool]:
-    """Return, for each record, whether the latest tuning of its name and device had another source or compiler."""
-    latest = {(record.info.name, record.info.device): record.info.source for record in reversed(records)}
-    sources = ((record.info.source, latest[record.info.name, record.info.device]) for record in records)
-    return [bool(own and newest) and own != newest for own, newest in sources]
+    return [reason is not None for reason in why_outdated(records)]
 
 
 def shipments(records: Sequence[Record], within: float) -> list[Shipment]:

@@ -23,11 +23,11 @@ def checked_on(path: Path, call: str) -> Record | None:
     database = Database(path, read_only=True)
     try:
         with database.transaction(write=False) as sql:
-            query = "SELECT id, config FROM calls JOIN jobs ON jobs.key = job WHERE calls.key = ?"
-            if not (found := sql.execute(query, [call]).fetchone()):
-                return None
-            record = StoredJob(database, found[0]).record()
+            found = sql.execute(
+                "SELECT id FROM calls JOIN jobs ON jobs.key = calls.job JOIN picks ON picks.job = id"
+                " WHERE calls.key = ? AND best = config",
+                [call],
+            ).fetchone()
+            return StoredJob(database, found[0]).record() if found else None
     finally:
         database.close()
-    best = record.pick.best if record.pick else None
-    return record if best is not None and best.key == found[1] else None

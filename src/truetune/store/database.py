@@ -4,17 +4,21 @@ The journal is SQLite's rollback journal. Its write-ahead log needs shared memor
 machines open over a network.
 """
 
+import functools
 import os
 import sqlite3
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
+from random import SystemRandom
 
 from truetune.core.errors import InputError
 from truetune.store import schema
 from truetune.store.lock import require_locks
 
 _PATIENCE_S = 60
+_SOLE_USE_S = 10
 _WRITE_AHEAD_LOG = b"\2\2"  # in bytes 18 and 19 of the file
 
 
@@ -31,35 +35,28 @@ class Database:
             if path and not read_only:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 require_locks(path.parent)
-            address = _uri(path, read_only)
-            self._connection = sqlite3.connect(address, timeout=_PATIENCE_S, uri=True, isolation_level=None)
+            self._connection = _connect(path, read_only)
             try:
-                self._prepare(read_only)
+                if schema.version_of(self._connection, self._place) < schema.VERSION:
+                    self._upgrade(path, read_only)
+                self._connection.execute("PRAGMA synchronous = NORMAL")
             except BaseException:
                 self._connection.close()
                 raise
 
-    def _prepare(self, read_only: bool) -> None:
-        current = schema.version_of(self._connection, self._place) == schema.VERSION
-        self._connection.execute("PRAGMA synchronous = NORMAL")
-        if not read_only:
-            self._leave_write_ahead_log()
-        if current:
-            return
-        if read_only:  # an older file is upgraded in memory
-            file, self._connection = self._connection, sqlite3.connect(":memory:", isolation_level=None)
-            file.backup(self._connection)
-            file.close()
-        with self.transaction() as connection:
-            schema.upgrade(connection, self._place)
-
-    def _leave_write_ahead_log(self) -> None:
-        """Convert a store of an older release. If another process has it open, a later run will."""
-        try:
-            self._connection.execute("PRAGMA journal_mode = DELETE")
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
-                raise
+    def _upgrade(self, path: Path | None, read_only: bool) -> None:
+        if path:
+            self._connection.close()
+        with self.decoding():
+            if path and read_only:
+                self._connection = _connect(None, read_only=False)
+                _upgraded_copy(path, _state_of(path)).backup(self._connection)
+                return
+            if path:
+                _use_rollback_journal(path)
+                self._connection = _connect(path, read_only=False)
+            with self.transaction() as connection:
+                schema.upgrade(connection, self._place)
 
     @contextmanager
     def transaction(self, write: bool = True) -> Iterator[sqlite3.Connection]:
@@ -105,11 +102,51 @@ class Database:
         self._connection.close()
 
 
-def _uri(path: Path | None, read_only: bool) -> str:
-    if path is None:
-        return "file::memory:"
-    uri = path.absolute().as_uri()
-    return f"{uri}?{_reading_mode(path)}" if read_only else uri
+def _connect(path: Path | None, read_only: bool) -> sqlite3.Connection:
+    uri = path.absolute().as_uri() if path else "file::memory:"
+    if path and read_only:
+        uri += f"?{_reading_mode(path)}"
+    return sqlite3.connect(uri, timeout=_PATIENCE_S, uri=True, isolation_level=None)
+
+
+def _use_rollback_journal(path: Path) -> None:
+    """Format 1 had a write-ahead log, which only a file's sole user can give up. So let go of it between tries."""
+    deadline = time.monotonic() + _SOLE_USE_S
+    while True:
+        try:
+            with closing(_connect(path, read_only=False)) as connection:
+                connection.execute("PRAGMA journal_mode = DELETE")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                raise
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"{path} has an older format, and cannot be upgraded while another program has it open. "
+                    "Close that program, or choose another file."
+                ) from None
+        time.sleep(SystemRandom().uniform(0, 0.05))
+
+
+class _Kept(sqlite3.Connection):
+    def __del__(self) -> None:
+        self.close()
+
+
+@functools.lru_cache(maxsize=2)
+def _upgraded_copy(path: Path, state: object) -> sqlite3.Connection:
+    """Return an older file, upgraded in memory. It is kept, as a decorated kernel reads its store for each new key."""
+    copy = _Kept(":memory:", isolation_level=None, check_same_thread=False)
+    with closing(_connect(path, read_only=True)) as file:
+        file.backup(copy)
+    schema.upgrade(copy, str(path))
+    return copy
+
+
+def _state_of(path: Path) -> object:
+    """Return a value that changes whenever a store is written."""
+    files = [each.stat() for each in (path, Path(f"{path}-wal")) if each.exists()]
+    return tuple((each.st_ino, each.st_size, each.st_mtime_ns) for each in files)
 
 
 def _reading_mode(path: Path) -> str:

@@ -1,7 +1,6 @@
 """Records as rows and JSON, and back.
 
-Every stored name is written out here. A reader ignores names that it does not know, and a name that was added later
-is read with a default.
+Every stored name is written out here. Adding one takes a step in `schema.py`, which gives it to the older rows.
 """
 
 import json
@@ -54,12 +53,12 @@ def info_from(text: str) -> JobInfo:
         weights=fields["weights"],
         workloads=fields["workloads"],
         max_slowdown=fields["max_slowdown"],
-        short_names=fields.get("short_names", {}),
-        source=fields.get("source", ""),
-        parts=fields.get("parts", {}),
-        each=fields.get("each", False),
-        rules=fields.get("rules", []),
-        function_rules=fields.get("function_rules", ["a rule"] if fields.get("has_function_rules") else []),
+        short_names=fields["short_names"],
+        source=fields["source"],
+        parts=fields["parts"],
+        each=fields["each"],
+        rules=fields["rules"],
+        function_rules=fields["function_rules"],
     )
 
 
@@ -90,8 +89,8 @@ def baseline_from(text: str) -> Baseline:
         first_s=fields["first_s"],
         signature=fields["signature"],
         warnings=fields["warnings"],
-        dropped_at_s=fields.get("dropped_at_s"),
-        stand_ins={label: Config.from_json(each) for label, each in fields.get("stand_ins", {}).items()},
+        dropped_at_s=fields["dropped_at_s"],
+        stand_ins={label: Config.from_json(each) for label, each in fields["stand_ins"].items()},
     )
 
 
@@ -146,18 +145,18 @@ def _pick(fields: dict[str, Any]) -> Pick:
         search=fields["search"],
         basis=fields["basis"],
         request=fields["request"],
-        checked=fields.get("checked", ""),
-        is_blind=fields.get("is_blind", False),
-        validated=fields.get("validated") and [Config.from_json(each) for each in fields["validated"]],
-        each={label: _pick(each) for label, each in fields.get("each", {}).items()},
-        between={key: list(map(Config.from_json, each)) for key, each in fields.get("between", {}).items()},
-        reaches=[Reach(Config.from_json(config), *rest) for config, *rest in fields.get("reaches", [])],
-        probed_under=fields.get("probed_under"),
-        unserved=fields.get("unserved", []),
-        objective=fields.get("objective", "time"),
-        joules=fields.get("joules", {}),
-        default_joules=fields.get("default_joules", {}),
-        metrics=fields.get("metrics", {}),
+        checked=fields["checked"],
+        is_blind=fields["is_blind"],
+        validated=fields["validated"] and [Config.from_json(each) for each in fields["validated"]],
+        each={label: _pick(each) for label, each in fields["each"].items()},
+        between={key: list(map(Config.from_json, each)) for key, each in fields["between"].items()},
+        reaches=[Reach(Config.from_json(config), *rest) for config, *rest in fields["reaches"]],
+        probed_under=fields["probed_under"],
+        unserved=fields["unserved"],
+        objective=fields["objective"],
+        joules=fields["joules"],
+        default_joules=fields["default_joules"],
+        metrics=fields["metrics"],
     )
 
 

@@ -1,13 +1,15 @@
 """The file's format, and the steps from each version to the next."""
 
 import sqlite3
+from collections.abc import Callable
 
 from truetune.core.errors import InputError
+from truetune.store.migration import to_format_4
 
 APPLICATION_ID = int.from_bytes(b"ttun", "big")
 
 # Step n takes a file from version n to n + 1. A released step never changes.
-_STEPS = [
+_STEPS: list[list[str] | Callable[[sqlite3.Connection], None]] = [
     [
         """CREATE TABLE jobs (
             id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, name TEXT NOT NULL, used REAL NOT NULL,
@@ -35,6 +37,7 @@ _STEPS = [
         "ALTER TABLE trials ADD COLUMN metrics TEXT NOT NULL DEFAULT '{}'",
         "CREATE TABLE calls (key TEXT PRIMARY KEY, job TEXT NOT NULL, config TEXT NOT NULL) WITHOUT ROWID",
     ],
+    to_format_4,
 ]
 VERSION = len(_STEPS)
 
@@ -58,7 +61,10 @@ def version_of(connection: sqlite3.Connection, place: str) -> int:
 def upgrade(connection: sqlite3.Connection, place: str) -> None:
     """Bring the file to the current version. The caller holds a write transaction."""
     for step in _STEPS[version_of(connection, place) :]:
-        for statement in step:
-            connection.execute(statement)
+        if callable(step):
+            step(connection)
+        else:
+            for statement in step:
+                connection.execute(statement)
     connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     connection.execute(f"PRAGMA user_version = {VERSION}")

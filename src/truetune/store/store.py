@@ -13,9 +13,11 @@ from truetune.core.config import Config
 from truetune.core.paths import checked_path
 from truetune.core.record import Baseline, JobInfo, Pick, Record
 from truetune.core.trial import JOULES, SECONDS, Round, Trial
-from truetune.store import rows
+from truetune.core.workload import canonical
+from truetune.store import rows, workloads
 from truetune.store.database import Database
 from truetune.store.lock import exclusively
+from truetune.store.workloads import Point, Wanted
 
 
 class StoredJob:
@@ -102,7 +104,8 @@ class StoredJob:
 
     def set_pick(self, pick: Pick) -> None:
         with self._database.transaction() as sql:
-            sql.execute("REPLACE INTO picks VALUES (?, ?)", (self.id, rows.pick_json(pick)))
+            best = None if pick.best is None else pick.best.key
+            sql.execute("REPLACE INTO picks VALUES (?, ?, ?)", (self.id, rows.pick_json(pick), best))
 
     def clear_pick(self) -> None:
         with self._database.transaction() as sql:
@@ -179,6 +182,7 @@ class Store:
                     {"key": key, "name": info.name, "used": time.time(), "info": rows.info_json(info)},
                 )
                 (id,) = sql.execute("SELECT id FROM jobs WHERE key = ?", [key]).fetchone()
+                workloads.index_workloads(sql, id, info.name, info.device, info.source, canonical(info.workloads))
                 before, *launching = (b"" if lock is None else os.pread(lock, 1 << 20, 0)).decode("latin-1").split("\n")
                 if machine and before == machine:
                     sql.execute("DELETE FROM starts WHERE job = ?", [id])
@@ -194,7 +198,7 @@ class Store:
 
     def discard(self, job: StoredJob) -> None:
         with self._database.transaction() as sql:
-            for table in ("trials", "rounds", "picks", "starts"):
+            for table in ("trials", "rounds", "picks", "starts", "workloads"):
                 sql.execute(f"DELETE FROM {table} WHERE job = ?", [job.id])
             sql.execute("DELETE FROM jobs WHERE id = ?", [job.id])
 
@@ -203,10 +207,21 @@ class Store:
             row = sql.execute("SELECT id FROM jobs WHERE key = ?", [key]).fetchone()
         return StoredJob(self._database, row[0]) if row else None
 
-    def jobs(self, name: str | None = None) -> list[StoredJob]:
+    def jobs(self, name: str | None = None, limit: int = -1) -> list[StoredJob]:
         """Return all jobs, or those of one name, the most recently tuned first."""
+        named = "" if name is None else "WHERE name = :name"
+        query = f"SELECT id FROM jobs {named} ORDER BY used DESC, id DESC LIMIT :limit"
         with self._database.transaction(write=False) as sql:
-            found = sql.execute(
-                "SELECT id FROM jobs WHERE ? IS NULL OR name = ? ORDER BY used DESC, id DESC", [name, name]
-            )
-            return [StoredJob(self._database, id) for (id,) in found]
+            return [StoredJob(self._database, id) for (id,) in sql.execute(query, {"name": name, "limit": limit})]
+
+    def jobs_like(self, info: JobInfo) -> list[StoredJob]:
+        """Return the jobs that share a job's name, its device and some workload, the most recently tuned first."""
+        with self._database.transaction(write=False) as sql:
+            found = workloads.jobs_on(sql, info.name, info.device, info.workloads)
+        return [StoredJob(self._database, id) for id in found]
+
+    def nearest(self, wanted: Wanted, count: int) -> list[tuple[StoredJob, Point]]:
+        """Return a kernel's workloads that have a pick, each with its job, the nearest first."""
+        with self._database.transaction(write=False) as sql, self._database.decoding():
+            found = workloads.nearest(sql, wanted, count)
+        return [(StoredJob(self._database, id), each) for id, each in found]

@@ -6,19 +6,15 @@ from typing import Any
 
 import triton
 
-from truetune.backends.triton.call import Call
-from truetune.backends.triton.internals import compiler_identity, interpreting
 from truetune.backends.triton.request import Request
-from truetune.backends.triton.sources import (
-    constexpr_names,
-    functions_reached,
-    heuristics_of,
-    innermost,
-    is_device_function,
-    values_used,
-)
+from truetune.backends.triton.sources import functions_reached, values_used
+from truetune.capture.call import LiveCall
+from truetune.core.users_code import is_device_function
 from truetune.devices.torch.devices import wants_gate
 from truetune.keys.digest import code_of, digest
+from truetune.keys.reach import Reach
+from truetune.toolchain.triton.internals import compiler_identity, interpreting
+from truetune.toolchain.triton.kernels import constexpr_names, heuristics_of, innermost
 
 
 def _unwrapped(value: Any) -> Any:
@@ -55,22 +51,42 @@ def identity(value: Any) -> str:
 
 
 def _function_hash(function: Any) -> str:
+    """Return Triton's hash of a device function. Its interpreter has none, so there the same things are listed."""
     if known := getattr(function, "cache_key", None):
         return str(known)
-    constant = int | float | triton.language.constexpr  # the interpreter keeps no hash of its own
-    reached = functions_reached(function)
-    return digest(
-        [(each.__code__, [repr(v) for v in values_used(each) if isinstance(v, constant)]) for each in reached]
-    )
+    return digest([(each.__code__, _constants(values_used(each))) for each in functions_reached(function)])
+
+
+def _constants(values: list[Any]) -> list[str]:
+    return [repr(each) for each in values if isinstance(each, int | float | triton.language.constexpr)]
+
+
+def _heuristics(kernel: Any) -> list[tuple[str, Any]]:
+    return [(name, code_of(rule)) for name, rule in heuristics_of(kernel)]
 
 
 def kernel_fingerprint(kernel: Any) -> str:
-    """Return a hash of the kernel, the functions that it calls, its heuristics, Triton and Triton's settings."""
-    heuristics, source = [(name, code_of(rule)) for name, rule in heuristics_of(kernel)], innermost(kernel)
+    """Return a hash of the kernel, the functions that it calls, its heuristics, Triton and Triton's settings.
+
+    It must never change. Stores and exported picks name their kernel by it, and nothing else shows an edit.
+    """
     if interpreting():
-        return digest(heuristics, triton.__version__, _function_hash(source))
+        return digest(_heuristics(kernel), triton.__version__, _function_hash(innermost(kernel)))
     compiler, variables = compiler_identity()
-    return digest(heuristics, compiler, _function_hash(source), variables)
+    return digest(_heuristics(kernel), compiler, _function_hash(innermost(kernel)), variables)
+
+
+def first_interpreted_fingerprint(kernel: Any) -> str:
+    """Return the hash by which format 1 names a kernel on the interpreter. A migration lacks the source to redo it."""
+    seen = set()
+
+    def listed(function: Any) -> list[Any]:
+        seen.add(function)
+        used = values_used(function, through_modules=False)
+        called = (each.fn for each in used if hasattr(each, "arg_names"))
+        return [function.__code__, _constants(used), *(listed(each) for each in called if each not in seen)]
+
+    return digest(_heuristics(kernel), triton.__version__, listed(innermost(kernel).fn))
 
 
 def request_fingerprint(request: Request) -> str:
@@ -84,14 +100,11 @@ def request_fingerprint(request: Request) -> str:
         return given or name in constexprs
 
     constants = [(name, identity(value)) for name, value in sorted(named.items()) if is_constant(name, value)]
-    return fingerprint_with(request, request.source, constants)
-
-
-def fingerprint_with(request: Request, source: str, constants: list[tuple[str, str]]) -> str:
-    grid, checks = request.call.named().get("grid"), request.checks
-    functions = checks.reference, request.pre_hook, request.post_hook, request.do_bench, callable(grid) and grid
+    grid, checks = named.get("grid"), request.checks
+    hooks = request.pre_hook, request.post_hook, request.do_bench, callable(grid) and grid
+    functions = [checks.reference and Reach(checks.reference, with_state=False).fingerprint, *map(code_of, hooks)]
     settings = checks.tolerance, checks.scratch, request.zeroed, wants_gate(request.device)
-    parts = [source, constants, [code_of(each) for each in functions], settings]
+    parts = [request.source, constants, functions, settings]
     if request.on_live_tensors:
         parts.append("unchecked")
     if checks.ranges is not None:
@@ -99,7 +112,7 @@ def fingerprint_with(request: Request, source: str, constants: list[tuple[str, s
     return digest(*parts)
 
 
-def call_fingerprint(call: Call) -> str:
+def call_fingerprint(call: LiveCall) -> str:
     """Return a hash of all that a check of a call covers, but for its tensors' contents and addresses."""
 
     def described(value: Any) -> Any:

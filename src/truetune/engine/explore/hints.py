@@ -36,7 +36,7 @@ class Hints(Sequence[dict[Config, float | None]]):
     @cached_property
     def _records(self) -> list[Record]:
         info = self._info
-        recent = [job for job in self._store.jobs(info.name) if job.id != self._own_id][:_LOOKED_AT]
+        recent = [job for job in self._store.jobs(info.name, _LOOKED_AT + 1) if job.id != self._own_id][:_LOOKED_AT]
         records = [record for job in recent if (record := job.record()).baseline]
         records.sort(key=lambda other: (other.info.device != info.device) + (other.info.weights != info.weights))
         return records[:_USED]

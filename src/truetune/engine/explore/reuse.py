@@ -7,16 +7,17 @@ from truetune.core.trial import Failure
 from truetune.engine.decide.validate import ValidateStage
 from truetune.engine.decide.validator import with_validation
 from truetune.engine.explore.agreement import rests_on_agreement, witnesses
+from truetune.engine.explore.earlier import closest
 from truetune.engine.explore.trials import TrialLog
 from truetune.engine.session.device import BaselineFails, DeviceWorker
 from truetune.engine.session.engine import Engine
 from truetune.engine.session.problem import Problem
 from truetune.engine.session.tasks import wait
 from truetune.keys.digest import digest
+from truetune.keys.versions import are_comparable
 from truetune.store import Store, StoredJob
 
 RETUNED = "The job was tuned again"
-_STORED_DIFFERENCE = "but it differs from the baseline on"  # in the warnings of picks in stores up to format 3
 _CAUSES = {
     "compiler": "the compiler",
     "source": "the source",
@@ -46,15 +47,16 @@ def stored_key(problem: Problem, store: Store) -> str:
 
 def why_not_reused(problem: Problem, store: Store) -> list[str]:
     """Say, in at most one line, why the trials of an earlier job of this name do not serve."""
-    earlier = store.jobs(problem.job.name)
-    if not earlier or find_stored(problem, store):
+    new, has_job_per_key = problem.info, problem.backend.traits.hosting.in_process  # as a decorated kernel does
+    if find_stored(problem, store) or not (old := closest(store, new)):
         return []
-    old, new = earlier[0].info(), problem.info
+    if not are_comparable(old, new):
+        if has_job_per_key and old.workloads.keys() != new.workloads.keys():
+            return []
+        return ["No stored trial was reused, as another version of truetune stored them."]
     changed = {part for part, key in old.parts.items() if new.parts.get(part) != key}
-    if not old.parts:  # it was stored by a release that did not note them
-        changed = {part for part in ("source", "device") if getattr(old, part) != getattr(new, part)}
-    if problem.backend.traits.hosting.in_process and not changed & {"compiler", "source", "device"}:
-        return []  # a decorated kernel has a job for each key, so this one is no rerun
+    if has_job_per_key and not changed & {"compiler", "source", "device"}:
+        return []  # so this one is no rerun
     if "compiler" in changed:  # the hash of the source covers it too
         changed.discard("source")
     causes = list(dict.fromkeys(cause for part, cause in _CAUSES.items() if part in changed))
@@ -65,11 +67,6 @@ def why_not_reused(problem: Problem, store: Store) -> list[str]:
     elif "values" in changed and "shapes" not in changed:
         said += " If the inputs are random and unseeded, seed them."
     return [said]
-
-
-def _was_laxly_validated(pick: Pick) -> bool:
-    """Return whether a release stored the pick with no validation, or with a difference that was only a warning."""
-    return not pick.checked or any(_STORED_DIFFERENCE in each for each in pick.warnings)
 
 
 async def checked_again(problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker, pick: Pick) -> Pick:
@@ -94,17 +91,14 @@ async def checked_again(problem: Problem, engine: Engine, log: TrialLog, worker:
         timed = [each for each in workloads if each in standings.board.speedups[candidate.variant]]
         timed = [each for each in timed if not log.has_failed(candidate.variant, [each])]
         stage = ValidateStage(problem, engine, worker, candidate)
-        is_unvalidated = candidate.variant == own and _was_laxly_validated(pick)
         try:
-            outcome = await (stage.run(timed) if is_unvalidated else stage.run_quickly(timed))
+            outcome = await stage.run_quickly(timed)
         except BaselineFails as error:
             raise StalePick(f"{RETUNED}, as {error}".removesuffix(" Give the job a reference.")) from None
         if isinstance(outcome, Failure):
             who = "the stored pick" if candidate.variant == own else "a stored config"
             raise StalePick(f"{RETUNED}, as {who} ({candidate.config.label}) now fails its check: {outcome.detail}")
-        if is_unvalidated:
-            pick = with_validation(replace(pick, warnings=[]), outcome)
-        elif outcome.is_blind and not pick.is_blind:
+        if outcome.is_blind and not pick.is_blind:
             pick = with_validation(pick, outcome)
         elif candidate.variant == own:  # `check_on` may have sizes that are new
             pick = replace(pick, warnings=list(dict.fromkeys([*pick.warnings, *outcome.warnings])))

@@ -14,10 +14,10 @@ from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.engine.session.options import Options
 from truetune.keys.digest import digest
+from truetune.keys.versions import KEYS_VERSION
 from truetune.resources.screen import over_limit
 from truetune.ship.axes import size_axes
 
-KEYS_VERSION = "4"  # raise it when a release makes its keys differently, so that the user's job is not blamed
 _LONGEST_AXIS = 1000
 _BUILD_VERSION = 3  # raise it when a change to our own way of building makes cached artifacts unfit
 

@@ -1,22 +1,22 @@
 """A call, and the configs that can be had for it without a trial: stored, shipped or first."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 import triton
 
-from truetune.backends.triton import format_1, internals
-from truetune.backends.triton.call import Call
 from truetune.backends.triton.collectives import has_peers, involves_peers
 from truetune.backends.triton.identity import (
     call_fingerprint,
+    first_interpreted_fingerprint,
     kernel_fingerprint,
     request_fingerprint,
 )
 from truetune.backends.triton.request import Request
+from truetune.capture.call import LiveCall
 from truetune.core.config import Config
 from truetune.core.errors import InputError
 from truetune.core.patching import replaced
@@ -29,8 +29,9 @@ from truetune.keys.digest import digest
 from truetune.stats.summary import summarize
 from truetune.store import Store
 from truetune.store.calls import checked_on
+from truetune.store.workloads import Wanted, distance
+from truetune.toolchain.triton import internals
 
-_UNLIKE = 4.0  # two values that are no sizes count as far apart as two sizes do that differ by 2**4
 _CHECKS = 2  # raise it when the checks grow stricter, so that calls which passed the old ones are checked again
 _NEAREST = 8  # picks that are tried for a fit
 
@@ -75,7 +76,7 @@ class Choice:
         self._source = kernel_fingerprint(settings.origin or tuner.fn)
         self.listed = ConfigList(self.configs, tuner.configs, settings.space)
         self.request = self._request(tuner, args, kwargs)
-        self._earlier = {other: self.listed.describe(config) for other, config in earlier.items()}
+        self._earlier = dict(earlier)
         self._refused = frozenset(refused)
         # Ranks that time together must all do so, and not all may have a stored pick.
         self.is_collective = bool(self.request.in_step or (self.request.do_bench and has_peers()))
@@ -84,7 +85,7 @@ class Choice:
 
     def _request(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Request:
         device = internals.current_device()
-        call = Call.of(tuner.fn, args, kwargs | {"warmup": False}, device)
+        call = LiveCall.of(tuner.fn, args, kwargs | {"warmup": False}, device)
         pre_hook = tuner.pre_hook if tuner.user_defined_pre_hook else None
         post_hook = tuner.post_hook if tuner.user_defined_post_hook else None
         hooks, named = {config.pre_hook for config in self.configs} - {None}, call.named()
@@ -106,6 +107,10 @@ class Choice:
         )
 
     @cached_property
+    def _request_key(self) -> str:
+        return request_fingerprint(self.request)
+
+    @cached_property
     def call_key(self) -> str:
         """Equal where a check of one call holds for another, whatever their tensors hold."""
         options, request = self.settings.options, self.request
@@ -115,7 +120,7 @@ class Choice:
             options.budget,
             options.trial_timeout,
         )
-        kernel = self.name, kernel_fingerprint(request.kernel), request_fingerprint(request)
+        kernel = self.name, self.settings.origin is None, self._request_key
         job = kernel, name_of(request.device), self.workload.key, self.listed.fingerprint(), search
         return digest(_CHECKS, job, call_fingerprint(request.call))
 
@@ -137,9 +142,14 @@ class Choice:
         return Outcome(self.listed(pick), result, timings, refused=refused_among(result.trials))
 
     def neighbours(self) -> list[Config]:
-        """Return this tuner's picks for other keys, the nearest first."""
-        nearest = sorted(self._earlier, key=self._distance)
-        return [self._earlier[each] for each in nearest if self._earlier[each] in self.listed.space]
+        """Return this tuner's picks for the nearest other keys, the nearest first."""
+        return [each.config for each in self._nearest_earlier]
+
+    @cached_property
+    def _nearest_earlier(self) -> list[_Known]:
+        by_distance = sorted(self._earlier, key=self._distance)
+        known = (_Known(each, self.listed.describe(self._earlier[each])) for each in by_distance)
+        return list(islice((each for each in known if each.config in self.listed.space), _NEAREST))
 
     def first(self) -> Any:
         """Return the first config that fits, passing over those that are known to have failed under any key."""
@@ -149,9 +159,9 @@ class Choice:
 
     def nearest(self) -> Offer:
         """Return the pick of the nearest key, preferring those that were tuned for the kernel as it is now."""
-        known = (each._replace(config=self.listed.completed(each.config)) for each in self._known)
-        offered = [each for each in known if each.config in self.listed.space]
-        for pick in sorted(offered, key=lambda each: (each.is_outdated, self._distance(each.workload)))[:_NEAREST]:
+        by_distance = sorted(self._known, key=lambda each: (each.is_outdated, self._distance(each.workload)))
+        known = (each._replace(config=self.listed.completed(each.config)) for each in by_distance)
+        for pick in islice((each for each in known if each.config in self.listed.space), _NEAREST):
             if self._fits(config := self.listed(pick.config)):
                 if pick.is_outdated:
                     return Offer(config, "a pick for another source or compiler, where that passes its check")
@@ -165,8 +175,11 @@ class Choice:
         return None if offer.words else offer.config
 
     @cached_property
-    def _sources(self) -> tuple[str, str]:
-        return self._source, format_1.source_fingerprint(self.request)
+    def _sources(self) -> list[str]:
+        """The hashes by which a store or a file of picks may name the kernel as it is now."""
+        if internals.interpreting():
+            return [self._source, first_interpreted_fingerprint(self.request.kernel)]
+        return [self._source]
 
     @cached_property
     def _known(self) -> list[_Known]:
@@ -177,7 +190,7 @@ class Choice:
                 known += self._stored_picks(name_of(device))
             except InputError as error:
                 warn(f"{self.name}: {error}")
-        known += [_Known(workload, config) for workload, config in self._earlier.items()]
+        known += self._nearest_earlier
         if shipped := [each for each in settings.shipped() if each.name == self.name]:
             is_nvidia = device.type == "cuda" and torch.version.hip is None
             arch = "{}.{}".format(*torch.cuda.get_device_capability(device)) if is_nvidia else None
@@ -191,17 +204,12 @@ class Choice:
         return known
 
     def _stored_picks(self, device: str) -> Iterator[_Known]:
-        own = request_fingerprint(self.request)
         with Store(self.settings.store_path, read_only=True) as store:
-            jobs = [
-                (self._distance(workload), info.parts.get("source") != own, workload, job)
-                for job in store.jobs(self.name)
-                if (info := job.info()).device == device and info.source in self._sources
-                for workload in info.workloads.values()
-            ]
-            for _, _, workload, job in sorted(jobs, key=lambda each: each[:2])[:_NEAREST]:
-                if (pick := (record := job.record()).pick) and pick.best is not None:
-                    yield _Known(workload, pick.best, refused_among(record.trials))
+            for source in self._sources:
+                wanted = Wanted(self.name, device, source, self.workload, self._request_key)
+                for job, workload in store.nearest(wanted, _NEAREST):
+                    if (pick := (record := job.record()).pick) and pick.best is not None:
+                        yield _Known(workload, pick.best, refused_among(record.trials))
 
     def _fits(self, config: Any) -> bool:
         """Return whether a `triton.Config` compiles and loads. Its hook runs, unless other ranks take part in that."""
@@ -213,11 +221,7 @@ class Choice:
         return True
 
     def _distance(self, other: Mapping[str, Any]) -> float:
-        def apart(mine: Any, theirs: Any) -> float:
-            sized = all(type(each) is int and each >= 0 for each in (mine, theirs))
-            return abs(math.log2((mine or 0.5) / (theirs or 0.5))) if sized else _UNLIKE * (repr(mine) != repr(theirs))
-
-        return sum(apart(value, other.get(name)) for name, value in self.workload.items())
+        return distance(self.workload, other)
 
 
 def _pruned(tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -1,0 +1,68 @@
+"""The step to format 4. It gives each older row all the fields of today's, so that no reader needs a default.
+
+Hashes cannot be computed again, so an older job keeps its key and is never resumed. `parts["keys"]` marks it.
+"""
+
+import json
+from sqlite3 import Connection
+from typing import Any
+
+from truetune.store.workloads import index_workloads
+
+_TABLES = [
+    """CREATE TABLE workloads (
+        job INTEGER NOT NULL REFERENCES jobs, label TEXT NOT NULL, name TEXT NOT NULL, device TEXT NOT NULL,
+        source TEXT NOT NULL, size REAL NOT NULL, point TEXT NOT NULL, PRIMARY KEY (job, label)) WITHOUT ROWID""",
+    "CREATE INDEX workloads_by_label ON workloads (name, device, label)",
+    "CREATE INDEX workloads_by_size ON workloads (name, device, source, size)",
+    "ALTER TABLE picks ADD COLUMN best TEXT",  # also stops an older tuner that still runs from storing its kind of pick
+    "DELETE FROM calls",  # they passed an older release's checks, so each is checked again
+]
+_INFO: dict[str, Any] = {"parts": {}, "each": False, "rules": [], "function_rules": []}
+_BASELINE: dict[str, Any] = {"stand_ins": {}}
+_PICK: dict[str, Any] = {
+    "checked": "",
+    "is_blind": False,
+    "validated": None,
+    "each": {},
+    "between": {},
+    "reaches": [],
+    "probed_under": None,
+    "unserved": [],
+    "objective": "time",
+    "joules": {},
+    "default_joules": {},
+    "metrics": {},
+}
+
+
+def to_format_4(sql: Connection) -> None:
+    for statement in _TABLES:
+        sql.execute(statement)
+    for job, old_info, old_baseline in sql.execute("SELECT id, info, baseline FROM jobs").fetchall():
+        info = _info(json.loads(old_info))
+        baseline = old_baseline and json.dumps(_baseline(json.loads(old_baseline)))
+        sql.execute("UPDATE jobs SET info = ?, baseline = ? WHERE id = ?", (json.dumps(info), baseline, job))
+        index_workloads(sql, job, info["name"], info["device"], info["source"], info["workloads"])
+    for job, old_pick in sql.execute("SELECT job, pick FROM picks").fetchall():
+        pick = _pick(json.loads(old_pick))
+        best = None if pick["best"] is None else json.dumps(pick["best"], sort_keys=True)
+        sql.execute("UPDATE picks SET pick = ?, best = ? WHERE job = ?", (json.dumps(pick), best, job))
+
+
+def _info(old: dict[str, Any]) -> dict[str, Any]:
+    info = _INFO | old
+    info["parts"] = info["parts"] | {"keys": "3"}
+    if info.pop("has_function_rules", False):
+        info["function_rules"] = ["a rule"]
+    return info
+
+
+def _baseline(old: dict[str, Any]) -> dict[str, Any]:
+    return _BASELINE | old
+
+
+def _pick(old: dict[str, Any]) -> dict[str, Any]:
+    pick = _PICK | old
+    pick["each"] = {label: _pick(each) for label, each in pick["each"].items()}
+    return pick
