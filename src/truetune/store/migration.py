@@ -18,8 +18,8 @@ _TABLES = [
     "ALTER TABLE picks ADD COLUMN best TEXT",  # also stops an older tuner that still runs from storing its kind of pick
     "DELETE FROM calls",  # they passed an older release's checks, so each is checked again
 ]
-_INFO: dict[str, Any] = {"parts": {}, "each": False, "rules": [], "function_rules": []}
-_BASELINE: dict[str, Any] = {"stand_ins": {}}
+_INFO: dict[str, Any] = {"short_names": {}, "source": "", "parts": {}, "each": False, "rules": [], "function_rules": []}
+_BASELINE: dict[str, Any] = {"dropped_at_s": None, "stand_ins": {}}
 _PICK: dict[str, Any] = {
     "checked": "",
     "is_blind": False,
