@@ -299,23 +299,6 @@ def test_configs_that_look_alike_are_each_tried(function, values):
     assert len(statuses(kernel.result, "F")) == 2 and torch.equal(out, of_the_first)
 
 
-@pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="only the interpreter's hash has changed")
-@pytest.mark.parametrize("tuning", ["1", "0"])
-def test_a_pick_that_format_1_stored_serves_after_a_check(monkeypatch, tuning):
-    from truetune.backends.triton import format_1
-    from truetune.backends.triton.live import LiveKernel
-
-    with monkeypatch.context() as patch:
-        patch.setattr(LiveKernel, "fingerprint", lambda self: format_1.request_fingerprint(self._request))
-        patch.setattr(LiveKernel, "source_fingerprint", lambda self: format_1.source_fingerprint(self._request))
-        patch.setattr("truetune.integrations.triton.tuning.note_call", lambda *_: None)
-        assert in_whole_blocks(larger_is_faster(), 512)
-    monkeypatch.setenv("TRUETUNE_TUNE", tuning)
-
-    assert in_whole_blocks(kernel := larger_is_faster(), 512) and kernel.best_config.kwargs == {"BLOCK": 512}
-    assert kernel.result is None if tuning == "0" else kernel.result.measured == 0
-
-
 def test_a_full_disk_is_blamed_on_no_config():
     def hook(named):
         if is_full and named["BLOCK"] == 1024:

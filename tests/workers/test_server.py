@@ -20,7 +20,7 @@ from ray_nodes import descendants, is_running, wait_until
 
 import truetune as tt
 from truetune.backends.function.kernel import _preloaded
-from truetune.backends.triton.kernel import _GPU_IMPORTS
+from truetune.backends.triton.backend import _GPU_IMPORTS
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.worker import Retired
 from truetune.workers import warm

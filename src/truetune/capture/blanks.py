@@ -53,7 +53,7 @@ def blanks_of(call: LiveCall, access: Access, outputs: Sequence[Buffer], memory:
     data = floats | {span.name for span in read if span.live.size > largest}
     blanks = blanks_among(call, decisive | data, memory)
     zeros = {name for name, value in blanks.items() if not value}
-    if access.is_guess and floats:  # then inputs count as outputs, and indices would pass for results
+    if access.is_guess and floats:  # with roles unknown, ignore integer tensors: nonzero indices prove nothing
         outputs = [buffer for buffer in outputs if buffer.spec.name in floats]
     written = [buffer.finite_squares() for buffer in outputs]
     says_nothing = not any(each.value if floats else each.count for each in written)

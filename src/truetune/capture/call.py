@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -19,14 +19,17 @@ Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 _WHOLE_BYTES, _WHOLE_SHARE = 64 << 20, 4  # of a larger storage, only the part in view is copied
 
 
-def map_pointers(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Return an argument with `change` applied to each tensor in it, also in tuples and descriptors."""
-    if isinstance(value, torch.Tensor):
+def map_pointers(value: Any, change: Callable[[Any], Any], kind: Any = torch.Tensor) -> Any:
+    """Return an argument with `change` applied to each pointer in it, also in tuples and descriptors.
+
+    A pointer is an instance of `kind`, or a foreign object that has an address.
+    """
+    if isinstance(value, kind):
         return change(value)
     if isinstance(value, tuple):
-        items = [map_pointers(item, change) for item in value]
+        items = [map_pointers(item, change, kind) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    if isinstance(getattr(value, "base", None), torch.Tensor):  # a tensor descriptor, or a reinterpreted tensor
+    if isinstance(getattr(value, "base", None), kind):  # a tensor descriptor, or a reinterpreted tensor
         twin = copy.copy(value)
         twin.base = change(value.base)
         if hasattr(value, "block_shape"):
@@ -93,7 +96,9 @@ class LiveCall:
     def __init__(
         self, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any], device: Any, rest: str | None = None
     ) -> None:
-        self.names, self.args, self.kwargs, self.device, self._rest = names, args, kwargs, device, rest
+        self.names, self.args, self.kwargs, self.device, self.rest = names, args, kwargs, device, rest
+        self._fixed = names[: names.index(rest)] if rest else names
+        self.by_position = self._fixed[: len(args)]
         self.pointers: list[tuple[str, Any]] = []  # in the kernel's order, with the name of each one's argument
         self.tables: dict[int, Table] = {}
         self.mapped(self._note)
@@ -111,9 +116,8 @@ class LiveCall:
     def named(self, arguments: Arguments | None = None) -> dict[str, Any]:
         """Return the call's arguments by name, or others of the same form."""
         args, kwargs = arguments or (self.args, self.kwargs)
-        count = self.names.index(self._rest) if self._rest else len(self.names)
-        rest = {self._rest: tuple(args[count:])} if self._rest else {}
-        return dict(zip(self.names[:count], args, strict=False)) | rest | dict(kwargs)
+        rest = {self.rest: tuple(args[len(self._fixed) :])} if self.rest else {}
+        return dict(zip(self._fixed, args, strict=False)) | rest | dict(kwargs)
 
     def mapped(self, change: Callable[[str, Any], Any]) -> Arguments:
         """Return the arguments with `change(name, tensor)` applied to each pointer, in the kernel's order."""
@@ -121,9 +125,8 @@ class LiveCall:
         changed = {
             name: map_pointers(named[name], functools.partial(change, name)) for name in self.names if name in named
         }
-        count = self.names.index(self._rest) if self._rest else len(self.names)
-        args = [changed[name] for name in self.names[: min(count, len(self.args))]]
-        args += changed[self._rest] if self._rest else self.args[count:]
+        args = [changed[name] for name in self.by_position]
+        args += changed[self.rest] if self.rest else self.args[len(args) :]
         return args, {name: changed.get(name, value) for name, value in self.kwargs.items()}
 
     def _spans(self) -> list[Span]:
@@ -173,10 +176,18 @@ class LiveCall:
     def in_place(self) -> dict[str, Region]:
         return {span.name: span.live for span in self.spans}
 
-    def copies(self, memory: Memory) -> dict[str, Region]:
-        regions = {span.name: span.blank(memory) for span in self.spans}
+    def copies(self, memory: Memory, may_stay: Container[str] = ()) -> dict[str, Region]:
+        """Return a copy of each span. One that `may_stay` is given in place if there is no room for its copy."""
+        regions = self.in_place()
+        for span in sorted(self.spans, key=lambda span: (span.name in may_stay, span.live.size)):
+            try:
+                regions[span.name] = span.blank(memory)
+            except torch.OutOfMemoryError:
+                if span.name not in may_stay:
+                    raise
         for span in self.spans:
-            memory.copy(regions[span.name], span.live)
+            if regions[span.name] is not span.live:
+                memory.copy(regions[span.name], span.live)
         return regions
 
     def snapshot(self, memory: Memory) -> Self:

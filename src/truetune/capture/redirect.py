@@ -1,4 +1,4 @@
-"""Keeping a grid function or a hook from the caller's tensors, which it may hold in a closure."""
+"""Keeping a grid function, a hook or a reference from the caller's tensors, which it may hold in a closure."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -13,11 +13,16 @@ _IN_PLACE = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itru
 
 
 class Redirection(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Sends each write to one of a call's tensors to the same place in `regions`. `written` gets those spans' names."""
+    """Sends each write to one of a call's tensors to the same place in `regions`. `written` gets those spans' names.
 
-    def __init__(self, call: LiveCall, regions: Mapping[str, Region], written: set[str]) -> None:
+    A span that is its own region had no room for a copy. Writing it is then a lack of memory, unless `may_write_live`.
+    """
+
+    def __init__(
+        self, call: LiveCall, regions: Mapping[str, Region], written: set[str], may_write_live: bool = False
+    ) -> None:
         super().__init__()
-        self._call, self._regions, self._written = call, regions, written
+        self._call, self._regions, self._written, self._may_write_live = call, regions, written, may_write_live
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(self._call_inside, function)
@@ -41,6 +46,8 @@ class Redirection(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             if span.origin() is target.untyped_storage():
                 offset = target.storage_offset() * target.element_size() - span.start
                 if offset >= 0 and (layout := layout_of(target, offset)).nbytes <= span.live.size:
+                    if self._regions[span.name].address == span.live.address and not self._may_write_live:
+                        raise torch.OutOfMemoryError(f"there is no room for a copy of {span.name}")
                     self._written.add(span.name)
                     return view(self._regions[span.name], layout)
         return target

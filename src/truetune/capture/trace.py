@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from truetune.capture.access import FOREIGN, Access, Loaded
 from truetune.capture.call import Arguments, LiveCall, map_pointers, region_of
@@ -32,6 +33,8 @@ def trace_access(
         except Exception as error:
             if not isinstance(error.__cause__ or error, _Stray):
                 raise
+    if trace.uncopied:
+        raise torch.OutOfMemoryError(f"there is no room for a copy of {trace.uncopied}")
     return trace.access(iterates="while" in inspect.getsource(innermost(kernel).fn).split()), trace.narrowing()
 
 
@@ -46,6 +49,7 @@ class _Trace:
         self._casts: set[tuple[Any, Any]] = set()
         self._sums: set[Any] = set()  # the types that it adds in
         self._makes_pointers = False
+        self.uncopied = ""  # a span that it was about to write, and that is the caller's own memory
 
     def accesses(self, addresses: Any, mask: Any, reads: bool, writes: bool) -> None:
         active = addresses[np.broadcast_to(mask, addresses.shape).astype(bool)]
@@ -57,6 +61,9 @@ class _Trace:
             if reads and inside.any():
                 self._reads.update(span.members)
             if writes and inside.any():
+                if self._regions[span.name] is span.live:
+                    self.uncopied = span.name
+                    raise _Stray
                 self._writes.update(span.members)
                 self._tiled.update(span.members if addresses.size > 1 else ())
         for table in self._tables:

@@ -1,18 +1,21 @@
 """What the runners of a live call share: timing, by our race or by the user's `do_bench`."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from truetune.backends.triton.findings import Findings
-from truetune.backends.triton.launcher import CallLauncher
+from truetune.backends.triton.launcher import LiveLauncher
 from truetune.backends.triton.request import Request
 from truetune.backends.triton.users_timer import UsersTimer
 from truetune.capture.access import Access
+from truetune.core.arguments import Case
 from truetune.core.backend import NO_CODE, Passed, Runnable
+from truetune.core.config import Config
 from truetune.core.memory import Memory, Region
 from truetune.core.patching import replaced
 from truetune.core.timer import Timer
 from truetune.core.trial import CandidateError, Failure
+from truetune.core.workload import Workload
 from truetune.measure.runner import DeviceRunner, RefittedRunner
 from truetune.verify.buffer import Spec
 from truetune.verify.checker import Checker
@@ -27,9 +30,8 @@ class CallRunner(RefittedRunner):
     def __init__(self, request: Request, memory: Memory, timer: Timer, findings: Findings) -> None:
         self._request, self._memory, self._timer, self._findings = request, memory, timer, findings
         self.tick = timer.tick
-        self.vet: Callable[[Runnable, float], Failure | None] = lambda runnable, limit_s: None
         self._filled: set[str] = set()
-        self._use([], Access(), {}, timer)
+        self._use(Case(Workload()), [], Access(), {}, timer)
 
     @abstractmethod
     def _fit(self, limit_s: float) -> None:
@@ -38,13 +40,17 @@ class CallRunner(RefittedRunner):
     @abstractmethod
     def _judge(self, runnable: Runnable, limit_s: float, adopt: bool) -> Passed | Failure: ...
 
+    def _try_apart(self, config: Config, limit_s: float) -> Failure | None:
+        """Try a config outside the caller's process, where the user has asked for that."""
+        return None
+
     def close(self) -> None:
         """Let go of all memory at once, whoever still refers to the runner."""
         vars(self).clear()
 
     def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
         self._fit(limit_s)
-        outcome = self.vet(runnable, limit_s) or self._judge(runnable, limit_s, adopt)
+        outcome = self._try_apart(runnable.config, limit_s) or self._judge(runnable, limit_s, adopt)
         self._ask(runnable, limit_s)
         return outcome
 
@@ -70,7 +76,7 @@ class CallRunner(RefittedRunner):
                 self._fit(limit_s)
                 runnable = Runnable(config, NO_CODE)
                 try:
-                    findings.answers[config] = self.vet(runnable, limit_s) or self._time([runnable], limit_s)[0]
+                    findings.answers[config] = self._try_apart(config, limit_s) or self._time([runnable], limit_s)[0]
                 except CandidateError as error:
                     if error.fatal:
                         raise
@@ -89,8 +95,10 @@ class CallRunner(RefittedRunner):
         with replaced(self._launcher, "is_timing", True):
             return self._runner.time(order, limit_s)
 
-    def _use(self, specs: Sequence[Spec], access: Access, fixed: Mapping[str, Region], timer: Timer) -> None:
-        self._launcher = CallLauncher(self._request, access, fixed, self._filled)
+    def _use(
+        self, case: Case, specs: Sequence[Spec], access: Access, fixed: Mapping[str, Region], timer: Timer
+    ) -> None:
+        self._launcher = LiveLauncher(self._request, case, access, fixed, self._filled)
         checker = Checker(self._memory, specs)
         checker.settle = self._launcher.settle
         self._runner = DeviceRunner(self._memory, timer, self._launcher, checker)

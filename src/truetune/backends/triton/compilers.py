@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import torch
 
 from truetune.backends.triton.compiling import AbsentDriver
+from truetune.backends.triton.op import HookedLaunch
 from truetune.backends.triton.pace import Pace
-from truetune.backends.triton.request import HookedLaunch, Request
+from truetune.backends.triton.request import Request
 from truetune.backends.triton.turns import Turns
 from truetune.capture.redirect import Redirection
 from truetune.core.config import Config
@@ -56,7 +57,7 @@ class Compilers:
         with self._turns.take():
             compiler = self._hooked(config)
             with self._pace.compiling():
-                compiled = compiler.run_kernel()
+                compiled = compiler.compile()
                 if self._pace.in_background:
                     internals.build_launcher(compiled)
             if self._has_launcher:
@@ -72,7 +73,7 @@ class Compilers:
             forks.close(at_once)
 
     def _is_missing(self, config: Config) -> bool:
-        return internals.lacks_in_cache(lambda: self._hooked(config).run_kernel(), innermost(self._request.kernel))
+        return internals.lacks_in_cache(lambda: self._hooked(config).compile(), innermost(self._request.kernel))
 
     def _loaded(self, compiled: Any) -> Any:
         with self._pace.turn():
@@ -86,12 +87,10 @@ class Compilers:
             return request.compiler(given)
         with self._pace.turn(), torch.get_device_module(request.device).stream(self._stream), self._copying:
             if self._throwaway is None:
-                on_live = request.on_live_tensors
-                self._throwaway = (
-                    request.call.in_place() if on_live else request.call.copies(TorchMemory(request.device))
-                )
+                live, memory = request.call.in_place(), TorchMemory(request.device)
+                self._throwaway = live if request.on_live_tensors else request.call.copies(memory, may_stay=live)
             compiler = request.compiler(given, request.call.on(self._throwaway))
-            with Redirection(request.call, self._throwaway, set()):
+            with Redirection(request.call, self._throwaway, set(), request.on_live_tensors):
                 compiler.run_hooks()
         return compiler
 

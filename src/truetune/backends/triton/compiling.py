@@ -1,17 +1,19 @@
 """Compiling one config."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import pickle
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import triton
+from triton.backends.compiler import GPUTarget
 
-from truetune.core.backend import Artifact
-from truetune.core.errors import InputError
-from truetune.core.trial import CandidateError, Failure, Status
-from truetune.devices.torch.timer import synchronize
+from truetune.backends.triton.op import TritonOp
+from truetune.capture.case import values_of
+from truetune.core.arguments import Case
+from truetune.core.backend import Artifact, Device
+from truetune.core.config import Config
+from truetune.core.memory import Region
+from truetune.core.trial import Failure, Status
 from truetune.keys.digest import digest
 from truetune.toolchain.triton import internals
 from truetune.toolchain.triton.failures import failure_of as failure_of
@@ -35,29 +37,25 @@ class AbsentDriver:
         return self.target
 
 
-def provide_allocator(device: Any) -> None:
-    """Give a worker the allocator that descriptors made inside a kernel need. The user's own stays in their process."""
-    triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
-
-
-def artifact_of(compiled: Any, code: bytes = b"", details: Mapping[str, Any] = {}) -> Artifact:
+def artifact_of(compiled: Any, code: bytes = b"") -> Artifact:
     identity, usage = digest(*internals.identity_of(compiled)), internals.usage_of(compiled)
-    return Artifact(identity, code, usage, details, *read_errors(internals.ir_of(compiled)))
+    return Artifact(identity, code, usage, {}, *read_errors(internals.ir_of(compiled)))
 
 
-@contextmanager
-def as_candidate_failure(device: Any) -> Iterator[None]:
-    """Turn whatever a launch raises into a variant's failure: a crash if the device did not survive it."""
+def compile_for(device: Device, op: TritonOp, config: Config, case: Case) -> Artifact | Failure:
+    """Compile in a process that has no device. The artifact's code is what Triton's cache holds for the config."""
+    internals.use_driver(AbsentDriver(GPUTarget("cuda", int(device.arch.replace(".", "")), 32)))
     try:
-        yield
-    except torch.OutOfMemoryError:
-        raise MemoryError from None
-    except (CandidateError, InputError, MemoryError):
-        raise
+        launch = op.launch(config, {"grid": (1,)} | values_of(op.own(case), _without_memory(case)))
+        launch.run_hooks()
+        compiled = launch.compile()
     except Exception as error:
-        try:
-            synchronize(device)
-        except RuntimeError:
-            cause = str(error).strip().splitlines()[0]
-            raise CandidateError(Failure(Status.CRASHED, f"the device stopped it: {cause}."), fatal=True) from None
-        raise CandidateError(failure_of(error, Status.LAUNCH_FAILED)) from None
+        return failure_of(error, Status.BUILD_FAILED)
+    return artifact_of(compiled, pickle.dumps(internals.cache_entry_of(compiled)))
+
+
+def _without_memory(case: Case) -> dict[str, Region]:
+    """Return regions that hold nothing, and are aligned as the checker's will be. Triton compiles for that."""
+    owner = torch.empty(0, dtype=torch.uint8, device="meta")
+    regions = {each.name: Region(getattr(each, "misalignment", 0), 0, owner) for each in case.held}
+    return regions | {each.name: regions[each.within[0]].part(each.within[1], 0) for each in case.arrays if each.within}

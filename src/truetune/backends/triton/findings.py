@@ -1,4 +1,4 @@
-"""What one tuning of a live call learns. It outlasts the runners, which the engine may close and open again."""
+"""What a tuning of a live call learns that is no part of its `Result`. The engine may open several runners for it."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -14,7 +14,6 @@ class Findings:
     access: Access = field(default_factory=Access)  # of all configs built so far
     built: list[Config] = field(default_factory=list)  # in the order of the space
     samples: dict[Config, list[float]] = field(default_factory=lambda: defaultdict(list))
-    evidence: Blanks = field(default_factory=Blanks)
-    has_compared: bool = False  # some output was judged
+    blanks: Blanks | None = None  # known once some output has been judged
     answers: dict[Config, float | Failure] = field(default_factory=dict)  # of the user's `do_bench`
     will_time: bool = False  # false while a stored pick is only checked again

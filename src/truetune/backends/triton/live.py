@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from truetune.backends.triton import LAUNCH_OPTIONS, format_1
+from truetune.backends.triton import LAUNCH_OPTIONS
 from truetune.backends.triton.call_runner import CallRunner
 from truetune.backends.triton.compilers import Compilers
-from truetune.backends.triton.compiling import artifact_of, failure_of
+from truetune.backends.triton.compiling import artifact_of
 from truetune.backends.triton.findings import Findings
 from truetune.backends.triton.identity import identity, plain, request_fingerprint
 from truetune.backends.triton.live_runner import LiveRunner
@@ -38,6 +38,7 @@ from truetune.devices.torch.memory import TorchMemory
 from truetune.keys.digest import code_of, digest
 from truetune.resources.screen import with_occupancy
 from truetune.space.space import Space
+from truetune.toolchain.triton.failures import failure_of
 from truetune.toolchain.triton.internals import interpreting, ir_of
 
 
@@ -52,16 +53,14 @@ def launch_options(kernel: Any, space: Space) -> tuple[str, ...]:
 
 
 class LiveKernel(Backend):
-    """Is its own backend."""
+    """The kernel of a call's job, and its own backend. It runs the same op as `TritonBackend`, but in this process."""
 
     kind = "LiveKernel"
 
     def __init__(self, name: str, request: Request, space: Space, pace: Pace) -> None:
         self.name, self._request, self._space, self._pace = name, request, space, pace
         self.compilers: Compilers | None = None  # Triton's interpreter needs none
-        self.vetter: Any = None  # gives a context manager for a function that tries a config in a worker first
         self.findings = Findings()
-        self.is_in_format_1 = False  # its job is one that a store of that format began
         self._lock, self._opened = threading.Lock(), False
         asked, checked = request.do_bench or request.in_step, not request.on_live_tensors
         # A waiting caller wants a pick more than a narrow interval.
@@ -89,9 +88,7 @@ class LiveKernel(Backend):
         return self._request.source
 
     def fingerprint(self) -> str:
-        return (
-            format_1.request_fingerprint(self._request) if self.is_in_format_1 else request_fingerprint(self._request)
-        )
+        return request_fingerprint(self._request)
 
     def devices(self) -> list[Device]:
         return [describe(self._request.device)]
@@ -133,10 +130,10 @@ class LiveKernel(Backend):
         from truetune.capture.trace import trace_access
 
         request, call = self._request, self._request.call
-        regions = call.copies(TorchMemory(request.device))
+        regions = call.copies(TorchMemory(request.device), may_stay=call.in_place())
 
         def launch(arguments: Arguments) -> None:
-            hooked = replace(request, pre_hook=None).launcher(config, arguments)
+            hooked = replace(request.op, pre_hook=None).launch(config, call.named(arguments))
             hooked.wrap_functions(Redirection(call, regions, set()).wrap)
             hooked()
 
@@ -156,11 +153,8 @@ class LiveKernel(Backend):
             )
             pace.pause()
             parts = request, memory, self._timer(ours), self.findings
-            detached = pace.in_background or request.checks.isolate
-            runner: CallRunner = UncheckedRunner(*parts) if request.on_live_tensors else LiveRunner(*parts, detached)
+            runner: CallRunner = UncheckedRunner(*parts) if request.on_live_tensors else LiveRunner(*parts, pace)
             stack.enter_context(closing(runner))
-            if self.vetter:
-                runner.vet = stack.enter_context(self.vetter(request, pace))
             self._opened = True
             try:
                 yield runner

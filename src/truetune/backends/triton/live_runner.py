@@ -2,32 +2,40 @@
 
 import functools
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from truetune.backends.triton.call_runner import CallRunner
 from truetune.backends.triton.findings import Findings
+from truetune.backends.triton.pace import Pace
 from truetune.backends.triton.pools import LEAST_POOL_BYTES, Pool
 from truetune.backends.triton.request import Request
-from truetune.backends.triton.specs import specs_for
 from truetune.backends.triton.timers import Bracketed
 from truetune.capture.access import FOREIGN, Access
 from truetune.capture.blanks import PROVES_NOTHING, blanks_of
+from truetune.capture.case import Stated, case_of
+from truetune.capture.redirect import Redirection
 from truetune.capture.tables import through_tables
-from truetune.core.arguments import Role
+from truetune.core.arguments import Case, Role
 from truetune.core.backend import Disagreement, Extra, Passed, Runnable
 from truetune.core.calls import call
+from truetune.core.config import Config
 from truetune.core.errors import InputError
 from truetune.core.faults import stop_if_raised
 from truetune.core.memory import Memory, Region
 from truetune.core.timer import Timer
 from truetune.core.trial import Failure, Status
+from truetune.core.workload import Workload
 from truetune.measure.runner import as_step
 from truetune.verify.buffer import Spec
-from truetune.verify.checker import Checker
+from truetune.verify.checker import Checker, specs_of
 from truetune.verify.tolerance import named_outputs
+
+if TYPE_CHECKING:
+    from truetune.backends.triton.isolation import Isolation
 
 
 class Uncopied(Exception):
@@ -39,20 +47,26 @@ class Uncopied(Exception):
 
 
 class LiveRunner(CallRunner):
-    """Keeps a `DeviceRunner` whose arrays have the roles that the builds so far call for.
+    """Keeps a `DeviceRunner` whose arrays have the roles that the builds so far call for."""
 
-    If `detached`, the caller's memory may not even be read: a trial runs later, or in another process.
-    """
-
-    def __init__(self, request: Request, memory: Memory, timer: Timer, findings: Findings, detached: bool) -> None:
+    def __init__(self, request: Request, memory: Memory, timer: Timer, findings: Findings, pace: Pace) -> None:
         super().__init__(request, memory, timer, findings)
-        self._detached = detached
+        self._pace = pace
+        self._isolation: Isolation | None = None
         self._forced = Access()  # what hooks and the reference write, which the IR does not show
         self._fitted: tuple[Access, frozenset[str]] | None = None  # what the arrays were made for
         self._access = Access()  # likewise, with the tables followed
         self._adopted: Runnable | None = None
         self._pools: dict[str, Pool] = {}
         self._checked_whole = {span.name for span in request.call.spans if span.live.size < LEAST_POOL_BYTES}
+
+    def close(self) -> None:
+        if self._isolation:
+            self._isolation.close()
+        super().close()
+
+    def _try_apart(self, config: Config, limit_s: float) -> Failure | None:
+        return self._isolation.failure_of(config, limit_s) if self._isolation else None
 
     def _judge(self, runnable: Runnable, limit_s: float, adopt: bool) -> Passed | Failure:
         request = self._request
@@ -94,10 +108,9 @@ class LiveRunner(CallRunner):
         checker, findings = self._runner.checker, self._findings
         if not checker.outputs and any(each.role is Role.SCRATCH for each in checker.buffers.values()):
             return None
-        findings.has_compared = True
         with self._launcher.errors():
-            findings.evidence = blanks_of(self._request.call, self._access, checker.outputs, self._memory)
-        if findings.evidence.is_void:  # a stored pick keeps the verdict of the call that it was chosen on
+            findings.blanks = blanks_of(self._request.call, self._access, checker.outputs, self._memory)
+        if findings.blanks.is_void:  # a stored pick keeps the verdict of the call that it was chosen on
             return [PROVES_NOTHING] if findings.will_time else []
         return super().blind_spots()
 
@@ -107,12 +120,22 @@ class LiveRunner(CallRunner):
             return
         self._access = through_tables(self._findings.access, request.call)
         self._require_copies(self._access)
-        self._use([], self._access, {}, self._timer)  # frees the old copies first
+        self._use(Case(Workload()), [], self._access, {}, self._timer)  # frees the old copies first
         expected = self._expected() if request.checks.reference else {}
         access = self._access | self._forced
-        specs = [self._narrowed(spec) for spec in specs_for(request, access, self._memory, self._filled)]
+        stated = Stated(request.zeroed, request.checks.scratch, request.checks.tolerance, request.checks.ranges)
+        case = case_of(request.call, access, stated, self._memory, self._filled)
+        if request.checks.isolate and not self._isolation:
+            from truetune.backends.triton.isolation import Isolation
+
+            self._isolation = Isolation(request, case, self._memory, self._pace)
+        fields = "partial", "slots", "shown", "misalignment"
+        specs = [
+            self._narrowed(replace(spec, **{name: getattr(each, name) for name in fields}))
+            for spec, each in zip(specs_of(case), case.storages, strict=True)
+        ]
         timer = Bracketed(self._timer, self._scatter, self._gather) if self._pools else self._timer
-        self._use(specs, access, {name: pool.whole for name, pool in self._pools.items()}, timer)
+        self._use(case, specs, access, {name: pool.whole for name, pool in self._pools.items()}, timer)
         self._fitted = self._findings.access | self._forced, frozenset(self._filled)
         if expected:
             self._runner.checker.check(lambda limit_s: self._write(expected), limit_s, adopt=True)
@@ -121,20 +144,27 @@ class LiveRunner(CallRunner):
             self._runner.check(self._adopted, limit_s, adopt=True)
 
     def _adopt_expected(self, derived: Checker, limit_s: float) -> bool:
+        given = self._runner.checker.buffers
+        changed = {
+            name: each.initial
+            for name, each in derived.buffers.items()
+            if each.initial and each.initial is not given[name].initial
+        }
         try:
-            expected = self._expected({name: each.initial for name, each in derived.buffers.items() if each.initial})
+            expected = self._expected(changed)
         except InputError as error:  # the inputs break what the reference assumes of them
             stop_if_raised(error)
             return False
         return isinstance(derived.check(lambda limit_s: self._write(expected), limit_s, adopt=True), Passed)
 
     def _require_copies(self, access: Access) -> None:
-        live = self._request.call
-        used = access.writes | (access.reads & {FOREIGN} if self._detached else set())
+        """A trial that runs later, or in another process, may not even read through an address that has no copy."""
+        live, is_detached = self._request.call, self._pace.in_background or self._request.checks.isolate
+        used = access.writes | (access.reads & {FOREIGN} if is_detached else set())
         if FOREIGN in used:
             raise Uncopied("it uses addresses that cannot all be followed to tensors", by_address=True)
-        for index in used & live.uncopied():
-            raise Uncopied(f"it writes to {live.pointers[index][0]}, which cannot be copied", by_address=False)
+        if uncopied := used & live.uncopied():
+            raise Uncopied(f"it writes to {live.pointers[min(uncopied)][0]}, which cannot be copied", by_address=False)
 
     def _narrowed(self, spec: Spec) -> Spec:
         """Return how to check a tensor, which for a pool is by the parts that change."""
@@ -176,26 +206,39 @@ class LiveRunner(CallRunner):
         return grown
 
     def _expected(self, changed: Mapping[str, Region] = {}) -> dict[str, Any]:
-        """LiveCall the reference on copies, and see that each tensor it gives is treated as an output."""
-        request, live = self._request, self._request.call
-        assert request.checks.reference is not None
-        copies = live.copies(self._memory)
-        for name, values in changed.items():
-            self._memory.copy(copies[name], values)
-        named = live.named(live.on(copies))
-        for name in request.zeroed:
-            named[name].zero_()
-        names = [name for name, _ in live.pointers]
+        """Call the reference, and see that each tensor it gives is treated as an output."""
+        request, names = self._request, [name for name, _ in self._request.call.pointers]
         outputs = [names[i] for i in sorted(self._access.writes) if names[i] not in request.checks.scratch]
-        returned = call(request.checks.reference, named, "reference")
+        returned = self._call_reference(changed)
         expected = dict(named_outputs(returned, names if isinstance(returned, dict) else outputs))
-        for name in () if self._access.hides_code else set(outputs) - expected.keys():
+        if (missing := [name for name in outputs if name not in expected]) and not self._access.hides_code:
             raise InputError(
-                f"the kernel writes {name}, but reference does not return it. Return it, or list it in scratch=."
+                f"the kernel writes {missing[0]}, but reference does not return it. Return it, or list it in scratch=."
             )
         returns = frozenset(i for i, name in enumerate(names) if name in expected)
         self._forced = replace(self._forced, writes=self._forced.writes | returns)
         return expected
+
+    def _call_reference(self, changed: Mapping[str, Region]) -> Any:
+        """It gets copies, with the `changed` values. A tensor that is only read stays in place if no copy fits."""
+        request, live = self._request, self._request.call
+        assert request.checks.reference is not None
+        written = self._access.writes | {i for i, (name, _) in enumerate(live.pointers) if name in request.zeroed}
+        only_read = {span.name for span in live.spans if written.isdisjoint(span.members)}
+        regions = live.copies(self._memory, only_read - changed.keys())
+        for name, values in changed.items():
+            self._memory.copy(regions[name], values)
+        named = live.named(live.on(regions))
+        for name in request.zeroed:
+            named[name].zero_()
+        has_live_tensors = any(regions[span.name] is span.live for span in live.spans)
+        try:
+            with Redirection(live, regions, set()) if has_live_tensors else nullcontext():
+                return call(request.checks.reference, named, "reference")
+        except InputError as error:
+            if isinstance(error.__cause__, torch.OutOfMemoryError):
+                raise MemoryError from None
+            raise
 
     def _write(self, expected: dict[str, Any]) -> float:
         named = self._request.call.named(self._request.call.on(self._runner.checker.arrays()))

@@ -1,7 +1,40 @@
 """What is launched for a config of a Triton kernel."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+
+from truetune.core.arguments import Case
+from truetune.core.config import Config
+
+
+@dataclass(frozen=True)
+class TritonOp:
+    """A kernel, and how a config and a case's values make a launch of it. `configs` gives each `triton.Config`."""
+
+    kernel: Any
+    configs: Callable[[Config], Any]
+    by_position: Sequence[str] = ()  # the others go by name
+    rest: str | None = None  # the kernel's `*args`, which the case holds as a tuple
+    has_setup: bool = False  # which may take arguments of the case that the kernel does not
+    pre_hook: Callable[..., Any] | None = None
+    grids: Mapping[Config, Any] | None = None  # in place of the case's own grid
+
+    def own(self, case: Case) -> Case:
+        """Return a case with only what the kernel is passed, and no data."""
+        if self.has_setup:
+            case = replace(case, arguments=tuple(each for each in case.arguments if each.name in self.kernel.arg_names))
+        return case.without_data()
+
+    def launch(self, config: Config, values: Mapping[str, Any]) -> "HookedLaunch":
+        """`values` are the case's by name, with the grid."""
+        kwargs = dict(values)
+        args = [kwargs.pop(name) for name in self.by_position]
+        if self.rest:
+            args += kwargs.pop(self.rest)
+        if self.grids:
+            kwargs["grid"] = self.grids[config]
+        return HookedLaunch(self.kernel, self.configs(config), args, {**kwargs, "warmup": False}, self.pre_hook)
 
 
 class HookedLaunch:
@@ -16,7 +49,7 @@ class HookedLaunch:
 
     def __call__(self) -> Any:
         self.run_hooks()
-        return self.run_kernel()
+        return self.kernel.run(*self._args, **self._kwargs)
 
     def wrap_functions(self, wrap: Callable[[Any], Any]) -> None:
         """Wrap the user's functions that run with each launch: the hooks, and a grid."""
@@ -28,5 +61,6 @@ class HookedLaunch:
         for hook in self._hooks:
             hook(self.named)
 
-    def run_kernel(self) -> Any:
-        return self.kernel.run(*self._args, **self._kwargs)
+    def compile(self) -> Any:
+        """Return the compiled kernel, and launch nothing. The hooks must have run: one may set a block's shape."""
+        return self.kernel.run(*self._args, **self._kwargs | {"warmup": True})

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from truetune.backends.triton.op import HookedLaunch as HookedLaunch
+from truetune.backends.triton.op import TritonOp
 from truetune.capture.call import Arguments, LiveCall
 from truetune.core.config import Config
 
@@ -39,22 +40,24 @@ class Request:
     restored: Sequence[str] = ()  # the names in `restore_value`
     on_live_tensors: bool = False  # configs are timed on the caller's own tensors, and not checked
     in_step: bool = False  # other processes take part in each launch, so all must make the same ones
-    grids: Mapping[int, Any] | None = None  # by the `id` of a `triton.Config`, in place of the call's grid function
+    grids: Mapping[Config, Any] | None = None  # in place of the call's grid function
 
     @property
     def runs_users_code(self) -> bool:
         """Whether a trial calls a function of the user's, other than the grid."""
         return bool(self.checks.reference or self.do_bench or self.pre_hook or self.post_hook or self.hooked)
 
-    def compile(self, config: Any, arguments: Arguments | None = None) -> Any:
-        """Compile a `triton.Config` for the call's arguments or for others, and launch nothing. Its hook runs."""
-        return self.compiler(config, arguments)()
+    @property
+    def op(self) -> TritonOp:
+        call = self.call
+        return TritonOp(
+            self.kernel, self.configs, call.by_position, call.rest, pre_hook=self.pre_hook, grids=self.grids
+        )
+
+    def compile(self, config: Any) -> Any:
+        """Compile a `triton.Config` for the call's own arguments, and launch nothing. Its hook runs."""
+        return self.compiler(config)()
 
     def compiler(self, config: Any, arguments: Arguments | None = None) -> HookedLaunch:
         args, kwargs = arguments or (self.call.args, self.call.kwargs)
         return HookedLaunch(self.kernel, config, args, {**kwargs, "warmup": True})
-
-    def launcher(self, config: Config, arguments: Arguments) -> HookedLaunch:
-        (args, kwargs), given = arguments, self.configs(config)
-        grid = {"grid": self.grids[id(given)]} if self.grids else {}
-        return HookedLaunch(self.kernel, given, args, {**kwargs, **grid}, self.pre_hook)

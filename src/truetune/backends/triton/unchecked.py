@@ -11,6 +11,7 @@ from truetune.backends.triton.request import Request
 from truetune.backends.triton.timers import Bracketed
 from truetune.capture.access import FOREIGN, Access
 from truetune.capture.call import Span, view
+from truetune.capture.case import Stated, case_of
 from truetune.capture.tables import reachable, through_tables
 from truetune.core.backend import Passed, Runnable
 from truetune.core.memory import Memory
@@ -33,7 +34,8 @@ class UncheckedRunner(CallRunner):
         super().__init__(request, memory, timer, findings)
         self._saved: dict[tuple[int, int], tuple[Any, Any]] = {}  # by address and size: a tensor, and its first values
         self._fitted: Access | None = None
-        self._use([], Access(), request.call.in_place(), Bracketed(timer, self._prepare))
+        case = case_of(request.call, Access(), Stated(), memory)
+        self._use(case, [], Access(), request.call.in_place(), Bracketed(timer, self._prepare))
 
     def close(self) -> None:
         with suppress(RuntimeError):  # the device is lost

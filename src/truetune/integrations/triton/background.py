@@ -2,6 +2,7 @@
 
 import atexit
 import contextvars
+import functools
 import inspect
 import os
 import threading
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 
@@ -150,8 +151,8 @@ def _detached(choice: Choice, running_now: Any) -> Request:
         call = followed(call) if _may_use_addresses(request, running_now) else call
         call = call.snapshot(TorchMemory(request.device))
         filled: set[str] = set()
-        with Redirection(call, call.in_place(), filled):
-            grids = {id(config): _grid(request.kernel, call, config) for config in choice.configs}
+        with Redirection(call, call.in_place(), filled, may_write_live=True):
+            grids = {choice.listed.describe(each): _grid(request.kernel, call, each) for each in choice.configs}
         if filled:
             raise Uncopied("its grid function writes to a tensor", by_address=False)
     return replace(request, call=call, grids=grids)
@@ -175,9 +176,11 @@ def _grid(kernel: Any, call: LiveCall, config: Any) -> Any:
             named[name] = rule(dict(named))
         return grid({name: named.get(name, each.default) for name, each in parameters.items()})
     except Exception as error:
-        failed: Future[Any] = Future()
-        failed.set_exception(error)
-        return lambda meta: failed.result()
+        return functools.partial(_raise, error)
+
+
+def _raise(error: Exception, arguments: Any) -> NoReturn:
+    raise error
 
 
 class _Cluster(LocalCluster):

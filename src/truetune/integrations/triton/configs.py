@@ -57,3 +57,7 @@ class ConfigList:
 
     def __call__(self, config: Config) -> Any:
         return self._listed.get(config) or to_triton(config)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker only looks configs up, and the space's rules need not be picklable."""
+        return {"_listed": self._listed}

@@ -64,5 +64,5 @@ def _has_stored(name: str, settings: Settings) -> bool:
     from truetune.store import Store
 
     with suppress(InputError), Store(settings.store_path, read_only=True) as store:
-        return bool(store.jobs(name))
+        return bool(store.jobs(name, limit=1))
     return False

@@ -15,7 +15,7 @@ from truetune.backends.triton.live import DeviceLost, LiveKernel
 from truetune.backends.triton.live_runner import Uncopied
 from truetune.backends.triton.pace import Pace
 from truetune.backends.triton.request import Request
-from truetune.capture.blanks import WAS_BLANK
+from truetune.capture.blanks import WAS_BLANK, Blanks
 from truetune.capture.tables import followed
 from truetune.cases.job import Job
 from truetune.core.errors import InputError
@@ -145,7 +145,7 @@ class Tuning:
                 has_passed = engine.run(passes_spot_check(problem, engine, pick, others))
         except DeviceLost:
             raise TuningError(f"{self._choice.name}: {_FAULTED}. {_ISOLATE}") from None
-        is_void, blanks = kernel.findings.evidence
+        is_void, blanks = kernel.findings.blanks or Blanks()
         return Outcome(self._pick, is_void=is_void, blanks=blanks) if has_passed else None
 
     def _untimed(self, outcome: Outcome, result: Result) -> Outcome:
@@ -175,7 +175,7 @@ class Tuning:
         if reason := why_no_gate(request.device):
             self._warnings.append(f"Configs are timed with torch's plain events, since {reason}")
         with self._store() as store:
-            problem, kernel = self._as_stored(request, store)
+            problem, kernel = self._problem(request)
             before = stored.record() if (stored := find_stored(problem, store)) and choice.may_reuse else None
             is_new = not (before and before.pick and before.pick.best in choice.listed.space)
             kernel.findings.will_time = is_new
@@ -190,23 +190,13 @@ class Tuning:
             key = stored_key(problem, store)
         finished = [trial.config for trial in result.trials if not trial.status.never_finished]
         pick = min(finished, key=choice.listed.space.position) if result.best is None else result.best
-        is_void, blanks = kernel.findings.evidence
+        is_void, blanks = kernel.findings.blanks or Blanks()
         covers_the_like = not (is_void or blanks or request.call.tables)  # a table does not show its tensors' shapes
-        if self._is_kept and covers_the_like and result.best is not None and kernel.findings.has_compared:
+        if self._is_kept and covers_the_like and result.best is not None and kernel.findings.blanks is not None:
             with suppress(InputError):
                 note_call(self._path, choice.call_key, key, pick)
         outcome, seconds = choice.outcome(pick, result, kernel.findings.samples), time.monotonic() - self._started
         return replace(outcome, warnings=self._warnings, is_void=is_void, blanks=blanks, seconds=seconds)
-
-    def _as_stored(self, request: Request, store: Store) -> tuple[Problem, LiveKernel]:
-        """Return the call's job, under the key of an older format if the store has it only under that."""
-        problem, kernel = self._problem(request)
-        if store.jobs(self._choice.name) and not find_stored(problem, store):
-            older, its_kernel = self._problem(request)
-            its_kernel.is_in_format_1 = True
-            if find_stored(older, store):
-                return older, its_kernel
-        return problem, kernel
 
     def _problem(self, request: Request) -> tuple[Problem, LiveKernel]:
         choice, options = self._choice, self._choice.settings.options
@@ -219,10 +209,6 @@ class Tuning:
             first = [each for each in [choice.listed.describe(self._pick)] if each in choice.listed.space]
             options = replace(options, strategy="exhaustive", budget=_MOST_UNTIMED, time_limit=None, first=first)
         kernel = LiveKernel(choice.name, request, choice.listed.space, self._pace)
-        if request.checks.isolate:
-            from truetune.integrations.triton.isolation import vetter
-
-            kernel.vetter = vetter
         job = Job(kernel, workloads=[Workload(choice.workload)], reference=request.checks.reference)
         (problem,) = prepare(job, options, self._cluster)
         return problem, kernel
@@ -238,7 +224,7 @@ class Tuning:
         try:
             result = run_job(problem, store, self._cluster, self._started)
             was_void = earlier and any(each.startswith(WAS_BLANK) for each in earlier.warnings)
-            if was_void and not kernel.findings.evidence.is_void:
+            if was_void and not (kernel.findings.blanks or Blanks()).is_void:
                 discard()
                 kernel.findings.will_time = True
                 result = run_job(problem, store, self._cluster, self._started)

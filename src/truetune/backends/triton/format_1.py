@@ -1,3 +1,0 @@
-"""A name that has moved."""
-
-from truetune.backends.triton.identity import request_fingerprint as request_fingerprint
