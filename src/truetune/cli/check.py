@@ -2,16 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from truetune.cli.errors import NO_PICK, warn
 from truetune.cli.flags import DEFAULT_STORE, Flags
+from truetune.core.checked import Checked
 from truetune.core.units import duration
-
-if TYPE_CHECKING:
-    from truetune.engine.decide.recheck import Checked
 
 
 def check(
@@ -50,7 +48,7 @@ def check(
         raise Exit(NO_PICK)
 
 
-def _describe(checked: "Checked") -> str:
+def _describe(checked: Checked) -> str:
     lines = [
         f"{checked.job} on {checked.device}: {'ok' if checked.status == 'ok' else f'FAILED ({checked.status})'}",
     ]

@@ -18,10 +18,8 @@ from truetune.core.record import Pick, Record
 from truetune.core.result import Progress, Result
 from truetune.core.trial import Status
 from truetune.core.worker import Cluster, WorkerGone
-from truetune.engine.decide.each import EachStage
-from truetune.engine.decide.energy import EnergyStage
-from truetune.engine.decide.select import SelectStage
-from truetune.engine.explore.agreement import SPLIT, fail_splits, has_disputes, may_be_split
+from truetune.engine.decide.pick import PickStage
+from truetune.engine.explore.agreement import SPLIT, Splits, has_disputes
 from truetune.engine.explore.baseline import BaselineStage
 from truetune.engine.explore.hints import Hints
 from truetune.engine.explore.reuse import StalePick, checked_again, stored_key, why_not_reused
@@ -34,7 +32,6 @@ from truetune.engine.session.problem import Problem
 from truetune.engine.session.tasks import wait
 from truetune.engine.sizes.between import BetweenStage, needs_untuned_sizes
 from truetune.keys.digest import digest
-from truetune.keys.spelling import spelled
 from truetune.search import strategy_named
 from truetune.search.strategy import SearchContext, Strategy
 from truetune.stats.summary import summarize
@@ -110,7 +107,7 @@ class Run:
         self._searches: dict[DeviceWorker, SearchStage] = {}
         self._stage = ""
         self._by_energy = problem.options.objective == ENERGY
-        self._hashed_objective = [ENERGY] if self._by_energy else []  # so that picks stored without one still hold
+        self._splits = Splits(problem, engine, log)
 
     def execute(self, is_kept: bool) -> Pick:
         try:
@@ -151,7 +148,7 @@ class Run:
         options = self._problem.options
         strategy = options.strategy
         name = strategy if isinstance(strategy, str) else getattr(strategy, "__name__", type(strategy).__name__)
-        settings = name, options.budget, options.trial_timeout, options.time_limit is None, *self._hashed_objective
+        settings = name, options.budget, options.trial_timeout, options.time_limit is None, options.objective
         return digest(self._problem.job.space.fingerprint(), settings)
 
     def _basis(self) -> str:
@@ -159,9 +156,7 @@ class Run:
             (each.config.key, each.variant, each.status.value, *sorted(each.failures))
             for each in self._log.trials.values()
         )
-        return digest(
-            spelled(trials), self._problem.info.weights, self._problem.options.max_slowdown, *self._hashed_objective
-        )
+        return digest(trials, self._problem.info.weights, self._problem.options.max_slowdown, self._log.goal.metric)
 
     @cached_property
     def _strategy(self) -> Strategy:
@@ -193,8 +188,6 @@ class Run:
 
     async def _tune(self) -> Pick:
         problem, log, queue = self._problem, self._log, self._queue
-        if self._stored_pick and await self._fails_splits():  # an earlier release let the first two that agreed decide
-            self._stored_pick = None
         if self._stored_pick and log.baseline:
             stored = self._stored_pick
             self._stored_pick = await self._on_a_device(
@@ -220,7 +213,7 @@ class Run:
         pick = self._stored_pick
         if pick is None or pick.basis != self._basis():
             setbacks, pick = log.setbacks, await self._final()
-            # A finalist that fails may be the one that others were dropped for.
+            # If a finalist failed, retry the configs that were pruned against it.
             while log.setbacks > setbacks and await self._give_second_chances():
                 self._builds.abandon()
                 setbacks, pick = log.setbacks, await self._final()
@@ -249,7 +242,7 @@ class Run:
         log, again = self._log, []
         for trial in log.trials.values():
             partial = trial.status is Status.OK and not log.standings.board.is_complete(trial.variant)
-            pruned = partial and not self._problem.job.each
+            pruned = partial and not log.goal.has_many_picks
             if self._deadlines.was_too_tight(trial) or (pruned and not log.standings.is_hopeless(trial.variant)):
                 again.append(trial.config)
         log.forget(again)
@@ -275,31 +268,20 @@ class Run:
     async def _final(self) -> Pick:
         self._stage = "measuring energy" if self._by_energy else "confirming"
         problem, log = self._problem, self._log
-        await self._fails_splits()
-        setbacks, pick = log.setbacks, await self._decided()
-        while log.setbacks > setbacks and await self._fails_splits():  # validation has found more configs that differ
-            setbacks, pick = log.setbacks, await self._decided()
+        await self._on_a_device(self._splits.fail)
+        pick = await self._decided()
+        while await self._on_a_device(self._splits.fail):  # validation has found more configs that differ
+            pick = await self._decided()
         if _lacks_a_pick(pick) and has_disputes(problem, log):
             return replace(pick, warnings=[*pick.warnings, SPLIT])
         return pick
 
-    async def _fails_splits(self) -> bool:
-        problem, log, setbacks = self._problem, self._log, self._log.setbacks
-        if may_be_split(problem, log):
-            await self._on_a_device(lambda worker: fail_splits(problem, self._engine, log, worker))
-        return log.setbacks > setbacks
-
     async def _decided(self) -> Pick:
         if (self._log.baseline if self._problem.job.each else self._log.best) is None:
             return Pick(None, "none", objective=self._problem.options.objective)
-        pick = await self._on_a_device(self._select)
+        pick = await self._on_a_device(lambda worker: PickStage(self._problem, self._engine, self._log, worker).run())
         noticed = [warning for worker in self._engine.workers for warning in worker.warnings]
         return replace(pick, warnings=[*pick.warnings, *noticed, *self._engine.warnings])
-
-    async def _select(self, worker: DeviceWorker) -> Pick:
-        await self._engine.baseline_on(worker)
-        stage = EnergyStage if self._by_energy else EachStage if self._problem.job.each else SelectStage
-        return await stage(self._problem, self._engine, self._log, worker).run()
 
     async def _on_a_device(self, work: Callable[[DeviceWorker], Awaitable[T]]) -> T:
         """Do work on the first device, or on the next if that is lost."""

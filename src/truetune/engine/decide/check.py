@@ -1,123 +1,191 @@
-"""Is a stored pick still right? Only it, the default and its nearest rivals are built, checked and timed."""
+"""`check`: is a stored pick still right and fast? Only it, the default and its nearest rivals are built and timed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
+from truetune.core.checked import Checked, together
 from truetune.core.config import Config
 from truetune.core.energy import TIME
-from truetune.core.errors import InputError, suggest
-from truetune.core.record import Pick, Record
-from truetune.core.trial import Trial
+from truetune.core.record import Record
+from truetune.core.trial import Failure, Status
+from truetune.core.units import duration
 from truetune.core.worker import Cluster
-from truetune.engine.decide.recheck import Checked, PickCheck, Recheck
-from truetune.engine.session.engine import unstored_engine
+from truetune.engine.decide.decide import Final, decide
+from truetune.engine.decide.stored_picks import StoredPick, stored_picks
+from truetune.engine.decide.validate import Validation
+from truetune.engine.decide.validate_once import Validator
+from truetune.engine.explore.agreement import Splits
+from truetune.engine.explore.baseline import BaselineStage
+from truetune.engine.explore.trials import TrialLog
+from truetune.engine.session.candidate import Candidate
+from truetune.engine.session.engine import Engine, unstored_engine
 from truetune.engine.session.problem import Problem
-from truetune.stats.insight import score_interval
-from truetune.stats.score import loses_too_much, rank, scored_trials
-from truetune.store import Store
+from truetune.measure.race import Stage
+from truetune.stats.samples import center, noise
+from truetune.stats.verdict import Gain, gain
 from truetune.workers.local import usable_cores
 
-_RIVALS = 3
+_FRESH_RACES = 2  # that a pick must lose too, each in a new process, since where code and data land changes times
+_SLOWER = 1.25  # than when it was tuned. That is worth a warning only: it was not measured side by side
 
 
-def was_tuned_with_each(problem: Problem, store: Store) -> bool:
-    """Return whether `--each` gave every workload a pick, though the job does not ask for that."""
-    return not problem.job.each and _last_tuning(problem, store)[0].info.each
-
-
-def check_last_pick(problem: Problem, store: Store, cluster: Cluster) -> Checked:
-    record, changed = _last_tuning(problem, store)
-    checks = _checks(problem, record, changed)
-    configs = list(dict.fromkeys(config for each in checks for config in each.leads))
-    if configs:
+def check_tuning(problem: Problem, record: Record, changed: bool, cluster: Cluster) -> Checked:
+    """Judge the picks in the record of a tuning. `changed` says that the job is no longer as it was then."""
+    picks = stored_picks(problem, record, changed)
+    found = [each.checked for each in picks]
+    if configs := list(dict.fromkeys(config for each in picks for config in each.leads)):
         jobs = problem.options.jobs or min(len(configs), usable_cores())
-        narrowed = replace(problem, options=replace(problem.options, budget=len(configs), jobs=jobs))
-        with unstored_engine(narrowed, cluster) as (engine, log):
-            found = engine.run(Recheck(narrowed, engine, log, record).run(checks, configs))
-    else:
-        found = [each.checked for each in checks]
-    return _together(checks, found) if record.info.each else found[0]
+        problem = replace(problem, options=replace(problem.options, budget=len(configs), jobs=jobs))
+        with unstored_engine(problem, cluster) as (engine, log):
+            found = engine.run(_judge(problem, engine, log, record, picks, configs))
+    if record.info.each:
+        return together({str(pick.workload): each for pick, each in zip(picks, found, strict=True)})
+    return found[0]
 
 
-def _checks(problem: Problem, record: Record, changed: bool) -> list[PickCheck]:
-    assert record.pick
-    picks: Mapping[Any, Pick] = record.pick.each or {None: record.pick}
-    trials, checks = scored_trials(record), []
-    workloads = {each.label: each for each in problem.job.workloads}
-    for label, pick in picks.items():
-        if pick.best is None or (label is not None and label not in workloads):
-            continue
-        checked = Checked(problem.job.name, problem.info.device, pick.best, "ok", "", changed, stored_times=pick.times)
-        if problem.offers(pick.best) and not (label and problem.breaks_a_rule(pick.best, workloads[label])):
-            own = trials if label is None else [_alone(each, label) for each in trials if label in each.speedups]
-            checks.append(PickCheck(checked, label, _leads(problem, record, pick, own)))
-        else:
-            detail = "the job's space no longer holds it."
-            checks.append(PickCheck(replace(checked, status="not_in_space", detail=detail), label, {}))
-    if missing := [label for label in workloads if record.pick.each and label not in picks]:
-        raise InputError(f"the store has no pick for {problem.job.name} on {missing[0]}. Tune it first.")
-    if not checks:
-        raise InputError(f"the store has no pick for any workload of {problem.job.name}. Tune it first.")
-    return checks
+async def _judge(
+    problem: Problem,
+    engine: Engine,
+    log: TrialLog,
+    record: Record,
+    picks: Sequence[StoredPick],
+    configs: Sequence[Config],
+) -> list[Checked]:
+    worker = engine.live_workers(1)[0]
+    tuned = record.baseline.workloads if record.baseline else ()
+    await BaselineStage(problem, engine, log, worker, required=tuned).run_among(configs)
+    finals = [_Rematch(problem, engine, log, record, each) for each in picks]
+    validator = Validator(problem, engine, log, worker, fresh=False)
+    if log.baseline:
+        base = await engine.baseline_on(worker)
+        for final in finals:
+            final.field[base.config] = base
+        while candidate := await engine.queue.next_in_order():
+            candidate.setup_s = engine.deadlines.setup(0.0)
+            for final in finals:
+                await final.enter(candidate)
+            if candidate.config not in log.trials:
+                log.finish([candidate])
+        await Splits(problem, engine, log).fail(worker)
+        await decide(finals, engine, validator)
+    return [final.judged(validator.found) for final in finals]
 
 
-def _alone(trial: Trial, workload: str) -> Trial:
-    speedup = trial.speedups[workload]
-    return replace(trial, score=speedup, partial=False, speedups={workload: speedup})
+class _Rematch(Final):
+    """The final of a stored pick against its old rivals. The pick is the one that is validated, even if it loses."""
 
+    def __init__(self, problem: Problem, engine: Engine, log: TrialLog, record: Record, stored: StoredPick) -> None:
+        self._problem, self._engine, self._log, self._worker = problem, engine, log, engine.live_workers(1)[0]
+        self._record, self._stored, self._pick = record, stored, stored.checked.pick
+        self._rivals = [config for config in stored.leads if config != self._pick]
+        self._is_by_time = bool(record.pick and record.pick.objective == TIME)
+        self._is_raced = False
+        self._times: dict[str, dict[str, list[float]]] = {}  # of the latest race, by variant and then workload
+        self._losses: dict[Config, Gain] = {}  # to the rivals that have won every race so far
+        every = log.baseline.workloads if log.baseline else []
+        self.workloads = every if stored.workload is None else [stored.workload]
+        self.field: dict[Config, Candidate] = {}
 
-def _together(checks: Sequence[PickCheck], found: Sequence[Checked]) -> Checked:
-    """Return the outcomes of all workloads as one, which is that of the first to fail."""
-    picks = {str(check.workload): each for check, each in zip(checks, found, strict=True)}
-    label, first = min(picks.items(), key=lambda each: each[1].status == "ok")
-    return replace(
-        first,
-        detail=first.detail if first.status == "ok" or label in first.detail else f"on {label}, {first.detail}",
-        verified="none" if any(each.verified == "none" for each in found) else first.verified,
-        times={name: time for each in found for name, time in each.times.items()},
-        stored_times={name: time for each in found for name, time in each.stored_times.items()},
-        compared=list(dict.fromkeys(config for each in found for config in each.compared)),
-        warnings=list(dict.fromkeys(warning for each in found for warning in each.warnings)),
-        picks=picks,
-    )
+    async def enter(self, candidate: Candidate) -> None:
+        """Check a candidate, if it is the pick or one of its rivals."""
+        engine, log = self._engine, self._log
+        if candidate.config not in self._stored.leads:
+            return
+        self.field[candidate.config] = candidate
+        limit_s = engine.deadlines.longest_s if candidate.config == self._pick else None  # a slow pick must be timed
+        for label in self.workloads:
+            if candidate.config in log.trials or log.has_failed(candidate.variant, [label]):
+                return
+            if isinstance(outcome := await engine.check(self._worker, candidate, label, limit_s), Failure):
+                engine.fail(self._worker, candidate, outcome, label)
 
+    @property
+    def winner(self) -> Candidate | None:
+        return self.field[self._pick] if self._is_raced and not self._failure(self._pick) else None
 
-def _last_tuning(problem: Problem, store: Store) -> tuple[Record, bool]:
-    """Return the job's own record or else the latest of its name and device, and whether the job has changed."""
-    info = problem.info
-    if (own := store.find(problem.key)) and _has_pick(record := own.record()):
-        return record, False
-    picked = [record for each in store.jobs(info.name) if _has_pick(record := each.record())]
-    here = [record for record in picked if record.info.device == info.device]
-    if here:
-        return min(here, key=lambda record: record.info.workloads.keys() != info.workloads.keys()), True
-    if picked:
-        hint = f"It has one for {picked[0].info.device}."
-    elif store.jobs(info.name):
-        hint = "Its tuning was cut short, or no config passed."
-    else:
-        hint = suggest(info.name, {each.record().info.name for each in store.jobs()})
-    raise InputError(f"the store has no pick for {info.name} on {info.device}. {hint} Tune it first, or give --db.")
+    @property
+    def is_open(self) -> bool:
+        return bool(self._stored.leads) and not self._is_raced and not self._failure(self._pick)
 
+    async def race(self) -> Mapping[str, float]:
+        self._is_raced = True
+        rivals = self._rivals if self._is_by_time else []  # a pick by energy may well be the slower
+        await self._race_against([each for each in rivals if each in self.field])
+        return {self.field[self._pick].variant: 0.0}
 
-def _has_pick(record: Record) -> bool:
-    return record.pick is not None and bool(record.pick.configs)
+    async def confirm(self, variant: str) -> None:
+        for _ in range(_FRESH_RACES):
+            if self._losses and self.winner:
+                await self._worker.restart()
+                await self._race_against(list(self._losses))
 
+    async def _race_against(self, rivals: Sequence[Config]) -> None:
+        field, pick = [self.field[each] for each in rivals], self.field[self._pick]
+        times = await self._engine.race(self._worker, field, pick, self.workloads, [Stage.FINAL])
+        self._times = {candidate.variant: samples for candidate, samples in times.items()}
+        self._losses = {each: found for each in rivals if self.winner and (found := self._loss_to(each))}
 
-def _leads(problem: Problem, record: Record, stored: Pick, trials: Sequence[Trial]) -> dict[Config, float]:
-    assert stored.best is not None
-    pick, passed = stored.best, [trial for trial in sorted(trials, key=rank) if trial.score and not trial.partial]
-    taken = {trial.variant for trial in passed if trial.config in (pick, problem.default)}
-    rivals: list[Config] = []
-    for trial in passed if stored.objective == TIME else ():
-        eligible = trial.variant not in taken and not loses_too_much(trial.speedups, record.info.max_slowdown)
-        if len(rivals) < _RIVALS and eligible and problem.offers(trial.config):
-            taken.add(trial.variant)
-            rivals.append(trial.config)
-    failed_before = stored.verdict == "default_failed" and problem.default == record.info.default
-    default = [] if problem.default is None or failed_before else [problem.default]
-    field = [*default, pick, *rivals]
-    own = replace(record, rounds=[each for each in record.rounds if each.workload in stored.times])
-    scores = {trial.config: score_interval(own, trial) for trial in passed if trial.config in field}
-    return {each: scores[each].high / scores[pick].low if scores.keys() >= {each, pick} else 1.0 for each in field}
+    def _loss_to(self, rival: Config) -> Gain | None:
+        """Return a rival's gain over the pick, if beyond noise, a tick and any lead that the tuning left open."""
+        board = self._log.standings.board
+        theirs, ours = (self._times.get(self.field[each].variant, {}) for each in (rival, self._pick))
+        if self._failure(rival) or not theirs:
+            return None
+        found = gain(theirs, ours, board.times[board.baseline], board.weights, self._worker.tick)
+        rounds = [each for each in self._record.rounds if each.workload in ours][-4 * len(ours) :]
+        then = noise(samples for round in rounds for samples in round.samples.values())
+        spread = max(then or 0.0, noise([*theirs.values(), *ours.values()]) or 0.0)
+        least = max(1.0, self._stored.leads[rival]) * (1 + self._problem.backend.traits.sampling.resolution + spread)
+        return found if found.low > least else None
+
+    def _failure(self, config: Config) -> Failure | None:
+        if not (trial := self._log.trials.get(config)):
+            return None
+        if trial.status is not Status.OK:
+            return Failure(trial.status, trial.detail)
+        return self._log.failure(trial.variant, self.workloads)
+
+    def judged(self, validated: Mapping[str, Validation]) -> Checked:
+        checked, baseline = self._stored.checked, self._log.baseline
+        if not self._stored.leads:  # it has left the space
+            return checked
+        variant = self.field[self._pick].variant if self._pick in self.field else ""
+        validation = validated.get(variant, Validation())
+        times = {label: center(samples) for label, samples in self._times.get(variant, {}).items()}
+        warnings = [*(baseline.warnings if baseline else ()), *self._worker.warnings, *validation.warnings]
+        for config in self._rivals:
+            if failure := self._failure(config):
+                warnings.append(f"{config.label} now fails ({failure.status}): {failure.detail}")
+        for label, now in times.items():
+            if now > _SLOWER * (then := checked.stored_times.get(label, now)) + self._worker.tick:
+                place = f" on {label}" if label else ""
+                warnings.append(f"The pick takes {duration(now)}{place}, and took {duration(then)} when it was tuned.")
+        status, detail = self._verdict()
+        return replace(
+            checked,
+            status=status,
+            detail=detail,
+            verified=baseline.verified if baseline and not validation.is_blind else "none",
+            times=times,
+            compared=self._rivals,
+            warnings=list(dict.fromkeys(warnings)),
+        )
+
+    def _verdict(self) -> tuple[str, str]:
+        if failure := self._failure(self._pick) or self._dissent():
+            return failure.status.value, failure.detail
+        if not self._is_by_time:
+            return "ok", "it passes. It was picked by energy, which is not measured again."
+        if not self._losses:
+            return "ok", "it passes, and no rival beats it by more than noise and one tick."
+        config, found = max(self._losses.items(), key=lambda each: each[1].value)
+        who = f"the default ({config.label})" if config == self._problem.default else config.label
+        return "lost", f"{who} is now {found.value:.3f}x as fast (interval {found.low:.3f} to {found.high:.3f})."
+
+    def _dissent(self) -> Failure | None:
+        """Without a reference, the others may be compared with the pick. It is wrong if they all now differ."""
+        wrong = [each for each in map(self._failure, self._rivals) if each and each.status is Status.WRONG]
+        gives_the_output = self._log.standings.baseline.config_on(str(self._stored.workload)) == self._pick
+        if self._problem.adopts and gives_the_output and wrong and len(wrong) == len(self._rivals):
+            return Failure(Status.WRONG, f"no config that once matched its output does now: {wrong[0].detail}")
+        return None

@@ -1,7 +1,7 @@
 """Where no reference gives the right output, and no default is trusted to, the configs' agreement must show it."""
 
 import math
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from truetune.core.config import Config
 from truetune.core.record import Baseline
@@ -57,47 +57,56 @@ def has_disputes(problem: Problem, log: TrialLog) -> bool:
     return problem.adopts and Status.WRONG in statuses
 
 
-def _splits(problem: Problem, log: TrialLog, refuted: Container[str] = ()) -> Iterator[tuple[str, Failure]]:
-    """Yield each workload on which too many configs differ from those that passed. `refuted` variants do not count."""
-    if (baseline := log.baseline) is None:
-        return
-    doubted = [each for each in baseline.workloads if rests_on_agreement(problem, baseline, each)]
-    for workload in doubted if problem.job.each else doubted[:1]:
-        trials = [trial for trial in log.trials.values() if trial.variant not in refuted]
-        if failure := _split(problem, [(trial, trial.failures.get(workload, trial)) for trial in trials]):
-            yield workload, failure
+class Splits:
+    """Fails the configs that passed, wherever too many others differ from them."""
 
+    def __init__(self, problem: Problem, engine: Engine, log: TrialLog) -> None:
+        self._problem, self._engine, self._log = problem, engine, log
+        self._tested: set[tuple[str, str]] = set()  # variants, each with a workload
+        self._refuted: set[str] = set()
 
-def may_be_split(problem: Problem, log: TrialLog) -> bool:
-    return any(_splits(problem, log))
+    async def fail(self, worker: DeviceWorker) -> bool:
+        """Return whether there was such a split."""
+        log, setbacks = self._log, self._log.setbacks
+        if not self._find():
+            return False
+        await self._refute(worker)
+        for workload, failure in self._find().items():
+            variants = {trial.variant for trial in log.trials.values()}
+            for variant in [each for each in variants if not log.has_failed(each, [workload])]:
+                if log.goal.has_many_picks:
+                    log.fail_on(variant, workload, failure)
+                else:
+                    log.disqualify(variant, failure)
+        return log.setbacks > setbacks
 
+    def _find(self) -> dict[str, Failure]:
+        """Return the split of each group of workloads that has one, by its first workload."""
+        problem, log = self._problem, self._log
+        if (baseline := log.baseline) is None:
+            return {}
+        trials = [trial for trial in log.trials.values() if trial.variant not in self._refuted]
+        doubted = [label for label in baseline.workloads if rests_on_agreement(problem, baseline, label)]
+        return {
+            label: failure
+            for label, *_ in log.goal.groups_among(doubted)
+            if (failure := _split(problem, [(trial, trial.failures.get(label, trial)) for trial in trials]))
+        }
 
-async def fail_splits(problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker) -> None:
-    """Fail the configs that passed, wherever too many others differ from them."""
-    refuted = await _refuted(problem, engine, log, worker) if may_be_split(problem, log) else ()
-    for workload, failure in list(_splits(problem, log, refuted)):
-        for variant in {
-            trial.variant for trial in log.trials.values() if not log.has_failed(trial.variant, [workload])
-        }:
-            if problem.job.each:
-                log.fail_on(variant, workload, failure)
-            else:
-                log.disqualify(variant, failure)
-
-
-async def _refuted(problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker) -> set[str]:
-    """Return the variants that are wrong whatever others give: by a reference for some outputs, or by their poison."""
-    refuted: set[str] = set()
-    if problem.backend.traits.checking.partial_writes:  # there is no reference, and old values may rightly show
-        return refuted
-    for trial in {trial.variant: trial for trial in log.trials.values()}.values():
-        wrong_on = [label for label, failure in trial.failures.items() if failure.status is Status.WRONG]
-        if workloads := log.standings.workloads if trial.status is Status.WRONG else wrong_on:
-            candidate = await engine.build(trial.config)
-            outcomes = [await engine.first_check(worker, candidate, each, adopt=True) for each in workloads]
-            if any(isinstance(each, Failure) and each.status is Status.WRONG for each in outcomes):
-                refuted.add(trial.variant)
-    return refuted
+    async def _refute(self, worker: DeviceWorker) -> None:
+        """Find the variants that are wrong whatever others give: by a partial reference, or by their poison."""
+        if self._problem.backend.traits.checking.partial_writes:  # there is no reference, and old values may show
+            return
+        for variant, trial in {trial.variant: trial for trial in self._log.trials.values()}.items():
+            wrong_on = [label for label, failure in trial.failures.items() if failure.status is Status.WRONG]
+            for label in self._log.standings.workloads if trial.status is Status.WRONG else wrong_on:
+                if variant in self._refuted or (variant, label) in self._tested:
+                    continue
+                candidate = await self._engine.build(trial.config)
+                outcome = await self._engine.first_check(worker, candidate, label, adopt=True)
+                self._tested.add((variant, label))
+                if isinstance(outcome, Failure) and outcome.status is Status.WRONG:
+                    self._refuted.add(variant)
 
 
 def _split(problem: Problem, outcomes: Sequence[tuple[Trial, Trial | Failure]]) -> Failure | None:

@@ -22,7 +22,7 @@ _STRENGTH = "none", "agreement", "default", "reference"  # of the ways to verify
 
 
 class BaselineStage:
-    """Takes configs in order until one can be trusted. Where each workload has its pick, each has its own search."""
+    """Takes configs in order until one can be trusted. Each group of workloads has its own search."""
 
     def __init__(
         self, problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker, required: Container[str] = ()
@@ -30,8 +30,7 @@ class BaselineStage:
         """`required` are the workloads that may not be dropped."""
         self._problem, self._engine, self._log, self._worker = problem, engine, log, worker
         self._traits = problem.backend.traits
-        groups = [[each] for each in problem.workloads] if problem.job.each else [problem.workloads]
-        self._searches = [TrustedSearch(problem, engine, worker, group, required) for group in groups]
+        self._searches = [TrustedSearch(problem, engine, worker, group, required) for group in log.goal.groups]
         self._taken: list[Candidate] = []
 
     async def run(self) -> None:
@@ -130,8 +129,9 @@ class BaselineStage:
         if baseline.config != problem.default and self._traits.checking.verifies:
             cause = "The space has no default" if problem.default is None else "The default failed"
             said.append(f"{cause}, so scores are speedups over {label}.")
-        for first, config in list(baseline.stand_ins.items())[:1]:
-            more = f" Likewise on {len(baseline.stand_ins) - 1:,} more." * (len(baseline.stand_ins) > 1)
+        if baseline.stand_ins:
+            (first, config), *others = baseline.stand_ins.items()
+            more = f" Likewise on {len(others):,} more." if others else ""
             said.append(f"{label} cannot serve on {first}, so speedups there are over {config.label}.{more}")
         if baseline.verified == "agreement" and not self._traits.checking.partial_writes:
             said.append(

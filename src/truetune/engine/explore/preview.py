@@ -3,6 +3,7 @@
 import math
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from truetune.core.trial import Failure, Status
 from truetune.core.worker import Choice, Cluster, select
 from truetune.core.workload import Workload
 from truetune.engine.session.engine import Engine, unstored_engine
+from truetune.engine.session.goal import goal_of
 from truetune.engine.session.options import Options
 from truetune.engine.session.problem import Problem
 from truetune.engine.session.session import open_session
@@ -98,12 +100,12 @@ def preview(job: Job, options: Options, arch: str | None) -> Preview:
 
 
 def _preview(problem: Problem, cluster: Cluster) -> Preview:
-    job, options = problem.job, problem.options
+    job, options, groups = problem.job, problem.options, goal_of(problem).groups
     configs = strategy_named("random")(SearchContext(job.space)).ask(_MOST_EXAMINED)
     passed: dict[Config, list[Workload]] = {}  # with the workloads that each would run on
     by_cause = defaultdict(list)
     for config in configs:
-        if isinstance(usable := _usable_workloads(problem, config), Failure):
+        if isinstance(usable := _usable_workloads(problem, groups, config), Failure):
             by_cause[re.sub(r"[\d,]+", "", usable.detail)].append((config, usable.detail))
         else:
             passed[config] = usable
@@ -132,17 +134,16 @@ def _preview(problem: Problem, cluster: Cluster) -> Preview:
     )
 
 
-def _usable_workloads(problem: Problem, config: Config) -> list[Workload] | Failure:
-    """Return the workloads that a config would run on, or its first refusal if that is none."""
-    usable, first = [], None
-    for workload in problem.job.workloads:
-        if not (refusal := problem.screen(config, workload)):
-            usable.append(workload)
-        elif problem.job.each:
-            first = first or refusal
+def _usable_workloads(problem: Problem, groups: Sequence[Sequence[str]], config: Config) -> list[Workload] | Failure:
+    """Return the workloads of the groups that a config would run on, or its first refusal if there is no such group."""
+    workloads = {each.label: each for each in problem.job.workloads}
+    usable, refusals = list[Workload](), []
+    for group in groups:
+        if refusal := next(filter(None, (problem.screen(config, workloads[label]) for label in group)), None):
+            refusals.append(refusal)
         else:
-            return refusal
-    return first if first and not usable else usable
+            usable += [workloads[label] for label in group]
+    return usable or refusals[0]
 
 
 def _sample(passed: list[Config], default: Config | None) -> list[Config]:

@@ -38,7 +38,7 @@ class CandidateQueue:
     ) -> None:
         self._problem, self._scheduler, self._log = problem, scheduler, log
         self._builds, self._deadlines = builds, deadlines
-        limit, share = problem.options.time_limit, _EACH_SHARE if problem.job.each else _SEARCH_SHARE
+        limit, share = problem.options.time_limit, _EACH_SHARE if log.goal.has_many_picks else _SEARCH_SHARE
         self._opened, self._closes = time.monotonic(), None if limit is None else started + share * limit
         self._earlier_s = max((trial.elapsed_s for trial in log.trials.values()), default=0.0)  # of stored trials
         self._queue: dict[Config, Candidate | None] = {}  # in the order admitted; None while it builds
@@ -139,7 +139,7 @@ class CandidateQueue:
             room = 0 if self._queue or self._racing else size if few else max(4 * size, traits.sampling.batch)
         elif adaptive:  # each result that a proposal has not seen makes it worse
             # With a pick for each workload a batch takes long, and builders would idle meanwhile.
-            slow_trials = self._problem.job.each and not traits.building.instant
+            slow_trials = self._log.goal.has_many_picks and not traits.building.instant
             may_wait = max(size if slow_trials else size // 2, len(self._problem.devices))
             room = size - self._building - max(0, waiting - may_wait)
         else:

@@ -35,7 +35,7 @@ class SearchStage:
         self, problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker, leader: Candidate | None = None
     ) -> None:
         self._engine, self._queue, self._log, self._worker = engine, engine.queue, log, worker
-        self._traits, self._each = problem.backend.traits, problem.job.each
+        self._traits, self._each = problem.backend.traits, log.goal.has_many_picks
         # Whom newcomers are timed beside, in each ranking. None until one has been timed on this device.
         self._leaders: dict[Standings, Candidate | None] = defaultdict(lambda: leader)
         self._taken: list[Candidate] = []
@@ -136,7 +136,8 @@ class SearchStage:
                 await self._worker.ping()
                 self._suspect = candidate
             if await self._is_built(candidate) and not self._log.shares_a_trial(candidate):
-                field += [candidate] * (workload is None or await self._passes(candidate, workload))
+                has_passed = workload is None or await self._passes(candidate, workload)
+                field += [candidate] if has_passed else []
             if candidate.workers_lost or (time.monotonic() > closes and not self._can_linger()):
                 break
         return field

@@ -8,6 +8,7 @@ from truetune.measure import race
 from truetune.stats.samples import center, noise
 from truetune.stats.score import Scoreboard, loses_too_much, score
 
+NEAR_TIE = 0.01  # a config this far behind the best will do, if that makes the shipped ones fewer
 _ROUNDS_FOR_NOISE = 16
 
 

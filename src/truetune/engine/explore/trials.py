@@ -11,6 +11,7 @@ from truetune.core.record import Baseline
 from truetune.core.trial import Failure, Round, Status, Trial, altered
 from truetune.engine.explore.standings import Standings
 from truetune.engine.session.candidate import Candidate
+from truetune.engine.session.goal import goal_of
 from truetune.engine.session.problem import Problem
 from truetune.search.strategy import Strategy
 from truetune.stats.score import Scoreboard, latest_joules, with_joules
@@ -26,7 +27,7 @@ class _Unpruned(Standings):
 
 class TrialLog:
     def __init__(self, problem: Problem, stored: StoredJob, started: float) -> None:
-        self._problem, self._stored = problem, stored
+        self._problem, self._stored, self.goal = problem, stored, goal_of(problem)
         record = stored.record(with_stale=True)
         self._epoch = started - max((trial.elapsed_s for trial in record.trials), default=0.0)
         self._strategy: Strategy | None = None
@@ -77,7 +78,8 @@ class TrialLog:
 
     def leading_speedups(self) -> dict[str, float]:
         """Return the best speedup on each workload, where each has its pick."""
-        return {label: each.scores[each.best] for label, each in self._each.items() if each.best}
+        labels = self.baseline.workloads if self.baseline and self._problem.job.each else []
+        return {label: own.scores[own.best] for label in labels if (own := self.standings_on([label])).best}
 
     def launching(self, config: Config) -> AbstractContextManager[None]:
         return self._stored.launching(config)
@@ -88,6 +90,17 @@ class TrialLog:
 
     def configs_of(self, variant: str) -> Sequence[Config]:
         return self._configs[variant]
+
+    def ordered_configs(self, variants: Iterable[str]) -> list[Config]:
+        """Return the configs of variants: the baseline's first, and then in space order."""
+        return sorted((config for variant in variants for config in self._configs[variant]), key=self._place)
+
+    def place(self, variant: str) -> tuple[int, ...]:
+        """Return a key that sorts variants by the first of their `ordered_configs`."""
+        return min(map(self._place, self._configs[variant]))
+
+    def _place(self, config: Config) -> tuple[int, ...]:
+        return (-1,) if config == self.standings.baseline.config else self._problem.job.space.position(config)
 
     def has_failed(self, variant: str, workloads: Iterable[str] = ()) -> bool:
         """Return whether a variant has failed as a whole, or on one of these workloads."""
@@ -221,7 +234,7 @@ class TrialLog:
         worst = min(own.values(), key=lambda each: (each.status.never_finished, each.status is Status.SCREENED))
         if all(each in own for each in (self.baseline or self._problem).workloads):
             return worst, {}
-        count = f"{len(own):,} workload{'s' * (len(own) > 1)}"
+        count = f"{len(own):,} workloads" if len(own) > 1 else "1 workload"
         return Failure(Status.OK, f"it is out on {count} ({worst.status}): {worst.detail}"), dict(own)
 
     def start_over(self, failure: Failure | None = None) -> None:
@@ -275,8 +288,9 @@ class TrialLog:
     def _begin_standings(self, baseline: Baseline) -> None:
         problem, board = self._problem, Scoreboard(baseline, self._problem.info.weights)
         limit = problem.options.max_slowdown if problem.default in (None, baseline.config) else None
-        self._standings = (_Unpruned if problem.options.objective == ENERGY else Standings)(baseline, board, limit)
-        self._each = {each: Standings(baseline, board, only=each) for each in baseline.workloads if problem.job.each}
+        self._standings = (_Unpruned if self.goal.metric == ENERGY else Standings)(baseline, board, limit)
+        if self.goal.has_many_picks:
+            self._each = {label: Standings(baseline, board, only=label) for label in baseline.workloads}
 
     def _enter(self, trial: Trial) -> None:
         self.trials[trial.config] = trial

@@ -19,7 +19,6 @@ from truetune.engine.session.problem import Problem
 from truetune.engine.session.remote import Builder
 from truetune.engine.session.tasks import Scheduler, until, wait
 from truetune.keys.digest import digest
-from truetune.keys.spelling import spelled
 from truetune.toolchain.cache import BuildCache
 
 _Built = dict[str, Artifact | Failure]  # by build key
@@ -81,7 +80,7 @@ class Builds:
             if isinstance(built, Artifact):
                 launch = problem.backend.launch(config, workload)
                 set_up = [config[name] for name in problem.backend.set_up_by() if name in config]
-                identity.append((workload.label, built.digest, spelled([launch, set_up] if set_up else launch)))
+                identity.append((workload.label, built.digest, digest(launch, set_up)))
                 built = replace(built, usage=problem.backend.usage(built, launch, problem.devices[0]))
                 builds[workload.label] = problem.screen(config, workload, built) or Runnable(config, built, launch)
             else:

@@ -23,7 +23,7 @@ from truetune.engine.session.device import DeviceWorker, no_longer_runs
 from truetune.engine.session.problem import Problem
 from truetune.engine.session.remote import Builder
 from truetune.engine.session.retries import Retries
-from truetune.engine.session.tasks import Scheduler
+from truetune.engine.session.tasks import Scheduler, wait
 from truetune.measure.race import Race, Stage, grouped, interleave
 from truetune.stats.verdict import pass_scores
 from truetune.store import Store
@@ -104,6 +104,11 @@ class Engine:
             self._recalled.popitem(last=False)
         return candidate
 
+    async def recall_all(self, variants: Iterable[str]) -> None:
+        """Build on all cores now, so that no build runs beside the timing that follows."""
+        for task in [self.scheduler.spawn(self.recall(each)) for each in dict.fromkeys(variants)]:
+            await wait(task)
+
     async def baseline_on(self, worker: DeviceWorker) -> Candidate:
         """Have a worker compare with the baseline, and return that."""
         worker.baseline = worker.baseline or await self.recall(self._log.standings.baseline.variant)
@@ -168,7 +173,7 @@ class Engine:
 
     def fail(self, worker: DeviceWorker, candidate: Candidate, failure: Failure, workload: str | None = None) -> None:
         """Fail a candidate. Where each workload has its pick, a failure on one leaves it in the running elsewhere."""
-        if self._problem.job.each and workload is not None and candidate.variant:
+        if self._log.goal.has_many_picks and workload is not None and candidate.variant:
             self._log.fail_on(candidate.variant, workload, failure)
         elif candidate.config in self._log.trials:
             self._log.disqualify(candidate.variant, failure)

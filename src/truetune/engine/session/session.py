@@ -7,14 +7,17 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 from truetune.cases.job import Job
+from truetune.core.checked import Checked
 from truetune.core.config import Config
 from truetune.core.errors import InputError
+from truetune.core.record import Record
 from truetune.core.result import Result
 from truetune.core.worker import Cluster
-from truetune.engine.decide.check import check_last_pick, was_tuned_with_each
-from truetune.engine.decide.compare import compare_configs
-from truetune.engine.decide.recheck import Checked
+from truetune.engine.decide.check import check_tuning
+from truetune.engine.decide.compare import Comparison
 from truetune.engine.decide.spot_check import passes_spot_check
+from truetune.engine.decide.stored_picks import last_tuning
+from truetune.engine.explore.reuse import stored_key
 from truetune.engine.run import run_job
 from truetune.engine.session.engine import unstored_engine
 from truetune.engine.session.options import Options
@@ -66,11 +69,50 @@ class Session:
             close_reference(problem.job)
         return replace(result, warnings=[*self.cluster.warnings, *result.warnings])
 
+    def tune_unlocked(self, problem: Problem, started: float) -> Result:
+        """Tune a copy of the stored job in memory, and write it back at the end, even after an error.
+
+        This is for a tuning that must not hold the job's lock, as other processes take part in it or it may stall.
+        """
+        before = self.stored(problem)
+        with open_session(cluster=self.cluster) as private:
+            if before:
+                private._write(problem, before)
+            try:
+                return private.tune_prepared(problem, started)
+            finally:
+                if (record := private.stored(problem)) and record != before:
+                    self._write(problem, record)
+
+    def key(self, problem: Problem) -> str:
+        """Return the key under which the store keeps a problem."""
+        return stored_key(problem, self.store)
+
+    def stored(self, problem: Problem) -> Record | None:
+        job = self.store.find(self.key(problem))
+        return job.record() if job else None
+
+    def discard(self, problem: Problem) -> None:
+        if job := self.store.find(self.key(problem)):
+            self.store.discard(job)
+
+    def _write(self, problem: Problem, record: Record) -> None:
+        with self.store.tuning(self.key(problem), record.info) as job, job.together():
+            job.start_over(enumerate(record.trials))
+            job.add_rounds(record.rounds)
+            if record.baseline:
+                job.set_baseline(record.baseline)
+            if record.pick:
+                job.set_pick(record.pick)
+
     def compare(self, job: Job, options: Options) -> Result:
         """Judge the second of a job's two configs against the first, whose outputs are the right ones."""
         started = time.monotonic()
-        with self.prepared(job, replace(options, budget=1)) as problems:
-            result = compare_configs(problems[0], self.cluster)
+        with (
+            self.prepared(job, replace(options, budget=1)) as (problem, *_),
+            unstored_engine(problem, self.cluster) as (engine, log),
+        ):
+            result = engine.run(Comparison(problem, engine, log).run())
         return replace(result, seconds={**result.seconds, "total": time.monotonic() - started})
 
     def check(self, job: Job, options: Options) -> list[Checked]:
@@ -83,11 +125,11 @@ class Session:
         return found
 
     def _check(self, job: Job, problem: Problem) -> Checked:
-        if not was_tuned_with_each(problem, self.store):
-            return check_last_pick(problem, self.store, self.cluster)
-        with self.prepared(job, replace(problem.options, each=True)) as problems:
-            own = next(each for each in problems if each.devices == problem.devices)
-            return check_last_pick(own, self.store, self.cluster)
+        record, changed = last_tuning(problem, self.store)
+        if problem.job.each or not record.info.each:
+            return check_tuning(problem, record, changed, self.cluster)
+        with self.prepared(job, replace(problem.options, each=True)) as problems:  # it was tuned with --each
+            return self._check(job, next(each for each in problems if each.devices == problem.devices))
 
     def spot_check(self, problem: Problem, pick: Config, others: Sequence[Config]) -> bool:
         """Return whether a pick is right on the problem's one case. Nothing is timed or stored."""

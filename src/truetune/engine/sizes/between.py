@@ -10,7 +10,8 @@ from truetune.core.energy import TIME
 from truetune.core.record import Pick, Reach
 from truetune.core.trial import Status
 from truetune.core.workload import Workload, canonical, spread_out
-from truetune.engine.decide.validator import Validator
+from truetune.engine.decide.validate_once import Validator
+from truetune.engine.explore.standings import NEAR_TIE
 from truetune.engine.explore.trials import TrialLog
 from truetune.engine.session.device import DeviceWorker
 from truetune.engine.session.engine import Engine
@@ -21,7 +22,6 @@ from truetune.ship.axes import points_of, size_axes
 from truetune.ship.cells import Cell, Span, around, leaves, partition
 from truetune.ship.sizes import is_nearest, size_of, workloads_in
 
-NEAR_TIE = 0.01  # a config this far behind the best will do, if that makes the shipped ones fewer
 _FEWEST_CELLS = 32  # that get a check of their own; with more tuned workloads, as many as those
 _RUNNERS_UP = 8  # that are tried for a job with one pick, where that fails on an untuned size
 

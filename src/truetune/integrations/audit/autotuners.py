@@ -10,15 +10,15 @@ from typing import Any
 
 from triton.runtime.autotuner import Autotuner
 
-from truetune.backends.triton.call import Call
-from truetune.backends.triton.internals import current_device, reset_arguments, wrapped_timing
-from truetune.backends.triton.request import HookedLaunch
-from truetune.backends.triton.tables import followed
+from truetune.backends.triton.op import HookedLaunch
 from truetune.backends.triton.users_timer import median_of
+from truetune.capture.call import LiveCall
+from truetune.capture.tables import followed
 from truetune.core.config import Config
 from truetune.core.patching import replaced
 from truetune.integrations.audit.retiming import examine
 from truetune.integrations.launches import Launches, on_copies
+from truetune.toolchain.triton.internals import current_device, reset_arguments, wrapped_timing
 
 _here = threading.local()
 
@@ -28,7 +28,7 @@ def enter_pick(
 ) -> None:
     """Time the configs that ran, on copies of the call's tensors. `timings` is infinite for the others."""
     device = current_device()
-    call = followed(Call.of(tuner.fn, args, {**kwargs, "warmup": False}, device))
+    call = followed(LiveCall.of(tuner.fn, args, {**kwargs, "warmup": False}, device))
     copies, keywords, renew = on_copies(call, device, {name for name, _ in call.pointers})
     usable = [config for config, each in timings.items() if median_of(each) < math.inf]
     launches = {config: HookedLaunch(tuner.fn, config, copies, keywords) for config in usable}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from truetune.backends.triton.call import Call
+from truetune.capture.call import LiveCall
 from truetune.core.patching import replaced
 from truetune.core.timer import Step
 from truetune.integrations.launches import Launches, on_copies
@@ -63,7 +63,9 @@ def of_kernel(
     if device.type != "cpu":
         device = torch.device(device.type, torch.get_device_module(device).current_device())
     names, zeroed = list(tuner.fn.arg_names), set(tuner.reset_to_zero_arg_names or ())
-    copies, keywords, renew = on_copies(Call(names, args, kwargs, device), device, {*tuner.mutated_arg_names, *zeroed})
+    copies, keywords, renew = on_copies(
+        LiveCall(names, args, kwargs, device), device, {*tuner.mutated_arg_names, *zeroed}
+    )
     named = dict(zip(names, copies, strict=False), **keywords)
 
     def restore() -> None:

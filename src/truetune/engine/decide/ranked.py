@@ -1,0 +1,112 @@
+"""A final among all the configs that a search has ranked. Its winner must beat the default, which stays otherwise."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from truetune.core.record import Pick
+from truetune.engine.decide.confirm import Confirmation, Metric, confirm
+from truetune.engine.decide.decide import Final
+from truetune.engine.decide.validate_once import Validator
+from truetune.engine.explore.trials import TrialLog
+from truetune.engine.session.candidate import Candidate
+from truetune.engine.session.device import DeviceWorker
+from truetune.engine.session.engine import Engine
+from truetune.engine.session.problem import Problem
+
+_DEFAULT_TOO_SLOW = "No saving over the default was proved, but the default is slower than max_slowdown allows."
+
+
+class RankedFinal(Final):
+    """Runs on a worker that has its baseline. While there is a winner, `pick` is the verdict on it."""
+
+    _metric: Metric
+
+    def __init__(
+        self,
+        problem: Problem,
+        engine: Engine,
+        log: TrialLog,
+        worker: DeviceWorker,
+        validator: Validator,
+        workloads: Sequence[str],
+    ) -> None:
+        self._engine, self._log, self._worker, self._validator = engine, log, worker, validator
+        self._default, self._options, self._traits = problem.default, problem.options, problem.backend.traits
+        self.workloads, self._standings = workloads, log.standings_on(workloads)
+        self._baseline, self._board = self._standings.baseline, self._standings.board
+        self.pick = Pick(None, "none")
+        self._winner: Candidate | None = None
+        self._barred: set[str] = set()  # by the limit on slowdown, in their confirmation
+
+    @property
+    def winner(self) -> Candidate | None:
+        if self._winner and not self._log.has_failed(self._winner.variant, self.workloads):
+            return self._winner
+        return None
+
+    @property
+    def is_open(self) -> bool:
+        return self.winner is None and bool(self.ranking())
+
+    def ranking(self) -> list[str]:
+        """Return the variants that may be picked, fastest first."""
+        return [variant for variant in self._standings.ranking() if variant not in self._barred]
+
+    async def confirm(self, variant: str) -> None:
+        if self._log.has_failed(variant, self.workloads):  # in the race of another final
+            return
+        chosen, default = await self._engine.recall(variant), await self._default_to_beat()
+        pick = Pick(None, "keep_default", 1.0, (1.0, 1.0)) if default else Pick(None, "default_failed")
+        costs: dict[str, Mapping[str, float]] = {}
+        if default and chosen.variant != default.variant:
+            if not (found := await confirm(self._metric, chosen, default, self.workloads)):
+                return
+            if self._is_too_slow(found):
+                self._barred.add(variant)
+                return
+            costs = {chosen.variant: found.costs, default.variant: found.base_costs}
+            if found.gain.low > 1 + self._metric.resolution:
+                pick = Pick(None, "faster", found.gain.value, (found.gain.low, found.gain.high))
+            elif default.variant in self.ranking():
+                chosen = default
+            else:
+                pick = Pick(None, "default_failed", warnings=[_DEFAULT_TOO_SLOW])
+        pick = replace(pick, best=self._log.ordered_configs([chosen.variant])[0])
+        self.pick = self._with_costs(pick, chosen.variant, default.variant if default else None, costs)
+        self._winner = chosen
+
+    async def pass_over_failures(self) -> None:
+        """Validate from the fastest down until one passes. Where one fails many may, and each would cost a race."""
+        while ranking := self.ranking():
+            if await self._validator.passes(await self._engine.recall(ranking[0]), self.workloads):
+                return
+
+    async def _default_to_beat(self) -> Candidate | None:
+        """Return the default or, without one, the baseline: if it runs all these workloads and has not failed."""
+        config, *others = {self._baseline.config_on(label) for label in self.workloads}
+        trial = self._log.trials.get(config)
+        if others or not trial or trial.variant not in self._standings.scores or self._default not in (None, config):
+            return None
+        return await self._engine.recall(trial.variant)
+
+    def _times(self, variant: str) -> dict[str, float]:
+        return {label: self._board.times[variant][label] for label in self.workloads}
+
+    def _with_ties(self, close: Sequence[str]) -> Pick:
+        """Return the pick with the variants that it did not beat in the race, nor in its confirmation."""
+        assert self._winner is not None
+        tied = {self._winner.variant, *close}
+        if self.pick.verdict == "faster":
+            tied.discard(self._baseline.variant)
+        return replace(self.pick, ties=[each for each in self._log.ordered_configs(tied) if each != self.pick.best])
+
+    def _is_too_slow(self, found: Confirmation) -> bool:
+        """Return whether a confirmation shows more slowdown than is allowed."""
+        return False
+
+    @abstractmethod
+    def _with_costs(
+        self, pick: Pick, winner: str, default: str | None, confirmed: Mapping[str, Mapping[str, float]]
+    ) -> Pick:
+        """Return a pick with the figures of two variants: those that are `confirmed`, or else those of the race."""
