@@ -21,7 +21,7 @@ def chosen_records(path: Path, job: str | None, device: str | None) -> "list[Rec
     from truetune.formats.cccl import is_cccl_database
     from truetune.formats.foreign import with_best_as_pick
     from truetune.formats.records import read_records
-    from truetune.ship.shipment import current, outdated
+    from truetune.ship.shipment import current, why_outdated
 
     records = current(read_records(path))
     if is_cccl_database(path):
@@ -35,9 +35,9 @@ def chosen_records(path: Path, job: str | None, device: str | None) -> "list[Rec
     if not found:
         raise InputError(f"{path} has no device like {device}. {suggest(device or '', (r.info.device for r in named))}")
     kept = []
-    for record, is_outdated in zip(found, outdated(found), strict=True):
-        if is_outdated:
-            warn(f"{place_of(record)} is left out: its source or compiler has changed since. Tune it again.")
+    for record, reason in zip(found, why_outdated(found), strict=True):
+        if reason:
+            warn(f"{place_of(record)} is left out: {reason}. Tune it again.")
         else:
             kept.append(record)
     return kept

@@ -21,6 +21,7 @@ from truetune.core.worker import Cluster, WorkerGone
 from truetune.engine.decide.pick import PickStage
 from truetune.engine.explore.agreement import SPLIT, Splits, has_disputes
 from truetune.engine.explore.baseline import BaselineStage
+from truetune.engine.explore.earlier import picks_of_older_releases
 from truetune.engine.explore.hints import Hints
 from truetune.engine.explore.reuse import StalePick, checked_again, stored_key, why_not_reused
 from truetune.engine.explore.search import Overruled, SearchStage
@@ -47,6 +48,7 @@ def run_job(problem: Problem, store: Store, cluster: Cluster, started: float) ->
     # A variant in a worker can end the run only by taking the machine down. One in this process needs no such help.
     machine = "" if problem.backend.traits.hosting.in_process else machine_state()
     notes = why_not_reused(problem, store)
+    problem = _starting_with(problem, picks_of_older_releases(problem, store))
     with store.tuning(stored_key(problem, store), problem.info, machine) as stored:
         measured: set[Config] = set()
         if problem.options.retry_failed:

@@ -16,6 +16,7 @@ from truetune.engine.decide.validate import Validation
 from truetune.engine.decide.validate_once import Validator
 from truetune.engine.explore.agreement import Splits
 from truetune.engine.explore.baseline import BaselineStage
+from truetune.engine.explore.earlier import doubts
 from truetune.engine.explore.trials import TrialLog
 from truetune.engine.session.candidate import Candidate
 from truetune.engine.session.engine import Engine, unstored_engine
@@ -38,9 +39,10 @@ def check_tuning(problem: Problem, record: Record, changed: bool, cluster: Clust
         problem = replace(problem, options=replace(problem.options, budget=len(configs), jobs=jobs))
         with unstored_engine(problem, cluster) as (engine, log):
             found = engine.run(_judge(problem, engine, log, record, picks, configs))
+    checked = found[0]
     if record.info.each:
-        return together({str(pick.workload): each for pick, each in zip(picks, found, strict=True)})
-    return found[0]
+        checked = together({str(pick.workload): each for pick, each in zip(picks, found, strict=True)})
+    return replace(checked, warnings=[*checked.warnings, *doubts(record.info, problem.info)])
 
 
 async def _judge(

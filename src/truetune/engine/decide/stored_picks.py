@@ -10,6 +10,7 @@ from truetune.core.energy import TIME
 from truetune.core.errors import InputError, suggest
 from truetune.core.record import Pick, Record
 from truetune.core.trial import Trial
+from truetune.engine.explore.earlier import difference, has_changed
 from truetune.engine.session.problem import Problem
 from truetune.stats.insight import score_interval
 from truetune.stats.score import loses_too_much, rank, scored_trials
@@ -62,7 +63,8 @@ def last_tuning(problem: Problem, store: Store) -> tuple[Record, bool]:
     picked = [record for each in store.jobs(info.name) if _has_pick(record := each.record())]
     here = [record for record in picked if record.info.device == info.device]
     if here:
-        return min(here, key=lambda record: record.info.workloads.keys() != info.workloads.keys()), True
+        record = min(here, key=lambda each: difference(each.info, info))
+        return record, has_changed(record.info, info)
     if picked:
         hint = f"It has one for {picked[0].info.device}."
     elif store.jobs(info.name):
