@@ -14,6 +14,7 @@ import pytest
 from jobs import KERNELS, command, doubling_job, first_is_default, job_file, opencl_device, statuses, written
 
 import truetune as tt
+from truetune.store import Store
 
 ARGUMENTS = {"x": np.arange(64.0)}
 CAUSES = {
@@ -85,6 +86,37 @@ def test_a_rerun_that_meets_a_fault_keeps_the_store(tmp_path, how):
     assert contents(db) == before
     fault.unlink()
     assert tt.tune(function_job(twice), db=db).measured == 0
+
+
+@pytest.mark.parametrize("where", ["the kernel", "needs"])
+def test_a_fault_on_an_untuned_size_does_not_narrow_the_sizes_that_a_pick_serves(tmp_path, where):
+    def meet(place, n):
+        if place == where and n not in (64, 128) and os.listdir(tmp_path / "faults"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def twice(x, V):
+        meet("the kernel", len(x))
+        return 2 * x
+
+    def needs(n):
+        meet("needs", n)
+        return {}
+
+    def arguments(n):
+        return {"x": np.arange(float(n))}
+
+    space, db = first_is_default({"V": [0]}), tmp_path / "db"
+    job = tt.Job(tt.Function(twice), space, arguments=arguments, workloads={"n": [64, 128]}, needs=needs)
+    (tmp_path / "faults").mkdir()
+    fault = written(tmp_path / "faults" / "now", "")
+
+    with pytest.raises(tt.InputError, match="disk is full"):
+        tt.tune(job, db=db)
+
+    fault.unlink()
+    tt.tune(job, db=db)
+    with Store(db) as store:
+        assert [reach.is_whole for reach in store.jobs()[0].record().pick.reaches] == [True]
 
 
 @pytest.mark.parametrize("how", ["aborts", "lacks a file", "asks for too much", "leaks files"])

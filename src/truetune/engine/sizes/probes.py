@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError
+from truetune.core.faults import stop_if_raised
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.engine.decide.validate import ValidateStage
@@ -25,6 +26,15 @@ def is_fault(failure: Failure) -> bool:
     return failure.status not in (Status.SCREENED, Status.TIMEOUT)
 
 
+@contextmanager
+def _job_may_refuse() -> Iterator[None]:
+    """Ignore an error of the job's own functions. A fault of the machine says nothing of a size, and ends the run."""
+    try:
+        yield
+    except InputError as error:
+        stop_if_raised(error)
+
+
 class Probes:
     """Remembers each size that it has made, and how each config did on it. `near` is always a tuned workload.
 
@@ -41,9 +51,11 @@ class Probes:
 
     def allowed(self, config: Config, sizes: Iterable[Workload]) -> Iterator[Workload]:
         for size in sizes:
-            with suppress(InputError):
-                if not self._problem.breaks_a_rule(config, size):
-                    yield size
+            is_allowed = False
+            with _job_may_refuse():
+                is_allowed = not self._problem.breaks_a_rule(config, size)
+            if is_allowed:
+                yield size
 
     def baseline_for(self, size: Workload, near: Workload) -> Config:
         """Return the config that stands for the op on a size: the baseline's or, if a rule bars that, a stand-in."""
@@ -74,7 +86,8 @@ class Probes:
         if (config, size) not in self.passed and (config, size) not in self.failures and (made := self._make(size)):
             try:
                 await self._check(config, made, near)
-            except InputError:  # which may also mean that the case is too large for the device
+            except InputError as error:  # which may also mean that the case is too large for the device
+                stop_if_raised(error)
                 self._made[size] = None
         return (config, size) in self.passed
 
@@ -87,7 +100,7 @@ class Probes:
         return self._made[size]
 
     async def _build_ahead(self, config: Config, size: Workload) -> None:
-        with suppress(InputError):
+        with _job_may_refuse():
             await self._engine.builds.runnables(config, [size])
 
     async def _check(self, config: Config, size: Workload, near: Workload) -> None:
