@@ -2,8 +2,10 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -12,6 +14,9 @@ from truetune.cli.flags import Flags
 from truetune.core.calls import explain
 from truetune.core.errors import InputError
 from truetune.core.paths import similar_file
+
+if TYPE_CHECKING:
+    from truetune.workers.users_file import UsersFile
 
 _SETTINGS = "arguments", "workloads", "check_on", "tolerance", "ranges"  # that a file may define
 
@@ -45,8 +50,7 @@ def compare(
     from truetune.report.terminal import comparison
 
     options = options_from(Flags(trial_timeout=trial_timeout, devices=devices, max_slowdown=max_slowdown))
-    with aside():
-        settings = _settings(old, new, arguments)
+    with aside(), _settings(old, new, arguments) as settings:
         settings |= {} if tolerance is None else {"tolerance": tolerance}
         settings |= {} if value_range is None else {"ranges": value_range}
         settings |= {"trial_timeout": trial_timeout, "devices": options.devices, "name": f"{new} against {old}"}
@@ -68,30 +72,44 @@ def _named(text: str) -> tuple[Path, str]:
     return Path(os.path.abspath(file)), name
 
 
-def _settings(old: str, new: str, arguments: str | None) -> dict[str, Any]:
-    from truetune.cli.preloading import import_frameworks_of
-    from truetune.integrations.compare.files import InFile, Model, load, member, model_arguments
+@contextmanager
+def _settings(old: str, new: str, arguments: str | None) -> Iterator[dict[str, Any]]:
+    """Give the keywords for `compare` that the files define."""
+    from truetune.integrations.compare.files import InFile, Model, member, model_arguments, opened
 
-    (old_file, old_name), (new_file, new_name) = _named(old), _named(new)
+    (old_path, old_name), (new_path, new_name) = _named(old), _named(new)
     if bool(old_name) != bool(new_name):
         raise InputError("give both as file.py:function, or both as files in KernelBench's form.")
-    file, name = _named(arguments) if arguments else (old_file, "")
+    path, name = _named(arguments) if arguments else (old_path, "")
+    exported = old_name, new_name, name or "arguments", "get_inputs", "get_init_inputs"
+    with opened([path, old_path, new_path], exported) as files:
+        file, old_file, new_file = files[path], files[old_path], files[new_path]
+        defined = _variables_of(file)
+        if old_name:
+            if not name and "arguments" not in defined:
+                raise InputError(
+                    f"{path} must define arguments(), which returns the inputs by name. Or give --arguments."
+                )
+            found = {each: defined[each] for each in _SETTINGS if each in defined and each not in (old_name, new_name)}
+            found["arguments"] = member(file, name or "arguments")
+            yield {**found, "old": InFile(old_file, old_name), "new": InFile(new_file, new_name)}
+        else:
+            if "Model" not in defined and not arguments:
+                raise InputError(f"{old} defines no Model. To compare functions, name them, as in {old}:function.")
+            models = {"old": Model(old_file, ("Model",), file), "new": Model(new_file, ("ModelNew", "Model"), file)}
+            yield {**models, "arguments": model_arguments(file)}
+
+
+def _variables_of(file: "UsersFile") -> dict[str, Any]:
+    from truetune.cli.preloading import import_frameworks_of
+
     try:
-        import_frameworks_of(file)
-        defined = vars(load(file))
+        import_frameworks_of(file.path)
+        return file.variables()
     except InputError:
         raise
     except SyntaxError as error:
-        raise InputError(f"line {error.lineno} of " * bool(error.lineno) + f"{file.name}: {error.msg}.") from None
+        line = f"line {error.lineno} of " if error.lineno else ""
+        raise InputError(f"{line}{file.path.name}: {error.msg}.") from None
     except (Exception, SystemExit) as error:
-        raise InputError(f"{file} cannot be run: {explain(error, depth=2)}") from None
-    if not old_name:
-        if "Model" not in defined and not arguments:
-            raise InputError(f"{old} defines no Model. To compare functions, name them, as in {old}:function.")
-        models = {"old": Model(old_file, ("Model",), file), "new": Model(new_file, ("ModelNew", "Model"), file)}
-        return {**models, "arguments": model_arguments(file)}
-    if not name and "arguments" not in defined:
-        raise InputError(f"{file} must define arguments(), which returns the inputs by name. Or give --arguments.")
-    found = {each: defined[each] for each in _SETTINGS if each in defined and each not in (old_name, new_name)}
-    found["arguments"] = member(file, name or "arguments")
-    return {**found, "old": InFile(old_file, old_name), "new": InFile(new_file, new_name)}
+        raise InputError(f"{file.path} cannot be run: {explain(error, depth=3)}") from None

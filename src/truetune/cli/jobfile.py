@@ -4,11 +4,10 @@ import inspect
 import os
 import pkgutil
 import re
-import runpy
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import chdir, closing, contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,9 @@ from truetune.core.errors import InputError, nearest, placed, suggest
 from truetune.core.paths import similar_file
 from truetune.formats.files import holds_json
 from truetune.toolchain.sources import SUFFIXES
+from truetune.workers.users_file import UsersFile
 
+_EXPORTED = "jobs", "job"
 _WANTED = "Give a Python file that defines `job`, or a T1 job in JSON."
 
 
@@ -48,8 +49,8 @@ def jobs_in(path: Path) -> Iterator[list[Job]]:
         return
     sys.path.insert(len(sys.path) if _hides_a_module(file) else 0, str(file.parent))
     try:
-        with chdir(file.parent), placed(path):
-            yield _run(file)
+        with chdir(file.parent), placed(path), closing(UsersFile(file, "__truetune_job__", _EXPORTED)) as opened:
+            yield _run(opened)
     finally:
         sys.path.remove(str(file.parent))
 
@@ -60,11 +61,12 @@ def _hides_a_module(file: Path) -> bool:
     return not beside.isdisjoint(sys.modules) or PathFinder.find_spec(file.stem) is not None
 
 
-def _run(file: Path) -> list[Job]:
+def _run(opened: UsersFile) -> list[Job]:
+    file = opened.path
     try:
         with aside():
             import_frameworks_of(file)
-            defined = runpy.run_path(str(file), run_name="__truetune_job__")
+            defined = opened.variables()
     except InputError:
         raise
     except SyntaxError as error:

@@ -6,20 +6,25 @@ import io
 import linecache
 import marshal
 import sys
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache, lru_cache, update_wrapper
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
+from pickle import PicklingError
 from pkgutil import resolve_name
 from types import BuiltinFunctionType, CodeType, ModuleType
-from typing import Any
+from typing import IO, Any
 
 import cloudpickle
 
 from truetune.core.users_code import is_device_function, users_file
-from truetune.workers.pickling import Pickler
+from truetune.workers.pickling import Pickler, sent_whole
 
 _CACHED: Any = type(cache(len))
 _JIT_OPTIONS = "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline"
+_registering = threading.RLock()  # cloudpickle's list of modules to send whole is global
 
 
 class CodePickler(Pickler):
@@ -44,11 +49,21 @@ class CodePickler(Pickler):
         return super().reducer_override(value)
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: Any, pickler: Callable[[IO[bytes]], Pickler] = CodePickler) -> bytes:
     """Pickle a value, with each Triton kernel in it as its source."""
     stream = io.BytesIO()
-    CodePickler(stream).dump(value)
+    pickler(stream).dump(value)
     return stream.getvalue()
+
+
+def dumps_with_code(
+    value: Any, functions: Iterable[Any], pickler: Callable[[IO[bytes]], Pickler] = CodePickler
+) -> bytes:
+    """Pickle a value with the code of these functions' modules as it is in memory, or else with their names."""
+    modules = [inspect.getmodule(getattr(each, "func", each)) for each in functions]
+    with _registering, suppress(PicklingError), sent_whole(each for each in modules if each and users_file(each)):
+        return dumps(value, pickler)
+    return dumps(value, pickler)
 
 
 def _reduced_kernel(kernel: Any) -> Any:

@@ -5,10 +5,11 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pickle import PickleBuffer, PicklingError
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, ForwardRef
+from typing import Any, ForwardRef, Protocol
 
 import cloudpickle
 
@@ -17,6 +18,33 @@ from truetune.core.errors import InputError, kind_of
 _LOADABLE = {"bool", "uint8", "int8", "int16", "int32", "int64", "bfloat16", "float16", "float32", "float64"}
 _LOADABLE |= {"complex64", "complex128"}  # the types of tensor that torch can load from a plain pickle
 _MOST_VISITS = 100_000
+
+
+class OpenFile(Protocol):
+    """A user's file that workers can run for themselves."""
+
+    def reference_to(self, value: Any) -> tuple[Any, ...] | None: ...
+
+
+open_files: dict[int, OpenFile] = {}
+_by_value = ContextVar("by_value", default=False)
+is_by_value = _by_value.get
+
+
+@contextmanager
+def by_value() -> Iterator[None]:
+    """Inside the block, all is pickled for a process that cannot run the user's files."""
+    token = _by_value.set(True)
+    try:
+        yield
+    finally:
+        _by_value.reset(token)
+
+
+def reference_to(value: Any) -> tuple[Any, ...] | None:
+    """Return how a worker takes a value from its own run of a user's file, if it can."""
+    files = [] if is_by_value() else list(open_files.values())
+    return next(filter(None, (file.reference_to(value) for file in files)), None)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -35,6 +63,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         self._latest = value
+        if isinstance(value, type) and (found := reference_to(value)):  # a copy would fail the file's `isinstance`
+            return found
         if found := reduced(value):
             return found
         if isinstance(value, ForwardRef):  # a dataclass field's unknown type. Its scope cannot be pickled

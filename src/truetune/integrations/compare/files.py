@@ -2,65 +2,89 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
+from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from truetune.backends.function.implementations import Deferred
 from truetune.core.errors import InputError, suggest
+from truetune.core.faults import stop_if_raised
 from truetune.keys.digest import digest
+from truetune.workers.users_file import UsersFile
 
 
-@functools.cache
-def load(path: Path) -> ModuleType:
-    name = f"{path.stem}_{digest(str(path))[:8]}"
-    loader = SourceFileLoader(name, str(path))
-    spec = spec_from_loader(name, loader)
-    assert spec
-    module = sys.modules[name] = module_from_spec(spec)
-    sys.path.append(str(path.parent))
-    exec(loader.source_to_code(path.read_bytes(), path), vars(module))  # no cached bytecode, which may be stale
-    return module
+@contextmanager
+def opened(paths: Sequence[Path], exported: Collection[str]) -> Iterator[dict[Path, UsersFile]]:
+    """Read the files of a comparison. Inside the block, each can import the modules beside it.
+
+    They always run in this order, so that a module which they share is the same in every process.
+    """
+    with ExitStack() as stack:
+        files, last = {}, None
+        for path in dict.fromkeys(paths):
+            sys.path.append(str(path.parent))
+            stack.callback(sys.path.remove, str(path.parent))
+            try:
+                last = files[path] = stack.enter_context(closing(UsersFile(path, _module_name(path), exported, last)))
+            except OSError as error:
+                stop_if_raised(error)
+                raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+        yield files
 
 
-def member(path: Path, *names: str) -> Any:
+def _module_name(path: Path) -> str:
+    """Return the name that imports a file, if one does. Another file that imports it then shares its values."""
+    is_free = path.stem.isidentifier() and path.stem not in sys.modules
+    if is_free and (spec := find_spec(path.stem)) and spec.origin == str(path):
+        return path.stem
+    return f"{path.stem}_{digest(str(path))[:8]}"
+
+
+def member(file: UsersFile, *names: str) -> Any:
     """Return what a file defines under the first of these names that it has."""
-    defined = vars(load(path))
+    defined = file.variables()
     for name in names:
         if name in defined:
             return defined[name]
-    raise InputError(f"{path} does not define {names[0]}. {suggest(names[0], [e for e in defined if e[0] != '_'])}")
+    public = [name for name in defined if not name.startswith("_")]
+    raise InputError(f"{file.path} does not define {names[0]}. {suggest(names[0], public)}")
 
 
 @dataclass(frozen=True)
-class InFile(Deferred):
+class _FromFile(Deferred):
+    file: UsersFile
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
+
+@dataclass(frozen=True)
+class InFile(_FromFile):
     """Stands for `file.py:function`."""
 
-    path: Path
     name: str
 
     def loaded(self) -> Callable[..., Any]:
-        function: Callable[..., Any] = member(self.path, self.name)
+        function: Callable[..., Any] = member(self.file, self.name)
         return function
 
 
 @dataclass(frozen=True)
-class Model(Deferred):
+class Model(_FromFile):
     """Stands for a KernelBench model. `problem` is the file that says how to make it."""
 
-    path: Path
     names: tuple[str, ...]
-    problem: Path
+    problem: UsersFile
 
     @functools.cache  # noqa: B019
     def loaded(self) -> Callable[..., Any]:
         import torch
 
-        kind = member(self.path, *self.names)
+        kind = member(self.file, *self.names)
         torch.manual_seed(0)  # both models draw the same weights
         given = member(self.problem, "get_init_inputs")()
         torch.manual_seed(0)
@@ -73,7 +97,7 @@ class Model(Deferred):
         return forward
 
 
-def model_arguments(problem: Path) -> Callable[..., dict[str, Any]]:
+def model_arguments(problem: UsersFile) -> Callable[..., dict[str, Any]]:
     def arguments(seed: int) -> dict[str, Any]:
         import torch
 

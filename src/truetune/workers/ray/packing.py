@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from truetune.workers.pickling import pack, sent_whole
+from truetune.workers.pickling import by_value, pack, sent_whole
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Packer:
         self._modules = [module for folder in folders for module in _modules_in(folder)]
 
     def __call__(self, value: Any) -> bytes:
-        with sent_whole(self._modules):
+        with by_value(), sent_whole(self._modules):
             return pack(value)
 
 

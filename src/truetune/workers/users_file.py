@@ -1,0 +1,191 @@
+"""A Python file that defines jobs or functions. Each worker that needs one of those runs the file itself.
+
+So what its top does to other modules is in force in the worker, and its functions need not be fit to pickle.
+
+All processes must see the same values, though the top may not give the same twice. So its random generators get one
+seed everywhere. If a worker's functions still reach other values than the first run's, it uses copies of that run's.
+"""
+
+import pickle
+import random
+import secrets
+import sys
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import chdir, contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from truetune.core.calls import explain
+from truetune.core.errors import InputError
+from truetune.core.imports import when_imported
+from truetune.core.patching import replaced
+from truetune.keys.reach import Reach
+from truetune.workers.code_pickling import dumps_with_code
+from truetune.workers.pickling import by_value, open_files
+from truetune.workers.sent_sources import SentSources, compiled
+
+_MOST_ITEMS = 1024  # of one list or dictionary, among which functions are sought
+
+
+class FirstRun(NamedTuple):
+    """What the file's members were in the process that ran it first."""
+
+    fingerprint: str
+    copies: bytes  # empty if they cannot be pickled
+    obstacle: str = ""  # why not
+
+
+class UsersFile:
+    """Its members are its classes, and the functions that the variables named in `exported` are or hold.
+
+    Making one reads the file, and runs nothing. Call `close` once its jobs are over.
+    """
+
+    def __init__(self, path: Path, name: str, exported: Collection[str], after: "UsersFile | None" = None) -> None:
+        """`name` is that of its module. Every process runs the file `after` before this one."""
+        self.path, self._name, self._exported, self._after = path, name, exported, after
+        self._source, self._modules = path.read_bytes(), SentSources(path.parent)
+        self._folder, self._argv = Path.cwd(), [str(path), *sys.argv[1:]]
+        self.key = secrets.randbits(63)  # names it in every process, and seeds its top
+        self.first_run: FirstRun | None = None
+        self._module: ModuleType | None = None
+        self._members: list[Any] = []
+        self._indices: dict[int, int] = {}  # of the members, by their ids
+        open_files[self.key] = self
+
+    def close(self) -> None:
+        open_files.pop(self.key, None)
+        with suppress(ValueError):
+            sys.meta_path.remove(self._modules)
+        if self._module:
+            _forget(self._module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._module and not self.first_run:
+            self.first_run = self._recorded()
+        return _received, (vars(self) | {"_module": None, "_members": [], "_indices": {}},)
+
+    def variables(self) -> dict[str, Any]:
+        """Return the file's globals, having run it if this process has not. Raises whatever its top raises."""
+        if not self._module:
+            if self._after:
+                self._after.variables()
+            module = self._run()
+            members = _members_of(module, self._exported)
+            if self.first_run and Reach(members).fingerprint != self.first_run.fingerprint:
+                members = self._copies(self.first_run, module)
+            self._module, self._members = module, members
+            self._indices = {id(each): index for index, each in enumerate(members)}
+        return vars(self._module)
+
+    def reference_to(self, value: Any) -> tuple[Any, ...] | None:
+        """Return how another process finds its own counterpart of a member, or None for any other value."""
+        return (UsersFile._member, (self, self._indices[id(value)])) if id(value) in self._indices else None
+
+    def _member(self, index: int) -> Any:
+        try:
+            with chdir(self._folder):  # the first run may have left it
+                self.variables()
+        except InputError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise InputError(
+                f"{self.path.name} failed in a worker: {explain(error, depth=3)}. "
+                "Each worker runs the file, so its top must be able to run again."
+            ) from error
+        return self._members[index]
+
+    def _run(self) -> ModuleType:
+        if (imported := sys.modules.get(self._name)) and imported.__file__ == str(self.path):
+            return imported  # by another of the user's files
+        if self._modules not in sys.meta_path:
+            sys.meta_path.insert(0, self._modules)
+        module = sys.modules[self._name] = ModuleType(self._name)
+        module.__file__, module.__package__ = str(self.path), ""
+        cloudpickle.register_pickle_by_value(module)  # a builder does not run the file, and cannot import it
+        try:
+            with replaced(sys, "argv", self._argv), _seeded(self.key % 2**32):
+                exec(compiled(self._source, str(self.path)), vars(module))
+        except BaseException:
+            _forget(module)
+            raise
+        return module
+
+    def _recorded(self) -> FirstRun:
+        fingerprint = Reach(self._members).fingerprint
+        named = {name: each for name, each in self.variables().items() if id(each) in self._indices}
+        try:
+            with by_value():
+                return FirstRun(fingerprint, dumps_with_code((self._members, named), self._members))
+        except pickle.PicklingError as error:
+            return FirstRun(fingerprint, b"", str(error))
+
+    def _copies(self, first_run: FirstRun, module: ModuleType) -> list[Any]:
+        """Return the first run's members, and give their values to what this run has left in other modules."""
+        if not first_run.copies:
+            raise InputError(
+                f"{self.path.name} gives its functions other values each time that it runs, and they cannot be sent "
+                f"to a worker: {first_run.obstacle}. Make those values the same in every run."
+            )
+        copies, named = pickle.loads(first_run.copies)
+        for each in copies:
+            if isinstance(each, FunctionType) and each.__module__ == self._name:
+                vars(module).update(each.__globals__)
+        vars(module).update(named)
+        return list(copies)
+
+
+def _received(state: dict[str, Any]) -> Any:
+    """Return this process's one object for a file."""
+    if state["key"] not in open_files:
+        file = open_files[state["key"]] = object.__new__(UsersFile)
+        vars(file).update(state)
+    return open_files[state["key"]]
+
+
+def _forget(module: ModuleType) -> None:
+    if sys.modules.get(module.__name__) is module:
+        with suppress(ValueError):  # it was imported, and so never registered
+            cloudpickle.unregister_pickle_by_value(module)
+        del sys.modules[module.__name__]
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators of Python, NumPy and torch, and those that NumPy makes inside the block."""
+    import numpy.random
+
+    random.seed(seed)
+    numpy.random.seed(seed)
+    when_imported("torch", lambda torch: torch.manual_seed(seed))
+    with replaced(numpy.random.bit_generator, "randbits", random.Random(seed).getrandbits):  # its source of entropy
+        yield
+
+
+def _members_of(module: ModuleType, exported: Collection[str]) -> list[Any]:
+    classes = (each for each in vars(module).values() if isinstance(each, type))
+    members: list[Any] = [each for each in classes if each.__module__ == module.__name__]
+    waiting, seen = deque(vars(module).get(name) for name in exported), set(map(id, members))
+    while waiting:
+        if id(value := waiting.popleft()) in seen:
+            continue
+        seen.add(id(value))
+        if callable(value) and not isinstance(value, type):
+            members.append(value)
+        else:
+            waiting += islice(_held_by(value), _MOST_ITEMS)
+    return members
+
+
+def _held_by(value: Any) -> Iterable[Any]:
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, dict):
+        return value.values()
+    is_ours = type(value).__module__.startswith("truetune.")  # such as a job or its kernel
+    return getattr(value, "__dict__", {}).values() if is_ours else ()
