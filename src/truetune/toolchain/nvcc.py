@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from truetune.core.errors import InputError
@@ -22,7 +23,7 @@ def find_nvcc(given: str | os.PathLike[str] | None = None) -> str:
         if found := shutil.which(chosen):
             return os.path.abspath(found)
         raise InputError(f"nvcc was not found at {chosen}, which {'compiler=' if given else 'CUDACXX'} names.")
-    for found in filter(None, map(shutil.which, _usual_places())):
+    if found := next(filter(None, map(shutil.which, _usual_places())), None):
         return os.path.abspath(found)
     raise InputError(
         "nvcc was not found. Put the CUDA toolkit on the PATH, set CUDACXX, or install truetune with its extra: "
@@ -31,10 +32,16 @@ def find_nvcc(given: str | os.PathLike[str] | None = None) -> str:
 
 
 def _usual_places() -> Iterator[str]:
+    """cuda.pathfinder comes last: it ignores the PATH, and sees wheels only in site-packages."""
     yield "nvcc"
     yield from (f"{home}/bin/nvcc" for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name)))
     yield from (str(path) for each in sys.path for path in sorted(Path(each).glob("nvidia/cu*/bin/nvcc"), reverse=True))
     yield "/usr/local/cuda/bin/nvcc"
+    with suppress(ImportError):  # a suite of benchmarks needs no extra
+        from cuda.pathfinder import find_nvidia_binary_utility
+
+        if found := find_nvidia_binary_utility("nvcc"):  # in a conda environment, or beside the system's CUDA libraries
+            yield found
 
 
 def code_for(target: str) -> str:

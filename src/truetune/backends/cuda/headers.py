@@ -110,6 +110,17 @@ def _release_of(folder: Path) -> int | None:
     return int(found[1]) // 1000 if found else None
 
 
+def _toolkit_elsewhere(major: int) -> Path | None:
+    """Return the headers of a conda environment, or those beside the system's CUDA libraries.
+
+    cuda.pathfinder cannot find the wheels' too: it prefers CUDA 13's, also for an NVRTC of CUDA 12.
+    """
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    found = find_nvidia_header_directory("cudart")
+    return Path(found) if found and _release_of(Path(found)) == major else None
+
+
 @functools.cache
 def header_folders() -> list[Path]:
     """Return the include folders of NVIDIA's wheels, then a toolkit's. Other releases than NVRTC's are left out."""
@@ -117,7 +128,9 @@ def header_folders() -> list[Path]:
     wheels = [Path(each, "nvidia", name, "include") for each in sys.path for name in _WHEELS.get(major, [f"cu{major}"])]
     roots = [folder for folder in wheels if folder.is_dir()]
     toolkit = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda", "include")
-    roots += [toolkit] * (not roots or _release_of(toolkit) == major)
+    if _release_of(toolkit) == major:
+        roots.append(toolkit)
+    roots = roots or [_toolkit_elsewhere(major) or toolkit]
     return [folder.absolute() for root in roots for folder in (root, root / "cccl") if folder.is_dir()]
 
 
