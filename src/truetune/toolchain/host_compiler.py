@@ -16,7 +16,7 @@ from truetune.core.faults import stop_if_raised
 from truetune.keys.digest import digest
 from truetune.toolchain.flags import Flag, parse_flags
 from truetune.workers.programs import compiler_crash, stop_if_machine_failed
-from truetune.workers.scratch import scratch_folder
+from truetune.workers.reaper import scratch_folder
 
 FORTRAN_SUFFIXES = ".f", ".for", ".ftn", ".fpp", ".f90", ".f95", ".f03", ".f08"  # in either case
 

@@ -20,7 +20,7 @@ from truetune.toolchain.includes import files_in_makefile
 from truetune.toolchain.sources import Sources
 from truetune.toolchain.watched import WatchedFiles
 from truetune.workers.programs import Ending, compiler_crash, run_program
-from truetune.workers.scratch import scratch_folder
+from truetune.workers.reaper import scratch_folder
 
 _STANDARD_NAME = (
     r"(sys|bits|gnu|asm|asm-generic|linux|arpa|net|netinet)/.*|(std(arg|bit|bool|def|int|io|lib|atomic|c-predef)|aio|alloca"

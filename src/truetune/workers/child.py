@@ -1,17 +1,11 @@
 """One worker process, seen from its parent."""
 
 import contextlib
-import os
-import secrets
-import shutil
 import signal
 import socket
-import subprocess
-import tempfile
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from truetune.core.errors import InputError, MachineError
@@ -20,13 +14,10 @@ from truetune.core.trial import CandidateError, Failure, Status
 from truetune.workers import wire
 from truetune.workers.printing import Printed
 from truetune.workers.programs import may_be_outside
+from truetune.workers.reaper import Reaper
 from truetune.workers.server import START_LIMIT_S, Launch
 from truetune.workers.warm import Fork
 
-# Reads the worker's group. Kills it and removes its folder if the parent dies, which ends `read` without a line.
-# A thread in the worker could be stuck behind a running kernel, and a parent-death signal would miss the worker's own
-# children. The parentheses make a subshell, because Ray kills the direct children of a process that it ends.
-_REAPER = '(read -r group; read -r _ || { [ -z "$group" ] || kill -9 -"$group"; rm -rf -- "$0"; }); :'
 _LAST_WORDS, _LAST_LINES = 4096, 8  # how many bytes and lines of what a worker printed may explain its death
 _LONGEST_S = 2e6  # a socket's timeout must fit a C int, in milliseconds
 _CAUSES = {
@@ -61,17 +52,9 @@ class Child:
             undo.pop_all()
 
     def _start(self, state: bytes, launch: Launch, checks_files: bool, undo: contextlib.ExitStack) -> None:
-        self._folder = Path(tempfile.gettempdir(), f"truetune-{secrets.token_urlsafe(9)}")
-        self._reaper = subprocess.Popen(  # before the folder is made, so that a kill at any moment leaves nothing
-            ["/bin/sh", "-c", _REAPER, str(self._folder)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        undo.callback(self._reaper.communicate)
-        self._folder.mkdir(0o700)
-        self._process = Fork(replace(launch, variables={**launch.variables, "TMPDIR": str(self._folder)}), checks_files)
+        self._reaper = undo.enter_context(contextlib.closing(Reaper()))
+        variables = {**launch.variables, "TMPDIR": str(self._reaper.folder)}
+        self._process = Fork(replace(launch, variables=variables), checks_files)
         undo.callback(self._process.close)
         self._channel, theirs = map(undo.enter_context, socket.socketpair())
         self._printed = undo.enter_context(Printed(_LAST_WORDS))
@@ -79,7 +62,6 @@ class Child:
         self._greeting.start()
 
     def _greet(self, theirs: socket.socket, state: bytes) -> None:
-        assert self._reaper.stdin
         try:
             with _starting(), theirs, self._printed.writer as output:
                 self._process.start(output.fileno(), theirs.fileno())
@@ -87,7 +69,7 @@ class Child:
             self._error = error
         with contextlib.suppress(OSError):  # `ask` finds the worker dead
             if self._process.pid:
-                os.write(self._reaper.stdin.fileno(), b"%d\n" % self._process.pid)
+                self._reaper.watch(self._process.pid)
                 wire.send(self._channel, [state])
             else:
                 self._channel.shutdown(socket.SHUT_RDWR)  # a busy server may still hold the other end
@@ -131,7 +113,7 @@ class Child:
             cause = f"it died of {_CAUSES.get(getattr(signal, name, signal.SIGKILL), 'a signal')} ({name})"
         printed = self._printed.finish().decode(errors="replace").strip()
         stop_if_printed("\n".join([*printed.splitlines()[-_LAST_LINES:], cause]), "in a worker")
-        require_room(self._folder.parent)
+        require_room(self._reaper.folder.parent)
         said = "".join(f", after printing: {line}" for line in printed[-300:].splitlines()[-1:])
         return Failure(Status.CRASHED, f"{cause}{said}.", may_be_outside=may_be_outside(code, said))
 
@@ -145,6 +127,5 @@ class Child:
         self._process.wait(0)
         self._channel.close()
         self._printed.finish()
-        shutil.rmtree(self._folder, ignore_errors=True)
-        self._reaper.communicate(b"\n")  # only now, so that it finishes the removal if we are killed
+        self._reaper.close()
         self._process.close()

@@ -1,24 +1,56 @@
-"""A temporary folder that is removed even if this process is killed."""
+"""Cleaning up after this process, even if it is killed."""
 
 import os
+import secrets
+import shutil
 import subprocess
 import tempfile
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
-_REMOVER = 'read -r _; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }'  # `read` ends when its pipe closes
+# It reads a group's id, and then waits for a second line. If this process dies, `read` fails instead.
+# The parentheses make a subshell, because Ray kills the direct children of a process that it ends.
+# The second `rm` is for files that a dying program wrote during the first.
+_SCRIPT = """(
+read -r group; read -r _ || [ -z "$group" ] || kill -9 -"$group"
+[ ! -e "$0" ] || rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }
+); :"""
+
+
+class Reaper:
+    """A temporary folder, and a shell that removes it and kills a process group when this process dies.
+
+    A thread in that group could be stuck behind a running kernel, and a parent-death signal would miss its children.
+    """
+
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.gettempdir(), f"truetune-{secrets.token_urlsafe(9)}")
+        self._shell = subprocess.Popen(  # before the folder is made, so that a kill at any moment leaves nothing
+            ["/bin/sh", "-c", _SCRIPT, self.folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        try:
+            self.folder.mkdir(0o700)
+        except OSError:
+            self._shell.communicate(b"\n\n")
+            raise
+
+    def watch(self, group: int) -> None:
+        assert self._shell.stdin
+        with suppress(BrokenPipeError):  # someone has killed the shell
+            os.write(self._shell.stdin.fileno(), b"%d\n" % group)
+
+    def close(self) -> None:
+        """Remove the folder, and leave the group alone."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self._shell.communicate(b"\n\n")  # only now, so that it finishes the removal if this process is killed
 
 
 @contextmanager
 def scratch_folder() -> Iterator[str]:
-    folder, quiet = os.path.join(tempfile.gettempdir(), f"truetune-{uuid.uuid4().hex}"), subprocess.DEVNULL
-    command = ["/bin/sh", "-c", _REMOVER, folder]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
-    ) as remover:
-        try:
-            os.mkdir(folder, 0o700)
-            yield folder
-        finally:
-            remover.communicate(b"\n")
+    with closing(Reaper()) as reaper:
+        yield str(reaper.folder)

@@ -22,7 +22,7 @@ from truetune.toolchain.flags import Flag, definitions
 from truetune.toolchain.host_compiler import FORTRAN_SUFFIXES, Compiler, Library
 from truetune.toolchain.outside import Outside
 from truetune.toolchain.sources import Sources
-from truetune.workers.scratch import scratch_folder
+from truetune.workers.reaper import scratch_folder
 
 _INCLUDE = re.compile(r"""(?im)^\s*include\s*["']([^"'\n]+)["']""")
 _USE = re.compile(r"(?im)(?:^|;)\s*use\b\s*(?:,\s*\w+\s*)?(?:::)?\s*(\w+)")

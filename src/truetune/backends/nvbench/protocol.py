@@ -17,7 +17,7 @@ from truetune.core.errors import InputError
 from truetune.core.faults import require_room, stop_if_raised
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.workers.programs import run_program
-from truetune.workers.scratch import scratch_folder
+from truetune.workers.reaper import scratch_folder
 
 EXECUTABLE = "benchmark"
 _RESULTS = "results.json"

@@ -15,7 +15,7 @@ from truetune.toolchain.includes import files_in_makefile
 from truetune.toolchain.nvcc import code_for
 from truetune.toolchain.sources import SUFFIXES
 from truetune.workers.programs import run_program
-from truetune.workers.scratch import scratch_folder
+from truetune.workers.reaper import scratch_folder
 
 BASE_MACROS = {"TUNE_BASE": "1"}
 NATIVE = "-arch=native"
