@@ -5,7 +5,7 @@ from dataclasses import replace
 from truetune.core.record import Pick
 from truetune.core.trial import Failure
 from truetune.engine.decide.validate import ValidateStage
-from truetune.engine.decide.validator import with_validation
+from truetune.engine.decide.validate_once import with_validation
 from truetune.engine.explore.agreement import rests_on_agreement, witnesses
 from truetune.engine.explore.earlier import closest
 from truetune.engine.explore.trials import TrialLog

@@ -1,3 +1,0 @@
-from truetune.engine.decide.validate_once import with_validation
-
-__all__ = ["with_validation"]
