@@ -126,10 +126,6 @@ def why_outdated(records: Sequence[Record]) -> Iterator[str | None]:
             yield "an older truetune tuned it, so its source cannot be matched with the latest tuning's"
 
 
-def outdated(records: Sequence[Record]) -> list[bool]:
-    return [reason is not None for reason in why_outdated(records)]
-
-
 def shipments(records: Sequence[Record], within: float) -> list[Shipment]:
     """Return, for each name, the fewest configs that come `within` a share of each workload's best."""
     by_name: dict[str, list[Record]] = {}
