@@ -12,9 +12,9 @@ from truetune.core.trial import Failure, Status
 from truetune.engine.explore.trials import TrialLog
 from truetune.engine.session.builds import Builds
 from truetune.engine.session.candidate import Candidate
-from truetune.engine.session.deadlines import Deadlines
 from truetune.engine.session.problem import Problem
 from truetune.engine.session.tasks import Scheduler, until
+from truetune.engine.session.twins import Twins
 from truetune.search.strategy import Strategy
 
 _MOST_WAITING = 128  # built candidates that may wait for a device
@@ -33,11 +33,11 @@ class CandidateQueue:
         scheduler: Scheduler,
         log: TrialLog,
         builds: Builds,
-        deadlines: Deadlines,
+        twins: Twins,
         started: float,
     ) -> None:
         self._problem, self._scheduler, self._log = problem, scheduler, log
-        self._builds, self._deadlines = builds, deadlines
+        self._builds, self._twins = builds, twins
         limit, share = problem.options.time_limit, _EACH_SHARE if log.goal.has_many_picks else _SEARCH_SHARE
         self._opened, self._closes = time.monotonic(), None if limit is None else started + share * limit
         self._earlier_s = max((trial.elapsed_s for trial in log.trials.values()), default=0.0)  # of stored trials
@@ -70,7 +70,7 @@ class CandidateQueue:
         options, baseline = self._problem.options, self._log.baseline
         if not (self._problem.backend.traits.sampling.costly and options.time_limit and baseline and self.runs):
             return 0.0
-        runs = _FINAL_RUNS + _CONFIRMING_RUNS * (self._log.best != baseline.variant)
+        runs = _FINAL_RUNS if self._log.best == baseline.variant else _FINAL_RUNS + _CONFIRMING_RUNS
         needed_s = min(_MOST_FOR_FINAL * options.time_limit, runs * self.runs_s / self.runs)
         return max(0.0, needed_s - (1 - _SEARCH_SHARE) * options.time_limit)
 
@@ -192,8 +192,8 @@ class CandidateQueue:
 
     async def _build(self, config: Config, candidate: Candidate | None) -> None:
         candidate = candidate or await self._builds.candidate(config)
-        if self._deadlines.twins_pay and not self.expired:
-            await self._builds.add_twins(candidate)
+        if self._twins.are_due(candidate) and not self.expired:
+            await self._twins.add_all(candidate)
         self._queue[config] = candidate
         self._building -= 1
         refusals = [e for e in candidate.builds.values() if isinstance(e, Failure) and e.status is Status.SCREENED]
@@ -210,10 +210,9 @@ class CandidateQueue:
 
     def take(self) -> Candidate | None:
         """Hand a built candidate to a device, which calls `release` when its trial ends."""
-        if self._deadlines.twins_pay:
-            for config, candidate in self._queue.items():
-                if candidate and not candidate.twinned:
-                    self._prepare(config, candidate)
+        for config, candidate in self._queue.items():
+            if candidate and self._twins.are_due(candidate):
+                self._prepare(config, candidate)
         candidate = next(filter(None, self._queue.values()), None) if self.has_work else None
         if candidate:
             del self._queue[candidate.config]

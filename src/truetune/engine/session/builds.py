@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
-from truetune.core.backend import NO_CODE, Artifact, Runnable, StopsItself
+from truetune.core.backend import NO_CODE, Artifact, Runnable
 from truetune.core.config import Config
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.units import duration
@@ -21,6 +22,7 @@ from truetune.engine.session.tasks import Scheduler, until, wait
 from truetune.keys.digest import digest
 from truetune.toolchain.cache import BuildCache
 
+T = TypeVar("T")
 _Built = dict[str, Artifact | Failure]  # by build key
 
 _KEPT = 256  # artifacts in memory; others come back from the build cache
@@ -87,17 +89,11 @@ class Builds:
                 builds[workload.label] = built
         return builds, digest(sorted(identity))[:16] if identity else ""
 
-    async def add_twins(self, candidate: Candidate) -> None:
-        candidate.twinned = True
-        for label in candidate.builds:
-            await self.add_twin(candidate, label)
-
-    async def add_twin(self, candidate: Candidate, workload: str) -> None:
-        runnable = candidate.builds[workload]
-        if isinstance(self._problem.backend, StopsItself) and isinstance(runnable, Runnable):
-            with suppress(CandidateError):  # killing the worker remains
-                twin = await wait(self._worker.submit(Builder.twin, runnable, limit_s=self._limit_s()))
-                candidate.builds[workload] = replace(runnable, twin=twin)
+    async def request(self, action: Callable[[Builder, Runnable], T], runnable: Runnable) -> T | None:
+        """Have a builder do further work on a build. Return None if that crashes or takes too long."""
+        with suppress(CandidateError):
+            return await wait(self._worker.submit(action, runnable, limit_s=self._limit_s()))
+        return None
 
     def _started(self, config: Config, wanted: Mapping[str, Workload]) -> dict[str, Future[_Built]]:
         new = {key: wanted[key] for key in reversed(list(wanted)) if key not in self._artifacts}

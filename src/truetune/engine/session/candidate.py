@@ -18,7 +18,6 @@ class Candidate:
     passed: dict[str, Passed] = field(default_factory=dict)
     refuted: dict[str, Failure] = field(default_factory=dict)  # a baseline's faults that checks of others showed
     setup_s: float = 0.0  # what its first launch in a process may spend on one-time set-up
-    twinned: bool = False
     workers_lost: int = 0
 
     @property

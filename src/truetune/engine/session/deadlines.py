@@ -1,10 +1,9 @@
-"""How long a launch may take, and whether stopping kernels from inside is worth a second build."""
+"""How long a launch may take."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from truetune.core.backend import StopsItself
 from truetune.core.energy import ENERGY
 from truetune.core.trial import Failure, Status, Trial
 from truetune.core.units import duration
@@ -17,15 +16,11 @@ _OVER_BEST = 3  # leaves room for a cold first launch, and for a twin's checks
 _OVER_BEST_FOR_ENERGY = 8  # a GPU at work draws at most about so many times its least power
 _OVER_DEFAULT = 20  # with several workloads, a candidate may lose much on one and still win
 _MOST_SETUP_S = 10.0  # where the user gave a trial timeout
-_KILL_S = 0.4  # what it costs to kill a worker and fill its successor's buffers
-_TWIN_SHARE = 0.6  # of a build
 
 
 class Deadlines:
     def __init__(self, problem: Problem, log: TrialLog, builds: Builds) -> None:
         self._traits, self._log, self._builds = problem.backend.traits, log, builds
-        self._can_twin = isinstance(problem.backend, StopsItself)
-        self._avoidable_s = 0.0
         self._over_best = _OVER_BEST_FOR_ENERGY if problem.options.objective == ENERGY else _OVER_BEST
         asked_s = min(problem.options.trial_timeout or 0.0, _MOST_SETUP_S) if self._traits.cutoff.setup_s else 0.0
         self._setup_s = max(self._traits.cutoff.setup_s, asked_s)
@@ -82,13 +77,3 @@ class Deadlines:
     def _is_too_tight(self, limit_s: float, workloads: Sequence[str]) -> bool:
         now = min(map(self.first_launch, workloads))
         return limit_s < (now if now == self.longest_s else now / 2)
-
-    def count_overrun(self, wasted_s: float, had_twin: bool) -> None:
-        self._avoidable_s += _KILL_S if had_twin else max(0.0, wasted_s)
-
-    @property
-    def twins_pay(self) -> bool:
-        """Whether slow candidates have cost more device time than twins for all would have cost in builds."""
-        cost_s = _TWIN_SHARE * self._builds.seconds / self._builds.size
-        seen = len(self._log.measured) / max(self._builds.count, 1)
-        return self._can_twin and self._avoidable_s > max(_KILL_S / 8, cost_s * min(seen, 1.0))

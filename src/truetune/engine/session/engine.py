@@ -24,6 +24,7 @@ from truetune.engine.session.problem import Problem
 from truetune.engine.session.remote import Builder
 from truetune.engine.session.retries import Retries
 from truetune.engine.session.tasks import Scheduler, wait
+from truetune.engine.session.twins import Twins
 from truetune.measure.race import Race, Stage, grouped, interleave
 from truetune.stats.verdict import pass_scores
 from truetune.store import Store
@@ -52,11 +53,12 @@ class Engine:
         self.scheduler = Scheduler()
         self.builds = Builds(problem, self.scheduler, lambda: cluster.builders(backend, builder, device, jobs), cached)
         self.deadlines = Deadlines(problem, log, self.builds)
-        self.queue = CandidateQueue(problem, self.scheduler, log, self.builds, self.deadlines, started)
+        twins = Twins(backend, log, self.builds)
+        self.queue = CandidateQueue(problem, self.scheduler, log, self.builds, twins, started)
         self.workers: list[DeviceWorker] = []
         self.warnings: list[str] = []
         self._recalled: OrderedDict[str, Candidate] = OrderedDict()  # by variant
-        self._retries = Retries(problem, self.builds, self.deadlines, self.queue)
+        self._retries = Retries(problem, twins, self.deadlines, self.queue)
 
     def run(self, work: Coroutine[Any, Any, T], idle: Callable[[], None] = lambda: None) -> T:
         with faults_explained():
@@ -200,7 +202,7 @@ class Engine:
     ) -> Times:
         """Race candidates beside the `anchor` that they are scored against, and return the last round's samples."""
         standings, sampling = self._log.standings_on(workloads), self._sampling
-        timed = next(iter(self.sound([anchor] * time_anchor, workloads)), None)
+        timed = anchor if time_anchor and not self._log.has_failed(anchor.variant, workloads) else None
         field = self.sound((each for each in candidates if not timed or each.variant != timed.variant), workloads)
         noise = max(map(standings.noise, workloads))
         race = Race(field, stages, sampling.counts, worker.tick, sampling.resolution, anchor=timed, known_noise=noise)

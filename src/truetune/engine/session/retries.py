@@ -7,21 +7,21 @@ from typing import Any, TypeVar
 from truetune.core.backend import Passed, Runnable
 from truetune.core.trial import Failure, Status
 from truetune.engine.explore.queue import CandidateQueue
-from truetune.engine.session.builds import Builds
 from truetune.engine.session.candidate import Candidate
 from truetune.engine.session.deadlines import Deadlines
 from truetune.engine.session.device import DeviceWorker
 from truetune.engine.session.problem import Problem
+from truetune.engine.session.twins import Twins
 
 T = TypeVar("T")
 
-_DOUBTS = 3  # once so many failures have recurred in a fresh process, and none has not, the rest are believed
+_DOUBTS = 3  # stop retrying in a fresh process if the first so many retries all fail again
 
 
 class Retries:
-    def __init__(self, problem: Problem, builds: Builds, deadlines: Deadlines, queue: CandidateQueue) -> None:
+    def __init__(self, problem: Problem, twins: Twins, deadlines: Deadlines, queue: CandidateQueue) -> None:
         self._problem, self._deadlines, self._traits = problem, deadlines, problem.backend.traits
-        self._builds, self._queue = builds, queue
+        self._twins, self._queue = twins, queue
         self._doubts: float = _DOUBTS
         self._controls: dict[str, list[Candidate]] = {}  # by case: the last two candidates that passed on it
 
@@ -42,13 +42,14 @@ class Retries:
             died = worker.deaths > deaths
             if self._is_mishap(outcome, died):
                 candidate.setup_s = self._deadlines.setup(limit_s)
-                if outcome.status is Status.TIMEOUT and not candidate.twinned and case not in candidate.passed:
+                if outcome.status is Status.TIMEOUT and case not in candidate.passed:
                     worker.begin_opening(case)
-                    await self._builds.add_twin(candidate, workload)  # which may spare a second kill
+                    await self._twins.add(candidate, workload)  # which may spare a second kill
                 await self._queue.quiet()
                 outcome = await check()
             elif self._traits.checking.validates and outcome.status is not Status.TIMEOUT:
-                # State that is shared on a GPU shows in the control, and a fresh process costs more there.
+                # An earlier candidate may have damaged the process. On a GPU, where a restart costs more, see first
+                # whether a candidate that passed now fails too.
                 doubted = is_newcomer and self._doubts > 0 and (died or not self._traits.hosting.gpus)
                 doubted &= outcome.status is not Status.UNSTABLE
                 if doubted or (not died and await self._control_fails(worker, candidate, case)):
@@ -57,14 +58,14 @@ class Retries:
                     outcome = await check()
                     self._doubts = self._doubts - 1 if isinstance(outcome, Failure) else float("inf")
             if isinstance(outcome, Failure) and outcome.status is Status.TIMEOUT:
-                self._deadlines.count_overrun(time.perf_counter() - start - limit_s, build.twin is not None)
+                self._twins.count_overrun(time.perf_counter() - start - limit_s, build)
         if isinstance(outcome, Passed):
             others = [each for each in self._controls.get(case, ()) if each.variant != candidate.variant]
             self._controls[case] = [candidate, *others[:1]]
         return outcome
 
     def _is_mishap(self, failure: Failure, died: bool) -> bool:
-        """A kernel that was slow but not killed has had two launches already."""
+        """Return whether to try again. A kernel that was slow but not killed has had two launches already."""
         if failure.status is Status.TIMEOUT:
             return died or not self._traits.checking.validates
         return failure.status is Status.CRASHED and failure.may_be_outside

@@ -69,12 +69,13 @@ class Session:
             close_reference(problem.job)
         return replace(result, warnings=[*self.cluster.warnings, *result.warnings])
 
-    def tune_unlocked(self, problem: Problem, started: float) -> Result:
+    def tune_unlocked(self, problem: Problem, started: float, afresh: bool = False) -> Result:
         """Tune a copy of the stored job in memory, and write it back at the end, even after an error.
 
         This is for a tuning that must not hold the job's lock, as other processes take part in it or it may stall.
+        With `afresh`, it starts from nothing, whatever the store holds.
         """
-        before = self.stored(problem)
+        before = None if afresh else self.stored(problem)
         with open_session(cluster=self.cluster) as private:
             if before:
                 private._write(problem, before)
