@@ -9,8 +9,8 @@ import time
 import truetune as tt
 from truetune.backends.c import launcher
 from truetune.backends.c.backend import CBackend
-from truetune.backends.function import timing
 from truetune.core.patching import replaced
+from truetune.devices import call_timer as timing
 from truetune.devices.host.timer import NativeTimer
 
 _libc = ctypes.CDLL(None)

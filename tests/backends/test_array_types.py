@@ -6,8 +6,8 @@ import pytest
 from jobs import first_is_default, statuses, written
 
 import truetune as tt
-from truetune.backends.function.libraries import lend, take
 from truetune.cases.arrays import in_memory_order, layout_of, like, origin_of, to_host
+from truetune.cases.libraries import lend, take
 from truetune.core.dtypes import is_known
 from truetune.core.memory import Region
 from truetune.devices.host.memory import bytes_of

@@ -12,9 +12,9 @@ import pytest
 from jobs import first_is_default, statuses
 
 import truetune as tt
-from truetune.backends.function import torch_switches
 from truetune.backends.function.precision import observed
-from truetune.backends.function.settings import Settings
+from truetune.cases import torch_switches
+from truetune.cases.settings import Settings
 from truetune.core.dtypes import DTYPES
 from truetune.keys.digest import digest
 
@@ -92,7 +92,7 @@ def test_torchs_defaults_give_the_key_that_stores_already_hold():
     pytest.importorskip("torch")
     code = """if True:
         import torch
-        from truetune.backends.function.settings import Settings
+        from truetune.cases.settings import Settings
         torch.set_num_threads(1)
         print(Settings.current((), ["torch"]).key())"""
     switches = {"default_dtype": "float32", "grad_enabled": True, "num_threads": 1, "cuda.matmul.allow_tf32": False}
@@ -224,7 +224,7 @@ def test_jaxs_settings_hold_though_an_argument_imports_it_and_a_config_changes_t
 def test_jaxs_options_reach_a_process_that_imported_it_first_and_its_defaults_keep_their_key(jax):
     code = """if True:
         import jax, pickle, sys
-        from truetune.backends.function.settings import Settings
+        from truetune.cases.settings import Settings
         print(Settings.current((), ["jax"]).key())
         pickle.load(sys.stdin.buffer)
         print(jax.numpy.zeros(1).dtype, jax.config.jax_numpy_dtype_promotion.value)"""

@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs import doubling_job, opencl_device, statuses, waiting_job, written
+from jobs import doubling_job, statuses, waiting_job, written
 
 import truetune as tt
 from truetune.core.dtypes import DTYPES, FOREIGN, Specials
 from truetune.core.memory import Change, Limit, Probe
 from truetune.core.memory import Test as Kind
-from truetune.devices.host.memory import HostMemory
 from truetune.verify.values import decode, encode
 
 FLOATS = [
@@ -19,38 +18,6 @@ FLOATS = [
 ]
 BYTE_FLOATS = [name for name in FLOATS if DTYPES[name].size == 1]
 SIGNED = [name for name in FLOATS if DTYPES[name].lowest < 0 and DTYPES[name].specials is not Specials.NONE]
-
-
-def gpu_memory():
-    from truetune.backends.cuda.launcher import instruments
-    from truetune.devices.cuda.devices import find_gpus
-
-    return instruments(find_gpus()[0])[0]
-
-
-def opencl_memory(kind="cpu"):
-    """The memory of a GPU's driver, whose checks are OpenCL kernels. PoCL can run those too."""
-    device = opencl_device(kind)
-    from truetune.devices.opencl.context import context_for
-    from truetune.devices.opencl.memory import DeviceMemory
-
-    return DeviceMemory(context_for(device))
-
-
-def opencl_gpu_memory():
-    return opencl_memory("gpu")
-
-
-@pytest.fixture(
-    scope="module",
-    params=[
-        HostMemory,
-        pytest.param(opencl_memory, marks=pytest.mark.xdist_group("opencl")),
-        *(pytest.param(each, marks=pytest.mark.gpu) for each in (gpu_memory, opencl_gpu_memory)),
-    ],
-)
-def memory(request):
-    return request.param()
 
 
 def placed(memory, values):

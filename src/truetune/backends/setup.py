@@ -1,16 +1,14 @@
 """A kernel's `setup`: untimed arguments that depend on the config, such as workspaces and repacked weights."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from truetune.backends.function.libraries import lend
-from truetune.backends.function.packing import Packed
-from truetune.backends.function.reach import Reach
 from truetune.cases.arrays import is_array, to_host
 from truetune.cases.conversion import kernel_argument
 from truetune.cases.job import Job
+from truetune.cases.libraries import lend
 from truetune.core.arguments import Array, Case, Marked, Role, Scalar
 from truetune.core.backend import Runnable
 from truetune.core.calls import call, names_taken
@@ -18,10 +16,14 @@ from truetune.core.config import Config
 from truetune.core.errors import InputError, kind_of
 from truetune.core.faults import stop_if_raised
 from truetune.core.memory import Memory, Region
-from truetune.core.timer import Step, Timer
+from truetune.core.op import Op
+from truetune.core.timer import Timer
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.memory import HostMemory
-from truetune.measure.runner import DeviceRunner, Launcher, as_step
+from truetune.keys.reach import Reach
+from truetune.measure.runner import DeviceRunner, Launcher
+from truetune.verify.chunks import copy_of, in_memory
+from truetune.workers.packed import Packed
 
 
 class Setup:
@@ -66,7 +68,7 @@ class Setup:
 
     def runner(self, memory: Memory, timer: Timer, launcher: Callable[[Case], Launcher], case: Case) -> DeviceRunner:
         """`launcher` makes the backend's own, for a case with the set-up arguments in it."""
-        return DeviceRunner.for_case(memory, _SetupTimer(timer), _SetupLauncher(self, launcher, case, memory), case)
+        return DeviceRunner.for_case(memory, timer, _SetupLauncher(self, launcher, case, memory), case)
 
 
 def with_arguments(case: Case, made: Mapping[str, Array | Scalar]) -> Case:
@@ -85,26 +87,19 @@ class _SetupLauncher(Launcher):
     def errors(self) -> AbstractContextManager[None]:
         return self._plain.errors()
 
-    @contextmanager
-    def repeating(self, step: Any) -> Iterator[Step]:
-        step.set_up()
-        yield lambda: (step.restore(), step())
-        step.release()
-
     def reload(self) -> None:
         self._plain.reload()
 
 
-class _Launch:
-    """Its own arrays last only from `set_up` to `release`, since they follow the inputs, which checks change."""
+class _Launch(Op):
+    """Its own arrays last only for one series of launches, since they follow the inputs, which checks change."""
 
     def __init__(self, owner: _SetupLauncher, runnable: Runnable, arrays: Mapping[str, Region]) -> None:
         self._owner, self._runnable, self._arrays = owner, runnable, arrays
-        self._held: Mapping[str, Region] = {}
         self._workspaces: list[tuple[Region, Region]] = []  # each with its first values
 
-    def set_up(self) -> None:
-        self.release()
+    @contextmanager
+    def set_up(self) -> Iterator[None]:
         owner, memory, arrays = self._owner, self._owner.memory, dict(self._arrays)
         made = owner.setup.made(
             self._runnable.config,
@@ -113,48 +108,21 @@ class _Launch:
         )
         for each in made.values():
             if isinstance(each, Array) and each.data is not None:
-                arrays[each.name] = memory.allocate(each.layout.nbytes)
-                memory.upload(arrays[each.name], each.data)
+                region = memory.over(each.data)
+                is_usable = region and each.role is Role.IN and not region.address % owner.alignment
+                arrays[each.name] = region if region and is_usable else copy_of(memory, each.data)
                 if each.role is Role.SCRATCH:
-                    self._workspaces.append((arrays[each.name], memory.allocate(each.layout.nbytes)))
-                    memory.upload(self._workspaces[-1][1], each.data)
-        self._held = arrays
-        self._step = as_step(owner.launcher(with_arguments(owner.case, made)).op(self._runnable, arrays))
+                    self._workspaces.append((arrays[each.name], in_memory(memory, each.data)))
+        self._step = owner.launcher(with_arguments(owner.case, made)).op(self._runnable, arrays)
+        try:
+            yield
+        finally:
+            del self._step
+            self._workspaces.clear()
 
-    def restore(self) -> None:
+    def prepare(self) -> None:
         for workspace, first_values in self._workspaces:
             self._owner.memory.copy(workspace, first_values)
 
-    def release(self) -> None:
-        self._held, self._workspaces = {}, []
-        vars(self).pop("_step", None)
-
     def __call__(self) -> None:
         self._step()
-
-
-class _SetupTimer:
-    def __init__(self, timer: Timer) -> None:
-        self._timer, self.tick, self.warnings = timer, timer.tick, timer.warnings
-
-    def once(self, launch: Any, limit_s: float) -> float:
-        launch.set_up()
-        seconds = self._timer.once(launch, limit_s)
-        launch.release()
-        return seconds
-
-    def time(self, launches: Sequence[Any], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
-        distinct = list(dict.fromkeys(launches))
-
-        def restore_all() -> None:
-            restore()
-            for each in distinct:
-                each.restore()
-
-        restore()
-        for each in distinct:
-            each.set_up()
-        samples = self._timer.time(launches, restore_all, limit_s, data)
-        for each in distinct:
-            each.release()
-        return samples

@@ -13,7 +13,7 @@ import numpy as np
 from truetune.cases.arrays import LIBRARIES, is_array, library_of, why_unreadable
 from truetune.core.arguments import Marked
 from truetune.core.errors import InputError
-from truetune.keys.digest import is_users_class
+from truetune.core.users_code import is_users_class
 
 _DEEPEST = 100
 _MODULE_TABLES = "_parameters", "_buffers", "_modules"  # whose entries read as attributes of a torch module

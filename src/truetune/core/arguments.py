@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from truetune.core.memory import Bytes, Parts
 from truetune.core.workload import Workload
 
 if TYPE_CHECKING:
@@ -119,10 +120,17 @@ class Array:
     name: str
     role: Role
     layout: Layout
-    data: NDArray[Any] | None
-    expected: NDArray[Any] | None = None
+    data: Bytes | None
+    expected: Bytes | Parts | None = None
     origin: Origin = field(default_factory=Origin)
     within: tuple[str, int] | None = None  # the storage that it shares with other arrays, and its first byte there
+    written: NDArray[Any] | None = None  # the chunks of a large array that launches are known to change
+    # `verify.spec.Spec` explains these.
+    partial: bool = False
+    slots: bool = False
+    shown: str = ""
+    misalignment: int = 0
+    borrowed: bool = False
 
     @property
     def parameter(self) -> Parameter:
@@ -183,11 +191,11 @@ class Case:
         return Case(self.workload, bare.arguments, storages=bare.storages)
 
     @property
-    def data(self) -> dict[str, NDArray[Any]]:
+    def data(self) -> dict[str, Bytes]:
         """The first values of the arrays that have any, by name."""
         return {each.name: each.data for each in self.held if each.data is not None}
 
-    def with_data(self, data: Mapping[str, NDArray[Any] | None]) -> Case:
+    def with_data(self, data: Mapping[str, Bytes | None]) -> Case:
         return self.changed(lambda each: replace(each, data=data[each.name]) if each.name in data else each)
 
     @property

@@ -15,7 +15,7 @@ from truetune.core.config import Config
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.traits import Traits
-from truetune.core.trial import Failure
+from truetune.core.trial import CandidateError, Failure
 from truetune.core.workload import Workload
 
 
@@ -106,6 +106,17 @@ class Disagreement:
     verdicts: Sequence[Passed | Failure] = ()
 
 
+class Overwritten(CandidateError):
+    """A launch changed a large array of which no copy was kept, so the case must be made again in a new process.
+
+    `chunks` names, by array, those to keep a copy of then. Without any, the launch was simply wrong.
+    """
+
+    def __init__(self, failure: Failure, chunks: Mapping[str, Any]) -> None:
+        super().__init__(failure, fatal=True)
+        self.args, self.chunks = (failure, chunks), chunks
+
+
 class Runner(ABC):
     """Checks and times candidates on one case, beside the device. Any method may raise `CandidateError`.
 
@@ -151,7 +162,7 @@ class Runner(ABC):
 class Backend(ABC):
     """Builds configs and says how to run them. It is pickled to every worker, so it holds no device handle."""
 
-    kind: ClassVar[str]  # part of the key of every stored job, so it never changes
+    kind: ClassVar[str]  # part of the key of every stored job
     traits: Traits
     warnings: Sequence[str] = ()  # about the job, such as a parameter that the source never uses
     short_names: Mapping[str, str] = MappingProxyType({})  # of parameters declared by `%RANGE%` lines
@@ -183,7 +194,7 @@ class Backend(ABC):
         return of_space
 
     def launch(self, config: Config, workload: Workload) -> Any:
-        """Return how a config is launched, as data that `core.keys.spelled` takes."""
+        """Return how a config is launched, as data that `keys.digest` takes."""
         return None
 
     def set_up_by(self) -> Sequence[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Union
 
 from truetune.core.dtypes import DType
 
@@ -25,6 +25,17 @@ class Region(NamedTuple):
 
 
 Operand = Region | int  # memory, or one byte repeated
+Bytes = Union["NDArray[Any]", Region]  # on the host, or already on the device
+
+CHUNK = 4096  # bytes that share a digest. Of a large array, only the chunks that a launch changes are kept
+LARGE = 32 << 20  # bytes from which an array is copied only if it must be
+
+
+class Parts(NamedTuple):
+    """Some chunks of an array: their numbers in rising order, and their bytes one after another."""
+
+    chunks: NDArray[Any]
+    data: Bytes
 
 
 class Test(IntEnum):
@@ -85,6 +96,12 @@ class Memory(Protocol):
 
     on_host: bool
 
+    def room(self) -> int:
+        """Return roughly how many more bytes can be allocated."""
+
+    def over(self, data: Bytes) -> Region | None:
+        """Return the very same bytes as a region of this memory, or None if they lie elsewhere."""
+
     def allocate(self, size: int) -> Region:
         """Return memory aligned to 256 bytes."""
 
@@ -101,8 +118,14 @@ class Memory(Protocol):
 
     def scan(self, probes: Sequence[Probe]) -> list[Tally]: ...
 
+    def digest_chunks(self, digests: Region, source: Region) -> None:
+        """Write 8 bytes for each chunk: the sum of its 32-bit words, each times a random number for its position."""
+
+    def copy_chunks(self, parts: Region, whole: Region, chunks: Region, into_whole: bool) -> None:
+        """Copy between some chunks of `whole`, given by int64 numbers, and `parts`, which has them in a row."""
+
     def rewrite(self, target: Region, source: Region, dtype: DType, change: Change) -> None:
-        """Fill `target`, which may be the shorter, from `source`."""
+        """Fill `target`, which may be the shorter, from `source`. With a step of 1, they may be the same."""
 
     def add_moves(self, moves: Region, got: Region, before: Region, dtype: DType, weight: float) -> None:
         """Add `weight * (got - before)` to `moves` in quadrature, wherever that is finite."""

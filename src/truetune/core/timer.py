@@ -1,11 +1,10 @@
 """What measuring needs from a device's clock."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from truetune.core.memory import Region
-
-Step = Callable[[], object]  # one launch, or one call
+from truetune.core.op import Step as Step
 
 THROTTLED = "The GPU was throttled by heat or power, so its times are slow and may rank wrongly."
 SHARED = "Another process is using the GPU, so its times are unreliable. Tune on an idle device."
@@ -24,5 +23,5 @@ class Timer(Protocol):
     def time(self, launches: Sequence[Step], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
         """Return the seconds of each launch. Each must have run once already.
 
-        `restore` runs before each, untimed. A timer of cold launches sees that no cache holds any of `data`.
+        `core.op.make_ready` runs before each. A timer of cold launches sees that no cache holds any of `data`.
         """

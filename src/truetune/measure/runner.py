@@ -4,12 +4,13 @@ import functools
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from random import Random
 from statistics import median
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from truetune.core import op as ops
 from truetune.core.arguments import Case, Role
 from truetune.core.backend import Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
@@ -21,11 +22,14 @@ from truetune.core.trial import Failure, Status
 from truetune.core.units import duration
 from truetune.measure.energy import STARVED, launch_joules, repeated
 from truetune.stats.samples import center
-from truetune.verify.buffer import GUARD
+from truetune.verify.buffer import Buffer
 from truetune.verify.changes import Input, changes_for
-from truetune.verify.checker import Checker, specs_of
+from truetune.verify.checker import Checker, Moved, afterwards_unless_fatal
+from truetune.verify.place import GUARD
+from truetune.verify.spec import specs_of
 
-Op = Step | Sequence[Step]  # a call, or launches that run in order and are timed as one
+T = TypeVar("T")
+Op = Step
 
 _OPS_KEPT = 256
 _TIMED_CHECKS, _TIMED_CHECK_S = 4, 0.02  # a launch that takes longer is judged only once
@@ -38,8 +42,18 @@ _NO_GAP = 0.01  # a pause between launches below this share of one counts as par
 _MOST_MOVED_BYTES = 16 << 20  # larger arrays span so many pages that one placement is as good as another
 
 
-def as_step(op: Op) -> Step:
-    return op if callable(op) else lambda: [launch() for launch in op]
+def as_step(op: Step) -> Step:
+    return op
+
+
+class _Bare(ops.Op):
+    """A step that needs nothing around it."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+
+    def __call__(self) -> None:
+        self._step()
 
 
 class Misfit(Exception):
@@ -54,8 +68,8 @@ class Launcher(ABC):
     alignment = 256  # of an array within its allocation
 
     @abstractmethod
-    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
-        """Load a candidate, and return what runs it on these arrays."""
+    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Step:
+        """Load a candidate, and return what runs it on these arrays: an `Op`, if it needs untimed work."""
 
     def errors(self) -> AbstractContextManager[None]:
         """Turn what a launch may raise into `CandidateError`."""
@@ -65,10 +79,6 @@ class Launcher(ABC):
         """Try a candidate in some safer way before its first real launch."""
         return None
 
-    def repeating(self, step: Step) -> AbstractContextManager[Step]:
-        """Give what runs an op again and again without the timer, which may do some of the work of starting it."""
-        return nullcontext(step)
-
     def reload(self) -> None:  # noqa: B027
         """Have later ops load their code anew."""
 
@@ -76,7 +86,7 @@ class Launcher(ABC):
 class DeviceRunner(Runner):
     def __init__(self, memory: Memory, timer: Timer, launcher: Launcher, checker: Checker) -> None:
         self._memory, self._timer, self._launcher, self.checker = memory, timer, launcher, checker
-        self._ops: OrderedDict[Config, Step] = OrderedDict()  # each has run once
+        self._ops: OrderedDict[Config, ops.Op] = OrderedDict()  # each has run once
         self._random = Random()
         self._overhead_watts: float | None = None
         self.tick = timer.tick
@@ -97,8 +107,9 @@ class DeviceRunner(Runner):
         self.checker.allow(runnable.rtol)
         try:
             with self._launcher.errors():
-                return self._launcher.rehearse(runnable, self.checker, limit_s) or self._judge(
-                    self.checker, runnable, limit_s, adopt
+                failure = self._launcher.rehearse(runnable, self.checker, limit_s)
+                return failure or self._wherever_arrays_move(
+                    lambda: self._judge(self.checker, runnable, limit_s, adopt)
                 )
         except Misfit as misfit:
             if adopt:
@@ -118,18 +129,25 @@ class DeviceRunner(Runner):
             finish = getattr(self._timer, "finish", functools.partial(self._memory.download, self._memory.allocate(1)))
             step = self._warm_step(runnable, limit_s)
             span_s = max(span_s, runnable_s := center(self._time([step], limit_s)))
-            with self._launcher.repeating(step) as launch:
-                draw = meter.window(repeated(lambda: (restore(), launch()), finish), span_s, limit_s)
+
+            def launch() -> None:
+                restore()
+                step.repeat()
+
+            with step.set_up():
+                draw = meter.window(repeated(launch, finish), span_s, limit_s)
+            self.checker.collect()
             if runnable_s < _RETIMED_S:  # while the clocks are as the window left them
                 runnable_s = center(self._time([step] * _RETIMED, limit_s))
             self.checker.settle()
             if self._overhead_watts is None and draw.period_s > (1 + _NO_GAP) * runnable_s:
                 self._overhead_watts = meter.window(repeated(restore, finish), 0.1, limit_s).watts
-        self._timer.warnings.extend([STARVED] * (2 * runnable_s < draw.period_s))
+        if 2 * runnable_s < draw.period_s:
+            self._timer.warnings.append(STARVED)
         return launch_joules(draw, runnable_s, self._overhead_watts or 0.0)
 
     def outputs(self) -> dict[str, Any]:
-        return {each.spec.name: each.on_host for each in self.checker.outputs}
+        return {each.spec.name: each.download(each.expected[0]) for each in self.checker.outputs}
 
     def take_warnings(self) -> list[str]:
         noticed = [*self.checker.warnings, *self._timer.warnings]
@@ -145,57 +163,87 @@ class DeviceRunner(Runner):
         self._ops.clear()
         self._launcher.reload()
         with self._launcher.errors():
-            for buffer in self.checker.buffers.values():
-                if buffer.size <= _MOST_MOVED_BYTES:
-                    buffer.place(256 * self._random.randrange(256))
-                    buffer.repair(thoroughly=False)
+            for buffer in self.checker.passed:
+                if buffer.spec.size <= _MOST_MOVED_BYTES:
+                    buffer.move(256 * self._random.randrange(256))
 
     def check_extra(
         self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
     ) -> Passed | Failure | Disagreement | None:
         self.checker.allow(runnable.rtol)
         with self._launcher.errors():
-            match extra:
-                case Extra.TIMED:
-                    return self._check_timed(runnable, limit_s)
-                case Extra.MOVED:
-                    return self._check_elsewhere(runnable, limit_s, self._memory.allocate, GUARD)
-                case Extra.EDGES:
-                    return self._check_at_edges(runnable, limit_s)
-                case Extra.UNSEEN:
-                    return self._time_on_unseen_inputs(runnable, baseline, limit_s)
-                case Extra.OTHER_FIRST:
-                    return self._launch_on_other_inputs(runnable, limit_s)
-            return self._check_derived(extra, runnable, baseline, limit_s)
+            return self._wherever_arrays_move(lambda: self._check_extra(extra, runnable, baseline, limit_s))
 
-    def _step(self, runnable: Runnable, arrays: Mapping[str, Region] | None = None) -> Step:
-        if arrays is None and runnable.config in self._ops:
+    def _check_extra(
+        self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
+    ) -> Passed | Failure | Disagreement | None:
+        match extra:
+            case Extra.TIMED:
+                return self._check_timed(runnable, limit_s)
+            case Extra.MOVED:
+                return self._check_elsewhere(runnable, limit_s, self._memory.allocate, GUARD)
+            case Extra.EDGES:
+                return self._check_at_edges(runnable, limit_s)
+            case Extra.UNSEEN:
+                return self._time_on_unseen_inputs(runnable, baseline, limit_s)
+            case Extra.OTHER_FIRST:
+                return self._launch_on_other_inputs(runnable, limit_s)
+        return self._check_derived(extra, runnable, baseline, limit_s)
+
+    def _wherever_arrays_move(self, check: Callable[[], T]) -> T:
+        while True:
+            try:
+                return check()
+            except Moved:
+                self._ops.clear()
+
+    def _step(self, runnable: Runnable, moved: Mapping[str, Region] = {}) -> ops.Op:
+        if not moved and runnable.config in self._ops:
             return self._ops[runnable.config]
-        op = self._launcher.op(runnable, self.checker.arrays(arrays))
-        return as_step(op)
+        step = self._launcher.op(runnable, self.checker.arrays(moved))
+        return step if isinstance(step, ops.Op) else _Bare(step)
 
-    def _keep(self, runnable: Runnable, step: Step) -> None:
+    def _keep(self, runnable: Runnable, step: ops.Op) -> None:
         self._ops[runnable.config] = step
         if len(self._ops) > _OPS_KEPT:
             self._ops.popitem(last=False)
 
-    def _warm_step(self, runnable: Runnable, limit_s: float) -> Step:
+    def _warm_step(self, runnable: Runnable, limit_s: float) -> ops.Op:
         """Return a step that has run once, since a first launch may load code or set itself up."""
         step = self._step(runnable)
         if runnable.config not in self._ops:
-            self.checker.restore()
-            self._timer.once(step, limit_s + runnable.setup_s)
-            self.checker.settle()
+            self._unjudged(self.checker, step, limit_s + runnable.setup_s)
             self._keep(runnable, step)
         return step
 
-    def _time(self, steps: Sequence[Step], limit_s: float, checker: Checker | None = None) -> list[float]:
-        data = [buffer.data for buffer in self.checker.buffers.values()]
-        return self._timer.time(steps, (checker or self.checker).restore, limit_s, data)
+    def _unjudged(self, checker: Checker, step: ops.Op, limit_s: float) -> float:
+        checker.restore()
+        seconds = self._once(step, limit_s)
+        checker.collect()
+        checker.settle()
+        return seconds
+
+    def _once(self, step: ops.Op, limit_s: float) -> float:
+        with step.set_up():
+            step.prepare()
+            seconds = self._timer.once(step, limit_s)
+            self.checker.receive(step.collect())
+        return seconds
+
+    def _time(self, steps: Sequence[ops.Op], limit_s: float, checker: Checker | None = None) -> list[float]:
+        checker = checker or self.checker
+        with ExitStack() as series:
+            checker.restore()  # a set-up may read arrays that launches change
+            for step in dict.fromkeys(steps):
+                series.enter_context(step.set_up())
+            samples = self._timer.time(steps, checker.restore, limit_s, [each.place.region for each in checker.passed])
+            checker.receive(steps[-1].collect())
+        checker.collect()
+        return samples
 
     def _judge(self, checker: Checker, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
         step = self._step(runnable)
-        outcome = checker.check(functools.partial(self._timer.once, step), limit_s, adopt, runnable.setup_s)
+        outcome = checker.check(functools.partial(self._once, step), limit_s, adopt, runnable.setup_s)
         if isinstance(outcome, Passed):
             self._keep(runnable, step)
         return outcome
@@ -203,7 +251,7 @@ class DeviceRunner(Runner):
     def _check_timed(self, runnable: Runnable, limit_s: float) -> Passed | Failure:
         step, samples = self._warm_step(runnable, limit_s), list[float]()
         while len(samples) < _TIMED_CHECKS and sum(samples) < _TIMED_CHECK_S:
-            timed, plain = lambda: samples.extend(self._time([step], limit_s)), lambda: self._timer.once(step, limit_s)
+            timed, plain = lambda: samples.extend(self._time([step], limit_s)), lambda: self._once(step, limit_s)
             if failure := self.checker.judge_at_once(timed, plain):
                 return failure
         return Passed(min(samples))
@@ -220,31 +268,36 @@ class DeviceRunner(Runner):
         self, runnable: Runnable, limit_s: float, allocate: Callable[[int], Region | None], margin: int = 0
     ) -> Passed | Failure | None:
         """Check with each launch made on copies of the arrays, in memory from `allocate`."""
-        buffers, copies = self.checker.buffers, {}
-        for name, buffer in buffers.items():
+        copies: dict[Buffer, Region] = {}
+        for buffer in self.checker.copiable(self.checker.passed):
             lead = margin + buffer.spec.misalignment
-            if (room := allocate(lead + buffer.size + margin)) is None:
+            if (room := allocate(lead + buffer.spec.size + margin)) is None:
                 return None
             self._memory.fill(room, 0xFF)
-            copies[name] = room.part(lead, buffer.size)
-        step = self._step(runnable, copies)
+            copies[buffer] = room.part(lead, buffer.spec.size)
+        step = self._step(runnable, {buffer.spec.name: copy for buffer, copy in copies.items()})
+
+        def bring_back() -> None:
+            for buffer, copy in copies.items():
+                if buffer.role is not Role.SCRATCH:
+                    self._memory.copy(buffer.place.region, copy)
 
         def launch(limit_s: float) -> float:
-            for name, copy in copies.items():
-                self._memory.copy(copy, buffers[name].data)
-                self._memory.fill(buffers[name].data, 0xFF)  # or a kernel that kept the old address would pass
-            seconds = self._timer.once(step, limit_s)
-            for name, copy in copies.items():
-                if buffers[name].role is not Role.SCRATCH:
-                    self._memory.copy(buffers[name].data, copy)
-            return seconds
+            for buffer, copy in copies.items():
+                self._memory.copy(copy, buffer.place.region)
+                self._memory.fill(buffer.place.region, 0xFF)  # or a kernel that kept the old address would pass
+            with afterwards_unless_fatal(bring_back):
+                return self._once(step, limit_s)
 
         return self.checker.check(launch, limit_s, setup_s=runnable.setup_s)
+
+    def _changes(self, extra: Extra) -> dict[Input, Change]:
+        return changes_for(extra, self.checker.changeable_inputs(), self._launcher.may_fault)
 
     @contextmanager
     def on_other_inputs(self) -> Iterator[Checker | None]:
         """Give a checker whose inputs have other values, or None if no input can be changed."""
-        changes = changes_for(Extra.RESCALED, self.checker.inputs, self._launcher.may_fault)
+        changes = self._changes(Extra.RESCALED)
         with self.checker.derived(changes) if changes else nullcontext() as derived:
             yield derived
 
@@ -252,19 +305,16 @@ class DeviceRunner(Runner):
         with self.on_other_inputs() as derived:
             if derived is None:
                 return None
-            derived.restore()
-            seconds = self._timer.once(self._step(runnable), limit_s + runnable.setup_s)
-            derived.settle()
-        return Passed(seconds)
+            return Passed(self._unjudged(derived, self._step(runnable), limit_s + runnable.setup_s))
 
     def _time_on_unseen_inputs(self, runnable: Runnable, baseline: Runnable, limit_s: float) -> Passed | Failure | None:
         """Find an op that looks its answers up by the inputs' values. It is always right, and fast only when timed."""
-        if not (changes := changes_for(Extra.RESCALED, self.checker.inputs, self._launcher.may_fault)):
+        if not (changes := self._changes(Extra.RESCALED)):
             return None
         step = self._warm_step(runnable, limit_s)
         # The first launch after a pause may read slow, so the baseline takes that place.
         lead_in = [self._warm_step(baseline, limit_s)] * 2 if baseline.config != runnable.config else []
-        elements = sum(each.values.size // each.buffer.dtype.size for each in changes)
+        elements = sum(each.count for each in changes)
         slack_s = _UNSEEN_SLACK_S + min(elements * _BRANCH_S, _ALL_BRANCHES_S) * self._memory.on_host
         repeats: list[float] = []
         for _ in range(_UNSEEN_CASES):
@@ -283,15 +333,15 @@ class DeviceRunner(Runner):
         self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
     ) -> Passed | Failure | Disagreement | None:
         """Compare with the baseline on changed inputs. A case that the baseline cannot run well is dropped."""
-        launcher, given = self._launcher, self.checker
+        launcher = self._launcher
         if extra in (Extra.SIGNS, Extra.LARGER) and not (launcher.may_fault or launcher.stays_in_bounds):
             return None
-        if not (changes := changes_for(extra, given.inputs, launcher.may_fault)):
+        if not (changes := self._changes(extra)):
             return None
         outcome = self._compare_on(changes, runnable, baseline, limit_s)
         if outcome is None and len(changes) > 1 and extra in (Extra.SIGNS, Extra.LARGER):
             # One input that must stay as it is, such as a variance, does not excuse the others.
-            for each in sorted(changes, key=lambda each: -each.values.size)[:_MOST_SINGLY]:
+            for each in sorted(changes, key=lambda each: -each.buffer.spec.size)[:_MOST_SINGLY]:
                 outcome = self._compare_on({each: changes[each]}, runnable, baseline, limit_s) or outcome
                 if isinstance(outcome, Failure | Disagreement):
                     break
@@ -314,8 +364,8 @@ class DeviceRunner(Runner):
                 if self.write_right_outputs(derived):
                     verdicts = [self._judge(derived, each, limit_s) for each in (runnable, baseline)]
                 return Disagreement(outcome, {}, verdicts)
-            changed = {name: derived.buffers[name].initial for name in (each.buffer.spec.name for each in changes)}
-            return Disagreement(outcome, {name: self._memory.download(each) for name, each in changed.items() if each})
+            changed = {name: derived.buffers[name].first_values for name in (each.buffer.spec.name for each in changes)}
+            return Disagreement(outcome, {name: self._memory.download(each) for name, each in changed.items()})
 
 
 class RefittedRunner(Runner):

@@ -1,106 +1,47 @@
-"""One array as the checker holds it: between guard zones, with its first values and its right ones."""
+"""One array as the checker holds it: the place where the kernel finds it, its first values and its right ones."""
 
-import math
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.core.arguments import Layout, Range, Role, Tolerance
-from truetune.core.dtypes import DType, dtype_named
-from truetune.core.memory import Change, Limit, Memory, Operand, Probe, Region, Tally, Test
+from truetune.core.arguments import Role
+from truetune.core.dtypes import dtype_named
+from truetune.core.memory import LARGE, Bytes, Change, Limit, Memory, Operand, Parts, Probe, Region, Tally, Test
+from truetune.verify.chunks import Chunks, Selection, are_few, copy_of, in_memory, write
+from truetune.verify.place import GUARD as GUARD
+from truetune.verify.place import Place, guarded_place, uploaded
+from truetune.verify.pool import Pool
 from truetune.verify.records import with_whole_field
+from truetune.verify.samples import sample_of as sample_of
+from truetune.verify.spec import Spec as Spec
 from truetune.verify.values import decode
 
-GUARD = 65536
 PASSES = (0, 1)
-SAMPLE = 4096  # elements
 _POISON = (0xFF, 0x40)  # repeated, these read as NaN and as a moderate value in every float type
-
-
-@dataclass(eq=False)
-class _Copy:
-    region: Region
-    data: Any  # these two are held so that their identities stay their own
-    memory: Memory
-
-
-_copies: WeakValueDictionary[tuple[int, int], _Copy] = WeakValueDictionary()
-
-
-@dataclass(frozen=True, eq=False)
-class Spec:
-    """An array to check. `initial` is bytes on the host, or memory on the device that is only ever read.
-
-    A `partial` output may keep some of its old values, so long as every config leaves the same ones.
-    """
-
-    name: str
-    role: Role
-    layout: Layout
-    initial: NDArray[Any] | Region | None = field(repr=False)
-    expected: NDArray[Any] | None = field(default=None, repr=False)
-    tolerance: Tolerance | None = None
-    partial: bool = False
-    misalignment: int = 0  # its address, modulo 256
-    shown: str = ""  # what messages call it, if not its name
-    slots: bool = False  # each block writes single values, so configs may split one total in different ways
-    mixed: bool = False  # its memory also holds values of other types
-    alignment: int = 256  # of its place within an allocation
-    views: tuple[tuple[str, int, int], ...] = ()  # the name, first byte and size of each array that shares it
-    range: Range | None = None  # which the values of a derived case keep to
-
-
-def scattering_step(count: int) -> int:
-    """Return a step that visits each of `count` elements once, and far from the one before."""
-    step = int(0.618 * count) or 1
-    while math.gcd(step, count) > 1:
-        step += 1
-    return step
-
-
-def sample_of(memory: Memory, region: Region, dtype: DType) -> NDArray[Any]:
-    """Return some thousand values from all over an array: the same places for arrays of one length."""
-    count = region.size // dtype.size
-    if count <= SAMPLE:
-        return decode(memory.download(region), dtype)
-    sample = memory.allocate(SAMPLE * dtype.size)
-    memory.rewrite(sample, region, dtype, Change(scattering_step(count)))
-    return decode(memory.download(sample), dtype)
-
-
-def _copy_of(data: Any, memory: Memory, size: int) -> _Copy:
-    """Return a copy of bytes on the device. Buffers that are given the very same array share one."""
-    key = id(data), id(memory)
-    if (kept := _copies.get(key)) is None:
-        memory.upload(region := memory.allocate(size), data)
-        kept = _copies[key] = _Copy(region, data, memory)
-    return kept
+_NOTHING = Region(0, 0)
+_BORROWED_SHARE = 1 / 3  # of the free memory. A running program's input that is larger is read where it lies
 
 
 class Buffer:
-    def __init__(self, memory: Memory, spec: Spec, index: int, shared: "Buffer | None" = None) -> None:
-        """With `shared`, the kernel sees that buffer's addresses."""
-        self.memory, self.spec = memory, spec
+    """`data`, `initial` and `expected` are what the checker compares. For a `pool`, they are the written chunks alone.
+
+    The buffer of a derived case has its `original`'s place, and that one's first values after a `change`.
+    """
+
+    def __init__(
+        self, memory: Memory, spec: Spec, index: int, original: "Buffer | None" = None, change: Change | None = None
+    ) -> None:
+        self.memory, self.spec, self._original = memory, spec, original
         self.name, self.role, self.layout = spec.shown or spec.name, spec.role, spec.layout
         self.dtype = dtype_named(spec.layout.dtype)
-        self.size = size = spec.initial.size if isinstance(spec.initial, Region) else spec.layout.nbytes
-        self.data: Region
-        self.guards: tuple[Region, Region]
-        if shared:
-            self.data, self.guards = shared.data, shared.guards
-        else:
-            self.place(index * 1280 % 4096)  # staggered, so that arrays do not share cache sets
+        self._shift = index * 1280 % 4096  # staggered, so that arrays do not share cache sets
         # Each buffer's second guard value differs, or a copy that overruns both arrays would change nothing.
         self._guard_bytes = _POISON[0], _POISON[1] + 1 + index % 8
         self._poison = (0, 1) if self.dtype.kind == "b" else _POISON
-        self.initial = spec.initial if isinstance(spec.initial, Region) else None
-        if self.initial is None and spec.initial is not None:
-            self._copy = _copy_of(spec.initial, memory, size)
-            self.initial = self._copy.region
-        self.on_host = spec.expected
         tolerance = None if spec.layout.dtype.startswith("void") else spec.tolerance  # raw bytes match exactly
         self.has_own_atol = tolerance is not None and tolerance.atol is not None
         self.rtol = tolerance.rtol if tolerance else self.dtype.tolerance
@@ -108,36 +49,170 @@ class Buffer:
             self.dtype.smallest if self.rtol and not self.has_own_atol else 0.0
         )
         self.scale = Limit()  # as measured; its `atol` is the scale that every element gets
-        if self.role.is_output:
-            self.earlier: Region = shared.earlier if shared else memory.allocate(size)  # another launch's output
-            first = memory.allocate(size)
-            self.expected = first, (memory.allocate(size) if spec.partial and self.role is Role.OUT else first)
-        if self.on_host is not None:
-            memory.upload(self.expected[0], self.on_host)
-        self.repair(thoroughly=False)
+        self.place: Place
+        self.pool: Pool | None = None
+        self.initial: Region | None = None
+        self.backup: Region | None = None  # all of a pool's first values, where there is a copy on the device
+        self._has_own_place = False  # a pool's, which is then neither the job's array nor shared with other cases
+        self.is_fixed: bool = original.is_fixed if original else False  # the place is a running program's own
+        if original:
+            self._derive(original, change)
+        else:
+            self._open()
+        if spec.expected is not None:
+            self.expected = (self._right_values(spec.expected, 0),) * 2
 
-    def place(self, shift: int) -> None:
-        """Take new memory for the kernel to run on, starting `shift` bytes further in than it must."""
-        lead = GUARD + shift - shift % self.spec.alignment + self.spec.misalignment
-        whole = self.memory.allocate(lead + self.size + GUARD)
-        self.data = whole.part(lead, self.size)
-        self.guards = whole.part(0, lead), whole.part(lead + self.size, GUARD)
+    def _open(self) -> None:
+        memory, spec = self.memory, self.spec
+        if spec.initial is None:
+            self.place = Place(_NOTHING) if spec.returned else guarded_place(memory, spec, self._shift)
+            return
+        first, chunks = memory.over(spec.initial), spec.written
+        if isinstance(spec.expected, Parts):
+            chunks = np.union1d(chunks, spec.expected.chunks)
+        is_known_to_be_written = self.role is Role.SCRATCH or not isinstance(spec.expected, Parts | None)
+        if spec.size < LARGE or is_known_to_be_written or not are_few(chunks, spec.size):
+            self._copy = Place(first) if first else uploaded(memory, spec, 0)
+            self.initial = self._copy.region
+            self.move(self._shift)
+            return
+        self.is_fixed = spec.borrowed and self.role is Role.IN and spec.size > _BORROWED_SHARE * memory.room()
+        is_ours = not spec.borrowed and self.role is not Role.OUT
+        source = None
+        if first and (self.is_fixed or (is_ours and first.address % 256 == spec.misalignment)):
+            self.place = Place(first)
+        else:
+            is_shared = is_ours and not first
+            self.place = (uploaded if is_shared else guarded_place)(memory, spec, self._shift)
+            self._has_own_place = not is_shared
+            self.backup, source = first, functools.partial(write, memory, self.place.region, spec.initial)
+            if not is_shared:
+                source()
+        self._use_pool(source, chunks)
 
-    def repair(self, thoroughly: bool) -> None:
-        """Undo what a failed candidate did to the array and, after a stray write, to the copies that judge it."""
-        if thoroughly and self.on_host is not None:
-            self.memory.upload(self.expected[0], self.on_host)
-        if self.initial is not None:
-            if thoroughly and not isinstance(self.spec.initial, Region | None):
-                self.memory.upload(self.initial, self.spec.initial)
-            self.memory.copy(self.data, self.initial)
+    def _derive(self, original: "Buffer", change: Change | None) -> None:
+        self.place, memory = original.place, self.memory
+        if original.pool:
+            source = original.pool.source
+            if change:
+                assert original.backup
+                source = functools.partial(memory.rewrite, self.place.region, original.backup, self.dtype, change)
+                source()
+            self._use_pool(source, original.pool.written.chunks)
+        elif original.initial:
+            self.initial = memory.allocate(self.size) if change else original.initial
+            if change:
+                memory.rewrite(self.initial, original.initial, self.dtype, change)
+            memory.copy(self.data, self.initial)
+
+    def _use_pool(self, source: Callable[[], None] | None, chunks: Chunks) -> None:
+        self.pool = Pool(self.memory, self.place.region, source)
+        self._keep(self.pool, chunks)
+
+    def _keep(self, pool: Pool, chunks: Chunks) -> None:
+        pool.keep(chunks)
+        self.initial, self._parts = pool.initial, copy_of(self.memory, pool.initial)
+
+    def _right_values(self, right: Bytes | Parts, pass_: int) -> Region:
+        if not isinstance(right, Parts):
+            return in_memory(self.memory, right)
+        write(self.memory, region := self.memory.allocate(self.size), self.before(pass_))
+        positions = np.searchsorted(self.pool.written.chunks, right.chunks) if self.pool else right.chunks
+        Selection(self.memory, positions, self.size).scatter(region, in_memory(self.memory, right.data))
+        return region
+
+    @property
+    def data(self) -> Region:
+        return self._parts if self.pool else self.place.region
+
+    @property
+    def size(self) -> int:
+        return self.pool.written.nbytes if self.pool else self.spec.size
+
+    @property
+    def first_values(self) -> Region:
+        """All of an input's."""
+        found = self.place.region if self.pool else self.initial
+        assert found
+        return found
+
+    @functools.cached_property
+    def expected(self) -> tuple[Region, Region]:
+        """The right values after each pass. They differ only where an output keeps its poison."""
+        first = self.memory.allocate(self.size)
+        return first, (self.memory.allocate(self.size) if self.spec.partial and self.role is Role.OUT else first)
+
+    @functools.cached_property
+    def earlier(self) -> Region:
+        """Room for another launch's output."""
+        if self._original and not self.pool and self.size < LARGE:
+            return self._original.earlier
+        return self.memory.allocate(self.size)
+
+    def let_go(self) -> None:
+        """Free what a large array needs only while one launch is judged."""
+        if self.spec.size >= LARGE:
+            vars(self).pop("earlier", None)
+        if self.spec.returned:
+            self.place.region = _NOTHING
+
+    def move(self, shift: int) -> None:
+        """Take a new place, with the first values in it."""
+        self.place = guarded_place(self.memory, self.spec, shift)
+        self.repair()
+
+    @contextmanager
+    def backed_up(self) -> Iterator[None]:
+        """Inside the block, a pool has a copy of its first values on the device."""
+        if not (pool := self.pool) or self.backup:
+            yield
+            return
+        old_source, self.backup = pool.source, copy_of(self.memory, pool.whole)
+        pool.source = functools.partial(self.memory.copy, pool.whole, self.backup)
+        try:
+            yield
+        finally:
+            self.backup, pool.source = None, old_source
+
+    def grow(self, strays: Chunks, may_stay_a_pool: bool) -> None:
+        """Compare more of a pool from now on. If that is much of it, compare it whole, which may move it."""
+        pool, old = self.pool, vars(self).get("expected", ())
+        assert pool and pool.source
+        known, chunks = pool.written.chunks, np.union1d(pool.written.chunks, strays)
+        pool.source()
+        if may_stay_a_pool and are_few(chunks, self.spec.size):
+            self._keep(pool, chunks)
+        elif self.backup and self._has_own_place:
+            self.pool, self.initial = None, self.backup
+        else:
+            self._copy, self.pool, self.initial = self.place, None, pool.whole
+            self.move(self._shift)
+        vars(self).pop("earlier", None)
+        if old:
+            first = self._right_values(Parts(known, old[0]), 0)
+            self.expected = first, (first if old[0] is old[1] else self._right_values(Parts(known, old[1]), 1))
+
+    def repair(self) -> Chunks | None:
+        """Undo what a launch did to the array. Return any chunks of a pool that cannot be put back."""
+        if not self.pool:
+            if self.initial:
+                self.memory.copy(self.data, self.initial)
+        elif self.role is not Role.OUT and len(strays := self.pool.strays()):
+            if not self.pool.source:
+                return strays
+            self.pool.source()
+        return None
 
     def restore(self) -> None:
         """Make the array ready for a timed launch. An output is poisoned, so that no launch finds its work done."""
-        if self.role is Role.OUT:
+        if self.spec.returned:
+            self.place.region = _NOTHING
+        elif self.role is Role.OUT:
             if not self.spec.partial:  # the kernel is known not to read a partial one
                 self.memory.fill(self.data, self._poison[0])
-        elif self.initial is not None and self.role is not Role.IN:
+        elif self.pool:
+            self.pool.restore()
+        elif self.initial and self.role is not Role.IN:
             self.memory.copy(self.data, self.initial)
 
     def before(self, pass_: int) -> Operand:
@@ -145,20 +220,40 @@ class Buffer:
         return self._poison[pass_] if self.role is Role.OUT or self.initial is None else self.initial
 
     def prepare(self, pass_: int) -> None:
-        for guard in self.guards:
+        for guard in self.place.guards:
             self.memory.fill(guard, self._guard_bytes[pass_])
-        if self.role is Role.OUT:
-            self.memory.fill(self.data, self._poison[pass_])
-        else:
+        if self.role is not Role.OUT or self.spec.returned:
             self.restore()
+        elif self.pool:
+            self.pool.fill(self._poison[pass_])
+        else:
+            self.memory.fill(self.data, self._poison[pass_])
+
+    def vary(self, change: Change) -> None:
+        """Change an input for the next launch. A pool must have a source, and be repaired afterwards."""
+        if self.pool:
+            assert self.pool.source
+            self.pool.source()
+        self.memory.rewrite(self.place.region, self.first_values, self.dtype, change)
+
+    def collect(self) -> None:
+        """Take from a pool what the latest launch wrote, and put its first values back."""
+        if self.pool:
+            self.pool.written.gather(self.pool.whole, self._parts)
+            self.pool.restore()
 
     def adopt(self, pass_: int) -> None:
         """Take what was just written as the right output, unless a reference gave that."""
-        if self.spec.expected is not None or (pass_ and self.expected[0] is self.expected[1]):
-            return
-        self.memory.copy(self.expected[pass_], self.data)
-        if pass_ == 0 and not self.spec.partial:
-            self.on_host = self.memory.download(self.data)
+        if self.spec.expected is None and not (pass_ and self.expected[0] is self.expected[1]):
+            self.memory.copy(self.expected[pass_], self.data)
+
+    def download(self, values: Region) -> NDArray[Any]:
+        """Return the whole array on the host, as it is with these values in the part that is compared."""
+        found = self.memory.download(values)
+        return self.pool.written.laid_over(self.memory.download(self.pool.whole), found) if self.pool else found
+
+    def byte_in_whole(self, byte: int) -> int:
+        return self.pool.written.byte_in_whole(byte) if self.pool else byte
 
     @property
     def limit(self) -> Limit:
@@ -182,7 +277,8 @@ class Buffer:
             return len(got) != len(right) and bool(abs(got.sum() - right.sum()) <= self.rtol * np.abs(right).sum())
 
     def guard_probes(self, pass_: int) -> list[Probe]:
-        return [Probe(Test.CHANGED, dtype_named("uint8"), guard, self._guard_bytes[pass_]) for guard in self.guards]
+        byte = self._guard_bytes[pass_]
+        return [Probe(Test.CHANGED, dtype_named("uint8"), guard, byte) for guard in self.place.guards]
 
     def change_probe(self) -> Probe:
         return Probe(Test.CHANGED, self.dtype, self.data, self.before(0))

@@ -7,8 +7,9 @@ import numpy as np
 
 from truetune.core.backend import Extra
 from truetune.core.dtypes import is_known
-from truetune.core.memory import Change, Region
-from truetune.verify.buffer import SAMPLE, Buffer, sample_of, scattering_step
+from truetune.core.memory import Change
+from truetune.verify.buffer import Buffer
+from truetune.verify.samples import SAMPLE, sample_of, scattering_step
 from truetune.verify.values import decode
 
 _SHRINK, _GROWTH = 0.7, 16.0
@@ -18,9 +19,9 @@ _FEWEST_TO_JUDGE = 32  # elements; in fewer, order cannot be told from chance
 class Input:
     """An array that the kernel reads, with what a sample of it shows."""
 
-    def __init__(self, buffer: Buffer, values: Region) -> None:
-        self.buffer, self.values = buffer, values
-        self.sample = sample_of(buffer.memory, values, buffer.dtype)
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer, self.count = buffer, buffer.spec.size // buffer.dtype.size
+        self.sample = sample_of(buffer.memory, buffer.first_values, buffer.dtype)
         finite = self.sample[np.isfinite(self.sample)].astype(np.float64)
         self.low, self.high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
         self.is_float = buffer.dtype.kind == "f"
@@ -31,8 +32,7 @@ class Input:
 
     def looks_random(self) -> bool:
         """Return whether no structure shows that a shuffle would break: an order, zeros, a symmetry or padding."""
-        layout, dtype = self.buffer.layout, self.buffer.dtype
-        count = self.values.size // dtype.size
+        layout, count = self.buffer.layout, self.count
         if count < _FEWEST_TO_JUDGE or count != math.prod(layout.shape) or not np.isfinite(self.sample).all():
             return False
         if not self.is_whole and np.mean(self.sample == 0) > 0.01:
@@ -49,16 +49,16 @@ class Input:
         return not (square and all(self._read(at * side, 1)[0] == self._read(at, 1)[0] for at in (1, 2)))
 
     def _read(self, first: int, count: int) -> "np.ndarray[tuple[int, ...], np.dtype[np.generic]]":
-        dtype = self.buffer.dtype
-        return decode(self.buffer.memory.download(self.values.part(first * dtype.size, count * dtype.size)), dtype)
+        buffer, size = self.buffer, self.buffer.dtype.size
+        return decode(buffer.memory.download(buffer.first_values.part(first * size, count * size)), buffer.dtype)
 
 
 def inputs_among(buffers: Sequence[Buffer]) -> list[Input]:
     """Return the inputs whose elements all have one known type."""
     return [
-        Input(each, each.initial)
+        Input(each)
         for each in buffers
-        if each.role.is_input and each.initial and each.size and not each.spec.mixed and each.dtype.kind != "b"
+        if each.role.is_input and each.initial and each.spec.size and not each.spec.mixed and each.dtype.kind != "b"
         if is_known(each.layout.dtype)
     ]
 
@@ -76,7 +76,7 @@ def changes_for(extra: Extra, inputs: Sequence[Input], may_fault: bool) -> dict[
         return {each: _rescaled(each) for each in floats or (inputs if may_fault else ()) if each.low < each.high}
     if extra is Extra.SHUFFLED:
         chosen = [each for each in (inputs if may_fault else floats) if each.looks_random()]
-        return {each: Change(scattering_step(each.values.size // each.buffer.dtype.size)) for each in chosen}
+        return {each: Change(scattering_step(each.count)) for each in chosen}
     if extra is Extra.SIGNS:
         one_signed = [each for each in floats if (each.low >= 0 or each.high <= 0) and each.least < 0 < each.most]
         return {

@@ -62,7 +62,7 @@ class Comparison:
         return not any(tally.count for tally in self._memory.scan(both_ways))
 
     def _field_difference(self, buffer: Buffer, got: Region, want: Region) -> str:
-        sides = self._memory.download(got), self._memory.download(want)
+        sides = buffer.download(got), buffer.download(want)
         for field, seen, right, share in records.errors(buffer.layout.record, *sides, buffer.spec.tolerance):
             if (share > 1).any():
                 return findings.field_difference(buffer, field, seen, right, share > 1)
@@ -71,7 +71,7 @@ class Comparison:
 
     def _objection(self, buffer: Buffer, got: Region, want: Region) -> str | None:
         assert self._compare is not None
-        actual, expected = (as_array(self._memory.download(side), buffer.layout) for side in (got, want))
+        actual, expected = (as_array(buffer.download(side), buffer.layout) for side in (got, want))
         try:
             return objection(self._compare, actual, expected, buffer.name)
         except InputError:

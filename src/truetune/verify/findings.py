@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetune.core.arguments import RETURN, Role
-from truetune.core.memory import Region, Tally
+from truetune.core.memory import CHUNK, Region, Tally
 from truetune.core.trial import Failure, Status
 from truetune.verify.buffer import Buffer
+from truetune.verify.chunks import Chunks
 from truetune.verify.limits import allowed
 from truetune.verify.values import decode
 
@@ -19,24 +20,38 @@ _TIPPED = 0.01  # where fewer integers than this share differ, rounding may have
 def _extent(buffer: Buffer, tally: Tally) -> str:
     size = buffer.dtype.size if buffer.layout.record is None else buffer.layout.itemsize
     count = math.ceil(tally.count * buffer.dtype.size / size)
-    return f"{count:,} of {buffer.data.size // size:,} elements of {buffer.name}"
+    return f"{count:,} of {buffer.spec.size // size:,} elements of {buffer.name}"
 
 
 def _place(buffer: Buffer, tally: Tally) -> str:
-    return buffer.name + buffer.layout.index_at(tally.first * buffer.dtype.size)
+    return buffer.name + buffer.layout.index_at(buffer.byte_in_whole(tally.first * buffer.dtype.size))
 
 
 def out_of_bounds(buffer: Buffer, after: bool, tally: Tally) -> Failure:
-    byte = buffer.data.size + tally.first if after else tally.first - buffer.guards[0].size
+    byte = buffer.spec.size + tally.first if after else tally.first - buffer.place.guards[0].size
     size, side = buffer.layout.itemsize, "past the end" if after else "before the start"
-    detail = f"it wrote {side} of {buffer.name}, at element {byte // size:,} of {buffer.data.size // size:,}."
+    detail = f"it wrote {side} of {buffer.name}, at element {byte // size:,} of {buffer.spec.size // size:,}."
     return Failure(Status.OUT_OF_BOUNDS, detail)
 
 
 def modified_input(buffer: Buffer, tally: Tally) -> Failure:
-    advice = f"If the kernel is meant to write {buffer.name}, pass it as tt.Out, tt.InOut or tt.Scratch."
-    detail = f"{_extent(buffer, tally)} were changed, starting at {_place(buffer, tally)}. {advice}"
+    detail = f"{_extent(buffer, tally)} were changed, starting at {_place(buffer, tally)}. {_to_write(buffer)}"
     return Failure(Status.MODIFIED_INPUT, detail)
+
+
+def strayed(buffer: Buffer, strays: Chunks) -> Failure:
+    """Describe a change to a pool that only its digests show."""
+    start = buffer.name + buffer.layout.index_at(int(strays[0]) * CHUNK)
+    changed = f"it changed {len(strays):,} of the {CHUNK:,}-byte chunks of {buffer.name}, starting with that of {start}"
+    if buffer.is_fixed:
+        return Failure(Status.MODIFIED_INPUT, f"{changed}. That is the program's own array, as no copy fitted.")
+    if buffer.role is Role.IN:
+        return Failure(Status.MODIFIED_INPUT, f"{changed}. {_to_write(buffer)}")
+    return Failure(Status.WRONG, f"{changed}, which should have stayed as they were.")
+
+
+def _to_write(buffer: Buffer) -> str:
+    return f"If the kernel is meant to write {buffer.name}, pass it as tt.Out, tt.InOut or tt.Scratch."
 
 
 def unwritten(buffer: Buffer, tally: Tally) -> Failure:
@@ -73,7 +88,7 @@ def difference(buffer: Buffer, tally: Tally, got: Region, want: Region) -> str:
 def _advice_on_rounding(buffer: Buffer, tally: Tally, error: int) -> str:
     """Return advice where an output of small integers looks like floats that were rounded the other way."""
     size = buffer.dtype.size
-    is_small_integer, are_few = size <= 2 and buffer.dtype.kind != "b", tally.count < _TIPPED * buffer.data.size / size
+    is_small_integer, are_few = size <= 2 and buffer.dtype.kind != "b", tally.count < _TIPPED * buffer.spec.size / size
     if is_small_integer and are_few and error == 1 and not buffer.limit.atol:
         return f" If they are rounded floats, tolerance={{{buffer.name!r}: (0, 1)}} lets them differ by one."
     return ""
@@ -83,8 +98,9 @@ def field_difference(buffer: Buffer, field: str, got: NDArray[Any], want: NDArra
     """Each array has a row for each struct, and a column for each of the field's values."""
     size, rows, first = buffer.layout.itemsize, wrong.any(axis=1), wrong.argmax()
     tally = Tally(int(rows.sum()) * size, int(rows.argmax()) * size, 0.0)
+    place = buffer.name + buffer.layout.index_at(tally.first)
     values = f"{got.flat[first]!s} instead of {want.flat[first]!s}"
-    return f"{_extent(buffer, tally)} differ, starting at {_place(buffer, tally)}{field}: {values}."
+    return f"{_extent(buffer, tally)} differ, starting at {place}{field}: {values}."
 
 
 def unstable(difference: str) -> Failure:
@@ -110,3 +126,7 @@ def blind(name: str, by_compare: bool, corruption: str) -> str:
 
 def constant(buffer: Buffer) -> str:
     return f"Every expected element of {buffer.name} is the same, so many wrong kernels would pass. Use varied inputs."
+
+
+def too_large(buffer: Buffer) -> str:
+    return f"A copy of {buffer.name} does not fit in memory, so no check changed its values or moved it."

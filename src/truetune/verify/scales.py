@@ -11,9 +11,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from truetune.core.memory import Change, Limit, Region
-from truetune.verify.buffer import Buffer, sample_of
+from truetune.verify.buffer import Buffer
 from truetune.verify.changes import Input, changeable_floats
 from truetune.verify.limits import guessed_scale, magnitude
+from truetune.verify.samples import sample_of
 from truetune.verify.values import decode
 
 _JIGGLES = 4
@@ -41,6 +42,11 @@ def measure_scales(
         buffer.scale = Limit(0.0, floor if floor < math.inf else 0.0, moves[buffer], typical, rms)
 
 
+def bytes_for_scales(outputs: Sequence[Buffer]) -> int:
+    """Return the memory that `measure_scales` takes, if it has inputs to jiggle."""
+    return sum(each.size + each.size // each.dtype.size * each.dtype.wide.size for each in outputs)
+
+
 def _moves(
     inputs: Sequence[Input], outputs: Sequence[Buffer], run: Callable[[Callable[[], None]], None]
 ) -> dict[Buffer, Region]:
@@ -57,8 +63,7 @@ def _moves(
 
         def change(turn: int = turn) -> None:
             for index, each in enumerate(inputs):
-                how = Change(jiggle=jiggle, low=each.low, high=each.high, seed=1 + turn + _JIGGLES * index)
-                memory.rewrite(each.buffer.data, each.values, each.buffer.dtype, how)
+                each.buffer.vary(Change(jiggle=jiggle, low=each.low, high=each.high, seed=1 + turn + _JIGGLES * index))
 
         run(change)
         for buffer, region in moves.items():

@@ -17,8 +17,9 @@ from truetune.core.arguments import Case, Layout, Scalar
 from truetune.core.backend import Runnable
 from truetune.core.errors import InputError
 from truetune.core.memory import Region
+from truetune.core.op import Step
 from truetune.devices.host.timer import NativeTimer
-from truetune.measure.runner import Misfit, Op
+from truetune.measure.runner import Misfit
 from truetune.toolchain.host_compiler import Compiler
 
 _C_TYPES = {"float32": "float", "float64": "double", "complex64": "float _Complex", "complex128": "double _Complex"}
@@ -33,7 +34,7 @@ class FortranLauncher(CLauncher):
         super().__init__(case, timer)
         self._compiler = compiler
 
-    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
+    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Step:
         symbol, is_bound, dummies, result = runnable.artifact.details["interface"]
         interface = Interface(symbol, is_bound, [Dummy(*each) for each in dummies], result)
         try:

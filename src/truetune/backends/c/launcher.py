@@ -8,41 +8,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.backends.c.caller import ENTRY
-from truetune.backends.c.compiler import Compiler
-from truetune.backends.c.library import Library, load
 from truetune.backends.c.slot import NOTHING, Slot
+from truetune.backends.entry import ENTRY
+from truetune.backends.harness import load_harness
+from truetune.backends.library import Library
 from truetune.backends.loaded import Loaded
 from truetune.backends.scalars import scalar_bytes
 from truetune.core.arguments import RETURN, Case, Scalar
-from truetune.core.backend import Artifact, Runnable
-from truetune.core.errors import InputError
+from truetune.core.backend import Runnable
 from truetune.core.memory import Region
+from truetune.core.op import Step
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.memory import bytes_of
-from truetune.devices.host.timer import NativeTimer, harness_source
-from truetune.keys.digest import digest
-from truetune.measure.runner import Launcher, Op
-from truetune.toolchain.cache import BuildCache
+from truetune.devices.host.timer import NativeTimer
+from truetune.measure.runner import Launcher
+from truetune.toolchain.host_compiler import Compiler
 
 libraries = Loaded(Library)  # shared by all cases
-
-
-def load_harness(compiler: Compiler) -> ctypes.CDLL:
-    return load_helper(compiler, harness_source())
-
-
-@functools.cache
-def load_helper(compiler: Compiler, source: str) -> ctypes.CDLL:
-    """Build and load some C of our own."""
-    source = f'extern "C" {{\n{source}}}\n' if compiler.cplusplus else source
-    key, cache = digest(source, compiler.fingerprint), BuildCache()
-    if (harness := cache.get(key)) is None:
-        library = compiler.build(source, [])
-        if not library.code:
-            raise InputError(f"the compiler cannot build a shared library: {library.log.strip()[:500]}")
-        cache.put(key, harness := Artifact(key, library.code))
-    return load(harness)
 
 
 _timer = functools.cache(NativeTimer)
@@ -68,14 +50,14 @@ class CLauncher(Launcher):
             if isinstance(each, Scalar) and each.value is not None
         }
 
-    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
+    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Step:
         addresses = {name: ctypes.addressof(value) for name, value in self._scalars.items()}
         addresses |= {name: region.address for name, region in arrays.items()}
         table = [*(addresses.get(each.name) for each in self._case.arguments), ctypes.addressof(self.slot)]
         library = libraries.get(runnable.artifact)
         return self._call(library, library.code[ENTRY], (ctypes.c_void_p * len(table))(*table), arrays)
 
-    def _call(self, library: Library, entry: Any, arguments: Any, arrays: Mapping[str, Region]) -> Op:
+    def _call(self, library: Library, entry: Any, arguments: Any, arrays: Mapping[str, Region]) -> Step:
         def call() -> None:
             self.slot.kind = NOTHING
             with library:

@@ -18,9 +18,10 @@ from truetune.core.errors import InputError
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.memory import HostMemory
 from truetune.devices.host.timer import NativeTimer
-from truetune.measure.runner import DeviceRunner, Misfit, RefittedRunner, as_step
-from truetune.verify.buffer import PASSES, Spec
-from truetune.verify.checker import Checker, specs_of
+from truetune.measure.runner import DeviceRunner, Misfit, RefittedRunner
+from truetune.verify.buffer import PASSES
+from truetune.verify.checker import Checker
+from truetune.verify.spec import Spec, specs_of
 from truetune.verify.tolerance import tolerances
 from truetune.verify.values import as_array
 
@@ -39,7 +40,9 @@ class ReturningRunner(RefittedRunner):
 
     def __init__(self, launcher: CLauncher, timer: NativeTimer, case: Case, tolerance: Any) -> None:
         self._launcher, self._timer, self._case, self._tolerance = launcher, timer, case, tolerance
-        self._given = next((as_array(e.expected, e.layout) for e in case.returned if e.expected is not None), None)
+        self._given = next(
+            (as_array(e.expected, e.layout) for e in case.returned if isinstance(e.expected, np.ndarray)), None
+        )
         self._adopted: Runnable | None = None
         self._spec: Spec | None = None
         self._is_unknown = False
@@ -82,7 +85,8 @@ class ReturningRunner(RefittedRunner):
         found, outputs = self._runner.blind_spots(), self._runner.checker.outputs
         if self._is_unknown:
             return [*(found or ()), _UNKNOWN]
-        if self._given is None and [each.spec for each in outputs] == [self._spec] and not np.any(outputs[0].on_host):
+        is_lone_value = self._given is None and [each.spec for each in outputs] == [self._spec]
+        if is_lone_value and not outputs[0].download(outputs[0].expected[0]).any():
             return None  # a lone 0 is likely a status, and shows nothing of the work
         return found
 
@@ -128,14 +132,15 @@ class ReturningRunner(RefittedRunner):
         checker = self._runner.checker
         arrays = {name: each for name, each in checker.arrays().items() if name != RETURN}
         try:
-            step = as_step(self._launcher.op(runnable, arrays))
+            step = self._launcher.op(runnable, arrays)
         except Misfit:  # the check meets the same, and reports it
             return None, 0.0
         for buffer in checker.buffers.values():
             buffer.prepare(pass_)
-        with self._timer.holding_up(held_up_s):
-            seconds = self._timer.once(step, limit_s)
-        checker.repair()
+        with checker.backed_up(checker.outputs):
+            with self._timer.holding_up(held_up_s):
+                seconds = self._timer.once(step, limit_s)
+            checker.repair(trusted=[each.spec.name for each in checker.outputs])
         return self._launcher.slot.value(arrays), seconds
 
     def _tolerance_of(self, value: NDArray[Any]) -> Tolerance | None:

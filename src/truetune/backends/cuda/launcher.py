@@ -14,14 +14,16 @@ from truetune.backends.loaded import Loaded
 from truetune.core.arguments import Case, Role
 from truetune.core.backend import Artifact, Device, Runnable, Runner
 from truetune.core.memory import Region
+from truetune.core.op import Step
 from truetune.core.trial import OVERDUE, CandidateError, Failure, Status
 from truetune.devices.cuda.context import gpu_for
 from truetune.devices.cuda.driver import as_candidate_failure, cu, ok
 from truetune.devices.cuda.launch import KernelLaunch
 from truetune.devices.cuda.memory import DeviceMemory
 from truetune.devices.cuda.timer import GatedTimer, flush_bytes
-from truetune.measure.runner import DeviceRunner, Launcher, Op
+from truetune.measure.runner import DeviceRunner, Launcher
 from truetune.verify.checker import Checker
+from truetune.verify.chunks import write
 
 if TYPE_CHECKING:
     from truetune.backends.setup import Setup
@@ -74,7 +76,7 @@ class _CudaLauncher(Launcher):
     def errors(self) -> AbstractContextManager[None]:
         return as_candidate_failure()
 
-    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
+    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Step:
         return self._launch(self._modules.get(runnable.artifact), runnable, arrays)
 
     def reload(self) -> None:
@@ -107,7 +109,7 @@ class _CudaLauncher(Launcher):
             if variable.size < data.size:
                 detail = f"its {name} holds {variable.size:,} bytes, but the job gives {data.size:,}."
                 raise CandidateError(Failure(Status.LAUNCH_FAILED, detail))
-            self._memory.upload(variable.part(0, data.size), data)
+            write(self._memory, variable.part(0, data.size), data)
         return module
 
     def _launch(self, module: _Module, runnable: Runnable, arrays: Mapping[str, Region]) -> KernelLaunch:

@@ -6,8 +6,7 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from typing import Any
 
-from truetune.backends.c.library import Library
-from truetune.backends.function.timing import instruments
+from truetune.backends.library import Library
 from truetune.backends.loaded import Loaded
 from truetune.backends.scalars import scalar_bytes
 from truetune.core.arguments import Case, Scalar
@@ -15,6 +14,7 @@ from truetune.core.backend import Artifact, Device, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.memory import Region
 from truetune.core.trial import CandidateError, Failure, Status
+from truetune.devices.call_timer import HostCall, instruments
 from truetune.devices.cuda.context import gpu_for
 from truetune.devices.cuda.driver import as_candidate_failure, cu, ok
 from truetune.keys.digest import digest
@@ -79,7 +79,7 @@ class _HostLauncher(Launcher):
     def errors(self) -> AbstractContextManager[None]:
         return as_candidate_failure()
 
-    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> "_Call":
+    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> "_LauncherCall":
         numbers = [(name, value) for name, value in runnable.launch if value is not None]
         scalars = [*self._scalars, *(Scalar(*each) for each in numbers)]
         values = {each.name: ctypes.create_string_buffer(scalar_bytes(each, None)) for each in scalars}
@@ -93,17 +93,14 @@ class _HostLauncher(Launcher):
         if self._keeps_addresses:
             key = digest(key, self._workload, [region.address for region in arrays.values()])
         variant = _variants.get(replace(runnable.artifact, digest=key))
-        return _Call(variant, arguments, values, runnable, self._waiting)
+        return _LauncherCall(variant, arguments, values, runnable, self._waiting)
 
     def reload(self) -> None:
         _variants.retire()
 
 
-class _Call:
-    """One config on one set of arrays, as `GpuCallTimer` takes it. `values` keeps the scalars alive."""
-
-    is_all_jax = False
-    seconds = 0.0
+class _LauncherCall(HostCall):
+    """One config on one set of arrays. `values` keeps the scalars alive."""
 
     def __init__(
         self, variant: _Variant, arguments: Any, values: object, runnable: Runnable, waiting: set[Config]
@@ -123,11 +120,9 @@ class _Call:
             "clock, with the host's delays included."
         )
 
-    def prepare(self) -> None:
-        pass
-
     def __call__(self) -> None:
         self._variant.call(self._arguments)
 
-    def collect(self) -> None:
+    def collect(self) -> Mapping[str, Region]:
         self._variant.refuse_another_device()
+        return {}

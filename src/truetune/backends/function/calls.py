@@ -4,17 +4,15 @@ import errno
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from traceback import extract_tb
 from typing import Any
 
-from truetune.backends.function import libraries
 from truetune.backends.function.given import Given
 from truetune.backends.function.implementations import PARAMETER, Implementations
-from truetune.backends.function.reach import is_users
-from truetune.backends.function.settings import Settings
-from truetune.backends.function.timing import CallTimer
+from truetune.cases import libraries
 from truetune.cases.returned import named_returns
+from truetune.cases.settings import Settings
 from truetune.core.arguments import Case, Layout
 from truetune.core.backend import Runnable
 from truetune.core.calls import names_taken, parameters_of
@@ -23,10 +21,14 @@ from truetune.core.errors import InputError, kind_of
 from truetune.core.faults import stop_if_raised
 from truetune.core.memory import Memory, Region
 from truetune.core.trial import CandidateError, Failure, Status
+from truetune.core.users_code import is_users
+from truetune.devices.call_timer import CallTimer, HostCall
 from truetune.devices.host.memory import bytes_of
 from truetune.measure.runner import Launcher
+from truetune.verify.chunks import copy_of
+from truetune.workers.alarm import alarm
 
-_SPARE_BLOCKS = 3  # for each output, so many of the allocator's free blocks are poisoned
+_UNTIMED_S = 30.0  # the least limit for set-up, and for reading the outputs
 _MANY_FILES = 1000
 
 
@@ -40,10 +42,14 @@ class FunctionLauncher(Launcher):
         self.baseline: Config | None = None
         self.following: Config | None = None  # while its outputs are being learnt
         self.waiting: set[Config] = set()  # the configs that wait for the device
-        self.latest: Call | None = None
+        self.latest: FunctionCall | None = None
+        self.limit_s = 0.0  # of the present request's calls
 
-    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> "Call":
-        return Call(self, runnable.config, arrays)
+    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> "FunctionCall":
+        return FunctionCall(self, runnable.config, arrays)
+
+    def untimed(self) -> AbstractContextManager[None]:
+        return alarm(max(self.limit_s, _UNTIMED_S))
 
     @contextmanager
     def errors(self) -> Iterator[None]:
@@ -56,9 +62,7 @@ class FunctionLauncher(Launcher):
             yield
 
 
-class Call:
-    """`prepare` runs before the clock starts, and `collect` after it stops."""
-
+class FunctionCall(HostCall):
     def __init__(self, launcher: FunctionLauncher, config: Config, arrays: Mapping[str, Region]) -> None:
         self._launcher, self._config, self._arrays = launcher, config, arrays
         self._gpu = launcher.timer.gpu
@@ -69,15 +73,12 @@ class Call:
         self._in_order: list[Any] = []
         self._by_name: dict[str, Any] = {}
         self._returned: dict[str, Any] = {}
-        self.is_all_jax = False  # of what it last returned
-        self.seconds = 0.0  # of its latest untimed call
 
     @property
     def waits(self) -> bool:
         return not self._launcher.waiting.isdisjoint((self._config, self._launcher.baseline))
 
     def note_waiting(self) -> str:
-        """Return what the result must say of a call that is timed by the clock."""
         launcher = self._launcher
         launcher.waiting |= set() if self.waits else {self._config}
         if launcher.baseline in launcher.waiting:
@@ -88,11 +89,11 @@ class Call:
         launcher, implementations = self._launcher, self._launcher.implementations
         if launcher.latest:
             launcher.latest.release()
-        launcher.latest, hidden = self, [PARAMETER] * implementations.is_choice
-        launcher.timer.finish()  # a library may read its arguments on a stream of its own
-        with self._user_errors():
+        launcher.latest, hidden = self, PARAMETER if implementations.is_choice else None
+        with launcher.untimed(), self._user_errors():
+            launcher.timer.finish()  # a library may read its arguments on a stream of its own
             self._function = implementations.chosen(self._config)
-            parameters = {name: value for name, value in self._config.items() if name not in hidden}
+            parameters = {name: value for name, value in self._config.items() if name != hidden}
             launcher.settings.apply()  # first, or JAX could take float64 arguments as float32
             self._given = Given.on(self._arrays, launcher.case, self._gpu)
             values = {**launcher.case.workload.values, **parameters, **self._given.arguments}
@@ -103,11 +104,13 @@ class Call:
             self._by_name = dict(self._taken)
             self._in_order = [self._by_name.pop(name) for name in in_order if name in self._taken]
             # `empty` could hand back the memory of an earlier call's right answer.
-            _ = [
-                libraries.poisoned(each.layout.nbytes, each.library, each.on_gpu)
-                for each in launcher.outputs.values()
-                for _ in range(_SPARE_BLOCKS)
-            ]
+            _ = [block for each in launcher.outputs.values() for block in libraries.poisoned_blocks(each)]
+            launcher.timer.finish()
+
+    def repeat(self) -> None:
+        if self._launcher.latest is not self:
+            self.prepare()
+        self()
 
     def __call__(self) -> None:
         try:
@@ -133,22 +136,24 @@ class Call:
         is_baseline = self._config == self._launcher.following
         return found | {name: each for name, each in left.items() if is_baseline or name in wanted}
 
-    def collect(self) -> None:
-        """Copy what it returned to where the checker looks for it."""
-        memory, wanted, found = self._launcher.memory, self._launcher.outputs, self.returned()
-        if wanted and found.keys() != wanted.keys():
-            raise _wrong(f"it returns {', '.join(found) or 'nothing'}, where {', '.join(wanted)} is expected.")
-        for name, model in wanted.items():
-            region, layout, on_gpu, *_ = found[name]
-            if shown(layout) != shown(model.layout):
-                raise _wrong(f"it returns {name} as {shown(layout)}, where {shown(model.layout)} is expected.")
-            if on_gpu and self._gpu is None:
-                raise InputError(f"{self._label} returns {name} on a GPU, but no argument is on one. Move them there.")
-            if on_gpu or self._gpu is None:
-                memory.copy(self._arrays[name], region)
-            else:
-                memory.upload(self._arrays[name], bytes_of(region))
-        self._launcher.timer.finish()
+    def collect(self) -> dict[str, Region]:
+        with self._launcher.untimed():
+            wanted, found = self._launcher.outputs, self.returned()
+            if wanted and found.keys() != wanted.keys():
+                raise _wrong(f"it returns {', '.join(found) or 'nothing'}, where {', '.join(wanted)} is expected.")
+            regions = {name: self._on_device(name, found[name], model) for name, model in wanted.items()}
+            self._launcher.timer.finish()
+        self._returned = {}
+        return regions
+
+    def _on_device(self, name: str, found: libraries.Returned, model: libraries.Returned) -> Region:
+        if shown(found.layout) != shown(model.layout):
+            raise _wrong(f"it returns {name} as {shown(found.layout)}, where {shown(model.layout)} is expected.")
+        if found.on_gpu and self._gpu is None:
+            raise InputError(f"{self._label} returns {name} on a GPU, but no argument is on one. Move them there.")
+        if found.on_gpu or self._gpu is None:
+            return found.region
+        return copy_of(self._launcher.memory, bytes_of(found.region))
 
     def _left_in_arguments(self) -> dict[str, libraries.Returned]:
         """Return the arrays that the call has put into its containers.
@@ -158,12 +163,14 @@ class Call:
         launcher, memory = self._launcher, self._launcher.memory
         left = {path: libraries.take(array, path) for path, array in self._given.put_in().items()}
         left = {path: each for path, each in left.items() if each.on_gpu == (self._gpu is not None)}
+        if not left:
+            return {}
         launcher.timer.finish()
-        staged = {}  # since two arrays may have swapped places
-        for array in launcher.case.arrays:
-            if array.name in left and left[array.name].layout == array.layout:
-                staged[array.name] = memory.allocate(array.layout.nbytes)
-                memory.copy(staged[array.name], left[array.name].region)
+        staged = {  # since two arrays may have swapped places
+            array.name: copy_of(memory, left[array.name].region)
+            for array in launcher.case.arrays
+            if array.name in left and left[array.name].layout == array.layout
+        }
         for name, region in staged.items():
             memory.copy(self._arrays[name], region)
         launcher.timer.finish()
@@ -212,7 +219,7 @@ def _failure(error: BaseException) -> Failure:
     package = type(error).__module__.partition(".")[0]
     status = Status.BUILD_FAILED if "Compil" in type(error).__name__ else Status.LAUNCH_FAILED
     if package == "triton":
-        from truetune.backends.triton.compiling import failure_of
+        from truetune.toolchain.triton.failures import failure_of
 
         return failure_of(error, status)
     frames = [each for each in extract_tb(error.__traceback__) if is_users(each.filename)]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from truetune.backends.function.libraries import lend
+from truetune.cases.libraries import lend
 from truetune.cases.trees import Leaf, Tree, arrays_in
 from truetune.core.arguments import Case, Scalar
 from truetune.core.memory import Region

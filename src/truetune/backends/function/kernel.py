@@ -4,15 +4,12 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
-from importlib import import_module
 from typing import Any
 
 from truetune.backends.function.implementations import Implementations
-from truetune.backends.function.packing import Packed
-from truetune.backends.function.reach import Reach, users_file
-from truetune.backends.function.settings import Settings
 from truetune.cases.job import Job, PythonKernel
 from truetune.cases.prepare import given_names
+from truetune.cases.settings import Settings
 from truetune.core.arguments import Case, Scalar, Shapes
 from truetune.core.backend import NO_CODE, Artifact, Backend, Device, Runner
 from truetune.core.config import Config
@@ -21,11 +18,14 @@ from truetune.core.errors import InputError
 from truetune.core.imports import FRAMEWORKS, import_ahead
 from truetune.core.traits import Building, Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import CandidateError
+from truetune.core.users_code import users_file
 from truetune.core.workload import Workload
 from truetune.devices.cuda.devices import find_gpus, free_memory
 from truetune.devices.host.cpu import this_cpu
 from truetune.keys.digest import digest
+from truetune.keys.reach import Reach
 from truetune.space.space import Space
+from truetune.workers.packed import Packed
 
 _CONTEXT_BYTES = 1 << 30  # that a builder takes on a GPU, besides its arrays
 _BUILD_LIMIT_S = 900.0
@@ -79,7 +79,7 @@ class FunctionBackend(Backend):
         self._imports = [e for e in sorted(reach.imports) if e in sys.modules and not users_file(sys.modules[e])]
         self._fingerprint = digest(reach.fingerprint, origins, self._settings.key())
         compiles = reach.may_compile and (job.space.size or 3) > 2  # with two configs, no builder would get ahead
-        self._settings.job = self._fingerprint * compiles
+        self._settings.job = self._fingerprint if compiles else ""
         self.traits = Traits(
             Building(
                 gives="a warm cache" if compiles else "nothing",
@@ -132,7 +132,7 @@ class FunctionBackend(Backend):
 
     def warm(self, device: Device) -> None:
         """Do what would otherwise hold up the first call. Of late imports, it makes those that the caller has made."""
-        from truetune.backends.function.timing import instruments
+        from truetune.devices.call_timer import instruments
 
         instruments(device, False)
         _ = self._implementations
@@ -161,7 +161,7 @@ def _preloaded(libraries: set[str], on_gpu: bool) -> tuple[str, ...]:
     if on_gpu:
         names += ["truetune.devices.cuda.memory", "truetune.devices.cuda.streams", "pynvml"]
     if on_gpu and {"torch", "triton"} <= libraries:
-        names.append("truetune.backends.triton.internals:compiler_identity")
+        names.append("truetune.toolchain.triton.internals:compiler_identity")
     return (*names, "truetune.backends.function.runner")
 
 
@@ -170,10 +170,9 @@ def _start_libraries() -> None:
     if torch := sys.modules.get("torch"):
         torch.zeros(1, device="cuda")
     if "triton" in sys.modules:
-        from truetune.backends.triton.internals import active_driver, compiler_identity
+        from truetune.toolchain.triton.internals import start_compiler
 
-        compiler_identity()
-        import_module("triton.compiler").make_backend(active_driver().get_current_target()).hash()
+        start_compiler()
 
 
 def _affordable_builders(cases: Sequence[Case]) -> int:

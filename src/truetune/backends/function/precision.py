@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from truetune.backends.function.torch_switches import float32_precision
+from truetune.cases.torch_switches import float32_precision
 from truetune.core.dtypes import DTYPES
 from truetune.toolchain.triton.precision import SUM_SLACK, read_errors
 

@@ -6,16 +6,16 @@ from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from truetune.backends.function.calls import Call, FunctionLauncher, shown
+import numpy as np
+
+from truetune.backends.function.calls import FunctionCall, FunctionLauncher, shown
 from truetune.backends.function.first_call import limited_unless_compiling
 from truetune.backends.function.implementations import PARAMETER, Implementations
-from truetune.backends.function.libraries import Returned
 from truetune.backends.function.numba_cache import numba_cached_in
 from truetune.backends.function.precision import Precision, observed
-from truetune.backends.function.settings import Settings
-from truetune.backends.function.timing import instruments
-from truetune.backends.triton.precision import MATRIX_ROUNDING
 from truetune.cases.arrays import HostArray
+from truetune.cases.libraries import Returned
+from truetune.cases.settings import Settings
 from truetune.core.arguments import Array, Case, Role, Tolerance
 from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
@@ -23,10 +23,12 @@ from truetune.core.dtypes import dtype_named
 from truetune.core.memory import Region
 from truetune.core.patching import replaced
 from truetune.core.trial import CandidateError, Failure, Status
+from truetune.devices.call_timer import instruments
 from truetune.keys.digest import digest
 from truetune.measure.runner import DeviceRunner, RefittedRunner
-from truetune.verify.buffer import Spec
-from truetune.verify.checker import Checker, specs_of
+from truetune.toolchain.triton.precision import MATRIX_ROUNDING
+from truetune.verify.checker import Checker
+from truetune.verify.spec import Spec, specs_of
 from truetune.verify.tolerance import tolerances
 from truetune.verify.values import as_array
 
@@ -56,8 +58,10 @@ def call_on_zeros(
         _first_call(launcher, config, arrays, 0.0)
 
 
-def _first_call(launcher: FunctionLauncher, config: Config, arrays: Mapping[str, Region], limit_s: float) -> Call:
-    call = Call(launcher, config, arrays)
+def _first_call(
+    launcher: FunctionLauncher, config: Config, arrays: Mapping[str, Region], limit_s: float
+) -> FunctionCall:
+    call = FunctionCall(launcher, config, arrays)
     folder = launcher.settings.numba_folder(digest(config.key, launcher.case.workload.label))
     with limited_unless_compiling(limit_s + _STARTING_S):
         call.prepare()
@@ -113,6 +117,8 @@ class FunctionRunner(RefittedRunner):
 
     def _use(self, specs: Sequence[Spec]) -> None:
         launcher = self._launcher
+        for name in ("_runner", "_checker"):  # their memory goes first
+            vars(self).pop(name, None)
         with launcher.errors():
             self._checker = Checker(launcher.memory, specs, self._case.compare)
         self._runner = DeviceRunner(launcher.memory, launcher.timer, launcher, self._checker)
@@ -127,13 +133,15 @@ class FunctionRunner(RefittedRunner):
         checker.restore()
         try:
             return _first_call(self._launcher, config, checker.arrays(), limit_s).returned()
-        except CandidateError:
-            checker.repair()
+        except CandidateError as error:
+            if not error.fatal:
+                checker.repair()
             raise
 
     def _ready(self, runnable: Runnable, limit_s: float) -> DeviceRunner:
         """See that the baseline's outputs are known, and that the candidate has made its first call."""
         baseline, limit_s = runnable.baseline or runnable.config, limit_s + runnable.setup_s
+        self._launcher.limit_s = limit_s
         with self._launcher.errors():
             if baseline != self._launcher.baseline:
                 try:
@@ -145,25 +153,33 @@ class FunctionRunner(RefittedRunner):
             if runnable.config not in self._precisions:
                 with observed(in_torch=False) as precision:
                     self._call(runnable.config, limit_s, self._checker)
+                self._checker.collect()
                 self._precisions[runnable.config] = precision
         return self._runner
 
     def _follow(self, baseline: Config, limit_s: float) -> None:
         """Take from a config the outputs' types, the inputs that are updated in place, and the precision."""
         self._checker.repair()
-        with replaced(self._launcher, "following", None if self._has_reference else baseline):
-            found = self._call(baseline, limit_s, self._checker)
-        updated = self._checker.changed_among(list(self._updatable))
-        outputs = {name: each._replace(region=Region(0, 0)) for name, each in found.items()}
-        with observed(in_torch=True) as precision, suppress(CandidateError):
-            if sys.modules.keys() & {"torch", "triton"}:
-                self._call(baseline, limit_s, self._checker)
-        if updated:
-            self._checker.repair()
+        outputs, updated, precision = self._observe(baseline, limit_s)
         if (fitted := ([(name, each.layout) for name, each in outputs.items()], updated)) != self._fitted:
             self._use(self._specs(outputs, updated))
         self._fitted, self._precisions[baseline] = fitted, precision
         self._launcher.outputs, self._launcher.baseline = outputs, baseline
+
+    def _observe(self, baseline: Config, limit_s: float) -> tuple[dict[str, Returned], list[str], Precision]:
+        checker = self._checker
+        writable = [*self._updatable, *(each.spec.name for each in checker.outputs)]
+        with checker.backed_up([checker.buffers[name] for name in writable]):
+            with replaced(self._launcher, "following", None if self._has_reference else baseline):
+                found = self._call(baseline, limit_s, checker).items()
+            outputs = {name: each._replace(region=Region(0, 0)) for name, each in found}
+            del found
+            updated = checker.changed_among(list(self._updatable))
+            with observed(in_torch=True) as precision, suppress(CandidateError):
+                if sys.modules.keys() & {"torch", "triton"}:
+                    self._call(baseline, limit_s, checker)
+            checker.repair(trusted=writable)
+        return outputs, updated, precision
 
     def _specs(self, outputs: Mapping[str, Returned], updated: Sequence[str]) -> list[Spec]:
         right = {each.name: each for each in self._case.returned}
@@ -179,7 +195,7 @@ class FunctionRunner(RefittedRunner):
             for each in specs_of(self._case)
         ]
         specs += [
-            Spec(name, Role.OUT, each.layout, None, self._expected(right[name], each) if right else None)
+            Spec(name, Role.OUT, each.layout, None, self._expected(right[name], each) if right else None, returned=True)
             for name, each in outputs.items()
         ]
         allowed = tolerances(self._tolerance, {each.name: each.layout.dtype for each in specs if each.role.is_output})
@@ -193,7 +209,7 @@ class FunctionRunner(RefittedRunner):
 
     def _expected(self, right: Array, got: Returned) -> Any:
         """Return the reference's values in the type that the function returns, unless that type loses too much."""
-        assert right.expected is not None
+        assert isinstance(right.expected, np.ndarray)
         ours, theirs = dtype_named(got.layout.dtype), dtype_named(right.layout.dtype)
         inputs = [dtype_named(each.layout.dtype) for each in self._case.arrays if each.role.is_input]
         coarsest = max(each.epsilon for each in (theirs, *inputs))

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING, Any
 
-from truetune.backends.c.compiler import Compiler as CCompiler
-from truetune.backends.c.launcher import load_harness
+from truetune.backends.harness import load_harness
 from truetune.backends.loaded import Loaded
 from truetune.backends.opencl.compiler import Compiler, ready
 from truetune.core.arguments import Case
@@ -14,13 +13,15 @@ from truetune.core.backend import Device, Runnable, Runner
 from truetune.core.errors import InputError
 from truetune.core.faults import stop_if_raised
 from truetune.core.memory import Region
+from truetune.core.op import Step
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.timer import NativeTimer
 from truetune.devices.opencl.context import Context, context_for
 from truetune.devices.opencl.driver import as_candidate_failure, cl, name_of
 from truetune.devices.opencl.memory import DeviceMemory, SharedMemory, memory_for
 from truetune.devices.opencl.timer import EventTimer, Flush, flush_by_filling
-from truetune.measure.runner import DeviceRunner, Launcher, Misfit, Op
+from truetune.measure.runner import DeviceRunner, Launcher, Misfit
+from truetune.toolchain.host_compiler import Compiler as CCompiler
 
 if TYPE_CHECKING:
     from truetune.backends.setup import Setup
@@ -75,7 +76,7 @@ class _OpenCLLauncher(Launcher):
         if not self._memory.on_host:  # a CPU's driver keeps its code where it is
             self._programs.retire()
 
-    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
+    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Step:
         grid, block, local_bytes = runnable.launch
         try:
             program = self._programs.get(runnable.artifact, runnable.config, self._case.workload)

@@ -129,13 +129,53 @@ __device__ double error_share(u64 got_bits, u64 want_bits, u64 i, const Probe &p
   return share == share ? share : infinity;
 }
 
+__device__ u64 mixed(u64 number) {
+  number *= 0x9E3779B97F4A7C15;
+  return (number ^ number >> 32) * 0xD6E8FEB86659FD93;
+}
+
+constexpr int CHUNK = 4096;
+
+// A warp takes a chunk at a time. Each thread has the same 32 words of every chunk, so it keeps their multipliers.
+extern "C" __global__ void __launch_bounds__(512) digest_chunks(u64 *digests, const unsigned char *source, u64 size) {
+  const int lane = threadIdx.x % 32;
+  u64 multipliers[8][4];
+#pragma unroll
+  for (int i = 0; i < 32; i++) multipliers[i / 4][i % 4] = mixed((i / 4 * 32 + lane) * 4 + i % 4 + 1) | 1;
+  EACH_ELEMENT(thread, (size + CHUNK - 1) / CHUNK * 32) {
+    const u64 start = thread / 32 * CHUNK;
+    u64 sum = 0;
+    if ((u64)source % 16 == 0 && start + CHUNK <= size) {
+#pragma unroll
+      for (int i = 0; i < 8; i++) {
+        const uint4 words = ((const uint4 *)(source + start))[i * 32 + lane];
+        const u64 *by = multipliers[i];
+        sum += words.x * by[0] + words.y * by[1] + words.z * by[2] + words.w * by[3];
+      }
+    } else {
+#pragma unroll 1
+      for (int i = lane; i < CHUNK && start + i < size; i += 32)
+        sum += ((u64)source[start + i] << i % 4 * 8) * (mixed(i / 4 + 1) | 1);
+    }
+    for (int step = 16; step; step /= 2) sum += __shfl_down_sync(~0u, sum, step);
+    if (!lane) digests[thread / 32] = sum;
+  }
+}
+
+extern "C" __global__ void copy_chunks(char *parts, u64 size, char *whole, const u64 *chunks, u64 into_whole) {
+  EACH_ELEMENT(i, size) {
+    char &there = whole[chunks[i / CHUNK] * CHUNK + i % CHUNK];
+    if (into_whole) there = parts[i];
+    else parts[i] = there;
+  }
+}
+
 extern "C" __global__ void rewrite(void *target, u64 count, const void *source, u64 available, Type type, Change change) {
   EACH_ELEMENT(i, count) {
     u64 bits = load({source, 0}, change.step == 1 ? i : i * change.step % available, type.size);
     if (change.factor != 1 || change.jiggle != 0) {
-      u64 mixed = (i + (change.seed << 40)) * 0x9E3779B97F4A7C15;
-      mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93;
-      const double factor = mixed >> 63 ? change.factor + change.jiggle : change.factor - change.jiggle;
+      const bool is_up = mixed(i + (change.seed << 40)) >> 63;
+      const double factor = is_up ? change.factor + change.jiggle : change.factor - change.jiggle;
       const double old = decode(bits, type), exact = change.pivot + factor * (old - change.pivot);
       const double value = change.whole ? rint(exact) : exact;
       if (isfinite(value) && value >= fmin(old, change.low) && value <= fmax(old, change.high)) bits = encode(value, type);

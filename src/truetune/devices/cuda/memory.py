@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetune.core.dtypes import DType
-from truetune.core.memory import Change, Operand, Probe, Region, Tally
+from truetune.core.memory import LARGE, Bytes, Change, Operand, Probe, Region, Tally
+from truetune.devices.cuda.allocators import cached_bytes, make_room
 from truetune.devices.cuda.context import Gpu
 from truetune.devices.cuda.driver import CudaError, cu, ok
 from truetune.devices.cuda.launch import KernelLaunch, word
@@ -29,6 +30,8 @@ _ALIGNMENT = 256  # what cudaMalloc promises
 
 class _Allocation:
     def __init__(self, size: int) -> None:
+        if size >= LARGE:
+            make_room(size)
         self.address = int(ok(cu.cuMemAlloc(max(size, 1))))
         weakref.finalize(self, cu.cuMemFree, self.address)
 
@@ -45,6 +48,8 @@ class _Fenced:
         least = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         page = ok(cu.cuMemGetAllocationGranularity(kind, least))
         self.size = (size // page + 1) * page
+        if size >= LARGE:
+            make_room(size)
         with ExitStack() as undo:
             reserved = ok(cu.cuMemAddressReserve(self.size + 2 * _FENCE, 0, 0, 0))
             undo.callback(cu.cuMemAddressFree, reserved, self.size + 2 * _FENCE)
@@ -63,6 +68,12 @@ class DeviceMemory:
     def __init__(self, gpu: Gpu, stream: Any) -> None:
         self._gpu, self._stream = gpu, stream
         self._tallies = self.allocate(_PROBES * _TALLY.size)
+
+    def room(self) -> int:
+        return int(ok(cu.cuMemGetInfo())[0]) + cached_bytes()
+
+    def over(self, data: Bytes) -> Region | None:
+        return data if isinstance(data, Region) else None
 
     def allocate(self, size: int) -> Region:
         allocation = _Allocation(size)
@@ -113,6 +124,14 @@ class DeviceMemory:
         self._run("scan", [packed.ljust(_PROBES * _PROBE.size, b"\0")], longest, len(probes))
         found = _TALLY.iter_unpack(self.download(self._tallies.part(0, len(probes) * _TALLY.size)).data)
         return [Tally(count, 2**64 - 1 - rest if count else 0, value) for count, rest, value in found]
+
+    def digest_chunks(self, digests: Region, source: Region) -> None:
+        threads = 32 * (digests.size // 8)
+        self._run("digest_chunks", [word(digests.address), word(source.address), word(source.size)], threads)
+
+    def copy_chunks(self, parts: Region, whole: Region, chunks: Region, into_whole: bool) -> None:
+        numbers = parts.address, parts.size, whole.address, chunks.address, int(into_whole)
+        self._run("copy_chunks", list(map(word, numbers)), parts.size)
 
     def rewrite(self, target: Region, source: Region, dtype: DType, change: Change) -> None:
         count, available = target.size // dtype.size, source.size // dtype.size

@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from truetune.core.memory import Region
+from truetune.core.op import make_ready
 from truetune.core.timer import UNGATED, Step
 from truetune.core.trial import OVERDUE, CandidateError
 from truetune.devices.cuda.context import Gpu
@@ -63,11 +64,11 @@ class GatedTimer:
 
         def lead_in(launch: Step) -> Step:
             def prepare() -> None:
-                restore()
+                make_ready(launch, restore)
                 self._clear(demotions)
                 if not self._flush:
                     launch()
-                    restore()
+                    make_ready(launch, restore)
 
             return prepare
 

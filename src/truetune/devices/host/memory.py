@@ -11,14 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetune.core.dtypes import DType
-from truetune.core.memory import Change, Operand, Probe, Region, Tally, Test
+from truetune.core.memory import CHUNK, Bytes, Change, Operand, Probe, Region, Tally, Test
+from truetune.devices.host.cpu import available_bytes
 from truetune.verify.limits import error_shares
 from truetune.verify.values import decode, encode
 from truetune.workers.alarm import is_killable
 
 _LEAST_FENCE, _MOST_FENCE = 1 << 20, 1 << 24  # address space that faults, so that a wild write reaches no other data
 _ALIGNMENT = 64  # of an array at the end of its memory: the widest vector
-_CHUNK = 1 << 16  # elements at a time, so that the temporaries stay in cache
+_BATCH = 1 << 16  # elements at a time, so that the temporaries stay in cache
 
 
 def bytes_of(region: Region) -> NDArray[np.uint8]:
@@ -49,6 +50,12 @@ def _fenced(size: int, fence: int) -> Region:
 class HostMemory:
     on_host = True
 
+    def room(self) -> int:
+        return available_bytes()
+
+    def over(self, data: Bytes) -> Region | None:
+        return data if isinstance(data, Region) else Region(data.ctypes.data, data.nbytes, data)
+
     def allocate(self, size: int) -> Region:
         return _fenced(size, _MOST_FENCE if size > _LEAST_FENCE else _LEAST_FENCE).part(0, size)
 
@@ -75,28 +82,61 @@ class HostMemory:
         with np.errstate(all="ignore"):
             return [_scan(probe) for probe in probes]
 
+    def digest_chunks(self, digests: Region, source: Region) -> None:
+        sums, (rows, tail) = bytes_of(digests).view(np.uint64), _in_chunks(source)
+        np.einsum("ij,j->i", rows.view(np.uint32), _multipliers(), out=sums[: len(rows)])
+        if tail.size:
+            padded = np.zeros(CHUNK, np.uint8)
+            padded[: tail.size] = tail
+            sums[-1] = padded.view(np.uint32) @ _multipliers()
+
+    def copy_chunks(self, parts: Region, whole: Region, chunks: Region, into_whole: bool) -> None:
+        (part_rows, part_tail), (rows, tail) = _in_chunks(parts), _in_chunks(whole)
+        numbers, tail = bytes_of(chunks).view(np.int64)[: len(part_rows)], tail[: part_tail.size]
+        if into_whole:
+            rows[numbers], tail[:] = part_rows, part_tail
+        else:
+            part_rows[:], part_tail[:] = rows[numbers], tail
+
     def rewrite(self, target: Region, source: Region, dtype: DType, change: Change) -> None:
         written, bits = _view(target, dtype), _view(source, dtype)
-        for start in range(0, len(written), _CHUNK):
-            index = np.arange(start, min(start + _CHUNK, len(written)), dtype=np.uint64)
+        for start in range(0, len(written), _BATCH):
+            index = np.arange(start, min(start + _BATCH, len(written)), dtype=np.uint64)
             chunk = bits[start : start + len(index)] if change.step == 1 else bits[index * change.step % len(bits)]
-            written[start : start + _CHUNK] = _changed(chunk, index, dtype, change)
+            written[start : start + _BATCH] = _changed(chunk, index, dtype, change)
 
     def add_moves(self, moves: Region, got: Region, before: Region, dtype: DType, weight: float) -> None:
         total, sides = bytes_of(moves).view(dtype.wide.name), (_view(got, dtype), _view(before, dtype))
         with np.errstate(all="ignore"):
-            for start in range(0, len(total), _CHUNK):
-                now, then = (decode(side[start : start + _CHUNK], dtype).astype(total.dtype) for side in sides)
-                part = total[start : start + _CHUNK]
+            for start in range(0, len(total), _BATCH):
+                now, then = (decode(side[start : start + _BATCH], dtype).astype(total.dtype) for side in sides)
+                part = total[start : start + _BATCH]
                 grown = np.hypot(part, weight * (now - then))
                 np.copyto(part, grown, where=np.isfinite(grown))
+
+
+def _in_chunks(region: Region) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    """Return the whole chunks as rows, and the bytes after them."""
+    data, end = bytes_of(region), region.size - region.size % CHUNK
+    return data[:end].reshape(-1, CHUNK), data[end:]
+
+
+@functools.cache
+def _multipliers() -> NDArray[np.uint64]:
+    return _mixed(np.arange(1, CHUNK // 4 + 1, dtype=np.uint64)) | np.uint64(1)
+
+
+def _mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    mixed: NDArray[np.uint64] = numbers * np.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> np.uint64(32)
+    mixed *= np.uint64(0xD6E8FEB86659FD93)
+    return mixed
 
 
 def _changed(bits: NDArray[Any], index: NDArray[np.uint64], dtype: DType, change: Change) -> NDArray[Any]:
     if change.factor == 1 and not change.jiggle:
         return bits
-    mixed = (index + np.uint64(change.seed << 40)) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+    mixed = _mixed(index + np.uint64(change.seed << 40))
     factor = np.where(mixed >> np.uint64(63), change.factor + change.jiggle, change.factor - change.jiggle)
     with np.errstate(all="ignore"):
         old = decode(bits, dtype).astype(np.float64)
@@ -110,9 +150,9 @@ def _scan(probe: Probe) -> Tally:
     count, first, value = 0, 0, 0.0
     operands = [_bits(operand, probe) for operand in (probe.region, probe.other, *(probe.same or ()))]
     moves = bytes_of(probe.limit.moves).view(probe.dtype.wide.name) if probe.limit.moves else None
-    for start in range(0, len(operands[0]), _CHUNK):
-        region, other, *pair = (operand[start : start + _CHUNK] for operand in operands)
-        same, moved = pair[0] == pair[1] if pair else None, None if moves is None else moves[start : start + _CHUNK]
+    for start in range(0, len(operands[0]), _BATCH):
+        region, other, *pair = (operand[start : start + _BATCH] for operand in operands)
+        same, moved = pair[0] == pair[1] if pair else None, None if moves is None else moves[start : start + _BATCH]
         hits, found = _test(probe, region, other, same, moved)
         if (more := int(np.count_nonzero(hits))) and not count:
             first = start + int(np.argmax(hits))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.core.memory import Region
+from truetune.core.op import make_ready
 from truetune.core.patching import replaced
 from truetune.core.timer import BUSY, Step
 from truetune.workers.alarm import alarm
@@ -34,7 +35,7 @@ class ClockTimer:
     def time(self, launches: Sequence[Step], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
         samples = []
         for launch in launches:
-            restore()
+            make_ready(launch, restore)
             samples.append(self.once(launch, limit_s))
         return samples
 
@@ -84,10 +85,10 @@ class NativeTimer:
     def time(self, launches: Sequence[Step], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
         start, waited, samples = time.perf_counter(), _waited_s(), []
         for launch in launches:
-            restore()
+            make_ready(launch, restore)
             if self._hot:
                 self.once(launch, limit_s)
-                restore()
+                make_ready(launch, restore)
             self.flush(() if self._hot else data)
             samples.append(self.once(launch, limit_s))
         self._timed_s += time.perf_counter() - start

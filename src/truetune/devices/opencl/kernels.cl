@@ -122,14 +122,38 @@ __kernel void scan(Probe p, Limit limit, Bytes region, Bytes other, Bytes left, 
   tally[0] = count, tally[1] = first, *(__global real *)(tally + 2) = value;
 }
 
+ulong mixed(ulong number) {
+  number *= 0x9E3779B97F4A7C15UL;
+  return (number ^ number >> 32) * 0xD6E8FEB86659FD93UL;
+}
+
+#define CHUNK 4096
+
+__kernel void digest_chunks(__global uchar *digests, ulong digests_offset, Bytes source, ulong source_offset, ulong size) {
+  EACH_ELEMENT(chunk, (size + CHUNK - 1) / CHUNK) {
+    ulong sum = 0;
+    for (ulong i = 0; i < CHUNK && chunk * CHUNK + i < size; i++)
+      sum += ((ulong)source[source_offset + chunk * CHUNK + i] << i % 4 * 8) * (mixed(i / 4 + 1) | 1);
+    store(digests + digests_offset, chunk, 8, sum);
+  }
+}
+
+__kernel void copy_chunks(__global uchar *parts, ulong parts_offset, ulong size, __global uchar *whole, ulong whole_offset,
+                          Bytes chunks, ulong chunks_offset, ulong into_whole) {
+  EACH_ELEMENT(i, size) {
+    const ulong there = whole_offset + load(chunks + chunks_offset, i / CHUNK, 8) * CHUNK + i % CHUNK;
+    if (into_whole) whole[there] = parts[parts_offset + i];
+    else parts[parts_offset + i] = whole[there];
+  }
+}
+
 __kernel void rewrite(__global uchar *target, ulong target_offset, ulong count, Bytes source, ulong source_offset,
                       ulong available, Type type, Change change, ulong step, ulong whole, ulong seed) {
   EACH_ELEMENT(i, count) {
     ulong bits = load(source + source_offset, step == 1 ? i : i * step % available, type.size);
     if (change.factor != 1 || change.jiggle != 0) {
-      ulong mixed = (i + (seed << 40)) * 0x9E3779B97F4A7C15UL;
-      mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93UL;
-      const real factor = mixed >> 63 ? change.factor + change.jiggle : change.factor - change.jiggle;
+      const bool is_up = mixed(i + (seed << 40)) >> 63;
+      const real factor = is_up ? change.factor + change.jiggle : change.factor - change.jiggle;
       const real old = decode(bits, type), exact = change.pivot + factor * (old - change.pivot);
       const real value = whole ? rint(exact) : exact;
       if (isfinite(value) && value >= fmin(old, change.low) && value <= fmax(old, change.high)) bits = encode(value, type);

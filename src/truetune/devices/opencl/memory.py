@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from truetune.core.dtypes import DTYPES, DType
 from truetune.core.errors import InputError
-from truetune.core.memory import Change, Limit, Operand, Probe, Region, Tally, Test
+from truetune.core.memory import Bytes, Change, Limit, Operand, Probe, Region, Tally, Test
 from truetune.devices.host.memory import HostMemory, bytes_of
 from truetune.devices.opencl.context import Context
 from truetune.devices.opencl.driver import cl
 
+_KERNELS = "scan", "digest_chunks", "copy_chunks", "rewrite", "add_moves"
 _PROBES = 32  # in one download of tallies
 _ITEMS, _GROUPS = 256, 1024  # at most
 _WORD = struct.Struct("<Q").pack
@@ -56,7 +57,7 @@ class DeviceMemory:
             raise InputError(
                 f"the driver of {handle.name} cannot build the kernels that check outputs: {error}"
             ) from None
-        self._kernels = {name: cl.Kernel(program, name) for name in ("scan", "rewrite", "add_moves")}
+        self._kernels = {name: cl.Kernel(program, name) for name in _KERNELS}
         self._tally = np.dtype({"names": Tally._fields, "formats": ["u8", "u8", self._real], "itemsize": 24})
         self._tallies = self.allocate(_PROBES * _GROUPS * self._tally.itemsize)
         self._refuse_fast_math()
@@ -75,6 +76,13 @@ class DeviceMemory:
     def argument(self, region: Region) -> Any:
         """Return what a kernel is given for a region."""
         return region.owner.get_sub_region(region.address, max(region.size, 1))
+
+    def room(self) -> int:
+        """OpenCL does not tell how much is free, so this is what one buffer may take."""
+        return int(self._context.handle.max_mem_alloc_size)
+
+    def over(self, data: Bytes) -> Region | None:
+        return data if isinstance(data, Region) else None
 
     def allocate(self, size: int) -> Region:
         return Region(0, size, cl.Buffer(self._context.context, cl.mem_flags.READ_WRITE, max(size, 1)))
@@ -123,6 +131,13 @@ class DeviceMemory:
         packed = struct.pack("<19Q", *words, count, bool(probe.same), probe.test, first_tally) + _packed_type(dtype)
         buffers = [each.owner if isinstance(each, Region) else None for each in operands]
         return self._run("scan", count, packed, self._reals(rtol, atol, *scale), *buffers, self._tallies.owner)
+
+    def digest_chunks(self, digests: Region, source: Region) -> None:
+        self._run("digest_chunks", source.size // 4, *_placed(digests), *_placed(source), _WORD(source.size))
+
+    def copy_chunks(self, parts: Region, whole: Region, chunks: Region, into_whole: bool) -> None:
+        arguments = *_placed(parts), _WORD(parts.size), *_placed(whole), *_placed(chunks), _WORD(into_whole)
+        self._run("copy_chunks", parts.size, *arguments)
 
     def rewrite(self, target: Region, source: Region, dtype: DType, change: Change) -> None:
         step, *reals, whole, seed = change

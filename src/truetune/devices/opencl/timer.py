@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from truetune.core.memory import Memory, Region
+from truetune.core.op import make_ready
 from truetune.core.timer import Step
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.opencl.context import Context
@@ -65,12 +66,12 @@ class EventTimer:
         events = []
         for launch in launches:
             with alarm(4 * (limit_s + _GRACE_S)):  # a full queue blocks here, behind a launch that never ends
-                restore()
+                make_ready(launch, restore)
                 if self._flush:
                     self._flush(data)
                 else:
                     self._start(launch)
-                    restore()
+                    make_ready(launch, restore)
                 events.append(self._start(launch))
         return [self._waited_for(event, 2 * limit_s) for event in events]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from truetune.core.dtypes import DType
-from truetune.core.memory import Change, Operand, Probe, Region, Tally
+from truetune.core.memory import CHUNK, Bytes, Change, Operand, Probe, Region, Tally
 from truetune.devices.host.memory import HostMemory, bytes_of
 
 _HOST = HostMemory()
@@ -28,6 +28,20 @@ class TorchMemory:
 
     def __init__(self, device: Any) -> None:
         self._device, self.on_host = device, device.type == "cpu"
+
+    def room(self) -> int:
+        module = torch.get_device_module(self._device)
+        if self.on_host or not hasattr(module, "mem_get_info"):  # such a device shares the host's memory
+            return _HOST.room()
+        cached = module.memory_reserved(self._device) - module.memory_allocated(self._device)
+        return int(module.mem_get_info(self._device)[0] + cached)
+
+    def over(self, data: Bytes) -> Region | None:
+        if isinstance(data, Region):
+            return data
+        if self.on_host and data.flags.writeable:
+            return Region(data.ctypes.data, data.nbytes, torch.from_numpy(data))
+        return None
 
     def allocate(self, size: int) -> Region:
         return allocate(size, self._device)
@@ -55,6 +69,18 @@ class TorchMemory:
     def scan(self, probes: Sequence[Probe]) -> list[Tally]:
         return [tally for probe in probes for tally in _HOST.scan([_probe_on_host(probe)])]
 
+    def digest_chunks(self, digests: Region, source: Region) -> None:
+        _HOST.digest_chunks(written := _on_host(digests), _on_host(source))
+        self.copy(digests, written)
+
+    def copy_chunks(self, parts: Region, whole: Region, chunks: Region, into_whole: bool) -> None:
+        (part_rows, part_tail), (rows, tail) = _in_chunks(parts), _in_chunks(whole)
+        numbers, tail = as_tensor(chunks).view(torch.int64)[: len(part_rows)], tail[: len(part_tail)]
+        if into_whole:
+            rows[numbers], tail[:] = part_rows, part_tail
+        else:
+            part_rows[:], part_tail[:] = rows[numbers], tail
+
     def rewrite(self, target: Region, source: Region, dtype: DType, change: Change) -> None:
         _HOST.rewrite(written := _on_host(target), _on_host(source), dtype, change)
         self.copy(target, written)
@@ -62,6 +88,12 @@ class TorchMemory:
     def add_moves(self, moves: Region, got: Region, before: Region, dtype: DType, weight: float) -> None:
         _HOST.add_moves(written := _on_host(moves), _on_host(got), _on_host(before), dtype, weight)
         self.copy(moves, written)
+
+
+def _in_chunks(region: Region) -> tuple[Any, Any]:
+    """Return the whole chunks as rows, and the bytes after them."""
+    data, count = as_tensor(region), region.size // CHUNK
+    return data[: count * CHUNK].view(count, CHUNK), data[count * CHUNK :]
 
 
 def _on_host(operand: Operand | None) -> Any:

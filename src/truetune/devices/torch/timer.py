@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from truetune.core.memory import Region
+from truetune.core.op import make_ready
 from truetune.core.timer import Step
 from truetune.devices.host.timer import ClockTimer
 from truetune.stats.samples import timer_step
@@ -36,9 +37,9 @@ class EventTimer(ClockTimer):
         with alarm(2 * limit_s * len(launches)):
             for launch, (start, end) in zip(launches, pairs, strict=True):
                 if self._flush is None:
-                    restore()
+                    make_ready(launch, restore)
                     launch()
-                restore()
+                make_ready(launch, restore)
                 if self._flush is not None:
                     self._flush.zero_()
                 start.record()

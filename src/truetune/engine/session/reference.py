@@ -16,7 +16,6 @@ from truetune.engine.session.options import Options
 from truetune.engine.session.problem import build_key
 from truetune.engine.session.remote import Builder
 from truetune.keys.digest import digest
-from truetune.keys.spelling import spelled
 from truetune.space.reach import sample_of
 from truetune.space.space import Space
 from truetune.workers.process import ProcessWorker
@@ -38,9 +37,7 @@ class ReferenceRun(KernelReference):
 
     def key(self, case: Case) -> str:
         backend, device = self._backend(case)
-        return digest(
-            _key(backend, device, self._config, case.workload), spelled(backend.launch(self._config, case.workload))
-        )
+        return digest(_key(backend, device, self._config, case.workload), backend.launch(self._config, case.workload))
 
     def outputs(self, case: Case) -> dict[str, Any]:
         (backend, device), limit_s = self._backend(case), max(self._options.trial_timeout or 0.0, _LIMIT_S)

@@ -6,8 +6,8 @@ import time
 from contextlib import suppress
 from traceback import walk_stack
 
-from truetune.backends.function.reach import is_users
 from truetune.core.trial import CandidateError, Failure, Status
+from truetune.core.users_code import is_users
 
 _TURN_S = 0.001
 _WAITING = "threading.py", "queue.py", "selectors.py", "thread.py"  # a thread that stands in one of these is idle

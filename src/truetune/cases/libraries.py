@@ -23,11 +23,12 @@ from truetune.cases.arrays import (
 from truetune.core.arguments import Layout, Origin
 from truetune.core.dtypes import FOREIGN
 from truetune.core.errors import kind_of
-from truetune.core.memory import Region
+from truetune.core.memory import LARGE, Region
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.memory import bytes_of
 from truetune.verify.values import numpy_type
 
+_SPARE_BLOCKS = 3  # poisoned for each output
 _DEFAULT_STREAM = 1  # as DLPack numbers it
 
 
@@ -113,8 +114,19 @@ def _is_plain(value: Any, library: str) -> bool:
     return type(value) is module.ndarray if library == "cupy" else type(value).__module__.startswith("jaxlib")
 
 
-def poisoned(size: int, library: str, on_gpu: bool) -> Any:
-    """Return so many bytes of poison, from a library's own allocator."""
+def poisoned_blocks(output: Returned) -> list[Any]:
+    """Fill with poison some of the free blocks that a library's allocator could give to an array like this one."""
+    size, count = output.layout.nbytes, _SPARE_BLOCKS
+    if size >= LARGE and output.on_gpu and output.library != "jax":
+        from truetune.devices.cuda.allocators import cached_bytes
+
+        count = min(count, cached_bytes() // size)
+    elif size >= LARGE:  # the host's allocator gives such blocks back to the system, and JAX has no `empty`
+        count = 0
+    return [_poisoned(size, output.library, output.on_gpu) for _ in range(count)]
+
+
+def _poisoned(size: int, library: str, on_gpu: bool) -> Any:
     if library == "torch":
         torch = sys.modules["torch"]
         return torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda" if on_gpu else "cpu")

@@ -1,4 +1,4 @@
-"""Timing calls of Python functions, which are set up before the clock starts and read after it stops."""
+"""Timing calls that run on the host and may launch anything: Python functions, and launchers in C++."""
 
 import functools
 import gc
@@ -7,23 +7,39 @@ from statistics import median
 from time import perf_counter  # bound now, so that a function that replaces `time.perf_counter` changes nothing here
 from typing import TYPE_CHECKING, Any
 
-from truetune.backends.function.threads import finish_threads
 from truetune.core.backend import Device
 from truetune.core.memory import Memory, Region
+from truetune.core.op import Op, make_ready
 from truetune.core.timer import Step
 from truetune.devices.host.memory import HostMemory
+from truetune.devices.threads import finish_threads
 from truetune.workers.alarm import alarm
 
 if TYPE_CHECKING:
     from truetune.devices.cuda.streams import AllStreamsTimer
 
-_UNTIMED_S = 30.0  # the least limit for set-up, and for reading the outputs
 _FAULT_S = 4.0  # the driver takes a while to report a fault
 _PATIENCE_S, _PATIENCE_FACTOR = 0.02, 4  # a gate waits this long for the host, and this many times a whole call
 
 
+class HostCall(Op):
+    """What a `CallTimer` times."""
+
+    seconds = 0.0  # of its latest untimed call
+    is_all_jax = False  # of what it last returned
+
+    @property
+    def waits(self) -> bool:
+        """Whether it, or the baseline, is known to wait for the device."""
+        raise NotImplementedError
+
+    def note_waiting(self) -> str:
+        """Return what the result must say of a call that is timed by the clock."""
+        raise NotImplementedError
+
+
 class CallTimer:
-    """Times `calls.Call`s by the clock."""
+    """Times `HostCall`s by the clock."""
 
     gpu: int | None = None
 
@@ -36,35 +52,23 @@ class CallTimer:
         """Wait for all work that the device has been given."""
 
     def once(self, launch: Any, limit_s: float) -> float:
-        self._prepare(launch, limit_s)
+        self.finish()
         with alarm(self._allowed(limit_s)):
             seconds = launch.seconds = self._clocked(launch)
-        self._collect(launch, limit_s)
         return seconds
 
     def time(self, launches: Sequence[Any], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
-        def ready(launch: Any) -> None:
+        def ready(launch: Step) -> None:
             if self._hot:
-                restore()
+                make_ready(launch, restore)
                 self.once(launch, limit_s)
-            restore()
-            self._prepare(launch, limit_s)
+            make_ready(launch, restore)
+            self.finish()
 
-        samples = [self._sample(each, functools.partial(ready, each), limit_s, data) for each in launches]
-        self._collect(launches[-1], limit_s)
-        return samples
+        return [self._sample(each, functools.partial(ready, each), limit_s, data) for each in launches]
 
     def _allowed(self, limit_s: float) -> float:
         return limit_s
-
-    def _prepare(self, launch: Any, limit_s: float) -> None:
-        with alarm(max(limit_s, _UNTIMED_S)):
-            launch.prepare()
-            self.finish()
-
-    def _collect(self, launch: Any, limit_s: float) -> None:
-        with alarm(max(limit_s, _UNTIMED_S)):
-            launch.collect()
 
     def _clocked(self, launch: Step) -> float:
         gc.disable()
@@ -81,7 +85,7 @@ class CallTimer:
         finally:
             gc.enable()
 
-    def _sample(self, launch: Any, ready: Step, limit_s: float, data: Sequence[Region]) -> float:
+    def _sample(self, launch: HostCall, ready: Step, limit_s: float, data: Sequence[Region]) -> float:
         """`ready` must run before each call."""
         ready()
         with alarm(limit_s):
@@ -107,7 +111,7 @@ class GpuCallTimer(CallTimer):
     def _allowed(self, limit_s: float) -> float:
         return limit_s + _FAULT_S
 
-    def _sample(self, launch: Any, ready: Step, limit_s: float, data: Sequence[Region]) -> float:
+    def _sample(self, launch: HostCall, ready: Step, limit_s: float, data: Sequence[Region]) -> float:
         def whole() -> bool:
             launch()
             finish_threads()

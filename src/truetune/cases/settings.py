@@ -10,9 +10,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from truetune.backends.function import torch_switches
-from truetune.backends.function.reach import Reach, users_modules
+from truetune.cases import torch_switches
 from truetune.core.paths import cache_folder
+from truetune.core.users_code import users_modules
+from truetune.keys.reach import Reach
 
 _JAX_DEFAULTS = {  # of the options that change what JAX computes, or how. The others suit only their own process
     "jax_enable_x64": None,  # so that it is always in the key
