@@ -9,7 +9,7 @@ from jobs import KERNELS, doubling_job, job_file, statuses, written
 from typer.testing import CliRunner
 
 import truetune as tt
-from truetune.backends.cuda import gpus
+from truetune.backends import gpus
 from truetune.backends.cuda.arguments import kernel_arguments
 from truetune.cases.arrays import to_host
 from truetune.cli import app

@@ -86,11 +86,11 @@ def parse_flags(given: Any, base: Path, read: Callable[[Path], bytes] = read_sou
 
 
 def _expanded(words: Iterable[str], base: Path, read: Callable[[Path], bytes], depth: int = 0) -> Iterator[str]:
-    for word in words:
+    for word in filter(None, words):
         if "\0" in word:
             raise InputError(f"flags cannot hold a NUL character, as {word!r} does.")
         if not word.startswith("@"):
-            yield from [word] * bool(word)
+            yield word
             continue
         path = tidy(base / word[1:])
         if depth > _DEEPEST:

@@ -23,7 +23,7 @@ FORTRAN_SUFFIXES = ".f", ".for", ".ftn", ".fpp", ".f90", ".f95", ".f03", ".f08" 
 _USUAL = {"c": ("CC", "cc", "gcc", "clang"), "c++": ("CXX", "c++", "g++", "clang++"), "fortran": ("FC", "gfortran")}
 _LINUX = sys.platform == "linux"
 # Without -Bsymbolic, a kernel named like a function of the C library would call that one instead.
-_SHARED = ["-shared", "-fPIC", "-fstack-usage", *["-Wl,-Bsymbolic"] * _LINUX]
+_SHARED = ["-shared", "-fPIC", "-fstack-usage", *(["-Wl,-Bsymbolic"] if _LINUX else [])]
 # The loader gives all libraries in a process one copy of an exported C++ static, so variants would share their state.
 _EXPORTS = "{ global: truetune_*; local: *; };"
 

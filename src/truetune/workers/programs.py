@@ -95,8 +95,8 @@ def run_program(
         MachineError: it failed through a fault of the machine.
     """
     variables = {name: value for name, value in {**os.environ, **users_values, **env}.items() if value is not None}
-    for word in (word for word in (*command, *variables.values()) if "\0" in word):
-        raise InputError(f"{command[0]} cannot be given {word!r}, which holds a NUL character.")
+    if with_nul := [word for word in (*command, *variables.values()) if "\0" in word]:
+        raise InputError(f"{command[0]} cannot be given {with_nul[0]!r}, which holds a NUL character.")
     ours, theirs = socket.socketpair()
     with ours:
         with theirs, Printed(_MOST_OUTPUT) as stdout, Printed(_MOST_OUTPUT) as stderr:

@@ -94,8 +94,8 @@ def _dummy(name: str, entry: str, procedure: str) -> Dummy:
     shape = re.search(r"Array spec:\((\d+) \[\d+\] (\w+)", entry)
     attributes = "".join(re.findall(r"attributes: \((.*)\)", entry)).split()
     kind, size = typed.groups() if typed else ("PROCEDURE", "")
-    for refused in {kind, shape[2] if shape else "", *attributes}.intersection(_REFUSED):
-        what = refused.removeprefix("AS_").replace("_", " ").lower()
+    if refused := {kind, shape[2] if shape else "", *attributes}.intersection(_REFUSED):
+        what = min(refused).removeprefix("AS_").replace("_", " ").lower()
         raise InputError(
             f"{procedure} takes {name} as {what}, which a job cannot give. "
             "Call it from a subroutine that takes only numbers and arrays, and tune that."
@@ -126,7 +126,7 @@ def check_arguments(case: Case, dummies: Sequence[Dummy], place: str) -> list[st
             _against_scalar(argument, dummy) if isinstance(argument, Scalar) else _against_array(argument, dummy)
         )
         if objection:
-            shape = f" of rank {dummy.rank}" * bool(dummy.rank)
+            shape = f" of rank {dummy.rank}" if dummy.rank else ""
             raise InputError(
                 f"{place} takes {dummy.name} as {dummy.type}{shape}, but the argument {argument.name} {objection}"
             )
@@ -142,8 +142,10 @@ def _against_scalar(given: Scalar, dummy: Dummy) -> str:
     if given.value is None:
         is_null = dummy.type == "DERIVED(c_ptr)" or ("OPTIONAL" in dummy.attributes and "VALUE" not in dummy.attributes)
         return "" if is_null else "is None, and it is not optional."
-    if dummy.rank or "DUMMY(OUT)" in dummy.attributes:
-        return "is a scalar. Pass an array" + ", as tt.Out, of one element." * (not dummy.rank) + "." * bool(dummy.rank)
+    if dummy.rank:
+        return "is a scalar. Pass an array."
+    if "DUMMY(OUT)" in dummy.attributes:
+        return "is a scalar. Pass an array, as tt.Out, of one element."
     dtype = given.parameter.dtype
     if dummy.dtype in ("", _RAW, "float128", "complex256"):
         return "is a scalar. Pass it in an array, by reference."

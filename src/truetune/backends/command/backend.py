@@ -53,11 +53,12 @@ class CommandBackend(Backend):
     def _check_placeholders(self, job: Job) -> None:
         command, given = self._command, [*job.space.parameters, *job.workloads[0].values]
         used = names_in([*command.run, *command.build, *command.env.values()])
-        for name in _FOLDERS.keys() & given:
+        if name := min(_FOLDERS.keys() & given, default=None):
             raise InputError(
                 f"{{{name}}} stands for a folder, so no parameter or axis can be called {name}. Rename it."
             )
-        for name in sorted((used | names_in([command.output or ""])) - {*given, *_FOLDERS}):
+        if unknown := (used | names_in([command.output or ""])) - {*given, *_FOLDERS}:
+            name = min(unknown)
             hint = suggest(name, [*given, *_FOLDERS])
             raise InputError(f"the command uses {{{name}}}, which is not a parameter or a workload axis. {hint}")
         self.warnings += [

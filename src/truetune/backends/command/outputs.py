@@ -51,4 +51,4 @@ def _is_close(actual: bytes, expected: bytes, tolerance: Tolerance) -> bool:
 def _shown(line: bytes | None) -> str:
     if line is None:
         return "missing"
-    return repr(line[:_SHOWN].decode(errors="replace") + "..." * (len(line) > _SHOWN))
+    return repr(line[:_SHOWN].decode(errors="replace") + ("..." if len(line) > _SHOWN else ""))

@@ -39,8 +39,8 @@ class Program:
         self.output = None if output is None else checked_path(output, "output")
         self.sources = locate_all(sources, "sources")
         self.name = name or Path(self.run[0]).name
-        for missing in (path for path in self.sources if not os.path.exists(path)):
-            raise InputError(f"the source {missing} does not exist. Paths are relative to the job's file.")
+        if missing := [path for path in self.sources if not os.path.exists(path)]:
+            raise InputError(f"the source {missing[0]} does not exist. Paths are relative to the job's file.")
         if self.build and BUILD not in names_in([*self.build, *self.env.values()]):
             raise InputError("build must write into the folder {build}, as in -o {build}/program: builds run at once.")
         if not self.build and BUILD in names_in(self.run):

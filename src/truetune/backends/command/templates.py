@@ -22,8 +22,10 @@ def split(command: CommandLine, what: str) -> list[str]:
             words = shlex.split(command)
         except ValueError as error:
             raise InputError(f"{what} cannot be split into arguments: {str(error).lower()}. Pass a list.") from None
-        for word in set(command.split()) & set(words) & set(_SHELL_WORDS):
-            raise InputError(f"{what} uses {word}, but no shell runs it. Put the steps in a script, and run that.")
+        if for_shell := set(command.split()) & set(words) & set(_SHELL_WORDS):
+            raise InputError(
+                f"{what} uses {min(for_shell)}, but no shell runs it. Put the steps in a script, and run that."
+            )
     else:
         words = [str(word) for word in command] if isinstance(command, Iterable) else []
     if not words:

@@ -39,7 +39,8 @@ def compile_variant(
     options = (*flags, *definitions(early), *(f"-I{folder}" for folder in header_folders()), "--ptxas-options=-v")
     source, name, head = sources.files[sources.main], sources.main.name, opening_of(sources)
     precompile = precompile and not early and bool(_CCCL.search(head)) and nvrtc.version() >= _PRECOMPILES
-    opening, stand_ins = head + b"\n" + b"#pragma nv_hdrstop\n" * precompile, stand_ins_for(sources)
+    opening = head + (b"\n#pragma nv_hdrstop\n" if precompile else b"\n")
+    stand_ins = stand_ins_for(sources)
     text = opening + f"{declarations}\n{late}".encode() + b"#line %d\n" % (head.count(b"\n") + 1) + source[len(head) :]
     with chdir(f"{sources.unpack()}{sources.main.parent}"):  # NVRTC looks for includes in the working folder first
         header = _precompiled(opening, name, options, tuple(stand_ins.items())) if precompile else None
@@ -96,7 +97,9 @@ def _assemble(ptx: bytes, target: str) -> bytes | None:
     try:
         from cuda.bindings import nvjitlink
 
-        options = [f"-arch={target}", *["-no-cache"] * (nvjitlink.version() >= _LINKER_CACHES)]
+        options = [f"-arch={target}"]
+        if nvjitlink.version() >= _LINKER_CACHES:
+            options.append("-no-cache")
         handle = nvjitlink.create(len(options), options)
     except Exception:  # without the library there are no twins, and killing the worker remains
         return None

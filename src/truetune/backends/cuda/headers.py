@@ -98,7 +98,8 @@ def implicit_types(code: str, macros: Collection[str]) -> str:
     for declaration in _SHORTHANDS.split(";")[:-1]:
         name = declaration.split()[-1]
         own = re.search(rf"\btypedef\b[^;]*\b{name}\s*;|\b(?:using|define|struct)\s+{name}\b", code)
-        wanted += [f"{declaration};"] * (not own and name not in macros)
+        if not own and name not in macros:
+            wanted.append(f"{declaration};")
     return "".join(wanted)
 
 

@@ -30,8 +30,6 @@ from truetune.keys.digest import digest
 from truetune.resources.screen import launch_over_limit, with_occupancy
 from truetune.toolchain.sources import Sources
 
-__all__ = ["CudaKernel", "Shape", "dimensions"]
-
 _BUILDS_TO_PRECOMPILE = 3  # for each core: a precompiled header costs one build, and saves over half of each
 _HOST_CODE_ADVICE = "tt.CudaKernel builds device code only. For a file with host code, use tt.CudaLauncher."
 
@@ -118,9 +116,10 @@ class CudaBackend(GpuBackend, StopsItself):
         code = self._unit.sources.code()
         # NVRTC can skip its declarations of textures and the runtime, which are much of a small kernel's build.
         plain = not kernel.generator and not re.search(r"#\s*include\s*<|cuda[A-Z]|\b(?:tex|surf)\w*\s*[<(]|<<<", code)
-        self._options = ["-minimal"] * (plain and nvrtc.version() >= (12, 4))
+        self._options = ["-minimal"] if plain and nvrtc.version() >= (12, 4) else []
         # The driver's header declares host functions, which NVRTC refuses unless it may take them for the device's.
-        self._options += ["-default-device"] * bool(re.search(r'#\s*include\s*[<"]cuda(?:Typedefs)?\.h', code))
+        if re.search(r'#\s*include\s*[<"]cuda(?:Typedefs)?\.h', code):
+            self._options.append("-default-device")
         self._declarations = implicit_types(code, job.space.parameters)
         self._has_host_code = bool(re.search(r"<<<|\bint\s+main\s*\(", self._unit.sources.own_code()))
         self.warnings, self.short_names = self._unit.warnings, kernel.short_names()

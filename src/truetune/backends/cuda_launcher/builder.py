@@ -45,7 +45,8 @@ def _words(nvcc: Nvcc, flags: Sequence[Flag], root: str) -> list[str]:
         if flag.path and flag.text in ("-isystem", "-include"):
             words += [flag.text, flag.spelled(root).removeprefix(flag.text)]
         elif not flag.path and re.fullmatch(r"-l(?!ineinfo$|ink$|ib$|to\w*$)[\w+.-]+", flag.text):
-            words += [nvcc.library(flag.text[2:])] * (flag.text != "-lcuda")
+            if flag.text != "-lcuda":  # the driver is found on loading
+                words.append(nvcc.library(flag.text[2:]))
         elif not _is_source(flag) and not re.fullmatch(r"(?:-arch|--gpu-architecture)=native", flag.text):
             words.append(flag.spelled(root))
     words += [f"-Xcompiler=-idirafter{wheel}/include" for wheel in nvcc.wheels]
@@ -96,8 +97,10 @@ class LibraryBuilder:
     def build(self, config: Config, workload: Workload, cc: str) -> Artifact | Failure:
         unit, flags = self._unit, self._unit.flags(config, workload)
         words = [f"-I.{unit.sources.main.parent}", *_words(self._nvcc, flags, "."), _HOST]
-        words += ["-O3"] * (not any(re.match(r"-O\d|--optimize", word) for word in words))
-        words += [code_for(architecture(cc))] * (not any(map(_CHOOSES_TARGET.match, words)))
+        if not any(re.match(r"-O\d|--optimize", word) for word in words):
+            words.append("-O3")
+        if not any(map(_CHOOSES_TARGET.match, words)):
+            words.append(code_for(architecture(cc)))
         with tempfile.TemporaryDirectory(prefix="truetune-") as folder:
             outcome = self._build(config, workload, flags, words, Path(folder))
         self.outside.files.refuse_if_edited()
@@ -144,7 +147,8 @@ class LibraryBuilder:
             "-o",
             library,
         ]
-        command += ["-nodlink"] * (not any(map(_RELOCATABLE.fullmatch, words)))
+        if not any(map(_RELOCATABLE.fullmatch, words)):
+            command.append("-nodlink")
         ending = self._run([*command, *self.outside.run_paths, "-Xlinker", ",".join(linker)])
         if failure := self._failure(ending):
             return failure

@@ -84,7 +84,8 @@ def sampling_flags(executable: Path) -> list[str]:
     """Return the flags with which this release of NVBench takes the samples that are asked for, and no others."""
     offered = run_program([str(executable), "--help"], executable.parent, _LISTING_LIMIT_S).log
     criterion = _BY_COUNT if _BY_COUNT[0] in offered else _BY_ANY_NOISE
-    return ["--stopping-criterion", *criterion, "--timeout", "2", *["--no-batch"] * ("--no-batch" in offered)]
+    flags = ["--stopping-criterion", *criterion, "--timeout", "2"]
+    return [*flags, "--no-batch"] if "--no-batch" in offered else flags
 
 
 def measure(

@@ -82,8 +82,8 @@ class OpenCLBackend(Backend):
     kind = "OpenCLBackend"
 
     def __init__(self, kernel: OpenCLKernel, job: Job, cases: Sequence[Case]) -> None:
-        for each in (each for case in cases for each in case.arrays if each.role is Role.CONSTANT):
-            raise InputError(f"the argument {each.name} is a tt.Constant. For a __constant pointer, pass a bare array.")
+        if names := [each.name for case in cases for each in case.arrays if each.role is Role.CONSTANT]:
+            raise InputError(f"the argument {names[0]} is a tt.Constant. For a __constant pointer, pass a bare array.")
         self._kernel, self._needs, self._shapes, self._setup = kernel, job.needs, Shapes(cases), None
         if kernel.setup is not None:
             from truetune.backends.setup import Setup

@@ -1,3 +1,0 @@
-from truetune.workers.code_pickling import dumps
-
-__all__ = ["dumps"]
