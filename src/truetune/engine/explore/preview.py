@@ -96,11 +96,12 @@ class _Assumed(LocalCluster):
 def preview(job: Job, options: Options, arch: str | None) -> Preview:
     """Screen the space, or a sample of a large one, and time a few builds."""
     with open_session(cluster=_Assumed(arch)) as session, session.prepared(job, options) as problems:
-        return _preview(problems[0], session.cluster)
+        return _preview(job, problems[0], session.cluster)
 
 
-def _preview(problem: Problem, cluster: Cluster) -> Preview:
-    job, options, groups = problem.job, problem.options, goal_of(problem).groups
+def _preview(job: Job, problem: Problem, cluster: Cluster) -> Preview:
+    """The job's own space still holds the configs that the rules on axes bar, and the problem's does not."""
+    options, groups = problem.options, goal_of(problem).groups
     configs = strategy_named("random")(SearchContext(job.space)).ask(_MOST_EXAMINED)
     passed: dict[Config, list[Workload]] = {}  # with the workloads that each would run on
     by_cause = defaultdict(list)
