@@ -6,6 +6,7 @@ from jobs import statuses, written
 from scripted import ScriptedKernel
 
 import truetune as tt
+from truetune.engine.session.engine import Engine
 from truetune.engine.session.options import Options
 from truetune.engine.session.session import Session
 from truetune.store import Store
@@ -52,13 +53,18 @@ def test_a_lone_dissenter_is_dropped_wherever_it_stands(job, blocks):
     assert statuses(result, "B") == {256: "wrong", 64: "ok", 32: "ok"} and result.verified == "agreement"
 
 
-def test_configs_that_a_reference_for_some_outputs_refutes_make_no_split(tmp_path):
+def test_configs_that_a_reference_for_some_outputs_refutes_make_no_split(tmp_path, monkeypatch):
     source = SOURCE.replace("void", "int").replace("END; i++) y[0] += x[i];", "n / B * B; i++) y[0] += x[i]; return 0;")
     kernel, space = ScriptedKernel(written(tmp_path / "k.c", source), "k"), tt.Space({"B": [256, 128, 512, 64, 32]})
     job = tt.Job(kernel, space, arguments=arguments(320), reference=lambda x: {"y": [x.sum()]})
 
-    for _ in range(2):
-        assert tt.tune(job, db=tmp_path / "t.db").best in ({"B": 64}, {"B": 32})
+    assert tt.tune(job, db=tmp_path / "t.db").best in ({"B": 64}, {"B": 32})
+
+    built, build = [], Engine.build
+    monkeypatch.setattr(Engine, "build", lambda engine, config: built.append(config["B"]) or build(engine, config))
+
+    assert tt.tune(job, db=tmp_path / "t.db").best in ({"B": 64}, {"B": 32})
+    assert set(built) == {64, 32}  # a rerun does not try the refuted ones again
 
 
 def test_a_split_ends_once_the_wrong_configs_leave_the_space(job, tmp_path):

@@ -96,7 +96,7 @@ def test_a_failed_default_gives_the_fastest_that_passed():
 
 
 def test_a_compiler_that_hangs_costs_one_variant(tmp_path, monkeypatch):
-    monkeypatch.setattr("truetune.backends.c.outside._LIMIT_S", 2)
+    monkeypatch.setattr("truetune.toolchain.outside._LIMIT_S", 2)
     os.mkfifo(tmp_path / "never")
     text = f'#if MICROS == 2\n#include "{tmp_path}/never"\n#endif\n' + (KERNELS / "wait.c").read_text()
     job = doubling_job(tt.CKernel(written(tmp_path / "k.c", text), "twice"), {"MICROS": [1, 2, 3]})
