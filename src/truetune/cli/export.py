@@ -11,6 +11,7 @@ from truetune.cli.flags import DEFAULT_STORE
 from truetune.cli.results import DeviceName, JobName, Source, chosen_records, place_of
 from truetune.cli.writing import Force, write_out
 from truetune.core.errors import InputError, suggest
+from truetune.core.units import counted
 
 if TYPE_CHECKING:
     from truetune.core.record import Record
@@ -94,7 +95,7 @@ def _picks(found: "list[Shipment]", format: str, axis: str | None) -> str:
 
 def _summary(shipment: "Shipment") -> str:
     configs, workloads = len(shipment.configs), len(shipment.picks)
-    counts = f"{configs} config{'s' * (configs > 1)} for {workloads} workload{'s' * (workloads > 1)}"
+    counts = f"{counted(configs, 'config')} for {counted(workloads, 'workload')}"
     said = f"{shipment.name}: {counts}, at most {shipment.worst_loss:.1%} behind the best of each."
     if shipment.untimed:
         said += f" {shipment.untimed:,} more were pruned early, and may be faster where they were not timed."

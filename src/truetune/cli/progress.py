@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from truetune.core.result import Progress
+from truetune.core.units import counted
 
 _LINE_EVERY_S = 2.0
 
@@ -13,7 +14,7 @@ def describe(progress: Progress) -> str:
     parts = [f"{progress.done}/{progress.total}" if progress.total else f"{progress.done} tried"]
     parts += [f"best {progress.score:.2f}x"] if progress.score else []
     if gains := progress.workloads.values():
-        parts.append(f"{len(gains):,} workload{'s' * (len(gains) > 1)} at {min(gains):.2f}x to {max(gains):.2f}x")
+        parts.append(f"{counted(len(gains), 'workload')} at {min(gains):.2f}x to {max(gains):.2f}x")
     parts += [f"{progress.failed} failed"] if progress.failed else []
     parts += [f"{progress.remaining_s:.0f} s left"] if progress.remaining_s else []
     parts += [progress.status] if progress.status else []

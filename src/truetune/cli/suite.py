@@ -12,6 +12,7 @@ from typer import Argument, Option
 from truetune.cli.errors import warn
 from truetune.cli.flags import DEFAULT_STORE, Flags, with_flags
 from truetune.core.errors import InputError, placed, suggest
+from truetune.core.units import counted
 
 if TYPE_CHECKING:
     from truetune.backends.nvbench.axes import Overrides
@@ -58,7 +59,7 @@ def _list(benchmarks: Iterable["Benchmark"], as_json: bool) -> None:
             ranges = [{"macro": each.macro, "short": each.short, "range": span} for each, span in spans.items()]
             print(json.dumps({"benchmark": benchmark.name, "variants": count, "ranges": ranges}))
         else:
-            print(f"{benchmark.name}: {count} variant{'s' * (count != 1)}")
+            print(f"{benchmark.name}: {counted(count, 'variant')}")
             print("".join(f"  {each.macro} {each.short} {span}\n" for each, span in spans.items()), end="")
 
 
@@ -102,5 +103,6 @@ def _refuse_unknown_axes(benchmarks: Sequence["Benchmark"], overrides: "Override
             return
         with placed(benchmark.name):
             known |= benchmark.axis_names()
-    for name in sorted(overrides.keys() - known) if benchmarks else ():
+    if benchmarks and (unknown := overrides.keys() - known):
+        name = min(unknown)
         raise InputError(f"-a names {name}, which is not an axis of any chosen benchmark. {suggest(name, known)}")

@@ -123,15 +123,15 @@ class Result:
         passed = [trial for trial in self.trials if trial.score is not None]
         passed.sort(key=lambda trial: (trial.config != self.best, trial.partial, -(trial.score or 0)))
         lines = [
-            f"verdict{' by energy' * (self.objective != TIME)}: {self.verdict}{gain}",
+            f"verdict{'' if self.objective == TIME else ' by energy'}: {self.verdict}{gain}",
             f"pick: {'none' if self.best is None else self.best.label}",
             f"verified: {self.verified}; {len(passed):,} of {len(self.trials):,} configs passed",
             *(f"{name}: {', '.join(map(figure, each.values()))}" for name, each in self.metrics.items()),
-            *[f"checked: {self.checked}"] * bool(self.checked),
+            *([f"checked: {self.checked}"] if self.checked else []),
             *(f"{each.label}: {each.verdict}, {each.best.label if each.best else 'no pick'}" for each in self.picks),
             *(f"warning: {warning}" for warning in self.warnings),
         ]
-        rows = [["config", "score", *(label or "time" for label in self.times)]] * bool(passed)
+        rows = [["config", "score", *(label or "time" for label in self.times)]] if passed else []
         for trial in passed[:_TRIALS_SHOWN]:
             times = [duration(trial.times[label]) if label in trial.times else "" for label in self.times]
             rows.append([trial.config.label, f"{trial.score:.3f}", *times])
@@ -147,7 +147,8 @@ def _row(trial: Trial) -> dict[str, Any]:
     own = {"status": trial.status.value, "score": trial.score, "partial": trial.partial, "detail": trial.detail}
     own |= {f"seconds {label}".strip(): seconds for label, seconds in trial.times.items()} | dict(trial.usage)
     for name, values in {"joules": trial.joules, **trial.metrics}.items():
-        own |= {f"{'metric ' * (name in own)}{name} {label}".strip(): value for label, value in values.items()}
+        column = f"metric {name}" if name in own else name
+        own |= {f"{column} {label}".strip(): value for label, value in values.items()}
     return {f"parameter {name}" if name in own else name: value for name, value in trial.config.items()} | own
 
 

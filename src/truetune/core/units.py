@@ -21,6 +21,14 @@ def energy(joules: float) -> str:
     return duration(joules).replace("s", "J")
 
 
+def counted(number: int, noun: str) -> str:
+    """
+    >>> counted(1, "config"), counted(1200, "config")
+    ('1 config', '1,200 configs')
+    """
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def figure(value: float) -> str:
     """Return a number of the user's with four digits, or all of its whole part.
 

@@ -92,7 +92,7 @@ def finalists(scores: Sequence[Gain], picked: int | None) -> str:
     for row, each in enumerate(scores):
         spread = [[max(0.0, each.value - each.low)], [max(0.0, each.high - each.value)]]
         axes.errorbar(each.value, row, xerr=spread, fmt="o", capsize=3, color=_PICK if row == picked else _OTHER)
-    labels = [f"{'pick  ' * (row == picked)}#{row + 1}" for row in range(len(scores))]
+    labels = [f"pick  #{row + 1}" if row == picked else f"#{row + 1}" for row in range(len(scores))]
     axes.set(yticks=range(len(scores)), yticklabels=labels, xlabel="speedup", ylim=(len(scores) - 0.4, -0.6))
     axes.xaxis.set_major_formatter(_TIMES)
     axes.xaxis.set_major_locator(MaxNLocator(6))
@@ -122,7 +122,7 @@ def workloads(picked: Mapping[str, float], best: Mapping[str, float]) -> str:
     tops = [max(best[label], each) for label, each in picked.items()]
     axes.scatter([best[label] for label in picked], range(len(picked)), marker="D", s=22, color=_BAD, zorder=3)
     for row, (each, top) in enumerate(zip(picked.values(), tops, strict=True)):
-        said = f"{each:.2f}x" + f", best {top:.2f}x" * (top > 1.005 * each)
+        said = f"{each:.2f}x, best {top:.2f}x" if top > 1.005 * each else f"{each:.2f}x"
         axes.annotate(said, (top, row), (8, 0), textcoords="offset points", va="center")
     axes.axvline(1, color=_INK, linewidth=0.8, linestyle="--")
     axes.set(xlim=(0, 1.4 * max(tops)), xlabel="speedup")

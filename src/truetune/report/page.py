@@ -107,9 +107,11 @@ def _header(title: str, result: Result) -> str:
     if gains := [each.speedup for each in result.picks if each.speedup]:
         facts.append(("for each", f"{min(gains):.2f}x to {max(gains):.2f}x the default: {shared_by_picks(result)}"))
     if result.best is not None or result.checked:
-        facts += [("verified", VERIFIED[result.verified]), *[("checked", result.checked)] * bool(result.checked)]
+        facts.append(("verified", VERIFIED[result.verified]))
+    if result.checked:
+        facts.append(("checked", result.checked))
     passed = sum(trial.status is Status.OK for trial in result.trials)
-    tied = f", {len(result.ties):,} tied with the pick" * bool(result.ties)
+    tied = f", {len(result.ties):,} tied with the pick" if result.ties else ""
     facts.append(("trials", f"{len(result.trials):,} tried, {passed:,} passed{tied}"))
     listed = "".join(f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in facts)
     warnings = "".join(f'<p class="warning">{escape(warning)}</p>' for warning in result.warnings)
@@ -124,7 +126,9 @@ def _times(result: Result) -> str:
     for label, seconds in list(result.times.items())[:_FINALISTS]:
         default = result.default_times.get(label) if result.verdict != "keep_default" else None
         parts.append(f"{label}{label and ': '}{duration(seconds)}" + (f", from {duration(default)}" if default else ""))
-    return "\n".join(parts) + "\n…" * (len(result.times) > _FINALISTS)
+    if len(result.times) > _FINALISTS:
+        parts.append("…")
+    return "\n".join(parts)
 
 
 def _section(title: str, note: str, body: str = "", wide: bool = False) -> str:
@@ -146,7 +150,7 @@ def _sections(record: Record, result: Result) -> Iterator[str]:
     if measured := [each for each in ranked if each.joules and each.joules.keys() == each.times.keys()]:
         yield _energy(result, measured, record.info.default)
     if ranked:
-        note = f"Each config's score{' by time' * bool(result.joules)}, and the best up to then."
+        note = f"Each config's score{' by time' if result.joules else ''}, and the best up to then."
         yield _section("Best so far", note, charts.progress(result.trials))
         chart, table = _finalists(record, result, ranked)
         if not result.joules:  # the chart is of time, and would show a pick by energy as a loser
@@ -170,7 +174,8 @@ def _picks(result: Result) -> Iterator[str]:
 
 def _energy(result: Result, measured: Sequence[Trial], default: Config | None) -> str:
     note = f"The {len(measured):,} configs whose energy was measured. None beats those on the front in both."
-    note += " Each figure is a sum over the workloads." * (len(measured[0].joules) > 1)
+    if len(measured[0].joules) > 1:
+        note += " Each figure is a sum over the workloads."
     chart = charts.energy_front(measured, result.best, default)
     return _section("Time against energy", note, chart, wide=True)
 
@@ -195,9 +200,11 @@ def _finalists(record: Record, result: Result, ranked: Sequence[Trial]) -> tuple
         for row, (trial, each) in enumerate(zip(shown, scores, strict=True))
     ]
     note = "With intervals for noise and one tick."
-    note += " The verdict is from a fresh run after this race." * bool(result.interval)
+    if result.interval:
+        note += " The verdict is from a fresh run after this race."
     listing = "Configs that build to the same code are listed once."
-    listing += " The least energy comes first, and speedups are of time." * bool(result.joules)
+    if result.joules:
+        listing += " The least energy comes first, and speedups are of time."
     table = _table(["", *names, "speedup", "interval", *(name for name, _ in further)], rows)
     return (
         _section("Finalists", note, charts.finalists(scores, picked)),
@@ -227,7 +234,8 @@ def _workloads(result: Result, ranked: Sequence[Trial], in_order: Iterable[str])
     best = {label: picked[label] * lead[label] for label in labels}
     whose = "leader" if shown.config != result.best else "best config for all" if result.picks else "pick"
     note = f"Bars: the {whose}. Diamonds: the fastest config for each."
-    note += f" The first {_MOST_BARS} are shown." * (len(shown.speedups) > _MOST_BARS)
+    if len(shown.speedups) > _MOST_BARS:
+        note += f" The first {_MOST_BARS} are shown."
     return _section("Speedup on each workload", note, charts.workloads(picked, best))
 
 

@@ -17,7 +17,7 @@ from truetune.core.record import JobInfo, Record
 from truetune.core.result import Result
 from truetune.core.trial import Status, Trial
 from truetune.report.terminal import picks_table
-from truetune.report.wording import figure_columns, name_of, verdict_sentence
+from truetune.report.wording import figure_columns, name_of, named_ties, verdict_sentence
 from truetune.space.ranges import variant_name
 from truetune.stats.score import loses_too_much, rank, ranker
 from truetune.stats.summary import summarize
@@ -66,7 +66,7 @@ def json_pieces(result: Result, info: JobInfo, top: int | None, superseded: bool
         if name:
             for fields in shown:
                 fields["variant"] = name(fields["config"])
-        yield ", " * bool(start) + _encode(shown)[1:-1]
+        yield (", " if start else "") + _encode(shown)[1:-1]
     yield "]}\n"
 
 
@@ -80,7 +80,8 @@ def ranking(result: Result, info: JobInfo, top: int, superseded: bool) -> Render
     if superseded:
         notes.add_row("superseded", "by a later tuning, shown above")
     ranked = table(result, info.short_names, top, info.default)
-    return Group(Text(f"{result.job}:", style="bold"), ranked, notes, *[picks_table(result)] * bool(result.picks))
+    picks = [picks_table(result)] if result.picks else []
+    return Group(Text(f"{result.job}:", style="bold"), ranked, notes, *picks)
 
 
 def table(
@@ -137,16 +138,16 @@ def _notes(result: Result, info: JobInfo) -> list[tuple[str, str]]:
     verdict = verdict_sentence(result)
     if result.verdict == UNCONFIRMED:
         verdict = "unconfirmed: no fresh run has confirmed the best score, so it has no interval"
-    ties = [name_of(tie, info.short_names) for tie in result.ties[:_TIES_SHOWN]]
-    ties += [f"and {len(result.ties) - _TIES_SHOWN:,} more"] * (len(result.ties) > _TIES_SHOWN)
-    only = [("workload", label) for label in info.weights if label] if len(info.weights) == 1 else []
-    notes = [("device", result.device), *only, ("verdict", verdict), *[("ties", ", ".join(ties))] * bool(ties)]
-    return [
-        *notes,
-        ("verified", result.verified),
-        *[("checked", result.checked)] * bool(result.checked),
-        ("coverage", _coverage(result, info)),
-    ]
+    notes = [("device", result.device)]
+    if len(info.weights) == 1:
+        notes += [("workload", label) for label in info.weights if label]
+    notes.append(("verdict", verdict))
+    if result.ties:
+        notes.append(("ties", ", ".join(named_ties(result, info.short_names, _TIES_SHOWN))))
+    notes.append(("verified", result.verified))
+    if result.checked:
+        notes.append(("checked", result.checked))
+    return [*notes, ("coverage", _coverage(result, info))]
 
 
 def _coverage(result: Result, info: JobInfo) -> str:

@@ -14,6 +14,7 @@ from truetune.report.wording import (
     failures_by_cause,
     further_figures,
     name_of,
+    named_ties,
     pick_rows,
     shared_by_picks,
     verdict_sentence,
@@ -33,7 +34,8 @@ _STAGES = {
 
 
 def summary(result: Result) -> RenderableType:
-    return Group(_table(result, _rows(result)), *[picks_table(result)] * bool(result.picks))
+    table = _table(result, _rows(result))
+    return Group(table, picks_table(result)) if result.picks else table
 
 
 def picks_table(result: Result) -> RenderableType:
@@ -55,9 +57,11 @@ def comparison(result: Result) -> RenderableType:
     for pick in result.picks:
         label = pick.label
         times = [each[label] for each in (result.times, result.default_times) if label in each]
-        took = ["new {}, old {}".format(*map(duration, times))] if times else []
-        own = [_compared(pick.verdict, pick.speedup, pick.interval, pick.detail)] * (len(result.picks) > 1)
-        rows += [(label or "time", "; ".join(own + took))] * bool(own or took)
+        parts = ["new {}, old {}".format(*map(duration, times))] if times else []
+        if len(result.picks) > 1:
+            parts.insert(0, _compared(pick.verdict, pick.speedup, pick.interval, pick.detail))
+        if parts:
+            rows.append((label or "time", "; ".join(parts)))
     if result.verdict != "wrong":
         known = f"against old; worst error {result.error:.0%} of the tolerance"
         rows += [("verified", VERIFIED["none"] if result.verified == "none" else known), ("checked", result.checked)]
@@ -85,15 +89,15 @@ def _rows(result: Result) -> list[tuple[str, str]]:
         rows += [("for all", name(result.best))] if result.picks else [("pick", name(result.best)), *_times(result)]
     if result.best is not None or any(each.best is not None for each in result.picks):
         error = f"; worst error {result.error:.0%} of the tolerance" if result.verified != "none" else ""
-        rows += [("verified", VERIFIED[result.verified] + error), *[("checked", result.checked)] * bool(result.checked)]
+        rows.append(("verified", VERIFIED[result.verified] + error))
+        if result.checked:
+            rows.append(("checked", result.checked))
     if result.best is not None and not result.picks:
         usage = next((trial.usage for trial in result.trials if trial.config == result.best), {})
-        rows += [("uses", ", ".join(f"{value:,} {name.replace('_', ' ')}" for name, value in usage.items()))] * bool(
-            usage
-        )
-    ties = [name(tie) for tie in result.ties[:_TIES_SHOWN]]
-    ties += [f"and {len(result.ties) - _TIES_SHOWN} more"] * (len(result.ties) > _TIES_SHOWN)
-    rows += [("ties", "\n".join(ties))] * bool(ties)
+        if usage:
+            rows.append(("uses", ", ".join(f"{value:,} {name.replace('_', ' ')}" for name, value in usage.items())))
+    if result.ties:
+        rows.append(("ties", "\n".join(named_ties(result, result.short_names, _TIES_SHOWN))))
     rows.append(("trials", f"{result.measured:,} measured, {result.reused:,} reused. Search: {result.search}"))
     spent = [f"{label} {duration(result.seconds[name])}" for name, label in _STAGES.items() if result.seconds.get(name)]
     took = [("took", f"{duration(result.seconds['total'])}: {', '.join(spent)}")] if result.seconds else []
@@ -113,11 +117,11 @@ def _times(result: Result) -> list[tuple[str, str]]:
 def _failures(result: Result) -> list[tuple[str, str]]:
     rows = []
     for status, causes in failures_by_cause(result.trials).items():
-        lines = [
-            f"{len(each):,} like " * (len(causes) > 1 and len(each) > 1)
-            + f"{name_of(each[0][0], result.short_names)}: {each[0][1]}"
-            for each in causes[:_CAUSES_SHOWN]
-        ]
-        lines += [f"and {sum(map(len, causes[_CAUSES_SHOWN:])):,} others"] * (len(causes) > _CAUSES_SHOWN)
+        lines = []
+        for each in causes[:_CAUSES_SHOWN]:
+            line = f"{name_of(each[0][0], result.short_names)}: {each[0][1]}"
+            lines.append(f"{len(each):,} like {line}" if len(causes) > 1 and len(each) > 1 else line)
+        if unshown := causes[_CAUSES_SHOWN:]:
+            lines.append(f"and {sum(map(len, unshown)):,} others")
         rows.append((f"{sum(map(len, causes)):,} {status}", "\n".join(lines)))
     return rows

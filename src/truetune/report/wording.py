@@ -9,7 +9,7 @@ from truetune.core.config import Config
 from truetune.core.energy import ENERGY
 from truetune.core.result import Result
 from truetune.core.trial import Status, Trial
-from truetune.core.units import duration, energy, figure
+from truetune.core.units import counted, duration, energy, figure
 from truetune.space.ranges import variant_name
 
 VERIFIED = {
@@ -49,6 +49,13 @@ def name_of(config: Mapping[str, Any], short_names: Mapping[str, str]) -> str:
     return variant_name(config, short_names) if config.keys() <= short_names.keys() else Config(config).label
 
 
+def named_ties(result: Result, short_names: Mapping[str, str], most: int) -> list[str]:
+    names = [name_of(tie, short_names) for tie in result.ties[:most]]
+    if len(result.ties) > most:
+        names.append(f"and {len(result.ties) - most:,} more")
+    return names
+
+
 def pick_rows(result: Result) -> tuple[list[str], list[list[str]]]:
     """Return the header and rows of a table of each workload's pick. Values that all picks share get no column."""
     configs = [each.best for each in result.picks if each.best]
@@ -77,9 +84,8 @@ def shared_by_picks(result: Result) -> str:
     shared = Config(
         item for config in configs[:1] for item in config.items() if all(item in e.items() for e in configs)
     )
-    counts = f"{len(configs):,} config{'s' * (len(configs) != 1)} for {len(result.picks):,} workload"
-    counts += "s" * (len(result.picks) != 1)
-    return counts + f", with {shared.label}" * bool(shared)
+    counts = f"{counted(len(configs), 'config')} for {counted(len(result.picks), 'workload')}"
+    return f"{counts}, with {shared.label}" if shared else counts
 
 
 def further_figures(result: Result) -> list[tuple[str, str]]:
@@ -103,7 +109,9 @@ def figure_columns(trials: Sequence[Trial]) -> list[tuple[str, list[str]]]:
     def cell(values: Mapping[str, float], form: Callable[[float], str]) -> str:
         return " to ".join(dict.fromkeys(form(end(values.values())) for end in (min, max))) if values else "-"
 
-    joules = [("energy", [cell(each.joules, energy) for each in trials])] * any(each.joules for each in trials)
+    joules = []
+    if any(each.joules for each in trials):
+        joules.append(("energy", [cell(each.joules, energy) for each in trials]))
     names = dict.fromkeys(name for each in trials for name in each.metrics)
     return [*joules, *((name, [cell(each.metrics.get(name, {}), figure) for each in trials]) for name in names)]
 

@@ -8,6 +8,7 @@ from truetune.core.energy import TIME
 from truetune.core.record import JobInfo, Pick, Record
 from truetune.core.result import Result, WorkloadPick
 from truetune.core.trial import Trial
+from truetune.core.units import counted
 from truetune.stats.score import loses_too_much, rank, scored_trials
 
 _FEWEST_MEASURED = 5
@@ -73,7 +74,7 @@ def _few_measured(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[st
     failed, many = sum(trial.status.never_finished for trial in trials), max(_FEWEST_MEASURED, 2 * timed)
     if not 0 < timed < _FEWEST_MEASURED:
         return []
-    said = f"The verdict rests on only {timed} measured config{'s' * (timed > 1)}"
+    said = f"The verdict rests on only {counted(timed, 'measured config')}"
     if failed >= many:
         return [
             f"{said}, as {failed:,} of the {len(trials):,} that were tried never ran to an end. "

@@ -9,6 +9,7 @@ from truetune.core.config import Config
 from truetune.core.energy import ENERGY
 from truetune.core.record import Baseline
 from truetune.core.trial import Failure, Round, Status, Trial, altered
+from truetune.core.units import counted
 from truetune.engine.explore.standings import Standings
 from truetune.engine.session.candidate import Candidate
 from truetune.engine.session.goal import goal_of
@@ -234,7 +235,7 @@ class TrialLog:
         worst = min(own.values(), key=lambda each: (each.status.never_finished, each.status is Status.SCREENED))
         if all(each in own for each in (self.baseline or self._problem).workloads):
             return worst, {}
-        count = f"{len(own):,} workloads" if len(own) > 1 else "1 workload"
+        count = counted(len(own), "workload")
         return Failure(Status.OK, f"it is out on {count} ({worst.status}): {worst.detail}"), dict(own)
 
     def start_over(self, failure: Failure | None = None) -> None:

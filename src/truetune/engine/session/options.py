@@ -41,10 +41,10 @@ class Options:
             if value is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
                 raise InputError(f"{name} must be a positive number of seconds, not {value!r}.")
         if self.objective not in (TIME, ENERGY):
-            advice = "Give your own figures as the job's metrics." * (not isinstance(self.objective, str))
-            raise InputError(
-                f"objective cannot be {self.objective!r}. {advice or suggest(self.objective, (TIME, ENERGY))}"
-            )
+            advice = "Give your own figures as the job's metrics."
+            if isinstance(self.objective, str):
+                advice = suggest(self.objective, (TIME, ENERGY))
+            raise InputError(f"objective cannot be {self.objective!r}. {advice}")
         if self.progress is not None and not callable(self.progress):
             raise InputError(f"progress must be a function that takes a Progress, not {self.progress!r}.")
         if self.max_slowdown is not None and not (isinstance(self.max_slowdown, Real) and self.max_slowdown >= 0):

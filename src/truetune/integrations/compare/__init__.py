@@ -64,6 +64,6 @@ def objection(result: Result, max_slowdown: float | None) -> str | None:
         return None
     for pick in result.picks:
         if pick.verdict == "slower" and pick.speedup and pick.interval and pick.interval[1] < 1 / (1 + max_slowdown):
-            place = f" on {Workload(Config(pick.workload)).label}" * bool(pick.workload)
+            place = f" on {Workload(Config(pick.workload)).label}" if pick.workload else ""
             return f"new takes {1 / pick.speedup - 1:.1%} longer{place}, and {max_slowdown:.1%} is allowed."
     return None
