@@ -4,6 +4,7 @@ The interpreter cannot share a process with the compiler. So where it is on, one
 """
 
 import os
+import pickle
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -14,8 +15,15 @@ from jobs import statuses
 from triton_kernels import configs, tl, torch, triton, until_tuned
 
 import truetune as tt
+from truetune.backends.triton.backend import TritonBackend
 from truetune.backends.triton.compiling import AbsentDriver
-from truetune.capture.access import FOREIGN, read_access
+from truetune.backends.triton.op import TritonOp
+from truetune.capture.access import FOREIGN, Access, read_access
+from truetune.capture.call import LiveCall
+from truetune.capture.case import Stated, case_of
+from truetune.core.backend import Device
+from truetune.core.config import Config
+from truetune.devices.torch.memory import TorchMemory
 from truetune.toolchain.triton import internals
 from truetune.toolchain.triton.precision import read_errors
 
@@ -88,6 +96,18 @@ def test_the_ir_shows_what_is_read_what_is_written_and_how_coarsely():
     assert roles(kernels.winding, f, f, f, f, 9, internals.version() < (3, 7), pointers=4) == ([0], [1, 2, 3], 0)
     if hasattr(tl, "atomic_load"):
         assert roles(kernels.atomic_copy, f.int(), f.int(), 16, pointers=2) == ([1], [0], 0)
+
+
+@compiles
+def test_a_builder_compiles_a_captured_case_as_the_call_itself_does():
+    args, config = (FLOATS.flatten()[1:], FLOATS, None, 9), triton.Config({"BLOCK": 16})  # the first is misaligned
+    call = LiveCall.of(kernels.add, args, {"grid": (1,)}, torch.device("cpu"))
+    case = case_of(call, Access(), Stated(), TorchMemory(call.device))
+    backend = TritonBackend(TritonOp(kernels.add, lambda _: config, call.by_position), "", [case])
+
+    built = backend.build(Config(), case.workload, Device("H100", "9.0"))
+
+    assert pickle.loads(built.code)[0] == kernels.add.run(*args, grid=(1,), warmup=True, BLOCK=16).hash
 
 
 @compiles

@@ -252,6 +252,23 @@ def test_in_the_background_the_first_config_serves_a_new_size_until_it_is_checke
     assert set(used) == {32, 64} and sums(kernel, 512) and block(kernel) == 256
 
 
+def test_after_an_error_in_the_background_a_pick_serves_only_the_calls_that_it_passed_on(quiet, monkeypatch):
+    def refuse_320(named, reset_only=False):
+        if named["n"] == 320 and not reset_only:
+            raise ValueError
+
+    monkeypatch.setattr("truetune.integrations.triton.watch._MOST_OUTLINES", 1)
+    kernel = larger_is_faster(64, 256, background=True, pre_hook=refuse_320)
+    until_tuned(kernel, lambda: sums(kernel, 1280))
+    assert sums(kernel, 1792) and block(kernel) == 256  # it is of the same kind
+
+    with pytest.raises(tt.TuningError, match="none of its 2 configs can run"):
+        until_tuned(kernel, lambda: sums(kernel, 320))
+
+    monkeypatch.setattr("truetune.integrations.triton.new_call.is_capturing", lambda device: True)
+    assert [sums(kernel, n) and block(kernel) for n in (1280, 1792)] == [256, 64]
+
+
 def test_where_no_check_may_run_a_new_kind_takes_the_first_config_that_has_not_failed(quiet, monkeypatch):
     kernel = larger_is_faster(256, 32, 64)
     assert sums(kernel, 320) and block(kernel) == 64

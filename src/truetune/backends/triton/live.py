@@ -58,11 +58,11 @@ class LiveKernel(Backend):
     kind = "LiveKernel"
 
     def __init__(self, name: str, request: Request, space: Space, pace: Pace) -> None:
-        self.name, self._request, self._space, self._pace = name, request, space, pace
+        self.name, self.request, self._space, self._pace = name, request, space, pace
         self.compilers: Compilers | None = None  # Triton's interpreter needs none
         self.findings = Findings()
         self._lock, self._opened = threading.Lock(), False
-        asked, checked = request.do_bench or request.in_step, not request.on_live_tensors
+        asked, checked = request.is_timed_alike, not request.on_live_tensors
         # A waiting caller wants a pick more than a narrow interval.
         sampling = Sampling(Counts(2, 6, 16, 16), batch=128, placements=1 if asked or interpreting() else 8)
         if asked:
@@ -85,16 +85,16 @@ class LiveKernel(Backend):
         return self
 
     def source_fingerprint(self) -> str:
-        return self._request.source
+        return self.request.source
 
     def fingerprint(self) -> str:
-        return request_fingerprint(self._request)
+        return request_fingerprint(self.request)
 
     def devices(self) -> list[Device]:
-        return [describe(self._request.device)]
+        return [describe(self.request.device)]
 
     def launch(self, config: Config, workload: Workload) -> Any:
-        given = self._request.configs(config)  # a grid or a hook may use what the binary does not
+        given = self.request.configs(config)  # a grid or a hook may use what the binary does not
         values = [value for _, value in sorted(given.kwargs.items())]
         return [each if plain(each) is each else identity(each) for each in values], digest(code_of(given.pre_hook))
 
@@ -115,7 +115,7 @@ class LiveKernel(Backend):
         return artifact
 
     def _build(self, config: Config) -> tuple[Artifact, Access]:
-        request = self._request
+        request = self.request
         if request.in_step and (request.hooked or interpreting()):  # a hook or a trace would be a launch out of step
             return Artifact(digest(config.key)), Access()
         if self.compilers:
@@ -129,7 +129,7 @@ class LiveKernel(Backend):
     def _trace(self, config: Config) -> tuple[Access, float]:
         from truetune.capture.trace import trace_access
 
-        request, call = self._request, self._request.call
+        request, call = self.request, self.request.call
         regions = call.copies(TorchMemory(request.device), may_stay=call.in_place())
 
         def launch(arguments: Arguments) -> None:
@@ -140,13 +140,13 @@ class LiveKernel(Backend):
         return trace_access(request.kernel, call, regions, launch)
 
     def _read(self, compiled: Any) -> tuple[Artifact, Access]:
-        return artifact_of(compiled), read_access(ir_of(compiled), self._request.call.passed)
+        return artifact_of(compiled), read_access(ir_of(compiled), self.request.call.passed)
 
     @contextmanager
     def open(self, device: Device, case: Case) -> Iterator[Runner]:
         if self._opened:
             raise DeviceLost
-        request, pace = self._request, self._pace
+        request, pace = self.request, self._pace
         with ExitStack() as stack:
             memory, ours = stack.enter_context(
                 instruments(request.device, exclusive=not pace.in_background, frugal=request.on_live_tensors)
@@ -162,7 +162,7 @@ class LiveKernel(Backend):
                 self._opened = False
 
     def _timer(self, ours: Timer) -> Timer:
-        request, pace = self._request, self._pace
+        request, pace = self.request, self._pace
         if request.in_step:  # the gate repeats a round that was disturbed, which one rank alone must not do
             ours = plain_timer(request.device)
         elif pace.in_background:

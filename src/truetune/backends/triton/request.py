@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from truetune.backends.triton.op import HookedLaunch as HookedLaunch
-from truetune.backends.triton.op import TritonOp
+from truetune.backends.triton.op import HookedLaunch, TritonOp
 from truetune.capture.call import Arguments, LiveCall
 from truetune.core.config import Config
 
@@ -46,6 +45,11 @@ class Request:
     def runs_users_code(self) -> bool:
         """Whether a trial calls a function of the user's, other than the grid."""
         return bool(self.checks.reference or self.do_bench or self.pre_hook or self.post_hook or self.hooked)
+
+    @property
+    def is_timed_alike(self) -> bool:
+        """Whether timing may hold a collective, so that every rank must time the same configs in the same order."""
+        return bool(self.do_bench or self.in_step)
 
     @property
     def op(self) -> TritonOp:

@@ -83,8 +83,8 @@ def autotune(
     """
     names = [bucket] if isinstance(bucket, str) else bucket
     buckets = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names, next_power_of_two)
-    for name in buckets.keys() - set(key):
-        raise InputError(f"bucket names {name}, which is not in key. {suggest(name, key)}")
+    if unkeyed := [name for name in buckets if name not in key]:
+        raise InputError(f"bucket names {unkeyed[0]}, which is not in key. {suggest(unkeyed[0], key)}")
     checks = Checks(reference, tolerance, (scratch,) if isinstance(scratch, str) else tuple(scratch), isolate, ranges)
     space = configs if isinstance(configs, Space) else None
     listed = _listed(space) if space else configs
@@ -104,8 +104,10 @@ def autotune(
         tuner.keys = key  # only now, since a later Triton refuses a name that 3.6 ignores
         setattr(tuner, state.STATE, state.State(tuner, settings))
         arguments = f"Its arguments are: {', '.join(kernel.arg_names)}."
-        for name in set(checks.scratch) - set(kernel.arg_names):
-            raise InputError(f"scratch names {name}, which is not an argument of {tuner.base_fn.__name__}. {arguments}")
+        if unknown := [name for name in checks.scratch if name not in kernel.arg_names]:
+            raise InputError(
+                f"scratch names {unknown[0]}, which is not an argument of {tuner.base_fn.__name__}. {arguments}"
+            )
         stated_ranges(ranges, kernel.arg_names)
         if unknown := [name for name in key if name not in kernel.arg_names]:
             warn(f"key names {', '.join(unknown)}, which {tuner.base_fn.__name__} does not take. {arguments}")

@@ -42,7 +42,11 @@ class NewCall:
             startup.start(tuner, self._settings, may_check and self._is_on, self._args, self._kwargs)
             state.watches[self._key] = Watch(state.signature)
         self._watch = watch = state.watches[self._key]
-        config = self._checked() if may_check and not is_capturing(current_device()) else self._without_a_check()
+        try:
+            config = self._checked() if may_check and not is_capturing(current_device()) else self._without_a_check()
+        except TuningError:
+            self._distrust()
+            raise
         if is_launch and not watch.has_launched:  # Triton resets on a key's first call alone
             watch.has_launched = True
             named = dict(zip(tuner.arg_names, self._args, strict=False))
@@ -196,14 +200,10 @@ class NewCall:
         is_first = self._is_on and self._key not in self._state.tuned
         may_time = is_first or (self._is_on and choice.is_alone)  # one rank alone must not tune again
         tune = Tuning(choice, None if is_first or (may_time and not watch.is_proved) else watch, may_time).run
-        try:
-            with same_random_numbers(choice.request.device) if choice.request.runs_users_code else nullcontext():
-                if is_first and self._settings.group is not None:
-                    return agreed(choice, lambda: choice.trusted() or tune())
-                return tune()
-        except TuningError:
-            self._distrust()
-            raise
+        with same_random_numbers(choice.request.device) if choice.request.runs_users_code else nullcontext():
+            if is_first and self._settings.group is not None:
+                return agreed(choice, lambda: choice.trusted() or tune())
+            return tune()
 
     def _distrust(self) -> None:
         """A pick that may be wrong on one call serves only the very calls that it has passed on."""
@@ -215,11 +215,7 @@ class NewCall:
         tuner, state, key, watch, result = self._tuner, self._state, self._key, self._watch, outcome.result
         is_news = self._is_on and (key not in state.tuned or not (result is None or outcome.is_stored))
         if result and not outcome.is_unchecked:
-            try:
-                report(result, self._settings)
-            except TuningError:
-                self._distrust()
-                raise
+            report(result, self._settings)
         for message in outcome.warnings:
             state.warn_once(message, message)
         watch.note(outcome, outline)

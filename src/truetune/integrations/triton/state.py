@@ -62,7 +62,7 @@ class State:
         self.served[outline] = served
 
     def lock(self) -> AbstractContextManager[Any]:
-        """A reference or a hook may launch a tuned kernel in a turn that a caller lends, while holding this."""
+        """The background thread skips this lock: the caller may hold it while waiting for that thread."""
         return nullcontext() if is_tuning_thread() else self._lock
 
     def warn_once(self, subject: str, message: str) -> None:

@@ -2,8 +2,7 @@
 
 import gc
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from random import SystemRandom
 from typing import Any
@@ -19,26 +18,21 @@ from truetune.capture.blanks import WAS_BLANK, Blanks
 from truetune.capture.tables import followed
 from truetune.cases.job import Job
 from truetune.core.errors import InputError
-from truetune.core.record import Record
 from truetune.core.result import Result
 from truetune.core.trial import Status
 from truetune.core.worker import Cluster
 from truetune.core.workload import Workload
 from truetune.devices.torch.devices import why_no_gate
 from truetune.devices.torch.timer import synchronize
-from truetune.engine.decide.spot_check import passes_spot_check
-from truetune.engine.explore.reuse import find_stored, stored_key
-from truetune.engine.run import run_job
-from truetune.engine.session.engine import unstored_engine
-from truetune.engine.session.prepare import prepare
 from truetune.engine.session.problem import Problem
+from truetune.engine.session.session import Session, open_session
 from truetune.integrations.triton.choosing import Choice
 from truetune.integrations.triton.outcome import Outcome, TuningError, listing, report
 from truetune.integrations.triton.watch import Watch
 from truetune.store import Store
 from truetune.store.calls import note_call
 from truetune.toolchain.triton.internals import interpreting
-from truetune.workers.local import LocalCluster, usable_cores
+from truetune.workers.local import usable_cores
 
 NO_MEMORY = MemoryError, torch.OutOfMemoryError
 _NEIGHBOURS = 3
@@ -60,7 +54,7 @@ class Tuning:
         cluster: Cluster | None = None,
     ) -> None:
         """With a `watch`, its pick stays if it passes a spot check. Unless it `may_time`, configs are only checked."""
-        self._choice, self._pace, self._cluster = choice, pace or Pace(), cluster or LocalCluster()
+        self._choice, self._pace, self._cluster = choice, pace or Pace(), cluster
         self._pick: Any = watch.pick if watch else None
         self._refused = watch.refused if watch else frozenset()
         self._started, self._path = time.monotonic(), choice.settings.store_path.absolute()
@@ -137,16 +131,15 @@ class Tuning:
         if (pick := listed.describe(self._pick)) not in listed.space:  # it was pruned for this call
             return None
         others = [each for each in map(listed.describe, self._choice.configs) if each not in self._refused]
-        problem, kernel = self._problem(request)
+        kernel = self._kernel(request)
         self.start_compilers(request, forks=False)
         kernel.compilers = self._compilers
         try:
-            with unstored_engine(problem, self._cluster) as (engine, _):
-                has_passed = engine.run(passes_spot_check(problem, engine, pick, others))
+            with open_session(cluster=self._cluster) as session, self._prepared(session, kernel) as (problem,):
+                has_passed = session.spot_check(problem, pick, others)
         except DeviceLost:
             raise TuningError(f"{self._choice.name}: {_FAULTED}. {_ISOLATE}") from None
-        is_void, blanks = kernel.findings.blanks or Blanks()
-        return Outcome(self._pick, is_void=is_void, blanks=blanks) if has_passed else None
+        return _with_blanks(Outcome(self._pick), kernel.findings.blanks) if has_passed else None
 
     def _untimed(self, outcome: Outcome, result: Result) -> Outcome:
         """Keep the pick if the other configs bear it out. Their times say nothing, so there is no result to show."""
@@ -171,74 +164,82 @@ class Tuning:
             compilers.close(at_once)
 
     def _attempt(self, request: Request) -> Outcome:
-        choice = self._choice
+        choice, kernel = self._choice, self._kernel(request)
         if reason := why_no_gate(request.device):
             self._warnings.append(f"Configs are timed with torch's plain events, since {reason}")
-        with self._store() as store:
-            problem, kernel = self._problem(request)
-            before = stored.record() if (stored := find_stored(problem, store)) and choice.may_reuse else None
-            is_new = not (before and before.pick and before.pick.best in choice.listed.space)
-            kernel.findings.will_time = is_new
-            is_quiet = self._pace.in_background or (request.in_step and request.hooked)
+        with self._store() as store, self._prepared(session := Session(store, self._cluster), kernel) as (problem,):
             try:
-                self.start_compilers(request, forks=is_new and not is_quiet)
-                kernel.compilers = self._compilers
-                with self._working_store(problem, store, before) as working:
-                    result = self._result(problem, kernel, working, before)
+                result = self._result(session, problem, kernel)
             finally:
                 self.stop_compilers()
-            key = stored_key(problem, store)
+            key = session.key(problem)
         finished = [trial.config for trial in result.trials if not trial.status.never_finished]
         pick = min(finished, key=choice.listed.space.position) if result.best is None else result.best
-        is_void, blanks = kernel.findings.blanks or Blanks()
-        covers_the_like = not (is_void or blanks or request.call.tables)  # a table does not show its tensors' shapes
-        if self._is_kept and covers_the_like and result.best is not None and kernel.findings.blanks is not None:
+        blanks = kernel.findings.blanks
+        # The check holds for like calls if it had real values, and no table: that does not show its tensors' shapes.
+        holds = blanks is not None and not (blanks.is_void or blanks.values or request.call.tables)
+        if self._is_kept and holds and result.best is not None:
             with suppress(InputError):
                 note_call(self._path, choice.call_key, key, pick)
         outcome, seconds = choice.outcome(pick, result, kernel.findings.samples), time.monotonic() - self._started
-        return replace(outcome, warnings=self._warnings, is_void=is_void, blanks=blanks, seconds=seconds)
+        return _with_blanks(replace(outcome, warnings=self._warnings, seconds=seconds), blanks)
 
-    def _problem(self, request: Request) -> tuple[Problem, LiveKernel]:
-        choice, options = self._choice, self._choice.settings.options
-        asked = request.do_bench or request.in_step  # then every rank must search alike
+    def _kernel(self, request: Request) -> LiveKernel:
+        return LiveKernel(self._choice.name, request, self._choice.listed.space, self._pace)
+
+    def _prepared(self, session: Session, kernel: LiveKernel) -> AbstractContextManager[list[Problem]]:
+        choice, options, request = self._choice, self._choice.settings.options, kernel.request
         if choice.settings.space is None and options.strategy == "auto" and not (options.budget or options.time_limit):
             options = replace(options, strategy="exhaustive")
-        seed = (0 if asked else SystemRandom().randrange(2**31)) if options.seed is None else options.seed
-        options = replace(options, seed=seed, first=() if asked else choice.neighbours()[:_NEIGHBOURS])
+        if request.is_timed_alike:
+            options = replace(options, seed=options.seed or 0)
+        else:
+            seed = SystemRandom().randrange(2**31) if options.seed is None else options.seed
+            options = replace(options, seed=seed, first=choice.neighbours()[:_NEIGHBOURS])
         if not self._may_time:
             first = [each for each in [choice.listed.describe(self._pick)] if each in choice.listed.space]
             options = replace(options, strategy="exhaustive", budget=_MOST_UNTIMED, time_limit=None, first=first)
-        kernel = LiveKernel(choice.name, request, choice.listed.space, self._pace)
         job = Job(kernel, workloads=[Workload(choice.workload)], reference=request.checks.reference)
-        (problem,) = prepare(job, options, self._cluster)
-        return problem, kernel
+        return session.prepared(job, options)
 
-    def _result(self, problem: Problem, kernel: LiveKernel, store: Store, before: Record | None) -> Result:
-        def discard() -> None:
-            if stored := find_stored(problem, store):
-                store.discard(stored)
-
-        earlier = before.pick if before else None
-        if earlier and earlier.best is None:  # its configs may agree on this call
-            discard()
+    def _result(self, session: Session, problem: Problem, kernel: LiveKernel) -> Result:
+        """Tune, or check the stored pick again. A tuning that ends with nothing to go on from is not kept."""
+        choice, request, findings = self._choice, kernel.request, kernel.findings
+        earlier = stored.pick if choice.may_reuse and (stored := session.stored(problem)) else None
+        findings.will_time = not (earlier and earlier.best in choice.listed.space)
+        is_quiet = self._pace.in_background or (request.in_step and request.hooked)
+        self.start_compilers(request, forks=findings.will_time and not is_quiet)
+        kernel.compilers = self._compilers
+        were_split = earlier is not None and earlier.best is None  # its configs may agree on this call
+        was_void = earlier is not None and any(each.startswith(WAS_BLANK) for each in earlier.warnings)
         try:
-            result = run_job(problem, store, self._cluster, self._started)
-            was_void = earlier and any(each.startswith(WAS_BLANK) for each in earlier.warnings)
-            if was_void and not (kernel.findings.blanks or Blanks()).is_void:
-                discard()
-                kernel.findings.will_time = True
-                result = run_job(problem, store, self._cluster, self._started)
+            result = self._tune(session, problem, request, afresh=were_split or not choice.may_reuse)
+            if was_void and not (findings.blanks and findings.blanks.is_void):
+                findings.will_time = True
+                result = self._tune(session, problem, request, afresh=True)
         except DeviceLost:
-            raise TuningError(self._fault_message(problem, store)) from None
+            trials = stored.trials if (stored := session.stored(problem)) else ()
+            crashed = listing([trial for trial in trials if trial.status is Status.CRASHED])
+            raise TuningError(
+                f"{choice.name}: {_FAULTED} {crashed}\nThe next run skips that config. {_ISOLATE}"
+            ) from None
         except (Uncopied, *NO_MEMORY):
             if not earlier:
-                discard()
+                session.discard(problem)
             raise
         if all(trial.status.never_finished for trial in result.trials):
-            discard()  # the cause may lie outside the kernel, and be mended
+            session.discard(problem)  # the cause may lie outside the kernel, and be mended
             count = len(result.trials)
-            raise TuningError(f"{self._choice.name}: none of its {count} configs can run {listing(result.trials)}")
+            raise TuningError(f"{choice.name}: none of its {count} configs can run {listing(result.trials)}")
         return result
+
+    def _tune(self, session: Session, problem: Problem, request: Request, afresh: bool) -> Result:
+        """The job is not locked where other ranks may time it with us, or where calls may stop coming."""
+        if request.is_timed_alike or self._pace.in_background:
+            return session.tune_unlocked(problem, self._started, afresh)
+        if afresh:
+            session.discard(problem)
+        return session.tune_prepared(problem, self._started)
 
     def _store(self) -> Store:
         try:
@@ -248,37 +249,10 @@ class Tuning:
             self._is_kept = False
             return Store()
 
-    @contextmanager
-    def _working_store(self, problem: Problem, store: Store, before: Record | None) -> Iterator[Store]:
-        """Tune in memory where the job must not be locked: other ranks time it with us, or calls may stop coming."""
-        request = self._choice.request
-        if not (request.do_bench or request.in_step or self._pace.in_background):
-            yield store
-            return
-        with Store() as private:
-            if before:
-                _write(before, problem, private)
-            try:
-                yield private
-            finally:
-                if (stored := find_stored(problem, private)) and (record := stored.record()) != before:
-                    _write(record, problem, store)
 
-    def _fault_message(self, problem: Problem, store: Store) -> str:
-        stored = find_stored(problem, store)
-        crashed = [trial for trial in stored.record().trials if trial.status is Status.CRASHED] if stored else []
-        return f"{self._choice.name}: {_FAULTED} {listing(crashed)}\nThe next run skips that config. {_ISOLATE}"
+def _with_blanks(outcome: Outcome, blanks: Blanks | None) -> Outcome:
+    return replace(outcome, is_void=blanks.is_void, blanks=blanks.values) if blanks else outcome
 
 
 def _equal_times(launch: Any, quantiles: Any) -> float:
     return 1.0
-
-
-def _write(record: Record, problem: Problem, store: Store) -> None:
-    with store.tuning(stored_key(problem, store), record.info) as stored, stored.together():
-        stored.start_over(enumerate(record.trials))
-        stored.add_rounds(record.rounds)
-        if record.baseline:
-            stored.set_baseline(record.baseline)
-        if record.pick:
-            stored.set_pick(record.pick)

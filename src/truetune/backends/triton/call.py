@@ -1,3 +1,0 @@
-from truetune.capture.call import LiveCall as Call
-
-__all__ = ["Call"]

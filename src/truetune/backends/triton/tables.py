@@ -1,3 +1,0 @@
-from truetune.capture.tables import followed
-
-__all__ = ["followed"]
