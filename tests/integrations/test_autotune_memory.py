@@ -6,6 +6,7 @@ from jobs import statuses
 from triton_kernels import DEVICE, N, added, blocks_of, configs, rand, timed, tl, torch, triton, tuned
 
 import truetune as tt
+from truetune.devices.torch import memory as torch_memory
 
 gpu = pytest.mark.gpu
 pytestmark = pytest.mark.usefixtures("kernel_db")
@@ -86,9 +87,100 @@ def test_if_not_strict_too_little_memory_gives_a_pick_by_time_and_a_later_call_c
     assert added(kernel) and kernel.result.verified == "agreement"
 
 
+@pytest.fixture
+def large_from_a_mebibyte(monkeypatch):
+    for module in ("buffer", "checker"):
+        monkeypatch.setattr(f"truetune.verify.{module}.LARGE", 1 << 20)
+
+
+@pytest.fixture
+def no_room_for_the_pool(large_from_a_mebibyte, monkeypatch):
+    def allocate(size, device):
+        return refuse() if size >= 4 << 20 else usual(size, device)
+
+    usual = torch_memory.allocate
+    monkeypatch.setattr(torch_memory, "allocate", allocate)
+    monkeypatch.setattr(torch_memory.TorchMemory, "room", lambda self: 1 << 20)
+
+
+@triton.jit
+def gather_rows(out, pool, rows, WRONG: tl.constexpr):
+    i = tl.arange(0, 1024)
+    row = tl.load(pool + tl.load(rows + tl.program_id(0)) * 1024 + i)
+    tl.store(out + tl.program_id(0) * 1024 + i, row + (WRONG == 1))
+
+
+def gathered(kernel, pool):
+    rows, out = torch.tensor([1, 900], device=DEVICE), torch.empty(2, 1024, device=DEVICE)
+    kernel[(2,)](out, pool, rows)
+    return torch.equal(out, pool[rows])
+
+
+on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="pretends that the host's memory is short")
+
+
+@on_cpu
+@pytest.mark.parametrize("how", ["agreement", "reference", "hook", "background"])
+def test_a_pool_that_is_only_read_needs_no_copy(no_room_for_the_pool, how):
+    listed = configs("WRONG", 0, 1, 2, pre_hook=(lambda named: named["out"].zero_()) if how == "hook" else None)
+    reference = (lambda pool, rows: pool[rows]) if how == "reference" else None
+    kernel = tt.autotune(listed, [], reference=reference, background=how == "background")(gather_rows)
+
+    with pytest.warns(tt.TuningWarning) as said:
+        assert gathered(kernel, pool := rand(1024, 1024))
+
+    assert statuses(kernel.result, "WRONG") == {0: "ok", 1: "wrong", 2: "ok"} and torch.equal(pool, rand(1024, 1024))
+    assert kernel.result.verified == ("reference" if reference else "agreement") and len(said) == 1
+
+
+@on_cpu
+@pytest.mark.parametrize("writer", ["reference", "hook", "kernel"])
+def test_a_pool_with_no_room_for_its_copy_is_never_written_by_a_trial(no_room_for_the_pool, writer):
+    def bump(named, reset_only=False):
+        reset_only or named["pool"].add_(1)
+
+    options = {"reference": {"reference": lambda pool, rows: pool.add_(1)[rows]}, "hook": {"pre_hook": bump}}
+    kernel = tt.autotune(configs("WRONG", 0, 3), [], **options.get(writer, {}))
+    pool, right = rand(1024, 1024), rand(1024, 1024)
+
+    with pytest.warns(tt.TuningWarning, match="first config.*too little free memory"):
+        if writer == "kernel":
+            kernel(kernels.bump_rows)[(1,)](pool, torch.tensor([7]))
+            right[7] += 1
+        else:
+            assert gathered(kernel(gather_rows), pool)
+
+    assert torch.equal(pool, right)
+
+
+@on_cpu
+def test_a_write_to_a_pool_that_is_read_in_place_is_an_error_that_names_it(no_room_for_the_pool):
+    def stray(named, reset_only=False):
+        if named["WRONG"] == 3:
+            named["pool"].numpy()[5, 0] = 7  # behind torch's back, as a kernel's stray write would be
+
+    with pytest.raises(tt.TuningError, match=r"WRONG=3.*pool.*program's own array"):
+        gathered(tt.autotune(configs("WRONG", 0, 3), [], pre_hook=stray)(gather_rows), rand(1024, 1024))
+
+
+@gpu
+@pytest.mark.parametrize("how", ["agreement", "reference", "hook"])
+def test_a_cache_of_four_fifths_of_the_gpu_is_verified_without_a_copy(how):
+    torch.cuda.empty_cache()
+    pool = torch.empty(int(0.8 * torch.cuda.mem_get_info()[0]) // 4096, 1024, device=DEVICE).normal_()
+    listed = configs("WRONG", 0, 1, 2, pre_hook=(lambda named: named["out"].zero_()) if how == "hook" else None)
+    kernel = tt.autotune(listed, [], reference=(lambda pool, rows: pool[rows]) if how == "reference" else None)
+
+    with pytest.warns(tt.TuningWarning, match="1 wrong"):
+        assert gathered(kernel := kernel(gather_rows), pool)
+
+    assert kernel.result.verified == ("reference" if how == "reference" else "agreement")
+    del pool
+    torch.cuda.empty_cache()
+
+
 @pytest.mark.parametrize(("fault", "deterministic"), [(1, False), (2, False), pytest.param(1, True, marks=gpu)])
-def test_a_pool_is_checked_by_the_parts_that_any_config_changes(monkeypatch, request, fault, deterministic):
-    monkeypatch.setattr("truetune.backends.triton.live_runner.LEAST_POOL_BYTES", 1 << 20)
+def test_a_pool_is_checked_by_the_parts_that_any_config_changes(large_from_a_mebibyte, request, fault, deterministic):
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False) if deterministic else None)
     deterministic and torch.use_deterministic_algorithms(True)
     kernel, pool = tt.autotune(configs("WRONG", 0, 3, fault), [])(kernels.bump_rows), rand(512, 1024)

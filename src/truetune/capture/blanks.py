@@ -7,7 +7,8 @@ from truetune.capture.access import Access
 from truetune.capture.call import LiveCall, Span
 from truetune.core.dtypes import DType, dtype_named
 from truetune.core.memory import Memory, Probe, Test
-from truetune.verify.buffer import Buffer, sample_of
+from truetune.verify.buffer import Buffer
+from truetune.verify.samples import sample_of
 
 WAS_BLANK = "The call's inputs or outputs were empty"  # every release stores a pick's warning with this start
 PROVES_NOTHING = f"{WAS_BLANK}, constant or NaN, so the pick is not verified."

@@ -17,6 +17,7 @@ from truetune.toolchain.triton.kernels import variadic_name
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 _WHOLE_BYTES, _WHOLE_SHARE = 64 << 20, 4  # of a larger storage, only the part in view is copied
+_COPIED_SHARE = 1 / 3  # of the free memory, the most that a copy may take which is not needed
 
 
 def map_pointers(value: Any, change: Callable[[Any], Any], kind: Any = torch.Tensor) -> Any:
@@ -177,17 +178,13 @@ class LiveCall:
         return {span.name: span.live for span in self.spans}
 
     def copies(self, memory: Memory, may_stay: Container[str] = ()) -> dict[str, Region]:
-        """Return a copy of each span. One that `may_stay` is given in place if there is no room for its copy."""
-        regions = self.in_place()
+        """Return a copy of each span. One that `may_stay` is given in place if its copy would leave little room."""
+        regions, room = self.in_place(), memory.room() if may_stay else 0
         for span in sorted(self.spans, key=lambda span: (span.name in may_stay, span.live.size)):
-            try:
+            if span.name not in may_stay or span.live.size <= _COPIED_SHARE * room:
                 regions[span.name] = span.blank(memory)
-            except torch.OutOfMemoryError:
-                if span.name not in may_stay:
-                    raise
-        for span in self.spans:
-            if regions[span.name] is not span.live:
                 memory.copy(regions[span.name], span.live)
+                room -= span.live.size
         return regions
 
     def snapshot(self, memory: Memory) -> Self:

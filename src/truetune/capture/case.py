@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +14,6 @@ from truetune.core.dtypes import PACKED, dtype_named
 from truetune.core.memory import Memory, Region
 from truetune.core.workload import Workload
 from truetune.verify.tolerance import ranges, tolerances
-
-
-@dataclass(frozen=True, eq=False)
-class _Storage(Array):
-    partial: bool = False
-    slots: bool = False
-    shown: str = ""
-    misalignment: int = 0
 
 
 class Stated(NamedTuple):
@@ -48,16 +39,17 @@ def case_of(call: LiveCall, access: Access, stated: Stated, memory: Memory, fill
         main = next((index for index in span.members if index in access.writes), next(iter(span.members)))
         role, layout = _role(span, names, access, stated, span.name in filled), span.members[main]
         zeroed = [index for index in span.members if names[index] in stated.zeroed]
-        storage = _Storage(
+        storage = Array(
             span.name,
             role,
             layout,
-            _zeroed(span, zeroed, memory) if zeroed else span.live,  # type: ignore[arg-type]
+            _zeroed(span, zeroed, memory) if zeroed else span.live,
             origin=origin,
             partial=True,
             slots=access.tiled.isdisjoint(span.members),
             shown=names[main],
             misalignment=span.live.address % 256,
+            borrowed=True,
         )
         storages.append(storage)
         for index, own in span.members.items():
@@ -88,6 +80,12 @@ def values_of(case: Case, regions: Mapping[str, Region]) -> dict[str, Any]:
         elif isinstance(each, Scalar):
             values[each.name] = each.value.item() if hasattr(each.value, "item") else each.value
     return values
+
+
+def with_views(case: Case, held: Mapping[str, Region]) -> dict[str, Region]:
+    """Return the regions of all a case's arrays, given those of the ones that it holds."""
+    views = {each.name: (each.within, each.layout.nbytes) for each in case.arrays if each.within}
+    return {**held, **{name: held[storage].part(start, size) for name, ((storage, start), size) in views.items()}}
 
 
 def _view_names(call: LiveCall) -> list[str]:

@@ -15,7 +15,7 @@ from truetune.core.memory import Region
 from truetune.toolchain.triton.internals import watching_interpreter
 from truetune.toolchain.triton.kernels import innermost
 from truetune.toolchain.triton.precision import PRODUCT_SLACK, SUM_SLACK
-from truetune.verify.buffer import GUARD
+from truetune.verify.place import GUARD
 
 _FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2"}
 _FLOATS |= {"fp8e4b8": "float8_e4m3fnuz", "fp8e5b16": "float8_e5m2fnuz"}

@@ -1,24 +1,41 @@
 """What the runners of a live call share: timing, by our race or by the user's `do_bench`."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from truetune.backends.triton.findings import Findings
 from truetune.backends.triton.launcher import LiveLauncher
 from truetune.backends.triton.request import Request
 from truetune.backends.triton.users_timer import UsersTimer
 from truetune.capture.access import Access
+from truetune.capture.blanks import Blanks
 from truetune.core.arguments import Case
 from truetune.core.backend import NO_CODE, Passed, Runnable
 from truetune.core.config import Config
-from truetune.core.memory import Memory, Region
+from truetune.core.memory import Memory
+from truetune.core.op import Step
 from truetune.core.patching import replaced
 from truetune.core.timer import Timer
 from truetune.core.trial import CandidateError, Failure
 from truetune.core.workload import Workload
 from truetune.measure.runner import DeviceRunner, RefittedRunner
-from truetune.verify.buffer import Spec
 from truetune.verify.checker import Checker
+from truetune.verify.spec import specs_of
+
+NO_CASE = Case(Workload())
+
+
+@dataclass
+class Findings:
+    """What a tuning learns that is no part of its `Result`. It outlasts a runner, which the engine may open again."""
+
+    access: Access = field(default_factory=Access)  # of all configs built so far
+    built: list[Config] = field(default_factory=list)  # in the order of the space
+    samples: dict[Config, list[float]] = field(default_factory=lambda: defaultdict(list))
+    blanks: Blanks | None = None  # known once some output has been judged
+    answers: dict[Config, float | Failure] = field(default_factory=dict)  # of the user's `do_bench`
+    will_time: bool = False  # false while a stored pick is only checked again
 
 
 class CallRunner(RefittedRunner):
@@ -31,7 +48,7 @@ class CallRunner(RefittedRunner):
         self._request, self._memory, self._timer, self._findings = request, memory, timer, findings
         self.tick = timer.tick
         self._filled: set[str] = set()
-        self._use(Case(Workload()), [], Access(), {}, timer)
+        self._use(NO_CASE)
 
     @abstractmethod
     def _fit(self, limit_s: float) -> None:
@@ -81,7 +98,8 @@ class CallRunner(RefittedRunner):
                     if error.fatal:
                         raise
                     findings.answers[config] = error.failure
-                self._runner.checker.repair()
+                with self._launcher.errors():
+                    self._runner.checker.repair()
 
     def _answer(self, runnable: Runnable, limit_s: float) -> float:
         self._ask(runnable, limit_s)
@@ -95,10 +113,7 @@ class CallRunner(RefittedRunner):
         with replaced(self._launcher, "is_timing", True):
             return self._runner.time(order, limit_s)
 
-    def _use(
-        self, case: Case, specs: Sequence[Spec], access: Access, fixed: Mapping[str, Region], timer: Timer
-    ) -> None:
-        self._launcher = LiveLauncher(self._request, case, access, fixed, self._filled)
-        checker = Checker(self._memory, specs)
-        checker.settle = self._launcher.settle
-        self._runner = DeviceRunner(self._memory, timer, self._launcher, checker)
+    def _use(self, case: Case, prepare: Step = lambda: None) -> None:
+        self._launcher = LiveLauncher(self._request, case, self._filled, prepare)
+        self._runner = DeviceRunner(self._memory, self._timer, self._launcher, Checker(self._memory, specs_of(case)))
+        self._runner.checker.settle = self._launcher.settle

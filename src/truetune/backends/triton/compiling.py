@@ -8,7 +8,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from truetune.backends.triton.op import TritonOp
-from truetune.capture.case import values_of
+from truetune.capture.case import values_of, with_views
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Device
 from truetune.core.config import Config
@@ -57,5 +57,4 @@ def compile_for(device: Device, op: TritonOp, config: Config, case: Case) -> Art
 def _without_memory(case: Case) -> dict[str, Region]:
     """Return regions that hold nothing, and are aligned as the checker's will be. Triton compiles for that."""
     owner = torch.empty(0, dtype=torch.uint8, device="meta")
-    regions = {each.name: Region(getattr(each, "misalignment", 0), 0, owner) for each in case.held}
-    return regions | {each.name: regions[each.within[0]].part(each.within[1], 0) for each in case.arrays if each.within}
+    return with_views(case, {each.name: Region(each.misalignment, 0, owner) for each in case.held})

@@ -2,7 +2,7 @@
 
 import functools
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -10,16 +10,17 @@ import torch
 
 from truetune.backends.triton.op import HookedLaunch, TritonOp
 from truetune.backends.triton.request import Request
-from truetune.capture.access import Access
-from truetune.capture.case import values_of
+from truetune.capture.case import values_of, with_views
 from truetune.capture.redirect import Redirection
 from truetune.core.arguments import Case
-from truetune.core.backend import Runnable
+from truetune.core.backend import Overwritten, Runnable
+from truetune.core.config import Config
 from truetune.core.errors import InputError
 from truetune.core.memory import Region
+from truetune.core.op import Op, Step
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.torch.timer import synchronize
-from truetune.measure.runner import Launcher, Op
+from truetune.measure.runner import Launcher
 from truetune.toolchain.triton import internals
 from truetune.toolchain.triton.failures import failure_of
 
@@ -49,7 +50,7 @@ class TritonLauncher(Launcher):
     def errors(self) -> AbstractContextManager[None]:
         return as_candidate_failure(self._device)
 
-    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
+    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Step:
         launch = self._launch(runnable, arrays)
         if runnable.artifact.code:
             internals.add_to_cache(*pickle.loads(runnable.artifact.code))
@@ -63,38 +64,51 @@ class TritonLauncher(Launcher):
         return self._op.launch(runnable.config, {"grid": runnable.launch} | values_of(self._case, arrays))
 
 
+class TensorChanged(Exception):
+    """A config wrote to an input that it was given in place, and that cannot be put back."""
+
+
 class LiveLauncher(TritonLauncher):
     """For the caller's process, where configs are already loaded and the user's functions can reach live tensors.
 
-    The regions in `fixed` take the place of the checker's. `filled` gets the spans that a grid or a hook writes.
+    `filled` gets the spans that a grid or a hook writes. `prepare` runs before each launch, untimed.
     The user's `post_hook` runs only at `settle`, since it may undo outputs that have yet to be judged.
     """
 
     may_fault = False
 
-    def __init__(
-        self, request: Request, case: Case, access: Access, fixed: Mapping[str, Region], filled: set[str]
-    ) -> None:
+    def __init__(self, request: Request, case: Case, filled: set[str], prepare: Step) -> None:
         super().__init__(request.op, case, request.device)
-        self._request, self._fixed, self._filled = request, fixed, filled
-        self.stays_in_bounds = not (access.quantizes or access.iterates or access.loaded)
+        self._request, self._filled, self._prepare = request, filled, prepare
         self.is_timing = False  # then nothing is judged, and the hook runs at once
-        self._unsettled: Callable[[], object] | None = None
+        self._latest = Config()
+        self._unsettled: Step | None = None
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            with super().errors():
+                yield
+        except Overwritten as error:
+            raise TensorChanged(f"{self._latest.label}: {error.failure.detail}") from None
 
     def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
-        request, arrays = self._request, {**arrays, **self._fixed}
-        arrays |= {each.name: arrays[each.within[0]] for each in self._case.arrays if each.within}
+        call, is_on_live = self._request.call, self._request.on_live_tensors
+        arrays = with_views(self._case, call.in_place()) if is_on_live else arrays
         launch = self._launch(runnable, arrays)
-        launch.wrap_functions(Redirection(request.call, arrays, self._filled, request.on_live_tensors).wrap)
-        return functools.partial(self._with_post_hook, launch, request.post_hook) if request.post_hook else launch
+        launch.wrap_functions(Redirection(call, arrays, self._filled, is_on_live).wrap)
+        return _Prepared(self._prepare, functools.partial(self._run, runnable.config, launch))
 
-    def _with_post_hook(self, launch: HookedLaunch, post_hook: Callable[..., Any]) -> None:
+    def _run(self, config: Config, launch: HookedLaunch) -> None:
+        self._latest, post_hook = config, self._request.post_hook
         try:
             launch()
         except Exception as error:
-            post_hook(launch.named, exception=error)
+            if post_hook:
+                post_hook(launch.named, exception=error)
             raise
-        self._unsettled = functools.partial(post_hook, launch.named, exception=None)
+        if post_hook:
+            self._unsettled = functools.partial(post_hook, launch.named, exception=None)
         if self.is_timing:
             self.settle()
 
@@ -102,3 +116,14 @@ class LiveLauncher(TritonLauncher):
         post_hook, self._unsettled = self._unsettled, None
         if post_hook:
             post_hook()
+
+
+class _Prepared(Op):
+    def __init__(self, prepare: Step, launch: Step) -> None:
+        self._prepare, self._launch = prepare, launch
+
+    def prepare(self) -> None:
+        self._prepare()
+
+    def __call__(self) -> None:
+        self._launch()

@@ -10,15 +10,13 @@ from typing import Any
 import torch
 
 from truetune.backends.triton import LAUNCH_OPTIONS
-from truetune.backends.triton.call_runner import CallRunner
+from truetune.backends.triton.call_runner import CallRunner, Findings
 from truetune.backends.triton.compilers import Compilers
 from truetune.backends.triton.compiling import artifact_of
-from truetune.backends.triton.findings import Findings
 from truetune.backends.triton.identity import identity, plain, request_fingerprint
 from truetune.backends.triton.live_runner import LiveRunner
-from truetune.backends.triton.pace import Pace
+from truetune.backends.triton.pace import Pace, Paced
 from truetune.backends.triton.request import Request
-from truetune.backends.triton.timers import Paced
 from truetune.backends.triton.unchecked import UncheckedRunner
 from truetune.backends.triton.users_timer import UsersTimer, same_on_every_rank
 from truetune.capture.access import Access, read_access

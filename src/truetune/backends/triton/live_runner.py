@@ -2,24 +2,21 @@
 
 import functools
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from truetune.backends.triton.call_runner import CallRunner
-from truetune.backends.triton.findings import Findings
+from truetune.backends.triton.call_runner import NO_CASE, CallRunner, Findings
 from truetune.backends.triton.pace import Pace
-from truetune.backends.triton.pools import LEAST_POOL_BYTES, Pool
 from truetune.backends.triton.request import Request
-from truetune.backends.triton.timers import Bracketed
 from truetune.capture.access import FOREIGN, Access
 from truetune.capture.blanks import PROVES_NOTHING, blanks_of
 from truetune.capture.case import Stated, case_of
 from truetune.capture.redirect import Redirection
 from truetune.capture.tables import through_tables
-from truetune.core.arguments import Case, Role
+from truetune.core.arguments import Role
 from truetune.core.backend import Disagreement, Extra, Passed, Runnable
 from truetune.core.calls import call
 from truetune.core.config import Config
@@ -28,10 +25,7 @@ from truetune.core.faults import stop_if_raised
 from truetune.core.memory import Memory, Region
 from truetune.core.timer import Timer
 from truetune.core.trial import Failure, Status
-from truetune.core.workload import Workload
-from truetune.measure.runner import as_step
-from truetune.verify.buffer import Spec
-from truetune.verify.checker import Checker, specs_of
+from truetune.verify.checker import Checker, Moved
 from truetune.verify.tolerance import named_outputs
 
 if TYPE_CHECKING:
@@ -57,8 +51,6 @@ class LiveRunner(CallRunner):
         self._fitted: tuple[Access, frozenset[str]] | None = None  # what the arrays were made for
         self._access = Access()  # likewise, with the tables followed
         self._adopted: Runnable | None = None
-        self._pools: dict[str, Pool] = {}
-        self._checked_whole = {span.name for span in request.call.spans if span.live.size < LEAST_POOL_BYTES}
 
     def close(self) -> None:
         if self._isolation:
@@ -70,9 +62,6 @@ class LiveRunner(CallRunner):
 
     def _judge(self, runnable: Runnable, limit_s: float, adopt: bool) -> Passed | Failure:
         request = self._request
-        while self._pools and self._survey(runnable, limit_s):
-            self._fitted = None
-            self._fit(limit_s)
         referenced = request.checks.reference is not None
         outcome = self._runner.check(runnable, limit_s, adopt and not referenced)
         if self._fitted and self._fitted[1] != self._filled:
@@ -100,8 +89,6 @@ class LiveRunner(CallRunner):
         if extra is Extra.MOVED and request.post_hook:  # the hook would run after its tensors had gone
             return None
         self._fit(limit_s)
-        if extra in (Extra.MOVED, Extra.EDGES) and self._pools:  # that would take a second copy
-            return None
         return self._runner.check_extra(extra, runnable, baseline, limit_s)
 
     def blind_spots(self) -> list[str] | None:
@@ -120,7 +107,7 @@ class LiveRunner(CallRunner):
             return
         self._access = through_tables(self._findings.access, request.call)
         self._require_copies(self._access)
-        self._use(Case(Workload()), [], self._access, {}, self._timer)  # frees the old copies first
+        self._use(NO_CASE)  # frees the old copies first
         expected = self._expected() if request.checks.reference else {}
         access = self._access | self._forced
         stated = Stated(request.zeroed, request.checks.scratch, request.checks.tolerance, request.checks.ranges)
@@ -129,33 +116,28 @@ class LiveRunner(CallRunner):
             from truetune.backends.triton.isolation import Isolation
 
             self._isolation = Isolation(request, case, self._memory, self._pace)
-        fields = "partial", "slots", "shown", "misalignment"
-        specs = [
-            self._narrowed(replace(spec, **{name: getattr(each, name) for name in fields}))
-            for spec, each in zip(specs_of(case), case.storages, strict=True)
-        ]
-        timer = Bracketed(self._timer, self._scatter, self._gather) if self._pools else self._timer
-        self._use(case, specs, access, {name: pool.whole for name, pool in self._pools.items()}, timer)
+        self._use(case)
+        self._launcher.stays_in_bounds = not (access.quantizes or access.iterates or access.loaded)
         self._fitted = self._findings.access | self._forced, frozenset(self._filled)
         if expected:
-            self._runner.checker.check(lambda limit_s: self._write(expected), limit_s, adopt=True)
-            self._runner.write_right_outputs = functools.partial(self._adopt_expected, limit_s=limit_s)
+            self._adopt(self._runner.checker, expected, limit_s)
+            self._runner.write_right_outputs = functools.partial(self._adopt_on_derived, limit_s=limit_s)
         elif self._adopted:
             self._runner.check(self._adopted, limit_s, adopt=True)
 
-    def _adopt_expected(self, derived: Checker, limit_s: float) -> bool:
-        given = self._runner.checker.buffers
-        changed = {
-            name: each.initial
-            for name, each in derived.buffers.items()
-            if each.initial and each.initial is not given[name].initial
-        }
+    def _adopt(self, checker: Checker, expected: dict[str, Any], limit_s: float) -> Passed | Failure:
+        while True:
+            with suppress(Moved):
+                return checker.check(lambda limit_s: self._write(expected), limit_s, adopt=True)
+
+    def _adopt_on_derived(self, derived: Checker, limit_s: float) -> bool:
+        inputs = {name: each for name, each in derived.buffers.items() if each.role.is_input and not each.is_fixed}
         try:
-            expected = self._expected(changed)
-        except InputError as error:  # the inputs break what the reference assumes of them
+            expected = self._expected({name: each.first_values for name, each in inputs.items()})
+        except (InputError, MemoryError, torch.OutOfMemoryError) as error:  # these inputs may not suit the reference
             stop_if_raised(error)
             return False
-        return isinstance(derived.check(lambda limit_s: self._write(expected), limit_s, adopt=True), Passed)
+        return isinstance(self._adopt(derived, expected, limit_s), Passed)
 
     def _require_copies(self, access: Access) -> None:
         """A trial that runs later, or in another process, may not even read through an address that has no copy."""
@@ -165,45 +147,6 @@ class LiveRunner(CallRunner):
             raise Uncopied("it uses addresses that cannot all be followed to tensors", by_address=True)
         if uncopied := used & live.uncopied():
             raise Uncopied(f"it writes to {live.pointers[min(uncopied)][0]}, which cannot be copied", by_address=False)
-
-    def _narrowed(self, spec: Spec) -> Spec:
-        """Return how to check a tensor, which for a pool is by the parts that change."""
-        span = next(each for each in self._request.call.spans if each.name == spec.name)
-        whole = spec.name in self._checked_whole or self._request.checks.reference or spec.initial is not span.live
-        if whole or not spec.role.is_output or spec.name in self._filled:
-            self._pools.pop(spec.name, None)
-            return spec
-        if spec.name not in self._pools:
-            self._pools[spec.name] = Pool(span, self._memory)
-        return self._pools[spec.name].narrowed(spec)
-
-    def _scatter(self) -> None:
-        for name, pool in self._pools.items():
-            pool.scatter(self._runner.checker.buffers[name].data)
-
-    def _gather(self) -> None:
-        for name, pool in self._pools.items():
-            pool.gather(self._runner.checker.buffers[name].data)
-
-    def _survey(self, runnable: Runnable, limit_s: float) -> bool:
-        """Find what a config changes in each pool, and return whether the checker must now see more."""
-        checker, grown = self._runner.checker, False
-        step = as_step(self._launcher.op(runnable, self._runner.checker.arrays()))
-
-        def launch() -> None:
-            checker.repair()
-            self._scatter()
-            self._timer.once(step, limit_s)
-            checker.settle()
-
-        with self._launcher.errors():
-            for name, pool in self._pools.items():
-                if (found := pool.survey(launch)) is None:
-                    self._checked_whole.add(name)
-                if grown := found is not False:  # the next launch must wait until those parts are restored
-                    break
-            checker.repair()
-        return grown
 
     def _expected(self, changed: Mapping[str, Region] = {}) -> dict[str, Any]:
         """Call the reference, and see that each tensor it gives is treated as an output."""

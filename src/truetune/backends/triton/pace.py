@@ -2,11 +2,16 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from truetune.core.memory import Region
+from truetune.core.op import Step
+from truetune.core.timer import Timer
 
 THREAD_NAME = "truetune-background"  # of every thread of a tuning in the background
 _GAP_S = 0.002  # how long a caller waits for the next piece of work
+_BATCH_S, _FIRST_BATCH = 0.005, 2
 
 
 class Pace:
@@ -101,3 +106,23 @@ class BorrowedTime(Pace):
         with self._changed:
             self._holder = None
             self._changed.notify_all()
+
+
+class Paced:
+    """Times in short batches, and lets the caller's thread go on between them."""
+
+    def __init__(self, inner: Timer, pace: Pace) -> None:
+        self._inner, self._pace, self.tick, self.warnings = inner, pace, inner.tick, inner.warnings
+
+    def once(self, launch: Step, limit_s: float) -> float:
+        self._pace.pause()
+        return self._inner.once(launch, limit_s)
+
+    def time(self, launches: Sequence[Step], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
+        samples, size = list[float](), _FIRST_BATCH
+        while batch := launches[len(samples) : len(samples) + size]:
+            self._pace.pause()
+            start = time.perf_counter()
+            samples += self._inner.time(batch, restore, limit_s, data)
+            size = max(1, min(4 * size, int(len(batch) * _BATCH_S / (time.perf_counter() - start))))
+        return samples

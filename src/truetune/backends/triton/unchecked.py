@@ -1,14 +1,13 @@
 """Timing a call's configs on the caller's own tensors, as Triton's tuner does, where trials on copies cannot work."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from truetune.backends.triton.call_runner import CallRunner
-from truetune.backends.triton.findings import Findings
+from truetune.backends.triton.call_runner import CallRunner, Findings
 from truetune.backends.triton.request import Request
-from truetune.backends.triton.timers import Bracketed
 from truetune.capture.access import FOREIGN, Access
 from truetune.capture.call import Span, view
 from truetune.capture.case import Stated, case_of
@@ -35,7 +34,7 @@ class UncheckedRunner(CallRunner):
         self._saved: dict[tuple[int, int], tuple[Any, Any]] = {}  # by address and size: a tensor, and its first values
         self._fitted: Access | None = None
         case = case_of(request.call, Access(), Stated(), memory)
-        self._use(case, [], Access(), request.call.in_place(), Bracketed(timer, self._prepare))
+        self._use(replace(case, storages=()), self._prepare)  # so the checker holds no array
 
     def close(self) -> None:
         with suppress(RuntimeError):  # the device is lost

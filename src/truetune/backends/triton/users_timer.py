@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -11,8 +12,9 @@ import numpy as np
 from truetune.backends.triton.collectives import has_peers
 from truetune.backends.triton.pace import Pace
 from truetune.core.memory import Region
+from truetune.core.op import Step, make_ready
 from truetune.core.patching import replaced
-from truetune.core.timer import Step, Timer
+from truetune.core.timer import Timer
 from truetune.core.traits import Counts
 from truetune.measure.race import Stage
 from truetune.toolchain.triton.internals import active_driver, interpreting
@@ -50,10 +52,10 @@ class UsersTimer:
         samples = []
         for launch in launches:
             self._pace.pause()
-            restore()
+            make_ready(launch, restore)
             self._our_answer = None
-            with self._as_default(restore, limit_s):
-                answer = self._do_bench(launch, quantiles=_QUANTILES)
+            with self._as_default(partial(make_ready, launch, restore), limit_s):
+                answer = self._do_bench(partial(launch), quantiles=_QUANTILES)
             self.only_wraps = answer is self._our_answer and not (self._in_step or has_peers())
             seconds = median_of(answer) / 1e3
             samples.append(max(seconds, _SHORTEST_S) if seconds < _LONGEST_S else _LONGEST_S)  # NaN comes last

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from truetune.backends.triton.compilers import Compilers
+from truetune.backends.triton.launcher import TensorChanged
 from truetune.backends.triton.live import DeviceLost, LiveKernel
 from truetune.backends.triton.live_runner import Uncopied
 from truetune.backends.triton.pace import Pace
@@ -105,10 +106,16 @@ class Tuning:
         return self.checked(replace(request, call=call))
 
     def checked(self, request: Request) -> Outcome:
-        """Check or tune on copies. Outputs that vary from one launch to the next cannot be checked."""
+        """Check or tune on copies."""
+        try:
+            return (self._pick and self._spot_checked(request)) or self._compared(request)
+        except TensorChanged as error:
+            harm = " In the background that is a copy, so yours is unchanged." if self._pace.in_background else ""
+            raise TuningError(f"{self._choice.name}: {error}{harm} Remove or mend that config.") from None
+
+    def _compared(self, request: Request) -> Outcome:
+        """Outputs that vary from one launch to the next cannot be checked."""
         choice, checks = self._choice, request.checks
-        if self._pick and (outcome := self._spot_checked(request)):
-            return outcome
         outcome = self._attempt(request if self._may_time else replace(request, do_bench=_equal_times))
         result = outcome.result
         assert result
