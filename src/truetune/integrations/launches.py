@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from truetune.capture.call import LiveCall
-from truetune.core.timer import Step
+from truetune.core.op import Step
 from truetune.devices.torch.memory import TorchMemory, as_tensor
 
 

@@ -16,7 +16,7 @@ from truetune.core.memory import Region
 from truetune.core.trial import Failure, Status
 from truetune.keys.digest import digest
 from truetune.toolchain.triton import internals
-from truetune.toolchain.triton.failures import failure_of as failure_of
+from truetune.toolchain.triton.failures import failure_of
 from truetune.toolchain.triton.precision import read_errors
 
 

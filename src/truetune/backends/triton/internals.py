@@ -1,1 +1,0 @@
-from truetune.toolchain.triton.internals import *  # noqa: F403
