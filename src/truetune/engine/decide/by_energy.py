@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from random import Random
 
 from truetune.core.record import Pick
@@ -9,12 +10,10 @@ from truetune.core.trial import JOULES, Failure, Round
 from truetune.core.workload import spread_out
 from truetune.engine.decide.by_time import TimeFinal
 from truetune.engine.decide.ranked import RankedFinal
-from truetune.engine.decide.validate_once import Validator
 from truetune.engine.explore.trials import TrialLog
 from truetune.engine.session.candidate import Candidate
 from truetune.engine.session.device import DeviceWorker
 from truetune.engine.session.engine import Engine
-from truetune.engine.session.problem import Problem
 from truetune.measure.race import Stage, interleave
 from truetune.stats.score import score
 from truetune.stats.verdict import Gain, Samples, gain
@@ -86,22 +85,11 @@ class Joules:
 
 
 class EnergyFinal(RankedFinal):
-    _metric: Joules
+    _left_out: Sequence[str] = ()  # a warning, if some configs got no window
 
-    def __init__(
-        self,
-        problem: Problem,
-        engine: Engine,
-        log: TrialLog,
-        worker: DeviceWorker,
-        validator: Validator,
-        workloads: Sequence[str],
-    ) -> None:
-        super().__init__(problem, engine, log, worker, validator, workloads)
-        self._metric = Joules(engine, log, worker, Random(problem.options.seed))
-        self._by_time = TimeFinal(problem, engine, log, worker, validator, workloads)
-        self._close: list[str] = []  # the leader of the latest race, then those that it did not clearly beat
-        self._left_out: list[str] = []  # a warning, if some configs got no window
+    @cached_property
+    def _metric(self) -> Joules:
+        return Joules(self._engine, self._log, self._worker, Random(self._options.seed))
 
     def ranking(self) -> list[str]:
         """Return the variants that give up no more time than they may, fastest first."""
@@ -113,19 +101,20 @@ class EnergyFinal(RankedFinal):
 
     async def race(self) -> Mapping[str, float]:
         if self._options.max_slowdown is not None:  # the limit must not rest on a config that cheats
-            await self._by_time.race()
+            parts = self._problem, self._engine, self._log, self._worker, self._validator
+            await TimeFinal(*parts, self.workloads).race()
             await self.pass_over_failures()
         if not self.ranking():
             return {}
-        setbacks = self._log.setbacks
+        self._setbacks = self._log.setbacks
         self._left_out = await self._screen()
         self._close = await self._race_the_leaders()
-        return {self._close[0]: 0.0} if self._close and self._log.setbacks == setbacks else {}
+        return {self._close[0]: 0.0} if self._close and self._log.setbacks == self._setbacks else {}
 
     async def confirm(self, variant: str) -> None:
         await super().confirm(variant)
         if self.winner:
-            self.pick = replace(self._with_ties(self._close), warnings=[*self.pick.warnings, *self._left_out])
+            self.pick = replace(self._with_ties(), warnings=[*self.pick.warnings, *self._left_out])
 
     def _with_costs(
         self, pick: Pick, winner: str, default: str | None, confirmed: Mapping[str, Mapping[str, float]]

@@ -58,11 +58,9 @@ class Seconds:
 class TimeFinal(RankedFinal):
     _most_finalists = 20
     _stages: Sequence[Stage] = Stage.FINAL, Stage.RUN_OFF
-    _setbacks: int | None = None  # the log's, when the latest race began
-    _close: Sequence[str] = ()  # the leader of the latest race, then those that it did not clearly beat
 
     @cached_property
-    def _metric(self) -> Seconds:  # type: ignore[override]
+    def _metric(self) -> Seconds:
         return Seconds(self._engine, self._worker, self._standings, self._traits.sampling)
 
     @property
@@ -149,7 +147,7 @@ class JobFinal(TimeFinal):
         await super().confirm(variant)
         if not (winner := self.winner):
             return
-        self.pick = self._with_ties(self._close)
+        self.pick = self._with_ties()
         tied = {self._log.trials[config].variant for config in self.pick.ties}
         ties = [each for each in self._close if each in tied and each != winner.variant]
         for each in ties:

@@ -20,8 +20,6 @@ _DEFAULT_TOO_SLOW = "No saving over the default was proved, but the default is s
 class RankedFinal(Final):
     """Runs on a worker that has its baseline. While there is a winner, `pick` is the verdict on it."""
 
-    _metric: Metric
-
     def __init__(
         self,
         problem: Problem,
@@ -31,13 +29,19 @@ class RankedFinal(Final):
         validator: Validator,
         workloads: Sequence[str],
     ) -> None:
-        self._engine, self._log, self._worker, self._validator = engine, log, worker, validator
-        self._default, self._options, self._traits = problem.default, problem.options, problem.backend.traits
+        self._problem, self._engine, self._log, self._worker = problem, engine, log, worker
+        self._validator, self._options, self._traits = validator, problem.options, problem.backend.traits
         self.workloads, self._standings = workloads, log.standings_on(workloads)
         self._baseline, self._board = self._standings.baseline, self._standings.board
         self.pick = Pick(None, "none")
         self._winner: Candidate | None = None
         self._barred: set[str] = set()  # by the limit on slowdown, in their confirmation
+        self._close: Sequence[str] = ()  # the leader of the latest race, then those that it did not clearly beat
+        self._setbacks: int | None = None  # the log's count, when that race began
+
+    @property
+    @abstractmethod
+    def _metric(self) -> Metric: ...
 
     @property
     def winner(self) -> Candidate | None:
@@ -86,17 +90,18 @@ class RankedFinal(Final):
         """Return the default or, without one, the baseline: if it runs all these workloads and has not failed."""
         config, *others = {self._baseline.config_on(label) for label in self.workloads}
         trial = self._log.trials.get(config)
-        if others or not trial or trial.variant not in self._standings.scores or self._default not in (None, config):
-            return None
-        return await self._engine.recall(trial.variant)
+        is_default = not others and self._problem.default in (None, config)
+        if is_default and trial and trial.variant in self._standings.scores:
+            return await self._engine.recall(trial.variant)
+        return None
 
     def _times(self, variant: str) -> dict[str, float]:
         return {label: self._board.times[variant][label] for label in self.workloads}
 
-    def _with_ties(self, close: Sequence[str]) -> Pick:
+    def _with_ties(self) -> Pick:
         """Return the pick with the variants that it did not beat in the race, nor in its confirmation."""
         assert self._winner is not None
-        tied = {self._winner.variant, *close}
+        tied = {self._winner.variant, *self._close}
         if self.pick.verdict == "faster":
             tied.discard(self._baseline.variant)
         return replace(self.pick, ties=[each for each in self._log.ordered_configs(tied) if each != self.pick.best])

@@ -79,13 +79,14 @@ def _has_pick(record: Record) -> bool:
 
 
 def _leads(problem: Problem, record: Record, stored: Pick, trials: Sequence[Trial]) -> dict[Config, float]:
+    """Return the default, the pick and the next best, each with the most that it may have led the pick by."""
     assert stored.best is not None
     pick, passed = stored.best, [trial for trial in sorted(trials, key=rank) if trial.score and not trial.partial]
     taken = {trial.variant for trial in passed if trial.config in (pick, problem.default)}
     rivals: list[Config] = []
-    for trial in passed if stored.objective == TIME else ():
-        eligible = trial.variant not in taken and not loses_too_much(trial.speedups, record.info.max_slowdown)
-        if len(rivals) < _RIVALS and eligible and problem.offers(trial.config):
+    for trial in passed:
+        is_eligible = trial.variant not in taken and not loses_too_much(trial.speedups, record.info.max_slowdown)
+        if stored.objective == TIME and len(rivals) < _RIVALS and is_eligible and problem.offers(trial.config):
             taken.add(trial.variant)
             rivals.append(trial.config)
     failed_before = stored.verdict == "default_failed" and problem.default == record.info.default
