@@ -7,8 +7,8 @@ from typing import IO, Any
 
 from truetune.core.errors import InputError
 from truetune.workers.code_pickling import CodePickler, dumps_with_code
-from truetune.workers.pickling import is_by_value, open_files, reference_to
-from truetune.workers.users_file import UsersFile
+from truetune.workers.pickling import is_by_value, reference_to
+from truetune.workers.users_file import UsersFile, open_file
 
 
 class Packed:
@@ -57,9 +57,5 @@ class _Pickler(CodePickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, UsersFile):
             self._files.add(value)
-            return _open_file, (value.key,)
+            return open_file, (value.key,)
         return reference_to(value) or super().reducer_override(value)
-
-
-def _open_file(key: int) -> Any:
-    return open_files[key]

@@ -32,7 +32,7 @@ from truetune.workers.sent_sources import SentSources, compiled
 _MOST_ITEMS = 1024  # of one list or dictionary, among which functions are sought
 
 
-class FirstRun(NamedTuple):
+class _FirstRun(NamedTuple):
     """What the file's members were in the process that ran it first."""
 
     fingerprint: str
@@ -52,10 +52,11 @@ class UsersFile:
         self._source, self._modules = path.read_bytes(), SentSources(path.parent)
         self._folder, self._argv = Path.cwd(), [str(path), *sys.argv[1:]]
         self.key = secrets.randbits(63)  # names it in every process, and seeds its top
-        self.first_run: FirstRun | None = None
+        self._first_run: _FirstRun | None = None
         self._module: ModuleType | None = None
         self._members: list[Any] = []
         self._indices: dict[int, int] = {}  # of the members, by their ids
+        self._is_received = False
         open_files[self.key] = self
 
     def close(self) -> None:
@@ -66,9 +67,11 @@ class UsersFile:
             _forget(self._module)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._module and not self.first_run:
-            self.first_run = self._recorded()
-        return _received, (vars(self) | {"_module": None, "_members": [], "_indices": {}},)
+        if self._is_received:  # it goes back to its sender
+            return open_file, (self.key,)
+        if self._module and not self._first_run:
+            self._first_run = self._recorded()
+        return _received, (vars(self) | {"_module": None, "_members": [], "_indices": {}, "_is_received": True},)
 
     def variables(self) -> dict[str, Any]:
         """Return the file's globals, having run it if this process has not. Raises whatever its top raises."""
@@ -77,9 +80,9 @@ class UsersFile:
                 self._after.variables()
             module = self._run()
             members = _members_of(module, self._exported)
-            if self.first_run and Reach(members).fingerprint != self.first_run.fingerprint:
-                members = self._copies(self.first_run, module)
-            self._module, self._members = module, members
+            if self._first_run and Reach(members).fingerprint != self._first_run.fingerprint:
+                members = self._copies(self._first_run, module)
+            self._module, self._members, self._first_run = module, members, None
             self._indices = {id(each): index for index, each in enumerate(members)}
         return vars(self._module)
 
@@ -116,16 +119,16 @@ class UsersFile:
             raise
         return module
 
-    def _recorded(self) -> FirstRun:
+    def _recorded(self) -> _FirstRun:
         fingerprint = Reach(self._members).fingerprint
         named = {name: each for name, each in self.variables().items() if id(each) in self._indices}
         try:
             with by_value():
-                return FirstRun(fingerprint, dumps_with_code((self._members, named), self._members))
+                return _FirstRun(fingerprint, dumps_with_code((self._members, named), self._members))
         except pickle.PicklingError as error:
-            return FirstRun(fingerprint, b"", str(error))
+            return _FirstRun(fingerprint, b"", str(error))
 
-    def _copies(self, first_run: FirstRun, module: ModuleType) -> list[Any]:
+    def _copies(self, first_run: _FirstRun, module: ModuleType) -> list[Any]:
         """Return the first run's members, and give their values to what this run has left in other modules."""
         if not first_run.copies:
             raise InputError(
@@ -138,6 +141,10 @@ class UsersFile:
                 vars(module).update(each.__globals__)
         vars(module).update(named)
         return list(copies)
+
+
+def open_file(key: int) -> Any:
+    return open_files[key]
 
 
 def _received(state: dict[str, Any]) -> Any:

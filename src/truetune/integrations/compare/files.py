@@ -98,11 +98,13 @@ class Model(_FromFile):
 
 
 def model_arguments(problem: UsersFile) -> Callable[..., dict[str, Any]]:
+    get_inputs = member(problem, "get_inputs")
+
     def arguments(seed: int) -> dict[str, Any]:
         import torch
 
         torch.manual_seed(seed)
-        return {f"input{index}": _on_device(each) for index, each in enumerate(member(problem, "get_inputs")())}
+        return {f"input{index}": _on_device(each) for index, each in enumerate(get_inputs())}
 
     return arguments
 
