@@ -134,6 +134,16 @@ def test_a_pool_that_is_only_read_needs_no_copy(no_room_for_the_pool, how):
 
 
 @on_cpu
+def test_a_hook_that_writes_a_small_input_does_not_call_for_a_copy_of_the_pool(no_room_for_the_pool):
+    def first_row(named):
+        named["rows"][0] = 5
+
+    kernel = tt.autotune(configs("WRONG", 0, 2, pre_hook=first_row), [])(gather_rows)
+
+    assert gathered(kernel, rand(1024, 1024)) and kernel.result.verified == "agreement"
+
+
+@on_cpu
 @pytest.mark.parametrize("writer", ["reference", "hook", "kernel"])
 def test_a_pool_with_no_room_for_its_copy_is_never_written_by_a_trial(no_room_for_the_pool, writer):
     def bump(named, reset_only=False):

@@ -72,7 +72,7 @@ def _on_host(storage: Array, memory: Memory) -> Array:
     """The worker compares nothing, so an output is mere scratch memory there, and its type does not matter."""
     assert isinstance(storage.data, Region)
     role, layout = Role.IN if storage.role is Role.IN else Role.SCRATCH, Layout("uint8", 1, (storage.data.size,), (1,))
-    return replace(storage, role=role, layout=layout, data=memory.download(storage.data))
+    return replace(storage, role=role, layout=layout, data=memory.download(storage.data), borrowed=False)
 
 
 class _Opener:

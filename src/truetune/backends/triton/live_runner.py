@@ -70,15 +70,20 @@ class LiveRunner(CallRunner):
         if isinstance(outcome, Passed):
             self._adopted = runnable if adopt else self._adopted
             return outcome
-        everything = frozenset(range(len(request.call.pointers))) - request.call.uncopied()
         has_hooks = request.hooked or request.pre_hook or request.post_hook
-        if outcome.status is Status.MODIFIED_INPUT and has_hooks and self._forced.writes != everything:
-            self._forced = Access(everything, everything)
+        hook_may_write = has_hooks and outcome.status is Status.MODIFIED_INPUT
+        if hook_may_write and not (copied := self._copied()) <= self._forced.writes:
+            self._forced |= Access(copied, copied)  # a hook may have written any of them
             self._fit(limit_s)
             return self._judge(runnable, limit_s, adopt)
         if referenced and outcome.covers_more:
             return Failure(Status.WRONG, "it writes elements that the reference leaves as they were.")
         return outcome
+
+    def _copied(self) -> frozenset[int]:
+        """Return the pointers for which trials get copies."""
+        buffers, spans = self._runner.checker.buffers, self._request.call.spans
+        return frozenset(index for span in spans if not buffers[span.name].is_fixed for index in span.members)
 
     def check_extra(
         self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
