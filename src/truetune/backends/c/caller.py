@@ -6,8 +6,6 @@ from truetune.backends.c.returned import DECLARATIONS
 from truetune.backends.entry import ENTRY, IGNORE_WARNINGS, PLACE, PREAMBLE, passed
 from truetune.core.arguments import Parameter
 
-__all__ = ["ENTRY", "caller"]
-
 
 def caller(source: str, entry: str, parameters: Sequence[Parameter], returns: bool = False) -> str:
     """Return a translation unit that includes the kernel's source and exports `ENTRY`.

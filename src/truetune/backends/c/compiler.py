@@ -1,3 +1,0 @@
-from truetune.toolchain.host_compiler import Compiler
-
-__all__ = ["Compiler"]

@@ -1,3 +1,0 @@
-from truetune.backends.library import Library, load
-
-__all__ = ["Library", "load"]

@@ -1,3 +1,0 @@
-from truetune.workers.packed import Packed
-
-__all__ = ["Packed"]
