@@ -80,7 +80,7 @@ def opened(path, configs):
         for config, built in compiled(problem, configs).items()
         if isinstance(built, Artifact) and not problem.screen(config, workload, built)
     ]
-    runner = backend.open(device, problem.cases[workload.label]).__enter__()
+    runner = backend.open(device, problem.cases.made_here(workload.label)).__enter__()
     if problem.adopts:
         runner.check(variants[0], 10, adopt=True)
     return runner, [each for each in variants if hasattr(runner.check(each, 10), "seconds")]

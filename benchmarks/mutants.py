@@ -41,7 +41,7 @@ def outputs(job, mutants):
     backend, device = problem.backend, problem.devices[0]
     builds = compiled(problem, [job.space.default | {"MUTANT": each} for each in mutants], jobs=1)
     runnables = [Runnable(config, built, backend.launch(config, workload)) for config, built in builds.items()]
-    with backend.open(device, problem.cases[workload.label]) as runner:
+    with backend.open(device, problem.cases.made_here(workload.label)) as runner:
         (output,) = runner.checker.outputs
         for runnable in runnables:
             runner.checker.repair(thoroughly=True)

@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "toolchain": BASE | {"workers"},
     "search": BASE | {"space"},
     "devices": BASE | {"stats", "toolchain", "verify", "workers"},
-    "cases": BASE | {"space", "verify", "devices"},
+    "cases": BASE | {"space", "verify", "devices", "workers"},
     "measure": BASE | {"stats", "verify"},
     "capture": BELOW_BACKENDS,
     "backends": BELOW_BACKENDS | {"capture"},

@@ -5,21 +5,21 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from truetune.cases.arrays import is_array, to_host
+from truetune.cases.arrays import LIBRARIES
 from truetune.cases.conversion import kernel_argument
 from truetune.cases.job import Job
 from truetune.cases.libraries import lend
-from truetune.core.arguments import Array, Case, Marked, Role, Scalar
+from truetune.cases.storage import filled, located, on_host
+from truetune.core.arguments import Array, Case, Role, Scalar
 from truetune.core.backend import Runnable
 from truetune.core.calls import call, names_taken
 from truetune.core.config import Config
 from truetune.core.errors import InputError, kind_of
 from truetune.core.faults import stop_if_raised
-from truetune.core.memory import Memory, Region
+from truetune.core.memory import LARGE, Memory, Region
 from truetune.core.op import Op
 from truetune.core.timer import Timer
 from truetune.core.trial import CandidateError, Failure, Status
-from truetune.devices.host.memory import HostMemory
 from truetune.keys.reach import Reach
 from truetune.measure.runner import DeviceRunner, Launcher
 from truetune.verify.chunks import copy_of, in_memory
@@ -35,18 +35,21 @@ class Setup:
         self._packed, self._adds = Packed(function, [function]), adds
         self.fingerprint = Reach(function).fingerprint
 
-    def made(self, config: Config, case: Case, read: Callable[[Array], Any]) -> dict[str, Array | Scalar]:
-        """Return the arguments that it makes. `read` gives an array's bytes, which the function gets on the host."""
-        host, values = HostMemory(), {**case.workload.values, **config}
-        regions = []  # they must outlive the call
+    def made(
+        self, config: Config, case: Case, read: Callable[[Array], Any], gpu: int | None = None
+    ) -> dict[str, Array | Scalar]:
+        """Return the arguments that it makes. `read` gives an array's bytes on the host, or its region on the `gpu`."""
+        values, lent = {**case.workload.values, **config}, []
         for each in (each for each in case.arguments if each.name in self.names):
             if isinstance(each, Scalar):
                 values[each.name] = each.value
-                continue
-            regions.append(host.allocate(each.layout.nbytes))
-            host.upload(regions[-1], read(each))
-            origin = each.origin._replace(library="torch" if each.origin.library == "torch" else "numpy")
-            values[each.name] = lend(regions[-1], each.layout, origin, None)
+            elif isinstance(data := read(each), Region):
+                lent.append(data if data.size >= LARGE else filled(data.size, data, gpu))
+                values[each.name] = lend(located(lent[-1])[1], each.layout, each.origin, gpu)
+            else:
+                lent.append(filled(each.layout.nbytes, data, None))
+                origin = each.origin._replace(library="torch" if each.origin.library == "torch" else "numpy")
+                values[each.name] = lend(located(lent[-1])[1], each.layout, origin, None)
         try:
             made = call(self._packed.value, values, "setup")
         except InputError as error:
@@ -54,14 +57,13 @@ class Setup:
             raise CandidateError(Failure(Status.LAUNCH_FAILED, str(error))) from None
         if not isinstance(made, Mapping):
             raise InputError(f"setup must return a dictionary of arguments by name, not {kind_of(made)}.")
-        return {name: self._argument(name, value, case) for name, value in made.items()}
+        return {name: self._argument(name, value, case, gpu) for name, value in made.items()}
 
-    def _argument(self, name: str, value: Any, case: Case) -> Array | Scalar:
+    def _argument(self, name: str, value: Any, case: Case, gpu: int | None) -> Array | Scalar:
         given = next((each for each in case.arguments if each.name == name), None)
         if given is None and not self._adds:
             raise InputError(f"setup gives {name}. Keep its place in the job's arguments, with None or 0.")
-        plain = value.array if isinstance(value, Marked) else value
-        made = kernel_argument(name, value, to_host(plain, f"setup's {name}") if is_array(plain) else None)
+        made = kernel_argument(name, value, gpu)
         if {each.parameter.role for each in (made, given) if each} & {Role.OUT, Role.IN_OUT, Role.CONSTANT}:
             raise InputError(f"setup cannot give the output or constant {name}. Mark a workspace as tt.Scratch.")
         return made
@@ -80,6 +82,7 @@ class _SetupLauncher(Launcher):
         self.setup, self.launcher, self.case, self.memory = setup, launcher, case, memory
         self._plain = launcher(case)
         self.alignment = self._plain.alignment
+        self.gpu: int | None = getattr(memory, "gpu_index", None)
 
     def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> "_Launch":
         return _Launch(self, runnable, arrays)
@@ -101,11 +104,7 @@ class _Launch(Op):
     @contextmanager
     def set_up(self) -> Iterator[None]:
         owner, memory, arrays = self._owner, self._owner.memory, dict(self._arrays)
-        made = owner.setup.made(
-            self._runnable.config,
-            owner.case,
-            lambda each: each.data if each.role is Role.CONSTANT else memory.download(self._arrays[each.name]),
-        )
+        made = owner.setup.made(self._runnable.config, owner.case, self._read, owner.gpu)
         for each in made.values():
             if isinstance(each, Array) and each.data is not None:
                 region = memory.over(each.data)
@@ -119,6 +118,14 @@ class _Launch(Op):
         finally:
             del self._step
             self._workspaces.clear()
+
+    def _read(self, array: Array) -> Any:
+        if array.role is Role.CONSTANT:
+            assert array.data is not None
+            return on_host(array.data)
+        region = self._arrays[array.name]
+        stays = self._owner.gpu is not None and array.origin.on_gpu and array.origin.library in LIBRARIES
+        return region if stays and region.size else self._owner.memory.download(region)
 
     def prepare(self) -> None:
         for workspace, first_values in self._workspaces:

@@ -16,7 +16,7 @@ from truetune.core.arguments import Layout, Origin
 from truetune.core.dtypes import FOREIGN, PACKED, dtype_named
 from truetune.core.errors import InputError, kind_of
 from truetune.core.memory import Region
-from truetune.devices.host.memory import bytes_of
+from truetune.devices.host.memory import bytes_of, host_bytes
 from truetune.verify.records import clear_padding
 from truetune.verify.values import bits_of, numbers_in
 
@@ -54,6 +54,10 @@ class HostArray:
 
     values: NDArray[Any]
     dtype: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
 
     def converted(self, dtype: str, like: np.dtype[Any] | str) -> NDArray[Any]:
         """Return the values in another array's type."""
@@ -267,12 +271,16 @@ def has_gaps(values: NDArray[Any]) -> bool:
     return bool(values.size) and any(values.strides[axis] != dense.strides[axis] for axis in moving)
 
 
+def strided_view(what: str) -> InputError:
+    return InputError(f"{what} is a strided view, but a kernel gets only a pointer. Pass a contiguous copy.")
+
+
 def layout_of(array: HostArray, what: str, allow_gaps: bool = False) -> Layout:
     """Return the layout that a kernel will see. One that gets only a pointer cannot take an array with gaps."""
     values, strides = array.values, np.empty_like(array.values).strides
     if has_gaps(values):
         if not allow_gaps:
-            raise InputError(f"{what} is a strided view, but a kernel gets only a pointer. Pass a contiguous copy.")
+            raise strided_view(what)
         if any(step < 0 or step % values.itemsize for step in values.strides):
             raise InputError(f"{what} has a stride that is negative or splits an element. Pass a contiguous copy.")
         strides = values.strides
@@ -283,12 +291,12 @@ def layout_of(array: HostArray, what: str, allow_gaps: bool = False) -> Layout:
 def in_memory_order(values: NDArray[Any], like: NDArray[Any]) -> NDArray[np.uint8]:
     """Return a copy of the values as bytes, laid out as `like` is. Its gaps hold zeros."""
     if has_gaps(like):
-        data = np.zeros(Layout("", 1, like.shape, like.strides).nbytes + like.itemsize - 1, np.uint8)
+        data = host_bytes(Layout("", 1, like.shape, like.strides).nbytes + like.itemsize - 1)
+        data.fill(0)
         np.ndarray(like.shape, like.dtype, data, strides=like.strides)[...] = values
         return data
-    copy = np.empty_like(like)
-    copy[...] = values
-    data = copy.ravel("K").view(np.uint8)
+    data = host_bytes(like.nbytes)
+    np.ndarray(like.shape, like.dtype, data, strides=np.empty_like(like).strides)[...] = values
     if like.dtype.names:
         clear_padding(data, like.dtype)
     return data

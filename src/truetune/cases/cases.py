@@ -1,22 +1,30 @@
-"""A job's cases, made when they are wanted and dropped when memory is short."""
+"""A job's cases as the tuner knows them: recipes, shapes and keys."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
+import numpy as np
+
+from truetune.cases.inputs import Inputs
 from truetune.cases.job import Job, KernelReference
-from truetune.cases.prepare import prepare_case, seed_parameter
-from truetune.cases.repeats import Repeats
+from truetune.cases.outline import Outline, outline_of
+from truetune.cases.recipe import Kept, Maker, Recipe
+from truetune.cases.shelf import Report
 from truetune.core.arguments import Case
 from truetune.core.errors import InputError
 from truetune.core.faults import stop_if_raised
+from truetune.core.memory import CHUNK, Change
 from truetune.core.workload import Workload
 from truetune.devices.host.cpu import usable_bytes
-from truetune.keys.cases import case_key
 from truetune.keys.digest import digest
+from truetune.verify.chunks import NO_CHUNKS, Chunks, size_of
+
+AskWorker = Callable[[str, Recipe, int, bool | None], Report]  # has a worker run `Shelf.report`
 
 _FURTHER_SEEDS = 2
+_MOST_FROM_WORKERS = 256 << 20  # bytes of cases that are kept only to save time
+_MOST_NOTES = 3  # of chunks that launches write. After that, they evidently write others each time
 
 
 def host_budget() -> int:
@@ -27,87 +35,133 @@ def host_budget() -> int:
 class Cases:
     """A workload's first case goes by the workload's label, and further ones by longer names.
 
-    Each first case is made once at the start, to be hashed. Those that fit in memory are kept.
+    With `ask_worker`, they are made in a worker. Without, they are made here, and kept as far as they fit in memory.
     """
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._room = job, host_budget()
-        self._recipes: dict[str, tuple[Workload, int | None]] = {}  # by name: the workload and the seed
-        self._kept: dict[str, Case] = {}
-        self._repeats = Repeats()
-        self._last: dict[str, Any] = {}  # by argument: the bytes that were last kept, which the next case may share
-        self._hashes: dict[int, tuple[Any, str]] = {}  # of the arrays of the last case, by their identity
-        self.keys: dict[str, str] = {}
-        self.shapes: list[Case] = []  # without their data
-        self.are_referenced = job.reference is not None  # whether the reference gives every output
-        for workload in (*job.workloads, *job.check_on):
-            self._recipes[workload.label] = workload, None
-            case = self[workload.label]
-            self.keys[workload.label] = self._key(case)
-            self.shapes.append(case.without_data())
-            self.are_referenced &= all(each.expected is not None for each in case.held if each.role.is_output)
+    def __init__(self, job: Job, ask_worker: AskWorker | None = None) -> None:
+        self._job, self._inputs, self.ask_worker = job, Inputs.of(job), ask_worker
+        self._room = min(host_budget(), _MOST_FROM_WORKERS) if ask_worker else host_budget()
+        self._repeats: bool | None = None  # whether a recipe gives the same inputs each time
+        self._recipes: dict[str, Recipe] = {}
+        self._outlines: dict[str, Outline] = {}
+        self._latest: Kept | None = None  # the next case may share arrays with it
+        self._notes: Counter[str] = Counter()
+        labels = [each.label for each in (*job.workloads, *job.check_on)]
+        self._recipes |= {each.label: Recipe(each) for each in (*job.workloads, *job.check_on)}
+        compare = digest(job.compare)
+        self.keys = {label: digest(self._key(self._outline(label)), compare) for label in labels}
+        self.shapes = [self[label] for label in labels]
+        # Whether the reference gives every output.
+        self.are_referenced = job.reference is not None and all(self._outline(each).is_referenced for each in labels)
 
     def __getitem__(self, name: str) -> Case:
-        if name in self._kept:
-            return self._kept[name]
-        case = prepare_case(self._job, *self._recipes[name], self._repeats)
-        size = case.nbytes - sum(each.nbytes for name, each in case.data.items() if each is self._last.get(name))
+        """Return a case without its data."""
+        return self._outline(name).shape
+
+    @property
+    def are_all_kept(self) -> bool:
+        return all(self._recipes[name].kept for name in self._outlines)
+
+    def recipe(self, name: str) -> Recipe:
+        """Return what a worker needs to open a case."""
+        self._outline(name)
+        recipe = self._recipes[name]
+        if self.ask_worker or (recipe.kept and not recipe.changes):
+            return recipe
+        return Recipe(recipe.workload, kept=self._make_here(name)[1], written=recipe.written)
+
+    def made_here(self, name: str) -> Case:
+        """Return a case with its data on the host."""
+        return Maker(self._inputs).make(self._recipes[name]).case
+
+    def _outline(self, name: str) -> Outline:
+        if name not in self._outlines:
+            self._outlines[name] = self._ask(name) if self.ask_worker else self._make_here(name)[0]
+        return self._outlines[name]
+
+    def _ask(self, name: str) -> Outline:
+        assert self.ask_worker
+        report = self.ask_worker(name, self._recipes[name], self._room, self._repeats)
+        outline: Outline = report.outline.value
+        self._repeats = report.repeats
+        if report.kept:
+            self._room -= outline.shape.nbytes
+            self._keep(name, self._sharing(report.kept))
+        return outline
+
+    def _make_here(self, name: str) -> tuple[Outline, Kept]:
+        made = Maker(self._inputs).make(self._recipes[name])
+        kept = self._sharing(own := Kept.of(made, packs=False))
+        size = made.case.nbytes - sum(size_of(data) for key, data in kept.data.items() if data is not own.data[key])
         if size <= self._room:
-            self._kept[name], self._room, self._last = case, self._room - size, case.data
-        return case
+            self._room -= size
+            self._keep(name, kept)
+        return outline_of(made), kept
 
-    def _key(self, case: Case) -> str:
-        """Where each workload has its pick, an array that they share is hashed only once."""
+    def _sharing(self, kept: Kept) -> Kept:
+        """Return a case that has the latest one's bytes wherever they are equal, as a layer's weights may be."""
+        if not (latest := self._latest):
+            return kept
+        same = (name for name in kept.data if name in latest.data and kept.digests[name][0] == latest.digests[name][0])
+        return kept.with_data({name: latest.data[name] for name in same})
+
+    def _keep(self, name: str, kept: Kept) -> None:
+        self._recipes[name], self._latest = replace(self._recipes[name], changes={}, kept=kept), kept
+
+    def _key(self, outline: Outline) -> str:
         if isinstance(reference := self._job.reference, KernelReference):
-            return digest(case_key(case.changed(lambda each: replace(each, expected=None))), reference.key(case))
-        if not self._job.each:
-            return case_key(case)
-        earlier, self._hashes = self._hashes, {}
-
-        def hashed(array: Any) -> str:
-            self._hashes[id(array)] = earlier.get(id(array)) or (array, digest(array.data))
-            return self._hashes[id(array)][1]
-
-        return case_key(case, hashed)
+            return digest(outline.keys.without_right_values, reference.key(outline.shape))
+        return outline.keys.case
 
     def add(self, workload: Workload) -> Workload | None:
         """Return a workload that the job does not name, ready to be built for. None if its case cannot be made."""
-        is_new = workload.label not in self._recipes
-        self._recipes.setdefault(workload.label, (workload, None))
+        self._recipes.setdefault(workload.label, Recipe(workload))
         try:
-            return replace(workload, case=self[workload.label].without_data())
+            return replace(workload, case=self[workload.label])
         except InputError as error:
             stop_if_raised(error)
-            if is_new:
-                del self._recipes[workload.label]
+            del self._recipes[workload.label]
             return None
 
     def workload(self, name: str) -> Workload:
-        return self._recipes[name][0]
+        return self._recipes[name].workload
 
     def seeded(self, label: str) -> list[str]:
         """Return the names of a workload's further cases, if `arguments` takes a seed."""
-        if (parameter := seed_parameter(self._job)) is None:
+        workload = self.workload(label)
+        if (parameter := self._inputs.seed_parameter(workload)) is None:
             return []
         first = 1 + (parameter.default if isinstance(parameter.default, int) else 0)
         seeds = {f"{label} seed={seed}".strip(): seed for seed in range(first, first + _FURTHER_SEEDS)}
-        self._recipes |= {name: (self.workload(label), seed) for name, seed in seeds.items()}
+        for name, seed in seeds.items():
+            self._recipes.setdefault(name, Recipe(workload, seed))
         return list(seeds)
 
-    @contextmanager
-    def holding(self, case: Case) -> Iterator[str]:
-        """Give a name to a case that was made elsewhere."""
-        name = case_key(case)
-        self._recipes[name], self._kept[name] = (case.workload, None), case
+    def changed(self, name: str, changes: Mapping[str, Change]) -> str | None:
+        """Return the name of a case with changed inputs, or None if the reference gives no outputs for those."""
+        new = digest(name, changes)
+        self._recipes.setdefault(new, replace(self._recipes[name], changes=changes))
         try:
-            yield name
-        finally:
-            del self._recipes[name], self._kept[name]
+            self._outline(new)
+        except InputError as error:
+            stop_if_raised(error)
+            return None
+        return new
+
+    def note_written(self, name: str, chunks: Mapping[str, Chunks]) -> None:
+        """Have a case keep a copy of these chunks of its large arrays, whenever it is next opened."""
+        recipe, sizes = self._recipes[name], {each.name: each.layout.nbytes for each in self[name].held}
+        self._notes[name] += 1
+        if self._notes[name] > _MOST_NOTES:
+            chunks = {array: np.arange(-(-sizes[array] // CHUNK)) for array in chunks}
+        more = {array: np.union1d(each, recipe.written.get(array, NO_CHUNKS)) for array, each in chunks.items()}
+        self._recipes[name] = replace(recipe, written={**recipe.written, **more})
 
     def shapes_key(self) -> str:
-        return digest(sorted(map(case_key, self.shapes)))
+        return digest(sorted(self._outlines[label].keys.shape for label in self.keys))
 
     def are_unseeded(self) -> bool:
         """Return whether `arguments` gives other values each time that it is called."""
         workload = self._job.workloads[0]
-        return self._key(prepare_case(self._job, workload)) != self.keys[workload.label]
+        self._recipes[again := f"{workload.label} again"] = Recipe(workload, draw=1)
+        return self._outline(again).keys.inputs != self._outline(workload.label).keys.inputs

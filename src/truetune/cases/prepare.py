@@ -1,165 +1,161 @@
-"""From a job's `arguments` and `reference` to what a device is given."""
+"""From what `arguments` gives to a case, with the outputs of `reference`."""
 
-import copy
-import inspect
-from collections.abc import Collection, Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from truetune.cases.arrays import (
-    is_array,
-    like,
-)
-from truetune.cases.conversion import copier, expected_bytes, kernel_argument, right_return, unmarked
-from truetune.cases.job import Job, KernelReference, PythonKernel
-from truetune.cases.python_case import python_case
-from truetune.cases.repeats import Repeats, protected
+from truetune.cases.arrays import like
+from truetune.cases.conversion import expected_bytes, kernel_argument, right_return, unmarked
+from truetune.cases.inputs import Inputs
+from truetune.cases.job import KernelReference
+from truetune.cases.libraries import lend
+from truetune.cases.python_case import python_arguments, with_python_reference
+from truetune.cases.reference_copies import ReferenceCopies
 from truetune.cases.sharing import Place, places_of, with_storages
+from truetune.cases.storage import as_parts, gpu_holding, located, rewritten
 from truetune.cases.trees import Tree, with_nested
 from truetune.core.arguments import RETURN, Array, Case, Marked, Scalar
-from truetune.core.calls import call, names_taken, parameters_of, resolve
-from truetune.core.errors import InputError, kind_of
-from truetune.core.faults import stop_if_raised
+from truetune.core.calls import call, names_taken
+from truetune.core.dtypes import dtype_named
+from truetune.core.errors import InputError
+from truetune.core.memory import LARGE, Change, Parts, Region
 from truetune.core.workload import Workload
+from truetune.verify.chunks import chunk_digests, size_of
 from truetune.verify.tolerance import named_outputs, ranges, tolerances
 from truetune.verify.values import as_array
+
+Given = tuple[Mapping[str, Any], Mapping[str, Place]]  # the arguments, and where some lie if they do not show that
 
 # A range that no value may move out of, so that a module's weights grow no larger, nor change sign.
 _AS_GIVEN = (0.0, 0.0)
 
 
-def prepare_case(job: Job, workload: Workload, seed: int | None = None, repeats: Repeats | None = None) -> Case:
-    """Call the job's functions for one workload, and copy what they return. Without `seed`, it is the timed case."""
-    return _case(job, workload, _given(job, workload, seed), repeats or Repeats())
+def prepare_case(inputs: Inputs, workload: Workload, give: Callable[[], Given], gpu: int | None) -> Case:
+    """Arrays that are made on this `gpu` stay there, and all others are copied to the host.
+
+    `give` is called again if the reference overwrites an array of which no copy fits.
+    """
+    if isinstance(inputs.reference, KernelReference):
+        return _with_kernels_outputs(prepare_case(replace(inputs, reference=None), workload, give, gpu), inputs)
+    case, overwritten = _case(inputs, workload, *give(), gpu)
+    if overwritten:
+        case = case.changed(lambda each: replace(each, data=None))  # its memory must be free first
+        again, _ = _case(replace(inputs, reference=None), workload, *give(), gpu)
+        held_as = {each.name: each.within[0] if each.within else each.name for each in again.arrays}
+        case = case.with_data({each.name: again.data.get(held_as[each.name]) for each in case.held})
+        case = case.changed(lambda each: replace(each, expected=overwritten.get(each.name, each.expected)))
+    return case.changed(_narrowed)
 
 
-def given_names(job: Job) -> list[str]:
-    """Return the names of a job's arguments and workload axes."""
-    return [*_given(job, job.workloads[0], None), *job.workloads[0].values]
-
-
-def seed_parameter(job: Job) -> inspect.Parameter | None:
-    """Return the parameter through which `arguments` gives further cases, if it has one."""
-    if not callable(job.arguments) or "seed" in job.workloads[0].values:
-        return None
-    return next((each for each in parameters_of(job.arguments) if each.name == "seed"), None)
-
-
-def with_inputs(job: Job, case: Case, changed: Mapping[str, Any]) -> Case | None:
-    """Return a case with other bytes in some inputs, and the reference's outputs for those. None if it gives none."""
-    given, data = _given(job, case.workload, None), {**case.data, **changed}
-    found = with_nested(given)
+def changed_inputs(case: Case, given: Mapping[str, Any], changes: Mapping[str, Change]) -> Given:
+    """Return the arguments of a case after changes to its inputs, as arrays of the kinds that were `given`."""
+    found, data = with_nested(given), case.data
+    for array in (each for each in case.held if each.name in changes):
+        data[array.name] = rewritten(data[array.name], dtype_named(array.layout.dtype), changes[array.name])
+    places = {}
 
     def varied(array: Array) -> Any:
         storage, start = array.within or (array.name, 0)
-        old, values = found[array.name].value, as_array(data[storage][start:][: array.layout.nbytes], array.layout)
-        return type(old)(like(old.array, values)) if isinstance(old, Marked) else like(old, values)
+        old, held = found[array.name].value, data[storage]
+        if isinstance(held, Region):
+            new = lend(held.part(start, array.layout.nbytes), array.layout, array.origin, gpu_holding(held))
+            weakref.finalize(new, lambda kept: None, held)  # it owns no memory
+        else:
+            new = like(unmarked({"": old})[""], as_array(held[start:][: array.layout.nbytes], array.layout))
+            places[array.name] = Place(storage, start)
+        return type(old)(new) if isinstance(old, Marked) else new
 
-    try:
-        made = {each.name: varied(each) for each in case.arrays if each.within or each.data is not None}
-        scalars = {each.name: each.value for each in case.arguments if isinstance(each, Scalar)}
-        for name, value in scalars.items():
-            if isinstance(value, Tree):
-                scalars[name] = value.filled(name, lambda leaf: made.pop(leaf.name, found[leaf.name].value))
-        places = {each.name: Place(*each.within) for each in case.arrays if each.within}
-        return _case(job, case.workload, {**given, **scalars, **made}, Repeats(), places)
-    except InputError as error:  # the inputs break what the reference assumes of them
-        stop_if_raised(error)
-        return None
-
-
-def _given(job: Job, workload: Workload, seed: int | None) -> Mapping[str, Any]:
-    if seed is None and (parameter := seed_parameter(job)) and parameter.default is parameter.empty:
-        seed = 0
-    values = workload.values if seed is None else workload.values | {"seed": seed}
-    given = {} if job.arguments is None else resolve(job.arguments, values, "arguments")
-    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
-        raise InputError(
-            f"arguments must return a dictionary of named values in the kernel's order, not {kind_of(given)}."
-        )
-    return given
+    made = {each.name: varied(each) for each in case.arrays if each.within or each.data is not None}
+    scalars = {each.name: each.value for each in case.arguments if isinstance(each, Scalar)}
+    for name, value in scalars.items():
+        if isinstance(value, Tree):
+            scalars[name] = value.filled(name, lambda leaf: made.pop(leaf.name, found[leaf.name].value))
+    return {**given, **scalars, **made}, places
 
 
 def _case(
-    job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats, places: Mapping[str, Place] | None = None
-) -> Case:
-    """Without `places`, the arrays share the memory that they share as given."""
-    if isinstance(job.reference, KernelReference):
-        return _case_with_kernels_outputs(job, workload, given, repeats, places)
+    inputs: Inputs, workload: Workload, given: Mapping[str, Any], places: Mapping[str, Place], gpu: int | None
+) -> tuple[Case, dict[str, Parts]]:
+    """Return the case, and what the reference has overwritten of its arrays."""
     found = with_nested(given)
-    if isinstance(job.kernel, PythonKernel):
-        case = python_case(job, workload, given, found, repeats)
+    values = {name: each.value for name, each in found.items()}
+    if inputs.is_python:
+        arguments = python_arguments(given, found, gpu)
     else:
-        case = _compiled_case(job, workload, given, repeats)
-    inputs = [each.name for each in case.arrays if each.role.is_input]
-    stated = {name: _AS_GIVEN for name in inputs if found[name].is_weight} | ranges(job.ranges, inputs)
-    if places is None:
-        places = places_of({each.name: found[each.name].value for each in case.arrays})
-    return with_storages(replace(case, ranges=stated), places)
+        arguments = tuple(kernel_argument(name, value, gpu) for name, value in given.items())
+    case = Case(workload, arguments, {}, inputs.compare, inputs.hot)
+    places = places_of({each.name: values[each.name] for each in case.arrays}) | dict(places)
+    overwritten = {}
+    if inputs.reference and (given or inputs.is_python):
+        copies = ReferenceCopies(with_storages(case, places), unmarked(values))
+        with_reference = with_python_reference if inputs.is_python else _with_compiled_reference
+        case = with_reference(inputs, case, unmarked(values), copies, gpu)
+        overwritten = copies.overwritten()
+    read = [each.name for each in case.arrays if each.role.is_input]
+    stated = {name: _AS_GIVEN for name in read if found[name].is_weight} | ranges(inputs.ranges, read)
+    return with_storages(replace(case, ranges=stated, tolerances=_tolerances(inputs, case)), places), overwritten
 
 
-def _compiled_case(job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats) -> Case:
-    plain = unmarked(given)
-    arrays, host = [name for name in plain if is_array(plain[name])], copier(plain)
-
-    def argument(name: str) -> Any:
-        return kernel_argument(name, given[name], host(name) if name in arrays else None)
-
-    arguments = {
-        name: repeats.array(name, value, partial(argument, name)) if name in arrays else argument(name)
-        for name, value in given.items()
-    }
-    outputs = {name: each for name, each in arguments.items() if isinstance(each, Array) and each.role.is_output}
-    right = {}
-    if job.reference and given:
-        right = dict(_reference_outputs(job, dict(workload.values) | plain, list(outputs), arrays))
-    returned = (right_return(RETURN, np.asarray(right.pop(RETURN))),) if RETURN in right.keys() - outputs else ()
-    for name, value in right.items():
-        arguments[name] = replace(outputs[name], expected=expected_bytes(name, value, host(name)))
-    compared = {name: array.layout.dtype for name, array in outputs.items()}
-    if getattr(job.kernel, "may_return", False):  # its type is learnt in the worker, which settles its tolerance
-        compared.setdefault(RETURN, "" if outputs else "float64")
-    allowed = tolerances(job.tolerance, compared)
-    return Case(workload, tuple(arguments.values()), allowed, job.compare, job.cache == "hot", returned)
+def _tolerances(inputs: Inputs, case: Case) -> Mapping[str, Any]:
+    """Those of what a function returns are settled in the worker, once it has run."""
+    if inputs.is_python:
+        return {}
+    compared = {each.name: each.layout.dtype for each in case.arrays if each.role.is_output}
+    if inputs.may_return:
+        compared.setdefault(RETURN, "" if compared else "float64")
+    return tolerances(inputs.tolerance, compared)
 
 
-def _case_with_kernels_outputs(
-    job: Job, workload: Workload, given: Mapping[str, Any], repeats: Repeats, places: Mapping[str, Place] | None
-) -> Case:
-    alone = copy.copy(job)
-    alone.reference = None
-    case = _case(alone, workload, given, repeats, places)
+def _narrowed(array: Array) -> Array:
+    """Of a large array that the reference barely changes, keep the right values of the changed chunks alone."""
+    data, right = array.data, array.expected
+    if data is None or right is None or isinstance(right, Parts) or size_of(data) < LARGE:
+        return array
+    return replace(array, expected=as_parts(right, chunk_digests(*located(data))) or right)
+
+
+def _with_kernels_outputs(case: Case, inputs: Inputs) -> Case:
     if not any(each.role.is_output for each in case.arrays):
         raise InputError(
             "the job has a reference but no output. Mark each array that is written as tt.Out or tt.InOut."
         )
-    right = job.reference.outputs(case)
+    right = inputs.reference.outputs(case)
     return case.changed(lambda each: replace(each, expected=right.get(each.name)))
 
 
-def _reference_outputs(
-    job: Job, values: Mapping[str, Any], outputs: list[str], arrays: Collection[str]
-) -> Mapping[str, Any]:
-    returned, advice = _call_reference(job, values), "tt.Out, or as tt.InOut if the kernel also reads it"
-    for name in returned if isinstance(returned, Mapping) else ():
-        if name in arrays and name not in outputs:
-            raise InputError(f"reference returns {name}, but that argument is not an output. Mark it as {advice}.")
-    if getattr(job.kernel, "may_return", False):
-        if isinstance(returned, Mapping) and RETURN in returned:
-            outputs = [*outputs, RETURN]
-        elif not outputs and isinstance(returned, Number | np.generic):
-            outputs = [RETURN]
+def _with_compiled_reference(
+    inputs: Inputs, case: Case, plain: Mapping[str, Any], copies: ReferenceCopies, gpu: int | None
+) -> Case:
+    arrays = {each.name: each for each in case.arrays}
+    values = dict(case.workload.values) | {each.name: plain[each.name] for each in case.arguments}
+    taken = names_taken(inputs.reference, values, "reference")
+    returned = call(inputs.reference, values | {name: copies[name] for name in taken if name in arrays}, "reference")
+    right = dict(named_outputs(returned, _outputs_of(inputs, arrays, returned)))
+    if RETURN in right and RETURN not in arrays:
+        case = replace(case, returned=(right_return(RETURN, np.asarray(right.pop(RETURN)), None),))
+    expected = {
+        name: expected_bytes(value, arrays[name], gpu)
+        for name, value in right.items()
+        if copies.is_copied(name) or value is not plain[name]
+    }
+    return case.changed(lambda each: replace(each, expected=expected.get(each.name, each.expected)))
+
+
+def _outputs_of(inputs: Inputs, arrays: Mapping[str, Array], returned: Any) -> list[str]:
+    """Return the names of the outputs that a reference may give."""
+    outputs = [name for name, each in arrays.items() if each.role.is_output]
+    advice = "tt.Out, or as tt.InOut if the kernel also reads it"
+    named = returned if isinstance(returned, Mapping) else ()
+    if unmarked_outputs := [name for name in named if name in arrays and name not in outputs]:
+        raise InputError(
+            f"reference returns {unmarked_outputs[0]}, but that argument is not an output. Mark it as {advice}."
+        )
+    if inputs.may_return and (RETURN in named or (not outputs and isinstance(returned, Number | np.generic))):
+        outputs.append(RETURN)
     if not outputs:
         raise InputError(f"the job has a reference but no output. Mark each array that is written as {advice}.")
-    return named_outputs(returned, outputs)
-
-
-def _call_reference(job: Job, values: Mapping[str, Any]) -> Any:
-    assert job.reference is not None
-    taken = {name: values[name] for name in names_taken(job.reference, values, "reference")}
-    copies = {name: protected(value) for name, value in taken.items() if is_array(value)}  # it may work in place
-    return call(job.reference, taken | copies, "reference")
+    return outputs

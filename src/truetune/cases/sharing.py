@@ -4,16 +4,17 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from truetune.cases.arrays import is_array, library_of
-from truetune.core.arguments import Array, Case, InOut, Layout, Marked, Role
+from truetune.cases.conversion import with_misalignment
+from truetune.cases.storage import filled, gpu_holding, put_elements
+from truetune.core.arguments import Array, Case, InOut, Marked, Role
+from truetune.core.memory import LARGE, Bytes, Parts, Region
 
 
 class Place(NamedTuple):
     memory: Hashable  # addresses in different memories are unrelated
     address: int
+    array: Any = None  # the user's, which keeps the memory alive
 
 
 def places_of(given: Mapping[str, Any]) -> dict[str, Place]:
@@ -31,9 +32,9 @@ def _place(array: Any) -> Place | None:
     if library == "numpy" and array.dtype.isnative:
         return Place("cpu", array.__array_interface__["data"][0])
     if library == "torch" and not (array.is_conj() or array.is_neg()):
-        return Place(str(array.device), array.data_ptr())
+        return Place(str(array.device), array.data_ptr(), array)
     if library == "cupy":
-        return Place(f"cuda:{array.device.id}", array.data.ptr)
+        return Place(f"cuda:{array.device.id}", array.data.ptr, array)
     return None
 
 
@@ -51,16 +52,17 @@ def with_storages(case: Case, places: Mapping[str, Place]) -> Case:
         end = max(end, place.address + array.layout.nbytes)
     storages, views = [], dict[str, Array]()
     for group in (sorted(each, key=placed.index) for each in groups if len(each) > 1):
-        storage, starts = _storage(group, [places[each.name].address for each in group])
+        storage, starts = _storage(group, [places[each.name] for each in group])
         storages.append(storage)
         for array, start in zip(group, starts, strict=True):
-            views[array.name] = replace(array, data=None, expected=None, within=(storage.name, start))
+            views[array.name] = replace(array, data=None, expected=None, misalignment=0, within=(storage.name, start))
     arguments = tuple(views.get(each.name, each) for each in case.arguments)
     return replace(case, arguments=arguments, storages=tuple(sorted(storages, key=lambda each: each.name)))
 
 
-def _storage(group: Sequence[Array], addresses: Sequence[int]) -> tuple[Array, list[int]]:
+def _storage(group: Sequence[Array], places: Sequence[Place]) -> tuple[Array, list[int]]:
     """Return the storage and each array's start in it. The first array that is written gives it its name and type."""
+    addresses = [each.address for each in places]
     written = [each for each in group if each.role.is_output]
     main = (written or group)[0]
     size, own = main.layout.itemsize, addresses[group.index(main)]
@@ -70,17 +72,22 @@ def _storage(group: Sequence[Array], addresses: Sequence[int]) -> tuple[Array, l
     layout = replace(main.layout, offset=(own - low) // size)
     if len(written) > 1 or layout.nbytes != count * size:
         layout = replace(main.layout, shape=(count,), strides=(1,))
-    data = np.zeros(count * size, np.uint8)
-    for array, start in zip(group, starts, strict=True):
-        _elements(data, array.layout, start)[...] = _elements(array.data, array.layout)
-    right = [(each, start) for each, start in zip(group, starts, strict=True) if each.expected is not None]
-    expected = data.copy() if right and all(each.expected is not None for each in written) else None
-    for array, start in right if expected is not None else ():
-        if array.role.is_output or not written:
-            _elements(expected, array.layout, start)[...] = _elements(array.expected, array.layout)
-    return Array(main.name, Role.IN_OUT if written else Role.IN, layout, data, expected, main.origin), starts
-
-
-def _elements(data: Any, layout: Layout, start: int = 0) -> NDArray[Any]:
-    strides = [stride * layout.itemsize for stride in layout.strides]
-    return np.ndarray(layout.shape, f"V{layout.itemsize}", data, start, strides)
+    gpus = {gpu_holding(each.data) for each in group if each.data is not None}
+    gpu = gpus.pop() if len(gpus) == 1 else None
+    members = list(zip(group, starts, strict=True))
+    if gpu is not None and count * size >= LARGE:
+        data: Bytes = Region(low, count * size, places)
+    else:
+        data = filled(count * size, 0, gpu)
+        for array, start in members:
+            assert array.data is not None
+            put_elements(data, start, array.layout, array.data)
+    expected = None
+    if any(each.expected is not None for each in group) and all(each.expected is not None for each in written):
+        expected = filled(count * size, data, gpu)
+        for array, start in members:
+            if array.expected is not None and (array.role.is_output or not written):
+                assert not isinstance(array.expected, Parts)
+                put_elements(expected, start, array.layout, array.expected)
+    role = Role.IN_OUT if written else Role.IN
+    return with_misalignment(Array(main.name, role, layout, data, expected, main.origin)), starts

@@ -112,8 +112,9 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Array:
-    """`data` and `expected` are bytes in memory order. An `Out` has no data, and a view of a storage has neither.
+    """`data` and `expected` are bytes in memory order, on the host or on the GPU that the user made them on.
 
+    An `Out` has no data, and a view of a storage has neither.
     An array that is only read has `expected` if the reference updates it, in case the baseline does so too.
     """
 
@@ -181,14 +182,15 @@ class Case:
         return [*(array for array in self.arrays if array.within is None), *self.storages]
 
     def changed(self, change: Callable[[Array], Array]) -> Case:
-        """Return the case with a change to each array that is `held`."""
+        """Return the case with a change to each array that is `held` or `returned`."""
         arguments = (change(each) if isinstance(each, Array) and not each.within else each for each in self.arguments)
-        return replace(self, arguments=tuple(arguments), storages=tuple(map(change, self.storages)))
+        storages, returned = tuple(map(change, self.storages)), tuple(map(change, self.returned))
+        return replace(self, arguments=tuple(arguments), storages=storages, returned=returned)
 
     def without_data(self) -> Case:
         """Return the types and shapes alone, which is all that a builder needs."""
         bare = self.changed(lambda each: replace(each, data=None, expected=None))
-        return Case(self.workload, bare.arguments, storages=bare.storages)
+        return Case(self.workload, bare.arguments, returned=bare.returned, storages=bare.storages)
 
     @property
     def data(self) -> dict[str, Bytes]:

@@ -14,6 +14,7 @@ from truetune.core.arguments import Case
 from truetune.core.config import Config
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
+from truetune.core.memory import Change
 from truetune.core.traits import Traits
 from truetune.core.trial import CandidateError, Failure
 from truetune.core.workload import Workload
@@ -98,11 +99,11 @@ class Extra(StrEnum):
 class Disagreement:
     """A candidate's output differs from the baseline's on a derived case.
 
-    A runner that holds the reference gives its `verdicts` on the two. Any other gives the changed arrays' bytes.
+    A runner that holds the reference gives its `verdicts` on the two. Any other says how the inputs were changed.
     """
 
     failure: Failure
-    inputs: Mapping[str, Any]
+    changes: Mapping[str, Change]
     verdicts: Sequence[Passed | Failure] = ()
 
 

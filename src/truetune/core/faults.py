@@ -88,6 +88,12 @@ def stop_if_raised(error: BaseException, place: object = "") -> None:
         link = link.__cause__ or link.__context__
 
 
+def lacks_memory(error: BaseException) -> bool:
+    """Return whether an exception, or its cause, is any library's way of saying that an allocation failed."""
+    links = [each for each in (error, error.__cause__) if each]
+    return any("MemoryError" in type(each).__name__ or "RESOURCE_EXHAUSTED" in str(each) for each in links)
+
+
 @contextmanager
 def faults_explained(place: object = "") -> Iterator[None]:
     """Turn an exception that is a fault of the machine into `MachineError`."""

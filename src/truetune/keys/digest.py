@@ -9,7 +9,6 @@ from types import CodeType, EllipsisType, MappingProxyType, NoneType
 from typing import Any
 
 from truetune.core.config import Config
-from truetune.core.users_code import is_users_class as is_users_class
 from truetune.keys.arrays import contents_of
 from truetune.keys.reach import Reach
 from truetune.keys.records import fields_of

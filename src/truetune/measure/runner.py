@@ -364,8 +364,7 @@ class DeviceRunner(Runner):
                 if self.write_right_outputs(derived):
                     verdicts = [self._judge(derived, each, limit_s) for each in (runnable, baseline)]
                 return Disagreement(outcome, {}, verdicts)
-            changed = {name: derived.buffers[name].first_values for name in (each.buffer.spec.name for each in changes)}
-            return Disagreement(outcome, {name: self._memory.download(each) for name, each in changed.items()})
+            return Disagreement(outcome, {each.buffer.spec.name: change for each, change in changes.items()})
 
 
 class RefittedRunner(Runner):

@@ -32,6 +32,7 @@ class ProcessWorker:
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._children: set[Child] = set()
+        self._taken: Child | None = None  # from another worker, and not yet used
         self._pending = self._serving = 0
         self._closed = False
         self._lock = threading.Lock()
@@ -49,6 +50,13 @@ class ProcessWorker:
                 self._threads.append(thread)
                 self._serving += 1
         return future
+
+    def take_over(self, other: "ProcessWorker") -> bool:
+        """Before any request, take the process and state of an idle worker of size 1. Return whether it had one."""
+        with other._lock:
+            self._children, other._children = other._children, set()
+        self._taken = next(iter(self._children), None)
+        return self._taken is not None
 
     def shrink(self) -> None:
         with self._lock:
@@ -86,7 +94,7 @@ class ProcessWorker:
             future.set_result(value)
 
     def _start(self) -> Child:
-        child = Child(self._state, self._launch, checks_files=not self._started)
+        child, self._taken = self._taken or Child(self._state, self._launch, checks_files=not self._started), None
         with self._lock:
             self._started += 1
             self._children.add(child)
@@ -96,8 +104,10 @@ class ProcessWorker:
 
     def _retire(self, child: Child) -> None:
         with self._lock:
+            is_ours = child in self._children
             self._children.discard(child)
-        child.close()
+        if is_ours:
+            child.close()
 
     def close(self) -> None:
         with self._lock:
@@ -108,3 +118,5 @@ class ProcessWorker:
             self._requests.put(None)
         for thread in self._threads:
             thread.join()
+        if self._taken:
+            self._retire(self._taken)

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from truetune.backends.function.implementations import Implementations
+from truetune.cases.inputs import given_names
 from truetune.cases.job import Job, PythonKernel
-from truetune.cases.prepare import given_names
 from truetune.cases.settings import Settings
 from truetune.core.arguments import Case, Scalar, Shapes
 from truetune.core.backend import NO_CODE, Artifact, Backend, Device, Runner
@@ -78,12 +78,14 @@ class FunctionBackend(Backend):
         self._shapes = Shapes(cases)  # a worker loads them after the settings, which their scalars may need
         self._imports = [e for e in sorted(reach.imports) if e in sys.modules and not users_file(sys.modules[e])]
         self._fingerprint = digest(reach.fingerprint, origins, self._settings.key())
-        compiles = reach.may_compile and (job.space.size or 3) > 2  # with two configs, no builder would get ahead
+        builders = _affordable_builders(cases) if self._on_gpu else None
+        # With two configs, no builder would get ahead.
+        compiles = reach.may_compile and (job.space.size or 3) > 2 and builders != 0
         self._settings.job = self._fingerprint if compiles else ""
         self.traits = Traits(
             Building(
                 gives="a warm cache" if compiles else "nothing",
-                most=_affordable_builders(cases) if self._on_gpu else None,
+                most=builders,
                 opens_gpu=self._on_gpu,
                 disturbs_timing=compiles and not self._on_gpu,
                 whole_config=True,
@@ -176,6 +178,8 @@ def _start_libraries() -> None:
 
 
 def _affordable_builders(cases: Sequence[Case]) -> int:
-    """Return how many builders fit in a third of the GPU's free memory."""
-    free = min((free_memory(each) or 0 for each in find_gpus()[:1]), default=0)
-    return max(1, free // 3 // (_CONTEXT_BYTES + 3 * max(case.nbytes for case in cases)))
+    """Return how many builders fit in a third of the GPU's free memory. One may take half."""
+    free, largest = next((free_memory(each) for each in find_gpus()), None), max(case.nbytes for case in cases)
+    if free is None:
+        return 1
+    return max(free // 3 // (_CONTEXT_BYTES + 3 * largest), int(2 * largest < free // 2))

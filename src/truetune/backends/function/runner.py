@@ -6,17 +6,15 @@ from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from truetune.backends.function.calls import FunctionCall, FunctionLauncher, shown
 from truetune.backends.function.first_call import limited_unless_compiling
 from truetune.backends.function.implementations import PARAMETER, Implementations
 from truetune.backends.function.numba_cache import numba_cached_in
 from truetune.backends.function.precision import Precision, observed
-from truetune.cases.arrays import HostArray
+from truetune.cases.conversion import returned_as
 from truetune.cases.libraries import Returned
 from truetune.cases.settings import Settings
-from truetune.core.arguments import Array, Case, Role, Tolerance
+from truetune.core.arguments import Array, Case, Layout, Role, Tolerance
 from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.dtypes import dtype_named
@@ -30,7 +28,6 @@ from truetune.toolchain.triton.precision import MATRIX_ROUNDING
 from truetune.verify.checker import Checker
 from truetune.verify.spec import Spec, specs_of
 from truetune.verify.tolerance import tolerances
-from truetune.verify.values import as_array
 
 _STARTING_S = 3.0  # what a first call may spend on starting libraries such as cuBLAS
 
@@ -209,20 +206,15 @@ class FunctionRunner(RefittedRunner):
 
     def _expected(self, right: Array, got: Returned) -> Any:
         """Return the reference's values in the type that the function returns, unless that type loses too much."""
-        assert isinstance(right.expected, np.ndarray)
         ours, theirs = dtype_named(got.layout.dtype), dtype_named(right.layout.dtype)
         inputs = [dtype_named(each.layout.dtype) for each in self._case.arrays if each.role.is_input]
         coarsest = max(each.epsilon for each in (theirs, *inputs))
         loses = (ours.kind != "f" and theirs.kind == "f") or (coarsest and ours.epsilon > coarsest)
         loses = loses or ("complex" in right.layout.dtype) > ("complex" in got.layout.dtype)
-        values = as_array(right.expected, right.layout)
-        if loses or values.squeeze().shape != tuple(extent for extent in got.layout.shape if extent != 1):
+        if loses or _extents(right.layout) != _extents(got.layout):
             said = f"it returns {right.name} as {shown(got.layout)}, but the reference gives {shown(right.layout)}."
             raise CandidateError(Failure(Status.WRONG, said))
-        if right.layout.dtype == got.layout.dtype:
-            return right.expected
-        converted = HostArray(values, values.dtype.name).converted(got.layout.dtype, got.layout.dtype)
-        return converted.copy("C").reshape(-1).view("u1")
+        return returned_as(right, got.layout.dtype)
 
     def _with_rtol(self, runnable: Runnable) -> Runnable:
         """Another implementation may not be coarser than the baseline, beyond using the matrix units."""
@@ -232,3 +224,7 @@ class FunctionRunner(RefittedRunner):
         if runnable.config.get(PARAMETER) != baseline.get(PARAMETER):
             own = min(own, MATRIX_ROUNDING)
         return replace(runnable, rtol=max(own, base.rounding, base.narrowing))
+
+
+def _extents(layout: Layout) -> list[int]:
+    return [extent for extent in layout.shape if extent != 1]

@@ -57,24 +57,25 @@ class Gpu:
         return self._events[:count]
 
 
-_gpus: dict[Device, Gpu] = {}
+_gpus: dict[tuple[str, int], Gpu] = {}
 
 
 def gpu_for(device: Device) -> Gpu:
     """Return a device's `Gpu`, and make its context current in this thread."""
+    key = device.uuid, device.index
     try:
-        if device not in _gpus:
+        if key not in _gpus:
             if reason := why_driver_is_too_old():
                 raise InputError(reason)
             with ThreadPoolExecutor(1) as compiler:  # starting the driver takes as long as building our kernels
                 support = compiler.submit(support_code, device.arch)
                 ok(cu.cuInit(0))
                 matching = (index for index in range(ok(cu.cuDeviceGetCount())) if describe(index).uuid == device.uuid)
-                _gpus[device] = Gpu(next(matching, device.index), support)
-        ok(cu.cuCtxSetCurrent(_gpus[device].context))
+                _gpus[key] = Gpu(next(matching, device.index), support)
+        ok(cu.cuCtxSetCurrent(_gpus[key].context))
     except CudaError as error:
         raise InputError(f"GPU {device.index} ({device.name}) cannot be used: {error}.") from None
-    return _gpus[device]
+    return _gpus[key]
 
 
 @contextmanager

@@ -170,6 +170,19 @@ extern "C" __global__ void copy_chunks(char *parts, u64 size, char *whole, const
   }
 }
 
+// The same elements, counted in row-major order, may have another shape and other strides on each side.
+struct Strided { char *data; u64 axes; struct { u64 extent, bytes; } each[32]; };
+__device__ char *element(const Strided &array, u64 i) {
+  char *at = array.data;
+  for (int axis = array.axes - 1; axis >= 0; i /= array.each[axis--].extent) at += i % array.each[axis].extent * array.each[axis].bytes;
+  return at;
+}
+
+extern "C" __global__ void copy_elements(const __grid_constant__ Strided target, const __grid_constant__ Strided source,
+                                         u64 count, u64 size) {
+  EACH_ELEMENT(i, count) memcpy(element(target, i), element(source, i), size);
+}
+
 extern "C" __global__ void rewrite(void *target, u64 count, const void *source, u64 available, Type type, Change change) {
   EACH_ELEMENT(i, count) {
     u64 bits = load({source, 0}, change.step == 1 ? i : i * change.step % available, type.size);

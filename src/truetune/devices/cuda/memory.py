@@ -1,5 +1,6 @@
 """A GPU's memory, for the checker."""
 
+import math
 import struct
 import weakref
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truetune.core.arguments import Layout
 from truetune.core.dtypes import DType
 from truetune.core.memory import LARGE, Bytes, Change, Operand, Probe, Region, Tally
 from truetune.devices.cuda.allocators import cached_bytes, make_room
@@ -23,6 +25,7 @@ _PROBE = struct.Struct("<8Q Q 2d Q 3d Q 2i 16s")
 _CHANGE = struct.Struct("<Q 5d 2Q")
 _TALLY = struct.Struct("<2Q d")
 _PROBES = 20
+_MOST_AXES = 32  # with more than one element
 _THREADS = 512
 _FENCE = 1 << 28  # address space left unmapped on each side
 _ALIGNMENT = 256  # what cudaMalloc promises
@@ -66,7 +69,7 @@ class DeviceMemory:
     on_host = False
 
     def __init__(self, gpu: Gpu, stream: Any) -> None:
-        self._gpu, self._stream = gpu, stream
+        self._gpu, self._stream, self.gpu_index = gpu, stream, gpu.index
         self._tallies = self.allocate(_PROBES * _TALLY.size)
 
     def room(self) -> int:
@@ -103,14 +106,17 @@ class DeviceMemory:
     def upload(self, target: Region, data: NDArray[Any]) -> None:
         if target.size:
             ok(cu.cuMemcpyHtoDAsync(target.address, data.ctypes.data, target.size, self._stream))
-            ok(cu.cuStreamSynchronize(self._stream))
+            self.wait()
 
     def download(self, region: Region) -> NDArray[Any]:
         data = np.empty(region.size, np.uint8)
         if region.size:
             ok(cu.cuMemcpyDtoHAsync(data.ctypes.data, region.address, region.size, self._stream))
-            ok(cu.cuStreamSynchronize(self._stream))
+            self.wait()
         return data
+
+    def wait(self) -> None:
+        ok(cu.cuStreamSynchronize(self._stream))
 
     def scan(self, probes: Sequence[Probe]) -> list[Tally]:
         return [
@@ -133,6 +139,11 @@ class DeviceMemory:
         numbers = parts.address, parts.size, whole.address, chunks.address, int(into_whole)
         self._run("copy_chunks", list(map(word, numbers)), parts.size)
 
+    def copy_elements(self, target: Region, layout: Layout, source: Region, source_layout: Layout) -> None:
+        """Copy between arrays with as many elements of one size, in row-major order. Gaps stay as they are."""
+        count, arrays = math.prod(layout.shape), [_strided(target, layout), _strided(source, source_layout)]
+        self._run("copy_elements", [*arrays, word(count), word(layout.itemsize)], count)
+
     def rewrite(self, target: Region, source: Region, dtype: DType, change: Change) -> None:
         count, available = target.size // dtype.size, source.size // dtype.size
         numbers = map(word, (target.address, count, source.address, available))
@@ -146,6 +157,13 @@ class DeviceMemory:
     def _run(self, kernel: str, arguments: Sequence[bytes], elements: int, rows: int = 1) -> None:
         grid = min(elements // _THREADS + 1, 4 * self._gpu.sms), rows, 1
         KernelLaunch(self._gpu.kernels[kernel], arguments, self._stream, grid, (_THREADS, 1, 1))()
+
+
+def _strided(region: Region, layout: Layout) -> bytes:
+    axes = [(extent, step) for extent, step in zip(layout.shape, layout.strides, strict=True) if extent > 1]
+    numbers = [number for extent, step in axes for number in (extent, step * layout.itemsize)]
+    start = region.address + layout.offset * layout.itemsize
+    return b"".join(map(word, [start, len(axes), *numbers])).ljust(16 + 16 * _MOST_AXES, b"\0")
 
 
 def _packed_type(dtype: DType) -> bytes:
@@ -165,11 +183,16 @@ def _pack(probe: Probe, tally: int) -> bytes:
     return _PROBE.pack(*words, count, *limit, tally, probe.test, bool(probe.same), _packed_type(dtype))
 
 
+def gpu_of(region: Region) -> int:
+    """Return the index of the GPU that holds some memory."""
+    attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(ok(cu.cuPointerGetAttribute(attribute, region.address)))
+
+
 def read_foreign(region: Region) -> NDArray[np.uint8]:
     """Copy memory that another library owns to the host, once all work on its device has ended."""
     data = np.empty(region.size, np.uint8)
-    index = ok(cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, region.address))
-    device = ok(cu.cuDeviceGet(index))
+    device = ok(cu.cuDeviceGet(gpu_of(region)))
     ok(cu.cuCtxPushCurrent(ok(cu.cuDevicePrimaryCtxRetain(device))))
     try:
         ok(cu.cuCtxSynchronize())

@@ -10,7 +10,18 @@ from truetune.devices.cuda.versions import driver_version, why_unusable
 from truetune.keys.digest import digest
 from truetune.toolchain.cache import BuildCache
 
-KERNELS = "gate", "spin", "watch", "demote", "scan", "digest_chunks", "copy_chunks", "rewrite", "add_moves"
+KERNELS = (
+    "gate",
+    "spin",
+    "watch",
+    "demote",
+    "scan",
+    "digest_chunks",
+    "copy_chunks",
+    "copy_elements",
+    "rewrite",
+    "add_moves",
+)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import math
 import mmap
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetune.core.dtypes import DType
-from truetune.core.memory import CHUNK, Bytes, Change, Operand, Probe, Region, Tally, Test
+from truetune.core.memory import CHUNK, LARGE, Bytes, Change, Operand, Probe, Region, Tally, Test
 from truetune.devices.host.cpu import available_bytes
 from truetune.verify.limits import error_shares
 from truetune.verify.values import decode, encode
@@ -45,6 +46,17 @@ def _fenced(size: int, fence: int) -> Region:
     for address in (start, start + fence + pages):
         _libc().mprotect(ctypes.c_void_p(address), ctypes.c_size_t(fence), 0)
     return Region(start + fence, pages, block)
+
+
+_starts = itertools.count(0, 1280)
+
+
+def host_bytes(size: int) -> NDArray[np.uint8]:
+    """Return new bytes. Large ones are fit for a kernel to run on: fenced, aligned, and each in other cache sets."""
+    if size < LARGE:
+        return np.empty(size, np.uint8)
+    start = next(_starts) % 4096
+    return np.frombuffer(_fenced(start + size, _MOST_FENCE).owner, np.uint8, size, _MOST_FENCE + start)
 
 
 class HostMemory:

@@ -3,14 +3,13 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from truetune.cases.prepare import with_inputs
 from truetune.core.backend import Disagreement, Extra, Passed, Runnable
+from truetune.core.memory import Change
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import spread_out
 from truetune.engine.session.candidate import Candidate
-from truetune.engine.session.device import BaselineFails, DeviceWorker
+from truetune.engine.session.device import BaselineFails, DeviceWorker, OutOfMemory
 from truetune.engine.session.engine import Engine
 from truetune.engine.session.problem import Problem
 
@@ -190,6 +189,11 @@ class ValidateStage:
         """Return whether its values were compared. Unless that is `required`, the baseline may have none to give."""
         try:
             outcome = await self._engine.check(self._worker, self._candidate, case)
+        except OutOfMemory:
+            if required:
+                raise
+            self._found.warnings.append(f"{CAVEAT} there was too little memory to check it on {case}.")
+            return False
         except BaselineFails:
             if required:
                 raise
@@ -239,7 +243,7 @@ class ValidateStage:
     ) -> Passed | Failure | None:
         """Settle who is wrong on a derived case. A shuffle that makes both wrong breaks the kernel's assumptions."""
         failure = self._engine.placed(disagreement.failure, workload)
-        if not (verdicts := disagreement.verdicts or await self._verdicts_on(disagreement.inputs, workload)):
+        if not (verdicts := disagreement.verdicts or await self._verdicts_on(disagreement.changes, workload)):
             return failure
         ours, theirs = verdicts
         if isinstance(ours, Failure):
@@ -250,14 +254,13 @@ class ValidateStage:
             return failure
         return ours
 
-    async def _verdicts_on(self, inputs: Mapping[str, Any], workload: str) -> list[Passed | Failure]:
+    async def _verdicts_on(self, changes: Mapping[str, Change], workload: str) -> list[Passed | Failure]:
         """Check the candidate and the baseline against the reference on other inputs, if it gives outputs for those."""
-        job, cases, pair = self._problem.job, self._problem.cases, [self._candidate, self._base]
-        if not (job.reference and inputs) or not (case := with_inputs(job, cases[workload], inputs)):
+        problem, pair = self._problem, [self._candidate, self._base]
+        if not (problem.job.reference and changes) or not (case := problem.cases.changed(workload, changes)):
             return []
         limit_s = self._engine.hang_limit(pair, workload)
-        with cases.holding(case) as name:
-            return [await self._worker.check(each, name, limit_s, adopt=self._problem.adopts) for each in pair]
+        return [await self._worker.check(each, case, limit_s, adopt=problem.adopts) for each in pair]
 
     async def run_in_fresh_process(self, workload: str) -> Failure | None:
         """Run the candidate before any other, and first on other inputs, so that it can borrow and remember nothing."""

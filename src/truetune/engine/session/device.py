@@ -9,13 +9,16 @@ from dataclasses import replace
 from typing import Any
 
 from truetune.cases.cases import host_budget
-from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable
+from truetune.cases.recipe import Recipe
+from truetune.cases.shelf import Report
+from truetune.core.backend import Backend, Device, Disagreement, Extra, Overwritten, Passed, Runnable
 from truetune.core.errors import InputError, MachineError
 from truetune.core.timer import SHARED
 from truetune.core.trial import CandidateError, Failure
-from truetune.core.worker import Cluster
+from truetune.core.worker import Cluster, Worker
 from truetune.engine.session.builds import Builds
 from truetune.engine.session.candidate import Candidate
+from truetune.engine.session.first_worker import died_making
 from truetune.engine.session.large_code import Sender
 from truetune.engine.session.problem import Problem
 from truetune.engine.session.remote import DeviceState, NoRoom, Reply
@@ -24,6 +27,7 @@ from truetune.engine.session.tasks import wait
 _ADOPTIONS = 5  # attempts
 _LAUNCHES_IN_A_CHECK = 60  # at most, counted in first-launch limits
 _OVERHEAD_S = 120  # a request's own limit is a last resort: launches have theirs inside the worker
+_MAKING_S = 86_400  # the job's own functions may take as long as they like
 _MOVING_S = 1.0  # what a confirmation may spend on moving code and data
 
 
@@ -43,12 +47,16 @@ def no_longer_runs(candidate: Candidate, failure: Failure) -> MachineError:
     )
 
 
+def _bind(state: DeviceState, backend: Backend, device: Device) -> None:
+    state.bind(backend, device)
+    state.warm()
+
+
 class DeviceWorker:
     """Opens each case, and gives it its right outputs, whenever the process lacks them. Cases go by name."""
 
     def __init__(self, problem: Problem, device: Device, cluster: Cluster, longest_s: float, builds: Builds) -> None:
         self._problem, self._longest_s, self._builds = problem, longest_s, builds
-        self._worker = cluster.measurer(problem.backend, DeviceState(problem.backend, device, host_budget()), device)
         self.device = device
         self._open: set[str] = set()
         self._opening: dict[str, Future[Reply]] = {}
@@ -62,6 +70,35 @@ class DeviceWorker:
         self.gone = False
         self.warnings: dict[str, None] = {}
         self.seconds: dict[str, float] = defaultdict(float)
+        self._binding: Future[None] | None = None  # of the first worker to this device
+        self._worker = self._start(cluster)
+
+    def _start(self, cluster: Cluster) -> Worker:
+        backend, first = self._problem.backend, self._problem.first_worker
+        state = DeviceState(first.maker if first else None, host_budget())
+        state.bind(backend, self.device)
+        worker = cluster.measurer(backend, state, self.device)
+        if first:
+            if first.hand_to(worker, backend.traits.hosting.imports):
+                self._binding = worker.submit(_bind, backend, self.device, limit_s=_OVERHEAD_S)
+            self._problem.cases.ask_worker = self._report
+        return worker
+
+    def _report(self, name: str, recipe: Recipe, room: int, repeats: bool | None) -> Report:
+        """Have a further case made. This waits, as its shape is needed before anything else can be done with it."""
+        start = time.perf_counter()
+        try:
+            request = self._submit(DeviceState.report, name, recipe, room, repeats, limit_s=_MAKING_S)
+            found = self._read(request.result())
+        except CandidateError as error:
+            self._forget_process()
+            raise died_making(recipe, error.failure) from None
+        finally:
+            self.seconds["load"] += time.perf_counter() - start
+        if isinstance(found, NoRoom):
+            self._refuse_if_alone(found, name)
+            return self._report(name, recipe, room, repeats)
+        return found  # type: ignore[no-any-return]
 
     async def ping(self) -> None:
         """Raise `WorkerGone` if the worker is."""
@@ -75,17 +112,18 @@ class DeviceWorker:
     def begin_opening(self, case: str) -> None:
         """Start the worker and fill its buffers, while the first candidates build."""
         if case not in self._open and not self._opening:
-            given = self._problem.cases[case]
-            unsent = {name: None for name, data in given.data.items() if data is self._sent.get(name)}
-            self._sent = given.data
-            self._opening[case] = self._submit(DeviceState.open, case, given.with_data(unsent), list(unsent))
+            recipe, unsent = self._problem.cases.recipe(case), {}
+            if kept := recipe.kept:
+                unsent = {name: None for name, data in kept.data.items() if data is self._sent.get(name)}
+                recipe, self._sent = replace(recipe, kept=kept.with_data(unsent)), kept.data
+            self._opening[case] = self._submit(DeviceState.open, case, recipe, list(unsent), limit_s=_MAKING_S)
 
     async def open(self, case: str) -> Failure | None:
         while case not in self._open:
             start = time.perf_counter()
             self.begin_opening(case)
             name, request = self._opening.popitem()
-            answer = await self._answer("load", start, request)
+            answer = await self._answer("load", start, name, request)
             if isinstance(answer, NoRoom):
                 self._refuse_if_alone(answer, name)
             elif not isinstance(answer, Failure):
@@ -137,7 +175,10 @@ class DeviceWorker:
         overall_s = _LAUNCHES_IN_A_CHECK * (limit_s + candidate.setup_s)
         outcome = await self._ask("check", pair, overall_s, DeviceState.check_extra, case, extra, *runnables, limit_s)
         if isinstance(outcome, NoRoom):
-            return None if outcome.alone else await self.check_extra(extra, candidate, case, limit_s)
+            if not outcome.alone:
+                return await self.check_extra(extra, candidate, case, limit_s)
+            self.warnings[f"There was too little memory for the check with {extra}, so it was skipped."] = None
+            return None
         return outcome  # type: ignore[no-any-return]
 
     async def blind_spots(self, case: str) -> list[str] | None:
@@ -182,9 +223,11 @@ class DeviceWorker:
 
     def close(self) -> None:
         self._worker.close()
+        if first := self._problem.first_worker:
+            self._problem.cases.ask_worker = first.report
 
     def _runnable(self, candidate: Candidate, case: str) -> Runnable | Failure:
-        """A candidate may round as its way of summing needs, but narrow its types only as the baseline does."""
+        """Widen the tolerance for the candidate's summation, and for the baseline's casts only."""
         label = self._problem.cases.workload(case).label
         own, base = candidate.builds[label], (self.baseline or candidate).builds.get(label)
         if isinstance(own, Failure):
@@ -242,29 +285,42 @@ class DeviceWorker:
         if failure := await self.open(case):
             return failure
         self.launched.update(each.variant for each in launched)
-        return await self._answer(stage, time.perf_counter(), self._submit(action, case, *arguments, limit_s=limit_s))
+        request = self._submit(action, case, *arguments, limit_s=limit_s)
+        return await self._answer(stage, time.perf_counter(), case, request)
 
-    async def _answer(self, stage: str, start: float, request: Future[Reply]) -> Any:
+    async def _answer(self, stage: str, start: float, case: str, request: Future[Reply]) -> Any:
         was_building = self._builds.use_the_device
         try:
             reply: Reply = await self._wait(stage, start, request)
         except CandidateError as error:
+            if isinstance(error, Overwritten) and error.chunks:
+                self._problem.cases.note_written(case, error.chunks)
+                return NoRoom(alone=False)  # so the case is opened again, and the request repeated
             return error.failure
-        # Our builders may launch beside the search, and spare workers start beside validation. Neither is a stranger.
-        may_be_ours = stage != "time" or was_building or self._builds.use_the_device
+        # Do not report our own processes as other GPU users. Builders and spare workers may start at any time.
+        return self._read(reply, may_be_ours=stage != "time" or was_building or self._builds.use_the_device)
+
+    def _read(self, reply: Reply, may_be_ours: bool = True) -> Any:
         self.warnings |= dict.fromkeys(each for each in reply.warnings if not (each == SHARED and may_be_ours))
         for case in reply.closed:
             self._open.discard(case)
             self._adopted.pop(case, None)
         return reply.value
 
+    def _forget_process(self) -> None:
+        self.deaths += 1
+        for each in (self._open, self._opening, self._sent, self._code, self._adopted, self.launched):
+            each.clear()
+
     async def _wait(self, stage: str, start: float, request: Future[Any]) -> Any:
         try:
+            if self._binding:
+                binding, self._binding = self._binding, None
+                with suppress(CandidateError):  # then the request goes to a new process
+                    await wait(binding)
             return await wait(request)
         except CandidateError:  # the process has ended
-            self.deaths += 1
-            for each in (self._open, self._opening, self._sent, self._code, self._adopted, self.launched):
-                each.clear()
+            self._forget_process()
             raise
         finally:
             self.seconds[stage] += time.perf_counter() - start

@@ -1,6 +1,7 @@
 """Making a job ready for its devices."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from truetune.cases.cases import Cases
 from truetune.cases.job import Job, Kernel, KernelReference
@@ -8,6 +9,7 @@ from truetune.core.energy import ENERGY
 from truetune.core.errors import InputError
 from truetune.core.faults import faults_explained
 from truetune.core.worker import Cluster
+from truetune.engine.session.first_worker import FirstWorker
 from truetune.engine.session.options import Options
 from truetune.engine.session.problem import Problem
 from truetune.engine.session.reference import ReferenceRun
@@ -35,12 +37,21 @@ def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:
         job.metrics.rehearse(sample_of(job.space))
     if isinstance(job.reference, Kernel):
         job.reference = ReferenceRun(job, job.reference, options)
+    first = FirstWorker.for_job(job, cluster, options.devices)
     try:
-        cases = Cases(job)
+        cases = Cases(job, first.report if first else None)
+        backend = job.kernel.backend(job, cases.shapes)
+        if first and not cases.are_all_kept:  # each measuring worker makes them
+            hosting = backend.traits.hosting
+            hosting = replace(hosting, imports=(*first.maker.frameworks, *hosting.imports))
+            backend.traits = replace(backend.traits, hosting=hosting)
+        by_model = defaultdict(list)
+        for device in cluster.devices(backend, options.devices):
+            by_model[device.model].append(device)
+    except BaseException:
+        if first:
+            first.close()
+        raise
     finally:
         close_reference(job)
-    backend = job.kernel.backend(job, cases.shapes)
-    by_model = defaultdict(list)
-    for device in cluster.devices(backend, options.devices):
-        by_model[device.model].append(device)
-    return [Problem(job, backend, cases, devices, options) for devices in by_model.values()]
+    return [Problem(job, backend, cases, devices, options, first) for devices in by_model.values()]

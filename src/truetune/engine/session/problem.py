@@ -12,6 +12,7 @@ from truetune.core.config import Config
 from truetune.core.record import JobInfo
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
+from truetune.engine.session.first_worker import FirstWorker
 from truetune.engine.session.options import Options
 from truetune.keys.digest import digest
 from truetune.keys.versions import KEYS_VERSION
@@ -34,6 +35,7 @@ class Problem:
     cases: Cases
     devices: Sequence[Device]  # all of one model
     options: Options
+    first_worker: FirstWorker | None = None  # None if the cases are made in this process
 
     @property
     def default(self) -> Config | None:

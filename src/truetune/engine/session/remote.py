@@ -4,14 +4,20 @@ import gc
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from truetune.core.arguments import Case
+from truetune.cases.on_gpu import usable_on
+from truetune.cases.recipe import Made, Maker, Recipe
+from truetune.cases.shelf import Report, Shelf
+from truetune.core.arguments import Case, Role
 from truetune.core.backend import Artifact, Backend, Device, Disagreement, Extra, Passed, Runnable, Runner, StopsItself
 from truetune.core.config import Config
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
+from truetune.core.faults import lacks_memory
+from truetune.core.memory import LARGE, Region
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.worker import Retired
 from truetune.core.workload import Workload
@@ -20,6 +26,10 @@ from truetune.measure.energy import idle_watts
 from truetune.toolchain.cache import BuildCache
 from truetune.workers.blame import stop_if_machines_fault
 
+T = TypeVar("T")
+
+_OPEN_ALONE = 128 << 20  # bytes of a case
+_HANDOVER_S = 5.0  # how long a GPU may take to free the memory of a worker that has ended
 _COPIES = 4  # of an array that the checker holds, at most
 _MOST_ARRAYS = 2048  # each takes some of the memory mappings that a process may have
 
@@ -67,22 +77,33 @@ class Reply(NamedTuple):
 class _Open(NamedTuple):
     runner: Runner
     closing: ExitStack
+    made: Made
     load: float  # the share of the worker's room that it takes
 
 
 class DeviceState:
-    """One device's runners, by the name of their case. Requests come through `answer`."""
+    """One device's runners, by the name of their case. Requests come through `answer`.
 
-    def __init__(self, backend: Backend, device: Device, host_bytes: int) -> None:
-        self._backend, self._device, self._host_bytes = backend, device, host_bytes
+    A job's first worker makes the cases before their shapes have settled the backend, and is given that afterwards.
+    """
+
+    def __init__(self, maker: Maker | None, host_bytes: int) -> None:
+        self._shelf, self._host_bytes, self._is_bound = Shelf(maker, host_bytes), host_bytes, False
         self._open: dict[str, _Open] = {}
         self._closed: list[str] = []
         self._room = 1.0
         self._code: dict[int, bytes] = {}
-        self._last: dict[str, Any] = {}  # the inputs' bytes in the case that was opened last, by name
+        self._received: dict[str, Any] = {}  # the inputs' bytes in the kept case that came last, by name
+
+    def bind(self, backend: Backend, device: Device) -> None:
+        self._backend, self._device, self._is_bound = backend, device, True
+        self._gpu = device.index if device.arch else None
+        if self._shelf.maker and self._gpu is not None:
+            self._shelf.maker.gpu = self._gpu
 
     def warm(self) -> None:
-        self._backend.warm(self._device)
+        if self._is_bound:
+            self._backend.warm(self._device)
 
     def retire(self) -> NoReturn:
         """End this process, so that the next request gets a fresh one."""
@@ -107,24 +128,66 @@ class DeviceState:
         closed, self._closed = self._closed, []
         return Reply(value, self._open[name].runner.take_warnings() if name in self._open else [], closed)
 
-    def open(self, name: str, case: Case, unsent: Collection[str] = ()) -> float:
+    def report(self, name: str, recipe: Recipe, room: int, repeats: bool | None) -> Report:
+        return self._making(recipe, lambda: self._shelf.report(name, recipe, room, repeats), 0.0)
+
+    def open(self, name: str, recipe: Recipe, unsent: Collection[str] = ()) -> float:
         """Cases are used in turn, so the newest makes way. Closing the oldest would close each just before its turn.
 
-        The `unsent` inputs have the same bytes as in the case before.
+        The `unsent` inputs of a kept case have the same bytes as in the one before.
         """
-        shared = {each: self._last[each] for each in unsent}
-        case, shared_bytes = case.with_data(shared), sum(each.nbytes for each in shared.values())
-        self._last, own_bytes = case.data, case.nbytes - shared_bytes
-        copies = _COPIES * own_bytes + shared_bytes
-        on_device = copies / self._device_bytes if self._device_bytes else 0.0
-        on_host = (2 * own_bytes if self._device_bytes else copies) / self._host_bytes
-        load = max(on_device, on_host, len(case.arrays) / _MOST_ARRAYS)
+        if kept := recipe.kept:
+            recipe = replace(recipe, kept=(kept := kept.with_data({each: self._received[each] for each in unsent})))
+            self._received = kept.data
+        made = self._making(recipe, lambda: self._shelf.take(name, recipe), _HANDOVER_S)
+        case = usable_on(made.case, self._gpu)
+        load = self._load_of(case)
         while self._open and self._load() + load > self._room:
-            self._close_newest()
+            self._close(next(reversed(self._open)))
         with ExitStack() as closing:
             runner = closing.enter_context(self._backend.open(self._device, case))
-            self._open[name] = _Open(runner, closing.pop_all(), load)
+            self._open[name] = _Open(runner, closing.pop_all(), made, load)
         return runner.tick
+
+    def _making(self, recipe: Recipe, make: Callable[[], T], patience_s: float) -> T:
+        """Make way for a case, and make it. Of a workload with large cases, only one is open at a time."""
+        for name, each in list(self._open.items()):
+            if each.made.case.workload == recipe.workload and each.made.case.nbytes >= _OPEN_ALONE:
+                self._close(name)
+        gives_up = time.monotonic() + patience_s
+        while True:
+            try:
+                found = make()
+                break
+            except (InputError, MemoryError) as error:
+                if not (self._is_bound and lacks_memory(error)):
+                    raise
+                if self._open or time.monotonic() > gives_up:
+                    raise MemoryError from None
+            self._shelf.clear()
+            gc.collect()
+            time.sleep(0.1)
+        for name in self._shelf.refilled({name: each.made for name, each in self._open.items()}):
+            self._close(name)
+        return found
+
+    def _load_of(self, case: Case) -> float:
+        latest = next(reversed(self._open.values()), None)
+        held = latest.made.case.data if latest else {}
+        own = copies = 0
+        for array in (*case.held, *case.returned):
+            size, is_shared = array.layout.nbytes, array.data is not None and array.data is held.get(array.name)
+            own += 0 if is_shared else size
+            if size >= LARGE and array.role is Role.IN:
+                copies += 0 if is_shared else size
+            else:
+                copies += size if is_shared else _COPIES * size
+        on_device = copies / self._device_bytes if self._device_bytes else 0.0
+        if not self._device_bytes:
+            on_host = copies
+        else:
+            on_host = 0 if any(isinstance(each, Region) for each in case.data.values()) else 2 * own
+        return max(on_device, on_host / self._host_bytes, len(case.arrays) / _MOST_ARRAYS)
 
     def check(self, name: str, runnable: Runnable, limit_s: float, adopt: bool) -> Passed | Failure:
         return self._open[name].runner.check(runnable, limit_s, adopt)
@@ -174,11 +237,13 @@ class DeviceState:
     def _load(self) -> float:
         return sum(each.load for each in self._open.values())
 
-    def _close_newest(self) -> None:
-        name, newest = self._open.popitem()
+    def _close(self, name: str) -> None:
+        closed = self._open.pop(name)
         self._closed.append(name)
-        newest.closing.close()
+        self._shelf.forget(closed.made)
+        closed.closing.close()
 
     def close(self) -> None:
+        self._shelf.clear()
         while self._open:
-            self._close_newest()
+            self._close(next(reversed(self._open)))

@@ -1,0 +1,141 @@
+"""What makes a case, again and again, in whichever process needs it."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from truetune.cases.generators import callers_states, seed_generators
+from truetune.cases.inputs import Inputs
+from truetune.cases.on_gpu import usable_on
+from truetune.cases.prepare import Given, changed_inputs, prepare_case
+from truetune.cases.settings import Settings
+from truetune.cases.storage import bytes_digest
+from truetune.core.arguments import Case
+from truetune.core.imports import FRAMEWORKS
+from truetune.core.memory import Bytes, Change, Parts
+from truetune.core.workload import Workload
+from truetune.keys.cases import Digests
+from truetune.keys.reach import Reach
+from truetune.verify.chunks import Chunks
+from truetune.workers.packed import Packed
+
+
+class Made(NamedTuple):
+    """A case with the digests of its arrays."""
+
+    case: Case
+    digests: Digests
+
+    @staticmethod
+    def of(case: Case) -> "Made":
+        arrays = *case.held, *case.returned
+        return Made(case, {each.name: (bytes_digest(each.data), bytes_digest(each.expected)) for each in arrays})
+
+    def sharing(self, other: "Made | None") -> "Made":
+        """Return it with the other's bytes wherever an array of one name has the same, so that they exist once."""
+        if other is None:
+            return self
+        theirs = {each.name: each for each in other.case.held if each.data is not None}
+        same = {
+            each.name: theirs[each.name].data
+            for each in self.case.held
+            if each.name in theirs and other.digests[each.name][0] == self.digests[each.name][0]
+            if (type(each.data), each.misalignment) == (type(theirs[each.name].data), theirs[each.name].misalignment)
+        }
+        return self._replace(case=self.case.with_data(same))
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A case on the host, fit to be sent. Its arrays are apart from the rest, so that they travel uncopied."""
+
+    rest: Packed | Case
+    arrays: Mapping[str, tuple[Bytes | None, Bytes | Parts | None]]  # the first values and the right ones
+    digests: Digests
+
+    @staticmethod
+    def of(made: Made, packs: bool) -> "Kept":
+        case = usable_on(made.case, None)
+        arrays = {each.name: (each.data, each.expected) for each in (*case.held, *case.returned)}
+        rest = case.changed(lambda each: replace(each, data=None, expected=None))
+        return Kept(Packed(rest, []) if packs else rest, arrays, made.digests)
+
+    @property
+    def data(self) -> dict[str, Bytes]:
+        return {name: data for name, (data, _) in self.arrays.items() if data is not None}
+
+    def with_data(self, data: Mapping[str, Bytes | None]) -> "Kept":
+        return replace(self, arrays={name: (data.get(name, old), right) for name, (old, right) in self.arrays.items()})
+
+    def made(self) -> Made:
+        rest = self.rest if isinstance(self.rest, Case) else self.rest.value
+        case = rest.changed(lambda e: replace(e, data=self.arrays[e.name][0], expected=self.arrays[e.name][1]))
+        return Made(case, self.digests)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    workload: Workload
+    seed: int | None = None  # for `arguments`. Without one, it is the workload's timed case
+    draw: int = 0  # each number gives the global generators other seeds
+    changes: Mapping[str, Change] = field(default_factory=dict)  # to its inputs, before the reference sees them
+    kept: Kept | None = None  # the case before any changes, where making it again would be slow or give another
+    written: Mapping[str, Chunks] = field(default_factory=dict)  # of its large arrays, as far as launches have shown
+
+
+class Maker:
+    """Runs a job's recipes in the process that has the job, with that one's settings and generators as they are."""
+
+    gpu: int | None = None  # whose arrays stay where they are made
+
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+
+    def make(self, recipe: Recipe) -> Made:
+        if recipe.kept and not recipe.changes:
+            return recipe.kept.made()
+        inputs = self._ready()
+
+        def give() -> Given:
+            self._seed(recipe)
+            given = inputs.given(recipe.workload, recipe.seed)
+            if not recipe.changes:
+                return given, {}
+            if recipe.kept:
+                return changed_inputs(recipe.kept.made().case, given, recipe.changes)
+            base = prepare_case(replace(inputs, reference=None), recipe.workload, lambda: (given, {}), self.gpu)
+            return changed_inputs(base, given, recipe.changes)
+
+        return Made.of(prepare_case(inputs, recipe.workload, give, self.gpu))
+
+    def _ready(self) -> Inputs:
+        return self._inputs
+
+    def _seed(self, recipe: Recipe) -> None:
+        """The caller's generators are left alone."""
+
+
+class WorkersMaker(Maker):
+    """Is sent to workers, where it first takes on the caller's settings."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        functions = [inputs.arguments, inputs.reference]
+        reach = Reach(functions, with_state=False)
+        self._settings = Settings.current(reach.names, reach.packages)
+        self._packed = Packed(inputs, [each for each in functions if callable(each)])
+        self._states = callers_states()
+        uses_frameworks = not reach.packages.isdisjoint(FRAMEWORKS)
+        self.frameworks = [each for each in FRAMEWORKS if uses_frameworks and each in reach.packages | set(sys.modules)]
+        self.gpu = 0
+
+    def _ready(self) -> Inputs:
+        if self.gpu and (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+            torch.cuda.set_device(self.gpu)
+        self._settings.load_operators()
+        inputs: Inputs = self._packed.value
+        self._settings.apply()
+        return inputs
+
+    def _seed(self, recipe: Recipe) -> None:
+        seed_generators(self._states, (recipe.seed, recipe.draw))

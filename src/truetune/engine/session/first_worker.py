@@ -1,0 +1,68 @@
+"""The worker that makes a job's cases before anything is built. It goes on to measure, with those cases at hand."""
+
+import weakref
+from contextlib import suppress
+from pickle import PicklingError
+
+from truetune.cases.captured import holds_live_arrays
+from truetune.cases.cases import host_budget
+from truetune.cases.inputs import Inputs
+from truetune.cases.job import Job, KernelReference
+from truetune.cases.recipe import Recipe, WorkersMaker
+from truetune.cases.shelf import Report
+from truetune.core.errors import InputError
+from truetune.core.imports import FRAMEWORKS
+from truetune.core.trial import CandidateError, Failure
+from truetune.core.worker import Choice, Cluster, Worker
+from truetune.engine.session.remote import DeviceState
+from truetune.workers.local import LocalCluster
+from truetune.workers.process import ProcessWorker
+from truetune.workers.server import Launch
+
+
+def died_making(recipe: Recipe, failure: Failure) -> InputError:
+    place = f" for {recipe.workload.label}" if recipe.workload.label else ""
+    return InputError(f"the job's arguments or reference{place} ended the worker that ran them: {failure.detail}")
+
+
+class FirstWorker:
+    def __init__(self, maker: WorkersMaker) -> None:
+        self.maker = maker
+        self._worker: ProcessWorker | None = None
+
+    @staticmethod
+    def for_job(job: Job, cluster: Cluster, devices: Choice) -> "FirstWorker | None":
+        """Return None if the cases must be made in this process, since what they need is only here."""
+        if job.arguments is None or isinstance(job.reference, KernelReference) or not isinstance(cluster, LocalCluster):
+            return None
+        with suppress(InputError, PicklingError):  # its functions cannot be sent
+            if not holds_live_arrays([job.arguments, job.reference]):
+                maker = WorkersMaker(Inputs.of(job))
+                if isinstance(devices, list | tuple) and devices and isinstance(devices[0], int):
+                    maker.gpu = devices[0]
+                return FirstWorker(maker)
+        return None
+
+    def report(self, name: str, recipe: Recipe, room: int, repeats: bool | None) -> Report:
+        if not self._worker:
+            launch = Launch([DeviceState.__module__, *self.maker.frameworks])
+            self._worker = ProcessWorker(DeviceState(self.maker, host_budget()), launch=launch)
+            self._ending = weakref.finalize(self, self._worker.close)
+        try:
+            return self._worker.submit(DeviceState.report, name, recipe, room, repeats).result()
+        except CandidateError as error:
+            raise died_making(recipe, error.failure) from None
+
+    def hand_to(self, measurer: Worker, imports: tuple[str, ...]) -> bool:
+        """Have a measuring worker go on in this one's process, if that is a fork of the same server. Else end it."""
+        is_alike = bool(self.maker.frameworks) == any(each in FRAMEWORKS for each in imports)
+        is_taken = bool(
+            self._worker and is_alike and isinstance(measurer, ProcessWorker) and measurer.take_over(self._worker)
+        )
+        self.close()
+        return is_taken
+
+    def close(self) -> None:
+        if self._worker:
+            self._ending()
+        self._worker = None
