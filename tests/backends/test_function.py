@@ -15,8 +15,9 @@ from jobs import cli, cli_json, first_is_default, statuses, written
 from scripted import spend
 
 import truetune as tt
-from truetune.backends.function.reach import Reach, is_users
 from truetune.core.paths import cache_folder
+from truetune.core.users_code import is_users
+from truetune.keys.reach import Reach
 
 
 def normal(n=256, seed=0):

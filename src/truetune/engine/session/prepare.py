@@ -17,8 +17,10 @@ from truetune.search import strategy_named
 from truetune.space.reach import sample_of
 
 
-def close_reference(job: Job) -> None:
-    """End the worker of a reference that is a kernel, which holds memory on the device."""
+def end_workers(job: Job, first: FirstWorker | None) -> None:
+    """End the workers that make a job's cases, which hold memory on the device. They start again if needed."""
+    if first:
+        first.close()
     if isinstance(job.reference, KernelReference):
         job.reference.close()
 
@@ -49,9 +51,7 @@ def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:
         for device in cluster.devices(backend, options.devices):
             by_model[device.model].append(device)
     except BaseException:
-        if first:
-            first.close()
+        end_workers(job, first)
         raise
-    finally:
-        close_reference(job)
+    end_workers(job, None)
     return [Problem(job, backend, cases, devices, options, first) for devices in by_model.values()]

@@ -21,7 +21,7 @@ from truetune.engine.explore.reuse import stored_key
 from truetune.engine.run import run_job
 from truetune.engine.session.engine import unstored_engine
 from truetune.engine.session.options import Options
-from truetune.engine.session.prepare import close_reference, prepare
+from truetune.engine.session.prepare import end_workers, prepare
 from truetune.engine.session.problem import Problem
 from truetune.store import Store
 from truetune.workers.local import LocalCluster
@@ -42,7 +42,7 @@ class Session:
         try:
             yield problems
         finally:
-            close_reference(problems[0].job)
+            end_workers(problems[0].job, problems[0].first_worker)
 
     def tune(self, job: Job, options: Options, one_model: bool = False) -> list[Result]:
         """Tune a job on each model of device in turn. With `one_model`, several models are an error."""
@@ -66,7 +66,7 @@ class Session:
         try:
             result = run_job(problem, self.store, self.cluster, started)
         finally:
-            close_reference(problem.job)
+            end_workers(problem.job, problem.first_worker)
         return replace(result, warnings=[*self.cluster.warnings, *result.warnings])
 
     def tune_unlocked(self, problem: Problem, started: float, afresh: bool = False) -> Result:
