@@ -43,7 +43,7 @@ class Layer:
 
 @functools.cache
 def weights(layer):
-    """All sizes share these, so truetune copies them only once."""
+    """All sizes share these, so they exist only once."""
     random = torch.Generator(DEVICE).manual_seed(0)
     shapes = {"w1": (layer.experts, 2 * layer.n, layer.hidden), "w2": (layer.experts, layer.hidden, layer.n)}
     return {

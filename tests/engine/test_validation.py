@@ -371,16 +371,16 @@ def test_a_rerun_that_reuses_nothing_says_why(tuned, tmp_path):
     assert "as the inputs changed. The inputs are unseeded" in unseeded
 
 
-def test_workloads_that_do_not_fit_in_memory_together_take_turns(tuned, monkeypatch):
+def test_workloads_that_do_not_fit_in_memory_together_take_turns(tuned, monkeypatch, tmp_path):
     monkeypatch.setattr("truetune.cases.cases.usable_bytes", lambda: 4 * 100_000)
-    made = []
 
     def arguments(n):
-        made.append(n)
+        with open(tmp_path / "made", "a") as made:
+            print(n, file=made)
         return normal(n)
 
     body = each("V == 2 && n == 3011 ? 0 : 2 * x[i]")
     result = tuned(body, variants=(0, 1, 2), arguments=arguments, reference=None, workloads={"n": range(3000, 3012)})
 
     assert statuses(result, "V") == {0: "ok", 1: "ok", 2: "wrong"}
-    assert len(result.times) == 12 < len(made)
+    assert len(result.times) == 12 < len((tmp_path / "made").read_text().split())

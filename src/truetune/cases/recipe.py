@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from typing import NamedTuple
 
 from truetune.cases.generators import callers_states, seed_generators
@@ -121,16 +123,27 @@ class WorkersMaker(Maker):
 
     def __init__(self, inputs: Inputs) -> None:
         functions = [inputs.arguments, inputs.reference]
-        reach = Reach(functions, with_state=False)
-        self._settings = Settings.current(reach.names, reach.packages)
+        reach = Reach(functions)
+        self._settings, self._fingerprint = Settings.current(reach.names, reach.packages), reach.fingerprint
         self._packed = Packed(inputs, [each for each in functions if callable(each)])
         self._states = callers_states()
         uses_frameworks = not reach.packages.isdisjoint(FRAMEWORKS)
         self.frameworks = [each for each in FRAMEWORKS if uses_frameworks and each in reach.packages | set(sys.modules)]
+        torch = sys.modules.get("torch") if uses_frameworks else None
+        self._default_device = torch.get_default_device().type if torch else "cpu"
         self.gpu = 0
 
+    def arrived_whole(self) -> bool:
+        """Return whether the functions reach the same values here. The caller may have changed a module's own."""
+        inputs = self._ready()
+        return Reach([inputs.arguments, inputs.reference]).fingerprint == self._fingerprint
+
+    def make(self, recipe: Recipe) -> Made:
+        with nullcontext() if self._default_device == "cpu" else import_module("torch").device(self._default_device):
+            return super().make(recipe)
+
     def _ready(self) -> Inputs:
-        if self.gpu and (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+        if self.gpu and (torch := sys.modules.get("torch")) and self.gpu < torch.cuda.device_count():
             torch.cuda.set_device(self.gpu)
         self._settings.load_operators()
         inputs: Inputs = self._packed.value

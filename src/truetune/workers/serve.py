@@ -5,6 +5,7 @@ import pickle
 import resource
 import socket
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from truetune.core.errors import InputError, MachineError
@@ -22,24 +23,35 @@ def serve(descriptor: int) -> None:
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
     channel.setblocking(True)
-    state, ready = None, False
+    states: list[Any] = []  # the first message
+
+    def answer(message: Any) -> Any:
+        if states:
+            return message[0](states[0], *message[1])
+        states.append(message)
+        return getattr(message, "warm", lambda: None)()
+
     while True:
-        reply: tuple[bool, Any] = True, None
-        try:
-            message = wire.receive(channel)
-            watch_file_size()
-            with faults_explained("in a worker"):
-                if ready:
-                    reply = True, message[0](state, *message[1])
-                else:
-                    state, ready = message, True
-                    getattr(state, "warm", lambda: None)()
-        except EOFError:
-            os._exit(0)
-        except (InputError, CandidateError) as error:
-            reply = False, error
-        except (OSError, MemoryError, ImportError) as error:
-            reply = False, MachineError(f"a worker could not go on: {type(error).__name__}: {error}")
-        except Exception:
-            reply = False, RuntimeError(f"a worker failed:\n{traceback.format_exc()}")
-        wire.send(channel, [pickle.dumps(reply)])
+        _send(channel, _reply(channel, answer))
+
+
+def _reply(channel: socket.socket, answer: Callable[[Any], Any]) -> tuple[bool, Any]:
+    try:
+        message = wire.receive(channel)
+        watch_file_size()
+        with faults_explained("in a worker"):
+            return True, answer(message)
+    except EOFError:
+        os._exit(0)
+    except (InputError, CandidateError) as error:
+        return False, error
+    except (OSError, MemoryError, ImportError) as error:
+        return False, MachineError(f"a worker could not go on: {type(error).__name__}: {error}")
+    except Exception:
+        return False, RuntimeError(f"a worker failed:\n{traceback.format_exc()}")
+
+
+def _send(channel: socket.socket, reply: tuple[bool, Any]) -> None:
+    arrays: list[pickle.PickleBuffer] = []
+    pickled = pickle.dumps(reply, pickle.HIGHEST_PROTOCOL, buffer_callback=arrays.append)
+    wire.send(channel, [pickled, *(each.raw() for each in arrays)])

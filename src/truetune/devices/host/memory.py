@@ -20,7 +20,7 @@ from truetune.workers.alarm import is_killable
 
 _LEAST_FENCE, _MOST_FENCE = 1 << 20, 1 << 24  # address space that faults, so that a wild write reaches no other data
 _ALIGNMENT = 64  # of an array at the end of its memory: the widest vector
-_BATCH = 1 << 16  # elements at a time, so that the temporaries stay in cache
+_BATCH = 1 << 14  # elements at a time, so that the temporaries stay in cache
 
 
 def bytes_of(region: Region) -> NDArray[np.uint8]:
@@ -113,9 +113,12 @@ class HostMemory:
     def rewrite(self, target: Region, source: Region, dtype: DType, change: Change) -> None:
         written, bits = _view(target, dtype), _view(source, dtype)
         for start in range(0, len(written), _BATCH):
-            index = np.arange(start, min(start + _BATCH, len(written)), dtype=np.uint64)
-            chunk = bits[start : start + len(index)] if change.step == 1 else bits[index * change.step % len(bits)]
-            written[start : start + _BATCH] = _changed(chunk, index, dtype, change)
+            end = min(start + _BATCH, len(written))
+            if change.step == 1:
+                batch = bits[start:end]
+            else:
+                batch = bits[np.arange(start, end, dtype=np.int64) * change.step % len(bits)]
+            written[start:end] = _changed(batch, start, dtype, change)
 
     def add_moves(self, moves: Region, got: Region, before: Region, dtype: DType, weight: float) -> None:
         total, sides = bytes_of(moves).view(dtype.wide.name), (_view(got, dtype), _view(before, dtype))
@@ -145,15 +148,22 @@ def _mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return mixed
 
 
-def _changed(bits: NDArray[Any], index: NDArray[np.uint64], dtype: DType, change: Change) -> NDArray[Any]:
+def _changed(bits: NDArray[Any], first: int, dtype: DType, change: Change) -> NDArray[Any]:
+    """`first` is the index of the first element."""
     if change.factor == 1 and not change.jiggle:
         return bits
-    mixed = _mixed(index + np.uint64(change.seed << 40))
-    factor = np.where(mixed >> np.uint64(63), change.factor + change.jiggle, change.factor - change.jiggle)
+    factor: Any = change.factor
+    if change.jiggle:
+        start = first + (change.seed << 40)
+        is_up = _mixed(np.arange(start, start + len(bits), dtype=np.uint64)).view(np.int64) < 0
+        factor = np.array([factor - change.jiggle, factor + change.jiggle]).take(is_up.view(np.uint8))
     with np.errstate(all="ignore"):
         old = decode(bits, dtype).astype(np.float64)
-        new = change.pivot + factor * (old - change.pivot)
+        new = change.pivot + factor * (old - change.pivot) if change.pivot else factor * old + 0.0
         new = np.rint(new) if change.whole else new
+        least, most = float(new.min()), float(new.max())
+        if math.isfinite(least + most) and change.low <= least and most <= change.high:
+            return encode(new, dtype)
         inside = np.isfinite(new) & (new >= np.minimum(old, change.low)) & (new <= np.maximum(old, change.high))
     return np.where(inside, encode(new, dtype), bits)
 

@@ -1,7 +1,6 @@
 """The worker that makes a job's cases before anything is built. It goes on to measure, with those cases at hand."""
 
 import weakref
-from contextlib import suppress
 from pickle import PicklingError
 
 from truetune.cases.captured import holds_live_arrays
@@ -11,6 +10,7 @@ from truetune.cases.job import Job, KernelReference
 from truetune.cases.recipe import Recipe, WorkersMaker
 from truetune.cases.shelf import Report
 from truetune.core.errors import InputError
+from truetune.core.faults import stop_if_raised
 from truetune.core.imports import FRAMEWORKS
 from truetune.core.trial import CandidateError, Failure
 from truetune.core.worker import Choice, Cluster, Worker
@@ -35,21 +35,27 @@ class FirstWorker:
         """Return None if the cases must be made in this process, since what they need is only here."""
         if job.arguments is None or isinstance(job.reference, KernelReference) or not isinstance(cluster, LocalCluster):
             return None
-        with suppress(InputError, PicklingError):  # its functions cannot be sent
-            if not holds_live_arrays([job.arguments, job.reference]):
-                maker = WorkersMaker(Inputs.of(job))
-                if isinstance(devices, list | tuple) and devices and isinstance(devices[0], int):
-                    maker.gpu = devices[0]
-                return FirstWorker(maker)
-        return None
+        try:
+            if holds_live_arrays([job.arguments, job.reference]):
+                return None
+            first = FirstWorker(WorkersMaker(Inputs.of(job)))
+            if isinstance(devices, list | tuple) and devices and isinstance(devices[0], int):
+                first.maker.gpu = devices[0]
+            return first if first._started().submit(DeviceState.has_the_jobs_functions).result() else None
+        except (InputError, PicklingError, CandidateError) as error:  # its functions cannot be sent, or loaded there
+            stop_if_raised(error)
+            return None
 
-    def report(self, name: str, recipe: Recipe, room: int, repeats: bool | None) -> Report:
+    def _started(self) -> ProcessWorker:
         if not self._worker:
             launch = Launch([DeviceState.__module__, *self.maker.frameworks])
             self._worker = ProcessWorker(DeviceState(self.maker, host_budget()), launch=launch)
             self._ending = weakref.finalize(self, self._worker.close)
+        return self._worker
+
+    def report(self, name: str, recipe: Recipe, room: int, repeats: bool | None) -> Report:
         try:
-            return self._worker.submit(DeviceState.report, name, recipe, room, repeats).result()
+            return self._started().submit(DeviceState.report, name, recipe, room, repeats).result()
         except CandidateError as error:
             raise died_making(recipe, error.failure) from None
 

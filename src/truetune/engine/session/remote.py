@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from truetune.cases.on_gpu import usable_on
-from truetune.cases.recipe import Made, Maker, Recipe
+from truetune.cases.recipe import Made, Maker, Recipe, WorkersMaker
 from truetune.cases.shelf import Report, Shelf
 from truetune.core.arguments import Case, Role
 from truetune.core.backend import Artifact, Backend, Device, Disagreement, Extra, Passed, Runnable, Runner, StopsItself
@@ -127,6 +127,9 @@ class DeviceState:
             gc.collect()
         closed, self._closed = self._closed, []
         return Reply(value, self._open[name].runner.take_warnings() if name in self._open else [], closed)
+
+    def has_the_jobs_functions(self) -> bool:
+        return isinstance(self._shelf.maker, WorkersMaker) and self._shelf.maker.arrived_whole()
 
     def report(self, name: str, recipe: Recipe, room: int, repeats: bool | None) -> Report:
         return self._making(recipe, lambda: self._shelf.report(name, recipe, room, repeats), 0.0)
