@@ -51,17 +51,14 @@ class TritonLauncher(Launcher):
         return as_candidate_failure(self._device)
 
     def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Step:
-        launch = self._launch(runnable, arrays)
+        values = {"grid": runnable.launch} | values_of(self._case, arrays)  # a captured case brings its own grid
+        launch = self._op.launch(runnable.config, values)
         if runnable.artifact.code:
             internals.add_to_cache(*pickle.loads(runnable.artifact.code))
         if not internals.interpreting():
             launch.run_hooks()
             internals.load(launch.compile())
         return launch
-
-    def _launch(self, runnable: Runnable, arrays: Mapping[str, Region]) -> HookedLaunch:
-        """A captured case brings its own grid."""
-        return self._op.launch(runnable.config, {"grid": runnable.launch} | values_of(self._case, arrays))
 
 
 class TensorChanged(Exception):
@@ -82,6 +79,8 @@ class LiveLauncher(TritonLauncher):
         self._request, self._filled, self._prepare = request, filled, prepare
         self.is_timing = False  # then nothing is judged, and the hook runs at once
         self._latest = Config()
+        self._addresses: list[int] | None = None
+        self._values: dict[str, Any] = {}  # the case's, on the arrays at those addresses
         self._unsettled: Step | None = None
 
     @contextmanager
@@ -95,7 +94,9 @@ class LiveLauncher(TritonLauncher):
     def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
         call, is_on_live = self._request.call, self._request.on_live_tensors
         arrays = with_views(self._case, call.in_place()) if is_on_live else arrays
-        launch = self._launch(runnable, arrays)
+        if self._addresses != (addresses := [each.address for each in arrays.values()]):
+            self._addresses, self._values = addresses, values_of(self._case, arrays)
+        launch = self._op.launch(runnable.config, self._values)
         launch.wrap_functions(Redirection(call, arrays, self._filled, is_on_live).wrap)
         return _Prepared(self._prepare, functools.partial(self._run, runnable.config, launch))
 
