@@ -148,14 +148,21 @@ def usage_of(compiled: Any) -> dict[str, int]:
     return usage
 
 
+def _cache_entry(key: str) -> Any:
+    return resolve_name("triton.runtime.cache:get_cache_manager")(key)
+
+
 def cache_entry_of(compiled: Any) -> tuple[str, dict[str, bytes]]:
     """Return the key under which Triton's cache holds a compiled kernel, and its files there by name."""
-    return compiled.hash, {name: Path(path).read_bytes() for name, path in compiled.metadata_group.items()}
+    paths = getattr(compiled, "metadata_group", None)
+    if paths is None:  # Triton 3.4 does not keep them
+        paths = _cache_entry(compiled.hash).get_group(f"{compiled.src.name[:150]}.json")
+    return compiled.hash, {name: Path(path).read_bytes() for name, path in paths.items()}
 
 
 def add_to_cache(key: str, files: Mapping[str, bytes]) -> None:
     """Put what another machine compiled in this one's cache, so that a launch finds it."""
-    cache = resolve_name("triton.runtime.cache:get_cache_manager")(key)
+    cache = _cache_entry(key)
     index = next(name for name in files if name.endswith(".json"))
     if not cache.get_group(index):
         cache.put_group(index, {name: cache.put(data, name) for name, data in files.items()})
