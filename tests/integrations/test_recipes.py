@@ -1,6 +1,7 @@
 """Cases are made in the worker that measures, and large arrays stay where they are made."""
 
 import os
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -262,3 +263,30 @@ def test_the_reference_settles_a_disagreement_on_changed_large_inputs(normal):
     )
 
     assert tt.tune(job).best == {"V": 1}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["torch", "cupy", "jax"])
+def test_a_cuda_kernel_runs_on_arrays_that_its_setup_repacks_on_the_gpu(tmp_path, library):
+    pytest.importorskip(library)
+    source = """
+        extern "C" __global__ void scale(float *y, const float *x, const float *flipped, int n) {
+          int i = blockIdx.x * 256 + threadIdx.x;
+          if (i < n) y[i] = x[i] * flipped[V == 1 ? i : n - 1 - i];
+        }
+        """
+    n = 64 * ROWS
+
+    def arguments():
+        module = import_module("jax.numpy" if library == "jax" else library)
+        x = module.linspace(1, 2, n, dtype=module.float32, **({"device": "cuda"} if library == "torch" else {}))
+        return {"y": tt.Out(x + 0), "x": x, "flipped": None, "n": np.int32(n)}
+
+    def setup(x):
+        assert x.__dlpack_device__()[0] == 2
+        return {"flipped": x.flip(0) if library == "torch" else x[::-1] + 0}
+
+    kernel = tt.CudaKernel(written(tmp_path / "scale.cu", source), "scale", grid=n // 256 + 1, block=256, setup=setup)
+    result = tt.tune(tt.Job(kernel, first_is_default({"V": [0, 1]}), arguments=arguments, reference=lambda x: x * x))
+
+    assert (statuses(result, "V"), result.verified) == ({0: "ok", 1: "wrong"}, "reference")

@@ -6,8 +6,8 @@ import pytest
 from truetune.core.arguments import Layout, Role
 from truetune.core.backend import Passed
 from truetune.devices.host.memory import HostMemory, bytes_of
-from truetune.verify.buffer import Spec
 from truetune.verify.checker import Checker
+from truetune.verify.spec import Spec
 
 NORMAL = np.random.default_rng(0).standard_normal(4096, np.float32)
 

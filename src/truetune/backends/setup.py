@@ -59,6 +59,15 @@ class Setup:
             raise InputError(f"setup must return a dictionary of arguments by name, not {kind_of(made)}.")
         return {name: self._argument(name, value, case, gpu) for name, value in made.items()}
 
+    def made_of_zeros(self, config: Config, case: Case, gpu: int) -> dict[str, Array | Scalar]:
+        """Call it for the types of what it makes. The host comes first, since opening a GPU costs each builder time."""
+        try:
+            return self.made(config, case, lambda each: 0)
+        except CandidateError:
+            if not any(map(_is_lent_on_gpu, case.arrays)):
+                raise
+        return self.made(config, case, lambda e: filled(e.layout.nbytes, 0, gpu) if _is_lent_on_gpu(e) else 0, gpu)
+
     def _argument(self, name: str, value: Any, case: Case, gpu: int | None) -> Array | Scalar:
         given = next((each for each in case.arguments if each.name == name), None)
         if given is None and not self._adds:
@@ -71,6 +80,10 @@ class Setup:
     def runner(self, memory: Memory, timer: Timer, launcher: Callable[[Case], Launcher], case: Case) -> DeviceRunner:
         """`launcher` makes the backend's own, for a case with the set-up arguments in it."""
         return DeviceRunner.for_case(memory, timer, _SetupLauncher(self, launcher, case, memory), case)
+
+
+def _is_lent_on_gpu(array: Array) -> bool:
+    return array.origin.on_gpu and array.origin.library in LIBRARIES and array.layout.nbytes > 0
 
 
 def with_arguments(case: Case, made: Mapping[str, Array | Scalar]) -> Case:
@@ -124,8 +137,7 @@ class _Launch(Op):
             assert array.data is not None
             return on_host(array.data)
         region = self._arrays[array.name]
-        stays = self._owner.gpu is not None and array.origin.on_gpu and array.origin.library in LIBRARIES
-        return region if stays and region.size else self._owner.memory.download(region)
+        return region if self._owner.gpu is not None and _is_lent_on_gpu(array) else self._owner.memory.download(region)
 
     def prepare(self) -> None:
         for workspace, first_values in self._workspaces:

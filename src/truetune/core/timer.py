@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from truetune.core.memory import Region
-from truetune.core.op import Step as Step
+from truetune.core.op import Step
 
 THROTTLED = "The GPU was throttled by heat or power, so its times are slow and may rank wrongly."
 SHARED = "Another process is using the GPU, so its times are unreliable. Tune on an idle device."

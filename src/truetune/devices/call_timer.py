@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from truetune.core.backend import Device
 from truetune.core.memory import Memory, Region
-from truetune.core.op import Op, make_ready
-from truetune.core.timer import Step
+from truetune.core.op import Op, Step, make_ready
 from truetune.devices.host.memory import HostMemory
 from truetune.devices.threads import finish_threads
 from truetune.workers.alarm import alarm

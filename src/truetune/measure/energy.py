@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from truetune.core.energy import Draw, Meter
-from truetune.core.timer import Step
+from truetune.core.op import Step
 
 STARVED = (
     "Launches this short leave the device idle most of the time, so their energy is uncertain. Use a larger workload."

@@ -10,14 +10,14 @@ from random import Random
 from statistics import median
 from typing import Any, Self, TypeVar
 
-from truetune.core import op as ops
 from truetune.core.arguments import Case, Role
 from truetune.core.backend import Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.memory import Change, Memory, Region
-from truetune.core.timer import Step, Timer
+from truetune.core.op import Op, Step
+from truetune.core.timer import Timer
 from truetune.core.trial import Failure, Status
 from truetune.core.units import duration
 from truetune.measure.energy import STARVED, launch_joules, repeated
@@ -29,7 +29,6 @@ from truetune.verify.place import GUARD
 from truetune.verify.spec import specs_of
 
 T = TypeVar("T")
-Op = Step
 
 _OPS_KEPT = 256
 _TIMED_CHECKS, _TIMED_CHECK_S = 4, 0.02  # a launch that takes longer is judged only once
@@ -42,11 +41,7 @@ _NO_GAP = 0.01  # a pause between launches below this share of one counts as par
 _MOST_MOVED_BYTES = 16 << 20  # larger arrays span so many pages that one placement is as good as another
 
 
-def as_step(op: Step) -> Step:
-    return op
-
-
-class _Bare(ops.Op):
+class _Bare(Op):
     """A step that needs nothing around it."""
 
     def __init__(self, step: Step) -> None:
@@ -86,7 +81,7 @@ class Launcher(ABC):
 class DeviceRunner(Runner):
     def __init__(self, memory: Memory, timer: Timer, launcher: Launcher, checker: Checker) -> None:
         self._memory, self._timer, self._launcher, self.checker = memory, timer, launcher, checker
-        self._ops: OrderedDict[Config, ops.Op] = OrderedDict()  # each has run once
+        self._ops: OrderedDict[Config, Op] = OrderedDict()  # each has run once
         self._random = Random()
         self._overhead_watts: float | None = None
         self.tick = timer.tick
@@ -197,18 +192,18 @@ class DeviceRunner(Runner):
             except Moved:
                 self._ops.clear()
 
-    def _step(self, runnable: Runnable, moved: Mapping[str, Region] = {}) -> ops.Op:
+    def _step(self, runnable: Runnable, moved: Mapping[str, Region] = {}) -> Op:
         if not moved and runnable.config in self._ops:
             return self._ops[runnable.config]
         step = self._launcher.op(runnable, self.checker.arrays(moved))
-        return step if isinstance(step, ops.Op) else _Bare(step)
+        return step if isinstance(step, Op) else _Bare(step)
 
-    def _keep(self, runnable: Runnable, step: ops.Op) -> None:
+    def _keep(self, runnable: Runnable, step: Op) -> None:
         self._ops[runnable.config] = step
         if len(self._ops) > _OPS_KEPT:
             self._ops.popitem(last=False)
 
-    def _warm_step(self, runnable: Runnable, limit_s: float) -> ops.Op:
+    def _warm_step(self, runnable: Runnable, limit_s: float) -> Op:
         """Return a step that has run once, since a first launch may load code or set itself up."""
         step = self._step(runnable)
         if runnable.config not in self._ops:
@@ -216,21 +211,21 @@ class DeviceRunner(Runner):
             self._keep(runnable, step)
         return step
 
-    def _unjudged(self, checker: Checker, step: ops.Op, limit_s: float) -> float:
+    def _unjudged(self, checker: Checker, step: Op, limit_s: float) -> float:
         checker.restore()
         seconds = self._once(step, limit_s)
         checker.collect()
         checker.settle()
         return seconds
 
-    def _once(self, step: ops.Op, limit_s: float) -> float:
+    def _once(self, step: Op, limit_s: float) -> float:
         with step.set_up():
             step.prepare()
             seconds = self._timer.once(step, limit_s)
             self.checker.receive(step.collect())
         return seconds
 
-    def _time(self, steps: Sequence[ops.Op], limit_s: float, checker: Checker | None = None) -> list[float]:
+    def _time(self, steps: Sequence[Op], limit_s: float, checker: Checker | None = None) -> list[float]:
         checker = checker or self.checker
         with ExitStack() as series:
             checker.restore()  # a set-up may read arrays that launches change

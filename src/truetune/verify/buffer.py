@@ -12,12 +12,10 @@ from truetune.core.arguments import Role
 from truetune.core.dtypes import dtype_named
 from truetune.core.memory import LARGE, Bytes, Change, Limit, Memory, Operand, Parts, Probe, Region, Tally, Test
 from truetune.verify.chunks import Chunks, Selection, are_few, copy_of, in_memory, write
-from truetune.verify.place import GUARD as GUARD
 from truetune.verify.place import Place, guarded_place, uploaded
 from truetune.verify.pool import Pool
 from truetune.verify.records import with_whole_field
-from truetune.verify.samples import sample_of as sample_of
-from truetune.verify.spec import Spec as Spec
+from truetune.verify.spec import Spec
 from truetune.verify.values import decode
 
 PASSES = (0, 1)

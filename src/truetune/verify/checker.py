@@ -20,7 +20,6 @@ from truetune.verify.comparison import Comparison, Difference
 from truetune.verify.pool import Pool
 from truetune.verify.scales import bytes_for_scales, measure_scales
 from truetune.verify.spec import Spec
-from truetune.verify.spec import specs_of as specs_of
 from truetune.verify.weaknesses import blind_spot, is_constant
 
 TimedLaunch = Callable[[float], float]  # runs the candidate to its end within a limit, and returns its seconds

@@ -86,7 +86,7 @@ class TritonBackend(Backend):
         case = self._shapes[workload]
         if self._setup:  # the compiler needs the types of what it makes
             try:
-                case = with_arguments(case, self._setup.made(config, case, lambda each: 0))
+                case = with_arguments(case, self._setup.made_of_zeros(config, case, device.index))
             except CandidateError as error:
                 return Failure(Status.BUILD_FAILED, f"on inputs of zeros, {error.failure.detail}")
         return compile_for(device, self._op, config, case)

@@ -6,8 +6,8 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from truetune.core.memory import Region
-from truetune.core.op import make_ready
-from truetune.core.timer import UNGATED, Step
+from truetune.core.op import Step, make_ready
+from truetune.core.timer import UNGATED
 from truetune.core.trial import OVERDUE, CandidateError
 from truetune.devices.cuda.context import Gpu
 from truetune.devices.cuda.driver import cu, ok

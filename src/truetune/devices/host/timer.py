@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from truetune.core.memory import Region
-from truetune.core.op import make_ready
+from truetune.core.op import Step, make_ready
 from truetune.core.patching import replaced
-from truetune.core.timer import BUSY, Step
+from truetune.core.timer import BUSY
 from truetune.workers.alarm import alarm
 
 _BUSY_SHARE, _BUSY_AFTER_S = 0.2, 0.05

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from truetune.core.memory import Memory, Region
-from truetune.core.op import make_ready
-from truetune.core.timer import Step
+from truetune.core.op import Step, make_ready
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.opencl.context import Context
 from truetune.devices.opencl.driver import cl, name_of

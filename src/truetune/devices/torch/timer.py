@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from truetune.core.memory import Region
-from truetune.core.op import make_ready
-from truetune.core.timer import Step
+from truetune.core.op import Step, make_ready
 from truetune.devices.host.timer import ClockTimer
 from truetune.stats.samples import timer_step
 from truetune.workers.alarm import alarm

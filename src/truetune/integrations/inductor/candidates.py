@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from truetune.capture.call import LiveCall
+from truetune.core.op import Step
 from truetune.core.patching import replaced
-from truetune.core.timer import Step
 from truetune.integrations.launches import Launches, on_copies
 
 _here = threading.local()
