@@ -44,7 +44,7 @@ def outputs(job, mutants):
     with backend.open(device, problem.cases.made_here(workload.label)) as runner:
         (output,) = runner.checker.outputs
         for runnable in runnables:
-            runner.checker.repair(thoroughly=True)
+            runner.checker.repair()
             runner.time([runnable], 5)
             yield as_array(output.memory.download(output.data), output.layout)
 

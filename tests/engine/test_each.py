@@ -8,6 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 from jobs import KERNELS, doubling, doubling_job, job_file, written
+from scripted import ScriptedKernel
 
 import truetune as tt
 from truetune.backends.replay import Replay, Simulation
@@ -18,7 +19,7 @@ from truetune.core.trial import Status
 
 
 def tiled_job(parameters, sizes, **options):
-    kernel = tt.CKernel(KERNELS / "tiles.c", "twice")
+    kernel = ScriptedKernel(KERNELS / "tiles.c", "twice")
     return doubling_job(kernel, parameters, **{"workloads": {"n": sizes}, "each": True} | options)
 
 
@@ -226,10 +227,9 @@ def test_a_replay_of_shapes_is_shown_by_every_command(run, tmp_path):
 
 
 def test_a_config_that_is_wrong_between_the_tuned_sizes_is_shipped_only_for_them(run, tmp_path):
-    sizes = []
-
     def arguments(n):
-        sizes.append(n)
+        with open(tmp_path / "sizes", "a") as file:
+            print(n, file=file)
         return doubling(n)
 
     job = tiled_job({"SLOPPY": [0, 1], "TILE": [4, 64]}, [16, 4096], arguments=arguments)
@@ -239,6 +239,7 @@ def test_a_config_that_is_wrong_between_the_tuned_sizes_is_shipped_only_for_them
     assert [dict(each.best) for each in result.picks] == [{"SLOPPY": 1, "TILE": 4}, {"SLOPPY": 1, "TILE": 64}]
     assert result.verified == "reference"
     assert "a fresh process" in result.checked
+    sizes = [int(each) for each in (tmp_path / "sizes").read_text().split()]
     assert any(16 < n < 4096 and n % 2 for n in sizes)
     pick = exported(run)
     assert [pick(n)["SLOPPY"] for n in (3, 16, 17, 1001, 4096, 4097)] == [0, 1, 0, 0, 1, 0]

@@ -11,7 +11,7 @@ from typing import Any
 from truetune.cases.cases import host_budget
 from truetune.cases.recipe import Recipe
 from truetune.cases.shelf import Report
-from truetune.core.backend import Backend, Device, Disagreement, Extra, Overwritten, Passed, Runnable
+from truetune.core.backend import Device, Disagreement, Extra, Overwritten, Passed, Runnable
 from truetune.core.errors import InputError, MachineError
 from truetune.core.timer import SHARED
 from truetune.core.trial import CandidateError, Failure
@@ -47,11 +47,6 @@ def no_longer_runs(candidate: Candidate, failure: Failure) -> MachineError:
     )
 
 
-def _bind(state: DeviceState, backend: Backend, device: Device) -> None:
-    state.bind(backend, device)
-    state.warm()
-
-
 class DeviceWorker:
     """Opens each case, and gives it its right outputs, whenever the process lacks them. Cases go by name."""
 
@@ -80,7 +75,7 @@ class DeviceWorker:
         worker = cluster.measurer(backend, state, self.device)
         if first:
             if first.hand_to(worker, backend.traits.hosting.imports):
-                self._binding = worker.submit(_bind, backend, self.device, limit_s=_OVERHEAD_S)
+                self._binding = worker.submit(DeviceState.start_measuring, backend, self.device, limit_s=_OVERHEAD_S)
             self._problem.cases.ask_worker = self._report
         return worker
 

@@ -48,7 +48,7 @@ class FirstWorker:
 
     def _started(self) -> ProcessWorker:
         if not self._worker:
-            launch = Launch([DeviceState.__module__, *self.maker.frameworks])
+            launch = Launch([DeviceState.__module__, "importlib.metadata", *self.maker.frameworks])
             self._worker = ProcessWorker(DeviceState(self.maker, host_budget()), launch=launch)
             self._ending = weakref.finalize(self, self._worker.close)
         return self._worker

@@ -101,6 +101,10 @@ class DeviceState:
         if self._shelf.maker and self._gpu is not None:
             self._shelf.maker.gpu = self._gpu
 
+    def start_measuring(self, backend: Backend, device: Device) -> None:
+        self.bind(backend, device)
+        self.warm()
+
     def warm(self) -> None:
         if self._is_bound:
             self._backend.warm(self._device)

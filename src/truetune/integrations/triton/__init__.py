@@ -3,6 +3,8 @@
 from truetune.core.errors import InputError
 
 try:
+    import torch  # noqa: F401
+
     from truetune.toolchain.triton.internals import require
 except ImportError as error:
     raise InputError(f"this part of truetune needs torch and Triton ({error}). Install truetune[triton].") from None
