@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 import truetune
-from truetune.core.timer import SHARED
+from truetune.core.notices import Kind
 from truetune.devices.cuda.devices import find_gpus
 
 _gpus = functools.cache(find_gpus)
@@ -44,7 +44,7 @@ def kernel_db(tmp_path, monkeypatch):
     monkeypatch.setenv("TRUETUNE_DB", str(tmp_path / "t.db"))
     with warnings.catch_warnings():
         warnings.simplefilter("error", truetune.TuningWarning)
-        warnings.filterwarnings("default", f".*{re.escape(SHARED)}", truetune.TuningWarning)
+        warnings.filterwarnings("default", f".*{re.escape(Kind.SHARED.value)}", truetune.TuningWarning)
         yield tmp_path / "t.db"
 
 

@@ -111,7 +111,7 @@ def test_a_parameter_is_a_macro_though_a_copy_of_cccl_has_a_template_parameter_o
 def test_a_macro_that_a_template_parameter_hides_is_warned_of(tmp_path):
     source = "template <int V> struct Other {};\n#ifndef V\n#define V 1\n#endif\n" + TWICE % ""
 
-    (warning,) = backend_of(written(tmp_path / "k.cu", source))[0].warnings
+    (warning,) = map(str, backend_of(written(tmp_path / "k.cu", source))[0].notices)
 
     assert "V is not defined as a macro" in warning
 

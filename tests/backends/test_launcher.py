@@ -66,7 +66,7 @@ def test_macros_template_arguments_and_arguments_reach_the_function_and_no_build
     assert len({problem.build_key(config, workload) for config in configs}) == 2
     assert (tmp_path / "log").read_text().count("part1.cpp ") == 1
     assert built[0].usage["registers"] > 0
-    assert problem.backend.warnings == []
+    assert problem.backend.notices == []
 
 
 @needs_nvcc

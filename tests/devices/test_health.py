@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from truetune.core.timer import THROTTLED
+from truetune.core.notices import Kind
 
 health = pytest.importorskip("truetune.devices.cuda.health")
 HEAT, POWER_CAP = 0x20, 0x4
@@ -16,10 +16,10 @@ HEAT, POWER_CAP = 0x20, 0x4
     [
         ([0], 2000, 1, []),
         ([HEAT, 0], 2000, 2, []),
-        ([HEAT, HEAT], 2000, 2, [THROTTLED]),
+        ([HEAT, HEAT], 2000, 2, [Kind.THROTTLED]),
         ([POWER_CAP], 1800, 1, []),
-        ([POWER_CAP, POWER_CAP], 1000, 2, [THROTTLED]),
-        (None, 2000, 1, [health._UNWATCHED]),
+        ([POWER_CAP, POWER_CAP], 1000, 2, [Kind.THROTTLED]),
+        (None, 2000, 1, [Kind.NO_NVML]),
     ],
 )
 def test_a_throttled_round_is_repeated_and_then_warned_of(monkeypatch, reasons, clock, rounds, said):
@@ -35,4 +35,4 @@ def test_a_throttled_round_is_repeated_and_then_warned_of(monkeypatch, reasons, 
 
     samples = health.Health(gpu, None).supervise(lambda: taken.append(1) or [len(taken)], warnings)
 
-    assert (samples, warnings) == ([rounds], said)
+    assert (samples, [each.kind for each in warnings]) == ([rounds], said)

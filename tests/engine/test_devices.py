@@ -54,7 +54,7 @@ class Bench(Runner):
     tick = 0.0
 
     def __init__(self, machine, device):
-        self.machine, self.device, self.warnings = machine, device, []
+        self.machine, self.device = machine, device
 
     def seconds(self, variant):
         if self.device.index in self.machine.gone:

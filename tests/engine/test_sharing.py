@@ -7,7 +7,7 @@ from jobs import KERNELS, doubling_job
 
 import truetune as tt
 from truetune.backends.c.backend import CBackend
-from truetune.core.timer import SHARED
+from truetune.core.notices import Kind, Notice
 from truetune.engine.session.builds import Builds
 
 
@@ -17,7 +17,9 @@ def kernel_that_sees_others(during):
         def open(self, device, case):
             with super().open(device, case) as runner:
                 act = getattr(runner, during)
-                setattr(runner, during, lambda *given: (runner.checker.warnings.append(SHARED), act(*given))[1])
+                setattr(
+                    runner, during, lambda *given: (runner.checker.notices.append(Notice(Kind.SHARED)), act(*given))[1]
+                )
                 yield runner
 
     class Kernel(tt.CKernel):
@@ -35,4 +37,4 @@ def test_only_others_seen_while_nothing_of_ours_runs_are_reported(monkeypatch, d
 
     result = tt.tune(doubling_job(kernel_that_sees_others(during), {"V": [0]}))
 
-    assert (SHARED in result.warnings) == warns
+    assert (Kind.SHARED.value in result.warnings) == warns

@@ -15,7 +15,7 @@ from jobs import cli, statuses, written
 from triton_kernels import DEVICE, N, added, blocks_of, configs, rand, tl, torch, triton, tuned
 
 import truetune as tt
-from truetune.core.timer import SHARED, THROTTLED
+from truetune.core.notices import Kind, Notice
 
 gpu = pytest.mark.gpu
 pytestmark = pytest.mark.usefixtures("kernel_db")
@@ -495,7 +495,8 @@ def test_a_config_may_narrow_its_types_only_as_far_as_the_first_does(blocks, ref
 
 
 def test_a_disturbed_device_is_warned_of(monkeypatch):
-    monkeypatch.setattr("truetune.measure.runner.DeviceRunner.take_warnings", lambda self: [SHARED, THROTTLED])
+    noticed = [Notice(Kind.SHARED), Notice(Kind.THROTTLED)]
+    monkeypatch.setattr("truetune.measure.runner.DeviceRunner.take_notices", lambda self: noticed)
 
     with pytest.raises(tt.TuningWarning, match="throttled"):  # `kernel_db` lets only the first pass
         added(tuned(kernels.add, 512, 1024))

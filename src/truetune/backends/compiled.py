@@ -12,6 +12,7 @@ from truetune.core.arguments import Case, Role
 from truetune.core.calls import call, names_taken, resolve
 from truetune.core.config import Config, as_macro
 from truetune.core.errors import InputError, kind_of, suggest
+from truetune.core.notices import Kind, Notice
 from truetune.core.paths import locate, locate_all
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
@@ -110,13 +111,13 @@ class Unit:
         taken = names_taken(kernel.generator, self.sample | cases[0].workload.values, "") if kernel.generator else []
         self._no_macros = template_parameters(self.sources.own_code()) | assigned(taken, code)
         others = [name for name in job.space.parameters if name not in taken]
-        self.warnings = list(idle_parameters(self.sources, others, [kernel.entry, kernel.flags, *settings]))
-        self.warnings += hidden_macros(self.sources, self._no_macros.intersection(others), [kernel.entry, kernel.flags])
+        self.notices = list(idle_parameters(self.sources, others, [kernel.entry, kernel.flags, *settings]))
+        self.notices += hidden_macros(self.sources, self._no_macros.intersection(others), [kernel.entry, kernel.flags])
         self.declared = {case.workload.label: self._check(code, case) for case in cases}
         self.verifies = any(array.role.is_output for case in cases for array in case.arrays)
         self.returns = self._may_return(code, cases[0])
         if not self.verifies and not self.returns:
-            self.warnings.append("No argument is a tt.Out or tt.InOut, so no output was checked.")
+            self.notices.append(Notice(Kind.NO_OUTPUT_ARGUMENT))
 
     def _may_return(self, code: str, case: Case) -> bool:
         """Return whether the function may return a value, which is then an output too."""
@@ -213,7 +214,7 @@ class Unit:
         if (declared := self._prototype(code, name, case)) is None:
             return {}
         doubts = check_arguments(given, declared, f"{name} in {self.kernel.path.name}")
-        self.warnings += [each for each in doubts if each not in self.warnings]
+        self.notices += [each for each in doubts if each not in self.notices]
         pairs = zip(given, declared, strict=True)
         return {argument.name: each.dtype for argument, each in pairs if each.dtype and not each.is_pointer}
 

@@ -10,9 +10,6 @@ from truetune.core.memory import Memory, Probe, Test
 from truetune.verify.buffer import Buffer
 from truetune.verify.samples import sample_of
 
-WAS_BLANK = "The call's inputs or outputs were empty"  # every release stores a pick's warning with this start
-PROVES_NOTHING = f"{WAS_BLANK}, constant or NaN, so the pick is not verified."
-
 
 class Blanks(NamedTuple):
     is_void: bool = False  # the check proved nothing

@@ -11,6 +11,7 @@ from truetune.cli.flags import DEFAULT_STORE
 from truetune.cli.results import DeviceName, JobName, Source, chosen_records, place_of
 from truetune.cli.writing import Force, write_out
 from truetune.core.errors import InputError, suggest
+from truetune.core.notices import sentences
 from truetune.core.units import counted
 
 if TYPE_CHECKING:
@@ -126,7 +127,7 @@ def _shippable(records: "list[Record]", dispatched: bool) -> "list[Record]":
             fate = "is refused" if is_checked else "gets the configs of those near it"
             for label in (label for label, each in record.pick.each.items() if each.best is None):
                 warn(f"{info.name} has no pick for {label}, so that workload {fate}.")
-            for warning in unserved(record.pick):
+            for warning in sentences(unserved(record.pick)):
                 warn(warning)
             if dispatched and is_checked and _lacks_untuned_sizes(record):
                 warn(

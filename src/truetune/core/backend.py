@@ -15,6 +15,7 @@ from truetune.core.config import Config
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.memory import Change
+from truetune.core.notices import Notice
 from truetune.core.traits import Traits
 from truetune.core.trial import CandidateError, Failure
 from truetune.core.workload import Workload
@@ -148,14 +149,14 @@ class Runner(ABC):
         """Return the bytes of the outputs that were last adopted, by name."""
         raise InputError("this kind of kernel cannot give other kernels their right outputs.")
 
-    def blind_spots(self) -> list[str] | None:
+    def blind_spots(self) -> list[Notice] | None:
         """Say which outputs would pass the check even if corrupted. None means that nothing is compared."""
         return []
 
     def relocate(self) -> None:  # noqa: B027
         """Move the code and the data to new places in memory, where that can be done."""
 
-    def take_warnings(self) -> list[str]:
+    def take_notices(self) -> list[Notice]:
         """Return what has been noticed of the device or the data since the last call."""
         return []
 
@@ -165,7 +166,7 @@ class Backend(ABC):
 
     kind: ClassVar[str]  # part of the key of every stored job
     traits: Traits
-    warnings: Sequence[str] = ()  # about the job, such as a parameter that the source never uses
+    notices: Sequence[Notice] = ()  # about the job, such as a parameter that the source never uses
     short_names: Mapping[str, str] = MappingProxyType({})  # of parameters declared by `%RANGE%` lines
 
     @abstractmethod

@@ -8,6 +8,7 @@ from typing import Any
 
 from truetune.core.config import Config
 from truetune.core.energy import TIME
+from truetune.core.notices import Notice
 from truetune.core.trial import Figures, Round, Status, Trial
 
 
@@ -47,7 +48,7 @@ class Baseline:
     tick: float = 0.0
     first_s: Mapping[str, float] = field(default_factory=dict)  # what its first launch took, by workload
     signature: str = ""
-    warnings: Sequence[str] = ()
+    notices: Sequence[Notice] = ()
     dropped_at_s: float | None = None  # the limit that it ran into on a dropped workload
     stand_ins: Mapping[str, Config] = field(default_factory=dict)  # by workload
 
@@ -96,7 +97,7 @@ class Pick:
     times: Mapping[str, float] = field(default_factory=dict)
     default_times: Mapping[str, float] = field(default_factory=dict)
     error: float = 0.0
-    warnings: Sequence[str] = ()
+    notices: Sequence[Notice] = ()
     search: str = ""
     basis: str = ""  # a hash of the candidates it was chosen from
     request: str = ""  # a hash of the options of a run that went to its end; such a run need not be repeated

@@ -1,13 +1,14 @@
 """What a tuning returns, and what it says on the way."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
 from importlib import import_module
 from typing import Any
 
 from truetune.core.config import Config
 from truetune.core.energy import TIME
+from truetune.core.notices import Notice, sentences
 from truetune.core.trial import Figures, Trial
 from truetune.core.units import duration, figure
 from truetune.core.workload import Workload, canonical
@@ -75,6 +76,7 @@ class Result:
     joules: Mapping[str, float] = field(default_factory=dict)
     default_joules: Mapping[str, float] = field(default_factory=dict)
     metrics: Figures = field(default_factory=dict)  # of the pick
+    notices: Sequence[Notice] = field(default=(), repr=False)  # what `warnings` says, as data
 
     @property
     def is_picked(self) -> bool:
@@ -141,6 +143,11 @@ class Result:
         )
         title = escape(f"{self.job} on {self.device}")
         return f"<div><p><b>{title}</b><br>{'<br>'.join(map(escape, lines))}</p><table>{table}</table></div>"
+
+
+def with_notices(result: Result, notices: Sequence[Notice]) -> Result:
+    """Return a result that has these notices, and their sentences as its warnings."""
+    return replace(result, notices=list(dict.fromkeys(notices)), warnings=sentences(notices))
 
 
 def _row(trial: Trial) -> dict[str, Any]:

@@ -4,18 +4,13 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from truetune.core.memory import Region
+from truetune.core.notices import Notice
 from truetune.core.op import Step
-
-THROTTLED = "The GPU was throttled by heat or power, so its times are slow and may rank wrongly."
-SHARED = "Another process is using the GPU, so its times are unreliable. Tune on an idle device."
-BUSY = "Other processes kept the CPU busy, so its times are unreliable. Tune on an idle machine."
-UNGATED = "Launches wait for the device, so they were timed with the host's delays included."
-DISTURBANCES = THROTTLED, SHARED, BUSY
 
 
 class Timer(Protocol):
     tick: float  # its step, in seconds
-    warnings: list[str]  # of what may have spoilt its readings
+    notices: list[Notice]  # of what may have spoilt its readings
 
     def once(self, launch: Step, limit_s: float) -> float:
         """Run a launch to its end, and return a rough time."""

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
 from truetune.core.backend import Backend, Device
 from truetune.core.errors import InputError
+from truetune.core.notices import Notice
 from truetune.core.trial import CandidateError
 
 T = TypeVar("T")
@@ -57,7 +58,7 @@ class Cluster(Protocol):
     """A source of workers: this machine, or many."""
 
     @property
-    def warnings(self) -> Sequence[str]:
+    def notices(self) -> Sequence[Notice]:
         """About the latest call of `devices`, such as a machine that was left out."""
 
     def devices(self, backend: Backend, wanted: Choice) -> list[Device]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from truetune.core.backend import Device
 from truetune.core.memory import Memory, Region
+from truetune.core.notices import Notice
 from truetune.core.op import Op, Step, make_ready
 from truetune.devices.host.memory import HostMemory
 from truetune.devices.threads import finish_threads
@@ -32,7 +33,7 @@ class HostCall(Op):
         """Whether it, or the baseline, is known to wait for the device."""
         raise NotImplementedError
 
-    def note_waiting(self) -> str:
+    def note_waiting(self) -> Notice:
         """Return what the result must say of a call that is timed by the clock."""
         raise NotImplementedError
 
@@ -44,7 +45,7 @@ class CallTimer:
 
     def __init__(self, hot: bool) -> None:
         self._hot = hot
-        self.warnings: list[str] = []
+        self.notices: list[Notice] = []
         self.tick: float = median(self._clocked(lambda: None) for _ in range(101))
 
     def finish(self) -> None:
@@ -96,7 +97,7 @@ class GpuCallTimer(CallTimer):
 
     def __init__(self, timer: "AllStreamsTimer", gpu: int, hot: bool) -> None:
         self._timer, self.gpu, self._hot = timer, gpu, hot
-        self.tick, self.warnings = timer.tick, timer.warnings
+        self.tick, self.notices = timer.tick, timer.notices
 
     def finish(self) -> None:
         self._timer.finish()
@@ -123,7 +124,7 @@ class GpuCallTimer(CallTimer):
             with alarm(self._allowed(limit_s) + factor * patience_s):
                 if (seconds := self._timer.sample(whole, data, factor * patience_s)) is not None:
                     return seconds
-        self.warnings.append(launch.note_waiting())
+        self.notices.append(launch.note_waiting())
         ready()
         self._timer.clear_caches(data)
         self.finish()

@@ -14,12 +14,13 @@ from truetune.core.calls import parameters_of
 from truetune.core.config import Config
 from truetune.core.energy import ENERGY
 from truetune.core.errors import InputError
+from truetune.core.notices import Kind, Notice
 from truetune.core.record import Pick, Record
-from truetune.core.result import Progress, Result
+from truetune.core.result import Progress, Result, with_notices
 from truetune.core.trial import Status
 from truetune.core.worker import Cluster, WorkerGone
 from truetune.engine.decide.pick import PickStage
-from truetune.engine.explore.agreement import SPLIT, Splits, has_disputes
+from truetune.engine.explore.agreement import Splits, has_disputes
 from truetune.engine.explore.baseline import BaselineStage
 from truetune.engine.explore.earlier import picks_of_older_releases
 from truetune.engine.explore.hints import Hints
@@ -64,7 +65,7 @@ def run_job(problem: Problem, store: Store, cluster: Cluster, started: float) ->
                     stored.set_pick(pick := _with_metrics(problem, run.execute(is_kept=store.is_file)))
                     return run.result(pick, measured, notes)
                 except StalePick as stale:
-                    notes.append(str(stale))
+                    notes.append(stale.notice)
                     stored.start_over([])
                 except Overruled as overruled:
                     log.start_over(overruled.failure)
@@ -275,15 +276,15 @@ class Run:
         while await self._on_a_device(self._splits.fail):  # validation has found more configs that differ
             pick = await self._decided()
         if _lacks_a_pick(pick) and has_disputes(problem, log):
-            return replace(pick, warnings=[*pick.warnings, SPLIT])
+            return replace(pick, notices=[*pick.notices, Notice(Kind.SPLIT)])
         return pick
 
     async def _decided(self) -> Pick:
         if (self._log.baseline if self._problem.job.each else self._log.best) is None:
             return Pick(None, "none", objective=self._problem.options.objective)
         pick = await self._on_a_device(lambda worker: PickStage(self._problem, self._engine, self._log, worker).run())
-        noticed = [warning for worker in self._engine.workers for warning in worker.warnings]
-        return replace(pick, warnings=[*pick.warnings, *noticed, *self._engine.warnings])
+        noticed = [notice for worker in self._engine.workers for notice in worker.notices]
+        return replace(pick, notices=[*pick.notices, *noticed, *self._engine.notices])
 
     async def _on_a_device(self, work: Callable[[DeviceWorker], Awaitable[T]]) -> T:
         """Do work on the first device, or on the next if that is lost."""
@@ -317,7 +318,7 @@ class Run:
         )
         listener(progress)
 
-    def result(self, pick: Pick, measured_before: set[Config], notes: Sequence[str]) -> Result:
+    def result(self, pick: Pick, measured_before: set[Config], notes: Sequence[Notice]) -> Result:
         log = self._log
         result = summarize(Record(self._problem.info, log.baseline, pick=pick), log.in_order())
         measured = len((log.measured | measured_before) & log.trials.keys())
@@ -325,15 +326,10 @@ class Run:
         for worker in self._engine.workers:
             on_devices.update(worker.seconds)
         seconds = {"prepare": self._prepared - self._started, "build": self._builds.seconds, **on_devices}
+        metrics = [Notice(Kind.QUOTED, sentence=each) for each in self._problem.job.metrics.warnings.values()]
         return replace(
-            result,
+            with_notices(result, [*notes, *self._problem.backend.notices, *result.notices, *metrics]),
             measured=measured,
             reused=len(log.trials) - measured,
-            warnings=[
-                *notes,
-                *self._problem.backend.warnings,
-                *result.warnings,
-                *self._problem.job.metrics.warnings.values(),
-            ],
             seconds=seconds | {"total": time.monotonic() - self._started},
         )

@@ -7,12 +7,11 @@ from typing import Any
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError
+from truetune.core.notices import Kind, Notice
 from truetune.core.record import Baseline, JobInfo, Pick, Record
 from truetune.core.trial import Round, Status, Trial
 from truetune.formats.files import brief
 from truetune.stats.score import rank, scored_trials
-
-CUT_OFF = "The file was cut off in mid-write. Its whole entries were read, and a torn last one, if any, was dropped."
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def timed(config: Config, time: Any, samples: Iterable[Any], unit_s: float, plac
     raise InputError(f"{place} is not marked as failed, but its time is {brief(time)}. It must be a positive number.")
 
 
-def record_of(info: JobInfo, observations: Sequence[Observation], warnings: Sequence[str] = ()) -> Record:
+def record_of(info: JobInfo, observations: Sequence[Observation], notices: Sequence[Notice] = ()) -> Record:
     """Return the record of one workload. Scores come from the file's own times, and samples are kept as evidence."""
     (workload,), merged = info.workloads, _merged(observations)
     trials = [
@@ -56,26 +55,24 @@ def record_of(info: JobInfo, observations: Sequence[Observation], warnings: Sequ
     info = replace(info, parameters=_parameters(info.parameters, [each.config for each in merged]))
     times = {str(index): each.seconds for index, each in enumerate(merged) if each.seconds}
     if not times:
-        return with_best_as_pick(Record(info, trials=trials), warnings)
+        return with_best_as_pick(Record(info, trials=trials), notices)
     first = next(iter(times))
-    said = [
-        f"The file names no default, so scores are speedups over its first config, {merged[int(first)].config.label}."
-    ]
+    said = [Notice(Kind.FILE_WITHOUT_DEFAULT, config=merged[int(first)].config.label)]
     samples = {str(index): each.samples for index, each in enumerate(merged) if each.samples}
     rounds = [Round(workload, "", first, {variant: [time] for variant, time in times.items()})]
     rounds += [Round(workload, "", first, samples, confirms=True)] if samples else []
-    baseline = Baseline(merged[int(first)].config, first, [workload], "none", warnings=said)
-    return with_best_as_pick(Record(info, baseline, trials, rounds), warnings)
+    baseline = Baseline(merged[int(first)].config, first, [workload], "none", notices=said)
+    return with_best_as_pick(Record(info, baseline, trials, rounds), notices)
 
 
-def with_best_as_pick(record: Record, warnings: Sequence[str] = ()) -> Record:
+def with_best_as_pick(record: Record, notices: Sequence[Notice] = ()) -> Record:
     """Make the best config of another tuner's record its pick, with the verdict "unconfirmed"."""
     scored = [trial for trial in scored_trials(record) if trial.score is not None]
     if not scored or record.baseline is None:
-        return replace(record, pick=Pick(None, "none", warnings=list(warnings)))
+        return replace(record, pick=Pick(None, "none", notices=list(notices)))
     best, base = min(scored, key=rank), next(each for each in scored if each.variant == record.baseline.variant)
     pick = Pick(best.config, "unconfirmed", best.score, times=best.times, default_times=base.times)
-    return replace(record, pick=replace(pick, warnings=list(warnings)))
+    return replace(record, pick=replace(pick, notices=list(notices)))
 
 
 def _merged(observations: Sequence[Observation]) -> list[Observation]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError
+from truetune.core.notices import Kind, Notice
 from truetune.core.record import JobInfo, Record
 from truetune.core.trial import Status
 from truetune.formats.files import member, values_of
@@ -15,7 +16,7 @@ _COSTS = ("compile_time", "verification_time", "benchmark_time", "strategy_time"
 _MILLISECOND = 1e-3
 
 
-def read_cache(document: dict[str, Any], name: str, device: str, warnings: list[str]) -> list[Record]:
+def read_cache(document: dict[str, Any], name: str, device: str, notices: list[Notice]) -> list[Record]:
     """Return a cache's one job. `name` and `device` serve where the file gives none."""
     declared = member(document, "tune_params", dict, "the cache", {})
     names = [str(each) for each in member(document, "tune_params_keys", list, "the cache", list(declared))]
@@ -23,7 +24,7 @@ def read_cache(document: dict[str, Any], name: str, device: str, warnings: list[
         raise InputError("the cache names no parameters. It needs tune_params_keys, as Kernel Tuner writes it.")
     objective = member(document, "objective", str, "the cache", "time")
     if objective.strip().lower() != "time":
-        warnings = [*warnings, f"The cache was tuned for {objective}, but its configs are ranked by time here."]
+        notices = [*notices, Notice(Kind.OTHER_OBJECTIVE, objective=objective)]
     parameters = {
         each: [values_of({each: value})[each] for value in member(declared, each, list, "tune_params", [])]
         for each in names
@@ -35,7 +36,7 @@ def read_cache(document: dict[str, Any], name: str, device: str, warnings: list[
     )
     entries = member(document, "cache", dict, "the file")
     found = [_observation(entry, names, objective, f'the entry "{key}"') for key, entry in entries.items()]
-    return [record_of(info, found, warnings)]
+    return [record_of(info, found, notices)]
 
 
 def _observation(entry: Any, names: list[str], objective: str, place: str) -> Observation:

@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 
 from truetune.core.errors import InputError, placed
+from truetune.core.notices import Kind, Notice, sentences
 from truetune.core.record import JobInfo, Record
 from truetune.formats.cccl import is_cccl_database, read_cccl
 from truetune.formats.files import holds_json, read_json, read_text
-from truetune.formats.foreign import CUT_OFF, Observation, record_of
+from truetune.formats.foreign import Observation, record_of
 from truetune.formats.kernel_tuner import read_cache
 from truetune.formats.recorded import Outcome, Recording, names_in, read_recording
 from truetune.formats.t4 import read_t4
@@ -51,7 +52,9 @@ def read_replayable(path: Path) -> tuple[Recording, list[str]]:
         if not record.trials:
             raise InputError("it holds no results, so there is nothing to replay.")
     outcomes = {each.config: Outcome(each.status, *each.times.values()) for each in scored_trials(record)}
-    return Recording(record.info.name, record.info.device, outcomes), list(record.pick.warnings if record.pick else ())
+    return Recording(record.info.name, record.info.device, outcomes), sentences(
+        record.pick.notices if record.pick else ()
+    )
 
 
 def _is_text(path: Path) -> bool:
@@ -82,4 +85,6 @@ def _from_json(path: Path) -> list[Record]:
             raise InputError("it is a T1 job, which holds no results. Run it with truetune tune.")
         raise InputError("it has neither the `results` of a T4 file nor the `cache` of Kernel Tuner. Check the path.")
     name, device = names_in(Path(re.sub(r"\.(t4|cache)\b", "", path.name, flags=re.IGNORECASE)))
-    return (read_cache if "cache" in document else read_t4)(document, name, device, [CUT_OFF] if cut else [])
+    return (read_cache if "cache" in document else read_t4)(
+        document, name, device, [Notice(Kind.FILE_CUT_OFF)] if cut else []
+    )

@@ -12,6 +12,7 @@ from typing import Any
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError, suggest
+from truetune.core.notices import Notice
 from truetune.core.record import JobInfo, Record
 from truetune.core.trial import Status, Trial
 from truetune.core.workload import Workload
@@ -34,7 +35,7 @@ _UNITS |= {"seconds": 1.0, "milliseconds": 1e-3, "miliseconds": 1e-3, "microseco
 _COSTS = ("compilation", "compilation_time", "framework", "search_algorithm", "validation")
 
 
-def read_t4(document: dict[str, Any], name: str, device: str, warnings: list[str]) -> list[Record]:
+def read_t4(document: dict[str, Any], name: str, device: str, notices: list[Notice]) -> list[Record]:
     """Return a record for each problem in the results. `name` and `device` serve where they give none."""
     metadata = member(document, "metadata", dict, "the file", {})
     unit_s = _unit(member(metadata, "timeunit", str, "metadata", "ms"), "timeunit")
@@ -48,7 +49,7 @@ def read_t4(document: dict[str, Any], name: str, device: str, warnings: list[str
     for (job, where, workload), found in (problems or {(name, device, Config()): []}).items():
         label = Workload(workload).label
         records.append(
-            record_of(JobInfo(job, where, weights={label: 1.0}, workloads={label: workload}), found, warnings)
+            record_of(JobInfo(job, where, weights={label: 1.0}, workloads={label: workload}), found, notices)
         )
     return records
 

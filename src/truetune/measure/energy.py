@@ -6,10 +6,6 @@ from collections.abc import Callable
 from truetune.core.energy import Draw, Meter
 from truetune.core.op import Step
 
-STARVED = (
-    "Launches this short leave the device idle most of the time, so their energy is uncertain. Use a larger workload."
-)
-
 _BATCH_S = 0.01  # between waits for the device
 _LEAST_SHARE = 0.25  # of the overhead's power, for a launch that noise would give none
 

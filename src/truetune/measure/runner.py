@@ -16,11 +16,12 @@ from truetune.core.config import Config
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.memory import Change, Memory, Region
+from truetune.core.notices import Kind, Notice
 from truetune.core.op import Op, Step
 from truetune.core.timer import Timer
 from truetune.core.trial import Failure, Status
 from truetune.core.units import duration
-from truetune.measure.energy import STARVED, launch_joules, repeated
+from truetune.measure.energy import launch_joules, repeated
 from truetune.stats.samples import center
 from truetune.verify.buffer import Buffer
 from truetune.verify.changes import Input, changes_for
@@ -138,19 +139,19 @@ class DeviceRunner(Runner):
             if self._overhead_watts is None and draw.period_s > (1 + _NO_GAP) * runnable_s:
                 self._overhead_watts = meter.window(repeated(restore, finish), 0.1, limit_s).watts
         if 2 * runnable_s < draw.period_s:
-            self._timer.warnings.append(STARVED)
+            self._timer.notices.append(Notice(Kind.MOSTLY_IDLE))
         return launch_joules(draw, runnable_s, self._overhead_watts or 0.0)
 
     def outputs(self) -> dict[str, Any]:
         return {each.spec.name: each.download(each.expected[0]) for each in self.checker.outputs}
 
-    def take_warnings(self) -> list[str]:
-        noticed = [*self.checker.warnings, *self._timer.warnings]
-        self.checker.warnings.clear()
-        self._timer.warnings.clear()
+    def take_notices(self) -> list[Notice]:
+        noticed = [*self.checker.notices, *self._timer.notices]
+        self.checker.notices.clear()
+        self._timer.notices.clear()
         return noticed
 
-    def blind_spots(self) -> list[str] | None:
+    def blind_spots(self) -> list[Notice] | None:
         with self._launcher.errors():
             return self.checker.blind_spots()
 
@@ -371,14 +372,14 @@ class RefittedRunner(Runner):
         self.time([runnable], limit_s)  # which refits it if need be
         return self._runner.energy(runnable, meter, span_s, limit_s)
 
-    def blind_spots(self) -> list[str] | None:
+    def blind_spots(self) -> list[Notice] | None:
         return self._runner.blind_spots()
 
     def relocate(self) -> None:
         self._runner.relocate()
 
-    def take_warnings(self) -> list[str]:
-        return self._runner.take_warnings()
+    def take_notices(self) -> list[Notice]:
+        return self._runner.take_notices()
 
 
 def _overflows(derived: Checker, given: Checker) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from truetune.core.config import Config
 from truetune.core.energy import TIME
+from truetune.core.notices import Kind, Notice, sentences
 from truetune.core.record import JobInfo, Pick, Record
 from truetune.core.result import Result, WorkloadPick
 from truetune.core.trial import Trial
@@ -21,10 +22,10 @@ def summarize(record: Record, trials: Sequence[Trial] | None = None) -> Result:
     pick, baseline = record.pick or Pick(None, "none"), record.baseline
     tick = baseline.tick if baseline else 0.0
     trials = scored_trials(record) if trials is None else list(trials)
-    warnings = [*(baseline.warnings if baseline else ()), *pick.warnings, *_too_short(pick.times, tick)]
-    warnings += _barred(record.info, pick, trials) if pick.objective == TIME else []
-    warnings += [*_few_measured(record.info, pick, trials), *unserved(pick)]
-    warnings += [] if pick.each else _at_an_edge(record.info, pick, trials)
+    notices = [*(baseline.notices if baseline else ()), *pick.notices, *_too_short(pick.times, tick)]
+    notices += _barred(record.info, pick, trials) if pick.objective == TIME else []
+    notices += [*_few_measured(record.info, pick, trials), *unserved(pick)]
+    notices += [] if pick.each else _at_an_edge(record.info, pick, trials)
     return Result(
         job=record.info.name,
         device=record.info.device,
@@ -40,7 +41,8 @@ def summarize(record: Record, trials: Sequence[Trial] | None = None) -> Result:
         default_times=pick.default_times,
         tick=tick,
         search=pick.search,
-        warnings=list(dict.fromkeys(warnings)),
+        warnings=sentences(notices),
+        notices=list(dict.fromkeys(notices)),
         trials=trials,
         reused=len(record.trials),
         short_names=record.info.short_names,
@@ -60,39 +62,32 @@ def _on_workload(info: JobInfo, label: str, pick: Pick) -> WorkloadPick:
     )
 
 
-def unserved(pick: Pick) -> list[str]:
-    said = (
-        f"No config was found right on {' or '.join(pick.unserved[:_SIZES_NAMED])}, which was not tuned. An export "
-        'refuses such sizes. If the op does not take them, add a rule such as "n % 4 == 0".'
-    )
-    return [said] if pick.unserved else []
+def unserved(pick: Pick) -> list[Notice]:
+    workloads = " or ".join(pick.unserved[:_SIZES_NAMED])
+    return [Notice(Kind.UNSERVED, workloads=workloads)] if pick.unserved else []
 
 
-def _few_measured(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[str]:
+def _few_measured(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[Notice]:
     """Warn where most configs failed or were never tried, so that the verdict says little about the space."""
     timed = len({trial.variant or trial.config for trial in trials if trial.score is not None})
     failed, many = sum(trial.status.never_finished for trial in trials), max(_FEWEST_MEASURED, 2 * timed)
     if not 0 < timed < _FEWEST_MEASURED:
         return []
-    said = f"The verdict rests on only {counted(timed, 'measured config')}"
+    measured = counted(timed, "measured config")
     if failed >= many:
-        return [
-            f"{said}, as {failed:,} of the {len(trials):,} that were tried never ran to an end. "
-            "Mend their cause, or leave them out of the space."
-        ]
+        return [Notice(Kind.MOST_FAILED, measured=measured, failed=failed, tried=len(trials))]
     untried = math.inf if info.size is None else info.size - len(trials)
     is_open = pick.verdict == "keep_default" and untried >= many
-    return [f"{said}, and most of the space was not tried. Raise the budget or the time limit."] if is_open else []
+    return [Notice(Kind.MOST_UNTRIED, measured=measured)] if is_open else []
 
 
-def _too_short(times: Mapping[str, float], tick: float) -> list[str]:
+def _too_short(times: Mapping[str, float], tick: float) -> list[Notice]:
     if not times or not tick or max(times.values()) >= _FEWEST_TICKS * tick:
         return []
-    ticks = max(times.values()) / tick
-    return [f"The kernel lasts only {ticks:.0f} timer ticks, too short to rank close configs. Use a larger workload."]
+    return [Notice(Kind.TOO_SHORT, ticks=max(times.values()) / tick)]
 
 
-def _barred(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[str]:
+def _barred(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[Notice]:
     """Say why the best score is not the pick, where the limit on slowdown is the reason."""
     if info.max_slowdown is None or pick.verdict not in ("faster", "keep_default") or not trials:
         return []
@@ -101,13 +96,11 @@ def _barred(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[str]:
         return []
     label, speedup = min(top.speedups.items(), key=lambda each: each[1])
     name = Config({info.short_names.get(each, each): value for each, value in top.config.items()}).label
-    return [
-        f"{name} has the best score, {top.score:.3f}, but takes {1 / speedup - 1:.1%} longer than the "
-        f"default on {label}. The greatest slowdown allowed is {info.max_slowdown:.1%}."
-    ]
+    score, slowdown, allowed = top.score or 0.0, 1 / speedup - 1, info.max_slowdown
+    return [Notice(Kind.BEST_TOO_SLOW, config=name, score=score, workload=label, slowdown=slowdown, allowed=allowed)]
 
 
-def _at_an_edge(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[str]:
+def _at_an_edge(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[Notice]:
     """Warn where the pick has the last of three or more numbers, and the others that were tried do worse."""
     edges = []
     for name, value in (pick.best or {}).items():
@@ -122,5 +115,4 @@ def _at_an_edge(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[str]
         elif value == min(values) and value not in (0, 1):  # no count or size goes lower
             edges.append(f"{name}={value} is the smallest")
     better = "faster" if pick.objective == TIME else "better"
-    said = f"The pick is at the edge of the space: {', '.join(edges)} of its values."
-    return [f"{said} A wider range may hold a {better} one."] if edges else []
+    return [Notice(Kind.AT_AN_EDGE, edges=", ".join(edges), better=better)] if edges else []

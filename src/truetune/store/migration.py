@@ -34,6 +34,17 @@ _PICK: dict[str, Any] = {
     "default_joules": {},
     "metrics": {},
 }
+# Releases stored sentences. These are the ones that code acts on; any other is kept as it reads.
+_SENTENCES = {
+    "The GPU was throttled by heat or power, so its times are slow and may rank wrongly.": ["THROTTLED", {}],
+    "Another process is using the GPU, so its times are unreliable. Tune on an idle device.": ["SHARED", {}],
+    "Other processes kept the CPU busy, so its times are unreliable. Tune on an idle machine.": ["BUSY", {}],
+    "The call's inputs or outputs were empty, zero or NaN, so the pick is not verified.": [
+        "VOID_CALL",
+        {"filled": "zero"},
+    ],
+}
+_CAVEAT = "The pick passes its checks, but "
 
 
 def to_format_4(sql: Connection) -> None:
@@ -59,10 +70,21 @@ def _info(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _baseline(old: dict[str, Any]) -> dict[str, Any]:
-    return _BASELINE | old
+    return _with_notices(_BASELINE | old)
 
 
 def _pick(old: dict[str, Any]) -> dict[str, Any]:
-    pick = _PICK | old
+    pick = _with_notices(_PICK | old)
     pick["each"] = {label: _pick(each) for label, each in pick["each"].items()}
     return pick
+
+
+def _with_notices(fields: dict[str, Any]) -> dict[str, Any]:
+    fields["notices"] = [_notice(sentence) for sentence in fields.pop("warnings")]
+    return fields
+
+
+def _notice(sentence: str) -> Any:
+    if sentence.startswith(_CAVEAT):
+        return ["QUOTED_CAVEAT", {"clause": sentence.removeprefix(_CAVEAT)}]
+    return _SENTENCES.get(sentence, ["QUOTED", {"sentence": sentence}])

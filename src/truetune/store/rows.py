@@ -1,6 +1,7 @@
 """Records as rows and JSON, and back.
 
-Every stored name is written out here. Adding one takes a step in `schema.py`, which gives it to the older rows.
+Every stored name is written out here, but for those of notices.
+Adding one takes a step in `schema.py`, which gives it to the older rows.
 """
 
 import json
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from truetune.core.config import Config, from_json
+from truetune.core.notices import Kind, Notice
 from truetune.core.record import Baseline, JobInfo, Pick, Reach
 from truetune.core.trial import Failure, Round, Status, Trial, altered
 from truetune.core.workload import canonical
@@ -18,6 +20,14 @@ _STATUSES = {status.value: status for status in Status}
 
 def _config(values: dict[str, Any] | None) -> Config | None:
     return None if values is None else Config.from_json(values)
+
+
+def _notice_fields(notices: Iterable[Notice]) -> list[Any]:
+    return [[each.kind.name, each.values] for each in notices]
+
+
+def _notices(fields: list[Any]) -> list[Notice]:
+    return [Notice(Kind[name], **values) for name, values in fields]
 
 
 def info_json(info: JobInfo) -> str:
@@ -71,7 +81,7 @@ def baseline_json(baseline: Baseline) -> str:
         "tick": baseline.tick,
         "first_s": baseline.first_s,
         "signature": baseline.signature,
-        "warnings": baseline.warnings,
+        "notices": _notice_fields(baseline.notices),
         "dropped_at_s": baseline.dropped_at_s,
         "stand_ins": baseline.stand_ins,
     }
@@ -88,7 +98,7 @@ def baseline_from(text: str) -> Baseline:
         tick=fields["tick"],
         first_s=fields["first_s"],
         signature=fields["signature"],
-        warnings=fields["warnings"],
+        notices=_notices(fields["notices"]),
         dropped_at_s=fields["dropped_at_s"],
         stand_ins={label: Config.from_json(each) for label, each in fields["stand_ins"].items()},
     )
@@ -108,7 +118,7 @@ def _pick_fields(pick: Pick) -> dict[str, Any]:
         "times": pick.times,
         "default_times": pick.default_times,
         "error": pick.error,
-        "warnings": pick.warnings,
+        "notices": _notice_fields(pick.notices),
         "search": pick.search,
         "basis": pick.basis,
         "request": pick.request,
@@ -141,7 +151,7 @@ def _pick(fields: dict[str, Any]) -> Pick:
         times=fields["times"],
         default_times=fields["default_times"],
         error=fields["error"],
-        warnings=fields["warnings"],
+        notices=_notices(fields["notices"]),
         search=fields["search"],
         basis=fields["basis"],
         request=fields["request"],

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from truetune.core.notices import Kind, Notice
 from truetune.core.paths import tidy
 from truetune.core.trial import Status
 from truetune.toolchain.flags import Flag, definitions, folders_in, paths
@@ -59,7 +60,7 @@ class Outside:
     def __init__(self, compiler: Any, build: Build) -> None:
         self._compiler, self._build = compiler, build
         self._library_path = folders_in("LIBRARY_PATH")
-        self.warnings: list[str] = []
+        self.notices: list[Notice] = []
         self._unlisted: list[str] = []
         distinct: dict[tuple[Flag, ...], Sequence[Flag]] = {}
         for flags in build.flag_lists:
@@ -137,7 +138,7 @@ class Outside:
             if not (ending.failure and compiler_crash(ending.status or 0, ending.log)):
                 return ending
         self._unlisted = [uuid.uuid4().hex]
-        self.warnings = ["The compiler did not finish listing the files that it reads, so no stored work is reused."]
+        self.notices = [Notice(Kind.FILES_UNLISTED)]
         return ending
 
     def _added_flags(self) -> list[str]:

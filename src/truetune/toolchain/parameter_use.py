@@ -5,25 +5,23 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from truetune.core.errors import nearest
+from truetune.core.notices import Kind, Notice
 from truetune.toolchain.sources import Sources
 
 IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|ifn?def|endif|define|undef)\b[ \t]*(\w*)", re.MULTILINE)
 
 
-def idle_parameters(sources: Sources, parameters: Collection[str], settings: Sequence[Any]) -> Iterator[str]:
-    """Yield a warning for each. `settings` are texts and functions, such as the grid, that may use them too."""
+def idle_parameters(sources: Sources, parameters: Collection[str], settings: Sequence[Any]) -> Iterator[Notice]:
+    """Yield a notice for each. `settings` are texts and functions, such as the grid, that may use them too."""
     file, words = sources.main.name, set(IDENTIFIER.findall(sources.code())) | _words_of(settings)
     overridden = always_defined(sources.main_code())
     for name in parameters:
         if name not in words:
             hint = nearest(name, words - set(parameters))
-            yield f"{file} never mentions the parameter {name}, so it changes nothing.{hint}"
+            yield Notice(Kind.UNUSED_BY_SOURCE, file=file, name=name, hint=hint)
         elif name in overridden:
-            yield (
-                f"{file} has its own #define {name}, which overrides the parameter, so every config gets that value. "
-                f"Put it between #ifndef {name} and #endif."
-            )
+            yield Notice(Kind.OVERRIDDEN_MACRO, file=file, name=name)
 
 
 def template_parameters(code: str) -> set[str]:
@@ -41,14 +39,11 @@ def assigned(names: Collection[str], code: str) -> set[str]:
     return {name for name in names if re.search(rf"#\s*(define|pragma)\s+{name}\b|\b{name}\s*=(?!=)", code)}
 
 
-def hidden_macros(sources: Sources, templated: Collection[str], settings: Sequence[Any]) -> Iterator[str]:
-    """Yield a warning for each template parameter that an #if tests as a macro, unless `settings` pass it on."""
+def hidden_macros(sources: Sources, templated: Collection[str], settings: Sequence[Any]) -> Iterator[Notice]:
+    """Yield a notice for each template parameter that an #if tests as a macro, unless `settings` pass it on."""
     for name in sorted(set(templated) - _words_of(settings)):
         if re.search(rf"#[ \t]*(?:el)?if.*\b{name}\b", sources.own_code()):
-            yield (
-                f"A template in {sources.main.name} or its headers has a parameter named {name}, so {name} is not "
-                "defined as a macro, and the #if that tests it never sees its value. Rename one."
-            )
+            yield Notice(Kind.HIDDEN_MACRO, file=sources.main.name, name=name)
 
 
 def _words_of(settings: Sequence[Any]) -> set[str]:

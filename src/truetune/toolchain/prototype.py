@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from truetune.core.arguments import Parameter, Role
 from truetune.core.dtypes import DTYPES, dtype_named
 from truetune.core.errors import InputError
+from truetune.core.notices import Kind, Notice
 
 _QUALIFIERS = {"const", "volatile", "restrict", "__restrict", "__restrict__", "__grid_constant__", "std"}
 _TYPES = {
@@ -72,8 +73,8 @@ def find_prototype(code: str, name: str, defaults: bool = False) -> list[Declare
     return declared
 
 
-def check_arguments(given: Sequence[Parameter], declared: Sequence[Declared], place: str) -> list[str]:
-    """Refuse arguments that cannot be what the kernel takes. Return warnings of those that may not be."""
+def check_arguments(given: Sequence[Parameter], declared: Sequence[Declared], place: str) -> list[Notice]:
+    """Refuse arguments that cannot be what the kernel takes. Return notices of those that may not be."""
     names, listing = [each.name for each in given], ", ".join(each.text for each in declared)
     if len(given) != len(declared):
         raise InputError(
@@ -82,7 +83,7 @@ def check_arguments(given: Sequence[Parameter], declared: Sequence[Declared], pl
         )
     if sorted(names) == sorted(wanted := [each.name for each in declared]) and names != wanted:
         raise InputError(f"{place} takes ({listing}), but the job gives ({', '.join(names)}). Use the kernel's order.")
-    warnings = []
+    notices = []
     for argument, parameter in zip(given, declared, strict=True):
         if not _fits(argument, parameter):
             kind = "an array" if argument.role else "a scalar"
@@ -96,11 +97,17 @@ def check_arguments(given: Sequence[Parameter], declared: Sequence[Declared], pl
                 "Pass an input as a bare array."
             )
         if _is_reinterpreted(argument, parameter):
-            warnings.append(
-                f"{place} takes {parameter.text}, so it gets the raw bytes of the {argument.dtype} array "
-                f"{argument.name}. Convert that with .astype(np.{parameter.dtype}) or, if you mean the bytes, .view."
+            notices.append(
+                Notice(
+                    Kind.RAW_BYTES,
+                    place=place,
+                    declared=parameter.text,
+                    name=argument.name,
+                    given=argument.dtype,
+                    wanted=str(parameter.dtype),
+                )
             )
-    return warnings
+    return notices
 
 
 def _is_reinterpreted(argument: Parameter, parameter: Declared) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from truetune.core.arguments import Role
 from truetune.core.backend import Overwritten, Passed
 from truetune.core.memory import LARGE, Change, Limit, Memory, Region
+from truetune.core.notices import Kind, Notice
 from truetune.core.trial import OVERDUE, CandidateError, Failure, Status
 from truetune.verify import findings
 from truetune.verify.buffer import PASSES, Buffer
@@ -77,7 +78,7 @@ class Checker:
         self._trusted: list[str] = []  # the outputs that the launches of the present check may write as they like
         self._digests: list[tuple[Region, str]] = []  # of the copies that judge a launch, which a stray write could hit
         self.settle: Callable[[], object] = lambda: None  # runs once the outputs of a launch are no longer needed
-        self.warnings: list[str] = []
+        self.notices: list[Notice] = []
         self._note_right_outputs([each for each in self.outputs if each.spec.expected is not None])
 
     @functools.cached_property
@@ -90,9 +91,9 @@ class Checker:
         return [each for each in self._inputs if each.buffer.backup or each.buffer in copied]
 
     def copiable(self, buffers: Sequence[Buffer]) -> list[Buffer]:
-        """Return those of some buffers for whose copies there is room, and name the others in a warning."""
+        """Return those of some buffers for whose copies there is room, and name the others in a notice."""
         fitting = self._fitting(buffers)
-        self.warnings += [findings.too_large(each) for each in buffers if each not in fitting]
+        self.notices += [Notice(Kind.NO_ROOM_FOR_COPY, name=each.name) for each in buffers if each not in fitting]
         return fitting
 
     def _fitting(self, buffers: Sequence[Buffer]) -> list[Buffer]:
@@ -355,7 +356,7 @@ class Checker:
             buffer.let_go()
         return Failure(Status.WRONG, wrong[1]) if wrong else None
 
-    def blind_spots(self) -> list[str] | None:
+    def blind_spots(self) -> list[Notice] | None:
         """Corrupt each output that the user's own tolerance or comparison judges, and say which would still pass."""
         judged = [buffer for buffer in self.outputs if buffer.size]
         if not judged:
@@ -412,7 +413,7 @@ class Checker:
     def _note_right_outputs(self, outputs: Sequence[Buffer]) -> None:
         if self._is_derived:
             return
-        self.warnings += [findings.constant(each) for each in outputs if is_constant(each)]
+        self.notices += [Notice(Kind.CONSTANT_OUTPUT, name=each.name) for each in outputs if is_constant(each)]
         copies = [each.initial for each in self.passed if not (each.pool or each.spec.borrowed)]
         copies += [each.expected[0] for each in outputs if not each.spec.partial]
         self._digests = [(each, digest_of(self._memory, each)) for each in copies if each]

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from truetune.core.arguments import RETURN, Role
 from truetune.core.memory import CHUNK, Region, Tally
+from truetune.core.notices import Kind, Notice
 from truetune.core.trial import Failure, Status
 from truetune.verify.buffer import Buffer
 from truetune.verify.chunks import Chunks
@@ -117,16 +118,5 @@ def reads_poison(buffer: Buffer, difference: str) -> Failure:
     return Failure(Status.WRONG, f"{difference} {cause}")
 
 
-def blind(name: str, by_compare: bool, corruption: str) -> str:
-    judge, advice = (
-        ("compare", "Have it return False or raise") if by_compare else ("The tolerance", "Tighten it to fail")
-    )
-    return f"{judge} accepts {name} with {corruption}, so the pick is not verified. {advice} for a wrong output."
-
-
-def constant(buffer: Buffer) -> str:
-    return f"Every expected element of {buffer.name} is the same, so many wrong kernels would pass. Use varied inputs."
-
-
-def too_large(buffer: Buffer) -> str:
-    return f"A copy of {buffer.name} does not fit in memory, so no check changed its values or moved it."
+def blind(name: str, by_compare: bool, corruption: str) -> Notice:
+    return Notice(Kind.BLIND_COMPARE if by_compare else Kind.BLIND_TOLERANCE, name=name, corruption=corruption)

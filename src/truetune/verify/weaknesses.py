@@ -3,6 +3,7 @@
 from truetune.core.dtypes import dtype_named
 from truetune.core.errors import InputError
 from truetune.core.memory import Limit, Probe, Test
+from truetune.core.notices import Notice
 from truetune.verify import findings
 from truetune.verify.buffer import Buffer
 from truetune.verify.comparison import Comparison
@@ -10,7 +11,7 @@ from truetune.verify.comparison import Comparison
 _FIRST_LOOK = 64  # elements, which settle it for most outputs
 
 
-def blind_spot(buffer: Buffer, comparison: Comparison) -> str:
+def blind_spot(buffer: Buffer, comparison: Comparison) -> Notice | None:
     """Say how an output can be corrupted and still pass, if it can."""
     memory, right = buffer.memory, buffer.expected[0]
     copy = memory.allocate(buffer.size)
@@ -26,7 +27,7 @@ def blind_spot(buffer: Buffer, comparison: Comparison) -> str:
                 return findings.blind(buffer.name, comparison.is_users, corruption)
         except InputError:  # a comparison that raises for garbage does not accept it
             continue
-    return ""
+    return None
 
 
 def is_constant(buffer: Buffer) -> bool:

@@ -39,7 +39,7 @@ def _imports(backend: Backend, state: Any) -> list[str]:
 class LocalCluster:
     """With `spares`, a second measuring worker waits ready in case the first dies. Without, a run starts sooner."""
 
-    warnings = ()
+    notices = ()
 
     def __init__(self, spares: bool = True) -> None:
         self._spares = spares

@@ -60,7 +60,7 @@ class CBackend(Backend):
         threaded = any("openmp" in flag.text for flag in self._unit.flags(self._unit.sample, cases[0].workload))
         self._threading = _openmp_settings() if threaded else None
         self._outside = self._outside_type(self._compiler, self._unit.as_build())
-        self.warnings, self.short_names = [*self._unit.warnings, *self._outside.warnings], kernel.short_names()
+        self.notices, self.short_names = [*self._unit.notices, *self._outside.notices], kernel.short_names()
         self.traits = Traits(
             Building(disturbs_timing=True, beside_checks=True),
             hosting=Hosting(imports=("truetune.backends.c.launcher",)),

@@ -92,7 +92,7 @@ class FortranBackend(CBackend):
                 doubts = check_arguments(
                     case, find_interface(checked.report, entry, file).dummies, f"{entry} in {file}"
                 )
-                self.warnings = list(dict.fromkeys([*self.warnings, *doubts]))
+                self.notices = list(dict.fromkeys([*self.notices, *doubts]))
             elif "-fdump-fortran-original" in checked.log:
                 raise InputError(
                     f"{self._compiler.command[0]} is not gfortran, which truetune needs to read an interface."

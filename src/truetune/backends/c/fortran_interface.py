@@ -11,6 +11,7 @@ from typing import NamedTuple
 from truetune.core.arguments import Array, Case, Role, Scalar
 from truetune.core.dtypes import dtype_named
 from truetune.core.errors import InputError, suggest
+from truetune.core.notices import Kind, Notice
 
 _NAMESPACE = re.compile(r"(?m)^( *)Namespace:.*\n *procedure name = (\S+)")
 _SYMBOL = re.compile(r"(?m)^ *symtree: '[^']*' *\|\| symbol: '([^']*)'((?:.*\n(?! *(?:symtree|code):|CONTAINS))*.*)")
@@ -112,15 +113,15 @@ def _dtype(kind: str, size: str) -> str:
     return f"{_KINDS[kind]}{128 * parts}" if kind in ("REAL", "COMPLEX") and size == _LONG_DOUBLE else _RAW
 
 
-def check_arguments(case: Case, dummies: Sequence[Dummy], place: str) -> list[str]:
-    """Refuse arguments that the procedure would misread. Return warnings of those that it may."""
+def check_arguments(case: Case, dummies: Sequence[Dummy], place: str) -> list[Notice]:
+    """Refuse arguments that the procedure would misread. Return notices of those that it may."""
     given, wanted = [each.name.lower() for each in case.arguments], [each.name for each in dummies]
     if len(given) != len(wanted) or (sorted(given) == sorted(wanted) and given != wanted):
         raise InputError(
             f"{place} takes {len(wanted)} arguments ({', '.join(wanted)}), but the job gives {len(given)} "
             f"({', '.join(each.name for each in case.arguments) or 'none'}). Give one for each, in the kernel's order."
         )
-    warnings = []
+    notices = []
     for argument, dummy in zip(case.arguments, dummies, strict=True):
         objection = (
             _against_scalar(argument, dummy) if isinstance(argument, Scalar) else _against_array(argument, dummy)
@@ -131,11 +132,8 @@ def check_arguments(case: Case, dummies: Sequence[Dummy], place: str) -> list[st
                 f"{place} takes {dummy.name} as {dummy.type}{shape}, but the argument {argument.name} {objection}"
             )
         if isinstance(argument, Array) and dummy.rank > 1 and not _is_column_major(argument):
-            warnings.append(
-                f"The array {argument.name} is not column-major, so {place} sees its axes in another order. "
-                "To give both the same indices, make it with order='F' or np.asfortranarray."
-            )
-    return warnings
+            notices.append(Notice(Kind.NOT_COLUMN_MAJOR, name=argument.name, place=place))
+    return notices
 
 
 def _against_scalar(given: Scalar, dummy: Dummy) -> str:
@@ -150,7 +148,7 @@ def _against_scalar(given: Scalar, dummy: Dummy) -> str:
     if dummy.dtype in ("", _RAW, "float128", "complex256"):
         return "is a scalar. Pass it in an array, by reference."
     narrows = ("complex" in dtype and "complex" not in dummy.dtype) or ("float" in dtype and "int" in dummy.dtype)
-    return f"is a {dtype}. Pass a {dummy.dtype}." * narrows
+    return f"is a {dtype}. Pass a {dummy.dtype}." if narrows else ""
 
 
 def _against_array(given: Array, dummy: Dummy) -> str:

@@ -15,6 +15,7 @@ from truetune.core.arguments import RETURN, Case, Layout, Role, Tolerance
 from truetune.core.backend import Disagreement, Extra, Passed, Runnable
 from truetune.core.dtypes import dtype_named
 from truetune.core.errors import InputError
+from truetune.core.notices import Kind, Notice
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.memory import HostMemory
 from truetune.devices.host.timer import NativeTimer
@@ -28,11 +29,6 @@ from truetune.verify.values import as_array
 _CLOCKS = re.compile(rb"\0\w*(clock|time|getrusage|_second|chrono)\w*\0")  # among the names in a library
 _LAUNCHES, _LAUNCHES_S = 4, 0.1  # show whether the value varies; two do if they take so long
 _HOLD_UPS = (0.5, 0.25, 0.75)  # where a launch is held up, as shares of its time
-_VARIES = "The value that the baseline returns varies from call to call, so it was not compared."
-_UNKNOWN = (
-    "The function returns a struct, or a pointer to memory of its own, which cannot be compared. So the pick is not "
-    "verified. Call it from a void function that writes the values to a tt.Out, and tune that."
-)
 
 
 class ReturningRunner(RefittedRunner):
@@ -81,10 +77,10 @@ class ReturningRunner(RefittedRunner):
     def outputs(self) -> dict[str, Any]:
         return self._runner.outputs()
 
-    def blind_spots(self) -> list[str] | None:
+    def blind_spots(self) -> list[Notice] | None:
         found, outputs = self._runner.blind_spots(), self._runner.checker.outputs
         if self._is_unknown:
-            return [*(found or ()), _UNKNOWN]
+            return [*(found or ()), Notice(Kind.RETURN_UNREADABLE)]
         is_lone_value = self._given is None and [each.spec for each in outputs] == [self._spec]
         if is_lone_value and not outputs[0].download(outputs[0].expected[0]).any():
             return None  # a lone 0 is likely a status, and shows nothing of the work
@@ -121,7 +117,8 @@ class ReturningRunner(RefittedRunner):
             seconds = min(seconds, taken)
             if value is None or not _is_close(value, first, tolerance):
                 self._varying.add(runnable.artifact.digest)
-                self._timer.warnings += [] if has_clock else [_VARIES]
+                if not has_clock:
+                    self._timer.notices.append(Notice(Kind.RETURN_VARIES))
                 return True
         return False
 

@@ -20,6 +20,7 @@ from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
 from truetune.core.errors import InputError, suggest
 from truetune.core.faults import require_room
+from truetune.core.notices import Kind, Notice
 from truetune.core.traits import Building, Checking, Cutoff, Sampling, Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
@@ -38,7 +39,7 @@ class CommandBackend(Backend):
     def __init__(self, command: Program, job: Job) -> None:
         self._command, self._tolerance = command, None if job.tolerance is None else tolerance_from(job.tolerance)
         self._hashes: dict[Path, str] = {}
-        self.warnings: list[str] = [] if command.output else ["The command has no output=, so no output was checked."]
+        self.notices: list[Notice] = [] if command.output else [Notice(Kind.NO_COMMAND_OUTPUT)]
         self._check_placeholders(job)
         for words in (command.build, command.run):
             if words and not names_in(words[:1]) and self._program(fill(words[0], {})) is None:
@@ -61,11 +62,7 @@ class CommandBackend(Backend):
             name = min(unknown)
             hint = suggest(name, [*given, *_FOLDERS])
             raise InputError(f"the command uses {{{name}}}, which is not a parameter or a workload axis. {hint}")
-        self.warnings += [
-            f"The command never uses {{{name}}}, so it changes nothing. Pass it as an argument or in env=."
-            for name in given
-            if name not in used
-        ]
+        self.notices += [Notice(Kind.UNUSED_BY_COMMAND, name=name) for name in given if name not in used]
 
     def fingerprint(self) -> str:
         command = self._command

@@ -22,21 +22,13 @@ from truetune.core.backend import Passed, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.errors import InputError
 from truetune.core.faults import faults_explained, require_room, require_whole, stop_if_printed
+from truetune.core.notices import Kind, Notice
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.verify.findings import blind
 from truetune.verify.tolerance import objection
 from truetune.workers.programs import Ending, run_program
 
-_UNCHANGED = (
-    "The command needs {} to be there, and the default leaves it as it was. So a config that writes less would pass, "
-    "and the pick is not verified. Start from a file that does not hold the answer."
-)
-_TOO_LONG = "Only the end of so long an output is kept, so the pick is not verified. Have it written to a file."
 _INVERTED = bytes(range(255, -1, -1))
-_ALL_TIMES = (
-    "The time pattern matches every number in the output, so none was compared and the pick is not verified. "
-    "Add the words beside the time to the pattern."
-)
 
 
 @dataclass(frozen=True)
@@ -81,18 +73,18 @@ class CommandRunner(Runner):
             raise CandidateError(self._unstable[config])
         return run.seconds
 
-    def blind_spots(self) -> list[str] | None:
+    def blind_spots(self) -> list[Notice] | None:
         if self._expected is None:
             return []
         right = self._expected.output
         if not right.strip():
-            return ["The output is empty, so comparing it proves nothing."]
+            return [Notice(Kind.OUTPUT_EMPTY)]
         if self._command.output == STDOUT and not self._expected.ending.is_whole:
-            return [_TOO_LONG]
+            return [Notice(Kind.OUTPUT_TOO_LONG)]
         if right == self._start:
-            return [_UNCHANGED.format(self._command.output)]
+            return [Notice(Kind.OUTPUT_UNCHANGED, file=str(self._command.output))]
         if self._expected.times_printed > 1 and not re.search(rb"\d", right):
-            return [_ALL_TIMES]
+            return [Notice(Kind.OUTPUT_ALL_TIMES)]
         with suppress(InputError):  # a comparison that raises for garbage does not accept it
             if not self._difference(with_other_digits(right), right):
                 return [blind("the output", bool(self._case.compare), "its contents changed")]

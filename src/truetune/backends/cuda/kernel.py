@@ -122,7 +122,7 @@ class CudaBackend(GpuBackend, StopsItself):
             self._options.append("-default-device")
         self._declarations = implicit_types(code, job.space.parameters)
         self._has_host_code = bool(re.search(r"<<<|\bint\s+main\s*\(", self._unit.sources.own_code()))
-        self.warnings, self.short_names = self._unit.warnings, kernel.short_names()
+        self.notices, self.short_names = self._unit.notices, kernel.short_names()
         self.traits = Traits(
             hosting=Hosting(spare=True, gpus=1, imports=("truetune.backends.cuda.launcher", "pynvml")),
             checking=Checking(self._unit.verifies, validates=True),

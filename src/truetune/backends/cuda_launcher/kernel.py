@@ -15,6 +15,7 @@ from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
 from truetune.core.errors import InputError, kind_of
+from truetune.core.notices import Kind, Notice
 from truetune.core.traits import Checking, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
@@ -24,9 +25,6 @@ from truetune.toolchain.nvcc import Nvcc, find_nvcc
 
 _BUILD_LIMIT_S = 300.0
 _KEPT_OBJECT = re.compile(r"(?m)(?:^|\bstatic\s+)(CUtensorMap|cudaGraphExec_t)\b[\s*]*\w+\s*[=;,]")
-_KEEPS_ADDRESSES = (
-    "With keeps_addresses, the checks and times hold only while the arrays stay where they were in the first call."
-)
 
 
 class CudaLauncher(SourceKernel):
@@ -81,7 +79,7 @@ class LauncherBackend(GpuBackend):
         for case in cases:
             self._unit.call(self._unit.sample, case.workload)  # refuses an argument that cannot be passed
         self._keeps_addresses = kernel.keeps_addresses
-        self.warnings = [*self._unit.warnings, *self._builder.outside.warnings, *self._address_warnings()]
+        self.notices = [*self._unit.notices, *self._builder.outside.notices, *self._address_notices()]
         self.short_names = kernel.short_names()
         self.traits = Traits(
             hosting=Hosting(spare=True, gpus=1),
@@ -90,13 +88,11 @@ class LauncherBackend(GpuBackend):
             cutoff=Cutoff(0.05, setup_s=2.5),  # a first call loads its kernels, and perhaps a library's
         )
 
-    def _address_warnings(self) -> list[str]:
+    def _address_notices(self) -> list[Notice]:
         if self._keeps_addresses:
-            return [_KEEPS_ADDRESSES]
+            return [Notice(Kind.KEEPS_ADDRESSES)]
         return [
-            f"The source keeps a {kind} between calls, and the checks move the arrays. "
-            "If it is not made again for new addresses, pass keeps_addresses=True."
-            for kind in _KEPT_OBJECT.findall(self._unit.sources.code())[:1]
+            Notice(Kind.MAY_KEEP_ADDRESSES, kept=kept) for kept in _KEPT_OBJECT.findall(self._unit.sources.code())[:1]
         ]
 
     def fingerprint(self) -> str:

@@ -13,6 +13,7 @@ from truetune.core.arguments import Case, Scalar
 from truetune.core.backend import Artifact, Device, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.memory import Region
+from truetune.core.notices import Kind, Notice
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.call_timer import HostCall, instruments
 from truetune.devices.cuda.context import gpu_for
@@ -112,13 +113,9 @@ class _LauncherCall(HostCall):
     def waits(self) -> bool:
         return self._config in self._waiting or self._baseline in self._waiting
 
-    def note_waiting(self) -> str:
+    def note_waiting(self) -> Notice:
         self._waiting.add(self._config)
-        which = "all configs were" if self._baseline in self._waiting else "some configs were"
-        return (
-            f"The launcher waits for the device, as cudaDeviceSynchronize and cudaFree do, so {which} timed by the "
-            "clock, with the host's delays included."
-        )
+        return Notice(Kind.LAUNCHER_WAITS, which="all" if self._baseline in self._waiting else "some")
 
     def __call__(self) -> None:
         self._variant.call(self._arguments)

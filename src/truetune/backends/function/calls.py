@@ -20,6 +20,7 @@ from truetune.core.config import Config
 from truetune.core.errors import InputError, kind_of
 from truetune.core.faults import stop_if_raised
 from truetune.core.memory import Memory, Region
+from truetune.core.notices import Kind, Notice
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.users_code import is_users
 from truetune.devices.call_timer import CallTimer, HostCall
@@ -78,12 +79,12 @@ class FunctionCall(HostCall):
     def waits(self) -> bool:
         return not self._launcher.waiting.isdisjoint((self._config, self._launcher.baseline))
 
-    def note_waiting(self) -> str:
+    def note_waiting(self) -> Notice:
         launcher = self._launcher
         launcher.waiting |= set() if self.waits else {self._config}
         if launcher.baseline in launcher.waiting:
-            return "The baseline waits for the device, so all were timed by the clock, with the host's delays included."
-        return f"{self._label} waits for the device, so it was timed by the clock, with the host's delays included."
+            return Notice(Kind.BASELINE_WAITS)
+        return Notice(Kind.CONFIG_WAITS, config=self._label)
 
     def prepare(self) -> None:
         launcher, implementations = self._launcher, self._launcher.implementations

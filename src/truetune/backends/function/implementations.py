@@ -9,6 +9,7 @@ from truetune.core.arguments import Case
 from truetune.core.calls import call, names_taken, parameters_of
 from truetune.core.config import Config
 from truetune.core.errors import InputError, kind_of, suggest
+from truetune.core.notices import Kind, Notice
 from truetune.space.space import Space
 
 PARAMETER = "implementation"
@@ -85,8 +86,8 @@ class Implementations:
         through_setup = self.setup if self.needs_setup(function, [*given, *space.parameters]) else None
         return {name for each in (function, through_setup) if each for name in _among(each, space.parameters)}
 
-    def check_names(self, space: Space, case: Case) -> list[str]:
-        """Refuse a function that takes what nothing gives, and return a warning for each parameter that none takes."""
+    def check_names(self, space: Space, case: Case) -> list[Notice]:
+        """Refuse a function that takes what nothing gives, and return a notice for each parameter that none takes."""
         arguments = [each.name for each in case.arguments]
         for name in space.parameters.keys() & arguments:
             raise InputError(f"{name} is both a parameter and an argument. Rename one.")
@@ -98,7 +99,7 @@ class Implementations:
             names_taken(function, known, name or self.name)
         taken = self.parameters_taken(space)
         idle = [name for name in space.parameters if name not in taken]
-        return [f"No function takes the parameter {name}, so its values all give the same op." for name in idle]
+        return [Notice(Kind.UNUSED_BY_FUNCTIONS, name=name) for name in idle]
 
 
 def _name_of(function: Any) -> str:

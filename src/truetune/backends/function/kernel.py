@@ -65,7 +65,7 @@ class FunctionBackend(Backend):
     kind = "FunctionBackend"
 
     def __init__(self, implementations: Implementations, job: Job, cases: Sequence[Case]) -> None:
-        self.warnings = implementations.check_names(job.space, cases[0])
+        self.notices = implementations.check_names(job.space, cases[0])
         self._parameters = implementations.parameters_taken(job.space)
         self._on_gpu = any(array.origin.on_gpu for case in cases for array in case.arrays)
         self._tolerance, self._has_reference = job.tolerance, bool(job.reference)

@@ -12,6 +12,7 @@ from truetune.cases.job import Job
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.config import Config
+from truetune.core.notices import Notice
 from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload
@@ -36,7 +37,7 @@ class NvbenchBackend(Backend):
     base: Artifact
     macros: Mapping[str, str]
     states: Mapping[str, Sequence[str]]  # the arguments that select each workload, by label
-    warnings: Sequence[str] = ()
+    notices: Sequence[Notice] = ()
     _sessions: dict[int, Session] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

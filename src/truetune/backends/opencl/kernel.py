@@ -91,7 +91,7 @@ class OpenCLBackend(Backend):
             self._setup = Setup(kernel.setup, job, cases[0], adds=False)
         self._unit = OpenCLUnit(kernel, job, cases, [kernel.grid, kernel.block, kernel.shared_bytes, kernel.setup])
         self._compiler: Compiler | None = None
-        self.warnings, self.short_names = self._unit.warnings, kernel.short_names()
+        self.notices, self.short_names = self._unit.notices, kernel.short_names()
         self.launch(self._unit.sample, cases[0].workload)
         on_cpu = False
         with suppress(InputError):  # the head of a cluster need have no device

@@ -15,6 +15,7 @@ from truetune.core.backend import Artifact, Backend, Device, Runner
 from truetune.core.calls import resolve
 from truetune.core.config import Config
 from truetune.core.energy import Meter
+from truetune.core.notices import Kind, Notice
 from truetune.core.traits import Building, Checking, Counts, Cutoff, Hosting, Sampling, Traits
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.workload import Workload
@@ -40,7 +41,7 @@ class TritonBackend(Backend):
         self._fingerprint = digest(source, setup.fingerprint) if setup else source
         self._interpreted = interpreting()
         verifies = any(array.role.is_output for case in cases for array in case.arrays)
-        self.warnings = [] if verifies else ["No argument is a tt.Out or tt.InOut, so no output was checked."]
+        self.notices = [] if verifies else [Notice(Kind.NO_OUTPUT_ARGUMENT)]
         self.traits = Traits(
             Building(cached=False, whole_config=True),
             Hosting(imports=_IMPORTS) if self._interpreted else Hosting(spare=True, gpus=1, imports=_GPU_IMPORTS),

@@ -12,7 +12,7 @@ from truetune.backends.triton.call_runner import NO_CASE, CallRunner, Findings
 from truetune.backends.triton.pace import Pace
 from truetune.backends.triton.request import Request
 from truetune.capture.access import FOREIGN, Access
-from truetune.capture.blanks import PROVES_NOTHING, blanks_of
+from truetune.capture.blanks import blanks_of
 from truetune.capture.case import Stated, case_of
 from truetune.capture.redirect import Redirection
 from truetune.capture.tables import through_tables
@@ -23,6 +23,7 @@ from truetune.core.config import Config
 from truetune.core.errors import InputError
 from truetune.core.faults import stop_if_raised
 from truetune.core.memory import Memory, Region
+from truetune.core.notices import Kind, Notice
 from truetune.core.timer import Timer
 from truetune.core.trial import Failure, Status
 from truetune.verify.checker import Checker, Moved
@@ -96,14 +97,14 @@ class LiveRunner(CallRunner):
         self._fit(limit_s)
         return self._runner.check_extra(extra, runnable, baseline, limit_s)
 
-    def blind_spots(self) -> list[str] | None:
+    def blind_spots(self) -> list[Notice] | None:
         checker, findings = self._runner.checker, self._findings
         if not checker.outputs and any(each.role is Role.SCRATCH for each in checker.buffers.values()):
             return None
         with self._launcher.errors():
             findings.blanks = blanks_of(self._request.call, self._access, checker.outputs, self._memory)
         if findings.blanks.is_void:  # a stored pick keeps the verdict of the call that it was chosen on
-            return [PROVES_NOTHING] if findings.will_time else []
+            return [Notice(Kind.VOID_CALL, filled="constant")] if findings.will_time else []
         return super().blind_spots()
 
     def _fit(self, limit_s: float) -> None:

@@ -41,7 +41,7 @@ class UsersTimer:
 
     def __init__(self, do_bench: Callable[..., Any], ours: Timer, pace: Pace, in_step: bool) -> None:
         self._do_bench, self._ours, self._pace, self._in_step = do_bench, ours, pace, in_step
-        self.warnings = ours.warnings
+        self.notices = ours.notices
         self._our_answer: Any = None
         self.only_wraps = False  # its latest answer was our own, so it may be asked any number of times
 

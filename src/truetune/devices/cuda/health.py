@@ -4,13 +4,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from truetune.core.timer import SHARED, THROTTLED
+from truetune.core.notices import Kind, Notice
 from truetune.devices.cuda.context import Gpu
 from truetune.devices.cuda.driver import cu, ok
 from truetune.devices.cuda.launch import KernelLaunch, word
 from truetune.devices.cuda.nvml import monitor
 
-_UNWATCHED = "Throttling of the GPU would go unseen, as NVML does not answer. Install or upgrade nvidia-ml-py."
 _POWER_CAP = 0x4
 _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80  # NVML's reasons: hardware, heat (two kinds), and the power brake
 _LOW_CLOCK = 0.75  # a power cap is normal under load, and matters only below this share of the top clock
@@ -23,7 +22,7 @@ class Health:
         self._gpu, self._stream = gpu, stream
         self._nvml, self._handle = monitor(gpu.device.uuid)
 
-    def supervise(self, round: Callable[[], list[float]], warnings: list[str]) -> list[float]:
+    def supervise(self, round: Callable[[], list[float]], notices: list[Notice]) -> list[float]:
         """Run a round, once more if it was throttled, and warn of what may have spoilt it."""
         samples = round()
         throttled = self._is_throttled()
@@ -31,10 +30,11 @@ class Health:
             samples = round()
             throttled = self._is_throttled()
         if throttled is not False:
-            warnings.append(THROTTLED if throttled else _UNWATCHED)
+            notices.append(Notice(Kind.THROTTLED if throttled else Kind.NO_NVML))
         if time.monotonic() > self._gpu.watched + _WATCH_EVERY_S:
             shared = all(self._is_shared() for _ in range(3))
-            warnings += [SHARED] * shared
+            if shared:
+                notices.append(Notice(Kind.SHARED))
             self._gpu.watched = time.monotonic() - shared * (_WATCH_EVERY_S - _WATCH_AGAIN_S)
         return samples
 

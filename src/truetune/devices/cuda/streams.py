@@ -3,15 +3,13 @@
 from collections.abc import Callable, Sequence
 
 from truetune.core.memory import Region
+from truetune.core.notices import Kind, Notice
 from truetune.devices.cuda.context import Gpu
 from truetune.devices.cuda.driver import cu, ok
 from truetune.devices.cuda.timer import GatedTimer
 from truetune.devices.cuda.versions import driver_version
 
 _WAITS_FOR_CONTEXTS = 12, 5  # the first CUDA with cuCtxWaitEvent
-_OLD_DRIVER = (
-    "A driver older than CUDA 12.5 cannot hold back all streams, so every call counts as waiting for the device."
-)
 
 
 class AllStreamsTimer(GatedTimer):
@@ -30,7 +28,7 @@ class AllStreamsTimer(GatedTimer):
         The call returns whether its work may be on streams that the default one does not yet wait for.
         """
         if (driver_version() or _WAITS_FOR_CONTEXTS) < _WAITS_FOR_CONTEXTS:
-            self.warnings.append(_OLD_DRIVER)
+            self.notices.append(Notice(Kind.OLD_DRIVER))
             return None
         context, (start, end) = self._gpu.context, self._gpu.events(2)
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from truetune.core.memory import Region
+from truetune.core.notices import Kind, Notice
 from truetune.core.op import Step, make_ready
-from truetune.core.timer import UNGATED
 from truetune.core.trial import OVERDUE, CandidateError
 from truetune.devices.cuda.context import Gpu
 from truetune.devices.cuda.driver import cu, ok
@@ -33,7 +33,7 @@ class GatedTimer:
     def __init__(self, gpu: Gpu, stream: Any, flush: Region | None) -> None:
         self._gpu, self._stream, self._flush = gpu, stream, flush
         self._depth, self._health = _DEPTH, Health(gpu, stream)
-        self.warnings: list[str] = []
+        self.notices: list[Notice] = []
         if gpu.tick is None:
             spins = [KernelLaunch(gpu.kernels["spin"], [word(41 * index)], stream) for index in range(64)]
             spins[0]()
@@ -76,7 +76,7 @@ class GatedTimer:
         return self.supervised(lambda: self._round(steps, limit_s))
 
     def supervised(self, round: Callable[[], list[float]]) -> list[float]:
-        return self._health.supervise(round, self.warnings)
+        return self._health.supervise(round, self.notices)
 
     def clear_caches(self, data: Sequence[Region]) -> None:
         self._clear(self._demotions(data))
@@ -100,7 +100,7 @@ class GatedTimer:
         while (samples := self._gated(steps, limit_s)) is None:
             self._depth //= 4
             if not self._depth:
-                self.warnings.append(UNGATED)
+                self.notices.append(Notice(Kind.UNGATED))
         return samples
 
     def _between(self, start: Any, launch: Step, end: Any) -> None:

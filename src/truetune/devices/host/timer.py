@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from truetune.core.memory import Region
+from truetune.core.notices import Kind, Notice
 from truetune.core.op import Step, make_ready
 from truetune.core.patching import replaced
-from truetune.core.timer import BUSY
 from truetune.workers.alarm import alarm
 
 _BUSY_SHARE, _BUSY_AFTER_S = 0.2, 0.05
@@ -23,7 +23,7 @@ class ClockTimer:
     def __init__(self, finish: Step = lambda: None) -> None:
         self._finish = finish
         self.tick = time.get_clock_info("perf_counter").resolution
-        self.warnings: list[str] = []
+        self.notices: list[Notice] = []
 
     def once(self, launch: Step, limit_s: float) -> float:
         with alarm(limit_s):
@@ -56,7 +56,7 @@ class NativeTimer:
         # The clock may count nanoseconds, but cannot tell apart two moments closer than its own reading.
         readings = (harness.truetune_time(None, None) for _ in range(200))
         self.tick: float = min(filter(None, readings), default=time.get_clock_info("monotonic").resolution)
-        self.warnings: list[str] = []
+        self.notices: list[Notice] = []
         self._called_s = self._timed_s = self._waited_s = self._held_up_s = 0.0
 
     def call(self, entry: Any, arguments: Any) -> None:
@@ -94,7 +94,7 @@ class NativeTimer:
         self._timed_s += time.perf_counter() - start
         self._waited_s += _waited_s() - waited
         if self._timed_s > _BUSY_AFTER_S and self._waited_s > _BUSY_SHARE * self._timed_s:
-            self.warnings.append(BUSY)
+            self.notices.append(Notice(Kind.BUSY))
         return samples
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from truetune.core.memory import Memory, Region
+from truetune.core.notices import Notice
 from truetune.core.op import Step, make_ready
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.opencl.context import Context
@@ -33,7 +34,7 @@ class EventTimer:
     def __init__(self, context: Context, flush: Flush | None) -> None:
         self._context, self._queue, self._flush = context, context.queue, flush
         self._latest: Any = None  # the event of the last launch
-        self.warnings: list[str] = []
+        self.notices: list[Notice] = []
         buffer = cl.Buffer(context.context, cl.mem_flags.READ_WRITE, 4 << 20)
         fills = [cl.enqueue_fill_buffer(self._queue, buffer, bytes(4), 0, count << 17) for count in range(1, 33)]
         cl.wait_for_events(fills)

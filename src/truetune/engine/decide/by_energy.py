@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from random import Random
 
+from truetune.core.notices import Kind, Notice
 from truetune.core.record import Pick
 from truetune.core.trial import JOULES, Failure, Round
 from truetune.core.workload import spread_out
@@ -85,7 +86,7 @@ class Joules:
 
 
 class EnergyFinal(RankedFinal):
-    _left_out: Sequence[str] = ()  # a warning, if some configs got no window
+    _left_out: Sequence[Notice] = ()  # one, if some configs got no window
 
     @cached_property
     def _metric(self) -> Joules:
@@ -114,7 +115,7 @@ class EnergyFinal(RankedFinal):
     async def confirm(self, variant: str) -> None:
         await super().confirm(variant)
         if self.winner:
-            self.pick = replace(self._with_ties(), warnings=[*self.pick.warnings, *self._left_out])
+            self.pick = replace(self._with_ties(), notices=[*self.pick.notices, *self._left_out])
 
     def _with_costs(
         self, pick: Pick, winner: str, default: str | None, confirmed: Mapping[str, Mapping[str, float]]
@@ -131,8 +132,8 @@ class EnergyFinal(RankedFinal):
         scores = {each: self._metric.score(self._log.joules[each]) for each in measured}
         return dict(sorted(scores.items(), key=lambda item: -item[1]))
 
-    async def _screen(self) -> list[str]:
-        """Give a short window to each variant that could win, fastest first. Return a warning of any that got none.
+    async def _screen(self) -> list[Notice]:
+        """Give a short window to each variant that could win, fastest first. Return a notice of any that got none.
 
         Energy is power times time, so one that would lose even at the idle device's power is out for certain.
         """
@@ -148,12 +149,11 @@ class EnergyFinal(RankedFinal):
             likely = self._could_win({label: _LOWER * watts for label, watts in usual.items()})
             if not likely and not probes:
                 probes = spread_out(possible)[:_PROBES]
-            said, least = f"The energy of {len(possible):,} slower configs was not measured, as", min(usual.values())
+            least = min(usual.values())
             if not (following := likely or [each for each in probes if each in possible]):
-                needed = f"under {_LOWER * least:.0f} W, and the best draw {least:.0f} W or more"
-                return [f"{said} each would have to draw {needed}."]
+                return [Notice(Kind.ENERGY_HOPELESS, count=len(possible), needed=_LOWER * least, least=least)]
             if self._engine.queue.expired and len(scores) >= _PROBES:
-                return [f"{said} the time limit was reached."]
+                return [Notice(Kind.ENERGY_OUT_OF_TIME, count=len(possible))]
             await metric.measure(following[:1])
         return []
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from truetune.core.checked import Checked, together
 from truetune.core.config import Config
 from truetune.core.energy import TIME
+from truetune.core.notices import Kind, Notice, sentences
 from truetune.core.record import Record
 from truetune.core.trial import Failure, Status
 from truetune.core.units import duration
@@ -27,7 +28,7 @@ from truetune.stats.verdict import Gain, gain
 from truetune.workers.local import usable_cores
 
 _FRESH_RACES = 2  # that a pick must lose too, each in a new process, since where code and data land changes times
-_SLOWER = 1.25  # than when it was tuned. That is worth a warning only: it was not measured side by side
+_SLOWER = 1.25  # than when it was tuned. That is worth a notice only: it was not measured side by side
 
 
 def check_tuning(problem: Problem, record: Record, changed: bool, cluster: Cluster) -> Checked:
@@ -42,7 +43,7 @@ def check_tuning(problem: Problem, record: Record, changed: bool, cluster: Clust
     checked = found[0]
     if record.info.each:
         checked = together({str(pick.workload): each for pick, each in zip(picks, found, strict=True)})
-    return replace(checked, warnings=[*checked.warnings, *doubts(record.info, problem.info)])
+    return replace(checked, warnings=[*checked.warnings, *sentences(doubts(record.info, problem.info))])
 
 
 async def _judge(
@@ -154,14 +155,16 @@ class _Rematch(Final):
         variant = self.field[self._pick].variant if self._pick in self.field else ""
         validation = validated.get(variant, Validation())
         times = {label: center(samples) for label, samples in self._times.get(variant, {}).items()}
-        warnings = [*(baseline.warnings if baseline else ()), *self._worker.warnings, *validation.warnings]
+        notices = [*(baseline.notices if baseline else ()), *self._worker.notices, *validation.notices]
         for config in self._rivals:
             if failure := self._failure(config):
-                warnings.append(f"{config.label} now fails ({failure.status}): {failure.detail}")
+                notices.append(
+                    Notice(Kind.RIVAL_FAILS, config=config.label, status=failure.status, detail=failure.detail)
+                )
         for label, now in times.items():
             if now > _SLOWER * (then := checked.stored_times.get(label, now)) + self._worker.tick:
-                place = f" on {label}" if label else ""
-                warnings.append(f"The pick takes {duration(now)}{place}, and took {duration(then)} when it was tuned.")
+                kind = Kind.PICK_SLOWER_ON if label else Kind.PICK_SLOWER
+                notices.append(Notice(kind, workload=label, now=duration(now), then=duration(then)))
         status, detail = self._verdict()
         return replace(
             checked,
@@ -170,7 +173,7 @@ class _Rematch(Final):
             verified=baseline.verified if baseline and not validation.is_blind else "none",
             times=times,
             compared=self._rivals,
-            warnings=list(dict.fromkeys(warnings)),
+            warnings=sentences(notices),
         )
 
     def _verdict(self) -> tuple[str, str]:

@@ -102,7 +102,7 @@ class Comparison(Final):
             if each.label in log.standings.workloads
         ]
         overall = self._judged(confirmed.gain if confirmed else None, next(iter(self._failures.values()), None))
-        pick = Pick(overall.best, overall.verdict, overall.speedup, overall.interval, warnings=[*self._worker.warnings])
+        pick = Pick(overall.best, overall.verdict, overall.speedup, overall.interval, notices=[*self._worker.notices])
         if confirmed and not self._failures:
             pick = replace(pick, times=confirmed.costs, default_times=confirmed.base_costs)
         if validation:

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from truetune.core.config import Config
 from truetune.core.energy import ENERGY
+from truetune.core.notices import CAVEATS, Kind, Notice
 from truetune.core.record import Pick
 from truetune.core.trial import Status
 from truetune.engine.decide.by_energy import EnergyFinal
 from truetune.engine.decide.by_time import JobFinal, OverallFinal, WorkloadFinal
 from truetune.engine.decide.decide import decide
 from truetune.engine.decide.ranked import RankedFinal
-from truetune.engine.decide.validate import CAVEAT
 from truetune.engine.decide.validate_once import Validator, with_validation
 from truetune.engine.explore.trials import TrialLog
 from truetune.engine.session.device import DeviceWorker
@@ -20,6 +20,11 @@ from truetune.engine.session.problem import Problem
 
 _NOISY = 0.1
 _SPECIALISTS, _WORTH_SHIPPING = 8, 1.02  # how many are validated for export, and the gain on a workload that earns that
+
+
+def _of_shipped(notice: Notice, config: str) -> Notice:
+    """Have a caveat name a config other than the pick."""
+    return Notice(notice.kind, **notice.values, shipped=config) if notice.kind in CAVEATS else notice
 
 
 class PickStage:
@@ -59,12 +64,11 @@ class PickStage:
         if not (winners := [final.winner.variant for final in finals if final.winner]):
             return pick
         if (spread := max(map(self._standings.noise, self._standings.workloads))) >= _NOISY:
-            noisy = f"Samples of one config vary by {spread:.0%}, so close configs cannot be told apart."
-            pick = replace(pick, warnings=[*pick.warnings, f"{noisy} Is the device busy?"])
+            pick = replace(pick, notices=[*pick.notices, Notice(Kind.NOISY, spread=spread)])
         validation = self._validator.joint(winners)
         if self._checking.verifies:
             return with_validation(pick, validation)
-        return replace(pick, warnings=[*pick.warnings, *validation.warnings])
+        return replace(pick, notices=[*pick.notices, *validation.notices])
 
     def _pick_on(self, final: RankedFinal | None) -> Pick:
         if final and final.winner:
@@ -86,9 +90,8 @@ class PickStage:
             if await self._validator.passes(await self._engine.recall(variant), timed):
                 count += 1
                 label = self._log.ordered_configs([variant])[0].label
-                start = f"{label}, which an export may ship, passes its checks, but"
-                new = [each for each in self._validator.found[variant].warnings if each not in pick.warnings]
-                pick = replace(pick, warnings=[*pick.warnings, *(each.replace(CAVEAT, start) for each in new)])
+                new = [each for each in self._validator.found[variant].notices if each not in pick.notices]
+                pick = replace(pick, notices=[*pick.notices, *(_of_shipped(each, label) for each in new)])
         return pick
 
     def _next_specialist(self) -> str | None:

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from truetune.core.notices import Kind, Notice
 from truetune.core.record import Pick
 from truetune.engine.decide.confirm import Confirmation, Metric, confirm
 from truetune.engine.decide.decide import Final
@@ -13,8 +14,6 @@ from truetune.engine.session.candidate import Candidate
 from truetune.engine.session.device import DeviceWorker
 from truetune.engine.session.engine import Engine
 from truetune.engine.session.problem import Problem
-
-_DEFAULT_TOO_SLOW = "No saving over the default was proved, but the default is slower than max_slowdown allows."
 
 
 class RankedFinal(Final):
@@ -75,7 +74,7 @@ class RankedFinal(Final):
             elif default.variant in self.ranking():
                 chosen = default
             else:
-                pick = Pick(None, "default_failed", warnings=[_DEFAULT_TOO_SLOW])
+                pick = Pick(None, "default_failed", notices=[Notice(Kind.DEFAULT_TOO_SLOW)])
         pick = replace(pick, best=self._log.ordered_configs([chosen.variant])[0])
         self.pick = self._with_costs(pick, chosen.variant, default.variant if default else None, costs)
         self._winner = chosen

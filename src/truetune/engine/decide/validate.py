@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 
 from truetune.core.backend import Disagreement, Extra, Passed, Runnable
 from truetune.core.memory import Change
+from truetune.core.notices import Kind, Notice
 from truetune.core.trial import Failure, Status
+from truetune.core.units import counted
 from truetune.core.workload import spread_out
 from truetune.engine.session.candidate import Candidate
 from truetune.engine.session.device import BaselineFails, DeviceWorker, OutOfMemory
 from truetune.engine.session.engine import Engine
 from truetune.engine.session.problem import Problem
-
-CAVEAT = "The pick passes its checks, but"  # how each warning of a validation starts
 
 _FEWEST_WORKLOADS, _THOROUGH_S = 8, 5.0  # after so many workloads and seconds, the rest get only the quick check
 _REPEATS, _REPEATED_S = 4, 0.02  # a quick candidate is checked this often, since a data race may show only now and then
@@ -38,7 +38,7 @@ class Validation:
     workloads: list[str] = field(default_factory=list)
     thorough: int = 0  # how many of the workloads had every test
     tests: dict[str, None] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
     is_blind: bool = False
     has_outputs: bool = False
     error: float = 0.0  # the worst on the timed cases, as a share of the tolerance
@@ -49,10 +49,14 @@ class Validation:
         >>> Validation(3, ["n=8"], 1, {"new addresses": None}).describe()
         '3 cases on n=8; new addresses'
         """
-        sizes = " on " + ", ".join(self.workloads[:_SIZES_NAMED]) if any(self.workloads) else ""
-        sizes += f" and {len(self.workloads) - _SIZES_NAMED:,} more" * (len(self.workloads) > _SIZES_NAMED)
-        among = f" (on {self.thorough:,} of them)" * (0 < self.thorough < len(self.workloads))
-        return f"{self.cases:,} case{'s' * (self.cases != 1)}{sizes}; {', '.join(self.tests)}{among}".removesuffix("; ")
+        text = counted(self.cases, "case")
+        if any(self.workloads):
+            text += f" on {', '.join(self.workloads[:_SIZES_NAMED])}"
+        if len(self.workloads) > _SIZES_NAMED:
+            text += f" and {len(self.workloads) - _SIZES_NAMED:,} more"
+        among = f" (on {self.thorough:,} of them)" if 0 < self.thorough < len(self.workloads) else ""
+        tests = ", ".join(self.tests) + among
+        return f"{text}; {tests}" if tests else text
 
 
 def _while_time_lasts(workloads: Sequence[str]) -> Iterator[tuple[str, bool]]:
@@ -103,7 +107,7 @@ class ValidateStage:
         found.workloads = list(dict.fromkeys([*workloads, *found.workloads]))
         if checking.verifies and not found.has_outputs:
             found.is_blind = True
-            found.warnings.append("No value was compared, as every output is empty or scratch.")
+            found.notices.append(Notice(Kind.NOTHING_COMPARED))
         return found
 
     async def run_quickly(self, workloads: Sequence[str]) -> Validation | Failure:
@@ -155,7 +159,7 @@ class ValidateStage:
         if self._traits.checking.verifies and (spots := await self._worker.blind_spots(workload)) is not None:
             self._found.has_outputs = True
             self._found.is_blind |= bool(spots)
-            self._found.warnings += spots
+            self._found.notices += spots
 
     async def _check_thoroughly(self, workload: str) -> None:
         found = self._found
@@ -192,16 +196,14 @@ class ValidateStage:
         except OutOfMemory:
             if required:
                 raise
-            self._found.warnings.append(f"{CAVEAT} there was too little memory to check it on {case}.")
+            self._found.notices.append(Notice(Kind.NO_ROOM_FOR_CASE, case=case))
             return False
         except BaselineFails:
             if required:
                 raise
             if failure := await self.run_untuned(case, compares=False):
                 raise _Refused(failure) from None
-            self._found.warnings.append(
-                f"{CAVEAT} its values were not compared on {case}: the baseline fails there, and there is no reference."
-            )
+            self._found.notices.append(Notice(Kind.CASE_UNCOMPARED, case=case))
             return False
         if isinstance(outcome, Failure):
             raise _Refused(outcome)
@@ -217,8 +219,8 @@ class ValidateStage:
             outcome = await self._ask_the_reference(extra, outcome, case)
         elif isinstance(outcome, Failure) and extra not in _NO_EXCUSE and await self._base_fails(extra, case):
             if extra is Extra.EDGES:
-                said = f"it reads or writes outside its arrays{'' if self._is_base(case) else ', as the baseline does'}"
-                self._found.warnings.append(f"{CAVEAT} {said}. With {extra}, {outcome.detail}")
+                kind = Kind.BASELINE_STRAYS if self._is_base(case) else Kind.BOTH_STRAY
+                self._found.notices.append(Notice(kind, check=extra.value, detail=outcome.detail))
             return
         if isinstance(outcome, Passed):
             self._found.tests[extra.value] = None

@@ -83,7 +83,7 @@ class Validator:
             cases=sum(each.cases for each in parts),
             workloads=list(dict.fromkeys(label for each in parts for label in each.workloads)),
             tests={test: None for each in parts for test in each.tests},
-            warnings=[warning for each in parts for warning in each.warnings],
+            notices=[notice for each in parts for notice in each.notices],
             is_blind=any(each.is_blind for each in parts),
             error=max(each.error for each in parts),
         )
@@ -96,5 +96,5 @@ def with_validation(pick: Pick, validation: Validation) -> Pick:
         error=validation.error,
         checked=validation.describe(),
         is_blind=validation.is_blind,
-        warnings=[*pick.warnings, *validation.warnings],
+        notices=[*pick.notices, *validation.notices],
     )

@@ -11,8 +11,6 @@ from truetune.engine.session.device import DeviceWorker
 from truetune.engine.session.engine import Engine
 from truetune.engine.session.problem import Problem
 
-SPLIT = "The configs do not agree. Give a reference or a default that is right, or remove the wrong configs."
-
 
 def family(config: Config, launch_options: Container[str]) -> Config:
     """Return a config without its launch options. Configs of one family share their faults, so they count once.

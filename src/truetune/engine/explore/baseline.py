@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 
 from truetune.core.config import Config
+from truetune.core.notices import Kind, Notice
 from truetune.core.record import Baseline
 from truetune.core.trial import Failure, Round
 from truetune.core.worker import WorkerGone
@@ -95,8 +96,8 @@ class BaselineStage:
         candidate.setup_s = engine.deadlines.setup(0.0)
         worker.baseline, device = candidate, worker.device.label
         rounds = [Round(label, device, candidate.variant, {candidate.variant: times[label]}) for label in workloads]
-        warnings = [*self._warnings(baseline, dropped), *worker.warnings]
-        self._log.set_baseline(replace(baseline, warnings=warnings), candidate, rounds, device)
+        notices = [*self._notices(baseline, dropped), *worker.notices]
+        self._log.set_baseline(replace(baseline, notices=notices), candidate, rounds, device)
 
     def _mixed(self, trusted: Mapping[str, Trusted]) -> Candidate:
         """Return one candidate that runs, on each workload, the config that is trusted there."""
@@ -113,34 +114,24 @@ class BaselineStage:
             {label: each.passed[label] for label, each in chosen.items()},
         )
 
-    def _why_uncompared(self) -> str:
-        if self._traits.checking.launch_options:
-            return "Only one config ran, launch options aside"
-        return "Only one config ran"
-
-    def _warnings(self, baseline: Baseline, dropped: list[Failure]) -> list[str]:
-        problem, label = self._problem, baseline.config.label
-        said = [f"A workload was dropped, as the default cannot run it: {each.detail}" for each in dropped]
+    def _notices(self, baseline: Baseline, dropped: list[Failure]) -> list[Notice]:
+        problem, checking, label = self._problem, self._traits.checking, baseline.config.label
+        said = [Notice(Kind.WORKLOAD_DROPPED, detail=each.detail) for each in dropped]
         said += [
-            f"{search.workloads[0]} has no pick, as none of the {search.tried:,} configs that ran on it passed."
+            Notice(Kind.WORKLOAD_WITHOUT_PICK, workload=search.workloads[0], tried=search.tried)
             for search in self._searches
             if not search.found
         ]
-        if baseline.config != problem.default and self._traits.checking.verifies:
-            cause = "The space has no default" if problem.default is None else "The default failed"
-            said.append(f"{cause}, so scores are speedups over {label}.")
+        if baseline.config != problem.default and checking.verifies:
+            said.append(Notice(Kind.NO_DEFAULT if problem.default is None else Kind.DEFAULT_FAILED, config=label))
         if baseline.stand_ins:
             (first, config), *others = baseline.stand_ins.items()
-            more = f" Likewise on {len(others):,} more." if others else ""
-            said.append(f"{label} cannot serve on {first}, so speedups there are over {config.label}.{more}")
-        if baseline.verified == "agreement" and not self._traits.checking.partial_writes:
-            said.append(
-                f"With no reference, outputs were compared with those of {label}, which a second config matched."
-            )
+            kind = Kind.STAND_INS if others else Kind.STAND_IN
+            said.append(Notice(kind, config=label, workload=first, stand_in=config.label, more=len(others)))
+        if baseline.verified == "agreement" and not checking.partial_writes:
+            said.append(Notice(Kind.BY_AGREEMENT, config=label))
         if baseline.verified == "none" and problem.adopts:
-            said.append(
-                f"{self._why_uncompared()}, and there is no reference, so its values were compared with nothing."
-            )
+            said.append(Notice(Kind.LONE_FAMILY if checking.launch_options else Kind.LONE_CONFIG))
         if baseline.verified == "default" and problem.job.reference:
-            said.append("The reference does not give every output, so the others were compared with the default's.")
+            said.append(Notice(Kind.PARTIAL_REFERENCE))
         return said

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from truetune.core.config import Config
+from truetune.core.notices import Kind, Notice
 from truetune.core.record import JobInfo
 from truetune.engine.session.problem import Problem
 from truetune.keys.versions import are_comparable
@@ -37,8 +38,8 @@ def has_changed(old: JobInfo, new: JobInfo) -> bool:
     return has_other_driver or old.workloads.keys() != new.workloads.keys() or old.default != new.default
 
 
-def doubts(old: JobInfo, new: JobInfo) -> Sequence[str]:
-    """Return a warning if `has_changed` could have missed an edit."""
+def doubts(old: JobInfo, new: JobInfo) -> Sequence[Notice]:
+    """Return a notice if `has_changed` could have missed an edit."""
     if are_comparable(old, new) or old.source == new.source:
         return []
-    return ["An older truetune stored this pick, so it is not known whether the source has changed since."]
+    return [Notice(Kind.SOURCE_UNKNOWN)]

@@ -11,6 +11,7 @@ from truetune.cases.job import Job
 from truetune.core.backend import Backend, Device
 from truetune.core.config import Config
 from truetune.core.errors import InputError
+from truetune.core.notices import sentences
 from truetune.core.trial import Failure, Status
 from truetune.core.worker import Choice, Cluster, select
 from truetune.core.workload import Workload
@@ -130,7 +131,7 @@ def _preview(job: Job, problem: Problem, cluster: Cluster) -> Preview:
         builds=builds,
         build_s=build_s,
         estimated_s=estimated_s and min(estimated_s, options.time_limit or math.inf),
-        warnings=list(problem.backend.warnings),
+        warnings=sentences(problem.backend.notices),
         nothing_builds=bool(sample) and len(failures) == len(sample),
     )
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from truetune.core.notices import Kind, Notice
 from truetune.core.record import Pick
 from truetune.core.trial import Failure
 from truetune.engine.decide.validate import ValidateStage
@@ -17,7 +18,6 @@ from truetune.keys.digest import digest
 from truetune.keys.versions import are_comparable
 from truetune.store import Store, StoredJob
 
-RETUNED = "The job was tuned again"
 _CAUSES = {
     "compiler": "the compiler",
     "source": "the source",
@@ -29,6 +29,9 @@ _CAUSES = {
 
 class StalePick(Exception):
     """The stored pick fails its check, so something that no hash covers has changed."""
+
+    def __init__(self, notice: Notice) -> None:
+        self.notice = notice
 
 
 def find_stored(problem: Problem, store: Store) -> StoredJob | None:
@@ -45,15 +48,15 @@ def stored_key(problem: Problem, store: Store) -> str:
     return key
 
 
-def why_not_reused(problem: Problem, store: Store) -> list[str]:
-    """Say, in at most one line, why the trials of an earlier job of this name do not serve."""
+def why_not_reused(problem: Problem, store: Store) -> list[Notice]:
+    """Say, in at most one notice, why the trials of an earlier job of this name do not serve."""
     new, has_job_per_key = problem.info, problem.backend.traits.hosting.in_process  # as a decorated kernel does
     if find_stored(problem, store) or not (old := closest(store, new)):
         return []
     if not are_comparable(old, new):
         if has_job_per_key and old.workloads.keys() != new.workloads.keys():
             return []
-        return ["No stored trial was reused, as another version of truetune stored them."]
+        return [Notice(Kind.OTHER_VERSION)]
     changed = {part for part, key in old.parts.items() if new.parts.get(part) != key}
     if has_job_per_key and not changed & {"compiler", "source", "device"}:
         return []  # so this one is no rerun
@@ -61,12 +64,12 @@ def why_not_reused(problem: Problem, store: Store) -> list[str]:
         changed.discard("source")
     causes = list(dict.fromkeys(cause for part, cause in _CAUSES.items() if part in changed))
     causes = causes or ["the default config" if "default" in changed else "the inputs or the baseline"]
-    said = f"No stored trial was reused, as {' and '.join(causes)} changed."
+    parts = " and ".join(causes)
     if "values" in changed and problem.cases.are_unseeded():
-        said += " The inputs are unseeded: arguments gives other values on each call. Seed its random numbers."
-    elif "values" in changed and "shapes" not in changed:
-        said += " If the inputs are random and unseeded, seed them."
-    return [said]
+        return [Notice(Kind.UNSEEDED, parts=parts)]
+    if "values" in changed and "shapes" not in changed:
+        return [Notice(Kind.PERHAPS_UNSEEDED, parts=parts)]
+    return [Notice(Kind.JOB_CHANGED, parts=parts)]
 
 
 async def checked_again(problem: Problem, engine: Engine, log: TrialLog, worker: DeviceWorker, pick: Pick) -> Pick:
@@ -94,12 +97,13 @@ async def checked_again(problem: Problem, engine: Engine, log: TrialLog, worker:
         try:
             outcome = await stage.run_quickly(timed)
         except BaselineFails as error:
-            raise StalePick(f"{RETUNED}, as {error}".removesuffix(" Give the job a reference.")) from None
+            notice = Notice(Kind.STORED_BASELINE_FAILS, config=error.config.label, detail=error.failure.detail)
+            raise StalePick(notice) from None
         if isinstance(outcome, Failure):
-            who = "the stored pick" if candidate.variant == own else "a stored config"
-            raise StalePick(f"{RETUNED}, as {who} ({candidate.config.label}) now fails its check: {outcome.detail}")
+            kind = Kind.STORED_PICK_FAILS if candidate.variant == own else Kind.STORED_CONFIG_FAILS
+            raise StalePick(Notice(kind, config=candidate.config.label, detail=outcome.detail))
         if outcome.is_blind and not pick.is_blind:
             pick = with_validation(pick, outcome)
         elif candidate.variant == own:  # `check_on` may have sizes that are new
-            pick = replace(pick, warnings=list(dict.fromkeys([*pick.warnings, *outcome.warnings])))
+            pick = replace(pick, notices=list(dict.fromkeys([*pick.notices, *outcome.notices])))
     return pick

@@ -12,8 +12,9 @@ from truetune.cases.cases import host_budget
 from truetune.cases.recipe import Recipe
 from truetune.cases.shelf import Report
 from truetune.core.backend import Device, Disagreement, Extra, Overwritten, Passed, Runnable
+from truetune.core.config import Config
 from truetune.core.errors import InputError, MachineError
-from truetune.core.timer import SHARED
+from truetune.core.notices import Kind, Notice
 from truetune.core.trial import CandidateError, Failure
 from truetune.core.worker import Cluster, Worker
 from truetune.engine.session.builds import Builds
@@ -37,6 +38,16 @@ class OutOfMemory(InputError, MemoryError):
 
 class BaselineFails(InputError):
     """The config whose outputs stand in for a reference no longer gives any."""
+
+    def __init__(self, config: Config, failure: Failure) -> None:
+        super().__init__(config, failure)
+        self.config, self.failure = config, failure
+
+    def __str__(self) -> str:
+        return (
+            f"{self.config.label} gives the output that others are compared with, but now fails: "
+            f"{self.failure.detail} Give the job a reference."
+        )
 
 
 def no_longer_runs(candidate: Candidate, failure: Failure) -> MachineError:
@@ -63,7 +74,7 @@ class DeviceWorker:
         self.tick = 0.0
         self.deaths = 0
         self.gone = False
-        self.warnings: dict[str, None] = {}
+        self.notices: dict[Notice, None] = {}
         self.seconds: dict[str, float] = defaultdict(float)
         self._binding: Future[None] | None = None  # of the first worker to this device
         self._worker = self._start(cluster)
@@ -172,11 +183,11 @@ class DeviceWorker:
         if isinstance(outcome, NoRoom):
             if not outcome.alone:
                 return await self.check_extra(extra, candidate, case, limit_s)
-            self.warnings[f"There was too little memory for the check with {extra}, so it was skipped."] = None
+            self.notices[Notice(Kind.NO_ROOM_FOR_CHECK, check=extra.value)] = None
             return None
         return outcome  # type: ignore[no-any-return]
 
-    async def blind_spots(self, case: str) -> list[str] | None:
+    async def blind_spots(self, case: str) -> list[Notice] | None:
         found = await self._prepare(case) or await self._ask("check", [], 0, DeviceState.blind_spots, case)
         return [] if isinstance(found, Failure | NoRoom) else found
 
@@ -246,10 +257,7 @@ class DeviceWorker:
         assert isinstance(outcome, Failure)
         if outcome.may_be_outside and case in self._problem.workloads:
             raise no_longer_runs(baseline, outcome)
-        raise BaselineFails(
-            f"{baseline.config.label} gives the output that others are compared with, but now fails: "
-            f"{outcome.detail} Give the job a reference."
-        )
+        raise BaselineFails(baseline.config, outcome)
 
     def _refuse_if_alone(self, lack: NoRoom, case: str) -> None:
         if lack.alone:
@@ -296,7 +304,7 @@ class DeviceWorker:
         return self._read(reply, may_be_ours=stage != "time" or was_building or self._builds.use_the_device)
 
     def _read(self, reply: Reply, may_be_ours: bool = True) -> Any:
-        self.warnings |= dict.fromkeys(each for each in reply.warnings if not (each == SHARED and may_be_ours))
+        self.notices |= dict.fromkeys(each for each in reply.notices if not (each.kind is Kind.SHARED and may_be_ours))
         for case in reply.closed:
             self._open.discard(case)
             self._adopted.pop(case, None)

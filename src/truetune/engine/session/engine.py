@@ -12,6 +12,7 @@ from truetune.core.backend import Device, Passed
 from truetune.core.config import Config
 from truetune.core.errors import InputError
 from truetune.core.faults import faults_explained
+from truetune.core.notices import Kind, Notice
 from truetune.core.trial import Failure, Round, Status
 from truetune.core.worker import Cluster, WorkerGone
 from truetune.engine.explore.queue import CandidateQueue
@@ -56,7 +57,7 @@ class Engine:
         twins = Twins(backend, log, self.builds)
         self.queue = CandidateQueue(problem, self.scheduler, log, self.builds, twins, started)
         self.workers: list[DeviceWorker] = []
-        self.warnings: list[str] = []
+        self.notices: list[Notice] = []
         self._recalled: OrderedDict[str, Candidate] = OrderedDict()  # by variant
         self._retries = Retries(problem, twins, self.deadlines, self.queue)
 
@@ -79,7 +80,7 @@ class Engine:
 
     def lose(self, worker: DeviceWorker, error: Exception) -> None:
         worker.gone = True
-        self.warnings.append(f"Device {worker.device.label} was lost, and its work moved: {error}")
+        self.notices.append(Notice(Kind.DEVICE_LOST, device=worker.device.label, error=str(error)))
 
     async def build(self, config: Config) -> Candidate:
         return await self.builds.candidate(config)

@@ -18,6 +18,7 @@ from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.faults import lacks_memory
 from truetune.core.memory import LARGE, Region
+from truetune.core.notices import Notice
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.worker import Retired
 from truetune.core.workload import Workload
@@ -70,7 +71,7 @@ class NoRoom(NamedTuple):
 
 class Reply(NamedTuple):
     value: Any
-    warnings: list[str]
+    notices: list[Notice]
     closed: list[str]  # the cases that were closed to make room
 
 
@@ -130,7 +131,7 @@ class DeviceState:
             self.close()
             gc.collect()
         closed, self._closed = self._closed, []
-        return Reply(value, self._open[name].runner.take_warnings() if name in self._open else [], closed)
+        return Reply(value, self._open[name].runner.take_notices() if name in self._open else [], closed)
 
     def has_the_jobs_functions(self) -> bool:
         return isinstance(self._shelf.maker, WorkersMaker) and self._shelf.maker.arrived_whole()
@@ -202,7 +203,7 @@ class DeviceState:
     def check_extra(self, name: str, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float) -> Any:
         return self._open[name].runner.check_extra(extra, runnable, baseline, limit_s)
 
-    def blind_spots(self, name: str) -> list[str] | None:
+    def blind_spots(self, name: str) -> list[Notice] | None:
         return self._open[name].runner.blind_spots()
 
     def time(self, name: str, orders: Sequence[Sequence[Runnable]], limit_s: float, moving_s: float) -> list[float]:

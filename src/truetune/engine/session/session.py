@@ -11,7 +11,7 @@ from truetune.core.checked import Checked
 from truetune.core.config import Config
 from truetune.core.errors import InputError
 from truetune.core.record import Record
-from truetune.core.result import Result
+from truetune.core.result import Result, with_notices
 from truetune.core.worker import Cluster
 from truetune.engine.decide.check import check_tuning
 from truetune.engine.decide.compare import Comparison
@@ -67,7 +67,7 @@ class Session:
             result = run_job(problem, self.store, self.cluster, started)
         finally:
             end_workers(problem.job, problem.first_worker)
-        return replace(result, warnings=[*self.cluster.warnings, *result.warnings])
+        return with_notices(result, [*self.cluster.notices, *result.notices])
 
     def tune_unlocked(self, problem: Problem, started: float, afresh: bool = False) -> Result:
         """Tune a copy of the stored job in memory, and write it back at the end, even after an error.

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from truetune.core.notices import Kind, Notice
 from truetune.core.patching import replaced
 from truetune.integrations.inductor import candidates, wrappers
 from truetune.integrations.triton import compiled
@@ -55,14 +56,21 @@ def step_in(purpose: str, consequence: str) -> ExitStack:
     with _lock:
         if not wrappers.users.total():
             if missing := _missing():
-                warn(f"{consequence}, since torch {torch.__version__} has no {', '.join(missing)}.")
+                warn(
+                    Notice(
+                        Kind.INDUCTOR_LACKS,
+                        consequence=consequence,
+                        version=torch.__version__,
+                        names=", ".join(missing),
+                    )
+                )
                 return undo
             for (owner, name), wrapper in _WRAPPERS.items():
                 if hasattr(resolve_name(owner), name):
                     _patches.enter_context(_wrapped(resolve_name(owner), name, wrapper))
             if not _timing_reaches_us():
                 _patches.close()
-                warn(f"{consequence}, since the timer of torch {torch.__version__} does not go through our patch.")
+                warn(Notice(Kind.INDUCTOR_UNPATCHED, consequence=consequence, version=torch.__version__))
                 return undo
         wrappers.users[purpose] += 1
     undo.callback(_step_out, purpose)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from truetune.core.timer import DISTURBANCES, Timer
+from truetune.core.notices import DISTURBANCES
+from truetune.core.timer import Timer
 from truetune.core.traits import Counts
 from truetune.devices.torch.instruments import instruments
 from truetune.integrations.launches import Launches
@@ -31,8 +32,9 @@ def samples_of(launches: Launches) -> dict[Any, list[float]]:
     with timer_on(launches.device) as timer:
         race = Race(launches.each, [Stage.FIRST, Stage.SECOND, Stage.FINAL], Counts(), timer.tick, _PRECISION)
         samples = race.run(lambda order: timer.time([launches.each[key] for key in order], launches.restore, _LIMIT_S))
-    for warning in set(timer.warnings).intersection(DISTURBANCES):
-        warn(f"Inductor: {warning}")
+    for notice in dict.fromkeys(timer.notices):
+        if notice.kind in DISTURBANCES:
+            warn(notice, about="Inductor")
     return samples
 
 

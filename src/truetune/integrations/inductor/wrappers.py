@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from truetune.core.notices import Kind, Notice
 from truetune.core.patching import replaced
 from truetune.integrations.audit.record import Evidence, is_auditing
 from truetune.integrations.audit.retiming import examine
@@ -46,7 +47,7 @@ def _noting(name: str, value: Any) -> AbstractContextManager[Any]:
 
 
 def _warn_unraced() -> None:
-    warn(f"Inductor keeps its own timer for some picks, since torch {torch.__version__} times them in a new way.")
+    warn(Notice(Kind.INDUCTOR_UNRACED, version=torch.__version__))
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from truetune.backends.triton.request import Request
 from truetune.capture.call import LiveCall
 from truetune.core.config import Config
 from truetune.core.errors import InputError
+from truetune.core.notices import Kind, Notice
 from truetune.core.patching import replaced
 from truetune.core.result import Result
 from truetune.devices.torch.devices import name_of
@@ -189,7 +190,7 @@ class Choice:
             try:
                 known += self._stored_picks(name_of(device))
             except InputError as error:
-                warn(f"{self.name}: {error}")
+                warn(Notice(Kind.STORE_UNREADABLE, kernel=self.name, error=str(error)))
         known += self._nearest_earlier
         if shipped := [each for each in settings.shipped() if each.name == self.name]:
             is_nvidia = device.type == "cuda" and torch.version.hip is None

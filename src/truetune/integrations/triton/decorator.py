@@ -10,6 +10,7 @@ from triton.runtime.autotuner import Autotuner as TritonsAutotuner
 
 from truetune.backends.triton.request import Checks
 from truetune.core.errors import InputError, kind_of, suggest
+from truetune.core.notices import Kind, Notice
 from truetune.core.users_code import is_device_function
 from truetune.engine.session.options import Options
 from truetune.integrations.triton import compiled, launching, state
@@ -110,7 +111,9 @@ def autotune(
             )
         stated_ranges(ranges, kernel.arg_names)
         if unknown := [name for name in key if name not in kernel.arg_names]:
-            warn(f"key names {', '.join(unknown)}, which {tuner.base_fn.__name__} does not take. {arguments}")
+            warn(
+                Notice(Kind.UNKNOWN_KEYS, names=", ".join(unknown), kernel=tuner.base_fn.__name__, arguments=arguments)
+            )
         compiled.note_decorated(tuner)
         return tuner
 
@@ -141,7 +144,7 @@ def patch_triton(
     undo.enter_context(compiled.checking_plain_tuners())
     if not _launches_reach_us():
         undo.close()
-        warn("Triton keeps its own tuner, since its launches no longer go through Autotuner.run.")
+        warn(Notice(Kind.TRITON_UNPATCHED))
     return undo
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import triton
 
 from truetune.core.config import Config
+from truetune.core.notices import Kind, Notice
 from truetune.devices.torch.devices import is_capturing
 from truetune.devices.torch.modes import plain_torch, same_random_numbers
 from truetune.integrations.audit.record import is_auditing
@@ -133,8 +134,7 @@ class NewCall:
         return doubt.outcome.config if doubt.outline == self._outline else doubt.config or self._first()
 
     def _warn_of_blanks(self) -> None:
-        said = "its pick is unverified, since its inputs have only been empty or constant, so its first config runs"
-        self._state.warn_once("void", f"{self._name}: {said}. Warm it up on real values.")
+        self._state.warn_once(Notice(Kind.ONLY_VOID_CALLS, kernel=self._name))
 
     def _offer(self) -> None:
         """With tuning off, take the nearest pick that is stored or shipped."""
@@ -148,8 +148,8 @@ class NewCall:
             self._watch.offer(offer.config)
             self._watch.refused = offer.refused
         if offer.words:
-            said = f"tuning is off, and {self._workload.label} has no pick of its own, so it runs {offer.words}"
-            self._state.warn_once("off", f"{self._name}: {said}. This is said once for each kernel.")
+            notice = Notice(Kind.TUNING_OFF, kernel=self._name, workload=self._workload.label, config=offer.words)
+            self._state.warn_once(notice, by_kind=True)
 
     def _collect(self) -> None:
         """Take the outcome of the key's work in the background, if that has ended."""
@@ -216,8 +216,8 @@ class NewCall:
         is_news = self._is_on and (key not in state.tuned or not (result is None or outcome.is_stored))
         if result and not outcome.is_unchecked:
             report(result, self._settings)
-        for message in outcome.warnings:
-            state.warn_once(message, message)
+        for notice in outcome.notices:
+            state.warn_once(notice)
         watch.note(outcome, outline)
         state.served.clear()
         state.refused |= outcome.refused or set()

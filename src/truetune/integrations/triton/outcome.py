@@ -12,8 +12,8 @@ from typing import Any
 from triton.runtime import errors
 
 from truetune.core.config import Config
+from truetune.core.notices import CAVEATS, DISTURBANCES, RETUNINGS, Kind, Notice
 from truetune.core.result import Result
-from truetune.core.timer import DISTURBANCES
 from truetune.core.trial import Status, Trial
 from truetune.integrations.triton.settings import Settings
 
@@ -23,7 +23,7 @@ _WAY_OUT = (
     "Remove or mend the wrong configs, or pass reference= to tell them from the right ones. If an output may rightly "
     "differ, list it in scratch=. To run the first config all the same, pass strict=False or set TRUETUNE_STRICT=0."
 )
-_CAVEAT, _RETUNED = "The pick passes its checks, but", "The job was tuned again"  # how those warnings of a result start
+_PASSED_ON = DISTURBANCES | CAVEATS | RETUNINGS  # the notices of a result that are also warned of
 
 
 class TuningWarning(UserWarning):
@@ -48,7 +48,7 @@ class Outcome:
     config: Any
     result: Result | None = None
     timings: dict[Any, list[float]] = field(default_factory=dict)  # as Triton's `configs_timings`
-    warnings: Sequence[str] = ()  # besides those of the result
+    notices: Sequence[Notice] = ()  # besides those of the result
     is_void: bool = False  # the call's values could not show a wrong config
     blanks: Mapping[str, float] = field(default_factory=dict)  # the inputs that held one value, with that value
     refused: frozenset[Config] | None = None  # the configs that failed, where all were tried
@@ -77,8 +77,8 @@ def timings_of(result: Result, samples: Mapping[Config, Sequence[float]]) -> dic
     return found
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, TuningWarning, stacklevel=2)
+def warn(notice: Notice, about: str = "") -> None:
+    warnings.warn(f"{about}: {notice}" if about else str(notice), TuningWarning, stacklevel=2)
 
 
 def listing(trials: Sequence[Trial]) -> str:
@@ -97,22 +97,25 @@ def listing(trials: Sequence[Trial]) -> str:
 def report(result: Result, settings: Settings) -> None:
     """Warn of, or raise for, what a tuning found. A config that simply does not fit the device is only logged."""
     failed = [trial for trial in result.trials if trial.status is not Status.OK]
+    tried = len(result.trials)
     for trial in failed:
         _log.info("%s: skipped %s (%s): %s", result.job, trial.config.label, trial.status, trial.detail)
     if wrong := [trial for trial in failed if not trial.status.never_finished]:
-        message = f"{result.job}: {len(wrong)} of {len(result.trials)} configs fail their check {listing(wrong)}"
+        message = Notice(Kind.WRONG_CONFIGS, kernel=result.job, wrong=len(wrong), tried=tried, listing=listing(wrong))
         if result.best is None and not settings.is_lenient:
             raise TuningError(f"{message}\nNone can be trusted. {_WAY_OUT}")
         if settings.is_strict:
-            raise TuningError(message)
-        action = f"Running {result.best.label}." if result.best else "None can be trusted; running the first."
-        warn(f"{message}\n{action}")
-    for warning in result.warnings:
-        if warning in DISTURBANCES or warning.startswith((_CAVEAT, _RETUNED)):
-            warn(f"{result.job}: {warning}")
+            raise TuningError(str(message))
+        if result.best:
+            warn(Notice(Kind.WRONG_CONFIGS_SKIPPED, **message.values, config=result.best.label))
+        else:
+            warn(Notice(Kind.NONE_TRUSTED, **message.values))
+    for notice in result.notices:
+        if notice.kind in _PASSED_ON:
+            warn(notice, about=result.job)
     broken = [trial for trial in failed if trial.status.never_finished and not _is_routine(trial)]
-    if broken and len(failed) < len(result.trials):
-        warn(f"{result.job}: skipped {len(broken)} of {len(result.trials)} configs {listing(broken)}")
+    if broken and len(failed) < tried:
+        warn(Notice(Kind.BROKEN_CONFIGS, kernel=result.job, broken=len(broken), tried=tried, listing=listing(broken)))
 
 
 def _is_routine(trial: Trial) -> bool:

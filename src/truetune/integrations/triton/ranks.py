@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from truetune.core.config import Config
+from truetune.core.notices import Kind, Notice
 from truetune.core.trial import Status
 from truetune.integrations.triton.choosing import Choice
 from truetune.integrations.triton.outcome import Outcome
@@ -40,6 +41,6 @@ def agreed(choice: Choice, tune: Callable[[], Outcome]) -> Outcome:
 
     common = min((each for each in tables[0] if all(each in table for table in tables)), key=rank, default=None)
     if common is None:
-        said = f"{choice.name}: no config passed on every rank, so each rank runs its own pick."
-        return replace(outcome, warnings=[*outcome.warnings, said])
+        said = Notice(Kind.RANKS_DIFFER, kernel=choice.name)
+        return replace(outcome, notices=[*outcome.notices, said])
     return replace(outcome, config=choice.listed(common))

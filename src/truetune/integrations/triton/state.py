@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from truetune.backends.triton.pace import THREAD_NAME
 from truetune.core.config import Config
+from truetune.core.notices import Kind, Notice
 from truetune.integrations.triton.keys import Keys
 from truetune.integrations.triton.outcome import warn
 from truetune.integrations.triton.outlines import Outline, Signature
@@ -50,7 +51,7 @@ class State:
         self.background: type[Background] | None = None  # set once its calls lend their time
         self.picks: dict[Config, Any] = {}  # by workload
         self.refused: set[Config] = set()  # under any key
-        self._said: set[str] = set()
+        self._said: set[Notice | Kind] = set()
 
     def settings(self, tuner: Any) -> Settings:
         settings = self._settings or patch_settings
@@ -65,10 +66,12 @@ class State:
         """The background thread skips this lock: the caller may hold it while waiting for that thread."""
         return nullcontext() if is_tuning_thread() else self._lock
 
-    def warn_once(self, subject: str, message: str) -> None:
+    def warn_once(self, notice: Notice, by_kind: bool = False) -> None:
+        """With `by_kind`, a notice that differs from an earlier one only in its values is not given either."""
+        subject = notice.kind if by_kind else notice
         if subject not in self._said:
             self._said.add(subject)
-            warn(message)
+            warn(notice)
 
     def __deepcopy__(self, memo: Any) -> "State":
         return self

@@ -15,10 +15,11 @@ from truetune.backends.triton.live import DeviceLost, LiveKernel
 from truetune.backends.triton.live_runner import Uncopied
 from truetune.backends.triton.pace import Pace
 from truetune.backends.triton.request import Request
-from truetune.capture.blanks import WAS_BLANK, Blanks
+from truetune.capture.blanks import Blanks
 from truetune.capture.tables import followed
 from truetune.cases.job import Job
 from truetune.core.errors import InputError
+from truetune.core.notices import Kind, Notice
 from truetune.core.result import Result
 from truetune.core.trial import Status
 from truetune.core.worker import Cluster
@@ -38,8 +39,6 @@ from truetune.workers.local import usable_cores
 NO_MEMORY = MemoryError, torch.OutOfMemoryError
 _NEIGHBOURS = 3
 _MOST_UNTIMED = 16  # configs that are compared where a pick fails its spot check, and none may be timed
-_UNVERIFIED = "{} was tuned by time alone, so its pick is unverified: {}."
-_UNTUNED = "{} runs its first config, since none can be checked: {}. With strict=False, it is tuned by time alone."
 _FAULTED = "a config faulted, and this process can no longer use the device"
 _ISOLATE = "To survive such faults, pass isolate=True."
 _SHORT = "there is too little free memory for copies of its tensors"
@@ -60,7 +59,7 @@ class Tuning:
         self._refused = watch.refused if watch else frozenset()
         self._started, self._path = time.monotonic(), choice.settings.store_path.absolute()
         self._may_time, self._is_kept = may_time, may_time and choice.settings.store_path.name != ":memory:"
-        self._warnings: list[str] = []
+        self._notices: list[Notice] = []
         self._compilers: Compilers | None = None
 
     def run(self) -> Outcome:
@@ -83,9 +82,7 @@ class Tuning:
         """Run the first config or, for a user who has asked for that, pick by time alone as Triton does."""
         choice, request, is_lenient = self._choice, self._choice.request, self._choice.settings.is_lenient
         if is_lenient and (known := self._pick or (is_short and choice.own_pick())):
-            return Outcome(
-                known, warnings=[f"{choice.name} runs a pick that is unverified for this call, as {reason}."]
-            )
+            return Outcome(known, notices=[Notice(Kind.RUNS_UNVERIFIED, kernel=choice.name, reason=reason)])
         others_wait = is_short and choice.is_collective and not self._pick  # other ranks time their configs with us
         if self._may_time and (is_lenient or others_wait):
             self._is_kept &= not is_short
@@ -93,9 +90,9 @@ class Tuning:
                 on_live = replace(request, on_live_tensors=True, checks=replace(request.checks, isolate=False))
                 outcome = self._attempt(on_live)
                 if is_lenient:
-                    said = [*outcome.warnings, _UNVERIFIED.format(choice.name, reason)]
-                    return replace(outcome, warnings=said, on_live_tensors=True)
-        return Outcome(choice.first(), warnings=[_UNTUNED.format(choice.name, reason)])
+                    said = [*outcome.notices, Notice(Kind.TUNED_UNVERIFIED, kernel=choice.name, reason=reason)]
+                    return replace(outcome, notices=said, on_live_tensors=True)
+        return Outcome(choice.first(), notices=[Notice(Kind.UNTUNED, kernel=choice.name, reason=reason)])
 
     def _following_tables(self, request: Request) -> Outcome:
         try:
@@ -126,12 +123,12 @@ class Tuning:
             return outcome if self._may_time else self._untimed(outcome, result)
         reason = f"{unstable[0].detail.removesuffix('.')}. To have its other outputs checked, list that one in scratch="
         if not (choice.settings.is_lenient and self._may_time):
-            said = [*outcome.warnings, _UNTUNED.format(choice.name, reason)]
-            return replace(outcome, warnings=said, refused=None, is_unchecked=True)
+            said = [*outcome.notices, Notice(Kind.UNTUNED, kernel=choice.name, reason=reason)]
+            return replace(outcome, notices=said, refused=None, is_unchecked=True)
         everything = replace(checks, scratch=tuple(sorted({name for name, _ in request.call.pointers})))
         outcome = self._attempt(replace(request, checks=everything))
-        said = [*outcome.warnings, _UNVERIFIED.format(choice.name, reason)]
-        return replace(outcome, warnings=said, is_unchecked=True)
+        said = [*outcome.notices, Notice(Kind.TUNED_UNVERIFIED, kernel=choice.name, reason=reason)]
+        return replace(outcome, notices=said, is_unchecked=True)
 
     def _spot_checked(self, request: Request) -> Outcome | None:
         listed = self._choice.listed
@@ -173,7 +170,7 @@ class Tuning:
     def _attempt(self, request: Request) -> Outcome:
         choice, kernel = self._choice, self._kernel(request)
         if reason := why_no_gate(request.device):
-            self._warnings.append(f"Configs are timed with torch's plain events, since {reason}")
+            self._notices.append(Notice(Kind.PLAIN_EVENTS, reason=reason))
         with self._store() as store, self._prepared(session := Session(store, self._cluster), kernel) as (problem,):
             try:
                 result = self._result(session, problem, kernel)
@@ -189,7 +186,7 @@ class Tuning:
             with suppress(InputError):
                 note_call(self._path, choice.call_key, key, pick)
         outcome, seconds = choice.outcome(pick, result, kernel.findings.samples), time.monotonic() - self._started
-        return _with_blanks(replace(outcome, warnings=self._warnings, seconds=seconds), blanks)
+        return _with_blanks(replace(outcome, notices=self._notices, seconds=seconds), blanks)
 
     def _kernel(self, request: Request) -> LiveKernel:
         return LiveKernel(self._choice.name, request, self._choice.listed.space, self._pace)
@@ -218,7 +215,7 @@ class Tuning:
         self.start_compilers(request, forks=findings.will_time and not is_quiet)
         kernel.compilers = self._compilers
         were_split = earlier is not None and earlier.best is None  # its configs may agree on this call
-        was_void = earlier is not None and any(each.startswith(WAS_BLANK) for each in earlier.warnings)
+        was_void = earlier is not None and any(each.kind is Kind.VOID_CALL for each in earlier.notices)
         try:
             result = self._tune(session, problem, request, afresh=were_split or not choice.may_reuse)
             if was_void and not (findings.blanks and findings.blanks.is_void):
@@ -252,7 +249,7 @@ class Tuning:
         try:
             return Store(self._path if self._is_kept else None)
         except InputError as error:
-            self._warnings.append(f"{self._choice.name}: its pick will not be kept. {error}")
+            self._notices.append(Notice(Kind.STORE_UNWRITABLE, kernel=self._choice.name, error=str(error)))
             self._is_kept = False
             return Store()
 

@@ -10,6 +10,7 @@ from ray.exceptions import RayError
 
 from truetune.core.backend import Backend, Device
 from truetune.core.errors import InputError
+from truetune.core.notices import Kind, Notice, sentences
 from truetune.core.worker import Choice, Worker, select
 from truetune.workers.ray import node
 from truetune.workers.ray.packing import Packer
@@ -37,21 +38,25 @@ class RayCluster:
     """A Ray cluster as a source of workers. Ray must be connected. Each call of `devices` lists the nodes again."""
 
     def __init__(self) -> None:
-        self.warnings: list[str] = []
+        self.notices: list[Notice] = []
         self._fit: dict[_Node, list[Device]] = {}  # the nodes that can take part, with their devices other than GPUs
         self._seats: dict[Device, _Seat] = {}
 
     def devices(self, backend: Backend, wanted: Choice) -> list[Device]:
         self.close()
-        self.warnings = []
+        self.notices = []
         packed = ray.put(Packer()(backend))
         self._fit = self._survey(packed, backend.fingerprint())
         self._seats = self._take_gpus(packed) if backend.traits.hosting.gpus else self._take_processors()
         if not self._seats:
             kind = "GPU" if backend.traits.hosting.gpus else "CPU"
-            raise InputError(" ".join([f"the Ray cluster has no {kind} that can run this job.", *self.warnings]))
+            raise InputError(
+                " ".join([f"the Ray cluster has no {kind} that can run this job.", *sentences(self.notices)])
+            )
         if not any(each.cpus for each in self._fit):
-            raise InputError(" ".join(["the Ray cluster has no CPU that can build this job.", *self.warnings]))
+            raise InputError(
+                " ".join(["the Ray cluster has no CPU that can build this job.", *sentences(self.notices)])
+            )
         chosen = select(list(self._seats), "all" if wanted is None else wanted)
         for device in self._seats.keys() - set(chosen):
             ray.kill(self._seats.pop(device).actor)
@@ -61,8 +66,10 @@ class RayCluster:
         task, code = ray.remote(num_cpus=0, max_retries=0)(node.survey), node.own_code()
         asked = {each: task.options(**on_nodes([each.id])).remote(packed, code, fingerprint) for each in _nodes()}
         found = _replies(asked, f"it did not answer in {_START_S:.0f} s")
-        self.warnings += [
-            f"Node {each.name} was left out: {why}." for each, why in found.items() if isinstance(why, str)
+        self.notices += [
+            Notice(Kind.NODE_LEFT_OUT, node=each.name, reason=why)
+            for each, why in found.items()
+            if isinstance(why, str)
         ]
         return {each: devices for each, devices in found.items() if not isinstance(devices, str)}
 
@@ -80,7 +87,7 @@ class RayCluster:
         taken = []
         for seat, reply in _replies(asked, f"Ray did not hand it over in {_START_S:.0f} s, so it is in use").items():
             if isinstance(reply, str):
-                self.warnings.append(f"A GPU of node {seat.node.name} was left out: {reply}.")
+                self.notices.append(Notice(Kind.GPU_LEFT_OUT, node=seat.node.name, reason=reply))
                 ray.kill(seat.actor)
             else:
                 number, device = reply
