@@ -198,6 +198,14 @@ def test_a_config_that_does_not_compile_is_skipped_with_its_reason(caplog):
     assert kernel.configs_timings[kernel.configs[0]] == [float("inf")] * 3
 
 
+def test_a_config_that_the_kernel_rules_out_is_skipped_quietly_when_its_trial_is_a_stored_one():
+    first, again = (tuned(kernels.add, 32, 128, 512) for _ in range(2))
+
+    assert added(first) and added(again)  # a warning would be an error
+
+    assert not again.result.measured and statuses(again.result, "BLOCK")[32] == "build_failed"
+
+
 def test_when_no_config_can_run_one_error_counts_the_causes_and_nothing_is_kept(kernel_db):
     with pytest.raises(tt.TuningError, match=r"(?s)none of its 2 configs can run \(2 build_failed\).*power of 2"):
         added(tuned(kernels.add, 32, 100))

@@ -13,6 +13,8 @@ import released_jobs
 from released_jobs import FOLDER, FROM_PICKS, FROM_STORE, checked, launched, lines_of, run
 
 import truetune as tt
+from truetune.core.notices import Kind
+from truetune.core.trial import Cause
 from truetune.store import Store, database, schema
 
 DB = Path("truetune.db")
@@ -170,3 +172,28 @@ def test_a_store_with_a_write_ahead_log_is_not_upgraded_while_its_release_has_it
         with pytest.raises(tt.InputError, match="another program has it open"):
             upgrade()
     assert len(upgrade()) == len(gave["analyze"])
+
+
+def test_old_warnings_read_as_they_did_and_keep_their_meaning(gave):
+    kinds = {
+        "Another process is using the GPU, so its times are unreliable. Tune on an idle device.": Kind.SHARED,
+        "The call's inputs or outputs were empty, zero or NaN, so the pick is not verified.": Kind.VOID_CALL,
+        "The pick passes its checks, but it differs from the baseline on {x}.": Kind.QUOTED_CAVEAT,
+        "The command never uses {N}, so it changes nothing.": Kind.QUOTED,
+    }
+    with closing(sqlite3.connect(DB)) as sql, sql:
+        sql.execute("UPDATE picks SET pick = json_set(pick, '$.warnings', json(?))", [json.dumps(list(kinds))])
+
+    picks = [record.pick for record in upgrade() if record.pick]
+
+    assert picks and all({str(each): each.kind for each in pick.notices} == kinds for pick in picks)
+
+
+@pytest.mark.parametrize(
+    ("detail", "cause"), [("CompileTimeAssertionFailure: too small", Cause.REJECTED), ("ValueError: too small", None)]
+)
+def test_a_config_that_its_kernel_ruled_out_is_still_known_as_such(gave, detail, cause):
+    with closing(sqlite3.connect(DB)) as sql, sql:
+        sql.execute("UPDATE trials SET status = 'build_failed', detail = ?", [detail])
+
+    assert {trial.cause for record in upgrade() for trial in record.trials} == {cause}

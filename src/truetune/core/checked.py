@@ -51,9 +51,10 @@ def together(picks: Mapping[str, Checked]) -> Checked:
     """Return the outcomes of all workloads as one, which is that of the first to fail."""
     found = picks.values()
     label, first = min(picks.items(), key=lambda each: each[1].status == "ok")
+    lacks_its_place = first.status in ("lost", "not_in_space")  # the failure of a check names its own case
     return replace(
         first,
-        detail=first.detail if first.status == "ok" or label in first.detail else f"on {label}, {first.detail}",
+        detail=f"on {label}, {first.detail}" if lacks_its_place else first.detail,
         verified="none" if any(each.verified == "none" for each in found) else first.verified,
         times={name: time for each in found for name, time in each.times.items()},
         stored_times={name: time for each in found for name, time in each.stored_times.items()},

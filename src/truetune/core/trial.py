@@ -33,6 +33,13 @@ class Status(StrEnum):
         return self in (Status.SCREENED, Status.BUILD_FAILED, Status.LAUNCH_FAILED, Status.CRASHED, Status.TIMEOUT)
 
 
+class Cause(StrEnum):
+    """Why a config failed, where code must tell that from other failures of the same status. It is stored."""
+
+    REJECTED = "rejected"  # an assertion in the kernel, or its assembler, rules the config out
+    OVERRULED = "overruled"  # it had passed, until another config wrote more of the outputs
+
+
 @dataclass(frozen=True)
 class Failure:
     """Why a candidate cannot be picked."""
@@ -42,6 +49,7 @@ class Failure:
     limit_s: float | None = None  # the limit that a timeout ran into
     covers_more: bool = False  # it matches the adopted output wherever that was written, and writes more
     may_be_outside: bool = False  # it or its compiler was killed or lacked memory, which other programs can cause
+    cause: Cause | None = None
 
 
 OVERDUE = Failure(Status.TIMEOUT, "it ran past its limit.")
@@ -78,6 +86,7 @@ class Trial:
     failures: Mapping[str, Failure] = field(default_factory=dict)
     joules: Mapping[str, float] = field(default_factory=dict)  # of one launch, where its energy was measured
     metrics: Figures = field(default_factory=dict)
+    cause: Cause | None = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the trial as `--json` prints it."""

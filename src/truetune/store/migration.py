@@ -16,6 +16,9 @@ _TABLES = [
     "CREATE INDEX workloads_by_label ON workloads (name, device, label)",
     "CREATE INDEX workloads_by_size ON workloads (name, device, source, size)",
     "ALTER TABLE picks ADD COLUMN best TEXT",  # also stops an older tuner that still runs from storing its kind of pick
+    "ALTER TABLE trials ADD COLUMN cause TEXT",
+    """UPDATE trials SET cause = 'rejected' WHERE status != 'ok' AND (detail GLOB 'CompileTimeAssertionFailure*'
+        OR detail GLOB 'InterpreterError: AssertionError*' OR detail GLOB 'PTXASError*')""",
     "DELETE FROM calls",  # they passed an older release's checks, so each is checked again
 ]
 _INFO: dict[str, Any] = {"short_names": {}, "source": "", "parts": {}, "each": False, "rules": [], "function_rules": []}

@@ -11,7 +11,7 @@ from typing import Any
 from truetune.core.config import Config, from_json
 from truetune.core.notices import Kind, Notice
 from truetune.core.record import Baseline, JobInfo, Pick, Reach
-from truetune.core.trial import Failure, Round, Status, Trial, altered
+from truetune.core.trial import Cause, Failure, Round, Status, Trial, altered
 from truetune.core.workload import canonical
 
 _decode = json.JSONDecoder().raw_decode  # twice as fast as `loads` on a short text
@@ -170,14 +170,14 @@ def _pick(fields: dict[str, Any]) -> Pick:
     )
 
 
-TRIAL_COLUMNS = "config, status, detail, variant, signature, usage, limit_s, elapsed_s, failures, metrics"
+TRIAL_COLUMNS = "config, status, detail, variant, signature, usage, limit_s, elapsed_s, failures, metrics, cause"
 
 
 def trial_row(trial: Trial) -> tuple[Any, ...]:
     detail = trial.detail.encode(errors="replace").decode()
     text = trial.config.key, trial.status.value, detail, trial.variant, trial.signature, json.dumps(trial.usage)
     failures = {label: [each.status.value, each.detail, each.limit_s] for label, each in trial.failures.items()}
-    return (*text, trial.limit_s, trial.elapsed_s, json.dumps(failures), json.dumps(trial.metrics))
+    return (*text, trial.limit_s, trial.elapsed_s, json.dumps(failures), json.dumps(trial.metrics), trial.cause)
 
 
 def _failures(text: str) -> dict[str, Failure]:
@@ -187,7 +187,7 @@ def _failures(text: str) -> dict[str, Failure]:
 def trials_from(rows: Iterable[tuple[Any, ...]], names: Iterable[str]) -> Iterator[Trial]:
     """`names` gives the order of the parameters, which a config's key does not keep."""
     order, blank = dict.fromkeys(names), Trial(Config(), Status.OK)
-    for key, status, detail, variant, signature, usage, limit_s, elapsed_s, failures, metrics in rows:
+    for key, status, detail, variant, signature, usage, limit_s, elapsed_s, failures, metrics, cause in rows:
         values, _ = _decode(key)
         values = Config.from_json(values) if "[" in key else values
         present = order if order.keys() == values.keys() else {name: None for name in order if name in values}
@@ -203,6 +203,7 @@ def trials_from(rows: Iterable[tuple[Any, ...]], names: Iterable[str]) -> Iterat
             signature=signature,
             failures=blank.failures if failures == "{}" else _failures(failures),
             metrics=blank.metrics if metrics == "{}" else _decode(metrics)[0],
+            cause=cause and Cause(cause),
         )
 
 

@@ -69,7 +69,7 @@ class StoredJob:
 
     def _write(self, sql: Connection, trials: Iterable[tuple[int, Trial]]) -> None:
         sql.executemany(
-            f"REPLACE INTO trials (job, position, {rows.TRIAL_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            f"REPLACE INTO trials (job, position, {rows.TRIAL_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             [(self.id, position, *rows.trial_row(trial)) for position, trial in trials],
         )
 

@@ -131,32 +131,36 @@ def place_of(culprit: Any, root: Any) -> str:
     >>> place_of(state["lock"], [lambda state=state: 0])
     "<lambda> uses state['lock'], which is an object"
     """
-    waiting, seen = deque([(root, "")]), set[int]()
+    waiting, seen = deque([(root, "", False)]), set[int]()
     while waiting and len(seen) < _MOST_VISITS:
-        value, place = waiting.popleft()
-        if value is culprit and " uses " in place:
+        value, place, is_used = waiting.popleft()
+        if value is culprit and is_used:
             return f"{place}, which is {kind_of(culprit)}"
         if id(value) not in seen:
             seen.add(id(value))
-            waiting += _held_by(value, place)
+            waiting += _held_by(value, place, is_used)
     return f"it holds {kind_of(culprit)}"
 
 
-def _held_by(value: Any, place: str) -> Iterator[tuple[Any, str]]:
+def _held_by(value: Any, place: str, is_used: bool) -> Iterator[tuple[Any, str, bool]]:
+    """Yield what a value holds, each with its place and whether that place starts at a function."""
     if isinstance(value, FunctionType):
-        yield from ((each, f"{value.__name__} uses {name}") for name, each in _variables_of(value))
+        yield from ((each, f"{value.__name__} uses {name}", True) for name, each in _variables_of(value))
     elif isinstance(value, dict):
-        yield from ((each, f"{place}[{key!r}]") for key, each in value.items())
+        yield from ((each, f"{place}[{key!r}]", is_used) for key, each in value.items())
     elif isinstance(value, list | tuple):
-        yield from ((each, f"{place}[{index}]") for index, each in enumerate(value))
+        yield from ((each, f"{place}[{index}]", is_used) for index, each in enumerate(value))
     elif isinstance(value, MethodType):
-        yield from ((value.__func__, place), (value.__self__, f"{value.__name__} uses self"))
+        yield value.__func__, place, is_used
+        yield value.__self__, f"{value.__name__} uses self", True
     elif isinstance(value, partial):
-        yield from ((value.func, place), (value.args, f"{place}.args"), (value.keywords, f"{place}.keywords"))
+        yield value.func, place, is_used
+        yield value.args, f"{place}.args", is_used
+        yield value.keywords, f"{place}.keywords", is_used
     elif not isinstance(value, ModuleType):
-        yield from ((each, f"{place}.{name}") for name, each in getattr(value, "__dict__", {}).items())
+        yield from ((each, f"{place}.{name}", is_used) for name, each in getattr(value, "__dict__", {}).items())
         if not isinstance(value, type):
-            yield type(value), place
+            yield type(value), place, is_used
 
 
 def _variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:

@@ -301,4 +301,5 @@ def _explained(extra: Extra, failure: Failure) -> Failure:
 def failed_later(failure: Failure) -> Failure:
     """Return the failure of a check that the candidate had passed before."""
     status = Status.UNSTABLE if failure.status is Status.WRONG else failure.status
-    return replace(failure, status=status, detail=f"it passed its first check, but not a later one: {failure.detail}")
+    detail = f"it passed its first check, but not a later one: {failure.detail}"
+    return replace(failure, status=status, detail=detail, cause=None)

@@ -4,11 +4,12 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from truetune.core.config import Config
 from truetune.core.energy import ENERGY
 from truetune.core.record import Baseline
-from truetune.core.trial import Failure, Round, Status, Trial, altered
+from truetune.core.trial import Cause, Failure, Round, Status, Trial, altered
 from truetune.core.units import counted
 from truetune.engine.explore.standings import Standings
 from truetune.engine.session.candidate import Candidate
@@ -110,7 +111,7 @@ class TrialLog:
     def failure(self, variant: str, workloads: Iterable[str] = ()) -> Failure | None:
         for trial in (self.trials[config] for config in self._configs[variant][:1]):
             if trial.status is not Status.OK:
-                return Failure(trial.status, trial.detail, trial.limit_s)
+                return Failure(trial.status, trial.detail, trial.limit_s, cause=trial.cause)
         own = self._failures.get(variant)
         return next((own[each] for each in workloads if each in own), None) if own else None
 
@@ -197,6 +198,7 @@ class TrialLog:
                     variant=candidate.variant,
                     signature=candidate.signature,
                     failures=failures,
+                    cause=outcome.cause,
                 )
                 trials.append(trial)
                 self.measured.add(candidate.config)
@@ -219,7 +221,7 @@ class TrialLog:
             return
         (outcome, failures), known = self._outcome(variant, failure), self._failures[variant]
         changes = {"status": outcome.status, "detail": outcome.detail, "limit_s": outcome.limit_s, "failures": failures}
-        trials = [altered(self.trials[config], **changes) for config in configs]
+        trials = [altered(self.trials[config], **changes, cause=outcome.cause) for config in configs]
         self._stored.clear_pick()
         self.forget(configs)
         self._failures[variant] = known
@@ -246,8 +248,8 @@ class TrialLog:
         kept = [each for each in self.trials.values() if each.status.never_finished]
         if failure:
             for variant in {trial.variant for trial in self.trials.values() if trial.status is Status.OK}:
-                self.disqualify(variant, failure)
-            kept += [each for each in self.trials.values() if each.detail == failure.detail]
+                self.disqualify(variant, replace(failure, cause=Cause.OVERRULED))
+            kept += [each for each in self.trials.values() if each.cause is Cause.OVERRULED]
         self._stored.start_over((self._positions[trial.config], trial) for trial in kept)
 
     def set_baseline(self, baseline: Baseline, candidate: Candidate, rounds: Sequence[Round], device: str) -> None:

@@ -14,7 +14,7 @@ from triton.runtime import errors
 from truetune.core.config import Config
 from truetune.core.notices import CAVEATS, DISTURBANCES, RETUNINGS, Kind, Notice
 from truetune.core.result import Result
-from truetune.core.trial import Status, Trial
+from truetune.core.trial import Cause, Status, Trial
 from truetune.integrations.triton.settings import Settings
 
 _log = logging.getLogger("truetune")
@@ -119,5 +119,4 @@ def report(result: Result, settings: Settings) -> None:
 
 
 def _is_routine(trial: Trial) -> bool:
-    refusals = "CompileTimeAssertionFailure", "InterpreterError: AssertionError", "PTXASError"
-    return trial.status is Status.SCREENED or trial.detail.startswith(refusals)
+    return trial.status is Status.SCREENED or trial.cause is Cause.REJECTED

@@ -5,7 +5,9 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources
 
 from truetune.core.faults import stop_if_printed, stop_if_raised
-from truetune.core.trial import Failure, Status
+from truetune.core.trial import Cause, Failure, Status
+
+_REJECTIONS = "CompileTimeAssertionFailure", "PTXASError"
 
 
 def failure_of(error: BaseException, status: Status) -> Failure:
@@ -23,4 +25,7 @@ def failure_of(error: BaseException, status: Status) -> Failure:
         return Failure(status, f"this release of Triton takes no tensor of type {missing}. {advice}")
     message = getattr(error, "error_message", None) or str(error).strip()
     stop_if_printed(message)
-    return Failure(status, f"{type(error).__name__}: {' '.join(message.split())[:400]}")
+    name, words = type(error).__name__, " ".join(message.split())[:400]
+    is_interpreted_assertion = name == "InterpreterError" and words.startswith("AssertionError")
+    cause = Cause.REJECTED if name in _REJECTIONS or is_interpreted_assertion else None
+    return Failure(status, f"{name}: {words}", cause=cause)
