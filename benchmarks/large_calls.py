@@ -113,7 +113,7 @@ def under_the_decorator():
             torch.cuda.synchronize()
             calls.append(time.perf_counter() - start)
     torch.testing.assert_close(out.float(), paged.reference(**given), rtol=0.02, atol=0.002)
-    return kernel.result.to_dict() | {"calls": calls, "warnings": [str(each.message) for each in said]}
+    return kernel.result.to_dict() | {"calls": calls, "warned": [str(each.message) for each in said]}
 
 
 def paged():
@@ -125,7 +125,7 @@ def paged():
         result = timed([__file__, "--part", "under_the_decorator"], folder)
     first, *later = result["calls"]
     print(f"the decorator, on 80%: verified {result['verified']!r} in a first call of {first:.2f} s (target 5)")
-    print(f"  later calls take at most {max(later) * 1e3:.2f} ms; {result['warnings']}")
+    print(f"  later calls take at most {max(later) * 1e3:.2f} ms; {result['warned']} {result['warnings']}")
 
 
 def moe():

@@ -85,4 +85,4 @@ def test_each_notice_is_given_the_values_of_its_sentence():
     for kind, names in made:
         needed = {name for _, name, _, _ in Formatter().parse(kind.value) if name}
         assert needed <= names or None in names, kind  # None stands for **values
-    assert set(Kind) - {kind for kind, _ in made} <= {Kind.QUOTED, Kind.QUOTED_CAVEAT, Kind.NO_METRIC}
+    assert set(Kind) - {kind for kind, _ in made} <= {Kind.QUOTED, Kind.QUOTED_CAVEAT}

@@ -201,4 +201,4 @@ def test_an_input_with_no_room_for_a_copy_is_left_as_it_is_and_named(memory, arr
     checker = Checker(memory, [Spec("x", Role.IN, LAYOUT, array, borrowed=borrowed)])
 
     assert (checker.changeable_inputs(), allocated) == ([], [])
-    assert "A copy of x does not fit" in checker.warnings[0]
+    assert "A copy of x does not fit" in str(checker.notices[0])

@@ -8,6 +8,7 @@ from typing import Any
 from truetune.core.calls import call, names_taken, parameters_of
 from truetune.core.config import Config
 from truetune.core.errors import InputError, kind_of
+from truetune.core.notices import Kind, Notice
 from truetune.core.trial import JOULES, SECONDS, Figures
 from truetune.core.workload import Workload
 
@@ -27,14 +28,14 @@ class Metrics:
             )
         for name, function in self._functions.items():
             names_taken(function, [SECONDS, JOULES, *known], f"the metric {name}")
-        self.warnings: dict[str, str] = {}  # by metric: the first time that it gave no number
+        self.notices: dict[str, Notice] = {}  # by metric: the first time that it gave no number
 
     def __bool__(self) -> bool:
         return bool(self._functions)
 
     def rehearse(self, config: Config) -> None:
         """Refuse a function that cannot work, before any time is spent on the tuning."""
-        self.warnings.clear()
+        self.notices.clear()
         values = {**config, **next(iter(self._workloads.values())), SECONDS: 1e-3, JOULES: 0.1}
         for name in self._functions:
             try:
@@ -54,7 +55,8 @@ class Metrics:
                     if math.isfinite(value := self._value(name, values)):
                         found.setdefault(name, {})[label] = value
                 except InputError as error:
-                    self.warnings.setdefault(name, f"{config.label} has no {name}: {error}")
+                    notice = Notice(Kind.NO_METRIC, config=config.label, name=name, error=str(error))
+                    self.notices.setdefault(name, notice)
         return {name: found[name] for name in self._functions if name in found}
 
     def _needs_joules(self, name: str) -> bool:

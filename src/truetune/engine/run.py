@@ -326,7 +326,7 @@ class Run:
         for worker in self._engine.workers:
             on_devices.update(worker.seconds)
         seconds = {"prepare": self._prepared - self._started, "build": self._builds.seconds, **on_devices}
-        metrics = [Notice(Kind.QUOTED, sentence=each) for each in self._problem.job.metrics.warnings.values()]
+        metrics = self._problem.job.metrics.notices.values()
         return replace(
             with_notices(result, [*notes, *self._problem.backend.notices, *result.notices, *metrics]),
             measured=measured,

@@ -1,6 +1,5 @@
 """Building and launching a Triton kernel in workers, on a job's cases or on a captured one."""
 
-import pickle
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
 from functools import cached_property
@@ -21,7 +20,7 @@ from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.workload import Workload
 from truetune.keys.digest import digest
 from truetune.resources.screen import launch_over_limit
-from truetune.workers.code_pickling import dumps
+from truetune.workers.packed import Packed
 
 _IMPORTS = "torch", "triton", "truetune.backends.triton.compiling", "truetune.backends.triton.opening"
 _GPU_IMPORTS = *_IMPORTS, "truetune.devices.torch.cuda", "truetune.toolchain.triton.internals:compiler_identity"
@@ -37,7 +36,7 @@ class TritonBackend(Backend):
     ) -> None:
         from truetune.toolchain.triton.internals import interpreting
 
-        self._packed, self._shapes, self._grid, self._setup = dumps(op), Shapes(cases), grid, setup
+        self._packed, self._shapes, self._grid, self._setup = Packed(op, []), Shapes(cases), grid, setup
         self._fingerprint = digest(source, setup.fingerprint) if setup else source
         self._interpreted = interpreting()
         verifies = any(array.role.is_output for case in cases for array in case.arrays)
@@ -53,7 +52,7 @@ class TritonBackend(Backend):
     @cached_property
     def _op(self) -> TritonOp:
         """Loaded only where it is needed, since that imports Triton."""
-        op: TritonOp = pickle.loads(self._packed)
+        op: TritonOp = self._packed.value
         return op
 
     def build_limit_s(self, trial_timeout: float | None) -> float:

@@ -1,6 +1,7 @@
 """The objects that live in workers, and answer the engine's requests."""
 
 import gc
+import itertools
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
@@ -163,18 +164,18 @@ class DeviceState:
             if each.made.case.workload == recipe.workload and each.made.case.nbytes >= _OPEN_ALONE:
                 self._close(name)
         gives_up = time.monotonic() + patience_s
-        while True:
+        for attempt in itertools.count():
             try:
                 found = make()
                 break
             except (InputError, MemoryError) as error:
                 if not (self._is_bound and lacks_memory(error)):
                     raise
-                if self._open or time.monotonic() > gives_up:
+                if attempt and (self._open or time.monotonic() > gives_up):
                     raise MemoryError from None
             self._shelf.clear()
-            gc.collect()
-            time.sleep(0.1)
+            gc.collect()  # a case that was closed may still hold its arrays
+            time.sleep(0.1 if attempt else 0)
         for name in self._shelf.refilled({name: each.made for name, each in self._open.items()}):
             self._close(name)
         return found
