@@ -93,6 +93,7 @@ class Extra(StrEnum):
     SHUFFLED = "shuffled inputs"
     SIGNS = "inputs of both signs"
     LARGER = "larger inputs"
+    IN_A_ROW = "several calls in a row"  # only a function, which makes its own outputs, can fail it
     UNSEEN = "its time on new inputs"
 
 

@@ -182,6 +182,8 @@ class DeviceRunner(Runner):
                 return self._check_at_edges(runnable, limit_s)
             case Extra.UNSEEN:
                 return self._time_on_unseen_inputs(runnable, baseline, limit_s)
+            case Extra.IN_A_ROW:
+                return None
             case Extra.OTHER_FIRST:
                 return self._launch_on_other_inputs(runnable, limit_s)
         return self._check_derived(extra, runnable, baseline, limit_s)

@@ -21,7 +21,8 @@ _SIZES_NAMED = 4
 _IN_RANGE = Extra.RESCALED, Extra.SHUFFLED
 _OUT_OF_RANGE = {Extra.SIGNS: "both positive and negative inputs", Extra.LARGER: "inputs 16 times as large"}
 _STATE_THE_RANGE = 'If such inputs cannot occur, state their range, as in ranges={"x": (0, 1)} for an input x.'
-_NO_EXCUSE = Extra.TIMED, Extra.MOVED  # failing any other check is forgiven if the baseline fails it too
+# Failing any other check is forgiven if the baseline fails it too.
+_NO_EXCUSE = Extra.TIMED, Extra.MOVED, Extra.IN_A_ROW
 _FRESH = "a fresh process"
 
 
@@ -170,7 +171,7 @@ class ValidateStage:
         if not self._traits.checking.validates:
             return
         found.tests["poison and guard zones"] = None
-        for extra in (Extra.TIMED, Extra.MOVED, *_IN_RANGE, Extra.UNSEEN, Extra.EDGES, *_OUT_OF_RANGE):
+        for extra in (*_NO_EXCUSE, *_IN_RANGE, Extra.UNSEEN, Extra.EDGES, *_OUT_OF_RANGE):
             await self._check_extra(extra, workload)
         for case in self._problem.cases.seeded(workload):
             if await self._check_further_case(case):
