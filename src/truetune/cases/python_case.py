@@ -6,6 +6,7 @@ from typing import Any
 
 from truetune.cases.arrays import is_array, origin_of
 from truetune.cases.conversion import expected_bytes, kernel_argument, python_array, right_return, unmarked
+from truetune.cases.gradients import reference_gradients, requiring_grad
 from truetune.cases.inputs import Inputs
 from truetune.cases.reference_copies import ReferenceCopies
 from truetune.cases.returned import named_returns
@@ -43,7 +44,9 @@ def with_python_reference(
     """Return the case with the right values of its arrays, and with what the function must return."""
     arrays, taken = {each.name: each for each in case.arrays}, _taken(inputs, case, plain, copies)
     marked = [name for name, each in arrays.items() if each.role.is_output]
+    given = {name: each.value for name, each in with_nested(taken).items() if name in arrays}
     right = named_returns(call(inputs.reference, taken, "reference"), plain.keys() - set(marked))
+    gradients = reference_gradients(inputs.reference, right, _unshared(requiring_grad(given), plain))
     if len(marked) == 1 and right.keys() == {"output"} and "output" not in marked:
         right = dict.fromkeys(marked, right["output"])
     after = {name: each.value for name, each in with_nested(taken).items() if name in arrays}
@@ -60,8 +63,14 @@ def with_python_reference(
     for name, value in (updated | {name: right.pop(name) for name in marked if name in right}).items():
         if copies.is_copied(name) or value is not plain[name]:
             arrays[name] = replace(arrays[name], expected=expected_bytes(value, arrays[name], gpu))
-    returned = tuple(right_return(name, value, gpu) for name, value in right.items())
+    returned = tuple(right_return(name, value, gpu) for name, value in (right | gradients).items())
     return replace(case.changed(lambda each: arrays[each.name]), returned=returned)
+
+
+def _unshared(copies: Mapping[str, Any], plain: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the copies of a tensor that is given twice, since each would get only a part of its gradient."""
+    starts = [plain[name].data_ptr() for name in copies]
+    return {name: each for name, each in copies.items() if starts.count(plain[name].data_ptr()) == 1}
 
 
 def _taken(inputs: Inputs, case: Case, plain: Mapping[str, Any], copies: ReferenceCopies) -> dict[str, Any]:

@@ -35,6 +35,8 @@ class ReferenceCopies:
         array = self._values[name]
         if not self.is_copied(name):
             return array
+        if getattr(array, "requires_grad", False) and not array.is_leaf:  # a backward must not reach the user's graph
+            return array.detach().clone().requires_grad_()
         try:
             return copy.deepcopy(array)
         except (TypeError, ValueError, RuntimeError):

@@ -5,9 +5,11 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from traceback import extract_tb
 from typing import Any
 
+from truetune.backends.function.backward import Backward, backwards_to
 from truetune.backends.function.given import Given
 from truetune.backends.function.implementations import PARAMETER, Implementations
 from truetune.cases import libraries
@@ -35,8 +37,16 @@ _MANY_FILES = 1000
 
 class FunctionLauncher(Launcher):
     def __init__(
-        self, implementations: Implementations, settings: Settings, case: Case, memory: Memory, timer: CallTimer
+        self,
+        implementations: Implementations,
+        settings: Settings,
+        case: Case,
+        memory: Memory,
+        timer: CallTimer,
+        times_backward: bool = False,
     ) -> None:
+        self.times_backward = times_backward
+        self.backward: Backward | None = None  # the baseline's. Until that is known, each call runs its own
         self.implementations, self.settings, self.memory, self.timer = implementations, settings, memory, timer
         self.case = case.without_data()
         self.outputs: dict[str, libraries.Returned] = {}  # what the baseline returns; the regions are of no use
@@ -74,6 +84,9 @@ class FunctionCall(HostCall):
         self._in_order: list[Any] = []
         self._by_name: dict[str, Any] = {}
         self._returned: dict[str, Any] = {}
+        self._cotangents: list[Any] = []  # made ahead for a backward that is timed
+        self._gradients: dict[str, Any] | None = None  # None until the latest call's backward has run
+        self.backward = Backward()  # the one that `run_whole` found
 
     @property
     def waits(self) -> bool:
@@ -104,6 +117,8 @@ class FunctionCall(HostCall):
             in_order = [each.name for each in parameters_of(self._function) if each.kind is each.POSITIONAL_ONLY]
             self._by_name = dict(self._taken)
             self._in_order = [self._by_name.pop(name) for name in in_order if name in self._taken]
+            if launcher.times_backward and launcher.backward:
+                self._cotangents = launcher.backward.cotangents()
             # `empty` could hand back the memory of an earlier call's right answer.
             _ = [block for each in launcher.outputs.values() for block in libraries.poisoned_blocks(each)]
             launcher.timer.finish()
@@ -114,6 +129,32 @@ class FunctionCall(HostCall):
         self()
 
     def __call__(self) -> None:
+        self._forward()
+        if self._launcher.times_backward:
+            self._run_backward()
+
+    def run_whole(self) -> None:
+        """Call it, and run its backward: the baseline's if that is known, or else whichever it has."""
+        if self._launcher.backward is not None:
+            self._forward()
+            self._run_backward()
+            return
+        with backwards_to(self._given.arrays) as own:
+            self._forward()
+        with self._user_errors("in its backward, "):
+            found = Backward.learnt(self._function, self._returned, self._given.arrays, is_inside=bool(own))
+        self.backward, self._gradients = found
+
+    def _run_backward(self) -> None:
+        backward = self._launcher.backward
+        if backward and self._gradients is None:
+            with self._user_errors("in its backward, "):
+                cotangents, self._cotangents = self._cotangents or backward.cotangents(), []
+                call = self._config, self._function, self._returned, self._given.arrays
+                self._gradients = backward.gradients(*call, cotangents)
+
+    def _forward(self) -> None:
+        self._gradients = None
         try:
             self._returned = named_returns(self._function(*self._in_order, **self._by_name), self._inputs)
             if "jax" in sys.modules:
@@ -125,7 +166,7 @@ class FunctionCall(HostCall):
 
     def release(self) -> None:
         self._taken, self._in_order, self._by_name, self._returned = {}, [], {}, {}
-        self._given = Given()
+        self._given, self._cotangents, self._gradients = Given(), [], None
 
     def returned(self) -> dict[str, libraries.Returned]:
         """Return the arrays of the latest call, apart from the marked outputs that it handed back."""
@@ -133,6 +174,8 @@ class FunctionCall(HostCall):
         own = {name: value for name, value in self._returned.items() if not any(value is each for each in marked)}
         with self._user_errors():
             found = {name: libraries.take(value, name) for name, value in own.items()}
+            self._run_backward()
+            found |= {name: libraries.take(value, name) for name, value in (self._gradients or {}).items()}
             left, wanted = self._left_in_arguments(), self._launcher.outputs
         is_baseline = self._config == self._launcher.following
         return found | {name: each for name, each in left.items() if is_baseline or name in wanted}
@@ -144,7 +187,7 @@ class FunctionCall(HostCall):
                 raise _wrong(f"it returns {', '.join(found) or 'nothing'}, where {', '.join(wanted)} is expected.")
             regions = {name: self._on_device(name, found[name], model) for name, model in wanted.items()}
             self._launcher.timer.finish()
-        self._returned = {}
+        self._returned, self._gradients = {}, None
         return regions
 
     def _on_device(self, name: str, found: libraries.Returned, model: libraries.Returned) -> Region:
@@ -185,7 +228,7 @@ class FunctionCall(HostCall):
         return made
 
     @contextmanager
-    def _user_errors(self) -> Iterator[None]:
+    def _user_errors(self, where: str = "") -> Iterator[None]:
         try:
             yield
         except (CandidateError, InputError):
@@ -196,7 +239,8 @@ class FunctionCall(HostCall):
                 detail = "it opens more files than a process may have, and does not close them."
                 raise CandidateError(Failure(Status.LAUNCH_FAILED, detail), fatal=True) from None
             stop_if_raised(error, f"in {self._label}")
-            raise CandidateError(_failure(error)) from None
+            failure = _failure(error)
+            raise CandidateError(replace(failure, detail=where + failure.detail)) from None
 
 
 def _has_leaked_files(error: BaseException) -> bool:

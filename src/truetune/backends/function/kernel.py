@@ -40,6 +40,7 @@ class Function(PythonKernel):
         function: the function, or a dictionary of several by name. Those compete through the parameter
             `implementation`, whose default is the first.
         setup: a function of the same names, which returns further arguments by name. It runs before each call, untimed.
+        backward: whether torch's backward is timed with the call. Gradients are checked either way.
     """
 
     def __init__(
@@ -47,7 +48,9 @@ class Function(PythonKernel):
         function: Callable[..., Any] | Mapping[str, Callable[..., Any]],
         *,
         setup: Callable[..., Mapping[str, Any]] | None = None,
+        backward: bool = False,
     ) -> None:
+        self.times_backward = bool(backward)
         self.implementations = Implementations(function, setup)
         self.name = self.implementations.name
 
@@ -58,13 +61,14 @@ class Function(PythonKernel):
         return self.implementations.widened(job.space, lambda: given_names(job))
 
     def backend(self, job: Job, cases: Sequence[Case]) -> Backend:
-        return FunctionBackend(self.implementations, job, cases)
+        return FunctionBackend(self.implementations, job, cases, self.times_backward)
 
 
 class FunctionBackend(Backend):
     kind = "FunctionBackend"
 
-    def __init__(self, implementations: Implementations, job: Job, cases: Sequence[Case]) -> None:
+    def __init__(self, implementations: Implementations, job: Job, cases: Sequence[Case], times_backward: bool) -> None:
+        self._times_backward = times_backward
         self.notices = implementations.check_names(job.space, cases[0])
         self._parameters = implementations.parameters_taken(job.space)
         self._on_gpu = any(array.origin.on_gpu for case in cases for array in case.arrays)
@@ -78,6 +82,8 @@ class FunctionBackend(Backend):
         self._shapes = Shapes(cases)  # a worker loads them after the settings, which their scalars may need
         self._imports = [e for e in sorted(reach.imports) if e in sys.modules and not users_file(sys.modules[e])]
         self._fingerprint = digest(reach.fingerprint, origins, self._settings.key())
+        if times_backward:
+            self._fingerprint = digest(self._fingerprint, "backward")
         builders = _affordable_builders(cases) if self._on_gpu else None
         # With two configs, no builder would get ahead.
         compiles = reach.may_compile and (job.space.size or 3) > 2 and builders != 0
@@ -154,7 +160,15 @@ class FunctionBackend(Backend):
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.function.runner import open_runner
 
-        return open_runner(self._implementations, self._settings, self._tolerance, self._has_reference, case, device)
+        return open_runner(
+            self._implementations,
+            self._settings,
+            self._tolerance,
+            self._has_reference,
+            self._times_backward,
+            case,
+            device,
+        )
 
 
 def _preloaded(libraries: set[str], on_gpu: bool) -> tuple[str, ...]:

@@ -6,18 +6,21 @@ from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from typing import Any
 
+from truetune.backends.function.backward import Backward
 from truetune.backends.function.calls import FunctionCall, FunctionLauncher, shown
 from truetune.backends.function.first_call import limited_unless_compiling
 from truetune.backends.function.implementations import PARAMETER, Implementations
 from truetune.backends.function.numba_cache import numba_cached_in
 from truetune.backends.function.precision import Precision, observed
 from truetune.cases.conversion import returned_as
+from truetune.cases.gradients import PREFIX, reference_name
 from truetune.cases.libraries import Returned
 from truetune.cases.settings import Settings
 from truetune.core.arguments import Array, Case, Layout, Role, Tolerance
 from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.dtypes import dtype_named
+from truetune.core.errors import InputError
 from truetune.core.memory import Region
 from truetune.core.patching import replaced
 from truetune.core.trial import CandidateError, Failure, Status
@@ -37,10 +40,11 @@ def open_runner(
     settings: Settings,
     tolerance: Any,
     has_reference: bool,
+    times_backward: bool,
     case: Case,
     device: Device,
 ) -> AbstractContextManager[Runner]:
-    launcher = FunctionLauncher(implementations, settings, case, *instruments(device, case.hot))
+    launcher = FunctionLauncher(implementations, settings, case, *instruments(device, case.hot), times_backward)
     return closing(FunctionRunner(launcher, case, tolerance, has_reference))
 
 
@@ -63,7 +67,7 @@ def _first_call(
     with limited_unless_compiling(limit_s + _STARTING_S):
         call.prepare()
         with numba_cached_in(folder):
-            call()
+            call.run_whole()
         launcher.timer.finish()
     return call
 
@@ -78,6 +82,7 @@ class FunctionRunner(RefittedRunner):
         self._is_referenced = has_reference and all(each.expected is not None for each in marked)
         self._precisions: dict[Config, Precision] = {}  # of each config that has made its first call
         self._fitted: tuple[list[tuple[str, Any]], list[str]] | None = None
+        self._adopted: Runnable | None = None  # the config whose outputs were last taken as the right ones
         # The baseline may update these in place. With a reference, that must do so too.
         self._updatable = {
             each.name: each.expected
@@ -93,6 +98,8 @@ class FunctionRunner(RefittedRunner):
 
     def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
         outcome = self._ready(runnable, limit_s).check(self._with_rtol(runnable), limit_s, adopt)
+        if adopt:
+            self._adopted = runnable
         updated = self._fitted[1] if self._fitted else []
         if isinstance(outcome, Failure) and outcome.status is Status.WRONG and updated:
             advice = f"The baseline updates {updated[0]} in place. If no caller needs that, pass it as tt.Scratch."
@@ -140,7 +147,7 @@ class FunctionRunner(RefittedRunner):
         baseline, limit_s = runnable.baseline or runnable.config, limit_s + runnable.setup_s
         self._launcher.limit_s = limit_s
         with self._launcher.errors():
-            if baseline != self._launcher.baseline:
+            if is_refitted := baseline != self._launcher.baseline:
                 try:
                     self._follow(baseline, limit_s)
                 except CandidateError as error:  # with a reference, a case may be one that the baseline cannot run
@@ -152,18 +159,51 @@ class FunctionRunner(RefittedRunner):
                     self._call(runnable.config, limit_s, self._checker)
                 self._checker.collect()
                 self._precisions[runnable.config] = precision
+            is_refitted |= self._leave_out_unpaired(runnable.config)
+        if is_refitted:
+            self._adopt_gradients(runnable, limit_s)
         return self._runner
+
+    def _leave_out_unpaired(self, config: Config) -> bool:
+        """Stop comparing the gradients of weights that a config holds in another form. Return whether there are any."""
+        launcher = self._launcher
+        if not launcher.backward or not (unpaired := launcher.backward.unpaired(config)):
+            return False
+        launcher.backward.leave_out(unpaired)
+        for name in unpaired:
+            del launcher.outputs[PREFIX + name]
+        self._fit(launcher.outputs, self._fitted[1] if self._fitted else [], launcher.backward)
+        return True
+
+    def _adopt_gradients(self, runnable: Runnable, limit_s: float) -> None:
+        """Take right outputs from the baseline where no request will: after a refit, or beside a reference."""
+        launcher = self._launcher
+        assert launcher.baseline is not None
+        lacking = [each.name for each in self._checker.outputs if each.spec.expected is None]
+        if lacking and (self._is_referenced or (self._adopted and self._adopted.config == launcher.baseline)):
+            self._runner.check(self._with_rtol(replace(runnable, config=launcher.baseline)), limit_s, adopt=True)
 
     def _follow(self, baseline: Config, limit_s: float) -> None:
         """Take from a config the outputs' types, the inputs that are updated in place, and the precision."""
         self._checker.repair()
-        outputs, updated, precision = self._observe(baseline, limit_s)
-        if (fitted := ([(name, each.layout) for name, each in outputs.items()], updated)) != self._fitted:
-            self._use(self._specs(outputs, updated))
-        self._fitted, self._precisions[baseline] = fitted, precision
-        self._launcher.outputs, self._launcher.baseline = outputs, baseline
+        launcher = self._launcher
+        with replaced(launcher, "backward", None):
+            outputs, updated, precision, backward = self._observe(baseline, limit_s)
+        if launcher.times_backward and not (backward or backward.is_inside):
+            raise InputError(
+                f"the backward is to be timed, but {launcher.implementations.label(baseline)} has none. "
+                "Have an input or a weight require a gradient, with grad mode on."
+            )
+        self._fit(outputs, updated, backward)
+        self._precisions[baseline] = precision
+        launcher.outputs, launcher.baseline, launcher.backward = outputs, baseline, backward
 
-    def _observe(self, baseline: Config, limit_s: float) -> tuple[dict[str, Returned], list[str], Precision]:
+    def _fit(self, outputs: Mapping[str, Returned], updated: list[str], backward: Backward) -> None:
+        if (fitted := ([(name, each.layout) for name, each in outputs.items()], updated)) != self._fitted:
+            self._use(self._specs(outputs, updated, backward))
+        self._fitted = fitted
+
+    def _observe(self, baseline: Config, limit_s: float) -> tuple[dict[str, Returned], list[str], Precision, Backward]:
         checker = self._checker
         writable = [*self._updatable, *(each.spec.name for each in checker.outputs)]
         with checker.backed_up([checker.buffers[name] for name in writable]):
@@ -171,28 +211,27 @@ class FunctionRunner(RefittedRunner):
                 found = self._call(baseline, limit_s, checker).items()
             outputs = {name: each._replace(region=Region(0, 0)) for name, each in found}
             del found
+            backward = self._launcher.latest.backward if self._launcher.latest else Backward()
             updated = checker.changed_among(list(self._updatable))
             with observed(in_torch=True) as precision, suppress(CandidateError):
                 if sys.modules.keys() & {"torch", "triton"}:
                     self._call(baseline, limit_s, checker)
             checker.repair(trusted=writable)
-        return outputs, updated, precision
+        return outputs, updated, precision, backward
 
-    def _specs(self, outputs: Mapping[str, Returned], updated: Sequence[str]) -> list[Spec]:
-        right = {each.name: each for each in self._case.returned}
-        if len(right) == len(outputs) == 1:  # a name is needed only to tell outputs apart
-            right = dict(zip(outputs, right.values(), strict=True))
-        if (right or self._is_referenced) and right.keys() != outputs.keys():
-            said = (
-                f"it returns {', '.join(outputs) or 'nothing'}, but the reference gives {', '.join(right) or 'none'}."
-            )
-            raise CandidateError(Failure(Status.WRONG, said))
+    def _specs(self, outputs: Mapping[str, Returned], updated: Sequence[str], backward: Backward) -> list[Spec]:
+        right = self._right_returns([name for name in outputs if not name.startswith(PREFIX)])
+        kept = {each.name: each for each in self._case.returned}
+        for name, each in outputs.items():
+            gradient = kept.get(reference_name(name, backward.seeds))
+            if gradient and gradient.layout.shape == each.layout.shape:
+                right[name] = replace(gradient, name=name)
         specs = [
             replace(each, role=Role.IN_OUT, expected=self._updatable[each.name]) if each.name in updated else each
             for each in specs_of(self._case)
         ]
         specs += [
-            Spec(name, Role.OUT, each.layout, None, self._expected(right[name], each) if right else None, returned=True)
+            Spec(name, Role.OUT, each.layout, None, self._expected(right.get(name), each), returned=True)
             for name, each in outputs.items()
         ]
         allowed = tolerances(self._tolerance, {each.name: each.layout.dtype for each in specs if each.role.is_output})
@@ -200,12 +239,24 @@ class FunctionRunner(RefittedRunner):
             allowed = {name: Tolerance(self._inputs_rtol()) for name in outputs if outputs[name].is_pythons} | allowed
         return [replace(each, tolerance=allowed.get(each.name)) for each in specs]
 
+    def _right_returns(self, names: Sequence[str]) -> dict[str, Array]:
+        """Return what the reference gives for the values that the function returns."""
+        right = {each.name: each for each in self._case.returned if not each.name.startswith(PREFIX)}
+        if len(right) == len(names) == 1:  # a name is needed only to tell outputs apart
+            right = dict(zip(names, right.values(), strict=True))
+        if (right or self._is_referenced) and right.keys() != set(names):
+            said = f"it returns {', '.join(names) or 'nothing'}, but the reference gives {', '.join(right) or 'none'}."
+            raise CandidateError(Failure(Status.WRONG, said))
+        return right
+
     def _inputs_rtol(self) -> float:
         inputs = (dtype_named(each.layout.dtype) for each in self._case.arrays if each.role.is_input)
         return max((each.tolerance for each in inputs), default=0.0)
 
-    def _expected(self, right: Array, got: Returned) -> Any:
+    def _expected(self, right: Array | None, got: Returned) -> Any:
         """Return the reference's values in the type that the function returns, unless that type loses too much."""
+        if right is None:
+            return None
         ours, theirs = dtype_named(got.layout.dtype), dtype_named(right.layout.dtype)
         inputs = [dtype_named(each.layout.dtype) for each in self._case.arrays if each.role.is_input]
         coarsest = max(each.epsilon for each in (theirs, *inputs))
