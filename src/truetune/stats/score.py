@@ -8,6 +8,8 @@ from truetune.core.record import Baseline, Record
 from truetune.core.trial import SECONDS, Round, Status, Trial, altered
 from truetune.stats.samples import center
 
+Mean = Callable[[Mapping[str, float], Mapping[str, float]], float]  # of speedups, by their weights
+
 _HEADROOM = 1.5  # on a workload not yet run, a variant might beat the best seen there by this much
 
 
@@ -23,6 +25,18 @@ def score(speedups: Mapping[str, float], weights: Mapping[str, float]) -> float:
             total += weight * speedups[name]
             divisor += weight
     return total / divisor
+
+
+def geometric_mean(speedups: Mapping[str, float], weights: Mapping[str, float]) -> float:
+    """Return the weighted geometric mean of the speedups. Unlike the score, it is inverted when the sides swap.
+
+    >>> speedups, weights = {"small": 4.0, "large": 0.25}, {"small": 1.0, "large": 1.0}
+    >>> score(speedups, weights), geometric_mean(speedups, weights)
+    (2.125, 1.0)
+    """
+    if len(speedups) == 1:  # exactly, with no rounding
+        return next(iter(speedups.values()))
+    return math.exp(score({name: math.log(speedup) for name, speedup in speedups.items()}, weights))
 
 
 def loses_too_much(speedups: Mapping[str, float], max_slowdown: float | None) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from truetune.stats.samples import center
-from truetune.stats.score import score
+from truetune.stats.score import Mean, score
 
 Samples = Mapping[str, Sequence[float]]  # by workload, in the order taken
 
@@ -41,16 +41,19 @@ def median_interval(values: Sequence[float]) -> tuple[float, float]:
     return ordered[skipped], ordered[count - 1 - skipped]
 
 
-def gain(of: Samples, over: Samples, base: Mapping[str, float], weights: Mapping[str, float], tick: float) -> Gain:
+def gain(
+    of: Samples, over: Samples, base: Mapping[str, float], weights: Mapping[str, float], tick: float, mean: Mean = score
+) -> Gain:
     """Compare two variants that were timed in the same rounds, pass by pass, so that drift cancels.
 
-    `base` holds the baseline's times, which turn times into speedups.
+    `base` holds the baseline's times, which turn times into speedups. `mean` joins those of the workloads.
     """
     passes = min(len(samples) for side in (of, over) for samples in side.values())
 
     def ratios(extra_of: float, extra_over: float) -> list[float]:
         sides = (
-            pass_scores(side, base, weights, passes, extra) for side, extra in ((of, extra_of), (over, extra_over))
+            pass_scores(side, base, weights, passes, extra, mean)
+            for side, extra in ((of, extra_of), (over, extra_over))
         )
         return [a / b for a, b in zip(*sides, strict=True)]
 
@@ -58,11 +61,16 @@ def gain(of: Samples, over: Samples, base: Mapping[str, float], weights: Mapping
 
 
 def pass_scores(
-    samples: Samples, base: Mapping[str, float], weights: Mapping[str, float], passes: int, extra_s: float = 0.0
+    samples: Samples,
+    base: Mapping[str, float],
+    weights: Mapping[str, float],
+    passes: int,
+    extra_s: float = 0.0,
+    mean: Mean = score,
 ) -> list[float]:
     """Return a candidate's score in each pass, as if every launch had taken `extra_s` longer."""
     speedups = {name: [base[name] / (time + extra_s) for time in blocks(samples[name], passes)] for name in samples}
-    return [score({name: each[index] for name, each in speedups.items()}, weights) for index in range(passes)]
+    return [mean({name: each[index] for name, each in speedups.items()}, weights) for index in range(passes)]
 
 
 def blocks(samples: Sequence[float], count: int) -> list[float]:

@@ -16,7 +16,7 @@ from truetune.engine.session.candidate import Candidate
 from truetune.engine.session.device import DeviceWorker
 from truetune.engine.session.engine import Engine
 from truetune.measure.race import Stage, interleave
-from truetune.stats.score import score
+from truetune.stats.score import Mean, score
 from truetune.stats.verdict import Gain, Samples, gain
 
 _SHORT_S = 0.1  # the window that screens a config, and each of the confirmation's
@@ -39,12 +39,12 @@ class Joules:
     def is_measured(self, variant: str) -> bool:
         return self._log.joules.get(variant, {}).keys() >= set(self._standings.workloads)
 
-    def score(self, joules: Mapping[str, float]) -> float:
+    def score_of(self, joules: Mapping[str, float]) -> float:
         scale = self._scale()
         return score({label: scale[label] / each for label, each in joules.items()}, self._standings.weights)
 
-    def gain(self, of: Samples, over: Samples) -> Gain:
-        return gain(of, over, self._scale(), self._standings.weights, 0.0)
+    def gain(self, of: Samples, over: Samples, mean: Mean = score) -> Gain:
+        return gain(of, over, self._scale(), self._standings.weights, 0.0, mean)
 
     def _scale(self) -> Mapping[str, float]:
         """Return what makes workloads comparable: the baseline's energy or, if it failed before a window, its time."""
@@ -129,7 +129,7 @@ class EnergyFinal(RankedFinal):
     def _scores(self) -> dict[str, float]:
         """Return the score of each allowed variant that has one, best first."""
         measured = filter(self._metric.is_measured, self.ranking())
-        scores = {each: self._metric.score(self._log.joules[each]) for each in measured}
+        scores = {each: self._metric.score_of(self._log.joules[each]) for each in measured}
         return dict(sorted(scores.items(), key=lambda item: -item[1]))
 
     async def _screen(self) -> list[Notice]:
@@ -164,7 +164,7 @@ class EnergyFinal(RankedFinal):
             each
             for each in self.ranking()
             if not metric.is_measured(each)
-            and metric.score({label: max(watts[label], 1e-9) * times[each][label] for label in watts}) > best
+            and metric.score_of({label: max(watts[label], 1e-9) * times[each][label] for label in watts}) > best
         ]
 
     async def _race_the_leaders(self) -> list[str]:

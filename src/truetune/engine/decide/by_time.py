@@ -13,7 +13,7 @@ from truetune.engine.session.candidate import Candidate
 from truetune.engine.session.device import DeviceWorker
 from truetune.engine.session.engine import Engine, Times
 from truetune.measure.race import Stage, margin
-from truetune.stats.score import loses_too_much
+from truetune.stats.score import Mean, geometric_mean, loses_too_much, score
 from truetune.stats.verdict import Gain, Samples, blocks, gain
 
 _BRIEF_S = 2e-5  # below this, a launch that starts a microsecond late can hide a large gain
@@ -50,9 +50,9 @@ class Seconds:
         places = min(self._sampling.placements, len(samples))
         return blocks(samples, places) if places > 1 else samples
 
-    def gain(self, of: Samples, over: Samples) -> Gain:
+    def gain(self, of: Samples, over: Samples, mean: Mean = score) -> Gain:
         standings, baseline = self._standings, self._standings.baseline
-        return gain(of, over, standings.board.times[baseline.variant], standings.weights, baseline.tick)
+        return gain(of, over, standings.board.times[baseline.variant], standings.weights, baseline.tick, mean)
 
 
 class TimeFinal(RankedFinal):
@@ -132,6 +132,10 @@ class TimeFinal(RankedFinal):
     def _is_too_slow(self, found: Confirmation) -> bool:
         speedups = {label: found.base_costs[label] / found.costs[label] for label in self.workloads}
         return len(speedups) == len(self._board.weights) and loses_too_much(speedups, self._options.max_slowdown)
+
+    def _geometric_losers(self) -> list[str]:
+        speedups, weights = self._board.speedups, self._standings.weights
+        return [each for each in self.ranking() if geometric_mean(speedups[each], weights) < 1]
 
     def _with_costs(
         self, pick: Pick, winner: str, default: str | None, confirmed: Mapping[str, Mapping[str, float]]

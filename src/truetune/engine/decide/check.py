@@ -24,6 +24,7 @@ from truetune.engine.session.engine import Engine, unstored_engine
 from truetune.engine.session.problem import Problem
 from truetune.measure.race import Stage
 from truetune.stats.samples import center, noise
+from truetune.stats.score import geometric_mean
 from truetune.stats.verdict import Gain, gain
 from truetune.workers.local import usable_cores
 
@@ -134,12 +135,14 @@ class _Rematch(Final):
         theirs, ours = (self._times.get(self.field[each].variant, {}) for each in (rival, self._pick))
         if self._failure(rival) or not theirs:
             return None
-        found = gain(theirs, ours, board.times[board.baseline], board.weights, self._worker.tick)
+        compared = theirs, ours, board.times[board.baseline], board.weights, self._worker.tick
+        found, geometric = gain(*compared), gain(*compared, geometric_mean)
         rounds = [each for each in self._record.rounds if each.workload in ours][-4 * len(ours) :]
         then = noise(samples for round in rounds for samples in round.samples.values())
         spread = max(then or 0.0, noise([*theirs.values(), *ours.values()]) or 0.0)
-        least = max(1.0, self._stored.leads[rival]) * (1 + self._problem.backend.traits.sampling.resolution + spread)
-        return found if found.low > least else None
+        least = 1 + self._problem.backend.traits.sampling.resolution + spread
+        wins_by_score = found.low > least * max(1.0, self._stored.leads[rival])
+        return found if wins_by_score and geometric.low > least else None
 
     def _failure(self, config: Config) -> Failure | None:
         if not (trial := self._log.trials.get(config)):

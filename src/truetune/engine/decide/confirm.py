@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from truetune.engine.session.candidate import Candidate
 from truetune.stats.samples import center
+from truetune.stats.score import Mean, geometric_mean, score
 from truetune.stats.verdict import Gain, Samples
 
 _ATTEMPTS = 3
@@ -20,13 +21,14 @@ class Metric(Protocol):
     ) -> Mapping[Candidate, Samples]:
         """Return independent observations of the two, taken in turns. One that fails is left out."""
 
-    def gain(self, of: Samples, over: Samples) -> Gain: ...
+    def gain(self, of: Samples, over: Samples, mean: Mean = score) -> Gain: ...
 
 
 class Confirmation(NamedTuple):
-    """The costs and the gains are by workload."""
+    """`gain` is the one to report, and `geometric` must agree with it. The costs and `gains` are by workload."""
 
     gain: Gain
+    geometric: Gain
     costs: dict[str, float]
     base_costs: dict[str, float]
     gains: dict[str, Gain]
@@ -35,7 +37,10 @@ class Confirmation(NamedTuple):
 async def confirm(
     metric: Metric, pick: Candidate, base: Candidate, workloads: Sequence[str], both_ways: bool = False
 ) -> Confirmation | None:
-    """Return None if either fails. Measure more while a gain, or with `both_ways` a loss, is likely but unproved."""
+    """Return None if either fails. Measure more while a gain, or with `both_ways` a loss, is likely but unproved.
+
+    With `both_ways` the gain is the geometric mean, since by the score each of the two can beat the other.
+    """
     least = 1 + metric.resolution
     ours, theirs = ({label: list[float]() for label in workloads} for _ in range(2))
     for attempt in range(_ATTEMPTS):
@@ -45,12 +50,15 @@ async def confirm(
         for label in workloads:
             ours[label] += observed[pick][label]
             theirs[label] += observed[base][label]
-        found = metric.gain(ours, theirs)
+        geometric = metric.gain(ours, theirs, geometric_mean)
+        found = geometric if both_ways else metric.gain(ours, theirs)
+        is_unproved_gain = found.is_unproved(least) or geometric.is_unproved(least)
         is_unproved_loss = found.value < 1 / least <= found.high
-        if not (found.is_unproved(least) or (both_ways and is_unproved_loss)):
+        if not (is_unproved_gain or (both_ways and is_unproved_loss)):
             break
     return Confirmation(
         found,
+        geometric,
         {label: center(ours[label]) for label in workloads},
         {label: center(theirs[label]) for label in workloads},
         {label: metric.gain({label: ours[label]}, {label: theirs[label]}) for label in workloads},

@@ -34,7 +34,7 @@ class RankedFinal(Final):
         self._baseline, self._board = self._standings.baseline, self._standings.board
         self.pick = Pick(None, "none")
         self._winner: Candidate | None = None
-        self._barred: set[str] = set()  # by the limit on slowdown, in their confirmation
+        self._barred: set[str] = set()  # by the limit on slowdown, or by the geometric mean
         self._close: Sequence[str] = ()  # the leader of the latest race, then those that it did not clearly beat
         self._setbacks: int | None = None  # the log's count, when that race began
 
@@ -68,8 +68,13 @@ class RankedFinal(Final):
             if self._is_too_slow(found):
                 self._barred.add(variant)
                 return
+            least = 1 + self._metric.resolution
+            if found.geometric.low <= least < found.gain.low and default.variant in self.ranking():
+                # Its losses cancel its gains, but a config with a lower score may still beat the default.
+                self._barred.update([variant, *self._geometric_losers()])
+                return
             costs = {chosen.variant: found.costs, default.variant: found.base_costs}
-            if found.gain.low > 1 + self._metric.resolution:
+            if min(found.gain.low, found.geometric.low) > least:
                 pick = Pick(None, "faster", found.gain.value, (found.gain.low, found.gain.high))
             elif default.variant in self.ranking():
                 chosen = default
@@ -108,6 +113,10 @@ class RankedFinal(Final):
     def _is_too_slow(self, found: Confirmation) -> bool:
         """Return whether a confirmation shows more slowdown than is allowed."""
         return False
+
+    def _geometric_losers(self) -> list[str]:
+        """Return the variants that are known to lose to the baseline by the geometric mean, and need no race."""
+        return []
 
     @abstractmethod
     def _with_costs(
