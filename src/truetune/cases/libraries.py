@@ -1,7 +1,10 @@
 """Passing arrays to and from NumPy, torch, CuPy and JAX without copying them."""
 
+import ctypes
 import functools
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -29,6 +32,7 @@ from truetune.devices.host.memory import bytes_of
 from truetune.verify.values import numpy_type
 
 _SPARE_BLOCKS = 3  # poisoned for each output
+_M_PERTURB = -6  # from malloc.h
 _DEFAULT_STREAM = 1  # as DLPack numbers it
 
 
@@ -114,7 +118,7 @@ def _is_plain(value: Any, library: str) -> bool:
     return type(value) is module.ndarray if library == "cupy" else type(value).__module__.startswith("jaxlib")
 
 
-def poisoned_blocks(output: Returned) -> list[Any]:
+def poisoned_blocks(output: Returned, poison: int) -> list[Any]:
     """Fill with poison some of the free blocks that a library's allocator could give to an array like this one."""
     size, count = output.layout.nbytes, _SPARE_BLOCKS
     if size >= LARGE and output.on_gpu and output.library != "jax":
@@ -123,12 +127,30 @@ def poisoned_blocks(output: Returned) -> list[Any]:
         count = min(count, cached_bytes() // size)
     elif size >= LARGE:  # the host's allocator gives such blocks back to the system, and JAX has no `empty`
         count = 0
-    return [_poisoned(size, output.library, output.on_gpu) for _ in range(count)]
+    return [_poisoned(size, output.library, output.on_gpu, poison) for _ in range(count)]
 
 
-def _poisoned(size: int, library: str, on_gpu: bool) -> Any:
+@contextmanager
+def poisoned_heap(poison: int) -> Iterator[None]:
+    """Inside the block, glibc's `malloc` fills what it gives out. It skips small blocks that were freed lately."""
+    if (mallopt := _mallopt()) is None:
+        yield
+        return
+    mallopt(_M_PERTURB, 0x100 | poison ^ 0xFF)  # it fills with the complement of the low byte, and 0 turns it off
+    try:
+        yield
+    finally:
+        mallopt(_M_PERTURB, 0)
+
+
+@functools.cache
+def _mallopt() -> Any:
+    return getattr(ctypes.CDLL(None), "mallopt", None)
+
+
+def _poisoned(size: int, library: str, on_gpu: bool, poison: int) -> Any:
     if library == "torch":
         torch = sys.modules["torch"]
-        return torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda" if on_gpu else "cpu")
-    array = import_module("jax.numpy" if library == "jax" else library).full(size, 0xFF, np.uint8)
+        return torch.full((size,), poison, dtype=torch.uint8, device="cuda" if on_gpu else "cpu")
+    array = import_module("jax.numpy" if library == "jax" else library).full(size, poison, np.uint8)
     return array.block_until_ready() if library == "jax" else array

@@ -3,6 +3,7 @@
 import functools
 import gc
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from statistics import median
 from time import perf_counter  # bound now, so that a function that replaces `time.perf_counter` changes nothing here
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,10 @@ class HostCall(Op):
         """Whether it, or the baseline, is known to wait for the device."""
         raise NotImplementedError
 
+    def checked(self) -> AbstractContextManager[None]:
+        """Surrounds a call whose outputs are judged, and whose time is no sample."""
+        return nullcontext()
+
     def note_waiting(self) -> Notice:
         """Return what the result must say of a call that is timed by the clock."""
         raise NotImplementedError
@@ -52,6 +57,10 @@ class CallTimer:
         """Wait for all work that the device has been given."""
 
     def once(self, launch: Any, limit_s: float) -> float:
+        with launch.checked():
+            return self._once(launch, limit_s)
+
+    def _once(self, launch: Any, limit_s: float) -> float:
         self.finish()
         with alarm(self._allowed(limit_s)):
             seconds = launch.seconds = self._clocked(launch)
@@ -61,7 +70,7 @@ class CallTimer:
         def ready(launch: Step) -> None:
             if self._hot:
                 make_ready(launch, restore)
-                self.once(launch, limit_s)
+                self._once(launch, limit_s)
             make_ready(launch, restore)
             self.finish()
 

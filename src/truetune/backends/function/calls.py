@@ -4,7 +4,7 @@ import errno
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from traceback import extract_tb
 from typing import Any
@@ -54,6 +54,7 @@ class FunctionLauncher(Launcher):
         self.following: Config | None = None  # while its outputs are being learnt
         self.waiting: set[Config] = set()  # the configs that wait for the device
         self.latest: FunctionCall | None = None
+        self.poison: Callable[[], int] = lambda: 0xFF  # gives the byte that new memory holds in a checked call
         self.limit_s = 0.0  # of the present request's calls
 
     def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> "FunctionCall":
@@ -80,12 +81,13 @@ class FunctionCall(HostCall):
         self._label = launcher.implementations.label(config)
         self._inputs = {each.name for each in launcher.case.arguments}
         self._taken: dict[str, Any] = {}  # all its arguments, of which some go in order and the others by name
-        self._given = Given()
+        self.given = Given()
         self._in_order: list[Any] = []
         self._by_name: dict[str, Any] = {}
         self._returned: dict[str, Any] = {}
         self._cotangents: list[Any] = []  # made ahead for a backward that is timed
         self._gradients: dict[str, Any] | None = None  # None until the latest call's backward has run
+        self.includes_backward = launcher.times_backward  # or else that runs when the outputs are collected
         self.backward = Backward()  # the one that `run_whole` found
 
     @property
@@ -99,7 +101,8 @@ class FunctionCall(HostCall):
             return Notice(Kind.BASELINE_WAITS)
         return Notice(Kind.CONFIG_WAITS, config=self._label)
 
-    def prepare(self) -> None:
+    def prepare(self, given: Given | None = None) -> None:
+        """With `given`, the next call gets those objects again, and not new ones."""
         launcher, implementations = self._launcher, self._launcher.implementations
         if launcher.latest:
             launcher.latest.release()
@@ -109,19 +112,28 @@ class FunctionCall(HostCall):
             self._function = implementations.chosen(self._config)
             parameters = {name: value for name, value in self._config.items() if name != hidden}
             launcher.settings.apply()  # first, or JAX could take float64 arguments as float32
-            self._given = Given.on(self._arrays, launcher.case, self._gpu)
-            values = {**launcher.case.workload.values, **parameters, **self._given.arguments}
+            self.given = given or Given.on(self._arrays, launcher.case, self._gpu)
+            values = {**launcher.case.workload.values, **parameters, **self.given.arguments}
             if implementations.setup and implementations.needs_setup(self._function, values):
                 values |= self._set_up(implementations.setup, values)
             self._taken = {name: values[name] for name in names_taken(self._function, values, self._label)}
             in_order = [each.name for each in parameters_of(self._function) if each.kind is each.POSITIONAL_ONLY]
             self._by_name = dict(self._taken)
             self._in_order = [self._by_name.pop(name) for name in in_order if name in self._taken]
-            if launcher.times_backward and launcher.backward:
+            if self.includes_backward and launcher.backward:
                 self._cotangents = launcher.backward.cotangents()
             # `empty` could hand back the memory of an earlier call's right answer.
-            _ = [block for each in launcher.outputs.values() for block in libraries.poisoned_blocks(each)]
+            _ = [
+                block
+                for each in launcher.outputs.values()
+                for block in libraries.poisoned_blocks(each, launcher.poison())
+            ]
             launcher.timer.finish()
+
+    def checked(self) -> AbstractContextManager[None]:
+        outputs = self._launcher.outputs.values()
+        is_on_heap = any(not each.on_gpu and each.library != "jax" and each.layout.shape for each in outputs)
+        return libraries.poisoned_heap(self._launcher.poison()) if is_on_heap else nullcontext()
 
     def repeat(self) -> None:
         if self._launcher.latest is not self:
@@ -130,7 +142,7 @@ class FunctionCall(HostCall):
 
     def __call__(self) -> None:
         self._forward()
-        if self._launcher.times_backward:
+        if self.includes_backward:
             self._run_backward()
 
     def run_whole(self) -> None:
@@ -139,10 +151,10 @@ class FunctionCall(HostCall):
             self._forward()
             self._run_backward()
             return
-        with backwards_to(self._given.arrays) as own:
+        with backwards_to(self.given.arrays) as own:
             self._forward()
         with self._user_errors("in its backward, "):
-            found = Backward.learnt(self._function, self._returned, self._given.arrays, is_inside=bool(own))
+            found = Backward.learnt(self._function, self._returned, self.given.arrays, is_inside=bool(own))
         self.backward, self._gradients = found
 
     def _run_backward(self) -> None:
@@ -150,7 +162,7 @@ class FunctionCall(HostCall):
         if backward and self._gradients is None:
             with self._user_errors("in its backward, "):
                 cotangents, self._cotangents = self._cotangents or backward.cotangents(), []
-                call = self._config, self._function, self._returned, self._given.arrays
+                call = self._config, self._function, self._returned, self.given.arrays
                 self._gradients = backward.gradients(*call, cotangents)
 
     def _forward(self) -> None:
@@ -166,14 +178,17 @@ class FunctionCall(HostCall):
 
     def release(self) -> None:
         self._taken, self._in_order, self._by_name, self._returned = {}, [], {}, {}
-        self._given, self._cotangents, self._gradients = Given(), [], None
+        self.given, self._cotangents, self._gradients = Given(), [], None
+
+    def own_returns(self) -> dict[str, Any]:
+        """Return the values of the latest call, apart from the marked outputs that it handed back."""
+        marked = [self.given.arrays.get(each.name) for each in self._launcher.case.arrays if each.role.is_output]
+        return {name: value for name, value in self._returned.items() if not any(value is each for each in marked)}
 
     def returned(self) -> dict[str, libraries.Returned]:
-        """Return the arrays of the latest call, apart from the marked outputs that it handed back."""
-        marked = [self._given.arrays.get(each.name) for each in self._launcher.case.arrays if each.role.is_output]
-        own = {name: value for name, value in self._returned.items() if not any(value is each for each in marked)}
+        """Return those as arrays, with its gradients and what it has put into its arguments."""
         with self._user_errors():
-            found = {name: libraries.take(value, name) for name, value in own.items()}
+            found = {name: libraries.take(value, name) for name, value in self.own_returns().items()}
             self._run_backward()
             found |= {name: libraries.take(value, name) for name, value in (self._gradients or {}).items()}
             left, wanted = self._left_in_arguments(), self._launcher.outputs
@@ -205,7 +220,7 @@ class FunctionCall(HostCall):
         One that takes the place of another of its shape is copied over that, so that it counts as an update in place.
         """
         launcher, memory = self._launcher, self._launcher.memory
-        left = {path: libraries.take(array, path) for path, array in self._given.put_in().items()}
+        left = {path: libraries.take(array, path) for path, array in self.given.put_in().items()}
         left = {path: each for path, each in left.items() if each.on_gpu == (self._gpu is not None)}
         if not left:
             return {}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from truetune.cases.arrays import library_of
 from truetune.cases.libraries import lend
 from truetune.cases.trees import Leaf, Tree, arrays_in
 from truetune.core.arguments import Case, Scalar
@@ -41,6 +42,12 @@ class Given:
         if leaf.is_parameter:
             array = self.arrays[leaf.name] = sys.modules["torch"].nn.Parameter(array, array.requires_grad)
         return array
+
+    def can_be_refilled(self) -> bool:
+        """Return whether a caller could give these objects new values, and pass them again."""
+        return (
+            bool(self.arrays) and not self.put_in() and all(library_of(each) != "jax" for each in self.arrays.values())
+        )
 
     def put_in(self) -> dict[str, Any]:
         """Return the arrays that are new in the containers, by path. A private attribute is taken for a cache."""

@@ -10,6 +10,7 @@ from truetune.backends.function.backward import Backward
 from truetune.backends.function.calls import FunctionCall, FunctionLauncher, shown
 from truetune.backends.function.first_call import limited_unless_compiling
 from truetune.backends.function.implementations import PARAMETER, Implementations
+from truetune.backends.function.in_a_row import check_in_a_row
 from truetune.backends.function.numba_cache import numba_cached_in
 from truetune.backends.function.precision import Precision, observed
 from truetune.cases.conversion import returned_as
@@ -21,7 +22,7 @@ from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable,
 from truetune.core.config import Config
 from truetune.core.dtypes import dtype_named
 from truetune.core.errors import InputError
-from truetune.core.memory import Region
+from truetune.core.memory import LARGE, Region
 from truetune.core.patching import replaced
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.call_timer import instruments
@@ -117,12 +118,32 @@ class FunctionRunner(RefittedRunner):
         if extra is Extra.OTHER_FIRST:
             return self._call_on_other_inputs(runnable, limit_s)
         self._ready(baseline, limit_s)
-        return self._ready(runnable, limit_s).check_extra(extra, self._with_rtol(runnable), baseline, limit_s)
+        runner = self._ready(runnable, limit_s)
+        if extra is Extra.MOVED:
+            with self._launcher.errors():
+                for address in self._first_places.keys() - self._places().keys():
+                    self._launcher.memory.fill(self._first_places[address], 0xFF)
+        if extra is Extra.IN_A_ROW:
+            return self._check_in_a_row(runnable, baseline.config, limit_s)
+        return runner.check_extra(extra, self._with_rtol(runnable), baseline, limit_s)
+
+    def _places(self) -> dict[int, Region]:
+        return {each.place.region.address: each.place.region for each in self._checker.passed if each.spec.size < LARGE}
+
+    def _check_in_a_row(self, runnable: Runnable, baseline: Config, limit_s: float) -> Passed | Failure | None:
+        if runnable.config == baseline:
+            return None
+        self._checker.allow(self._with_rtol(runnable).rtol)
+        with self._launcher.errors():
+            return check_in_a_row(self._launcher, self._checker, runnable.config, baseline, limit_s + runnable.setup_s)
 
     def _use(self, specs: Sequence[Spec]) -> None:
         launcher = self._launcher
         for name in ("_runner", "_checker"):  # their memory goes first
             vars(self).pop(name, None)
+        # Where the arrays that may move lay at a config's first call. One that keeps those addresses, as a CUDA graph
+        # does, would fault at random if they were freed. So they stay, and the check on new addresses finds it wrong.
+        self._first_places: dict[int, Region] = {}
         with launcher.errors():
             self._checker = Checker(launcher.memory, specs, self._case.compare)
         self._runner = DeviceRunner(launcher.memory, launcher.timer, launcher, self._checker)
@@ -159,6 +180,7 @@ class FunctionRunner(RefittedRunner):
                     self._call(runnable.config, limit_s, self._checker)
                 self._checker.collect()
                 self._precisions[runnable.config] = precision
+                self._first_places |= self._places()
             is_refitted |= self._leave_out_unpaired(runnable.config)
         if is_refitted:
             self._adopt_gradients(runnable, limit_s)
