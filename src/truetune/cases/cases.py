@@ -24,6 +24,7 @@ AskWorker = Callable[[str, Recipe, int, bool | None], Report]  # has a worker ru
 
 _FURTHER_SEEDS = 2
 _MOST_FROM_WORKERS = 256 << 20  # bytes of cases that are kept only to save time
+_SMALL = 4 << 20  # bytes. A further case is seldom opened twice, so a larger one is not worth sending
 _MOST_NOTES = 3  # of chunks that launches write. After that, they evidently write others each time
 
 
@@ -41,6 +42,7 @@ class Cases:
     def __init__(self, job: Job, ask_worker: AskWorker | None = None) -> None:
         self._job, self._inputs, self.ask_worker = job, Inputs.of(job), ask_worker
         self._room = min(host_budget(), _MOST_FROM_WORKERS) if ask_worker else host_budget()
+        self._most_kept = self._room  # of one case
         self._repeats: bool | None = None  # whether a recipe gives the same inputs each time
         self._recipes: dict[str, Recipe] = {}
         self._outlines: dict[str, Outline] = {}
@@ -50,6 +52,7 @@ class Cases:
         self._recipes |= {each.label: Recipe(each) for each in (*job.workloads, *job.check_on)}
         compare = digest(job.compare)
         self.keys = {label: digest(self._key(self._outline(label)), compare) for label in labels}
+        self._most_kept = _SMALL
         self.shapes = [self[label] for label in labels]
         # Whether the reference gives every output.
         self.are_referenced = job.reference is not None and all(self._outline(each).is_referenced for each in labels)
@@ -81,7 +84,7 @@ class Cases:
 
     def _ask(self, name: str) -> Outline:
         assert self.ask_worker
-        report = self.ask_worker(name, self._recipes[name], self._room, self._repeats)
+        report = self.ask_worker(name, self._recipes[name], min(self._room, self._most_kept), self._repeats)
         outline: Outline = report.outline.value
         self._repeats = report.repeats
         if report.kept:

@@ -36,8 +36,8 @@ def import_ahead(modules: Iterable[str]) -> None:
 
 def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
     """Call `action` with a module once that has been imported, which may be now or never."""
-    if name in sys.modules:
-        action(sys.modules[name])
+    if module := sys.modules.get(name):
+        action(module)
     else:
         sys.meta_path.insert(0, _Waiting(name, action))
 

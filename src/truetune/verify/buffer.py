@@ -90,7 +90,9 @@ class Buffer:
 
     def _derive(self, original: "Buffer", change: Change | None) -> None:
         self.place, memory = original.place, self.memory
-        if original.pool:
+        if original.pool and original.role is Role.IN and not change:
+            self.pool, self.initial, self._parts = original.pool, original.initial, original.data
+        elif original.pool:
             source = original.pool.source
             if change:
                 assert original.backup

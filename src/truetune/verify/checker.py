@@ -163,7 +163,10 @@ class Checker:
 
         Raises `Overwritten` if that cannot be done.
         """
-        lost = {each: strays for each in self.passed if (strays := each.repair()) is not None}
+        self._repair(self.passed, trusted)
+
+    def _repair(self, buffers: Sequence[Buffer], trusted: Collection[str] = ()) -> None:
+        lost = {each: strays for each in buffers if (strays := each.repair()) is not None}
         if not lost:
             return
         wrong = [
@@ -182,8 +185,9 @@ class Checker:
         with ExitStack() as stack:
             for each in changes:
                 stack.enter_context(each.buffer.backed_up())
-            stack.enter_context(afterwards_unless_fatal(self.repair))
             by_name = {each.buffer.spec.name: change for each, change in changes.items()}
+            touched = [e for e in self.passed if not (e.pool and e.role is Role.IN) or e.spec.name in by_name]
+            stack.enter_context(afterwards_unless_fatal(lambda: self._repair(touched)))
             checker = Checker(self._memory, specs, self._compare, self, by_name)
             checker.settle = self.settle
             for ours, theirs in zip(self.outputs, checker.outputs, strict=True):
@@ -319,7 +323,8 @@ class Checker:
             if tally.count:
                 raise CandidateError(findings.modified_input(self._read_only[index - len(probes)], tally))
         for buffer in self.passed:
-            if buffer.pool and len(strays := buffer.pool.strays()):
+            # Digests read all of a large array. An input's are taken once in a check, and finalists take several.
+            if buffer.pool and not (pass_ and buffer.role is Role.IN) and len(strays := buffer.pool.strays()):
                 self._follow_strays(buffer, buffer.pool, strays)
         return seconds
 

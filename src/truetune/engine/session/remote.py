@@ -18,7 +18,7 @@ from truetune.core.config import Config
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.faults import lacks_memory
-from truetune.core.memory import LARGE, Region
+from truetune.core.memory import LARGE, Bytes, Region
 from truetune.core.notices import Notice
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.worker import Retired
@@ -26,6 +26,7 @@ from truetune.core.workload import Workload
 from truetune.engine.session.large_code import Parcel
 from truetune.measure.energy import idle_watts
 from truetune.toolchain.cache import BuildCache
+from truetune.verify.chunks import size_of
 from truetune.workers.blame import stop_if_machines_fault
 
 T = TypeVar("T")
@@ -81,6 +82,10 @@ class _Open(NamedTuple):
     closing: ExitStack
     made: Made
     load: float  # the share of the worker's room that it takes
+
+
+def _place(data: Bytes) -> int:
+    return data.address if isinstance(data, Region) else id(data)
 
 
 class DeviceState:
@@ -160,8 +165,8 @@ class DeviceState:
 
     def _making(self, recipe: Recipe, make: Callable[[], T], patience_s: float) -> T:
         """Make way for a case, and make it. Of a workload with large cases, only one is open at a time."""
-        for name, each in list(self._open.items()):
-            if each.made.case.workload == recipe.workload and each.made.case.nbytes >= _OPEN_ALONE:
+        for name in [name for name, each in self._open.items() if each.made.case.workload == recipe.workload]:
+            if self._open[name].made.case.nbytes >= _OPEN_ALONE and self._unshared_bytes(name) >= _OPEN_ALONE:
                 self._close(name)
         gives_up = time.monotonic() + patience_s
         for attempt in itertools.count():
@@ -180,12 +185,20 @@ class DeviceState:
             self._close(name)
         return found
 
+    def _unshared_bytes(self, name: str) -> int:
+        """Return how much of an open case would be freed with it."""
+        case = self._open[name].made.case
+        others = {
+            _place(data) for key, each in self._open.items() if key != name for data in each.made.case.data.values()
+        }
+        return case.nbytes - sum(size_of(data) for data in case.data.values() if _place(data) in others)
+
     def _load_of(self, case: Case) -> float:
         latest = next(reversed(self._open.values()), None)
-        held = latest.made.case.data if latest else {}
+        held = set(map(_place, latest.made.case.data.values())) if latest else set()
         own = copies = 0
         for array in (*case.held, *case.returned):
-            size, is_shared = array.layout.nbytes, array.data is not None and array.data is held.get(array.name)
+            size, is_shared = array.layout.nbytes, array.data is not None and _place(array.data) in held
             own += 0 if is_shared else size
             if size >= LARGE and array.role is Role.IN:
                 copies += 0 if is_shared else size
