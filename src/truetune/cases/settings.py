@@ -1,4 +1,4 @@
-"""The frameworks' global settings. Each call gets the caller's, whatever an earlier call has left behind."""
+"""The frameworks' global settings. Each call starts from the caller's, whatever another function has left behind."""
 
 import os
 import sys
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.cases import torch_switches
+from truetune.cases.generators import seed_for_call
 from truetune.core.paths import cache_folder
 from truetune.core.users_code import users_modules
 from truetune.keys.reach import Reach
@@ -53,7 +54,7 @@ class Settings:
         """`names` are those that the function's code reads."""
         settings = Settings(libraries=sorted(libraries))
         if "jax" in sys.modules:
-            settings.jax = {name: value for name, value in _jax_options().items() if name in _JAX_DEFAULTS}
+            settings.jax = {name: value for name, value in jax_options().items() if name in _JAX_DEFAULTS}
         if "torch" in sys.modules:
             settings.torch = torch_switches.chosen_switches()
         if settings.torch and "ops" in names:
@@ -69,7 +70,7 @@ class Settings:
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "jax"))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
         if "jax" in sys.modules:  # it read the variables when it was imported
-            _set_in_jax(
+            set_in_jax(
                 self.jax
                 | {
                     "jax_compilation_cache_dir": os.environ["JAX_COMPILATION_CACHE_DIR"],
@@ -99,16 +100,17 @@ class Settings:
                 import_module("torch").ops.load_library(name) if os.sep in name else import_module(name)
 
     def apply(self) -> None:
-        """Set them all, also in a framework that the function would import only as it runs."""
-        for name in ("torch", "jax"):
+        """Set them all and seed the generators, also in a framework that the function would import only as it runs."""
+        for name in ("torch", "jax", "cupy"):
             if name in self.libraries and name not in sys.modules:
                 with suppress(ImportError):  # the function may not need it
                     import_module(name)
         if "jax" in sys.modules:
-            self._first_jax = _jax_options() | self._first_jax
-            _set_in_jax(self._first_jax | self.jax)
+            self._first_jax = jax_options() | self._first_jax
+            set_in_jax(self._first_jax | self.jax)
         if "torch" in sys.modules:
             self._apply_to_torch()
+        seed_for_call()
 
     def _apply_to_torch(self) -> None:
         torch, now = sys.modules["torch"], torch_switches.read_switches()
@@ -116,19 +118,17 @@ class Settings:
         if (wanted := self._first_torch | self.torch) != now:
             torch_switches.write_switches(wanted)
         torch.clear_autocast_cache()  # it would keep the casts of an earlier call's weights
-        torch.default_generator.manual_seed(0)
         if torch.cuda.is_initialized():
             torch.cuda.set_stream(torch.cuda.default_stream())
-            torch.cuda.manual_seed(0)
 
 
-def _jax_options() -> dict[str, Any]:
+def jax_options() -> dict[str, Any]:
     """Return all of JAX's options. A choice from an enum comes as the text that sets it."""
     options = sys.modules["jax"].config.values.items()
     return {name: value.name.lower() if isinstance(value, Enum) else value for name, value in options}
 
 
-def _set_in_jax(options: dict[str, Any]) -> None:
-    for name, value in _jax_options().items():
+def set_in_jax(options: dict[str, Any]) -> None:
+    for name, value in jax_options().items():
         if options.get(name, value) != value:
             sys.modules["jax"].config.update(name, options[name])

@@ -21,7 +21,7 @@ def start_server_for_job(path: Path) -> None:
 
 
 def start_server_for_comparison(paths: Sequence[Path]) -> None:
-    start_server(["truetune.integrations.compare", "truetune.backends.function.runner", *frameworks_of(paths)])
+    start_server(["truetune.integrations.compare.models", "truetune.backends.function.runner", *frameworks_of(paths)])
 
 
 def frameworks_of(paths: Sequence[Path]) -> list[str]:

@@ -11,8 +11,8 @@ import random
 import secrets
 import sys
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import chdir, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext, suppress
 from itertools import islice
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -46,12 +46,22 @@ class UsersFile:
     Making one reads the file, and runs nothing. Call `close` once its jobs are over.
     """
 
-    def __init__(self, path: Path, name: str, exported: Collection[str], after: "UsersFile | None" = None) -> None:
-        """`name` is that of its module. Every process runs the file `after` before this one."""
+    def __init__(
+        self,
+        path: Path,
+        name: str,
+        exported: Collection[str],
+        after: "UsersFile | None" = None,
+        around: Callable[[], AbstractContextManager[None]] = nullcontext,
+        package: str = "",
+    ) -> None:
+        """`name` is that of its module. Every process runs the file `after` first, and this one inside `around`."""
+        self._around, self._package = around, package
         self.path, self._name, self._exported, self._after = path, name, exported, after
         self._source, self._modules = path.read_bytes(), SentSources(path.parent)
         self._folder, self._argv = Path.cwd(), [str(path), *sys.argv[1:]]
-        self.key = secrets.randbits(63)  # names it in every process, and seeds its top
+        self.key = secrets.randbits(63)  # names it in every process
+        self._seed: int = after._seed if after else self.key % 2**32  # one for all, since one may run another again
         self._first_run: _FirstRun | None = None
         self._module: ModuleType | None = None
         self._members: list[Any] = []
@@ -78,7 +88,10 @@ class UsersFile:
         if not self._module:
             if self._after:
                 self._after.variables()
-            module = self._run()
+            if self._modules not in sys.meta_path:
+                sys.meta_path.insert(0, self._modules)
+            with self._around():
+                module = self._run()
             members = _members_of(module, self._exported)
             if self._first_run and Reach(members).fingerprint != self._first_run.fingerprint:
                 members = self._copies(self._first_run, module)
@@ -106,13 +119,11 @@ class UsersFile:
     def _run(self) -> ModuleType:
         if (imported := sys.modules.get(self._name)) and imported.__file__ == str(self.path):
             return imported  # by another of the user's files
-        if self._modules not in sys.meta_path:
-            sys.meta_path.insert(0, self._modules)
         module = sys.modules[self._name] = ModuleType(self._name)
-        module.__file__, module.__package__ = str(self.path), ""
+        module.__file__, module.__package__ = str(self.path), self._package
         cloudpickle.register_pickle_by_value(module)  # a builder does not run the file, and cannot import it
         try:
-            with replaced(sys, "argv", self._argv), _seeded(self.key % 2**32):
+            with replaced(sys, "argv", self._argv), _seeded(self._seed):
                 exec(compiled(self._source, str(self.path)), vars(module))
         except BaseException:
             _forget(module)

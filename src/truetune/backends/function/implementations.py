@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
+from truetune.cases import sides
+from truetune.cases.settings import Settings
 from truetune.core.arguments import Case
 from truetune.core.calls import call, names_taken, parameters_of
 from truetune.core.config import Config
@@ -20,11 +22,22 @@ class Deferred(ABC):
     """Stands for a function that only a worker may load, since loading it runs code that is not trusted."""
 
     @abstractmethod
-    def loaded(self) -> Callable[..., Any]: ...
+    def new_side(self) -> sides.Side:
+        """Run the function's file, and return a side that starts with what that has changed."""
+
+    @abstractmethod
+    def loaded(self) -> Callable[..., Any]:
+        """It is called with that side in place."""
 
     def __call__(self, **values: Any) -> Any:
         """Its signature says that it may take any name."""
         return call(self.loaded(), values, "the function")
+
+
+class _Loaded(NamedTuple):
+    function: Callable[..., Any]
+    side: sides.Side
+    switches: dict[str, dict[str, Any]]  # of torch and JAX, that loading it has set
 
 
 class Implementations:
@@ -32,6 +45,7 @@ class Implementations:
         self.is_choice = isinstance(given, Mapping)
         self.by_name: dict[str, Callable[..., Any]] = dict(given) if self.is_choice else {"": given}
         self.setup = setup
+        self._loaded: dict[str, _Loaded] = {}  # by name, in a worker
         if not self.by_name or not all(isinstance(name, str) for name in self.by_name):
             raise InputError('tt.Function takes a function, or a dictionary such as {"torch": f, "triton": g}.')
         for function in self.functions:
@@ -46,8 +60,36 @@ class Implementations:
         return [*self.by_name.values(), *([] if self.setup is None else [self.setup])]
 
     def chosen(self, config: Config) -> Callable[..., Any]:
-        function = self.by_name[config[PARAMETER] if self.is_choice else ""]
-        return function.loaded() if isinstance(function, Deferred) else function
+        return self._load(config).function
+
+    def entered(self, config: Config, settings: Settings) -> Callable[..., Any]:
+        """Return a config's function, with the caller's settings in place and its own changes on top of those."""
+        sides.leave()
+        if self._name_in(config) not in self._loaded:
+            settings.apply()
+        function, side, switches = self._load(config)
+        if any(value is not None for name, value in config.items() if name != PARAMETER):
+            side.values |= {name: dict(each) for name, each in switches.items()}  # other configs share the side
+        settings.apply()
+        sides.enter(side)
+        return function
+
+    def resume(self, config: Config) -> None:
+        """Put a config's side back in place, to repeat a call."""
+        sides.enter(self._load(config).side)
+
+    def _name_in(self, config: Config) -> str:
+        return str(config[PARAMETER]) if self.is_choice else ""
+
+    def _load(self, config: Config) -> _Loaded:
+        if (name := self._name_in(config)) not in self._loaded:
+            if isinstance(function := self.by_name[name], Deferred):
+                with sides.loading(side := function.new_side()):
+                    function = function.loaded()
+            else:
+                side = sides.side_of(function)
+            self._loaded[name] = _Loaded(function, side, {each: dict(side.values[each]) for each in ("torch", "jax")})
+        return self._loaded[name]
 
     def label(self, config: Config) -> str:
         return str(config[PARAMETER]) if self.is_choice else self.name

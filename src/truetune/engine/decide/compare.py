@@ -81,8 +81,11 @@ class Comparison(Final):
             self._fail(self._candidate, Failure(trial.status, trial.detail), None)
 
     def _require_old(self) -> None:
-        if (trial := self._log.trials[self._old]).status is not Status.OK:
-            raise InputError(f"old cannot serve as the reference ({trial.status}): {trial.detail}")
+        if (trial := self._log.trials[self._old]).status is Status.OK:
+            return
+        if self._problem.job.reference:
+            raise InputError(f"old fails against the reference ({trial.status}), so new was not judged: {trial.detail}")
+        raise InputError(f"old cannot serve as the reference ({trial.status}): {trial.detail}")
 
     def _judged(self, found: Gain | None, failure: Failure | None) -> WorkloadPick:
         if failure or found is None:

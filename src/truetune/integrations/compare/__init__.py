@@ -10,8 +10,7 @@ from truetune.core.result import Result
 from truetune.core.workload import Workload
 from truetune.engine.session.options import Options
 from truetune.engine.session.session import open_session
-from truetune.integrations.compare.files import InFile, Model
-from truetune.integrations.compare.imports import require_own_modules
+from truetune.integrations.compare.weights import with_varied_weights
 
 
 def compare(
@@ -19,6 +18,8 @@ def compare(
     new: Callable[..., Any],
     *,
     arguments: Callable[..., Mapping[str, Any]] | Mapping[str, Any],
+    reference: Callable[..., Any] | None = None,
+    backward: bool = False,
     workloads: Mapping[str, Iterable[Any]] | None = None,
     check_on: Mapping[str, Iterable[Any]] | None = None,
     tolerance: ToleranceSetting | Mapping[str, ToleranceSetting] | None = None,
@@ -32,15 +33,16 @@ def compare(
 ) -> Result:
     """Check `new` against `old`, and time the two side by side. The other arguments are those of `Job` and `tune`.
 
+    With `reference`, both are checked against that function instead. With `backward`, their backward is timed too.
     The verdict is "wrong", "faster", "slower" or "indistinguishable": overall, and for each workload in `picks`.
 
     Raises:
         InputError: `old` fails, or the arguments cannot be used. A `new` that fails is a verdict, never an error.
     """
-    require_own_modules([each.path for each in (old, new) if isinstance(each, InFile | Model)])
     job = Job(
-        Function({"old": old, "new": new}),
-        arguments=arguments,
+        Function({"old": old, "new": new}, backward=backward),
+        arguments=with_varied_weights(arguments),
+        reference=reference,
         workloads=workloads,
         check_on=check_on,
         tolerance=tolerance,

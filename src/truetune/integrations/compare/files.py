@@ -1,117 +1,95 @@
-"""Functions and KernelBench models that are named by their files, and loaded only where they run."""
+"""Functions that are named by their files, and loaded only where they run."""
 
-import functools
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from truetune.backends.function.implementations import Deferred
+from truetune.cases import sides
+from truetune.cases.own_modules import Folders, package_of
 from truetune.core.errors import InputError, suggest
 from truetune.core.faults import stop_if_raised
 from truetune.keys.digest import digest
 from truetune.workers.users_file import UsersFile
 
 
-@contextmanager
-def opened(paths: Sequence[Path], exported: Collection[str]) -> Iterator[dict[Path, UsersFile]]:
-    """Read the files of a comparison. Inside the block, each can import the modules beside it.
+@dataclass(frozen=True)
+class File:
+    """A file of a comparison. Its top runs with `side` in place, or holds for all if it has none."""
 
-    They always run in this order, so that a module which they share is the same in every process.
+    source: UsersFile
+    side: sides.Side | None
+
+    def member(self, name: str) -> Any:
+        """Return what the file defines under this name."""
+        defined = self.source.variables()
+        if name not in defined:
+            public = [each for each in defined if not each.startswith("_")]
+            raise InputError(f"{self.source.path} does not define {name}. {suggest(name, public)}")
+        return defined[name]
+
+    def as_its_own(self, value: Any) -> Any:
+        """Return a function that runs with this file's changes in place. Any other value comes back as it is."""
+        return sides.within(self.side, value) if self.side and callable(value) else value
+
+    def new_side(self) -> sides.Side:
+        self.source.variables()
+        side = self.side.branch() if self.side else sides.Side()
+        side.files.add(str(self.source.path))
+        return side
+
+
+@contextmanager
+def opened(paths: Sequence[Path], exported: Collection[str], first_is_callers: bool) -> Iterator[dict[Path, File]]:
+    """Read the files of a comparison. Each can import the modules beside it, and else those beside the first.
+
+    The first defines the arguments, and runs before any other in every process.
     """
+    shared = Folders.of(paths[0])
     with ExitStack() as stack:
-        files, last = {}, None
+        for folder in shared.paths:
+            sys.path.append(folder)
+            stack.callback(sys.path.remove, folder)
+        files: dict[Path, File] = {}
         for path in dict.fromkeys(paths):
-            sys.path.append(str(path.parent))
-            stack.callback(sys.path.remove, str(path.parent))
+            folders, first = Folders.of(path), files.get(paths[0])
+            side = None
+            if first or not first_is_callers:
+                side = sides.Side(folders, is_apart=folders.paths[0] != shared.paths[0])
+                side.files.add(str(path))
+            name, package = _module_name(path, folders), ".".join(package_of(path))
+            after = first.source if first else None
             try:
-                last = files[path] = stack.enter_context(closing(UsersFile(path, _module_name(path), exported, last)))
+                source = UsersFile(path, name, exported, after, partial(sides.entered, side), package)
             except OSError as error:
                 stop_if_raised(error)
                 raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+            files[path] = File(stack.enter_context(closing(source)), side)
         yield files
 
 
-def _module_name(path: Path) -> str:
+def _module_name(path: Path, folders: Folders) -> str:
     """Return the name that imports a file, if one does. Another file that imports it then shares its values."""
-    is_free = path.stem.isidentifier() and path.stem not in sys.modules
-    if is_free and (spec := find_spec(path.stem)) and spec.origin == str(path):
+    is_free = path.stem in folders.names and path.stem not in sys.modules
+    if is_free and path.suffix == ".py" and not package_of(path) and not path.with_suffix("").is_dir():
         return path.stem
     return f"{path.stem}_{digest(str(path))[:8]}"
 
 
-def member(file: UsersFile, *names: str) -> Any:
-    """Return what a file defines under the first of these names that it has."""
-    defined = file.variables()
-    for name in names:
-        if name in defined:
-            return defined[name]
-    public = [name for name in defined if not name.startswith("_")]
-    raise InputError(f"{file.path} does not define {names[0]}. {suggest(names[0], public)}")
-
-
 @dataclass(frozen=True)
-class _FromFile(Deferred):
-    file: UsersFile
-
-    @property
-    def path(self) -> Path:
-        return self.file.path
-
-
-@dataclass(frozen=True)
-class InFile(_FromFile):
+class InFile(Deferred):
     """Stands for `file.py:function`."""
 
+    file: File
     name: str
 
+    def new_side(self) -> sides.Side:
+        return self.file.new_side()
+
     def loaded(self) -> Callable[..., Any]:
-        function: Callable[..., Any] = member(self.file, self.name)
+        function: Callable[..., Any] = self.file.member(self.name)
         return function
-
-
-@dataclass(frozen=True)
-class Model(_FromFile):
-    """Stands for a KernelBench model. `problem` is the file that says how to make it."""
-
-    names: tuple[str, ...]
-    problem: UsersFile
-
-    @functools.cache  # noqa: B019
-    def loaded(self) -> Callable[..., Any]:
-        import torch
-
-        kind = member(self.file, *self.names)
-        torch.manual_seed(0)  # both models draw the same weights
-        given = member(self.problem, "get_init_inputs")()
-        torch.manual_seed(0)
-        model = kind(*map(_on_device, given)).to(_device())
-
-        def forward(**inputs: Any) -> Any:
-            with torch.no_grad():
-                return model(*(value for name, value in inputs.items() if name.startswith("input")))
-
-        return forward
-
-
-def model_arguments(problem: UsersFile) -> Callable[..., dict[str, Any]]:
-    get_inputs = member(problem, "get_inputs")
-
-    def arguments(seed: int) -> dict[str, Any]:
-        import torch
-
-        torch.manual_seed(seed)
-        return {f"input{index}": _on_device(each) for index, each in enumerate(get_inputs())}
-
-    return arguments
-
-
-def _device() -> str:
-    return "cuda" if sys.modules["torch"].cuda.is_available() else "cpu"
-
-
-def _on_device(value: Any) -> Any:
-    return value.to(_device()) if isinstance(value, sys.modules["torch"].Tensor) else value
