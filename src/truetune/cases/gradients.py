@@ -3,8 +3,8 @@
 import functools
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -60,15 +60,26 @@ def _pattern(seed: int, dtype: Any, device: Any) -> Any:
     return tensor.to(dtype).to(device)
 
 
-@contextmanager
-def for_backward() -> Iterator[None]:
-    """Run a backward outside autocast, as torch asks, and on this thread, where its compiling and its time are seen."""
+def run_backward(outputs: Sequence[Any], cotangents: Sequence[Any], leaves: Sequence[Any] = ()) -> Any:
+    """Return the gradients of some `leaves`. Without any, add every gradient to its tensor's `.grad`.
+
+    It runs outside autocast, as torch asks, and on this thread, where its compiling and its time are seen. It calls the
+    engine itself, since `autograd.backward` first imports SymPy, which takes each worker seconds.
+    """
     torch = sys.modules["torch"]
     with ExitStack() as stack:
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(device, enabled=False))
-        yield
+        return torch.autograd.Variable._execution_engine.run_backward(
+            tuple(outputs),
+            tuple(cotangents),
+            False,
+            False,
+            tuple(leaves),
+            allow_unreachable=True,
+            accumulate_grad=not leaves,
+        )
 
 
 def dense(gradient: Any) -> Any:
@@ -85,9 +96,8 @@ def reference_gradients(
     outputs = [returned[name] for name in seeds]
     cotangents = [cotangent(seeds[name], e.shape, e.dtype, e.device) for name, e in zip(seeds, outputs, strict=True)]
     try:
-        with for_backward():
-            found = sys.modules["torch"].autograd.grad(outputs, list(leaves.values()), cotangents, allow_unused=True)
-    except (RuntimeError, ValueError):  # it has no backward, or has already run it
+        found = run_backward(outputs, cotangents, list(leaves.values())) if leaves else ()
+    except RuntimeError:  # it has no backward, or has already run it
         return {}
     named = zip(leaves, found, strict=True)
     return {reference_name(PREFIX + name, seeds): dense(each) for name, each in named if each is not None}
@@ -95,8 +105,6 @@ def reference_gradients(
 
 def held_tensors(function: Any) -> dict[str, Any]:
     """Return the leaf tensors that a function is seen to hold, by paths such as `layer.weight`."""
-    if isinstance(function, FunctionType) and hasattr(function, "weights"):  # it stands for a model, and names them
-        return dict(function.weights)
     tensor, found = sys.modules["torch"].Tensor, dict[int, tuple[str, Any]]()
     for name, value in _held("", function, {}, _DEEPEST):
         within = {name: value}

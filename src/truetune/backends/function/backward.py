@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from truetune.cases.gradients import PREFIX, cotangent, dense, for_backward, held_tensors, requiring_grad, seeds_of
+from truetune.cases.gradients import PREFIX, cotangent, dense, held_tensors, requiring_grad, run_backward, seeds_of
 from truetune.core.config import Config
 from truetune.core.trial import CandidateError, Failure, Status
 
@@ -104,8 +104,7 @@ class Backward:
             if not returned[name].requires_grad:
                 raise _wrong(f"it cuts off the gradient: {name} has no backward, as the baseline's has. {_TO_SKIP}")
         _taken(leaves)
-        with for_backward():
-            torch.autograd.backward([returned[name] for name in self.kinds], cotangents)
+        run_backward([returned[name] for name in self.kinds], cotangents)
 
     def _pair(self, held: Mapping[str, Any]) -> dict[str, Any]:
         """Find each of the baseline's weights among a config's tensors, just after its backward.
