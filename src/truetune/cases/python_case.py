@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from truetune.cases import sides
 from truetune.cases.arrays import is_array, origin_of
 from truetune.cases.conversion import expected_bytes, kernel_argument, python_array, right_return, unmarked
 from truetune.cases.gradients import reference_gradients, requiring_grad
@@ -45,8 +46,9 @@ def with_python_reference(
     arrays, taken = {each.name: each for each in case.arrays}, _taken(inputs, case, plain, copies)
     marked = [name for name, each in arrays.items() if each.role.is_output]
     given = {name: each.value for name, each in with_nested(taken).items() if name in arrays}
-    right = named_returns(call(inputs.reference, taken, "reference"), plain.keys() - set(marked))
-    gradients = reference_gradients(inputs.reference, right, _unshared(requiring_grad(given), plain))
+    with sides.as_reference(inputs.reference):
+        right = named_returns(call(inputs.reference, taken, "reference"), plain.keys() - set(marked))
+        gradients = reference_gradients(inputs.reference, right, _unshared(requiring_grad(given), plain))
     if len(marked) == 1 and right.keys() == {"output"} and "output" not in marked:
         right = dict.fromkeys(marked, right["output"])
     after = {name: each.value for name, each in with_nested(taken).items() if name in arrays}

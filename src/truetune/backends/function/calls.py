@@ -12,7 +12,7 @@ from typing import Any
 from truetune.backends.function.backward import Backward, backwards_to
 from truetune.backends.function.given import Given
 from truetune.backends.function.implementations import PARAMETER, Implementations
-from truetune.cases import libraries
+from truetune.cases import libraries, sides
 from truetune.cases.returned import named_returns
 from truetune.cases.settings import Settings
 from truetune.core.arguments import Case, Layout
@@ -109,9 +109,9 @@ class FunctionCall(HostCall):
         launcher.latest, hidden = self, PARAMETER if implementations.is_choice else None
         with launcher.untimed(), self._user_errors():
             launcher.timer.finish()  # a library may read its arguments on a stream of its own
-            self._function = implementations.chosen(self._config)
+            # This comes first, or JAX could take float64 arguments as float32.
+            self._function = implementations.entered(self._config, launcher.settings)
             parameters = {name: value for name, value in self._config.items() if name != hidden}
-            launcher.settings.apply()  # first, or JAX could take float64 arguments as float32
             self.given = given or Given.on(self._arrays, launcher.case, self._gpu)
             values = {**launcher.case.workload.values, **parameters, **self.given.arguments}
             if implementations.setup and implementations.needs_setup(self._function, values):
@@ -138,6 +138,8 @@ class FunctionCall(HostCall):
     def repeat(self) -> None:
         if self._launcher.latest is not self:
             self.prepare()
+        else:
+            self._launcher.implementations.resume(self._config)
         self()
 
     def __call__(self) -> None:
@@ -160,6 +162,7 @@ class FunctionCall(HostCall):
     def _run_backward(self) -> None:
         backward = self._launcher.backward
         if backward and self._gradients is None:
+            self._launcher.implementations.resume(self._config)
             with self._user_errors("in its backward, "):
                 cotangents, self._cotangents = self._cotangents or backward.cotangents(), []
                 call = self._config, self._function, self._returned, self.given.arrays
@@ -189,7 +192,6 @@ class FunctionCall(HostCall):
         """Return those as arrays, with its gradients and what it has put into its arguments."""
         with self._user_errors():
             found = {name: libraries.take(value, name) for name, value in self.own_returns().items()}
-            self._run_backward()
             found |= {name: libraries.take(value, name) for name, value in (self._gradients or {}).items()}
             left, wanted = self._left_in_arguments(), self._launcher.outputs
         is_baseline = self._config == self._launcher.following
@@ -197,6 +199,8 @@ class FunctionCall(HostCall):
 
     def collect(self) -> dict[str, Region]:
         with self._launcher.untimed():
+            self._run_backward()
+            sides.leave()
             wanted, found = self._launcher.outputs, self.returned()
             if wanted and found.keys() != wanted.keys():
                 raise _wrong(f"it returns {', '.join(found) or 'nothing'}, where {', '.join(wanted)} is expected.")

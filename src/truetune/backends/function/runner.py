@@ -1,8 +1,8 @@
 """Checking and timing a Python function, whose outputs are known only once it has run."""
 
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from truetune.backends.function.implementations import PARAMETER, Implementation
 from truetune.backends.function.in_a_row import check_in_a_row
 from truetune.backends.function.numba_cache import numba_cached_in
 from truetune.backends.function.precision import Precision, observed
+from truetune.cases import sides
 from truetune.cases.conversion import returned_as
 from truetune.cases.gradients import PREFIX, reference_name
 from truetune.cases.libraries import Returned
@@ -21,6 +22,7 @@ from truetune.core.arguments import Array, Case, Layout, Role, Tolerance
 from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.dtypes import dtype_named
+from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.memory import LARGE, Region
 from truetune.core.patching import replaced
@@ -60,6 +62,16 @@ def call_on_zeros(
         _first_call(launcher, config, arrays, 0.0)
 
 
+@contextmanager
+def _leaving_sides() -> Iterator[None]:
+    """Afterwards, nothing that a function has set or patched is in force."""
+    try:
+        yield
+    finally:
+        sides.leave()
+
+
+@_leaving_sides()
 def _first_call(
     launcher: FunctionLauncher, config: Config, arrays: Mapping[str, Region], limit_s: float
 ) -> FunctionCall:
@@ -97,6 +109,7 @@ class FunctionRunner(RefittedRunner):
         self._launcher.latest = None
         vars(self).clear()
 
+    @_leaving_sides()
     def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
         outcome = self._ready(runnable, limit_s).check(self._with_rtol(runnable), limit_s, adopt)
         if adopt:
@@ -107,11 +120,17 @@ class FunctionRunner(RefittedRunner):
             return replace(outcome, detail=f"{outcome.detail} {advice}")
         return outcome
 
+    @_leaving_sides()
     def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         for runnable in {each.config: each for each in order}.values():
             self._ready(runnable, limit_s)
         return self._runner.time(order, limit_s)
 
+    @_leaving_sides()
+    def energy(self, runnable: Runnable, meter: Meter, span_s: float, limit_s: float) -> float:
+        return super().energy(runnable, meter, span_s, limit_s)
+
+    @_leaving_sides()
     def check_extra(
         self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
     ) -> Passed | Failure | Disagreement | None:
