@@ -117,19 +117,22 @@ def test_the_order_that_torch_gives_its_attention_backends_on_first_use_stays_an
     assert current().key() == settings.key()
 
 
-def test_each_implementation_runs_with_the_callers_switches_and_none_of_the_others(torch):
+def test_each_implementation_runs_with_the_callers_switches_and_its_own_and_none_of_the_others(torch):
     def checked(x):
         assert not torch.backends.cuda.mem_efficient_sdp_enabled() and torch.backends.cuda.flash_sdp_enabled()
         assert torch.get_float32_matmul_precision() == "highest"
         assert (x @ x).dtype == torch.bfloat16
         return x @ x
 
-    def meddling(x):
-        y = checked(x)
-        torch.backends.cuda.enable_flash_sdp(False)
-        torch.set_float32_matmul_precision("medium")
-        torch.set_autocast_enabled("cpu", False)
-        return y
+    def meddling(x, calls=[]):  # noqa: B006
+        if not calls:
+            checked(x)
+            torch.backends.cuda.enable_flash_sdp(False)
+            torch.set_float32_matmul_precision("medium")
+            torch.set_autocast_enabled("cpu", False)
+        calls.append(None)
+        assert torch.get_float32_matmul_precision() == "medium" and not torch.is_autocast_enabled("cpu")
+        return x.bfloat16() @ x.bfloat16()
 
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     with torch.autocast("cpu"):

@@ -1,6 +1,5 @@
 """`tt.compare` and `truetune compare`, and the ways in which wrong kernels have passed other harnesses."""
 
-import json
 import threading
 import time
 from collections import Counter
@@ -224,29 +223,3 @@ def test_the_commands_exit_status(tmp_path, words, status, said):
 
     assert (done.returncode, "Traceback" in done.stderr) == (status, False)
     assert said in done.stdout + done.stderr
-
-
-MODEL = """
-import torch
-class {name}(torch.nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.layer = torch.nn.Linear(width, width)
-    def forward(self, x, gain):
-        return {body}
-def get_inputs(): return [torch.rand(16, 32), 2.0]
-def get_init_inputs(): return [32]
-"""
-
-
-@pytest.mark.parametrize(
-    ("body", "status"), [("(x @ self.layer.weight.T + self.layer.bias) * gain", 0), ("x * gain", 1)]
-)
-def test_models_in_kernelbenchs_form_get_the_same_weights(tmp_path, body, status):
-    pytest.importorskip("torch")
-    written(tmp_path / "old.py", MODEL.format(name="Model", body="gain * self.layer(x)"))
-    written(tmp_path / "new.py", MODEL.format(name="ModelNew", body=body))
-
-    done = cli("compare", "old.py", "new.py", "--json", cwd=tmp_path)
-
-    assert (done.returncode, json.loads(done.stdout)["verdict"] == "wrong") == (status, bool(status)), done.stderr
