@@ -131,3 +131,16 @@ def test_the_flags(compared, words, status, said):
     found = compared({"ops.py": source}, "ops.py:old", "ops.py:new", *words.split())
 
     assert found[0] == status and said in found[1], found
+
+
+@pytest.mark.gpu
+def test_the_same_draws_from_cupy_pass():
+    cupy = pytest.importorskip("cupy")
+
+    result = tt.compare(
+        lambda x: x * (cupy.random.rand(len(x)) > 0.5),
+        lambda x: cupy.where(cupy.random.rand(len(x)) > 0.5, x, 0),
+        arguments={"x": cupy.asarray(X["x"])},
+    )
+
+    assert result.trials[1].status == "ok", result.trials[1].detail

@@ -43,13 +43,17 @@ def seed_for_call() -> None:
         torch.default_generator.manual_seed(0)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed(0)
-    if "cupy" in sys.modules and _cupy_has_a_gpu():
+    if "cupy" in sys.modules and _cupy_can_draw():
         sys.modules["cupy"].random.get_random_state().seed(0)  # `cupy.random.seed` may make a new generator
 
 
 @cache
-def _cupy_has_a_gpu() -> bool:
-    return bool(sys.modules["cupy"].is_available())
+def _cupy_can_draw() -> bool:
+    try:
+        sys.modules["cupy"].random.get_random_state().seed(0)
+    except Exception:  # there is no GPU, or no cuRAND
+        return False
+    return True
 
 
 @contextmanager

@@ -87,11 +87,16 @@ class Model(Deferred):
 
     def _made(self, kind: Any, variation: Variation) -> Any:
         torch, get_init_inputs = sys.modules["torch"], self.inputs.member("get_init_inputs")
-        seed_for_call()
+        _seed()
         given = [self.mode.placed(each) for each in get_init_inputs()]
         with torch.no_grad():
-            seed_for_call()
+            _seed()
             return variation.made(lambda: kind(*given))
+
+
+def _seed() -> None:
+    seed_for_call()
+    sys.modules["torch"].manual_seed(0)  # this also reaches a GPU that has not started yet
 
 
 def model_arguments(inputs: File, mode: Mode) -> Any:
