@@ -76,7 +76,7 @@ def _stand_in(tmp_path, monkeypatch):
 def roles(kernel, *arguments, pointers):
     ir = internals.ir_of(kernel.run(*arguments, grid=(1,), warmup=True))
     access = read_access(ir, pointers)
-    return sorted(access.reads), sorted(access.writes), max(read_errors(ir))
+    return sorted(access.reads), sorted(access.writes), max(read_errors(ir)[:3])
 
 
 @compiles

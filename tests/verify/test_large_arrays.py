@@ -7,7 +7,8 @@ from truetune.core.arguments import Layout, Role
 from truetune.core.backend import Overwritten, Passed
 from truetune.core.memory import CHUNK, Change, Parts
 from truetune.devices.host.memory import HostMemory
-from truetune.verify.checker import Checker, Moved
+from truetune.verify.arrays import Moved
+from truetune.verify.checker import Checker
 from truetune.verify.chunks import Selection, copy_of, digest_of
 from truetune.verify.spec import Spec
 
@@ -20,7 +21,7 @@ HOST = HostMemory()
 
 @pytest.fixture(autouse=True)
 def _large_from_a_mebibyte(monkeypatch):
-    for module in ("buffer", "checker"):
+    for module in ("buffer", "arrays"):
         monkeypatch.setattr(f"truetune.verify.{module}.LARGE", LARGE)
 
 

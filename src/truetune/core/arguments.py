@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 RETURN = "return"  # what a job's reference and tolerance call the value of a C or Fortran function
+GRADIENT = "the gradient of "  # begins the name of such an output
 
 
 class Role(StrEnum):
@@ -81,16 +82,19 @@ class Layout:
         return 0 if 0 in self.shape else (self.offset + reach + 1) * self.itemsize
 
     def index_at(self, byte: int) -> str:
+        return str(self.indices_at(byte))
+
+    def indices_at(self, byte: int) -> list[int]:
         """Return the index of the element that holds a byte.
 
-        >>> Layout("float32", 4, (2, 3), (3, 1)).index_at(20)
-        '[1, 2]'
+        >>> Layout("float32", 4, (2, 3), (3, 1)).indices_at(20)
+        [1, 2]
         """
         rest, index = byte // self.itemsize - self.offset, [0] * len(self.shape)
         for axis in sorted(range(len(index)), key=lambda axis: -self.strides[axis]):
             if self.shape[axis] > 1 and self.strides[axis]:
                 index[axis], rest = divmod(rest, self.strides[axis])
-        return str(index)
+        return index
 
 
 @dataclass(frozen=True)

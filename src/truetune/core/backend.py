@@ -10,6 +10,7 @@ from enum import StrEnum
 from types import MappingProxyType
 from typing import Any, ClassVar
 
+from truetune.core.accuracy import Accuracy
 from truetune.core.arguments import Case
 from truetune.core.config import Config
 from truetune.core.energy import Meter
@@ -53,6 +54,7 @@ class Artifact:
     details: Mapping[str, Any] = field(default_factory=dict)  # for the backend alone; plain data
     rounding: float = 0.0  # the relative error that its way of summing may cause, where the compiler shows that
     narrowing: float = 0.0  # likewise for its casts to narrower types, which count only in the baseline
+    drift: float = 0.0  # the bias that its sums in half precision may have
 
 
 NO_CODE = Artifact("")  # of an op that compiles its own code when it runs
@@ -69,6 +71,8 @@ class Runnable:
     setup_s: float = 0.0  # what its first launch may spend on one-time set-up, on top of the limit
     rtol: float = 0.0  # the least relative tolerance of its float outputs, unless the user gave one
     baseline: Config | None = None  # whose types and precision it must keep to; None while it is its own
+    drift: float = 0.0  # the least bias that its float outputs are allowed
+    base: Runnable | None = None  # the baseline itself, which a check may launch to measure that one's error
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,12 @@ class Passed:
     error: float = 0.0  # the worst error seen, as a share of the tolerance
     also_ran: Sequence[str] = ()  # workloads that the same run measured, so that skipping them saves nothing
     has_unreferenced_return: bool = False  # the function returns a value that is compared, and no reference gives it
+    # On a derived case: whether the right outputs differed from the given case's, and the inputs that did not.
+    tells_apart: bool = False
+    unchanged: frozenset[str] = frozenset()
+    # From `Extra.ACCURACY`, by output. A sample is its tolerance and a few of its right values.
+    accuracy: Mapping[str, Accuracy] = field(default_factory=dict)
+    samples: Mapping[str, tuple[float, Sequence[float]]] = field(default_factory=dict)
 
 
 class Extra(StrEnum):
@@ -94,6 +104,7 @@ class Extra(StrEnum):
     SIGNS = "inputs of both signs"
     LARGER = "larger inputs"
     IN_A_ROW = "several calls in a row"  # only a function, which makes its own outputs, can fail it
+    ACCURACY = "its errors measured"
     UNSEEN = "its time on new inputs"
 
 

@@ -91,6 +91,16 @@ class Tally(NamedTuple):
     value: float = 0.0
 
 
+class Sums(NamedTuple):
+    """Over the finite elements that are not zero on both sides. Errors and right values are shares of the limit."""
+
+    count: float = 0  # type: ignore[assignment]
+    errors: float = 0.0
+    squared_errors: float = 0.0
+    errors_times_values: float = 0.0
+    squared_values: float = 0.0
+
+
 class Memory(Protocol):
     """Operations take effect in the order called, and in order with launches."""
 
@@ -117,6 +127,9 @@ class Memory(Protocol):
     def download(self, region: Region) -> NDArray[Any]: ...
 
     def scan(self, probes: Sequence[Probe]) -> list[Tally]: ...
+
+    def sum_errors(self, probe: Probe) -> Sums:
+        """Sum the errors that a probe of the kind `BEYOND` looks at."""
 
     def digest_chunks(self, digests: Region, source: Region) -> None:
         """Write 8 bytes for each chunk: the sum of its 32-bit words, each times a random number for its position."""

@@ -78,6 +78,12 @@ class Kind(Enum):
     CONSTANT_OUTPUT = (
         "Every expected element of {name} is the same, so many wrong kernels would pass. Use varied inputs."
     )
+    INPUTS_IGNORED = (
+        "The outputs stayed within the tolerance on all other inputs that were tried, so a constant would pass, and "
+        "the pick is not verified. Use inputs and weights that the outputs depend on."
+    )
+    PARTLY_WRITTEN = "The baseline never writes {count:,} elements of {name}, so those were not compared."
+    WEIGHT_UNMATCHED = "The gradient of {name} was not compared, since {config} has no weight with the same values."
     NO_ROOM_FOR_COPY = "A copy of {name} does not fit in memory, so no check changed its values or moved it."
     NO_ROOM_FOR_CHECK = "There was too little memory for the check with {check}, so it was skipped."
     NOTHING_COMPARED = "No value was compared, as every output is empty or scratch."

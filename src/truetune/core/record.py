@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+from truetune.core.accuracy import Accuracy
 from truetune.core.config import Config
 from truetune.core.energy import TIME
 from truetune.core.notices import Notice
@@ -97,6 +98,7 @@ class Pick:
     times: Mapping[str, float] = field(default_factory=dict)
     default_times: Mapping[str, float] = field(default_factory=dict)
     error: float = 0.0
+    accuracy: Mapping[str, Accuracy] = field(default_factory=dict)  # by output
     notices: Sequence[Notice] = ()
     search: str = ""
     basis: str = ""  # a hash of the candidates it was chosen from

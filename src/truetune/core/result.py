@@ -6,6 +6,7 @@ from html import escape
 from importlib import import_module
 from typing import Any
 
+from truetune.core.accuracy import Accuracy
 from truetune.core.config import Config
 from truetune.core.energy import TIME
 from truetune.core.notices import Notice, sentences
@@ -76,6 +77,7 @@ class Result:
     joules: Mapping[str, float] = field(default_factory=dict)
     default_joules: Mapping[str, float] = field(default_factory=dict)
     metrics: Figures = field(default_factory=dict)  # of the pick
+    accuracy: Mapping[str, Accuracy] = field(default_factory=dict)  # by output, of the pick or of a wrong rewrite
     notices: Sequence[Notice] = field(default=(), repr=False)  # what `warnings` says, as data
 
     @property
@@ -96,6 +98,7 @@ class Result:
             "verified": self.verified,
             "checked": self.checked,
             "error": self.error,
+            "accuracy": self.accuracy,
             "times": self.times,
             "default_times": self.default_times,
             "objective": self.objective,

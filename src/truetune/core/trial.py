@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from truetune.core.accuracy import Accuracy
 from truetune.core.config import Config
 
 SECONDS, JOULES = "seconds", "joules"
@@ -50,6 +51,7 @@ class Failure:
     covers_more: bool = False  # it matches the adopted output wherever that was written, and writes more
     may_be_outside: bool = False  # it or its compiler was killed or lacked memory, which other programs can cause
     cause: Cause | None = None
+    accuracy: Mapping[str, Accuracy] = field(default_factory=dict, compare=False)  # of wrong outputs; not stored
 
 
 OVERDUE = Failure(Status.TIMEOUT, "it ran past its limit.")

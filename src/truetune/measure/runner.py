@@ -23,11 +23,13 @@ from truetune.core.trial import Failure, Status
 from truetune.core.units import duration
 from truetune.measure.energy import launch_joules, repeated
 from truetune.stats.samples import center
+from truetune.verify.arrays import Moved, afterwards_unless_fatal
 from truetune.verify.buffer import Buffer
 from truetune.verify.changes import Input, changes_for
-from truetune.verify.checker import Checker, Moved, afterwards_unless_fatal
+from truetune.verify.checker import Checker
 from truetune.verify.place import GUARD
 from truetune.verify.spec import specs_of
+from truetune.verify.yardsticks import Baseline, Widened
 
 T = TypeVar("T")
 
@@ -38,6 +40,7 @@ _UNSEEN_REPEATS = 3  # so that their median ignores one that was held up
 _BRANCH_S, _ALL_BRANCHES_S = 1e-8, 1.5e-4  # what a CPU gains by learning the branches of an input: each, and at most
 _RETIMED, _RETIMED_S = 5, 0.01  # samples after a window of energy, of a launch that is quicker than this
 _MOST_SINGLY = 4  # inputs that are changed one at a time, where the baseline cannot take them all changed
+_BASELINE_LIMIT_S = 30.0  # for a launch of the baseline within a check of a candidate, whose own limit may be short
 _NO_GAP = 0.01  # a pause between launches below this share of one counts as part of it
 _MOST_MOVED_BYTES = 16 << 20  # larger arrays span so many pages that one placement is as good as another
 
@@ -88,6 +91,8 @@ class DeviceRunner(Runner):
         self.tick = timer.tick
         # Has a derived case's checker adopt the reference's outputs, and returns whether the reference gave any.
         self.write_right_outputs: Callable[[Checker], bool] | None = None
+        self.widened: Callable[[], Widened | None] = lambda: None  # runs the baseline in a wider type, if it can
+        self._adopted: Config | None = None
 
     @classmethod
     def for_case(cls, memory: Memory, timer: Timer, launcher: Launcher, case: Case) -> Self:
@@ -100,7 +105,8 @@ class DeviceRunner(Runner):
         vars(self).clear()
 
     def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
-        self.checker.allow(runnable.rtol)
+        self._adopted = runnable.config if adopt else self._adopted
+        self._follow(runnable, runnable.base or runnable, limit_s)
         try:
             with self._launcher.errors():
                 failure = self._launcher.rehearse(runnable, self.checker, limit_s)
@@ -111,6 +117,19 @@ class DeviceRunner(Runner):
             if adopt:
                 raise InputError(str(misfit)) from None
             return Failure(Status.LAUNCH_FAILED, str(misfit))
+
+    def _follow(self, runnable: Runnable, baseline: Runnable, limit_s: float) -> None:
+        """Tell the checker what a candidate is allowed, and how to run its baseline."""
+        self.checker.allow(runnable.rtol, runnable.drift)
+        is_swapped = runnable.config == runnable.baseline and self._adopted not in (None, runnable.config)
+
+        def launch() -> float:
+            return self._once(self._step(baseline), _BASELINE_LIMIT_S + limit_s + baseline.setup_s)
+
+        if self.write_right_outputs or runnable.baseline not in (None, baseline.config):
+            self.checker.baseline = None
+        else:
+            self.checker.baseline = Baseline(launch, self.widened, is_swapped)
 
     def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         with self._launcher.errors():
@@ -166,7 +185,7 @@ class DeviceRunner(Runner):
     def check_extra(
         self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
     ) -> Passed | Failure | Disagreement | None:
-        self.checker.allow(runnable.rtol)
+        self._follow(runnable, baseline, limit_s)
         with self._launcher.errors():
             return self._wherever_arrays_move(lambda: self._check_extra(extra, runnable, baseline, limit_s))
 
@@ -182,6 +201,9 @@ class DeviceRunner(Runner):
                 return self._check_at_edges(runnable, limit_s)
             case Extra.UNSEEN:
                 return self._time_on_unseen_inputs(runnable, baseline, limit_s)
+            case Extra.ACCURACY:
+                launch = functools.partial(self._once, self._warm_step(runnable, limit_s))
+                return self.checker.check(launch, limit_s, measures=True)
             case Extra.IN_A_ROW:
                 return None
             case Extra.OTHER_FIRST:
@@ -320,9 +342,12 @@ class DeviceRunner(Runner):
             with self.checker.derived({each: how._replace(factor=factor) for each, how in changes.items()}) as derived:
                 order = [*lead_in, step, *[step] * _UNSEEN_REPEATS]
                 first, *later = self._time(order, limit_s, derived)[len(lead_in) :]
+                repeats += later
+                is_honest = first < _UNSEEN_SLOWDOWN * median(repeats) + slack_s
+                if not is_honest:  # a slow baseline leaves the caches cold, so repeat the launch in that state too
+                    is_honest = first < _UNSEEN_SLOWDOWN * self._time([*lead_in, step], limit_s, derived)[-1] + slack_s
                 derived.settle()
-            repeats += later
-            if first < _UNSEEN_SLOWDOWN * median(repeats) + slack_s:
+            if is_honest:
                 return Passed(first)
         times = f"{duration(first)} at first and {duration(median(repeats))} on the same inputs again"
         return Failure(Status.WRONG, f"it takes {times}, so it remembers its answers or skips work that it has done.")
@@ -350,12 +375,17 @@ class DeviceRunner(Runner):
     ) -> Passed | Failure | Disagreement | None:
         given = self.checker
         with given.derived(changes) as derived:
+            derived.baseline = given.baseline and replace(given.baseline, is_swapped=False)
             outcome = self._judge(derived, baseline, limit_s, adopt=True)
             if isinstance(outcome, Failure) or _overflows(derived, given):
                 return None
             if runnable.config != baseline.config:
                 outcome = self._judge(derived, runnable, limit_s)
-            if isinstance(outcome, Passed) or outcome.status not in (Status.WRONG, Status.UNWRITTEN):
+            if isinstance(outcome, Passed):
+                changed = {each.buffer for each in changes}
+                unchanged = (e.spec.name for e in given.passed if e.role.is_input and e.spec.size and e not in changed)
+                return replace(outcome, tells_apart=derived.differs_from(given), unchanged=frozenset(unchanged))
+            if outcome.status not in (Status.WRONG, Status.UNWRITTEN):
                 return outcome
             if self.write_right_outputs:
                 verdicts = []

@@ -37,6 +37,7 @@ def summarize(record: Record, trials: Sequence[Trial] | None = None) -> Result:
         verified=baseline.verified if baseline and not pick.is_blind else "none",
         checked=pick.checked,
         error=pick.error,
+        accuracy=pick.accuracy,
         times=pick.times,
         default_times=pick.default_times,
         tick=tick,

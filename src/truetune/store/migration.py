@@ -24,6 +24,7 @@ _TABLES = [
 _INFO: dict[str, Any] = {"short_names": {}, "source": "", "parts": {}, "each": False, "rules": [], "function_rules": []}
 _BASELINE: dict[str, Any] = {"dropped_at_s": None, "stand_ins": {}}
 _PICK: dict[str, Any] = {
+    "accuracy": {},
     "checked": "",
     "is_blind": False,
     "validated": None,

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from truetune.verify.spec import Spec
 from truetune.verify.values import decode
 
 PASSES = (0, 1)
-_POISON = (0xFF, 0x40)  # repeated, these read as NaN and as a moderate value in every float type
+POISON = (0xFF, 0x40)  # repeated, these read as NaN and as a moderate value in every float type
 _NOTHING = Region(0, 0)
 _BORROWED_SHARE = 1 / 3  # of the free memory. A running program's input that is larger is read where it lies
 
@@ -38,8 +38,8 @@ class Buffer:
         self.dtype = dtype_named(spec.layout.dtype)
         self._shift = index * 1280 % 4096  # staggered, so that arrays do not share cache sets
         # Each buffer's second guard value differs, or a copy that overruns both arrays would change nothing.
-        self._guard_bytes = _POISON[0], _POISON[1] + 1 + index % 8
-        self._poison = (0, 1) if self.dtype.kind == "b" else _POISON
+        self._guard_bytes = POISON[0], POISON[1] + 1 + index % 8
+        self._poison = (0, 1) if self.dtype.kind == "b" and not spec.returned else POISON
         tolerance = None if spec.layout.dtype.startswith("void") else spec.tolerance  # raw bytes match exactly
         self.has_own_atol = tolerance is not None and tolerance.atol is not None
         self.rtol = tolerance.rtol if tolerance else self.dtype.tolerance
@@ -47,6 +47,10 @@ class Buffer:
             self.dtype.smallest if self.rtol and not self.has_own_atol else 0.0
         )
         self.scale = Limit()  # as measured; its `atol` is the scale that every element gets
+        self.drift = 0.0  # the least bias that is allowed
+        self.exact: Region | None = None  # what the baseline gives in a wider type, once that has been asked for
+        self.exact_type = ""
+        self.unwritten: Literal["in expected", "in data"] | None = None  # where poison marks what is no right answer
         self.place: Place
         self.pool: Pool | None = None
         self.initial: Region | None = None
@@ -188,6 +192,7 @@ class Buffer:
             self._copy, self.pool, self.initial = self.place, None, pool.whole
             self.move(self._shift)
         vars(self).pop("earlier", None)
+        self.exact = None
         if old:
             first = self._right_values(Parts(known, old[0]), 0)
             self.expected = first, (first if old[0] is old[1] else self._right_values(Parts(known, old[1]), 1))
@@ -262,8 +267,19 @@ class Buffer:
 
     def finite_squares(self) -> Tally:
         """Count the finite values that the right output writes, and sum their squares."""
-        untouched = (self.expected[0], self.before(0)) if self.spec.partial else None
-        return self.memory.scan([Probe(Test.SQUARES, self.dtype, self.expected[0], same=untouched)])[0]
+        return self.memory.scan([Probe(Test.SQUARES, self.dtype, self.expected[0], same=self.untouched(0))])[0]
+
+    def untouched(self, pass_: int) -> tuple[Region, Operand] | None:
+        """Return a pair that is equal wherever the right output was not written."""
+        if self.unwritten == "in expected":
+            return self.expected[0], self._poison[1]
+        return (self.expected[pass_], self.before(pass_)) if self.spec.partial else None
+
+    def left_out(self, got: Region, pass_: int) -> tuple[Region, Operand] | None:
+        """Return a pair that is equal wherever the baseline leaves a returned array as it was allocated."""
+        if self.unwritten == "in data":
+            return got, self._poison[pass_]
+        return self.untouched(pass_) if self.unwritten else None
 
     def splits_same_total(self, want: Region, pass_: int) -> bool:
         """Return whether the output holds the same sum as `want`, in another number of parts."""

@@ -1,182 +1,56 @@
 """Judging a candidate by what two launches on poisoned memory leave behind."""
 
-import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, NoReturn
-
-import numpy as np
+from typing import Any
 
 from truetune.core.arguments import Role
-from truetune.core.backend import Overwritten, Passed
-from truetune.core.memory import LARGE, Change, Limit, Memory, Region
+from truetune.core.backend import Passed
+from truetune.core.memory import Change, Limit, Memory, Probe, Region, Tally, Test
 from truetune.core.notices import Kind, Notice
 from truetune.core.trial import OVERDUE, CandidateError, Failure, Status
 from truetune.verify import findings
-from truetune.verify.buffer import PASSES, Buffer
-from truetune.verify.changes import Input, inputs_among
-from truetune.verify.chunks import Chunks, are_few, digest_of
+from truetune.verify.arrays import Arrays, Grown, Moved, afterwards_unless_fatal
+from truetune.verify.buffer import PASSES, POISON, Buffer
+from truetune.verify.changes import Input
+from truetune.verify.chunks import digest_of
 from truetune.verify.comparison import Comparison, Difference
-from truetune.verify.pool import Pool
+from truetune.verify.samples import sample_of
 from truetune.verify.scales import bytes_for_scales, measure_scales
 from truetune.verify.spec import Spec
 from truetune.verify.weaknesses import blind_spot, is_constant
+from truetune.verify.yardsticks import Baseline, find_yardsticks, has_yardstick
 
 TimedLaunch = Callable[[float], float]  # runs the candidate to its end within a limit, and returns its seconds
 
 _DERIVED_SLACK = 4  # a derived case may be worse conditioned than the user's, and is there to show gross errors
-_SPARE_SHARE = 0.5  # of the free memory, that one check's copies may take. The op itself may need the rest
-_MOST_GROWTHS = 8  # of a case's pools. After that, launches evidently write other chunks each time
+_MOST_FOR_ACCURACY = 64 << 20  # bytes of a case whose baseline is widened only to report both sides' errors
 
 
-class Moved(Exception):
-    """An array has taken a new place, so the ops must be made again, and the check repeated."""
-
-
-class _Grown(Exception):
-    """More of a pool is compared from now on, so the check starts again."""
-
-
-@contextmanager
-def afterwards_unless_fatal(action: Callable[[], None]) -> Iterator[None]:
-    """Act when the block ends, unless it leaves the process unable to use the device."""
-    try:
-        yield
-    except Exception as error:
-        if not (isinstance(error, CandidateError) and error.fatal):
-            action()
-        raise
-    action()
-
-
-class Checker:
-    """Owns the arrays that candidates run on. Those that it was made from hold their first values between launches."""
-
+class Checker(Arrays):
     def __init__(
         self,
         memory: Memory,
         specs: Sequence[Spec],
-        compare: Callable[[Any, Any], Any] | None = None,
+        compare: Callable[..., Any] | None = None,
         original: "Checker | None" = None,
         changes: Mapping[str, Change] = {},
     ) -> None:
-        """`original` is the checker of the case that this one is derived from, by `changes` to its inputs."""
-        self._memory, self._compare, self._is_derived = memory, compare, original is not None
-        originals = original.buffers if original else {}
-        self.buffers: dict[str, Buffer] = {
-            spec.name: Buffer(memory, spec, index, originals.get(spec.name), changes.get(spec.name))
-            for index, spec in enumerate(specs)
-        }
-        self.outputs = [buffer for buffer in self.buffers.values() if buffer.role.is_output]
-        self.passed = [buffer for buffer in self.buffers.values() if not buffer.spec.returned]  # to the kernel
-        self._read_only = [buffer for buffer in self.buffers.values() if buffer.role is Role.IN]
-        self._changing = [buffer for buffer in self.buffers.values() if buffer.role is not Role.IN]
-        self._comparison = Comparison(memory, compare, lenient=self._is_derived)
-        self._is_scaled = False
-        self._growths = 0
-        self._trusted: list[str] = []  # the outputs that the launches of the present check may write as they like
+        super().__init__(memory, specs, original, changes)
+        self._compare = compare
+        self._comparison = Comparison(memory, list(self.buffers.values()), compare, lenient=original is not None)
+        self._is_scaled = self._has_yardsticks = False
         self._digests: list[tuple[Region, str]] = []  # of the copies that judge a launch, which a stray write could hit
-        self.settle: Callable[[], object] = lambda: None  # runs once the outputs of a launch are no longer needed
-        self.notices: list[Notice] = []
+        self.baseline: Baseline | None = original.baseline if original else None  # of the candidate being checked
         self._note_right_outputs([each for each in self.outputs if each.spec.expected is not None])
 
-    @functools.cached_property
-    def _inputs(self) -> list[Input]:
-        return inputs_among(list(self.buffers.values()))
-
-    def changeable_inputs(self) -> list[Input]:
-        """Return the inputs that a derived case can give other values."""
-        copied = self.copiable([each.buffer for each in self._inputs if not each.buffer.backup])
-        return [each for each in self._inputs if each.buffer.backup or each.buffer in copied]
-
-    def copiable(self, buffers: Sequence[Buffer]) -> list[Buffer]:
-        """Return those of some buffers for whose copies there is room, and name the others in a notice."""
-        fitting = self._fitting(buffers)
-        self.notices += [Notice(Kind.NO_ROOM_FOR_COPY, name=each.name) for each in buffers if each not in fitting]
-        return fitting
-
-    def _fitting(self, buffers: Sequence[Buffer]) -> list[Buffer]:
-        if all(each.spec.size < LARGE for each in buffers):
-            return list(buffers)
-        room, fitting = _SPARE_SHARE * self._memory.room(), []
-        for buffer in sorted(buffers, key=lambda each: each.spec.size):
-            room -= buffer.spec.size
-            if buffer.spec.size < LARGE or (room >= 0 and not buffer.is_fixed):
-                fitting.append(buffer)
-        return fitting
-
-    def _has_room(self, size: int) -> bool:
-        return size < LARGE or size <= _SPARE_SHARE * self._memory.room()
-
-    @contextmanager
-    def backed_up(self, buffers: Sequence[Buffer]) -> Iterator[None]:
-        """Inside the block, the pools among some buffers can be put back whatever happens to them, if copies fit."""
-        with ExitStack() as stack:
-            for buffer in self._fitting([each for each in buffers if each.pool and not each.pool.source]):
-                stack.enter_context(buffer.backed_up())
-            yield
-
-    def arrays(self, moved: Mapping[str, Region] = {}) -> dict[str, Region]:
-        """Return the memory of each argument: in its place, or in the `moved` copy of it."""
-        regions = {each.spec.name: each.place.region for each in self.passed} | dict(moved)
-        return regions | {
-            view: regions[buffer.spec.name].part(start, size)
-            for buffer in self.passed
-            for view, start, size in buffer.spec.views
-        }
-
-    def receive(self, returned: Mapping[str, Region]) -> None:
-        """Take the outputs that the latest launch made itself. They are judged where they lie."""
-        for name, region in returned.items():
-            self.buffers[name].place.region = region
-
-    def collect(self) -> None:
-        """End a series of launches."""
-        for buffer in self.passed:
-            buffer.collect()
-
-    def changed_among(self, names: Sequence[str]) -> list[str]:
-        """Return the inputs that no longer hold their first values."""
-        self.collect()
-        buffers = [self.buffers[name] for name in names]
-        tallies = self._memory.scan([each.change_probe() for each in buffers])
-        return [
-            name
-            for name, buffer, tally in zip(names, buffers, tallies, strict=True)
-            if tally.count or (buffer.pool and len(buffer.pool.strays()))
-        ]
-
-    def allow(self, rtol: float) -> None:
+    def allow(self, rtol: float, drift: float = 0.0) -> None:
         """Loosen the float outputs that have no tolerance of their own to that of a kernel's coarsest arithmetic."""
         for buffer in self.outputs:
             if buffer.spec.tolerance is None and buffer.dtype.tolerance:
-                buffer.rtol = max(buffer.dtype.tolerance, rtol)
-
-    def restore(self) -> None:
-        """Put back what a launch changes and the next one could read."""
-        for buffer in self._changing:
-            buffer.restore()
-
-    def repair(self, trusted: Collection[str] = ()) -> None:
-        """Undo whatever a launch may have written. It was entitled to write all of the `trusted` arrays.
-
-        Raises `Overwritten` if that cannot be done.
-        """
-        self._repair(self.passed, trusted)
-
-    def _repair(self, buffers: Sequence[Buffer], trusted: Collection[str] = ()) -> None:
-        lost = {each: strays for each in buffers if (strays := each.repair()) is not None}
-        if not lost:
-            return
-        wrong = [
-            each
-            for each, strays in lost.items()
-            if each.is_fixed or not (each.spec.name in trusted or are_few(strays, each.spec.size))
-        ]
-        blamed = wrong[0] if wrong else next(iter(lost))
-        to_keep = {} if wrong else {each.spec.name: strays for each, strays in lost.items()}
-        raise Overwritten(findings.strayed(blamed, lost[blamed]), to_keep)
+                buffer.rtol, buffer.drift = max(buffer.dtype.tolerance, rtol), drift
 
     @contextmanager
     def derived(self, changes: Mapping[Input, Change]) -> Iterator["Checker"]:
@@ -196,10 +70,30 @@ class Checker:
                     theirs.rtol = max(ours.rtol, min(_DERIVED_SLACK * max(ours.rtol, ours.dtype.tolerance), 0.25))
             yield checker
 
-    def check(self, launch: TimedLaunch, limit_s: float, adopt: bool = False, setup_s: float = 0) -> Passed | Failure:
-        """A candidate times out if its first two launches take over `limit_s`. Later hiccups do not count."""
+    def differs_from(self, other: "Checker") -> bool:
+        """Return whether this derived case's right outputs would be clearly wrong for the case that it came from."""
+        for ours, theirs in zip(self.outputs, other.outputs, strict=True):
+            if ours.size != theirs.size:
+                return True
+            squares = theirs.finite_squares() if theirs.dtype.kind == "f" else Tally(1, 0)
+            limit = Limit(ours.rtol, theirs.atol + ours.rtol * math.sqrt(squares.value / max(squares.count, 1)))
+            probe = theirs.error_probe(ours.expected[0], theirs.expected[0], theirs.untouched(0))
+            if self._memory.scan([probe._replace(limit=limit)])[0].count:
+                return True
+        return False
+
+    def check(
+        self, launch: TimedLaunch, limit_s: float, adopt: bool = False, setup_s: float = 0, measures: bool = False
+    ) -> Passed | Failure:
+        """A candidate times out if its first two launches take over `limit_s`. Later hiccups do not count.
+
+        A check that `measures` gives the accuracy of a candidate that passes, too.
+        """
         if adopt and any(buffer.spec.expected is None for buffer in self.outputs):
             self._forget_scales()
+        for buffer in self.outputs:
+            buffer.unwritten = None if adopt or buffer.unwritten == "in data" else buffer.unwritten
+        self._comparison.is_swapped = bool(self.baseline and self.baseline.is_swapped and not adopt)
         taken, was_scaled = list[float](), self._is_scaled
 
         def bounded() -> float:
@@ -211,6 +105,8 @@ class Checker:
 
         with self.backed_up(self.outputs if adopt else ()):
             outcome = self._outcome(bounded, adopt)
+        if measures and isinstance(outcome, Passed):
+            outcome = self._with_accuracy(outcome, bounded)
         self.settle()
         for buffer in self.outputs:
             buffer.let_go()
@@ -229,8 +125,11 @@ class Checker:
         while True:
             try:
                 return self._judge(launch, adopt)
-            except _Grown:
-                continue
+            except Grown:
+                self._forget_scales()
+            except Moved:
+                self._forget_scales()
+                raise
             except CandidateError as error:
                 if error.fatal:
                     raise
@@ -240,15 +139,55 @@ class Checker:
         # Telling one kind of fault from another takes the outputs of two launches at once.
         can_keep = self._has_room(sum(each.size for each in self.outputs))
         seconds, wrong = self._two_passes(launch, adopt, can_keep)
+        if can_keep and wrong and self._leave_out_unwritten(adopt):
+            adopt = False
+            _, wrong = self._two_passes(launch, adopt, can_keep)
         if can_keep and (wrong or self._compare) and (unwritten := self._unwritten()):
             return unwritten
-        if wrong and self._measure_scales(launch):
-            _, wrong = self._two_passes(launch, adopt, can_keep)
+        for refine in (self._measure_scales, self._find_yardsticks):
+            if wrong and refine(launch):
+                _, wrong = self._two_passes(launch, adopt, can_keep)
         if not wrong:
             return Passed(min(seconds), seconds[0], self._comparison.worst)
         if not can_keep:
-            return Failure(Status.WRONG, wrong[1])
+            return self._refusal(wrong)
         return self._other_coverage() or self._diagnose(launch, wrong)
+
+    def _refusal(self, wrong: Difference) -> Failure:
+        """Return the failure of an output that is steadily wrong, with the errors that it has now."""
+        buffer, said = wrong
+        if self._compare or buffer.layout.record is not None or self._original:
+            return Failure(Status.WRONG, said)
+        accuracy, explanation = self._comparison.accuracy(buffer, buffer.data, self._against(buffer), is_refused=True)
+        return Failure(Status.WRONG, said + explanation, accuracy={buffer.name: accuracy})
+
+    def _against(self, buffer: Buffer) -> str:
+        return "the reference" if buffer.spec.expected is not None or not self.baseline else "the baseline"
+
+    def _with_accuracy(self, passed: Passed, launch: Callable[[], float]) -> Passed:
+        if sum(each.spec.size for each in self.buffers.values()) <= _MOST_FOR_ACCURACY and not self._has_yardsticks:
+            if self._find_yardsticks(launch):  # errors near zero mean nothing without the scales
+                self._measure_scales(launch)
+                self._find_yardsticks(launch)
+            self._run(launch, 0)
+        judged = [each for each in self.outputs if each.size and each.layout.record is None]
+        accuracy = {e.name: self._comparison.accuracy(e, e.data, self._against(e), is_refused=False)[0] for e in judged}
+        samples = {e.name: (e.rtol, sample_of(self._memory, e.expected[0], e.dtype).tolist()[:256]) for e in judged}
+        return replace(passed, accuracy=accuracy, samples=samples)
+
+    def _leave_out_unwritten(self, adopt: bool) -> bool:
+        """Find what the baseline returns without having written it. Return whether there is any such element."""
+        if not (adopt or self._comparison.is_swapped):
+            return False
+        returned = [each for each in self.outputs if each.spec.returned and each.spec.expected is None]
+        tallies = self._memory.scan([each.kept_probe() for each in returned])
+        for buffer, tally in zip(returned, tallies, strict=True):
+            if tally.count:
+                buffer.unwritten = "in expected" if adopt else "in data"
+                if adopt:
+                    self._memory.copy(buffer.expected[0], buffer.data)
+                self.notices.append(Notice(Kind.PARTLY_WRITTEN, count=tally.count, name=buffer.name))
+        return any(tally.count for tally in tallies)
 
     def _two_passes(
         self, launch: Callable[[], float], adopt: bool, can_keep: bool
@@ -291,7 +230,7 @@ class Checker:
             launch()
             self.collect()
 
-        self._is_scaled = True
+        self._is_scaled, self._has_yardsticks, self._comparison.yardsticks = True, False, {}
         inputs = self._inputs if self._has_room(bytes_for_scales(scaled)) else []
         with self.backed_up([each.buffer for each in inputs if each.is_float]):
             measure_scales([each for each in inputs if not each.buffer.pool or each.buffer.pool.source], scaled, run)
@@ -299,48 +238,31 @@ class Checker:
             self.repair()
         return True
 
+    def _find_yardsticks(self, launch: Callable[[], float]) -> bool:
+        """Measure the baseline's own errors, if they may yet change a verdict. Return whether any was found."""
+        outputs = [each for each in self.outputs if has_yardstick(each)]
+        if self._has_yardsticks or not (outputs and self.baseline) or self._compare:
+            return False
+        self._has_yardsticks = True
+        try:
+            found = find_yardsticks(outputs, self.baseline, lambda: self._prepare(0), self.collect)
+        except CandidateError as error:  # with a reference, the baseline need not be able to run this case
+            if error.fatal:
+                raise
+            found = {}
+        self.settle()
+        self.repair()
+        self._comparison.yardsticks = found
+        return bool(found)
+
     def _forget_scales(self) -> None:
-        self._is_scaled = False
+        self._is_scaled, self._has_yardsticks, self._comparison.yardsticks = False, False, {}
         for buffer in self.outputs:
             buffer.scale = Limit()
 
     def _prepare(self, pass_: int) -> None:
-        self.settle()
         self._comparison.pass_ = pass_
-        for buffer in self.buffers.values():
-            buffer.prepare(pass_)
-
-    def _run(self, launch: Callable[[], float], pass_: int) -> float:
-        self._prepare(pass_)
-        seconds = launch()
-        self.collect()
-        guarded = [buffer for buffer in self.passed if buffer.place.guards]
-        probes = [probe for buffer in guarded for probe in buffer.guard_probes(pass_)]
-        tallies = self._memory.scan(probes + [buffer.change_probe() for buffer in self._read_only])
-        for index, tally in enumerate(tallies):
-            if tally.count and index < len(probes):
-                raise CandidateError(findings.out_of_bounds(guarded[index // 2], bool(index % 2), tally))
-            if tally.count:
-                raise CandidateError(findings.modified_input(self._read_only[index - len(probes)], tally))
-        for buffer in self.passed:
-            # Digests read all of a large array. An input's are taken once in a check, and finalists take several.
-            if buffer.pool and not (pass_ and buffer.role is Role.IN) and len(strays := buffer.pool.strays()):
-                self._follow_strays(buffer, buffer.pool, strays)
-        return seconds
-
-    def _follow_strays(self, buffer: Buffer, pool: Pool, strays: Chunks) -> NoReturn:
-        """Deal with a launch that changed chunks of a pool that are not compared."""
-        is_few = are_few(np.union1d(pool.written.chunks, strays), buffer.spec.size) and self._growths < _MOST_GROWTHS
-        if buffer.role is Role.IN or (self._is_derived and not is_few):
-            raise CandidateError(findings.strayed(buffer, strays))
-        if not pool.source:
-            self.repair(self._trusted)
-        self._growths += is_few
-        self.settle()
-        buffer.grow(strays, may_stay_a_pool=is_few)
-        self._forget_scales()
-        self.repair(self._trusted)
-        raise _Grown if is_few else Moved
+        super()._prepare(pass_)
 
     def _keep_outputs(self) -> None:
         for buffer in self.outputs:
@@ -351,11 +273,12 @@ class Checker:
 
     def judge_at_once(self, timed_launch: Callable[[], object], launch: Callable[[], float]) -> Failure | None:
         """Judge what the outputs hold the moment that a timed launch ends, before any thread can finish its work."""
+        self._comparison.is_swapped = False
         self._prepare(0)
         timed_launch()
         self._keep_outputs()
         wrong = self._comparison.first_difference([(each, each.earlier, each.expected[0]) for each in self.outputs])
-        if wrong and self._measure_scales(launch):
+        if wrong and (self._measure_scales(launch) or self._find_yardsticks(launch)):
             return self.judge_at_once(timed_launch, launch)
         for buffer in self.outputs:
             buffer.let_go()
@@ -363,14 +286,18 @@ class Checker:
 
     def blind_spots(self) -> list[Notice] | None:
         """Corrupt each output that the user's own tolerance or comparison judges, and say which would still pass."""
-        judged = [buffer for buffer in self.outputs if buffer.size]
+        judged = [each for each in self.outputs if each.size and not (each.unwritten and _is_all_unwritten(each))]
         if not judged:
             return None
         doubted = [each for each in judged if self._compare or each.spec.tolerance or each.rtol >= 1]
         return [spot for buffer in doubted if (spot := blind_spot(buffer, self._comparison))]
 
     def _unwritten(self) -> Failure | None:
-        whole = [buffer for buffer in self.outputs if buffer.role is Role.OUT and not buffer.spec.partial]
+        whole = [
+            buffer
+            for buffer in self.outputs
+            if buffer.role is Role.OUT and not buffer.spec.partial and not buffer.unwritten
+        ]
         tallies = self._memory.scan([buffer.kept_probe() for buffer in whole])
         for buffer, tally in zip(whole, tallies, strict=True):
             if tally.count and buffer.layout.record is not None:
@@ -402,7 +329,7 @@ class Checker:
         comparable = [pair for pair in earlier if pair[0].expected[0] is pair[0].expected[1]]
         between_passes = self._difference(comparable)
         if not between_passes and len(comparable) == len(earlier):
-            return Failure(Status.WRONG, wrong[1])
+            return self._refusal(wrong)
         self._run(launch, 0)
         if again := self._difference(earlier):
             return findings.unstable(again[1])
@@ -413,10 +340,10 @@ class Checker:
         self._run(launch, 1)
         if again := self._difference(earlier):
             return findings.unstable(again[1])
-        return findings.reads_poison(between_passes[0], wrong[1]) if between_passes else Failure(Status.WRONG, wrong[1])
+        return findings.reads_poison(between_passes[0], wrong[1]) if between_passes else self._refusal(wrong)
 
     def _note_right_outputs(self, outputs: Sequence[Buffer]) -> None:
-        if self._is_derived:
+        if self._original:
             return
         self.notices += [Notice(Kind.CONSTANT_OUTPUT, name=each.name) for each in outputs if is_constant(each)]
         copies = [each.initial for each in self.passed if not (each.pool or each.spec.borrowed)]
@@ -425,3 +352,7 @@ class Checker:
 
     def _are_copies_damaged(self) -> bool:
         return any(digest_of(self._memory, region) != digest for region, digest in self._digests)
+
+
+def _is_all_unwritten(buffer: Buffer) -> bool:
+    return not buffer.memory.scan([Probe(Test.CHANGED, buffer.dtype, buffer.expected[0], POISON[1])])[0].count

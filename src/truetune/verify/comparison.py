@@ -1,19 +1,31 @@
 """Comparing outputs with their right values: by tolerance, field by field, or by the user's own function."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from numpy.typing import NDArray
+
+from truetune.core.accuracy import Accuracy
+from truetune.core.arguments import Role
+from truetune.core.dtypes import is_known
 from truetune.core.errors import InputError
-from truetune.core.memory import Limit, Memory, Region
+from truetune.core.memory import Limit, Memory, Operand, Region, Tally
 from truetune.verify import findings, records
+from truetune.verify.accuracy import accuracy_of, explained
 from truetune.verify.buffer import Buffer
-from truetune.verify.tolerance import objection
+from truetune.verify.errors import Yardstick, bias_of, can_hide_bias, is_biased, measure
+from truetune.verify.spec import View
+from truetune.verify.ties import tie_in_input, tie_in_output
+from truetune.verify.tolerance import further_names, objection
 from truetune.verify.values import as_array
 
 Difference = tuple[Buffer, str]  # an output, and what is wrong with it
 _Pair = tuple[Buffer, Region, Region]  # an output, the values found, and the right ones
 
 _FLIPPED = 1e-3  # the share of an integer output that may differ in a lenient comparison
+_MOST_SEARCHED_FOR_TIES = 1 << 28  # bytes of an input, which is read on the host for that
 _TIPPED = 0.02  # the share of an output of coarse floats that may be one step off
 
 
@@ -24,30 +36,96 @@ class Comparison:
     outputs that are outside the tolerance, since that function may count on the size of the user's own inputs.
     """
 
-    def __init__(self, memory: Memory, compare: Callable[[Any, Any], Any] | None, lenient: bool) -> None:
-        self._memory, self._compare, self._lenient = memory, compare, lenient
+    def __init__(
+        self, memory: Memory, buffers: Sequence[Buffer], compare: Callable[..., Any] | None, lenient: bool
+    ) -> None:
+        self._memory, self._buffers, self._compare, self._lenient = memory, buffers, compare, lenient
         self.is_users = compare is not None and not lenient
         self.worst = 0.0  # the greatest error that passed, as a share of its limit
         self.pass_ = 0  # whose poison the outputs started from
+        self.yardsticks: dict[Buffer, Yardstick] = {}
+        self.is_swapped = False  # as in `yardsticks.Baseline`
 
     def first_difference(self, pairs: Sequence[_Pair]) -> Difference | None:
         if self.is_users:
-            return next(((pair[0], said) for pair in pairs if (said := self._objection(*pair))), None)
-        tallies = self._memory.scan([buffer.error_probe(got, want) for buffer, got, want in pairs])
-        for (buffer, got, want), tally in zip(pairs, tallies, strict=True):
-            if not tally.count:
+            return next(((pair[0], said) for pair in pairs if (said := self._objection(*pair, pairs))), None)
+        probes = [buffer.error_probe(got, want, buffer.left_out(got, self.pass_)) for buffer, got, want in pairs]
+        for pair, tally in zip(pairs, self._memory.scan(probes), strict=True):
+            said = self._beyond(*pair, tally, pairs) if tally.count else self._bias(*pair, tally)
+            if said and not self._is_as_accurate(*pair):
+                return pair[0], said
+            if not (said or tally.count):
                 self.worst = max(self.worst, tally.value)
-            elif self._compare:
-                if said := self._objection(buffer, got, want):
-                    return buffer, said
-            elif buffer.layout.record is not None:
-                if said := self._field_difference(buffer, got, want):
-                    return buffer, said
-            elif self._are_tipped(buffer, tally.count, got, want):
-                continue
-            elif not (self._are_few(buffer, tally.count) or buffer.splits_same_total(want, self.pass_)):
-                return buffer, findings.difference(buffer, tally, got, want)
         return None
+
+    def _beyond(self, buffer: Buffer, got: Region, want: Region, tally: Tally, pairs: Sequence[_Pair]) -> str | None:
+        """Say what is wrong with an output that has elements outside its tolerance, if anything is."""
+        if self._compare:
+            return self._objection(buffer, got, want, pairs)
+        if buffer.layout.record is not None:
+            return self._field_difference(buffer, got, want)
+        if self._are_tipped(buffer, tally.count, got, want) or self._are_few(buffer, tally.count):
+            return None
+        if buffer.splits_same_total(want, self.pass_) or self._are_tied(buffer, got, want, pairs):
+            return None
+        return findings.difference(buffer, tally, got, want)
+
+    def _bias(self, buffer: Buffer, got: Region, want: Region, tally: Tally) -> str | None:
+        """A derived case is spared this, and so is the second pass, which gives the same."""
+        if self._lenient or self.pass_ or not (tally.value and want is buffer.expected[0] and can_hide_bias(buffer)):
+            return None
+        errors = bias_of(buffer, got, want, self._skipped(buffer, got))
+        return findings.biased(buffer, errors.gain.value, errors.offset.value) if is_biased(buffer, errors) else None
+
+    def _is_as_accurate(self, buffer: Buffer, got: Region, want: Region) -> bool:
+        yardstick = self.yardsticks.get(buffer)
+        if not (yardstick and any(want is each for each in buffer.expected)):
+            return False
+        errors = measure(buffer, self._candidates(buffer, got), yardstick.exact, self._skipped(buffer, got))
+        if passes := yardstick.passes(buffer, errors):
+            self.worst = max(self.worst, errors.worst / max(buffer.rtol, yardstick.factor * yardstick.baseline.worst))
+        return passes
+
+    def _candidates(self, buffer: Buffer, got: Region) -> Region:
+        """Return whichever of the two sides is the candidate's."""
+        return buffer.expected[self.pass_] if self.is_swapped and buffer.spec.expected is None else got
+
+    def _skipped(self, buffer: Buffer, got: Region) -> tuple[Region, Operand] | None:
+        """Return the elements that would only thin out a measure of the errors, as no right launch writes them."""
+        return buffer.left_out(got, self.pass_) or buffer.untouched(self.pass_)
+
+    def accuracy(self, buffer: Buffer, got: Region, against: str, is_refused: bool) -> tuple[Accuracy, str]:
+        """Return an output's accuracy, and the same in sentences."""
+        yardstick = self.yardsticks.get(buffer)
+        if yardstick:
+            errors = measure(buffer, self._candidates(buffer, got), yardstick.exact, self._skipped(buffer, got))
+        else:
+            errors = measure(buffer, got, buffer.expected[self.pass_], self._skipped(buffer, got))
+        found = accuracy_of(buffer, errors, yardstick, against, is_refused)
+        return found, explained(buffer, errors, found)
+
+    def _are_tied(self, buffer: Buffer, got: Region, want: Region, pairs: Sequence[_Pair]) -> bool:
+        if buffer.dtype.kind not in "iu" or buffer.spec.tolerance or buffer.pool:
+            return False
+        count = buffer.size // buffer.dtype.size
+        scores = [
+            each
+            for each in self._buffers
+            if each.role is Role.IN and is_known(each.layout.dtype) and each.dtype.kind != "b"
+            if count <= math.prod(each.layout.shape) and each.spec.size <= _MOST_SEARCHED_FOR_TIES
+        ]
+        alike = [pair for pair in pairs if pair[0].dtype.kind == "f" and pair[0].layout.shape == buffer.layout.shape]
+        if not (scores or alike):
+            return False
+        ours, theirs = (as_array(buffer.download(side), buffer.layout) for side in (got, want))
+        least, most = min(ours.min(), theirs.min()), max(ours.max(), theirs.max())
+        scores = [each for each in scores if least >= 0 and most < math.prod(each.layout.shape)]
+        return tie_in_input(ours, theirs, [self._first_values(each) for each in scores]) or tie_in_output(
+            ours, theirs, (as_array(each.download(right), each.layout) for each, _, right in alike)
+        )
+
+    def _first_values(self, buffer: Buffer) -> NDArray[Any]:
+        return as_array(self._memory.download(buffer.first_values), buffer.layout)
 
     def _are_few(self, buffer: Buffer, count: int) -> bool:
         return self._lenient and buffer.dtype.kind != "f" and count * buffer.dtype.size <= _FLIPPED * buffer.size
@@ -69,12 +147,36 @@ class Comparison:
             self.worst = max(self.worst, float(share.max()))
         return ""
 
-    def _objection(self, buffer: Buffer, got: Region, want: Region) -> str | None:
+    def _objection(self, buffer: Buffer, got: Region, want: Region, pairs: Sequence[_Pair]) -> str | None:
         assert self._compare is not None
         actual, expected = (as_array(buffer.download(side), buffer.layout) for side in (got, want))
+        others = self._named_by_compare(buffer, pairs)
         try:
-            return objection(self._compare, actual, expected, buffer.name)
+            return objection(functools.partial(self._compare, **others), actual, expected, buffer.name)
         except InputError:
             if not self._lenient:
                 raise
             return f"compare raised an error for {buffer.name}."
+
+    def _named_by_compare(self, judged: Buffer, pairs: Sequence[_Pair]) -> dict[str, Any]:
+        """Return what the user's function names after its first two parameters. Inputs have their first values."""
+        assert self._compare is not None
+        sides = {each: (each.expected[0], each.expected[0]) for each in self._buffers if each.role.is_output}
+        sides |= {buffer: (got, want) for buffer, got, want in pairs}
+
+        def output(buffer: Buffer, side: int) -> NDArray[Any]:
+            return as_array(buffer.download(sides[buffer][side]), buffer.layout)
+
+        known: dict[str, Callable[[], Any]] = {
+            "name": lambda: judged.name,
+            "outputs": lambda: {each.name: output(each, 0) for each in sides},
+            "expected_outputs": lambda: {each.name: output(each, 1) for each in sides},
+        }
+        known |= {each.name: functools.partial(output, each, 0) for each in sides}
+        for each in (each for each in self._buffers if each.role.is_input):
+            known[each.name] = functools.partial(self._first_values, each)
+            known |= {view.name: functools.partial(self._view, each, view) for view in each.spec.views}
+        return {name: known[name]() for name in further_names(self._compare, known)}
+
+    def _view(self, buffer: Buffer, view: View) -> NDArray[Any]:
+        return as_array(self._memory.download(buffer.first_values.part(view.start, view.layout.nbytes)), view.layout)

@@ -24,7 +24,7 @@ def _extent(buffer: Buffer, tally: Tally) -> str:
     return f"{count:,} of {buffer.spec.size // size:,} elements of {buffer.name}"
 
 
-def _place(buffer: Buffer, tally: Tally) -> str:
+def place(buffer: Buffer, tally: Tally) -> str:
     return buffer.name + buffer.layout.index_at(buffer.byte_in_whole(tally.first * buffer.dtype.size))
 
 
@@ -36,7 +36,7 @@ def out_of_bounds(buffer: Buffer, after: bool, tally: Tally) -> Failure:
 
 
 def modified_input(buffer: Buffer, tally: Tally) -> Failure:
-    detail = f"{_extent(buffer, tally)} were changed, starting at {_place(buffer, tally)}. {_to_write(buffer)}"
+    detail = f"{_extent(buffer, tally)} were changed, starting at {place(buffer, tally)}. {_to_write(buffer)}"
     return Failure(Status.MODIFIED_INPUT, detail)
 
 
@@ -57,12 +57,12 @@ def _to_write(buffer: Buffer) -> str:
 
 def unwritten(buffer: Buffer, tally: Tally) -> Failure:
     advice = f"If the kernel adds into {buffer.name} or is meant to write only part of it, pass it as tt.InOut."
-    detail = f"{_extent(buffer, tally)} were never written, starting at {_place(buffer, tally)}. {advice}"
+    detail = f"{_extent(buffer, tally)} were never written, starting at {place(buffer, tally)}. {advice}"
     return Failure(Status.UNWRITTEN, detail)
 
 
 def covers_less(buffer: Buffer, tally: Tally, by_adopted: bool) -> Failure:
-    detail = f"it leaves {_extent(buffer, tally)} unwritten that other configs write, from {_place(buffer, tally)}."
+    detail = f"it leaves {_extent(buffer, tally)} unwritten that other configs write, from {place(buffer, tally)}."
     return Failure(Status.UNWRITTEN, detail, covers_more=by_adopted)
 
 
@@ -73,7 +73,7 @@ def difference(buffer: Buffer, tally: Tally, got: Region, want: Region) -> str:
         decode(buffer.memory.download(side.part(tally.first * size, size)), buffer.dtype)[0].item()
         for side in (got, want)
     )
-    text = f"{_extent(buffer, tally)} differ, starting at {_place(buffer, tally)}: "
+    text = f"{_extent(buffer, tally)} differ, starting at {place(buffer, tally)}: "
     if buffer.spec.name == RETURN:
         text = f"{buffer.name} differs: "
     if buffer.dtype.kind != "f":
@@ -84,6 +84,12 @@ def difference(buffer: Buffer, tally: Tally, got: Region, want: Region) -> str:
     with np.errstate(all="ignore"):
         error, limit = abs(seen - right), allowed(np.array([right]), buffer.limit, move)[0]
     return f"{text} (error {error:.2g}, limit {limit:.2g})." if error < float("inf") else f"{text}."
+
+
+def biased(buffer: Buffer, gain: float, offset: float) -> str:
+    if abs(gain) >= abs(offset):
+        return f"{buffer.name} is {abs(gain):.1%} too {'large' if gain > 0 else 'small'} as a whole."
+    return f"{buffer.name} is too {'high' if offset > 0 else 'low'} as a whole, by {abs(offset):.1%} of its size."
 
 
 def _advice_on_rounding(buffer: Buffer, tally: Tally, error: int) -> str:
@@ -99,9 +105,9 @@ def field_difference(buffer: Buffer, field: str, got: NDArray[Any], want: NDArra
     """Each array has a row for each struct, and a column for each of the field's values."""
     size, rows, first = buffer.layout.itemsize, wrong.any(axis=1), wrong.argmax()
     tally = Tally(int(rows.sum()) * size, int(rows.argmax()) * size, 0.0)
-    place = buffer.name + buffer.layout.index_at(tally.first)
+    first_place = buffer.name + buffer.layout.index_at(tally.first)
     values = f"{got.flat[first]!s} instead of {want.flat[first]!s}"
-    return f"{_extent(buffer, tally)} differ, starting at {place}{field}: {values}."
+    return f"{_extent(buffer, tally)} differ, starting at {first_place}{field}: {values}."
 
 
 def unstable(difference: str) -> Failure:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from truetune.core.memory import Change, Limit, Region
-from truetune.verify.buffer import Buffer
+from truetune.verify.buffer import POISON, Buffer
 from truetune.verify.changes import Input, changeable_floats
 from truetune.verify.limits import guessed_scale, magnitude
 from truetune.verify.samples import sample_of
@@ -73,7 +73,9 @@ def _moves(
 
 def _written_sample(buffer: Buffer) -> "np.ndarray[tuple[int, ...], np.dtype[np.floating]]":
     right, before = sample_of(buffer.memory, buffer.expected[0], buffer.dtype), buffer.before(0)
-    if not buffer.spec.partial:
+    if buffer.unwritten == "in expected":
+        before = POISON[1]
+    elif not buffer.spec.partial:
         return right
     if isinstance(before, Region):
         old = sample_of(buffer.memory, before, buffer.dtype)

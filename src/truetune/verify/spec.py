@@ -1,10 +1,19 @@
 """What the checker is told of each array."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from truetune.core.arguments import Array, Case, Layout, Range, Role, Tolerance
 from truetune.core.memory import Bytes, Parts
 from truetune.verify.chunks import NO_CHUNKS, Chunks, size_of
+
+
+class View(NamedTuple):
+    """An array that shares a storage, from the byte `start` on."""
+
+    name: str
+    start: int
+    layout: Layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +32,7 @@ class Spec:
     slots: bool = False  # each block writes single values, so configs may split one total in different ways
     mixed: bool = False  # its memory also holds values of other types
     alignment: int = 256  # of its place within an allocation
-    views: tuple[tuple[str, int, int], ...] = ()  # the name, first byte and size of each array that shares it
+    views: tuple[View, ...] = ()
     range: Range | None = None  # which the values of a derived case keep to
     borrowed: bool = False  # `initial` belongs to a running program, so it is never written
     returned: bool = False  # the op makes this output itself
@@ -53,7 +62,7 @@ def _spec(array: Array, case: Case) -> Spec:
         shown=array.shown,
         slots=array.slots,
         mixed=any(each.layout.dtype != array.layout.dtype for each in sharing),
-        views=tuple((each.name, each.within[1], each.layout.nbytes) for each in sharing if each.within),
+        views=tuple(View(each.name, each.within[1], each.layout) for each in sharing if each.within),
         range=next(stated, None),
         borrowed=array.borrowed,
         written=NO_CHUNKS if array.written is None else array.written,

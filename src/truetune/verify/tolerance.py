@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from truetune.core.arguments import Range, Tolerance
-from truetune.core.calls import explain
+from truetune.core.calls import explain, parameters_of
 from truetune.core.dtypes import PACKED
 from truetune.core.errors import InputError, kind_of, suggest
 
@@ -70,6 +70,18 @@ def _range_from(setting: Any) -> Range:
             if ends[0] <= ends[1]:
                 return ends
     raise InputError(f"a range must be a pair (least, greatest), such as (0, 1) or (0, None), not {setting!r}.")
+
+
+def further_names(compare: Callable[..., Any], known: Collection[str]) -> list[str]:
+    """Return which of the `known` names a comparison takes after `actual` and `expected`."""
+    try:
+        further = [each for each in parameters_of(compare)[2:] if each.kind is not each.VAR_POSITIONAL]
+    except InputError:  # it does not say what it takes
+        return []
+    required = [each.name for each in further if each.default is each.empty and each.kind is not each.VAR_KEYWORD]
+    if unknown := [name for name in required if name not in known]:
+        raise InputError(f"compare takes {unknown[0]}, which is no input or output. {suggest(unknown[0], known)}")
+    return required
 
 
 def objection(compare: Callable[[Any, Any], Any], actual: Any, expected: Any, name: str) -> str | None:

@@ -1,5 +1,6 @@
 """What makes a check too weak to trust: a comparison that accepts garbage, or an answer that is all one value."""
 
+from truetune.core.arguments import GRADIENT
 from truetune.core.dtypes import dtype_named
 from truetune.core.errors import InputError
 from truetune.core.memory import Limit, Probe, Test
@@ -33,7 +34,7 @@ def blind_spot(buffer: Buffer, comparison: Comparison) -> Notice | None:
 def is_constant(buffer: Buffer) -> bool:
     """Return whether an output has several elements, and each right one equals the one before it."""
     right, step = buffer.expected[0], buffer.layout.itemsize
-    if right.size <= step or buffer.spec.partial or buffer.pool:
+    if right.size <= step or buffer.spec.partial or buffer.pool or buffer.name.startswith(GRADIENT):
         return False
     for size in (min(right.size - step, _FIRST_LOOK * step), right.size - step):
         probe = Probe(Test.CHANGED, dtype_named("uint8"), right.part(step, size), right.part(0, size))

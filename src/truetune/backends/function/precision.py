@@ -11,15 +11,38 @@ from truetune.core.dtypes import DTYPES
 from truetune.toolchain.triton.precision import SUM_SLACK, read_errors
 
 _PRODUCTS = ("matmul", "mm", "linear", "einsum", "tensordot", "attention")  # parts of torch's names
+_CASTS = {"to", "type", "type_as", "half", "bfloat16", "float", "copy", "as_tensor"}
+_EXACT = {  # these only move, choose or allocate values. `get` is any attribute, such as `.T`
+    *("get", "getitem", "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *(
+        "t",
+        "transpose",
+        "permute",
+        "movedim",
+        "swapaxes",
+        "expand",
+        "expand_as",
+        "broadcast_to",
+        "as_strided",
+        "unfold",
+    ),
+    *("contiguous", "clone", "detach", "requires_grad", "cuda", "cpu", "from_dlpack", "set", "empty", "zeros", "ones"),
+    *("cat", "concat", "stack", "repeat", "repeat_interleave", "tile", "narrow", "select", "index_select", "gather"),
+    *("take_along_dim", "embedding", "pad", "flip", "roll", "tril", "triu", "where", "masked_fill", "zero"),
+    *("abs", "neg", "relu", "max", "min", "amax", "amin", "maximum", "minimum"),
+}
 _ROUNDED_LIKE = {"ieee": "float32", "tf32": "float16", "bf16": "bfloat16"}  # TF32 has half's ten bits
 
 
 @dataclass
 class Precision:
-    """The fields are as in `Artifact`."""
+    """The first fields are as in `Artifact`."""
 
     rounding: float = 0.0
     narrowing: float = 0.0
+    drift: float = 0.0
+    quantizing: float = 0.0  # as `narrowing`, but for casts to 8-bit floats
+    has_own_kernels: bool = False
 
 
 @contextmanager
@@ -40,8 +63,9 @@ def _watching_triton(found: Precision) -> AbstractContextManager[None]:
     from truetune.toolchain.triton.internals import ir_of, watching_compiled
 
     def read(compiled: Any) -> None:
-        rounding, narrowing = read_errors(ir_of(compiled))
-        found.rounding, found.narrowing = max(found.rounding, rounding), max(found.narrowing, narrowing)
+        kernel, found.has_own_kernels = read_errors(ir_of(compiled)), True
+        found.rounding, found.narrowing = max(found.rounding, kernel.rounding), max(found.narrowing, kernel.narrowing)
+        found.drift, found.quantizing = max(found.drift, kernel.drift), max(found.quantizing, kernel.stored)
 
     return watching_compiled(read)
 
@@ -50,10 +74,26 @@ def _watching_torch(torch: Any, found: Precision) -> Any:
     class Watching(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = function(*args, **kwargs or {})
-            found.narrowing = max(found.narrowing, _tolerance(torch, getattr(function, "__name__", ""), result))
+            name = getattr(function, "__name__", "")
+            if _rounds(name, args, result):
+                tolerance = _tolerance(torch, name, result)
+                if getattr(result, "itemsize", 0) == 1:
+                    found.quantizing = max(found.quantizing, tolerance)
+                else:
+                    found.narrowing = max(found.narrowing, tolerance)
             return result
 
     return Watching()
+
+
+def _rounds(function: str, arguments: Any, result: Any) -> bool:
+    """Return whether an operator may round. One that only moves values, or widens them, does not."""
+    function = function.strip("_")
+    if function in _CASTS:
+        given = arguments[-1 if function == "copy" else 0] if arguments else None
+        source, target = (DTYPES.get(str(getattr(e, "dtype", "")).removeprefix("torch.")) for e in (given, result))
+        return bool(target) and not (source and target and 0 < source.fraction <= target.fraction)
+    return function not in _EXACT and not function.endswith("_like") and not function.startswith("new_")
 
 
 def _tolerance(torch: Any, function: str, result: Any) -> float:

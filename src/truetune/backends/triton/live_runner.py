@@ -26,7 +26,8 @@ from truetune.core.memory import Memory, Region
 from truetune.core.notices import Kind, Notice
 from truetune.core.timer import Timer
 from truetune.core.trial import Failure, Status
-from truetune.verify.checker import Checker, Moved
+from truetune.verify.arrays import Moved
+from truetune.verify.checker import Checker
 from truetune.verify.tolerance import named_outputs
 
 if TYPE_CHECKING:

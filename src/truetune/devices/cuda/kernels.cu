@@ -112,21 +112,45 @@ __device__ u64 encode(double value, const Type &type) {
 
 __device__ bool has_narrow_moves(const Type &type) { return type.kind == 'f' && type.size <= 4; }
 
-// The error as a share of what verify/limits.py allows. NaN matches only NaN, and infinity only itself.
-__device__ double error_share(u64 got_bits, u64 want_bits, u64 i, const Probe &p) {
-  const double infinity = __longlong_as_double(0x7FF0000000000000);
+// How far an element may lie from its right value, as in verify/limits.py.
+__device__ double allowed(double want, u64 i, const Probe &p) {
   const Limit &limit = p.limit;
-  if (p.type.kind != 'f' && limit.rtol == 0 && limit.atol == 0) return infinity;
-  const double got = decode(got_bits, p.type), want = decode(want_bits, p.type);
-  if (got == want || (got != got && want != want)) return 0;
   double size = fabs(want);
   if (limit.moves) {
     const double move = has_narrow_moves(p.type) ? ((const float *)limit.moves)[i] : ((const double *)limit.moves)[i];
     const double scale = fmax(2 * move, fmin(limit.typical, 64 * move));
     size += fmax(fmin(scale, limit.ceiling), limit.uncapped * scale);
   }
-  const double share = fabs(got - want) / (limit.rtol * size + limit.atol);
+  return limit.rtol * size + limit.atol;
+}
+
+// The error as a share of that. NaN matches only NaN, and infinity only itself.
+__device__ double error_share(u64 got_bits, u64 want_bits, u64 i, const Probe &p) {
+  const double infinity = __longlong_as_double(0x7FF0000000000000);
+  if (p.type.kind != 'f' && p.limit.rtol == 0 && p.limit.atol == 0) return infinity;
+  const double got = decode(got_bits, p.type), want = decode(want_bits, p.type);
+  if (got == want || (got != got && want != want)) return 0;
+  const double share = fabs(got - want) / allowed(want, i, p);
   return share == share ? share : infinity;
+}
+
+// Adds to the five numbers of core/memory.py's Sums, which take the place of the tally.
+extern "C" __global__ void sum_errors(const __grid_constant__ Probe p) {
+  double sums[5] = {};
+#pragma unroll 1
+  EACH_ELEMENT(i, p.elements) {
+    const int size = p.type.size;
+    if (p.has_same && load(p.same[0], i, size) == load(p.same[1], i, size)) continue;
+    const double got = decode(load(p.region, i, size), p.type), want = decode(load(p.other, i, size), p.type);
+    const double limit = allowed(want, i, p), error = (got - want) / limit, value = want / limit;
+    if (!isfinite(error) || (got == 0 && want == 0)) continue;
+    sums[0] += 1, sums[1] += error, sums[2] += error * error, sums[3] += error * value, sums[4] += value * value;
+  }
+#pragma unroll
+  for (int each = 0; each < 5; each++) {
+    for (int step = 16; step; step /= 2) sums[each] += __shfl_down_sync(~0u, sums[each], step);
+    if (threadIdx.x % 32 == 0) atomicAdd((double *)p.tally + each, sums[each]);
+  }
 }
 
 __device__ u64 mixed(u64 number) {

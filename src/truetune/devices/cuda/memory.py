@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from truetune.core.arguments import Layout
 from truetune.core.dtypes import DType
-from truetune.core.memory import LARGE, Bytes, Change, Operand, Probe, Region, Tally
+from truetune.core.memory import LARGE, Bytes, Change, Operand, Probe, Region, Sums, Tally
 from truetune.devices.cuda.allocators import cached_bytes, make_room
 from truetune.devices.cuda.context import Gpu
 from truetune.devices.cuda.driver import CudaError, cu, ok
@@ -130,6 +130,11 @@ class DeviceMemory:
         self._run("scan", [packed.ljust(_PROBES * _PROBE.size, b"\0")], longest, len(probes))
         found = _TALLY.iter_unpack(self.download(self._tallies.part(0, len(probes) * _TALLY.size)).data)
         return [Tally(count, 2**64 - 1 - rest if count else 0, value) for count, rest, value in found]
+
+    def sum_errors(self, probe: Probe) -> Sums:
+        self.fill(sums := self._tallies.part(0, 8 * len(Sums._fields)), 0)
+        self._run("sum_errors", [_pack(probe, sums.address)], probe.region.size // probe.dtype.size)
+        return Sums(*self.download(sums).view(np.float64).tolist())
 
     def digest_chunks(self, digests: Region, source: Region) -> None:
         threads = 32 * (digests.size // 8)

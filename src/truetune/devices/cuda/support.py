@@ -16,6 +16,7 @@ KERNELS = (
     "watch",
     "demote",
     "scan",
+    "sum_errors",
     "digest_chunks",
     "copy_chunks",
     "copy_elements",

@@ -5,16 +5,16 @@ import functools
 import itertools
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from truetune.core.dtypes import DType
-from truetune.core.memory import CHUNK, LARGE, Bytes, Change, Operand, Probe, Region, Tally, Test
+from truetune.core.memory import CHUNK, LARGE, Bytes, Change, Operand, Probe, Region, Sums, Tally, Test
 from truetune.devices.host.cpu import available_bytes
-from truetune.verify.limits import error_shares
+from truetune.verify.limits import allowed, error_shares
 from truetune.verify.values import decode, encode
 from truetune.workers.alarm import is_killable
 
@@ -59,6 +59,17 @@ def host_bytes(size: int) -> NDArray[np.uint8]:
     return np.frombuffer(_fenced(start + size, _MOST_FENCE).owner, np.uint8, size, _MOST_FENCE + start)
 
 
+def probe_moved(probe: Probe, move: Callable[[Region], Region]) -> Probe:
+    """Return a probe of another memory as one of the host's, given what brings a region there."""
+
+    def moved(operand: Any) -> Any:
+        return move(operand) if isinstance(operand, Region) else operand
+
+    same = probe.same and (moved(probe.same[0]), moved(probe.same[1]))
+    limit = probe.limit._replace(moves=moved(probe.limit.moves))
+    return probe._replace(region=moved(probe.region), other=moved(probe.other), same=same, limit=limit)
+
+
 class HostMemory:
     on_host = True
 
@@ -93,6 +104,19 @@ class HostMemory:
     def scan(self, probes: Sequence[Probe]) -> list[Tally]:
         with np.errstate(all="ignore"):
             return [_scan(probe) for probe in probes]
+
+    def sum_errors(self, probe: Probe) -> Sums:
+        total = np.zeros(len(Sums._fields))
+        with np.errstate(all="ignore"):
+            for _, bits, other, same, moves in _batches(probe):
+                got, want = (decode(side, probe.dtype).astype(np.float64) for side in (bits, other))
+                limit = allowed(want, probe.limit, moves)
+                errors, values = (got - want) / limit, want / limit
+                counted = np.isfinite(errors) & ((got != 0) | (want != 0))
+                counted = counted if same is None else counted & ~same
+                errors, values = errors[counted], values[counted]
+                total += len(errors), errors.sum(), errors @ errors, errors @ values, values @ values
+        return Sums(*total.tolist())
 
     def digest_chunks(self, digests: Region, source: Region) -> None:
         sums, (rows, tail) = bytes_of(digests).view(np.uint64), _in_chunks(source)
@@ -168,14 +192,20 @@ def _changed(bits: NDArray[Any], first: int, dtype: DType, change: Change) -> ND
     return np.where(inside, encode(new, dtype), bits)
 
 
-def _scan(probe: Probe) -> Tally:
-    count, first, value = 0, 0, 0.0
+def _batches(probe: Probe) -> Iterator[tuple[int, NDArray[Any], NDArray[Any], Any, Any]]:
+    """Yield the first index of some elements, the bits of both operands, where `same` holds, and the moves."""
     operands = [_bits(operand, probe) for operand in (probe.region, probe.other, *(probe.same or ()))]
     moves = bytes_of(probe.limit.moves).view(probe.dtype.wide.name) if probe.limit.moves else None
     for start in range(0, len(operands[0]), _BATCH):
         region, other, *pair = (operand[start : start + _BATCH] for operand in operands)
-        same, moved = pair[0] == pair[1] if pair else None, None if moves is None else moves[start : start + _BATCH]
-        hits, found = _test(probe, region, other, same, moved)
+        same = pair[0] == pair[1] if pair else None
+        yield start, region, other, same, None if moves is None else moves[start : start + _BATCH]
+
+
+def _scan(probe: Probe) -> Tally:
+    count, first, value = 0, 0, 0.0
+    for start, *batch in _batches(probe):
+        hits, found = _test(probe, *batch)
         if (more := int(np.count_nonzero(hits))) and not count:
             first = start + int(np.argmax(hits))
         count += more

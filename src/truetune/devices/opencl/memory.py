@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from truetune.core.dtypes import DTYPES, DType
 from truetune.core.errors import InputError
-from truetune.core.memory import Bytes, Change, Limit, Operand, Probe, Region, Tally, Test
-from truetune.devices.host.memory import HostMemory, bytes_of
+from truetune.core.memory import Bytes, Change, Limit, Operand, Probe, Region, Sums, Tally, Test
+from truetune.devices.host.memory import HostMemory, bytes_of, probe_moved
 from truetune.devices.opencl.context import Context
 from truetune.devices.opencl.driver import cl
 
@@ -131,6 +131,15 @@ class DeviceMemory:
         packed = struct.pack("<19Q", *words, count, bool(probe.same), probe.test, first_tally) + _packed_type(dtype)
         buffers = [each.owner if isinstance(each, Region) else None for each in operands]
         return self._run("scan", count, packed, self._reals(rtol, atol, *scale), *buffers, self._tallies.owner)
+
+    def sum_errors(self, probe: Probe) -> Sums:
+        """This is done on the host, since it is seldom needed for the types that OpenCL has."""
+
+        def on_host(region: Region) -> Region:
+            data = self.download(region)
+            return Region(data.ctypes.data, data.nbytes, data)
+
+        return HostMemory().sum_errors(probe_moved(probe, on_host))
 
     def digest_chunks(self, digests: Region, source: Region) -> None:
         self._run("digest_chunks", source.size // 4, *_placed(digests), *_placed(source), _WORD(source.size))

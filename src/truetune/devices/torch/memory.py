@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from truetune.core.dtypes import DType
-from truetune.core.memory import CHUNK, Bytes, Change, Operand, Probe, Region, Tally
-from truetune.devices.host.memory import HostMemory, bytes_of
+from truetune.core.memory import CHUNK, Bytes, Change, Probe, Region, Sums, Tally
+from truetune.devices.host.memory import HostMemory, bytes_of, probe_moved
 
 _HOST = HostMemory()
 
@@ -67,7 +67,10 @@ class TorchMemory:
         return as_tensor(region).to("cpu", copy=True).numpy()
 
     def scan(self, probes: Sequence[Probe]) -> list[Tally]:
-        return [tally for probe in probes for tally in _HOST.scan([_probe_on_host(probe)])]
+        return [tally for probe in probes for tally in _HOST.scan([probe_moved(probe, _on_host)])]
+
+    def sum_errors(self, probe: Probe) -> Sums:
+        return _HOST.sum_errors(probe_moved(probe, _on_host))
 
     def digest_chunks(self, digests: Region, source: Region) -> None:
         _HOST.digest_chunks(written := _on_host(digests), _on_host(source))
@@ -96,14 +99,6 @@ def _in_chunks(region: Region) -> tuple[Any, Any]:
     return data[: count * CHUNK].view(count, CHUNK), data[count * CHUNK :]
 
 
-def _on_host(operand: Operand | None) -> Any:
-    if not isinstance(operand, Region):
-        return operand
-    tensor = as_tensor(operand).cpu()
-    return Region(tensor.data_ptr(), operand.size, tensor)
-
-
-def _probe_on_host(probe: Probe) -> Probe:
-    same = probe.same and (_on_host(probe.same[0]), _on_host(probe.same[1]))
-    limit = probe.limit._replace(moves=_on_host(probe.limit.moves))
-    return probe._replace(region=_on_host(probe.region), other=_on_host(probe.other), same=same, limit=limit)
+def _on_host(region: Region) -> Region:
+    tensor = as_tensor(region).cpu()
+    return Region(tensor.data_ptr(), region.size, tensor)

@@ -4,6 +4,9 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from truetune.core.accuracy import Accuracy
 from truetune.core.backend import Disagreement, Extra, Passed, Runnable
 from truetune.core.memory import Change
 from truetune.core.notices import Kind, Notice
@@ -43,6 +46,7 @@ class Validation:
     is_blind: bool = False
     has_outputs: bool = False
     error: float = 0.0  # the worst on the timed cases, as a share of the tolerance
+    accuracy: Mapping[str, Accuracy] = field(default_factory=dict)  # on the first workload
 
     def describe(self) -> str:
         """Return it in one line.
@@ -171,11 +175,26 @@ class ValidateStage:
         if not self._traits.checking.validates:
             return
         found.tests["poison and guard zones"] = None
+        derived = []
         for extra in (*_NO_EXCUSE, *_IN_RANGE, Extra.UNSEEN, Extra.EDGES, *_OUT_OF_RANGE):
-            await self._check_extra(extra, workload)
+            if (passed := await self._check_extra(extra, workload)) and (extra in _IN_RANGE or extra in _OUT_OF_RANGE):
+                derived.append(passed)
+        is_doubted = bool(derived) and not any(each.tells_apart for each in derived)
+        is_doubted = is_doubted and not frozenset.intersection(*(each.unchanged for each in derived))
+        measured = await self._measured(workload) if is_doubted or not found.accuracy else None
+        found.accuracy = found.accuracy or (measured.accuracy if measured else {})
         for case in self._problem.cases.seeded(workload):
             if await self._check_further_case(case):
                 found.tests["other seeds"] = None
+                is_doubted = is_doubted and not _tell_apart(measured, await self._measured(case))
+        if is_doubted:
+            found.is_blind = True
+            found.notices.append(Notice(Kind.INPUTS_IGNORED))
+
+    async def _measured(self, case: str) -> Passed | None:
+        if isinstance(outcome := await self._extra(Extra.ACCURACY, self._candidate, case), Failure):
+            raise _Refused(failed_later(outcome))
+        return outcome if isinstance(outcome, Passed) else None
 
     async def _check_further_workloads(self) -> None:
         """Build for the workloads of `check_on`, and check on them."""
@@ -211,10 +230,10 @@ class ValidateStage:
         self._found.cases += 1
         return True
 
-    async def _check_extra(self, extra: Extra, case: str) -> None:
+    async def _check_extra(self, extra: Extra, case: str) -> Passed | None:
         derived = extra in _IN_RANGE or extra in _OUT_OF_RANGE
         if (derived or extra is Extra.UNSEEN) and self._is_base(case):  # it would be compared with itself
-            return
+            return None
         outcome = await self._extra(extra, self._candidate, case)
         if isinstance(outcome, Disagreement):
             outcome = await self._ask_the_reference(extra, outcome, case)
@@ -222,12 +241,13 @@ class ValidateStage:
             if extra is Extra.EDGES:
                 kind = Kind.BASELINE_STRAYS if self._is_base(case) else Kind.BOTH_STRAY
                 self._found.notices.append(Notice(kind, check=extra.value, detail=outcome.detail))
-            return
+            return None
         if isinstance(outcome, Passed):
             self._found.tests[extra.value] = None
             self._found.cases += derived
-        elif outcome:
+        elif outcome is not None:
             raise _Refused(_explained(extra, outcome))
+        return outcome
 
     async def _extra(self, extra: Extra, candidate: Candidate, case: str) -> Passed | Failure | Disagreement | None:
         limit_s = self._engine.hang_limit([candidate, self._base], case)
@@ -255,7 +275,7 @@ class ValidateStage:
             self._base.refuted[workload] = _explained(extra, self._engine.placed(theirs, workload))
         elif self._problem.adopts:  # they differ in an output that the reference does not give
             return failure
-        return ours
+        return replace(ours, tells_apart=True)
 
     async def _verdicts_on(self, changes: Mapping[str, Change], workload: str) -> list[Passed | Failure]:
         """Check the candidate and the baseline against the reference on other inputs, if it gives outputs for those."""
@@ -285,6 +305,17 @@ class ValidateStage:
             return replace(outcome, detail=f"in {_FRESH}, after {Extra.OTHER_FIRST}, {outcome.detail}")
         self._found.tests[_FRESH] = None
         return None
+
+
+def _tell_apart(one: Passed | None, other: Passed | None) -> bool:
+    """Return whether the right outputs of two cases clearly differ, or may."""
+    if not (one and other):
+        return True
+    for name, (rtol, values) in one.samples.items():
+        ours, theirs = np.nan_to_num(values), np.nan_to_num(other.samples.get(name, (0, ()))[1])
+        if ours.shape != theirs.shape or not np.allclose(ours, theirs, 4 * rtol, 4 * rtol * np.abs(ours).mean()):
+            return True
+    return False
 
 
 def _explained(extra: Extra, failure: Failure) -> Failure:

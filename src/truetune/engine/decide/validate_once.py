@@ -86,6 +86,7 @@ class Validator:
             notices=[notice for each in parts for notice in each.notices],
             is_blind=any(each.is_blind for each in parts),
             error=max(each.error for each in parts),
+            accuracy=parts[0].accuracy,
         )
 
 
@@ -94,6 +95,7 @@ def with_validation(pick: Pick, validation: Validation) -> Pick:
     return replace(
         pick,
         error=validation.error,
+        accuracy=validation.accuracy,
         checked=validation.describe(),
         is_blind=validation.is_blind,
         notices=[*pick.notices, *validation.notices],

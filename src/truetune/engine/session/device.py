@@ -157,7 +157,9 @@ class DeviceWorker:
         if adopt:
             self._adopted.pop(case, None)
         overall_s = _LAUNCHES_IN_A_CHECK * limit_s + runnable.setup_s
-        outcome = await self._ask("check", [candidate], overall_s, DeviceState.check, case, runnable, limit_s, adopt)
+        base = self.baseline and self.baseline.builds.get(self._problem.cases.workload(case).label)
+        arguments = runnable, base if isinstance(base, Runnable) else None, limit_s, adopt
+        outcome = await self._ask("check", [candidate], overall_s, DeviceState.check, case, *arguments)
         if isinstance(outcome, NoRoom):
             self._refuse_if_alone(outcome, case)
             return await self.check(candidate, case, limit_s, adopt)
@@ -241,9 +243,10 @@ class DeviceWorker:
         model = base.artifact if isinstance(base, Runnable) else own.artifact
         rtol = max(own.artifact.rounding, model.rounding, model.narrowing)
         baseline = None if self.baseline is None else (base if isinstance(base, Runnable) else self.baseline).config
-        if (own.rtol, own.setup_s, own.baseline) == (rtol, candidate.setup_s, baseline):
+        drift = max(own.artifact.drift, model.drift)
+        if (own.rtol, own.drift, own.setup_s, own.baseline) == (rtol, drift, candidate.setup_s, baseline):
             return own
-        return replace(own, rtol=rtol, setup_s=candidate.setup_s, baseline=baseline)
+        return replace(own, rtol=rtol, drift=drift, setup_s=candidate.setup_s, baseline=baseline)
 
     async def _prepare(self, case: str) -> Failure | None:
         """Open a case, and see that it holds the right outputs."""

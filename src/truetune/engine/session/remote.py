@@ -211,8 +211,10 @@ class DeviceState:
             on_host = 0 if any(isinstance(each, Region) for each in case.data.values()) else 2 * own
         return max(on_device, on_host / self._host_bytes, len(case.arrays) / _MOST_ARRAYS)
 
-    def check(self, name: str, runnable: Runnable, limit_s: float, adopt: bool) -> Passed | Failure:
-        return self._open[name].runner.check(runnable, limit_s, adopt)
+    def check(
+        self, name: str, runnable: Runnable, base: Runnable | None, limit_s: float, adopt: bool
+    ) -> Passed | Failure:
+        return self._open[name].runner.check(replace(runnable, base=base), limit_s, adopt)
 
     def check_extra(self, name: str, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float) -> Any:
         return self._open[name].runner.check_extra(extra, runnable, baseline, limit_s)
