@@ -51,12 +51,17 @@ def test_a_config_whose_loss_cancels_its_gain_keeps_its_score_but_is_not_picked(
 
     assert (result.verdict, result.best) == ("keep_default", {"V": 0})
     assert max(trial.score for trial in result.trials) == pytest.approx(5.05)
+    assert any("V=1 has the best score, 5.050, but its losses cancel its gains" in each for each in result.warnings)
 
 
 def test_a_config_with_a_lower_score_that_is_really_faster_is_picked():
     result = tuned(DEFAULT, EVEN, UNEVEN, [0.1, 20.0], strategy="exhaustive")
 
     assert (result.verdict, result.best, result.speedup) == ("faster", {"V": 1}, pytest.approx(1.25))
+
+
+def test_a_leader_whose_losses_cancel_its_gains_cuts_no_later_config_short():
+    assert tuned(DEFAULT, UNEVEN, [0.1, 20.0], EVEN, strategy="exhaustive").best == {"V": 3}
 
 
 def test_the_weights_count_in_the_geometric_mean():

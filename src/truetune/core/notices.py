@@ -143,6 +143,10 @@ class Kind(Enum):
         "{config} has the best score, {score:.3f}, but takes {slowdown:.1%} longer than the default on {workload}. "
         "The greatest slowdown allowed is {allowed:.1%}."
     )
+    BEST_UNEVEN = (
+        "{config} has the best score, {score:.3f}, but its losses cancel its gains: "
+        "the geometric mean of its speedups is {mean:.3f}."
+    )
     DEFAULT_TOO_SLOW = "No saving over the default was proved, but the default is slower than max_slowdown allows."
     AT_AN_EDGE = "The pick is at the edge of the space: {edges} of its values. A wider range may hold a {better} one."
     UNSERVED = (

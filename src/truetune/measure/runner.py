@@ -91,7 +91,8 @@ class DeviceRunner(Runner):
         self.tick = timer.tick
         # Has a derived case's checker adopt the reference's outputs, and returns whether the reference gave any.
         self.write_right_outputs: Callable[[Checker], bool] | None = None
-        self.widened: Callable[[], Widened | None] = lambda: None  # runs the baseline in a wider type, if it can
+        # Runs a config on the checker's inputs in a wider type, within a limit, if that can be done.
+        self.widened: Callable[[Config, float], Widened | None] | None = None
         self._adopted: Config | None = None
 
     @classmethod
@@ -121,15 +122,17 @@ class DeviceRunner(Runner):
     def _follow(self, runnable: Runnable, baseline: Runnable, limit_s: float) -> None:
         """Tell the checker what a candidate is allowed, and how to run its baseline."""
         self.checker.allow(runnable.rtol, runnable.drift)
+        self.checker.has_adopted_a_reference = self.write_right_outputs is not None
         is_swapped = runnable.config == runnable.baseline and self._adopted not in (None, runnable.config)
 
         def launch() -> float:
             return self._once(self._step(baseline), _BASELINE_LIMIT_S + limit_s + baseline.setup_s)
 
-        if self.write_right_outputs or runnable.baseline not in (None, baseline.config):
-            self.checker.baseline = None
-        else:
-            self.checker.baseline = Baseline(launch, self.widened, is_swapped)
+        # Configs that are only compared with each other have no baseline, and none may vouch for itself.
+        has_baseline = runnable.baseline == baseline.config
+        has_baseline |= runnable.baseline is None and self._adopted in (None, runnable.config)
+        widened = self.widened and functools.partial(self.widened, baseline.config, limit_s)
+        self.checker.baseline = Baseline(launch, widened, is_swapped) if has_baseline else None
 
     def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         with self._launcher.errors():

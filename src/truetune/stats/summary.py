@@ -10,11 +10,13 @@ from truetune.core.record import JobInfo, Pick, Record
 from truetune.core.result import Result, WorkloadPick
 from truetune.core.trial import Trial
 from truetune.core.units import counted
-from truetune.stats.score import loses_too_much, rank, scored_trials
+from truetune.stats.score import geometric_mean, loses_too_much, rank, scored_trials
 
 _FEWEST_MEASURED = 5
 _SIZES_NAMED = 3
 _FEWEST_TICKS = 50  # below this, one tick is over 2% of the time
+
+_NO_GAIN = 1.01
 
 
 def summarize(record: Record, trials: Sequence[Trial] | None = None) -> Result:
@@ -89,16 +91,24 @@ def _too_short(times: Mapping[str, float], tick: float) -> list[Notice]:
 
 
 def _barred(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[Notice]:
-    """Say why the best score is not the pick, where the limit on slowdown is the reason."""
-    if info.max_slowdown is None or pick.verdict not in ("faster", "keep_default") or not trials:
+    """Say why the best score is not the pick, where its losses on some workloads are the reason."""
+    if pick.verdict not in ("faster", "keep_default") or not trials:
         return []
     top = min(trials, key=rank)
-    if top.config == pick.best or not loses_too_much(top.speedups, info.max_slowdown):
+    if top.config == pick.best or not top.speedups:
         return []
-    label, speedup = min(top.speedups.items(), key=lambda each: each[1])
     name = Config({info.short_names.get(each, each): value for each, value in top.config.items()}).label
-    score, slowdown, allowed = top.score or 0.0, 1 / speedup - 1, info.max_slowdown
-    return [Notice(Kind.BEST_TOO_SLOW, config=name, score=score, workload=label, slowdown=slowdown, allowed=allowed)]
+    score, allowed = top.score or 0.0, info.max_slowdown
+    if allowed is not None and loses_too_much(top.speedups, allowed):
+        label, speedup = min(top.speedups.items(), key=lambda each: each[1])
+        slowdown = 1 / speedup - 1
+        return [
+            Notice(Kind.BEST_TOO_SLOW, config=name, score=score, workload=label, slowdown=slowdown, allowed=allowed)
+        ]
+    mean = geometric_mean(top.speedups, info.weights)
+    if not (info.each or top.partial) and mean <= _NO_GAIN < score / mean:
+        return [Notice(Kind.BEST_UNEVEN, config=name, score=score, mean=mean)]
+    return []
 
 
 def _at_an_edge(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[Notice]:

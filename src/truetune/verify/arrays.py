@@ -91,7 +91,7 @@ class Arrays:
                 fitting.append(buffer)
         return fitting
 
-    def _has_room(self, size: int) -> bool:
+    def has_room(self, size: int) -> bool:
         return size < LARGE or size <= _SPARE_SHARE * self._memory.room()
 
     @contextmanager

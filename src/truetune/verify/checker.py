@@ -21,7 +21,7 @@ from truetune.verify.samples import sample_of
 from truetune.verify.scales import bytes_for_scales, measure_scales
 from truetune.verify.spec import Spec
 from truetune.verify.weaknesses import blind_spot, is_constant
-from truetune.verify.yardsticks import Baseline, find_yardsticks, has_yardstick
+from truetune.verify.yardsticks import Baseline, can_have_yardstick, find_yardsticks
 
 TimedLaunch = Callable[[float], float]  # runs the candidate to its end within a limit, and returns its seconds
 
@@ -43,6 +43,7 @@ class Checker(Arrays):
         self._comparison = Comparison(memory, list(self.buffers.values()), compare, lenient=original is not None)
         self._is_scaled = self._has_yardsticks = False
         self._digests: list[tuple[Region, str]] = []  # of the copies that judge a launch, which a stray write could hit
+        self.has_adopted_a_reference = False
         self.baseline: Baseline | None = original.baseline if original else None  # of the candidate being checked
         self._note_right_outputs([each for each in self.outputs if each.spec.expected is not None])
 
@@ -91,6 +92,8 @@ class Checker(Arrays):
         """
         if adopt and any(buffer.spec.expected is None for buffer in self.outputs):
             self._forget_scales()
+            for buffer in self.outputs:
+                buffer.exact = None  # it may be of another baseline
         for buffer in self.outputs:
             buffer.unwritten = None if adopt or buffer.unwritten == "in data" else buffer.unwritten
         self._comparison.is_swapped = bool(self.baseline and self.baseline.is_swapped and not adopt)
@@ -137,7 +140,7 @@ class Checker(Arrays):
 
     def _judge(self, launch: Callable[[], float], adopt: bool) -> Passed | Failure:
         # Telling one kind of fault from another takes the outputs of two launches at once.
-        can_keep = self._has_room(sum(each.size for each in self.outputs))
+        can_keep = self.has_room(sum(each.size for each in self.outputs))
         seconds, wrong = self._two_passes(launch, adopt, can_keep)
         if can_keep and wrong and self._leave_out_unwritten(adopt):
             adopt = False
@@ -162,13 +165,13 @@ class Checker(Arrays):
         return Failure(Status.WRONG, said + explanation, accuracy={buffer.name: accuracy})
 
     def _against(self, buffer: Buffer) -> str:
-        return "the reference" if buffer.spec.expected is not None or not self.baseline else "the baseline"
+        return "the reference" if buffer.spec.expected is not None or self.has_adopted_a_reference else "the baseline"
 
     def _with_accuracy(self, passed: Passed, launch: Callable[[], float]) -> Passed:
-        if sum(each.spec.size for each in self.buffers.values()) <= _MOST_FOR_ACCURACY and not self._has_yardsticks:
-            if self._find_yardsticks(launch):  # errors near zero mean nothing without the scales
-                self._measure_scales(launch)
-                self._find_yardsticks(launch)
+        is_small = sum(each.spec.size for each in self.buffers.values()) <= _MOST_FOR_ACCURACY
+        if is_small and self.baseline and any(can_have_yardstick(each, self.baseline) for each in self.outputs):
+            self._measure_scales(launch)  # errors near zero mean nothing without them
+            self._find_yardsticks(launch)
             self._run(launch, 0)
         judged = [each for each in self.outputs if each.size and each.layout.record is None]
         accuracy = {e.name: self._comparison.accuracy(e, e.data, self._against(e), is_refused=False)[0] for e in judged}
@@ -231,7 +234,7 @@ class Checker(Arrays):
             self.collect()
 
         self._is_scaled, self._has_yardsticks, self._comparison.yardsticks = True, False, {}
-        inputs = self._inputs if self._has_room(bytes_for_scales(scaled)) else []
+        inputs = self._inputs if self.has_room(bytes_for_scales(scaled)) else []
         with self.backed_up([each.buffer for each in inputs if each.is_float]):
             measure_scales([each for each in inputs if not each.buffer.pool or each.buffer.pool.source], scaled, run)
             self.settle()
@@ -239,9 +242,10 @@ class Checker(Arrays):
         return True
 
     def _find_yardsticks(self, launch: Callable[[], float]) -> bool:
-        """Measure the baseline's own errors, if they may yet change a verdict. Return whether any was found."""
-        outputs = [each for each in self.outputs if has_yardstick(each)]
-        if self._has_yardsticks or not (outputs and self.baseline) or self._compare:
+        """Measure the baseline's own errors, if they may yet change a verdict. Return whether that was tried."""
+        if self._has_yardsticks or not self.baseline or self._compare:
+            return False
+        if not (outputs := [each for each in self.outputs if can_have_yardstick(each, self.baseline)]):
             return False
         self._has_yardsticks = True
         try:
@@ -253,7 +257,7 @@ class Checker(Arrays):
         self.settle()
         self.repair()
         self._comparison.yardsticks = found
-        return bool(found)
+        return True
 
     def _forget_scales(self) -> None:
         self._is_scaled, self._has_yardsticks, self._comparison.yardsticks = False, False, {}

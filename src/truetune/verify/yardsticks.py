@@ -16,15 +16,16 @@ class Baseline:
     """What a check may do with the baseline, on the checker's arrays."""
 
     launch: Callable[[], object]
-    widened: Callable[[], Widened | None]  # runs it in a wider type, if that can be done
+    widened: Callable[[], Widened | None] | None  # runs it in a wider type, if that can be done
     # The outputs that were adopted are a candidate's, and it is the baseline that is being compared with them.
     is_swapped: bool = False
 
 
-def has_yardstick(buffer: Buffer) -> bool:
+def can_have_yardstick(buffer: Buffer, baseline: Baseline) -> bool:
     """Return whether an output may be judged by one. A tolerance that the user gave is followed to the letter."""
     is_ours = buffer.dtype.kind == "f" and not buffer.spec.tolerance
-    return is_ours and bool(buffer.size and buffer.rtol) and not buffer.spec.partial
+    has_exact = buffer.spec.expected is not None or baseline.widened is not None
+    return is_ours and has_exact and bool(buffer.size and buffer.rtol) and not buffer.spec.partial
 
 
 def find_yardsticks(
@@ -38,7 +39,7 @@ def find_yardsticks(
     @functools.cache
     def widened() -> Widened | None:
         prepare()
-        return baseline.widened()
+        return baseline.widened() if baseline.widened else None
 
     def exact(buffer: Buffer) -> Region | None:
         if buffer.exact is None and (found := widened()) and (whole := found[1].get(buffer.spec.name)):

@@ -12,25 +12,15 @@ from truetune.toolchain.triton.precision import SUM_SLACK, read_errors
 
 _PRODUCTS = ("matmul", "mm", "linear", "einsum", "tensordot", "attention")  # parts of torch's names
 _CASTS = {"to", "type", "type_as", "half", "bfloat16", "float", "copy", "as_tensor"}
-_EXACT = {  # these only move, choose or allocate values. `get` is any attribute, such as `.T`
-    *("get", "getitem", "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
-    *(
-        "t",
-        "transpose",
-        "permute",
-        "movedim",
-        "swapaxes",
-        "expand",
-        "expand_as",
-        "broadcast_to",
-        "as_strided",
-        "unfold",
-    ),
-    *("contiguous", "clone", "detach", "requires_grad", "cuda", "cpu", "from_dlpack", "set", "empty", "zeros", "ones"),
-    *("cat", "concat", "stack", "repeat", "repeat_interleave", "tile", "narrow", "select", "index_select", "gather"),
-    *("take_along_dim", "embedding", "pad", "flip", "roll", "tril", "triu", "where", "masked_fill", "zero"),
-    *("abs", "neg", "relu", "max", "min", "amax", "amin", "maximum", "minimum"),
-}
+# These only move, choose or allocate values. `get` is any attribute, such as `.T`.
+_EXACT = frozenset(
+    """
+    get getitem view view_as reshape reshape_as flatten unflatten squeeze unsqueeze t transpose permute movedim swapaxes
+    expand expand_as broadcast_to as_strided unfold contiguous clone detach requires_grad cuda cpu from_dlpack set empty
+    zeros ones cat concat stack repeat repeat_interleave tile narrow select index_select gather take_along_dim embedding
+    pad flip roll tril triu where masked_fill zero abs neg relu max min amax amin maximum minimum
+    """.split()  # noqa: SIM905
+)
 _ROUNDED_LIKE = {"ieee": "float32", "tf32": "float16", "bf16": "bfloat16"}  # TF32 has half's ten bits
 
 
@@ -98,7 +88,7 @@ def _rounds(function: str, arguments: Any, result: Any) -> bool:
 
 def _tolerance(torch: Any, function: str, result: Any) -> float:
     """Return the tolerance that fits one operator's result, under the switches that are set as it runs."""
-    operator = _operator(function)
+    operator = switch_for(function)
     if operator and type(result) is tuple and result:  # as from a recurrent layer, which also returns its state
         result = result[0]
     if type(result) is not torch.Tensor or not (dtype := DTYPES.get(str(result.dtype).removeprefix("torch."))):
@@ -111,7 +101,7 @@ def _tolerance(torch: Any, function: str, result: Any) -> float:
     return dtype.tolerance
 
 
-def _operator(function: str) -> str | None:
+def switch_for(function: str) -> str | None:
     """Return which of torch's switches of precision holds for a function, if any."""
     if function.startswith("conv"):
         return "conv"

@@ -6,7 +6,7 @@ from truetune.core.record import Baseline
 from truetune.core.trial import Round
 from truetune.measure import race
 from truetune.stats.samples import center, noise
-from truetune.stats.score import Scoreboard, loses_too_much, score
+from truetune.stats.score import Scoreboard, geometric_mean, loses_too_much, score
 
 NEAR_TIE = 0.01  # a config this far behind the best will do, if that makes the shipped ones fewer
 _ROUNDS_FOR_NOISE = 16
@@ -77,7 +77,11 @@ class Standings:
             {name: each * doubt for name, each in self.board.speedups[variant].items()}, self.max_slowdown
         ):
             return True
-        return self.best is not None and self.board.hope(variant) < self.scores[self.best]
+        if self.best is None or self.board.hope(variant) >= self.scores[self.best]:
+            return False
+        # A leader whose losses cancel its gains will not be picked, so it rules out no other.
+        geometric = geometric_mean(self.board.speedups[self.best], self.weights)
+        return not geometric <= 1 + NEAR_TIE < self.scores[self.best] / geometric
 
     def add(self, rounds: Sequence[Round]) -> list[str]:
         """Take in rounds that the board has, and return the variants that passed earlier and now have new scores."""
