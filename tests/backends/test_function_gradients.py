@@ -74,6 +74,7 @@ def test_the_weights_that_a_function_holds_get_their_gradients():
     assert "no gradient for layer.bias" in found["frozen"]
     rescaled = tt.compare(lambda x: layer(x), lambda x: x @ (2 * halved.weight).T + halved.bias, arguments=arguments)
     assert rescaled.verdict != "wrong", rescaled.trials[-1].detail
+    assert any("layer.weight was not compared" in each for each in rescaled.warnings)
 
 
 def test_what_a_function_leaves_in_grad_is_compared():

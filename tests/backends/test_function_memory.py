@@ -62,6 +62,22 @@ def test_a_function_that_keeps_its_first_addresses_is_wrong():
     assert "with new addresses" in refusal(lambda x: 2 * x, new)
 
 
+@pytest.mark.parametrize("columns", [4, 512])
+def test_only_what_the_baseline_writes_of_new_memory_is_compared(columns):
+    def padded(make, rows):
+        def function(x):
+            (x + 1).sum()  # leaves its values in a free block of the output's size
+            y = make(x)
+            y[:rows] = 2 * x[:rows]
+            return y
+
+        return function
+
+    x = normal(64, 16 * columns)
+    assert not refusal(padded(np.empty_like, 48), padded(np.zeros_like, 48), x=x)
+    assert refusal(padded(np.empty_like, 48), padded(np.empty_like, 47), x=x)
+
+
 def test_torchs_version_may_guard_repacked_weights_but_not_an_answer():
     torch, kept = pytest.importorskip("torch"), {}
 

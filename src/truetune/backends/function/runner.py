@@ -25,6 +25,7 @@ from truetune.core.dtypes import dtype_named
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.memory import LARGE, Region
+from truetune.core.notices import Kind, Notice
 from truetune.core.patching import replaced
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.call_timer import instruments
@@ -165,6 +166,7 @@ class FunctionRunner(RefittedRunner):
         self._first_places: dict[int, Region] = {}
         with launcher.errors():
             self._checker = Checker(launcher.memory, specs, self._case.compare)
+        launcher.poison = lambda: self._checker.poison
         self._runner = DeviceRunner(launcher.memory, launcher.timer, launcher, self._checker)
 
     def _call_on_other_inputs(self, runnable: Runnable, limit_s: float) -> Passed | None:
@@ -211,8 +213,10 @@ class FunctionRunner(RefittedRunner):
         if not launcher.backward or not (unpaired := launcher.backward.unpaired(config)):
             return False
         launcher.backward.leave_out(unpaired)
+        label = launcher.implementations.label(config)
         for name in unpaired:
             del launcher.outputs[PREFIX + name]
+            launcher.timer.notices.append(Notice(Kind.WEIGHT_UNMATCHED, name=name, config=label))
         self._fit(launcher.outputs, self._fitted[1] if self._fitted else [], launcher.backward)
         return True
 
