@@ -64,6 +64,7 @@ def test_a_solution_that_ignores_a_norms_shift_is_wrong(judged):
     status, said = judged(LAYERS, "2 * gain * F.layer_norm(self.mix(x), (32,), self.norm.weight)")
 
     assert status == 1 and "differ" in said, said
+    assert "old model's weights" not in said  # it has those already, so it gets no second try
 
 
 def test_a_copy_of_the_old_model_is_no_solution(judged):

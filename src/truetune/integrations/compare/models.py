@@ -14,7 +14,7 @@ from truetune.core.result import Result
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.integrations.compare import compare
 from truetune.integrations.compare.files import File
-from truetune.integrations.compare.weights import Variation, copy_weights
+from truetune.integrations.compare.weights import Variation, copy_weights, have_equal_weights
 
 _PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -79,11 +79,13 @@ class Model(Deferred):
             raise CandidateError(Failure(Status.BUILD_FAILED, str(error))) from None
         with sides.entered(self.problem.new_side()):
             old = self._made(self.problem.member("Model"), variation := Variation())
+        own = self._made(kind, Variation(most=variation.counts))
         if not self.takes_weights:
-            del old
-            return self._made(kind, Variation(most=variation.counts))
-        copy_weights(old, new := self._made(kind, Variation(most={})))
-        return new
+            return own
+        copy_weights(old, taken := self._made(kind, Variation(most={})))
+        if have_equal_weights(own, taken):  # a fault that shows only now and then must not get a second chance
+            raise CandidateError(Failure(Status.BUILD_FAILED, "the old model's weights change nothing in it."))
+        return taken
 
     def _made(self, kind: Any, variation: Variation) -> Any:
         torch, get_init_inputs = sys.modules["torch"], self.inputs.member("get_init_inputs")
@@ -129,7 +131,7 @@ def compare_models(problem: File, solution: File, inputs: File, mode: Mode, **se
     taken = compare(old, replace(new, takes_weights=True), **settings)
     if taken.verdict != "wrong":
         return replace(taken, checked=f"with the old model's weights (it is wrong with its own), {taken.checked}")
-    if (second := taken.trials[-1].detail) == first.detail:
+    if (second := taken.trials[-1]).status.never_finished:
         return own
-    detail = f"{first.detail} With the old model's weights, it fails too: {second}"
+    detail = f"{first.detail} With the old model's weights, it fails too: {second.detail}"
     return replace(own, trials=[*own.trials[:-1], replace(first, detail=detail)])

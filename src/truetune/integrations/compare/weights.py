@@ -158,6 +158,18 @@ def counterparts(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, st
 
 def copy_weights(old: Any, new: Any) -> None:
     """Give a model the parameters and buffers of another, as far as it has counterparts for them."""
-    ours, theirs = ({**dict(each.named_parameters()), **dict(each.named_buffers())} for each in (old, new))
+    ours, theirs = _weights_of(old), _weights_of(new)
     for name, counterpart in counterparts(ours, theirs).items():
         theirs[counterpart].data.copy_(ours[name])
+
+
+def have_equal_weights(one: Any, other: Any) -> bool:
+    """The two are models of one class. Memory that neither has set holds NaN."""
+    pairs = zip(_weights_of(one).values(), _weights_of(other).values(), strict=True)
+    return all(((a == b) | ((a != a) & (b != b))).all() for a, b in pairs)
+
+
+def _weights_of(model: Any) -> dict[str, Any]:
+    """A lazy layer has none until its first call."""
+    named = *model.named_parameters(), *model.named_buffers()
+    return {name: each for name, each in named if not sys.modules["torch"].nn.parameter.is_lazy(each)}
