@@ -115,7 +115,7 @@ def right_for(calls):
 
     def sine(x):
         left[0] -= 1
-        return np.sin(x) if left[0] > 0 else np.empty_like(x)
+        return np.sin(x) if left[0] > 0 else np.zeros_like(x)
 
     return sine
 
