@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from truetune.cases.trees import arrays_in
+from truetune.core.arguments import GRADIENT
 from truetune.core.errors import InputError
 from truetune.core.users_code import is_users
 
-PREFIX = "the gradient of "  # starts the name of such an output
 _PERIOD = 65_521  # of a cotangent's values. It is a prime, so that no two rows or blocks get the same
 _DEEPEST = 5  # functions that refer to functions
 
@@ -100,7 +100,7 @@ def reference_gradients(
     except RuntimeError:  # it has no backward, or has already run it
         return {}
     named = zip(leaves, found, strict=True)
-    return {reference_name(PREFIX + name, seeds): dense(each) for name, each in named if each is not None}
+    return {reference_name(GRADIENT + name, seeds): dense(each) for name, each in named if each is not None}
 
 
 def held_tensors(function: Any) -> dict[str, Any]:

@@ -104,6 +104,7 @@ class Extra(StrEnum):
     SIGNS = "inputs of both signs"
     LARGER = "larger inputs"
     IN_A_ROW = "several calls in a row"  # only a function, which makes its own outputs, can fail it
+    SCRAMBLED = "scrambled inputs"  # only where no other derived case has changed the outputs
     ACCURACY = "its errors measured"
     UNSEEN = "its time on new inputs"
 

@@ -101,10 +101,8 @@ def _barred(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[Notice]:
     score, allowed = top.score or 0.0, info.max_slowdown
     if allowed is not None and loses_too_much(top.speedups, allowed):
         label, speedup = min(top.speedups.items(), key=lambda each: each[1])
-        slowdown = 1 / speedup - 1
-        return [
-            Notice(Kind.BEST_TOO_SLOW, config=name, score=score, workload=label, slowdown=slowdown, allowed=allowed)
-        ]
+        slower = 1 / speedup - 1
+        return [Notice(Kind.BEST_TOO_SLOW, config=name, score=score, workload=label, slowdown=slower, allowed=allowed)]
     mean = geometric_mean(top.speedups, info.weights)
     if not (info.each or top.partial) and mean <= _NO_GAIN < score / mean:
         return [Notice(Kind.BEST_UNEVEN, config=name, score=score, mean=mean)]

@@ -12,7 +12,7 @@ from truetune.verify.buffer import Buffer
 from truetune.verify.samples import SAMPLE, sample_of, scattering_step
 from truetune.verify.values import decode
 
-_SHRINK, _GROWTH = 0.7, 16.0
+_SHRINK, _GROWTH, _SCRAMBLING = 0.7, 16.0, 0.5
 _FEWEST_TO_JUDGE = 32  # elements; in fewer, order cannot be told from chance
 
 
@@ -77,6 +77,8 @@ def changes_for(extra: Extra, inputs: Sequence[Input], may_fault: bool) -> dict[
     if extra is Extra.SHUFFLED:
         chosen = [each for each in (inputs if may_fault else floats) if each.looks_random()]
         return {each: Change(scattering_step(each.count)) for each in chosen}
+    if extra is Extra.SCRAMBLED:
+        return {e: Change(scattering_step(e.count), jiggle=_SCRAMBLING, low=e.low, high=e.high) for e in floats}
     if extra is Extra.SIGNS:
         one_signed = [each for each in floats if (each.low >= 0 or each.high <= 0) and each.least < 0 < each.most]
         return {

@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from truetune.cases.gradients import PREFIX, cotangent, dense, held_tensors, requiring_grad, run_backward, seeds_of
+from truetune.cases.gradients import cotangent, dense, held_tensors, requiring_grad, run_backward, seeds_of
+from truetune.core.arguments import GRADIENT
 from truetune.core.config import Config
 from truetune.core.trial import CandidateError, Failure, Status
 
@@ -50,7 +51,7 @@ class Backward:
         found.arguments = [name for name in gradients if name in arguments]
         found.weights = {name: leaves[name] for name in gradients if name not in arguments}
         found.zero = {name for name, each in gradients.items() if not each.count_nonzero()}
-        return found, {PREFIX + name: each for name, each in gradients.items()}
+        return found, {GRADIENT + name: each for name, each in gradients.items()}
 
     def __bool__(self) -> bool:
         return bool(self.arguments or self.weights)
@@ -85,7 +86,7 @@ class Backward:
             if name not in self.zero:
                 raise _wrong(f"it gives no gradient for {name}, where the baseline gives one. {_TO_SKIP}")
             gradients[name] = sys.modules["torch"].zeros_like(leaves[name])
-        return {PREFIX + name: gradients[name] for name in leaves}
+        return {GRADIENT + name: gradients[name] for name in leaves}
 
     def unpaired(self, config: Config) -> list[str]:
         return [name for name in self.weights if name not in self._paired.get(config, self.weights)]

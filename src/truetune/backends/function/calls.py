@@ -188,11 +188,14 @@ class FunctionCall(HostCall):
         marked = [self.given.arrays.get(each.name) for each in self._launcher.case.arrays if each.role.is_output]
         return {name: value for name, value in self._returned.items() if not any(value is each for each in marked)}
 
+    def values(self) -> dict[str, Any]:
+        """Return those with its gradients."""
+        return self.own_returns() | (self._gradients or {})
+
     def returned(self) -> dict[str, libraries.Returned]:
-        """Return those as arrays, with its gradients and what it has put into its arguments."""
+        """Return those as arrays, with what it has put into its arguments."""
         with self._user_errors():
-            found = {name: libraries.take(value, name) for name, value in self.own_returns().items()}
-            found |= {name: libraries.take(value, name) for name, value in (self._gradients or {}).items()}
+            found = {name: libraries.take(value, name) for name, value in self.values().items()}
             left, wanted = self._left_in_arguments(), self._launcher.outputs
         is_baseline = self._config == self._launcher.following
         return found | {name: each for name, each in left.items() if is_baseline or name in wanted}

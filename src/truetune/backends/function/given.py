@@ -1,7 +1,7 @@
 """The arguments of one call of a Python function, made anew over the runner's memory."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,13 +19,15 @@ class Given:
     trees: list[str] = field(default_factory=list)  # the arguments that hold arrays
 
     @staticmethod
-    def on(regions: Mapping[str, Region], case: Case, gpu: int | None) -> "Given":
+    def on(
+        regions: Mapping[str, Region], case: Case, gpu: int | None, convert: Callable[[Any], Any] = lambda array: array
+    ) -> "Given":
         """Arrays that are alike in memory, layout and kind are one object, as they may well be for the caller."""
         given, alike = Given(), dict[Any, Any]()
         for array in case.arrays:
             key = array.within or array.name, array.layout, array.origin
             if key not in alike:
-                alike[key] = lend(regions[array.name], array.layout, array.origin, gpu)
+                alike[key] = convert(lend(regions[array.name], array.layout, array.origin, gpu))
             given.arguments[array.name] = given.arrays[array.name] = alike[key]
         for each in case.arguments:
             if isinstance(each, Scalar) and isinstance(each.value, Tree):

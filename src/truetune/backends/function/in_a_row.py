@@ -11,8 +11,7 @@ import numpy as np
 
 from truetune.backends.function.calls import FunctionCall, FunctionLauncher
 from truetune.cases.arrays import library_of
-from truetune.cases.gradients import PREFIX
-from truetune.core.arguments import Role
+from truetune.core.arguments import GRADIENT, Role
 from truetune.core.backend import Extra, Passed
 from truetune.core.config import Config
 from truetune.core.memory import LARGE, Change
@@ -132,7 +131,7 @@ class _Calls:
     def _digests_of(self, call: FunctionCall) -> list[str]:
         memory, returned = self._launcher.memory, call.returned()
         regions = [
-            e.region for name, e in returned.items() if not name.startswith(PREFIX) and e.on_gpu != memory.on_host
+            e.region for name, e in returned.items() if not name.startswith(GRADIENT) and e.on_gpu != memory.on_host
         ]
         regions += [each.data for each in self._checker.outputs if not (each.spec.returned or each.pool)]
         return [digest_of(memory, each) for each in regions]

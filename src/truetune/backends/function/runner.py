@@ -13,12 +13,13 @@ from truetune.backends.function.implementations import PARAMETER, Implementation
 from truetune.backends.function.in_a_row import check_in_a_row
 from truetune.backends.function.numba_cache import numba_cached_in
 from truetune.backends.function.precision import Precision, observed
+from truetune.backends.function.widened import widened_outputs
 from truetune.cases import sides
 from truetune.cases.conversion import returned_as
-from truetune.cases.gradients import PREFIX, reference_name
+from truetune.cases.gradients import reference_name
 from truetune.cases.libraries import Returned
 from truetune.cases.settings import Settings
-from truetune.core.arguments import Array, Case, Layout, Role, Tolerance
+from truetune.core.arguments import GRADIENT, Array, Case, Layout, Role, Tolerance
 from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.dtypes import dtype_named
@@ -35,6 +36,7 @@ from truetune.toolchain.triton.precision import MATRIX_ROUNDING
 from truetune.verify.checker import Checker
 from truetune.verify.spec import Spec, specs_of
 from truetune.verify.tolerance import tolerances
+from truetune.verify.yardsticks import Widened
 
 _STARTING_S = 3.0  # what a first call may spend on starting libraries such as cuBLAS
 
@@ -168,6 +170,13 @@ class FunctionRunner(RefittedRunner):
             self._checker = Checker(launcher.memory, specs, self._case.compare)
         launcher.poison = lambda: self._checker.poison
         self._runner = DeviceRunner(launcher.memory, launcher.timer, launcher, self._checker)
+        self._runner.widened = self._widened
+
+    def _widened(self, config: Config, limit_s: float) -> Widened | None:
+        """A function's own kernels were written for its own types."""
+        if config != self._launcher.baseline or self._precisions[config].has_own_kernels:
+            return None
+        return widened_outputs(self._launcher, self._checker, config, limit_s)
 
     def _call_on_other_inputs(self, runnable: Runnable, limit_s: float) -> Passed | None:
         with self._launcher.errors(), self._runner.on_other_inputs() as changed:
@@ -215,7 +224,7 @@ class FunctionRunner(RefittedRunner):
         launcher.backward.leave_out(unpaired)
         label = launcher.implementations.label(config)
         for name in unpaired:
-            del launcher.outputs[PREFIX + name]
+            del launcher.outputs[GRADIENT + name]
             launcher.timer.notices.append(Notice(Kind.WEIGHT_UNMATCHED, name=name, config=label))
         self._fit(launcher.outputs, self._fitted[1] if self._fitted else [], launcher.backward)
         return True
@@ -242,6 +251,10 @@ class FunctionRunner(RefittedRunner):
         self._fit(outputs, updated, backward)
         self._precisions[baseline] = precision
         launcher.outputs, launcher.baseline, launcher.backward = outputs, baseline, backward
+        # Rounding to 8 bits widens the tolerance only where it affects other outputs, and its error cannot be measured.
+        is_an_output = any(each.dtype.kind == "f" and each.dtype.size == 1 for each in self._checker.outputs)
+        if precision.quantizing and not is_an_output and not self._widened(baseline, limit_s):
+            precision.narrowing = max(precision.narrowing, precision.quantizing)
 
     def _fit(self, outputs: Mapping[str, Returned], updated: list[str], backward: Backward) -> None:
         if (fitted := ([(name, each.layout) for name, each in outputs.items()], updated)) != self._fitted:
@@ -265,7 +278,7 @@ class FunctionRunner(RefittedRunner):
         return outputs, updated, precision, backward
 
     def _specs(self, outputs: Mapping[str, Returned], updated: Sequence[str], backward: Backward) -> list[Spec]:
-        right = self._right_returns([name for name in outputs if not name.startswith(PREFIX)])
+        right = self._right_returns([name for name in outputs if not name.startswith(GRADIENT)])
         kept = {each.name: each for each in self._case.returned}
         for name, each in outputs.items():
             gradient = kept.get(reference_name(name, backward.seeds))
@@ -286,7 +299,7 @@ class FunctionRunner(RefittedRunner):
 
     def _right_returns(self, names: Sequence[str]) -> dict[str, Array]:
         """Return what the reference gives for the values that the function returns."""
-        right = {each.name: each for each in self._case.returned if not each.name.startswith(PREFIX)}
+        right = {each.name: each for each in self._case.returned if not each.name.startswith(GRADIENT)}
         if len(right) == len(names) == 1:  # a name is needed only to tell outputs apart
             right = dict(zip(names, right.values(), strict=True))
         if (right or self._is_referenced) and right.keys() != set(names):
@@ -296,7 +309,7 @@ class FunctionRunner(RefittedRunner):
 
     def _inputs_rtol(self) -> float:
         inputs = (dtype_named(each.layout.dtype) for each in self._case.arrays if each.role.is_input)
-        return max((each.tolerance for each in inputs), default=0.0)
+        return max((each.tolerance for each in inputs if each.size > 1), default=0.0)
 
     def _expected(self, right: Array | None, got: Returned) -> Any:
         """Return the reference's values in the type that the function returns, unless that type loses too much."""
@@ -319,7 +332,7 @@ class FunctionRunner(RefittedRunner):
         own, base = self._precisions[runnable.config].rounding, self._precisions[baseline]
         if runnable.config.get(PARAMETER) != baseline.get(PARAMETER):
             own = min(own, MATRIX_ROUNDING)
-        return replace(runnable, rtol=max(own, base.rounding, base.narrowing))
+        return replace(runnable, rtol=max(own, base.rounding, base.narrowing), drift=base.drift)
 
 
 def _extents(layout: Layout) -> list[int]:

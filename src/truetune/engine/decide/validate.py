@@ -179,8 +179,7 @@ class ValidateStage:
         for extra in (*_NO_EXCUSE, *_IN_RANGE, Extra.UNSEEN, Extra.EDGES, *_OUT_OF_RANGE):
             if (passed := await self._check_extra(extra, workload)) and (extra in _IN_RANGE or extra in _OUT_OF_RANGE):
                 derived.append(passed)
-        is_doubted = bool(derived) and not any(each.tells_apart for each in derived)
-        is_doubted = is_doubted and not frozenset.intersection(*(each.unchanged for each in derived))
+        is_doubted = await self._may_ignore_its_inputs(workload, derived)
         measured = await self._measured(workload) if is_doubted or not found.accuracy else None
         found.accuracy = found.accuracy or (measured.accuracy if measured else {})
         for case in self._problem.cases.seeded(workload):
@@ -190,6 +189,16 @@ class ValidateStage:
         if is_doubted:
             found.is_blind = True
             found.notices.append(Notice(Kind.INPUTS_IGNORED))
+
+    async def _may_ignore_its_inputs(self, workload: str, derived: Sequence[Passed]) -> bool:
+        """Return whether every input has been changed, and no output with it."""
+        if not derived or any(each.tells_apart for each in derived):
+            return False
+        if frozenset.intersection(*(each.unchanged for each in derived)):
+            return False
+        # Scrambling may break what a kernel can rightly assume, so a failure here is no fault. It only settles nothing.
+        outcome = await self._extra(Extra.SCRAMBLED, self._candidate, workload)
+        return not (isinstance(outcome, Passed) and outcome.tells_apart)
 
     async def _measured(self, case: str) -> Passed | None:
         if isinstance(outcome := await self._extra(Extra.ACCURACY, self._candidate, case), Failure):
