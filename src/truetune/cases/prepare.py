@@ -25,7 +25,7 @@ from truetune.core.errors import InputError
 from truetune.core.memory import LARGE, Change, Parts, Region
 from truetune.core.workload import Workload
 from truetune.verify.chunks import chunk_digests, size_of
-from truetune.verify.tolerance import named_outputs, ranges, tolerances
+from truetune.verify.tolerance import named_outputs, ranges, tolerances, with_values
 from truetune.verify.values import as_array
 
 Given = tuple[Mapping[str, Any], Mapping[str, Place]]  # the arguments, and where some lie if they do not show that
@@ -87,7 +87,9 @@ def _case(
         arguments = python_arguments(given, found, gpu)
     else:
         arguments = tuple(kernel_argument(name, value, gpu) for name, value in given.items())
-    case = Case(workload, arguments, {}, inputs.compare, inputs.hot)
+    scalars = {e.name: e.value for e in arguments if isinstance(e, Scalar) and not isinstance(e.value, Tree)}
+    compare = inputs.compare and with_values(inputs.compare, {**workload.values, **scalars})
+    case = Case(workload, arguments, {}, compare, inputs.hot)
     places = places_of({each.name: values[each.name] for each in case.arrays}) | dict(places)
     overwritten = {}
     if inputs.reference and (given or inputs.is_python):

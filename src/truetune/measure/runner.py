@@ -360,7 +360,9 @@ class DeviceRunner(Runner):
     ) -> Passed | Failure | Disagreement | None:
         """Compare with the baseline on changed inputs. A case that the baseline cannot run well is dropped."""
         launcher = self._launcher
-        if extra in (Extra.SIGNS, Extra.LARGER, Extra.SCRAMBLED) and not (launcher.may_fault or launcher.stays_in_bounds):
+        if extra in (Extra.SIGNS, Extra.LARGER, Extra.SCRAMBLED) and not (
+            launcher.may_fault or launcher.stays_in_bounds
+        ):
             return None
         if not (changes := self._changes(extra)):
             return None

@@ -63,7 +63,8 @@ def comparison(result: Result) -> RenderableType:
         if parts:
             rows.append((label or "time", "; ".join(parts)))
     if result.verdict != "wrong":
-        known = f"against old; worst error {result.error:.0%} of the tolerance"
+        by_reference = any(each["against"] == "the reference" for each in result.accuracy.values())
+        known = f"against {'the reference' if by_reference else 'old'}; worst error {result.error:.0%} of the tolerance"
         rows += [("verified", VERIFIED["none"] if result.verified == "none" else known), ("checked", result.checked)]
     return _table(result, rows)
 

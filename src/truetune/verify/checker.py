@@ -15,7 +15,7 @@ from truetune.verify import findings
 from truetune.verify.arrays import Arrays, Grown, Moved, afterwards_unless_fatal
 from truetune.verify.buffer import PASSES, POISON, Buffer
 from truetune.verify.changes import Input
-from truetune.verify.chunks import digest_of
+from truetune.verify.chunks import copy_of, digest_of
 from truetune.verify.comparison import Comparison, Difference
 from truetune.verify.samples import sample_of
 from truetune.verify.scales import bytes_for_scales, measure_scales
@@ -43,6 +43,7 @@ class Checker(Arrays):
         self._comparison = Comparison(memory, list(self.buffers.values()), compare, lenient=original is not None)
         self._is_scaled = self._has_yardsticks = False
         self._digests: list[tuple[Region, str]] = []  # of the copies that judge a launch, which a stray write could hit
+        self._wrong_pass = 0
         self.has_adopted_a_reference = False
         self.baseline: Baseline | None = original.baseline if original else None  # of the candidate being checked
         self._note_right_outputs([each for each in self.outputs if each.spec.expected is not None])
@@ -147,14 +148,37 @@ class Checker(Arrays):
             _, wrong = self._two_passes(launch, adopt, can_keep)
         if can_keep and (wrong or self._compare) and (unwritten := self._unwritten()):
             return unwritten
-        for refine in (self._measure_scales, self._find_yardsticks):
-            if wrong and refine(launch):
-                _, wrong = self._two_passes(launch, adopt, can_keep)
+        if wrong:
+            wrong, has_recurred = self._judged_again(launch, adopt, can_keep, wrong)
+            if wrong and not has_recurred:
+                return findings.unstable(wrong[1])
         if not wrong:
             return Passed(min(seconds), seconds[0], self._comparison.worst)
         if not can_keep:
             return self._refusal(wrong)
         return self._other_coverage() or self._diagnose(launch, wrong)
+
+    def _judged_again(
+        self, launch: Callable[[], float], adopt: bool, can_keep: bool, wrong: Difference
+    ) -> tuple[Difference | None, bool]:
+        """Learn the scales, and then the baseline's errors. Return what is still wrong, and whether it is so each time.
+
+        A fault may not show again, so the very output that was wrong must pass too.
+        """
+        buffer, pass_, suspect = wrong[0], self._wrong_pass, None
+        if can_keep and not (self._is_scaled and self._has_yardsticks) and buffer.dtype.kind == "f":
+            suspect = copy_of(self._memory, buffer.data if pass_ else buffer.earlier)
+        found: Difference | None = wrong
+        has_recurred = True
+        for refine in (self._measure_scales, self._find_yardsticks):
+            if found and refine(launch):
+                _, found = self._two_passes(launch, adopt, can_keep)
+                if not (has_recurred := found is not None) and suspect:
+                    self._comparison.pass_ = pass_
+                    found = self._comparison.first_difference([(buffer, suspect, buffer.expected[pass_])])
+                elif not has_recurred and buffer.dtype.kind != "f":
+                    found = wrong
+        return found, has_recurred
 
     def _refusal(self, wrong: Difference) -> Failure:
         """Return the failure of an output that is steadily wrong, with the errors that it has now."""
@@ -205,6 +229,7 @@ class Checker(Arrays):
 
         self._comparison.worst, seconds = 0.0, [run(0)]
         wrong, first_bits = self._difference([(each, each.expected[0]) for each in self.outputs]), self._bits()
+        self._wrong_pass = 0 if wrong else 1
         if is_kept := can_keep and bool(wrong or self._compare):
             self._keep_outputs()
         seconds.append(run(1))

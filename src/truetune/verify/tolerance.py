@@ -1,5 +1,6 @@
 """What users say a right output is: a reference's answer, a tolerance, a comparison, and for which inputs."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from numbers import Real
@@ -72,16 +73,27 @@ def _range_from(setting: Any) -> Range:
     raise InputError(f"a range must be a pair (least, greatest), such as (0, 1) or (0, None), not {setting!r}.")
 
 
-def further_names(compare: Callable[..., Any], known: Collection[str]) -> list[str]:
-    """Return which of the `known` names a comparison takes after `actual` and `expected`."""
+def _further_names(compare: Callable[..., Any]) -> list[str]:
+    """Return the parameters that a comparison needs after `actual` and `expected`."""
     try:
-        further = [each for each in parameters_of(compare)[2:] if each.kind is not each.VAR_POSITIONAL]
+        further = parameters_of(compare)[2:]
     except InputError:  # it does not say what it takes
         return []
-    required = [each.name for each in further if each.default is each.empty and each.kind is not each.VAR_KEYWORD]
-    if unknown := [name for name in required if name not in known]:
+    return [e.name for e in further if e.default is e.empty and e.kind not in (e.VAR_POSITIONAL, e.VAR_KEYWORD)]
+
+
+def with_values(compare: Callable[..., Any], values: Mapping[str, Any]) -> Callable[..., Any]:
+    """Return a comparison that has been given those of some values that it names."""
+    named = {name: values[name] for name in _further_names(compare) if name in values}
+    return functools.partial(compare, **named) if named else compare
+
+
+def further_names(compare: Callable[..., Any], known: Collection[str]) -> list[str]:
+    """Return what else a comparison names, all of which must be `known`."""
+    names = _further_names(compare)
+    if unknown := [name for name in names if name not in known]:
         raise InputError(f"compare takes {unknown[0]}, which is no input or output. {suggest(unknown[0], known)}")
-    return required
+    return names
 
 
 def objection(compare: Callable[[Any, Any], Any], actual: Any, expected: Any, name: str) -> str | None:

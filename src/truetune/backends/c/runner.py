@@ -1,5 +1,6 @@
 """Checking and timing a function whose returned value is an output. Its type is known once the baseline has run."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -178,11 +179,12 @@ def _is_close(actual: NDArray[Any], expected: NDArray[Any], tolerance: Tolerance
 def _also_for_numbers(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """A user's comparison may count on the shape of the arrays. If it cannot take a number, the tolerance decides."""
 
-    def compared(actual: Any, expected: Any) -> Any:
+    @functools.wraps(compare)
+    def compared(actual: Any, expected: Any, **named: Any) -> Any:
         if expected.ndim:
-            return compare(actual, expected)
+            return compare(actual, expected, **named)
         with suppress(LookupError, ValueError, TypeError):
-            return compare(actual, expected)
+            return compare(actual, expected, **named)
         return _is_close(actual, expected)
 
     return compared

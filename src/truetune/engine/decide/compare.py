@@ -110,6 +110,8 @@ class Comparison(Final):
             pick = replace(pick, times=confirmed.costs, default_times=confirmed.base_costs)
         if validation:
             pick = with_validation(pick, validation)
+        if self._failures:
+            pick = replace(pick, accuracy=next(iter(self._failures.values())).accuracy)
         result = summarize(Record(self._problem.info, log.baseline, pick=pick), log.in_order())
         verified = "none" if result.verified == "none" else "reference"
         return replace(result, picks=picks, verified=verified, measured=2, seconds=dict(self._worker.seconds))

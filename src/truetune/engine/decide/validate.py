@@ -336,7 +336,7 @@ def _explained(extra: Extra, failure: Failure) -> Failure:
     said = f"{'in' if extra is Extra.TIMED else 'with'} {extra}, {failure.detail}"
     if extra is Extra.EDGES and failure.status is Status.CRASHED:
         return Failure(Status.OUT_OF_BOUNDS, f"it reaches outside its arrays: {said}")
-    return Failure(failure.status, said)
+    return replace(failure, detail=said)
 
 
 def failed_later(failure: Failure) -> Failure:

@@ -1,0 +1,228 @@
+"""A rewrite is judged by its measured error, and a refusal says how large that is and why."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from jobs import first_is_default, statuses
+
+import truetune as tt
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
+
+
+def refusal(old, new, **options):
+    result = tt.compare(old, new, **options)
+    assert result.verified == "reference"
+    return result.trials[1].detail if result.verdict == "wrong" else ""
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def tensor(request, torch):
+    return lambda *shape, seed=0: torch.from_numpy(normal(*shape, seed=seed)).to(request.param)
+
+
+def test_a_more_exact_formula_passes_and_the_less_exact_one_does_not():
+    arguments = {"x": 1e-6 * abs(normal(500))}
+
+    assert refusal(lambda x: np.log(1 + x), lambda x: np.log1p(x), arguments=arguments) == ""
+    assert "Against the baseline run in float64" in refusal(
+        lambda x: np.log1p(x), lambda x: np.log(1 + x), arguments=arguments
+    )
+
+
+def test_another_order_passes_where_both_sides_lose_digits():
+    def variance(x, axis):
+        return ((x * x).mean(axis) - x.mean(axis) ** 2) / 100
+
+    arguments = {"x": 300 + 10 * normal(256, 64)}
+    result = tt.compare(lambda x: variance(x, 1), lambda x: variance(x[:, ::-1].copy(), 1), arguments=arguments)
+
+    assert result.trials[1].status == "ok"
+    assert 0 < result.accuracy["output"]["rms"] < 3 * result.accuracy["output"]["baseline"]["rms"]
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
+@pytest.mark.parametrize(("gain", "said"), [(1.02, "% too large as a whole"), (0.98, "% too small")])
+def test_a_bias_of_two_percent_is_wrong_in_narrow_types(dtype, gain, said):
+    result = tt.compare(
+        lambda x: np.tanh(x).astype(dtype), lambda x: (gain * np.tanh(x)).astype(dtype), arguments={"x": normal(50_000)}
+    )
+
+    assert said in result.trials[1].detail
+    assert result.accuracy["output"]["bias"] == pytest.approx(gain - 1, abs=0.006)
+
+
+def test_an_offset_over_the_whole_output_is_wrong():
+    def shifted(x, by):
+        return (x + by).astype(ml_dtypes.bfloat16)
+
+    arguments = {"x": np.sign(normal(9999)) * (1 + abs(normal(9999, seed=1)) / 9)}
+
+    assert "too high as a whole" in refusal(lambda x: shifted(x, 0), lambda x: shifted(x, 0.025), arguments=arguments)
+
+
+@pytest.mark.parametrize(
+    ("new", "cause"),
+    [
+        (lambda x: 1.001 * (x @ x.T), "a constant factor: the output is 1.001 times the right one"),
+        (lambda x: (cut := x.astype(np.float16).astype(np.float32)) @ cut.T, "TF32"),
+        (lambda x: (x @ x.T) * (np.arange(70) < 64), "a tail that is not handled: the errors begin at index 64 of 70"),
+    ],
+)
+def test_a_refusal_names_the_likely_cause(new, cause):
+    result = tt.compare(lambda x: x @ x.T, new, arguments={"x": normal(70, 64)})
+
+    assert cause in result.accuracy["output"]["cause"]
+    assert cause in result.trials[1].detail
+
+
+def test_the_tolerance_that_a_refusal_names_lets_it_pass():
+    pair = lambda x: np.exp(x), lambda x: np.exp(x).astype(np.float16).astype(np.float32)
+    options = {"arguments": {"x": normal(4096) / 4}, "ranges": (-1, 1)}
+
+    found = tt.compare(*pair, **options).accuracy["output"]
+
+    assert found["limit"] < found["worst"] < found["tolerance"] < 4 * found["worst"]
+    assert refusal(*pair, tolerance=found["tolerance"], **options) == ""
+
+
+def test_a_result_gives_the_accuracy_of_both_sides_also_when_it_is_stored(tmp_path):
+    job = tt.Job(tt.Function(lambda x: x.cumsum()), arguments={"x": normal(4096)})
+
+    first, again = (tt.tune(job, db=tmp_path / "t.db").to_dict()["accuracy"]["output"] for _ in range(2))
+
+    assert first == again
+    assert (first["against"], first["reason"]) == ("the baseline run in float64", "the default for float32")
+    assert 0 < first["rms"] < first["worst"] == first["baseline"]["worst"] < first["limit"]
+
+
+def test_an_eager_default_passes_beside_a_wider_reference_unless_it_is_wrong(tensor):
+    def running(x, V):
+        total = x[0]
+        for row in x[1 : len(x) - 8 * V]:
+            total = total + row
+        return total
+
+    def tuned(order):
+        arguments = {"x": (1 + tensor(200, 64) / 8).bfloat16()}
+        function, space = tt.Function(running), first_is_default({"V": order})
+        return statuses(
+            tt.tune(tt.Job(function, space, arguments=arguments, reference=lambda x: x.float().sum(0))), "V"
+        )
+
+    assert tuned([0])[0] == "ok"
+    assert tuned([1])[1] == "wrong"
+
+
+def test_a_quantized_layer_may_tip_roundings_but_not_drop_terms(tensor, torch):
+    fp8 = torch.float8_e4m3fn
+
+    def linear(x, w, reciprocal=False, terms=512):
+        scale = x.float().abs().amax(1, keepdim=True) / 448
+        rounded = (x.float() * (1 / scale) if reciprocal else x.float() / scale).to(fp8)
+        return (rounded.float()[:, :terms] @ w.float().T[:terms] * scale).bfloat16()
+
+    options = {"arguments": {"x": tensor(64, 512).bfloat16(), "w": (50 * tensor(64, 512, seed=1)).to(fp8)}}
+
+    assert refusal(lambda x, w: linear(x, w), lambda x, w: linear(x, w, True), **options) == ""
+    assert refusal(lambda x, w: linear(x, w), lambda x, w: linear(x, w, terms=508), **options)
+
+
+def test_a_type_that_only_holds_data_widens_no_tolerance(tensor):
+    arguments = {"x": tensor(64, 64), "w": tensor(64, 64, seed=1).bfloat16()}
+
+    def old(x, w):
+        return x @ w.T.contiguous().float()
+
+    assert "the default for float32" in refusal(old, lambda x, w: old(x.bfloat16().float(), w), arguments=arguments)
+
+
+def test_the_noise_of_dropout_is_no_yardstick(tensor, torch):
+    def old(x):
+        return torch.nn.functional.dropout(x, 0.01)
+
+    assert refusal(old, lambda x: x + 0, arguments={"x": tensor(4096)})
+
+
+def test_a_fault_that_shows_in_one_launch_is_not_forgiven():
+    calls = []
+
+    def new(x):
+        calls.append(1)
+        return x + (len(calls) == 2)
+
+    assert tt.compare(lambda x: x + 0, new, arguments={"x": normal(100)}).trials[1].status == "unstable"
+
+
+def test_outputs_that_ignore_their_inputs_verify_nothing():
+    result = tt.compare(
+        lambda x: 1 + 1e-9 * x, lambda x: np.ones_like(x), arguments=lambda seed: {"x": normal(99, seed=seed)}
+    )
+
+    assert result.verified == "none"
+    assert any("a constant would pass" in each for each in result.warnings)
+
+
+def test_an_output_that_only_other_seeds_change_is_verified():
+    def arguments(seed):
+        return {"x": normal(999, seed=seed)}
+
+    assert refusal(lambda x: (x > 0).sum(), lambda x: np.int64(np.count_nonzero(x > 0)), arguments=arguments) == ""
+
+
+def test_rows_that_the_baseline_never_writes_are_not_compared_but_the_rest_are():
+    def padded(make, factor):
+        def function(x):
+            y = make(x)
+            y[:48] = factor * x[:48]
+            return y
+
+        return function
+
+    options = {"arguments": {"x": normal(64, 64)}}
+    result = tt.compare(padded(np.empty_like, 2), padded(np.zeros_like, 2), **options)
+
+    assert (result.trials[1].status, result.verified) == ("ok", "reference")
+    assert "The baseline never writes 1,024 elements of output, so those were not compared." in result.warnings
+    assert "3,072 of 4,096" in refusal(padded(np.empty_like, 2), padded(np.zeros_like, 3), **options)
+
+
+def test_indices_may_differ_among_equal_values_alone():
+    def last_largest(x, skip=0):
+        return (x.shape[1] - 1 - x[:, ::-1].argmax(1) + skip) % x.shape[1]
+
+    options = {"arguments": {"x": np.round(2 * normal(50, 40)), "mask": np.ones((50, 40), np.float32)}}
+
+    assert refusal(lambda x: x.argmax(1), lambda x: last_largest(x), **options) == ""
+    assert "differ" in refusal(lambda x: x.argmax(1), lambda x: last_largest(x, 1), **options)
+
+
+def test_a_comparison_may_name_the_inputs_and_all_outputs():
+    def holds(actual, expected, x, n, name, outputs):
+        return name == "largest" or np.array_equal(np.sort(x)[-n:], x[outputs["places"]])
+
+    def top(x, n, shift=0):
+        places = np.argsort(x)[-n - shift : len(x) - shift]
+        return {"places": places}
+
+    options = {"arguments": {"x": normal(99), "n": 5}, "compare": holds}
+
+    assert "compare rejected places" in refusal(lambda x, n: top(x, n), lambda x, n: top(x, n, 1), **options)
+    assert tt.compare(lambda x, n: top(x, n), lambda x, n: top(x, n), **options).trials[1].status == "ok"
+
+
+def test_a_comparison_that_names_something_else_is_told_so():
+    with pytest.raises(tt.InputError, match=r"compare takes weigths, which is no input or output.*weights"):
+        tt.compare(
+            lambda weights: weights + 1,
+            lambda weights: 1 + weights,
+            arguments={"weights": normal(9)},
+            compare=lambda a, b, weigths: True,
+        )
