@@ -144,6 +144,29 @@ def test_a_type_that_only_holds_data_widens_no_tolerance(tensor):
     assert "the default for float32" in refusal(old, lambda x, w: old(x.bfloat16().float(), w), arguments=arguments)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_fused_attention_passes_with_its_backward_though_larger_inputs_saturate_it(tensor, torch, dtype):
+    def eager(q, k, v):
+        hidden = torch.ones(64, 64, dtype=torch.bool, device=q.device).triu(1)
+        return (q @ k.mT / 8).masked_fill(hidden, -torch.inf).softmax(-1) @ v
+
+    def fused(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    given = (tensor(2, 4, 64, 64, seed=seed).to(getattr(torch, dtype)).requires_grad_() for seed in range(3))
+
+    assert refusal(eager, fused, arguments=dict(zip("qkv", given, strict=True))) == ""
+
+
+def test_a_backward_that_is_wrong_only_on_larger_inputs_is_refused(tensor, torch):
+    def passing_through(x):
+        return x + (x.clamp(-8, 8) - x).detach()
+
+    arguments = {"x": tensor(4096).bfloat16().requires_grad_()}
+
+    assert "16 times as large" in refusal(lambda x: x.clamp(-8, 8), passing_through, arguments=arguments)
+
+
 def test_the_noise_of_dropout_is_no_yardstick(tensor, torch):
     def old(x):
         return torch.nn.functional.dropout(x, 0.01)

@@ -47,6 +47,8 @@ class Buffer:
             self.dtype.smallest if self.rtol and not self.has_own_atol else 0.0
         )
         self.scale = Limit()  # as measured; its `atol` is the scale that every element gets
+        # Larger inputs saturate a softmax or the like. Its gradient is then the small difference of large terms.
+        self.is_judged_by_its_largest = False
         self.drift = 0.0  # the least bias that is allowed
         self.exact: Region | None = None  # what the baseline gives in a wider type, once that has been asked for
         self.exact_type = ""

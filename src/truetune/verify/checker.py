@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from truetune.core.arguments import Role
+from truetune.core.arguments import GRADIENT, Role
 from truetune.core.backend import Passed
 from truetune.core.memory import Change, Limit, Memory, Probe, Region, Tally, Test
 from truetune.core.notices import Kind, Notice
@@ -66,9 +66,11 @@ class Checker(Arrays):
             stack.enter_context(afterwards_unless_fatal(lambda: self._repair(touched)))
             checker = Checker(self._memory, specs, self._compare, self, by_name)
             checker.settle = self.settle
+            are_larger = any(change.factor > 1 for change in changes.values())
             for ours, theirs in zip(self.outputs, checker.outputs, strict=True):
                 if ours.dtype.kind == "f":
                     theirs.has_own_atol = False
+                    theirs.is_judged_by_its_largest = are_larger and ours.name.startswith(GRADIENT)
                     theirs.rtol = max(ours.rtol, min(_DERIVED_SLACK * max(ours.rtol, ours.dtype.tolerance), 0.25))
             yield checker
 
@@ -281,7 +283,8 @@ class Checker(Arrays):
             found = {}
         self.settle()
         self.repair()
-        self._comparison.yardsticks = found
+        is_lenient = self._original is not None
+        self._comparison.yardsticks = {buffer: replace(each, is_lenient=is_lenient) for buffer, each in found.items()}
         return True
 
     def _forget_scales(self) -> None:

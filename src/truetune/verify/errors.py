@@ -107,12 +107,13 @@ class Yardstick:
     against: str  # what messages call them
     baseline: Measured
     is_rounding: bool  # the baseline's errors are known to come from its rounding, and from no fault
+    is_lenient: bool = False  # for a derived case, which may be so ill-conditioned that rounding spoils the baseline
 
     @property
     def factor(self) -> float:
         """How many times the baseline's errors a candidate may have. Zero if they are no measure."""
         own = self.baseline
-        if not (self.is_rounding and math.isfinite(own.worst) and own.rms <= _MOST_BASELINE_RMS):
+        if not (self.is_rounding and math.isfinite(own.worst) and (self.is_lenient or own.rms <= _MOST_BASELINE_RMS)):
             return 0.0
         return _TIMES_THE_BASELINE * (1 + _FEW_ELEMENTS / math.sqrt(max(own.sums.count, 1)))
 
@@ -121,4 +122,4 @@ class Yardstick:
 
     def passes(self, buffer: Buffer, ours: Measured) -> bool:
         is_close = ours.share <= 1 or self.is_matched_by(ours)
-        return is_close and not is_biased(buffer, ours, self.baseline if self.factor else None)
+        return is_close and (self.is_lenient or not is_biased(buffer, ours, self.baseline if self.factor else None))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from truetune.core.memory import Change, Limit, Region
+from truetune.core.memory import Change, Limit, Probe, Region, Test
 from truetune.verify.buffer import POISON, Buffer
 from truetune.verify.changes import Input, changeable_floats
 from truetune.verify.limits import guessed_scale, magnitude
@@ -39,6 +39,9 @@ def measure_scales(
             continue
         typical = magnitude(sample_of(buffer.memory, moves[buffer], buffer.dtype.wide))
         floor = _FLOOR * min([magnitude(right) or math.inf, *sizes])
+        if buffer.is_judged_by_its_largest:
+            from_zero = Probe(Test.BEYOND, buffer.dtype, buffer.expected[0], limit=Limit(atol=1.0))
+            floor = buffer.memory.scan([from_zero])[0].value
         buffer.scale = Limit(0.0, floor if floor < math.inf else 0.0, moves[buffer], typical, rms)
 
 
