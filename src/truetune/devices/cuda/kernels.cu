@@ -14,6 +14,8 @@ extern "C" __global__ void gate(volatile u64 *flags, u64 ticket, u64 patience) {
     if (now() - start > patience) flags[1] = 1;
 }
 
+extern "C" __global__ void stamp(u64 *nanoseconds) { *nanoseconds = now(); }
+
 extern "C" __global__ void spin(long long cycles) {
   const long long start = clock64();
   while (clock64() - start < cycles) {}

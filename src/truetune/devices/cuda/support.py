@@ -12,6 +12,7 @@ from truetune.toolchain.cache import BuildCache
 
 KERNELS = (
     "gate",
+    "stamp",
     "spin",
     "watch",
     "demote",
