@@ -33,7 +33,7 @@ _HOMES = {
     "TuningWarning": "integrations.triton",
     "audit": "integrations.audit.watch",
     "autotune": "integrations.triton",
-    "compare": "integrations.compare",
+    "compare": "integrations.compare.api",
     "patch_inductor": "integrations.inductor",
     "patch_triton": "integrations.triton",
     "regret": "stats.samples",
@@ -60,7 +60,7 @@ if TYPE_CHECKING:
     from truetune.core.trial import Trial as Trial
     from truetune.engine.api import tune as tune
     from truetune.integrations.audit.watch import audit as audit
-    from truetune.integrations.compare import compare as compare
+    from truetune.integrations.compare.api import compare as compare
     from truetune.integrations.inductor import patch_inductor as patch_inductor
     from truetune.integrations.triton import TuningError as TuningError
     from truetune.integrations.triton import TuningWarning as TuningWarning

@@ -15,11 +15,11 @@ from typing import Any
 import truetune
 from truetune.cases.job import Job
 from truetune.cli.output import aside
-from truetune.cli.preloading import import_frameworks_of
 from truetune.core.errors import InputError, nearest, placed, suggest
 from truetune.core.paths import similar_file
 from truetune.formats.files import holds_json
 from truetune.toolchain.sources import SUFFIXES
+from truetune.workers.guessing import import_frameworks_of
 from truetune.workers.users_file import UsersFile
 
 _EXPORTED = "jobs", "job"

@@ -1,64 +1,12 @@
-"""Guessing from a user's files which frameworks they need, so that those load sooner. Nothing here runs the files."""
+"""Starting the workers' server early, so that it imports while this process does. A wrong guess costs only time."""
 
-import ast
-import pkgutil
 import re
-from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from truetune.core.imports import FRAMEWORKS, import_ahead
+from truetune.workers.guessing import frameworks_of, source_of
 from truetune.workers.warm import start_server
-
-_SLOW_TO_IMPORT = (*FRAMEWORKS, "cupy", "helion")
-_IMPORTS_TORCH = re.compile(rb"^\s*(from|import)\s+(\w+\s*,\s*)*torch\b", re.MULTILINE)
 
 
 def start_server_for_job(path: Path) -> None:
-    """Start the workers' server, so that it imports while this process does. A wrong guess costs only time."""
-    takes_tensors = re.search(rb"(Function|TritonKernel)\(", _source(path))
+    takes_tensors = re.search(rb"(Function|TritonKernel)\(", source_of(path))
     start_server(["truetune.engine.session.remote", *(frameworks_of([path]) if takes_tensors else [])])
-
-
-def start_server_for_comparison(paths: Sequence[Path]) -> None:
-    start_server(["truetune.integrations.compare.models", "truetune.backends.function.runner", *frameworks_of(paths)])
-
-
-def frameworks_of(paths: Sequence[Path]) -> list[str]:
-    """Triton counts only among a file's opening imports, since code before it often turns on its interpreter."""
-    names = {name.partition(".")[0] for path in paths for name in _opening_imports(path)}
-    if any(_IMPORTS_TORCH.search(_source(path)) for path in paths):
-        names.add("torch")
-    return [name for name in FRAMEWORKS if name in names]
-
-
-def import_frameworks_of(path: Path) -> None:
-    """Make a file's opening imports in this process, up to the last framework, sooner than the file itself would."""
-    modules = _opening_imports(path)
-    ends = [end for end, name in enumerate(modules, 1) if name.partition(".")[0] in _SLOW_TO_IMPORT]
-    import_ahead(modules[: max(ends, default=0)])
-
-
-def _source(path: Path) -> bytes:
-    with suppress(OSError):  # it is reported when it is loaded
-        return path.read_bytes() if path.is_file() else b""
-    return b""
-
-
-def _opening_imports(path: Path) -> list[str]:
-    """Return the modules that a file imports, in order, before any of the user's own code runs."""
-    found: list[str] = []
-    with suppress(OSError, SyntaxError, ValueError):
-        module = ast.parse(_source(path))
-        own = {each.name for each in pkgutil.iter_modules([str(path.parent)])}
-        for statement in module.body[ast.get_docstring(module) is not None :]:
-            if isinstance(statement, ast.Import):
-                names = [each.name for each in statement.names]
-            elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
-                names = [statement.module]
-            else:
-                break
-            if not own.isdisjoint(name.partition(".")[0] for name in names):
-                break
-            found += names
-    return found

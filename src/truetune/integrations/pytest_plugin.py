@@ -56,7 +56,7 @@ def assert_rewrite() -> Callable[..., "Result"]:
 
     With `faster=True`, it also fails unless `new` is proved faster.
     """
-    from truetune.integrations.compare import compare, objection
+    from truetune.integrations.compare.api import compare, objection
 
     def check(old: Any, new: Any, *, faster: bool = False, max_slowdown: float | None = None, **given: Any) -> "Result":
         result = compare(old, new, **given)

@@ -43,38 +43,55 @@ class File:
         return side
 
 
-@contextmanager
-def opened(paths: Sequence[Path], exported: Collection[str], first_is_callers: bool) -> Iterator[dict[Path, File]]:
-    """Read the files of a comparison. Each can import the modules beside it, and else those beside the first.
+class Files:
+    """The files of a comparison's old side. Each can import the modules beside it, and else those beside the first.
 
     The first defines the arguments, and runs before any other in every process.
     """
-    shared = Folders.of(paths[0])
-    with ExitStack() as stack:
-        for folder in shared.paths:
-            sys.path.append(folder)
-            stack.callback(sys.path.remove, folder)
-        files: dict[Path, File] = {}
-        for path in dict.fromkeys(paths):
-            folders, first = Folders.of(path), files.get(paths[0])
-            side = None
-            if first or not first_is_callers:
-                side = sides.Side(folders, is_apart=folders.paths[0] != shared.paths[0])
-                side.files.add(str(path))
-            name, package = _module_name(path, folders), ".".join(package_of(path))
-            after = first.source if first else None
-            try:
-                source = UsersFile(path, name, exported, after, partial(sides.entered, side), package)
-            except OSError as error:
-                stop_if_raised(error)
-                raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-            files[path] = File(stack.enter_context(closing(source)), side)
-        yield files
+
+    def __init__(self, paths: Sequence[Path], exported: Collection[str], first_is_callers: bool) -> None:
+        self._exported, self._first, self._shared = exported, paths[0], Folders.of(paths[0])
+        self._files: dict[Path, File] = {}
+        with ExitStack() as stack:
+            for folder in self._shared.paths:
+                sys.path.append(folder)
+                stack.callback(sys.path.remove, folder)
+            for path in dict.fromkeys(paths):
+                file = self._files[path] = self._read(path, has_side=path != paths[0] or not first_is_callers)
+                stack.callback(file.source.close)
+            self.close = stack.pop_all().close
+
+    def __getitem__(self, path: Path) -> File:
+        return self._files[path]
+
+    @contextmanager
+    def candidate(self, path: Path) -> Iterator[File]:
+        """Give a candidate's file as it is now, unless it is one of the old side's."""
+        if path in self._files:
+            yield self._files[path]
+            return
+        file = self._read(path, has_side=True)
+        with closing(file.source):
+            yield file
+
+    def _read(self, path: Path, has_side: bool) -> File:
+        folders, first, side = Folders.of(path), self._files.get(self._first), None
+        if has_side:
+            side = sides.Side(folders, is_apart=folders.paths[0] != self._shared.paths[0])
+            side.files.add(str(path))
+        name, package = _module_name(path, folders), ".".join(package_of(path))
+        after = first.source if first else None
+        try:
+            return File(UsersFile(path, name, self._exported, after, partial(sides.entered, side), package), side)
+        except OSError as error:
+            stop_if_raised(error)
+            raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def _module_name(path: Path, folders: Folders) -> str:
     """Return the name that imports a file, if one does. Another file that imports it then shares its values."""
-    is_free = path.stem in folders.names and path.stem not in sys.modules
+    imported = sys.modules.get(path.stem)
+    is_free = path.stem in folders.names and (not imported or getattr(imported, "__file__", None) == str(path))
     if is_free and path.suffix == ".py" and not package_of(path) and not path.with_suffix("").is_dir():
         return path.stem
     return f"{path.stem}_{digest(str(path))[:8]}"

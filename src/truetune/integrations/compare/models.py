@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from truetune.backends.function.implementations import Deferred
@@ -10,9 +10,7 @@ from truetune.cases import sides
 from truetune.cases.generators import seed_for_call
 from truetune.core.arguments import Scratch
 from truetune.core.errors import InputError
-from truetune.core.result import Result
 from truetune.core.trial import CandidateError, Failure, Status
-from truetune.integrations.compare import compare
 from truetune.integrations.compare.files import File
 from truetune.integrations.compare.weights import Variation, copy_weights, have_equal_weights
 
@@ -117,21 +115,3 @@ def model_arguments(inputs: File, mode: Mode) -> Any:
         return {f"input{index}": each for index, each in enumerate(values)}
 
     return inputs.as_its_own(arguments)
-
-
-def compare_models(problem: File, solution: File, inputs: File, mode: Mode, **settings: Any) -> Result:
-    """Judge a solution with the weights that it draws or, if it is wrong with those, with the old model's."""
-    old, new = Model(problem, inputs, mode), Model(problem, inputs, mode, solution)
-    settings["arguments"] = model_arguments(inputs, mode)
-    own = compare(old, new, **settings)
-    if own.verdict != "wrong":
-        return replace(own, checked=f"with its own weights, {own.checked}")
-    if (first := own.trials[-1]).status not in (Status.WRONG, Status.UNWRITTEN):
-        return own
-    taken = compare(old, replace(new, takes_weights=True), **settings)
-    if taken.verdict != "wrong":
-        return replace(taken, checked=f"with the old model's weights (it is wrong with its own), {taken.checked}")
-    if (second := taken.trials[-1]).status.never_finished:
-        return own
-    detail = f"{first.detail} With the old model's weights, it fails too: {second.detail}"
-    return replace(own, trials=[*own.trials[:-1], replace(first, detail=detail)])
