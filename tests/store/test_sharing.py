@@ -8,13 +8,14 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 from stores import add_job, run
 
 import truetune as tt
-from truetune.store import Store
+from truetune.store import Store, mounts
+from truetune.store.database import Database
 from truetune.store.lock import exclusively
 
 ROWS = [({"T": 1}, [2.0]), ({"T": 2}, [1.0])]
@@ -93,6 +94,53 @@ def test_a_file_system_without_locks_is_refused_for_tuning_but_can_be_read(db, m
     with pytest.raises(tt.InputError, match=r"cannot lock files.*local disk"):
         add_job(db, ROWS)
     assert run("export", db).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("mounted", "said"),
+    [
+        (["{here} nfs rw,vers=3,nolock,local_lock=all"], "nfs, mounted with nolock"),
+        (["{above} nfs4 rw,local_lock=posix"], "local_lock=posix"),
+        (["{here} ext4 rw", "{above} lustre rw,localflock"], "localflock"),
+        (["{here} cifs rw,nobrl"], "nobrl"),
+        (["{here} fuse.sshfs rw"], "fuse.sshfs"),
+        (["{here} beegfs rw,cfgFile={above}/false.conf"], "tuneUseGlobalFileLocks"),
+        (["{here} beegfs rw,cfgFile={above}/true.conf"], None),
+        (["{here} nfs4 rw,local_lock=none"], None),
+        (["{here} nfs rw,local_lock=flock"], None),
+        (["{here} lustre rw,flock"], None),
+        (["{above} nfs rw,nolock", "{here} ext4 rw"], None),
+        (["{above}/my nfs rw,nolock"], None),
+    ],
+)
+def test_a_network_disk_whose_locks_are_local_is_refused_for_tuning_but_can_be_read(
+    tmp_path, monkeypatch, mounted, said
+):
+    db = add_job(tmp_path / "my disk" / "t.db", ROWS)
+    for word in "true", "false":
+        (tmp_path / f"{word}.conf").write_text(f"# tuneUseGlobalFileLocks = true\ntuneUseGlobalFileLocks = {word}")
+    lines = "".join(f"host:/x {each} 0 0\n" for each in [*mounted, "/ ext4 rw"])
+    (tmp_path / "mounts").write_text(lines.format(above=tmp_path, here=rf"{tmp_path}/my\040disk"))
+    monkeypatch.setattr(mounts, "_MOUNTS", tmp_path / "mounts")
+
+    with pytest.raises(tt.InputError, match=f"would not see its locks.*{said}") if said else nullcontext():
+        add_job(db, ROWS)
+    assert picks(db) == ([2] if said else [2, 2])
+
+
+def test_a_commit_is_made_safe_from_a_power_cut(db):
+    with closing(Database(db, read_only=False)) as database, database.transaction() as sql:
+        assert sql.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL
+
+
+@pytest.mark.parametrize("place", [b"TABLE picks", b"baseline TEXT", b'"parameters"', b'"verdict"', b"[2.0"])
+@pytest.mark.parametrize("byte", [b"\xff", b"x"])
+def test_a_bad_byte_in_the_schema_or_a_row_is_called_damage(db, place, byte):
+    db.write_bytes(db.read_bytes().replace(place, place[:1] + byte + place[2:]))
+
+    done = run("analyze", db)
+
+    assert (done.exit_code, "is damaged" in done.stderr, done.stderr.count("\n")) == (2, True, 1)
 
 
 def test_the_lock_admits_one_thread_of_one_process_at_a_time(tmp_path):

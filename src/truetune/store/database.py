@@ -39,7 +39,7 @@ class Database:
             try:
                 if schema.version_of(self._connection, self._place) < schema.VERSION:
                     self._upgrade(path, read_only)
-                self._connection.execute("PRAGMA synchronous = NORMAL")
+                self._connection.execute("PRAGMA synchronous = FULL")  # with less, a power cut can corrupt the file
             except BaseException:
                 self._connection.close()
                 raise
@@ -76,9 +76,10 @@ class Database:
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except UnicodeDecodeError as error:  # SQLite's own message quoted a damaged part of the file
+            raise self._damaged(error) from None
         except (sqlite3.Error, OSError) as error:
-            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CANTOPEN) & 0xFF
-            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+            if _shows_damage(error):
                 raise self._damaged(error) from None
             raise InputError(
                 f"{self._place} cannot be used: {error}. Finished trials are kept. "
@@ -90,16 +91,23 @@ class Database:
         """Report a row that does not decode as damage. Outside this block, such an error is a fault of ours."""
         try:
             yield
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise self._damaged(error) from None
 
     def _damaged(self, error: Exception) -> InputError:
+        said = " ".join(str(error).split())[:200]  # it may quote a whole row
         return InputError(
-            f"{self._place} is damaged, or is not a truetune store ({error}). Move it aside, or choose another file."
+            f"{self._place} is damaged, or is not a truetune store ({said}). Move it aside, or choose another file."
         )
 
     def close(self) -> None:
         self._connection.close()
+
+
+def _shows_damage(error: sqlite3.Error | OSError) -> bool:
+    if code := getattr(error, "sqlite_errorcode", None):
+        return code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+    return isinstance(error, sqlite3.OperationalError)  # Python's own, for a text in a row that is not UTF-8
 
 
 def _connect(path: Path | None, read_only: bool) -> sqlite3.Connection:
@@ -155,7 +163,7 @@ def _reading_mode(path: Path) -> str:
         return "mode=ro"
     try:
         require_locks(path.parent)
-    except InputError:  # so nobody can be writing it
+    except InputError:  # SQLite would take another machine's write for a killed one, and undo it
         return "immutable=1"
     except OSError:  # a folder that we may not write, where SQLite could not create an older store's log
         with path.open("rb") as file:

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from truetune.core.errors import InputError
+from truetune.store.mounts import why_locks_are_local
 
 _POLL_S = 0.05
 _REMOVED = b"\0"  # written to a lock file after its removal, for whoever has already opened it
@@ -22,7 +23,12 @@ _turns: dict[tuple[int, str], threading.Lock] = {}
 
 
 def require_locks(folder: Path) -> None:
-    """Refuse a folder whose file system cannot lock files. Raises `OSError` if no file can be made there."""
+    """Refuse a folder where a lock would not keep all others out. Raises `OSError` if no file can be made there."""
+    if reason := why_locks_are_local(folder):
+        raise InputError(
+            f"{folder} cannot hold a store, as other machines would not see its locks: {reason}. "
+            "Choose a file on a local disk, or mount it with locks."
+        )
     with tempfile.TemporaryFile(dir=folder) as file:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
