@@ -59,12 +59,28 @@ class OnGpus(ScriptedBackend):
     def devices(self):
         return [Device("pretend GPU", uuid=os.environ["CUDA_VISIBLE_DEVICES"])]
 
+    def build(self, *arguments):
+        seen = {{os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")}}
+        with open({builds!r}, "a") as log:
+            print(os.environ["NODE"], *seen, file=log)
+        return super().build(*arguments)
+
+    def open(self, device, case):
+        assert os.environ["GPU_DEVICE_ORDINAL"] == device.uuid  # which alone hides a GPU from AMD's OpenCL
+        return super().open(device, case)
+
 
 class GpuKernel(tt.CKernel):
+    building = Building(cached=False)
+
     def backend(self, job, cases):
         backend = OnGpus(self, job, cases)
-        backend.traits = dataclasses.replace(backend.traits, hosting=Hosting(gpus=1), building=Building())
+        backend.traits = dataclasses.replace(backend.traits, hosting=Hosting(gpus=1), building=self.building)
         return backend
+
+
+class BuiltOnGpu(GpuKernel):
+    building = Building(cached=False, opens_gpu=True)
 
 
 x = np.arange(100_000, dtype=np.float32)
@@ -94,7 +110,9 @@ class Project:
         (folder / "factor.h").write_text("#define FACTOR 2\n")
 
     def start(self, address, values, *flags, kind="ScriptedKernel", compiler=None):
-        (self.folder / "job.py").write_text(JOB.format(kind=kind, values=values, compiler=compiler))
+        (self.folder / "job.py").write_text(
+            JOB.format(kind=kind, values=values, compiler=compiler, builds=str(self.folder / "builds"))
+        )
         (self.folder / "sibling.py").write_text(SIBLING.format(log=self.log))
         return self.run("tune", "job.py", "--ray", address, "--json", "--strategy", "exhaustive", "--seed", "0", *flags)
 
@@ -106,6 +124,12 @@ class Project:
 
     def launches(self):
         return [line.split() for line in self.log.read_text().split("\n")[:-1]]
+
+    def take_builds(self):
+        """Return the node of each build so far, with the GPUs that it saw."""
+        lines = (self.folder / "builds").read_text().splitlines()
+        (self.folder / "builds").unlink()
+        return set(lines)
 
     def configs_on(self, node):
         return {int(ms) for where, ms, _ in self.launches() if where == node}
@@ -242,16 +266,20 @@ def test_a_node_with_another_compiler_is_left_out(nodes, project):
     assert set(nodes.folder.glob("slow/cache/builds/*/*")) == cached
 
 
-def test_each_gpu_measures_and_nodes_without_one_build(nodes, project):
+def test_each_gpu_measures_and_no_builder_sees_a_gpu_that_the_job_does_not_hold(nodes, project):
     assert "has no GPU" in refusal_of(project.start(nodes.address, [2, 1], kind="GpuKernel"))
     nodes.start("gpus", cpus=0, gpus=2, CUDA_VISIBLE_DEVICES="3,5")  # Ray only counts them
     nodes.wait()
     try:
         driver = project.start(nodes.address, [4, 1, *range(5, 12)], kind="GpuKernel")
         out, err = finish(driver)
+        elsewhere = project.take_builds()
+        result_of(project.start(nodes.address, [1], "--devices", "1", "--db", "other.db", kind="BuiltOnGpu"))
     finally:
         nodes.kill("gpus")
 
+    assert elsewhere and elsewhere <= {"quick -1", "slow -1"}
+    assert project.take_builds() == {"gpus 5"}
     assert json.loads(out)["best"] == {"MS": 1}
     assert "gpus:3=" in err and "gpus:5=" in err
     assert {round.device for round in project.record().rounds} == {"gpus:3", "gpus:5"}

@@ -30,8 +30,11 @@ class _Node:
 
 @dataclass(frozen=True)
 class _Seat:
+    """The actor that measures on one device."""
+
     node: _Node
     actor: Any
+    gpu: str | None = None  # Ray's name for the GPU that it holds
 
 
 class RayCluster:
@@ -53,7 +56,7 @@ class RayCluster:
             raise InputError(
                 " ".join([f"the Ray cluster has no {kind} that can run this job.", *sentences(self.notices)])
             )
-        if not any(each.cpus for each in self._fit):
+        if not (backend.traits.building.opens_gpu or any(each.cpus for each in self._fit)):
             raise InputError(
                 " ".join(["the Ray cluster has no CPU that can build this job.", *sentences(self.notices)])
             )
@@ -92,17 +95,20 @@ class RayCluster:
             else:
                 number, device = reply
                 order = seat.node.name, len(number), number
-                taken.append((order, replace(device, alias=f"{seat.node.name}:{number}"), seat))
+                taken.append((order, replace(device, alias=f"{seat.node.name}:{number}"), replace(seat, gpu=number)))
         return {device: seat for _, device, seat in sorted(taken, key=lambda each: each[0])}
 
     def builders(self, backend: Backend, state: Any, device: Device, count: int | None) -> Worker:
-        """Return builders. CPU code is built only on nodes with the same CPU, in case of `-march=native`."""
-        nodes = [
-            each
-            for each, devices in self._fit.items()
-            if each.cpus and (backend.traits.hosting.gpus or any(other.model == device.model for other in devices))
-        ]
-        return Builders(state, backend.traits, count or sum(each.cpus for each in nodes), [each.id for each in nodes])
+        """Return builders, which see no GPU but one that the job holds."""
+        traits = backend.traits
+        gpus = {seat.node.id: seat.gpu for each, seat in self._seats.items() if seat.gpu and each.model == device.model}
+        if not traits.hosting.gpus:  # only on the same CPU, in case of `-march=native`
+            nodes = [each for each, devices in self._fit.items() if device.model in {e.model for e in devices}]
+        elif traits.building.opens_gpu:
+            nodes = [each for each in self._fit if each.id in gpus]
+        else:
+            nodes = list(self._fit)
+        return Builders(state, traits, count, {each.id: each.cpus for each in nodes}, gpus)
 
     def measurer(self, backend: Backend, state: Any, device: Device) -> Worker:
         seat = self._seats[device]

@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from importlib.util import find_spec
 from pkgutil import resolve_name
@@ -16,6 +16,7 @@ from truetune.core.errors import InputError
 from truetune.core.patching import replaced
 from truetune.core.worker import Cluster
 from truetune.workers.local import usable_cores
+from truetune.workers.ray.environment import variables
 
 _ANSWER_S = 4.0
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -53,7 +54,10 @@ def _connection(address: str) -> Iterator[None]:
     import ray
 
     try:
-        _start() if address == "local" else _join(address)
+        if address == "local":
+            _start()
+        else:
+            _join(address)
         yield
     finally:
         ray.shutdown()
@@ -67,7 +71,7 @@ def kept_to_this_machine() -> Iterator[None]:
     and usage statistics off. Nothing here needs that server.
     """
     with (
-        _variables(_PRIVATE | {_NICENESS: os.environ.get(_NICENESS, "0")}),
+        variables(_PRIVATE | {_NICENESS: os.environ.get(_NICENESS, "0")}),
         _private("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", False),
         _private("ray._private.node:Node", "start_api_server", _nothing),
         _waiting_for_the_node(),
@@ -106,19 +110,6 @@ def _private(place: str, name: str, value: object) -> AbstractContextManager[Non
 
 def _nothing(*arguments: object, **keywords: object) -> None:
     pass
-
-
-@contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
-    """Set environment variables, and afterwards put the whole environment back. Ray adds some of its own."""
-    before = dict(os.environ)
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def _start() -> None:

@@ -8,6 +8,7 @@ import functools
 import os
 import pickle
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ from truetune.core.worker import Worker
 from truetune.keys.digest import digest
 from truetune.workers.inline import InlineWorker
 from truetune.workers.process import ProcessWorker
+from truetune.workers.ray.environment import variables
 from truetune.workers.ray.packing import call_packed, sealed
 from truetune.workers.server import Launch
 
@@ -30,6 +32,9 @@ Reply = tuple[bool, Any]  # whether it succeeded, and its value or exception
 
 _SHUTDOWN_S = 3.0
 _BUILDER_NICENESS = 4  # on top of Ray's own, so that measuring workers come first
+# Each vendor's way to hide GPUs. Ray sets one, for a task that asks for a GPU, and AMD's OpenCL ignores that one.
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"
+_NO_GPU = "-1"  # to AMD's runtime, an empty list means all
 _builder: dict[str, Worker] = {}  # at most one, by its state's key. It is kept while Ray reuses this process.
 
 
@@ -60,12 +65,15 @@ def survey(packed: bytes, code: str, fingerprint: str) -> list[Device] | str:
         return str(error).rstrip(".")
 
 
-def build(key: str, state: bytes, traits: Traits, request: Request) -> Reply:
+def build(key: str, state: bytes, traits: Traits, gpus: Mapping[str, str], request: Request) -> Reply:
+    """`gpus` has Ray's name for the GPU that a builder may use, by node. Ray itself shows a task all of its node's."""
     if key not in _builder:
         while _builder:
             _builder.popitem()[1].close()
         _builder[key] = _worker(state, traits, niceness=_BUILDER_NICENESS)
-    return _answer(_builder[key], request)
+    own = gpus.get(ray.get_runtime_context().get_node_id(), _NO_GPU)
+    with variables(dict.fromkeys(_VISIBLE_GPUS, own) if traits.hosting.gpus else {}):  # any request may start a worker
+        return _answer(_builder[key], request)
 
 
 class Host:
@@ -80,12 +88,14 @@ class Host:
 
     def gpu(self, packed: bytes) -> tuple[str, Device] | str:
         """Return Ray's name for the GPU that it gave this actor, and that GPU; or the reason why it is unusable."""
+        number = str(ray.get_gpu_ids()[0])
+        os.environ.update(dict.fromkeys(_VISIBLE_GPUS, number))
         try:
             device: Device = pickle.loads(packed).devices()[0]
         except InputError as error:
             return str(error).rstrip(".")
         self._exclusive = device.exclusive
-        return str(ray.get_gpu_ids()[0]), device
+        return number, device
 
     def run(self, state: bytes | None, traits: Traits, request: Request) -> Reply:
         """Answer a request. The first request for a worker also carries that worker's pickled state."""

@@ -1,7 +1,7 @@
 """The driver's handles on build tasks and measuring actors."""
 
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ from truetune.workers.ray.packing import Packer
 T = TypeVar("T")
 
 _POLL_S = 0.25
-_POLLS_TO_A_CENSUS = 20
+_POLLS_PER_NODE_CHECK = 20  # listing the nodes is a request to the head, so it is made less often
 _STOP_S = 2.0
 _RETRIES = 2
 
@@ -53,7 +53,7 @@ class _Remote:
                 succeeded, value = ray.get(reference, timeout=_POLL_S)
             except exceptions.GetTimeoutError:
                 polls += 1
-                if polls % _POLLS_TO_A_CENSUS == 0 and not self._has_a_node():
+                if polls % _POLLS_PER_NODE_CHECK == 0 and not self._has_a_node():
                     raise WorkerGone("its node left the cluster.") from None
                 continue
             if succeeded:
@@ -71,15 +71,23 @@ class _Remote:
 
 
 class Builders(_Remote):
-    """Runs each request as a task on any of some nodes. Ray repeats it elsewhere if its node is lost."""
+    """Runs each request as a task on any of some nodes. Ray repeats it elsewhere if its node is lost.
 
-    def __init__(self, state: Any, traits: Traits, size: int, nodes: Collection[str]) -> None:
-        super().__init__(state, traits, size, nodes)
-        self._task = ray.remote(num_cpus=1, max_retries=_RETRIES, **on_nodes(nodes))(node.build)
-        self._key, self._stored = uuid.uuid4().hex, ray.put(self._state)
+    `cpus` and `gpus` go by node: how many CPUs it offers, and which of its GPUs a builder may use.
+    """
+
+    def __init__(
+        self, state: Any, traits: Traits, size: int | None, cpus: Mapping[str, int], gpus: Mapping[str, str]
+    ) -> None:
+        # Nodes that offer no CPU build only if they must, one request at a time for each.
+        nodes = [each for each in cpus if cpus[each]] or list(cpus)
+        total = sum(cpus.values())
+        super().__init__(state, traits, size or total or len(nodes), nodes)
+        self._task = ray.remote(num_cpus=1 if total else 0, max_retries=_RETRIES, **on_nodes(nodes))(node.build)
+        self._key, self._stored, self._gpus = uuid.uuid4().hex, ray.put(self._state), gpus
 
     def _run(self, request: node.Request) -> Any:
-        reference = self._task.remote(self._key, self._stored, self._traits, request)
+        reference = self._task.remote(self._key, self._stored, self._traits, self._gpus, request)
         try:
             return self._outcome(reference, "on a node that builds")
         except CancelledError:
