@@ -55,6 +55,7 @@ _LIMITS = {
     "9.0": _since_ampere(2048, 32, 228),
     "10.0": _since_ampere(2048, 32, 228),
     "10.3": _since_ampere(2048, 32, 228),
+    "10.7": _since_ampere(1024, 16, 228),
     "11.0": _since_ampere(1536, 24, 228),
     "12.0": _since_ampere(1536, 24, 100),
     "12.1": _since_ampere(1536, 24, 100),

@@ -3,11 +3,11 @@
 import os
 import re
 import uuid
-from contextlib import suppress
 from pathlib import Path
 
 from truetune.core.backend import Device
 from truetune.devices.cuda.nvml import monitor
+from truetune.devices.host.cpu import available_bytes
 
 _LIMITS = {
     "threads_per_sm": "MAX_THREADS_PER_MULTIPROCESSOR",
@@ -31,10 +31,13 @@ def find_gpus() -> list[Device]:
 def free_memory(device: Device) -> int | None:
     """Return a GPU's free bytes without starting the driver, or None if NVML cannot tell."""
     nvml, handle = monitor(device.uuid)
-    if nvml:
-        with suppress(nvml.NVMLError):
-            return int(nvml.nvmlDeviceGetMemoryInfo(handle).free)
-    return None
+    if nvml is None:
+        return None
+    try:
+        return int(nvml.nvmlDeviceGetMemoryInfo(handle).free)
+    except nvml.NVMLError as error:
+        # A GPU with no memory of its own, such as GB10, takes the host's.
+        return available_bytes() if error.value == nvml.NVML_ERROR_NOT_SUPPORTED else None
 
 
 def _from_nvml() -> list[Device] | None:

@@ -4,11 +4,19 @@ import os
 import platform
 import re
 import resource
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from truetune.core.backend import Device
 from truetune.keys.digest import digest
+
+_ARM_CORES = {  # those of servers, by implementer and part. Any other goes by those two numbers
+    ("0x41", "0xd0c"): "Neoverse N1",
+    ("0x41", "0xd40"): "Neoverse V1",
+    ("0x41", "0xd49"): "Neoverse N2",
+    ("0x41", "0xd4f"): "Neoverse V2",
+}
 
 
 def usable_bytes() -> int:
@@ -32,8 +40,23 @@ def available_bytes() -> int:
 
 
 def this_cpu() -> Device:
-    name, features = platform.processor() or platform.machine(), ""
-    with suppress(OSError):
-        fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text().split("\n\n")[0], re.MULTILINE))
-        name, features = fields.get("model name", name), fields.get("flags") or fields.get("Features", "")
-    return Device(name, driver=digest(features)[:8])
+    """Its `driver` is a hash of the features, which tell apart the models that a virtual machine gives one name."""
+    try:
+        listing = Path("/proc/cpuinfo").read_text()
+    except OSError:
+        listing = ""
+    cores = [dict(re.findall(r"^(.+?)\s*: (.*)$", each, re.MULTILINE)) for each in listing.split("\n\n")]
+    first = cores[0]
+    features = first.get("flags") or first.get("Features") or first.get("features") or first.get("isa", "")
+    names = sorted({name for core in cores if (name := _name_of(core))})  # a chip may mix large and small cores
+    return Device(" + ".join(names) or platform.processor() or platform.machine(), driver=digest(features)[:8])
+
+
+def _name_of(core: Mapping[str, str]) -> str:
+    """Each architecture names its cores under other keys. An Arm's `model name`, if any, is its whole family's."""
+    if "CPU part" in core:
+        maker, part = core.get("CPU implementer", ""), core["CPU part"]
+        return _ARM_CORES.get((maker, part), f"Arm CPU {maker}:{part}")
+    if "marchid" in core:
+        return core.get("uarch") or f"RISC-V CPU {core.get('mvendorid', '')}:{core['marchid']}"
+    return core.get("model name") or core.get("cpu", "")  # the second is POWER's

@@ -45,7 +45,7 @@ def find_devices(platform: Choice, device: Choice) -> list[Device]:
         require_pocl_cache()  # without it, PoCL offers no device
     if not _handles():
         raise InputError(f"no OpenCL device was found. {_INSTALL}")
-    names = [each.name.strip() + " (PoCL)" * _is_pocl(each) for each, _ in platforms]
+    names = [f"{each.name.strip()} (PoCL)" if _is_pocl(each) else each.name.strip() for each, _ in platforms]
     handles = [handle for place in _chosen(names, platform, "platform") for handle in platforms[place][1]]
     handles.sort(key=lambda handle: _kind(handle) != "gpu")
     names = [f"{handle.name.strip()} ({_kind(handle)})" for handle in handles]
@@ -80,7 +80,9 @@ def _chosen(names: Sequence[str], choice: Choice, what: str) -> list[int]:
 
 
 def _kind(handle: Any) -> str:
-    return "gpu" if handle.type & cl.device_type.GPU else "cpu" if handle.type & cl.device_type.CPU else "accelerator"
+    if handle.type & cl.device_type.GPU:
+        return "gpu"
+    return "cpu" if handle.type & cl.device_type.CPU else "accelerator"
 
 
 def _is_pocl(platform: Any) -> bool:
