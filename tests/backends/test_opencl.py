@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 from jobs import KERNELS, doubling, doubling_job, opencl_device, written
 from stores import run
@@ -166,3 +167,34 @@ def test_on_a_gpu_a_kernel_with_half_the_work_is_picked_by_energy():
 
     assert (result.best, result.verdict) == ({"WORK": 10_000}, "faster")
     assert 10 < result.joules[""] / result.times[""] < 1500
+
+
+LINE = """
+    typedef struct { float gain, shift; } Line;
+    __kernel void k(__global float *y, __global const float *x, TYPE line) {
+      y[get_global_id(0)] = ((float *)&line)[0] * x[get_global_id(0)] + ((float *)&line)[1];
+    }
+"""
+
+
+def line_job(device, declared, line):
+    kernel = tt.OpenCLKernel(lambda: LINE.replace("TYPE", declared), "k", grid=16, block=64, device=device)
+    arguments = doubling()
+    arguments = {"y": arguments["y"], "x": arguments["x"], "line": line}
+    return tt.Job(kernel, tt.Space({}), arguments=arguments, reference=lambda x, line: line["x"] * x + line["y"])
+
+
+def test_a_vector_of_pyopencls_is_passed_by_value(device):
+    from pyopencl.cltypes import make_float2
+
+    result = tt.tune(line_job(device, "float2", make_float2(3, 1)))
+
+    assert ([trial.status for trial in result.trials], result.verified) == (["ok"], "reference")
+
+
+@pytest.mark.parametrize("declared", ["float2", "Line"], ids=["as the source shows", "as only the driver knows"])
+def test_an_array_is_refused_where_the_kernel_takes_a_value(device, declared):
+    line = np.array((3, 1), [("x", "f4"), ("y", "f4")])
+
+    with pytest.raises(tt.InputError, match=f"takes {declared} line by value, but the argument line is an array"):
+        tt.tune(line_job(device, declared, line))

@@ -38,6 +38,8 @@ def unmarked(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def kernel_argument(name: str, value: Any, gpu: int | None) -> Array | Scalar:
     """Return an argument of a kernel that gets only pointers and numbers. Arrays on this `gpu` stay there."""
+    if _is_opencl_vector(value):
+        return Scalar(name, value[()])
     if is_array(value.array if isinstance(value, Marked) else value):
         return _array(name, value, gpu, allow_gaps=False)
     if isinstance(value, Marked):
@@ -52,6 +54,11 @@ def kernel_argument(name: str, value: Any, gpu: int | None) -> Array | Scalar:
     else:
         way = "a NumPy array or a number"
     raise InputError(f"the argument {name} is {kind_of(value)}. Pass {way}.")
+
+
+def _is_opencl_vector(value: Any) -> bool:
+    """Return whether a value is like pyopencl's `make_float2(3, 1)`: an array with no axes, which goes by value."""
+    return isinstance(value, np.ndarray) and not value.ndim and "s0" in (value.dtype.fields or ())
 
 
 def python_array(name: str, value: Any, gpu: int | None) -> Array:

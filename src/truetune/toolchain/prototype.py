@@ -32,6 +32,10 @@ _TYPES = {
     "ptrdiff_t": "int64",
     **{f"{name}_t": name for name in DTYPES if "int" in name},
 }
+# Types that cannot hide a pointer, as a typedef can: a struct, and the vectors of CUDA and OpenCL.
+_BY_VALUE = re.compile(
+    r"\b(struct|union|dim3|(u?(char|short|int|long|longlong)|(__)?half|float|double)(2|3|4|8|16)) \w"
+)
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,8 @@ def check_arguments(given: Sequence[Parameter], declared: Sequence[Declared], pl
         raise InputError(f"{place} takes ({listing}), but the job gives ({', '.join(names)}). Use the kernel's order.")
     notices = []
     for argument, parameter in zip(given, declared, strict=True):
+        if argument.role and _takes_a_whole_value(parameter):
+            raise by_value_error(place, parameter, argument.name)
         if not _fits(argument, parameter):
             kind = "an array" if argument.role else "a scalar"
             raise InputError(
@@ -108,6 +114,17 @@ def check_arguments(given: Sequence[Parameter], declared: Sequence[Declared], pl
                 )
             )
     return notices
+
+
+def _takes_a_whole_value(parameter: Declared) -> bool:
+    return not parameter.is_pointer and "&" not in parameter.text and _BY_VALUE.search(parameter.text) is not None
+
+
+def by_value_error(place: str, parameter: Declared, name: str) -> InputError:
+    return InputError(
+        f"{place} takes {parameter.text} by value, but the argument {name} is an array, which is passed as an address. "
+        f"Pass a NumPy scalar of a structured type, such as np.array((3, 1), 'f4,f4')[()]."
+    )
 
 
 def _is_reinterpreted(argument: Parameter, parameter: Declared) -> bool:

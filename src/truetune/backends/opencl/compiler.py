@@ -106,7 +106,10 @@ class Compiler:
             for text, path in flags
             if text != "-I" or len(sources.files) > 1
         ]
-        return [*options, "-cl-kernel-arg-info", *["-cl-nv-verbose"] * dict(self._device.limits)["is_nvidia"]]
+        options.append("-cl-kernel-arg-info")
+        if dict(self._device.limits)["is_nvidia"]:
+            options.append("-cl-nv-verbose")  # for the registers and spills in the log
+        return options
 
 
 class _PoclCompiler(Compiler):
@@ -193,7 +196,9 @@ def _with_unrolling(source: bytes, macros: Mapping[str, str]) -> bytes:
 
     def spelt(found: re.Match[bytes]) -> bytes:
         value = macros.get(found[1].decode(), "")
-        return found[0] if not value.isdecimal() else b"#pragma unroll %d" % int(value) if int(value) else b""
+        if not value.isdecimal():
+            return found[0]
+        return b"#pragma unroll %d" % int(value) if int(value) else b""
 
     return re.sub(rb"#[ \t]*pragma[ \t]+unroll[ \t]+(\w+)(?=[ \t\r]*(?:$|//|/\*))", spelt, source, flags=re.MULTILINE)
 

@@ -9,7 +9,8 @@ from truetune.backends.compiled import Unit
 from truetune.backends.scalars import scalar_bytes
 from truetune.core.arguments import Case, Scalar
 from truetune.core.errors import InputError
-from truetune.toolchain.prototype import Declared, check_arguments, find_prototype
+from truetune.core.units import counted
+from truetune.toolchain.prototype import Declared, by_value_error, check_arguments, find_prototype
 
 _LOCAL = re.compile(r"\b(?:__)?local\b")
 _ADDRESS_SPACE = re.compile(r"\b(?:__)?(?:global|private)\b")
@@ -44,17 +45,23 @@ def bound(
     local = [each for each in parameters if _LOCAL.search(each)]
     if len(local) != len(local_bytes) and (local or any(local_bytes)):
         raise InputError(
-            f"{place} takes {len(local)} __local argument{'s' * (len(local) != 1)} ({', '.join(local) or 'none'}), "
+            f"{place} takes {counted(len(local), '__local argument')} ({', '.join(local) or 'none'}), "
             f"but shared_bytes gives {len(local_bytes)}. Give the bytes of each there, and leave them out of arguments."
         )
     declared = [_in_c(each) for each in parameters if each not in local]
     check_arguments(case.parameters, declared, place)
     values = (
-        _scalar(given, wanted, place) if isinstance(given, Scalar) else arrays[given.name]
+        _scalar(given, wanted, place) if isinstance(given, Scalar) else _buffer(given.name, wanted, arrays, place)
         for given, wanted in zip(case.arguments, declared, strict=True)
     )
     sizes = (max(size, 1) for size in local_bytes)
     return [next(sizes if each in local else values) for each in parameters]
+
+
+def _buffer(name: str, wanted: Declared, arrays: Mapping[str, Any], place: str) -> Any:
+    if not wanted.text.startswith(("__global", "__constant")):  # the driver says this even of a typedef's pointer
+        raise by_value_error(place, wanted, name)
+    return arrays[name]
 
 
 def _scalar(given: Scalar, wanted: Declared, place: str) -> bytes | None:
