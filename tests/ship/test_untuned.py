@@ -88,7 +88,10 @@ def test_a_config_that_is_wrong_between_below_or_beyond_serves_only_the_tuned_si
 
     assert list(map(exported(), TUNED + UNTUNED)) == in_c(TUNED + UNTUNED) == [64, 64] + [1] * len(UNTUNED)
     assert table() == [1, 1]
-    assert "V=64 serves no untuned size of n: on n=" in run("export", "t.db", "-o", "picks.py").stderr
+    said = run("export", "t.db", "-o", "picks.py").stderr
+    assert "V=64 serves no untuned size of n: on n=" in said
+    assert "2 configs: 1 for what was not tuned, and 1 for 2 workloads" in said
+    assert ": 1 config for 2 workloads" in run("export", "t.db", "-o", "picks.json").stderr
 
 
 @either_way

@@ -12,6 +12,7 @@ from truetune.cli.results import DeviceName, JobName, Source, chosen_records, pl
 from truetune.cli.writing import Force, write_out
 from truetune.core.errors import InputError, suggest
 from truetune.core.notices import sentences
+from truetune.core.text import printable
 from truetune.core.units import counted
 
 if TYPE_CHECKING:
@@ -59,9 +60,10 @@ def export(
     if not found:
         print("error: there is no pick to export. Finish a tuning, or export its trials as csv.", file=sys.stderr)
         raise Exit(NO_PICK)
-    write_out(_picks(found, format, axis), format, output, db, force)
-    for each in found:
-        print(_summary(each), file=sys.stderr)
+    text, counts = _picks(found, format, axis)
+    write_out(text, format, output, db, force)
+    for each, count in zip(found, counts, strict=True):
+        print(printable(_summary(each, count)), file=sys.stderr)
         for reach in each.failures[:_FAILURES_NAMED] if format != "json" else ():
             sizes = "only some untuned sizes" if reach.step else "no untuned size"
             warn(f"{each.name}: {reach.config.label} serves {sizes} of {reach.axis}: {reach.failure}")
@@ -80,24 +82,31 @@ def _format(given: str | None, output: Path | None) -> str:
     raise InputError(f"the suffix of {output} names no format. Give --format: {', '.join(_FORMATS)}.")
 
 
-def _picks(found: "list[Shipment]", format: str, axis: str | None) -> str:
+def _picks(found: "list[Shipment]", format: str, axis: str | None) -> tuple[str, list[int]]:
+    """Return the file's text, and how many configs it holds for each job."""
     from truetune.ship.dispatch import dispatch
     from truetune.ship.header import write_header
     from truetune.ship.module import write_module
     from truetune.ship.picks import write_picks
-    from truetune.ship.table import write_table
+    from truetune.ship.table import table_of, write_table
 
     if format == "json":
-        return write_picks(found)
+        return write_picks(found), [len(each.configs) for each in found]
     if format == "table":
-        return write_table(found, axis)
-    return (write_header if format == "header" else write_module)([dispatch(each) for each in found])
+        table = table_of(found, axis)
+        return write_table(table), [len(set(table.values()))]
+    dispatches = [dispatch(each) for each in found]
+    write = write_header if format == "header" else write_module
+    return write(dispatches), [len(each.configs) for each in dispatches]
 
 
-def _summary(shipment: "Shipment") -> str:
-    configs, workloads = len(shipment.configs), len(shipment.picks)
-    counts = f"{counted(configs, 'config')} for {counted(workloads, 'workload')}"
-    said = f"{shipment.name}: {counts}, at most {shipment.worst_loss:.1%} behind the best of each."
+def _summary(shipment: "Shipment", written: int) -> str:
+    """`written` counts the file's configs, of which some may serve only what was not tuned."""
+    said = f"{shipment.name}: {counted(written, 'config')}"
+    workloads, picked = counted(len(shipment.picks), "workload"), len(shipment.configs)
+    if written > picked:
+        said += f": {written - picked:,} for what was not tuned, and {picked:,}"
+    said += f" for {workloads}, at most {shipment.worst_loss:.1%} behind the best of each."
     if shipment.untimed:
         said += f" {shipment.untimed:,} more were pruned early, and may be faster where they were not timed."
     return said

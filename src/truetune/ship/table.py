@@ -13,7 +13,11 @@ from truetune.ship.sizes import is_nearest, sizes_in
 from truetune.space.expression import Expression
 
 
-def write_table(shipments: Sequence[Shipment], axis: str | None) -> str:
+def write_table(table: Mapping[str, Config]) -> str:
+    return json.dumps(table, indent=4) + "\n" + TABLE_END
+
+
+def table_of(shipments: Sequence[Shipment], axis: str | None) -> dict[str, Config]:
     """Each entry serves the sizes around it too, so it holds a config that was checked on those, or the default."""
     if len(shipments) > 1:
         raise InputError(f"a table holds one job. Choose with --job: {', '.join(each.name for each in shipments)}.")
@@ -22,9 +26,8 @@ def write_table(shipments: Sequence[Shipment], axis: str | None) -> str:
         raise InputError(f"a table holds one device. Choose with --device: {', '.join(devices)}.")
     shipment.require_written_rules()
     axis = _axis(shipment, axis)
-    for size in (pick.workload[axis] for pick in shipment.picks):
-        if type(size) is not int:
-            raise InputError(f"a table's axis must hold whole numbers, but {axis} has the value {size!r}.")
+    if odd := [pick.workload[axis] for pick in shipment.picks if type(pick.workload[axis]) is not int]:
+        raise InputError(f"a table's axis must hold whole numbers, but {axis} has the value {odd[0]!r}.")
     if shipment.refused:
         raise InputError(
             f"no config passed on {Config(shipment.refused[0][1]).label}, and a table would give it one. "
@@ -37,7 +40,7 @@ def write_table(shipments: Sequence[Shipment], axis: str | None) -> str:
         spans = Span(below, size), Span(size, above)
         served = [each for span in spans for each in sizes_in(span) if is_nearest(size, each, span)]
         table[str(size)] = _entry(pick, evidence, axis, served)
-    return json.dumps(table, indent=4) + "\n" + TABLE_END
+    return table
 
 
 def _entry(pick: ShippedPick, evidence: Evidence, axis: str, served: Sequence[int]) -> Config:
