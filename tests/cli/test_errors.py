@@ -1,11 +1,13 @@
 """Odd input works or is refused in plain words, and never ends in a traceback."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from jobs import KERNELS, cli, cli_json, doubling_job, job_file, waiting_job, written
+from jobs import KERNELS, cli, cli_json, command, doubling_job, job_file, waiting_job, written
+from stores import run
 
 import truetune as tt
 from truetune.core.paths import cache_folder
@@ -98,3 +100,13 @@ def test_a_file_named_like_a_module_hides_nothing(tmp_path, name, neighbour):
     job = job_file(folder, "import sizes\njob = waiting_job(sizes.MICROS)").rename(folder / f"{name}.py")
 
     assert cli_json("tune", job, cwd=tmp_path)["best"] == {"MICROS": 1}
+
+
+@pytest.mark.parametrize("closing", [">&-", "<&- >&- 2>&-"])
+def test_a_command_does_its_work_with_its_streams_closed(tmp_path, closing):
+    job = job_file(tmp_path, "print('loaded')\njob = waiting_job([1])")
+
+    done = subprocess.run(["sh", "-c", f'"$@" {closing}', "sh", *command("tune", job)], cwd=tmp_path)
+
+    assert done.returncode == 0
+    assert json.loads(run("analyze", tmp_path / "truetune.db", "--json").stdout)["best"] == {"MICROS": 1}

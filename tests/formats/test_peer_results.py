@@ -152,3 +152,18 @@ def test_any_member_of_a_wrong_kind_is_read_or_refused(tmp_path_factory, text, r
         assert "results: " in str(error)
     else:
         json.dumps(result.to_dict(), allow_nan=False)
+
+
+@pytest.mark.parametrize("kind", ["cache", "t4"])
+def test_whole_numbers_that_were_saved_as_floats_are_integers_unless_their_parameter_has_fractions(tmp_path, kind):
+    configs = [{"x": 16.0, "gain": 1.0}, {"x": 32, "gain": 0.5}]
+    cache = {str(each): each | {"time": 1} for each in configs}
+    results = [t4_result(0, 1) | {"configuration": each, "workload": {"n": 8.0}} for each in configs]
+    document = {"results": results} if kind == "t4" else {"tune_params": {"x": [16.0], "gain": []}, "cache": cache}
+    (path := tmp_path / "a.json").write_text(json.dumps(document))
+
+    (record,) = read_records(path)
+
+    assert [trial.config.label for trial in record.trials] == ["x=16 gain=1.0", "x=32 gain=0.5"]
+    assert repr(record.info.parameters["x"]) == "[16, 32]"
+    assert list(record.info.workloads) == ["n=8" if kind == "t4" else ""]

@@ -1,4 +1,6 @@
 import gzip
+import itertools
+from random import Random
 
 import pytest
 
@@ -28,6 +30,7 @@ def read(folder, data, name="scan-A100-SXM.csv"):
         "Measured on Monday\n" + CLEAN,
         CLEAN.replace("8,", "8.0,").replace("16,", "16.0,"),
         CLEAN.replace("status", "status,gflops").replace("ok", "ok,31").replace("failed", "failed,0"),
+        CLEAN.replace("16,", "16.0,"),
         GERMAN,
         CLEAN.replace("0.5", "\uff10\uff0e\uff15"),
     ],
@@ -96,3 +99,28 @@ def test_a_real_recording_is_read_whole(shared):
 
     assert (len(outcomes), sum(outcome.status == "build_failed" for outcome in outcomes)) == (6768, 1426)
     assert min(outcome.seconds for outcome in outcomes if outcome.seconds) == pytest.approx(0.5229e-3, rel=1e-4)
+
+
+def test_measurements_are_no_parameters_whatever_the_order_of_the_columns(tmp_path):
+    points = enumerate(itertools.product([1, 2, 4], [16, 32, 64, 128], [0.5, 1, 1.5]))
+    rows = [
+        {"M": m, "TILE": tile, "SCALE": scale, "time_ms": 1 + i, "status": "ok", "build_s": i % 2, "gflops": i + 0.5}
+        for i, (m, tile, scale) in points
+    ]
+    names, random = list(rows[0]), Random(0)
+
+    for _ in range(40):
+        random.shuffle(names)
+        text = "\n".join(",".join(map(str, each)) for each in [names, *(map(row.get, names) for row in rows)])
+        tables = read(tmp_path, text).by_workload(["m"])
+
+        assert list(tables) == [{"M": 1}, {"M": 2}, {"M": 4}]
+        assert {frozenset(config) for table in tables.values() for config in table} == {frozenset({"TILE", "SCALE"})}
+
+
+def test_an_axis_must_be_spelt_exactly_only_where_two_columns_are_alike(tmp_path):
+    recording = read(tmp_path, "bm,BM,time_ms\n1,2,3")
+
+    assert list(recording.by_workload(["BM"])) == [{"BM": 2}]
+    with pytest.raises(tt.InputError, match="could be the column bm or BM"):
+        recording.by_workload(["Bm"])

@@ -9,6 +9,7 @@ from stores import run
 
 import truetune as tt
 from truetune.formats import t1
+from truetune.formats.t1_arguments import Arguments
 from truetune.space.expression import Expression
 
 SCALE = """
@@ -121,13 +122,45 @@ def test_a_cuda_job_runs(tmp_path):
     assert statuses(tune(tmp_path, job), "short_by") == {0: "ok", 1: "wrong"}
 
 
-@pytest.mark.parametrize(("kind", "blocks"), [("CUDA", (1000, 2, 1)), ("OpenCL", (16, 2, 1))])
-def test_without_a_problem_size_the_global_size_counts_blocks_or_threads(kind, blocks):
-    kernel = {"LocalSize": {"X": "B"}, "GlobalSize": {"X": "1000", "Y": 2}, "GlobalSizeType": kind}
+@pytest.mark.parametrize(
+    ("language", "kind", "blocks"),
+    [
+        ("OpenCL", "CUDA", 1000),
+        ("CUDA", "OpenCL", 16),
+        ("CUDA", "opencl", 16),
+        ("CUDA", None, 1000),
+        ("OpenCL", None, 16),
+    ],
+)
+def test_without_a_problem_size_the_global_size_counts_blocks_or_threads(language, kind, blocks):
+    kernel = {
+        "LocalSize": {"X": "B"},
+        "GlobalSize": {"X": "1000", "Y": 2},
+        "GlobalSizeType": kind,
+        "Language": language,
+    }
 
     grid, block = t1.launch_of(kernel, tt.Space({"B": [64]}))
 
-    assert (grid(B=64), block(B=64)) == (blocks, (64, 1, 1))
+    assert (grid(B=64), block(B=64)) == ((blocks, 2, 1), (64, 1, 1))
+    with pytest.raises(tt.InputError, match=r"GlobalSizeType is .* Did you mean OpenCL"):
+        t1.launch_of(kernel | {"GlobalSizeType": "OpnCL"}, tt.Space({"B": [64]}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "end", "least", "most"),
+    [("float", 50, 0, 50), ("double", -2.0, -2, 0), ("half", 8, 0, 8), ("int32", 300.0, 0, 299), ("bool", 1, 0, 1)],
+)
+def test_random_values_span_from_zero_to_the_fill_value_and_a_scalar_takes_that_itself(
+    tmp_path, kind, end, least, most
+):
+    array = vector("x", "ReadOnly", Type=kind, Size=10_000, FillType="Random", FillValue=end, RandomSeed=3.0)
+    kernel = {"Arguments": [array, array | {"Name": "s", "MemoryType": "Scalar"}]}
+
+    x, scalar = Arguments(kernel, tt.Space({}), tmp_path).values.values()
+
+    assert (float(x.min()), float(x.max())) == pytest.approx((least, most), abs=0.05)
+    assert (scalar, scalar.dtype) == (end, x.dtype)
 
 
 def test_real_jobs_give_their_spaces_and_launches(shared):

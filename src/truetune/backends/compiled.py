@@ -14,6 +14,7 @@ from truetune.core.config import Config, as_macro
 from truetune.core.errors import InputError, kind_of, suggest
 from truetune.core.notices import Kind, Notice
 from truetune.core.paths import locate, locate_all
+from truetune.core.text import printable
 from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.keys.digest import digest
@@ -197,7 +198,9 @@ class Unit:
     def failure(self, log: str, root: str) -> Failure:
         """Return the failure of a build. Its detail is the first error in the compiler's output."""
         lines = [
-            line.strip() for line in log.replace(f"{root}{self.kernel.path.parent}/", "").splitlines() if line.strip()
+            line.strip()
+            for line in printable(log).replace(f"{root}{self.kernel.path.parent}/", "").splitlines()
+            if line.strip()
         ]
         errors = [line for line in lines if re.search(r"\berror\b|undefined reference|\bfatal\b", line)]
         first = (errors or lines or ["the compiler failed without a message"])[0].replace(f"{root}/", "/")

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -87,13 +88,19 @@ def wait_until_queued(value: Any, gpu: int | None) -> bool:
     return True
 
 
-def take(value: Any, name: str) -> Returned:
-    """Refuses a subclass, which could put its work off until it is read."""
+def take(value: Any, name: str, most_elements: float = math.inf) -> Returned:
+    """Refuses a subclass, which could put its work off until it is read.
+
+    A view is copied, and a broadcast one may be far larger than its memory. So its size is looked at first.
+    """
     library = "numpy" if type(value) in (int, float, bool, complex) else library_of(value)
     if not _is_plain(value, library):
         raise CandidateError(Failure(Status.WRONG, f"it returns {name} as {kind_of(value)}, not as a plain array."))
     if reason := why_unreadable(value):
         raise CandidateError(Failure(Status.WRONG, f"it returns {name} as {reason}."))
+    if math.prod(shape := getattr(value, "shape", ())) > most_elements:
+        detail = f"it returns {name} with shape {list(shape)}, which is larger than any output that is expected."
+        raise CandidateError(Failure(Status.WRONG, detail))
     if library == "numpy" or is_packed_by_jax(value):
         dense = np.asarray(value, order="C")
         record = dense.dtype if dense.dtype.names else None

@@ -9,6 +9,7 @@ from typer import Argument, Exit, Option
 from truetune.cli.errors import NO_PICK, warn
 from truetune.cli.flags import DEFAULT_STORE, Flags
 from truetune.core.checked import Checked
+from truetune.core.text import printable
 from truetune.core.units import duration
 
 
@@ -49,12 +50,12 @@ def check(
 
 
 def _describe(checked: Checked) -> str:
-    lines = [
-        f"{checked.job} on {checked.device}: {'ok' if checked.status == 'ok' else f'FAILED ({checked.status})'}",
-    ]
+    verdict = "ok" if checked.status == "ok" else f"FAILED ({checked.status})"
+    lines = [f"{checked.job} on {checked.device}: {verdict}"]
     for label, each in (checked.picks or {"": checked}).items():
         said = "ok" if checked.picks and each.status == "ok" else each.detail
-        lines.append(f"  {label}{label and ': '}{each.pick.label}: {said}")
+        place = f"{label}: " if label else ""
+        lines.append(f"  {place}{each.pick.label}: {said}")
     for label, seconds in checked.times.items():
         then = f", {duration(checked.stored_times[label])} when tuned" if label in checked.stored_times else ""
         lines.append(f"  {label or 'time'}: {duration(seconds)}{then}")
@@ -62,4 +63,4 @@ def _describe(checked: Checked) -> str:
         lines.append("  The source, compiler, driver or inputs have changed since the tuning.")
     if checked.status != "ok":
         lines.append("  Fix the kernel, or run truetune tune for a new pick.")
-    return "\n".join(lines)
+    return printable("\n".join(lines))

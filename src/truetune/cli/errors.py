@@ -11,6 +11,7 @@ import typer
 
 from truetune.core.errors import InputError
 from truetune.core.faults import faults_explained
+from truetune.core.text import printable
 
 NO_PICK, BAD_INPUT, INTERRUPTED = 1, 2, 130
 _GUARDS = "check", "compare"  # CI acts on their status, so they do not pass if their reader leaves before the end
@@ -21,6 +22,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
+        _open_closed_streams()
         try:
             with faults_explained():
                 command(**arguments)
@@ -29,7 +31,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
             if command.__name__ in _GUARDS:
                 raise typer.Exit(NO_PICK) from None
         except (InputError, OSError, MemoryError) as error:
-            print(f"error: {str(error) or 'out of memory'}", file=sys.stderr)
+            print(f"error: {printable(str(error)) or 'out of memory'}", file=sys.stderr)
             raise typer.Exit(BAD_INPUT) from None
         except SystemExit as error:  # from a function of the user's. Its status must not pass for ours.
             frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -42,5 +44,17 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def _open_closed_streams() -> None:
+    """Point a closed standard stream at /dev/null. Otherwise the next file or socket to be opened takes its number."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:  # as Python leaves it after `>&-`
+            null = os.open(os.devnull, os.O_RDWR)
+            if null != number:
+                os.dup2(null, number)
+                os.close(null)
+            os.set_inheritable(number, True)
+            setattr(sys, name, open(number, "w" if number else "r", errors="replace", closefd=False))  # noqa: SIM115
+
+
 def warn(text: str) -> None:
-    print(f"warning: {text}", file=sys.stderr)
+    print(f"warning: {printable(text)}", file=sys.stderr)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
+from truetune.core.text import printable
+
 
 @contextmanager
 def aside() -> Iterator[None]:
@@ -27,12 +29,14 @@ def aside() -> Iterator[None]:
 def show_plainly(renderable: Any) -> None:
     """Print something of Rich's. Off a terminal, lines are neither wrapped nor padded."""
     from rich.console import Console
+    from rich.segment import Segment, Segments
 
     console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 1000
+    # Names and details come from users' files and programs, and Rich lets their escape codes through.
+    pieces = [Segment(printable(each.text), each.style) for each in console.render(renderable)]
     if console.is_terminal:
-        console.print(renderable)
-        return
-    console.width = 1000
-    with console.capture() as captured:
-        console.print(renderable)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+        console.print(Segments(pieces), crop=False)
+    else:
+        print("\n".join(line.rstrip() for line in "".join(each.text for each in pieces).splitlines()), flush=True)

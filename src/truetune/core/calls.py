@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from truetune.core.errors import InputError, suggest
+from truetune.core.text import printable
 
 
 def signature_of(function: Callable[..., Any], follow_wrapped: bool = True) -> inspect.Signature:
@@ -66,5 +67,5 @@ def resolve(setting: Any, values: Mapping[str, Any], what: str) -> Any:
 def explain(error: BaseException, depth: int = 1) -> str:
     """Return a caught exception as one line that names the user's file and line, `depth` calls down."""
     frames = traceback.extract_tb(error.__traceback__)[depth : depth + 1]
-    place = "".join(f" ({frame.filename}, line {frame.lineno})" for frame in frames)
-    return f"{type(error).__name__}: {error}{place}"
+    place = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
+    return f"{type(error).__name__}: {printable(str(error))}{place}"

@@ -40,7 +40,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def nearest(name: str, known: Iterable[str]) -> str:
     """Return a sentence, with a space before it, that offers a known name close to this one; or nothing."""
     names = {other.lower(): other for other in known}
-    return "".join(f" Did you mean {names[close]}?" for close in get_close_matches(name.lower(), names, n=1))
+    close = get_close_matches(name.lower(), names, n=1)
+    return f" Did you mean {names[close[0]]}?" if close else ""
 
 
 def kind_of(value: object) -> str:

@@ -67,4 +67,5 @@ def similar_file(path: Path) -> str:
         names = [each.name for each in os.scandir(folder) if each.is_file()]
     except OSError:
         return ""
-    return "".join(f" Did you mean {folder / name}?" for name in get_close_matches(path.name, names, n=1))
+    close = get_close_matches(path.name, names, n=1)
+    return f" Did you mean {folder / close[0]}?" if close else ""

@@ -20,6 +20,7 @@ from truetune.space.ranges import REGISTRY, count_variants, parse_registry, vari
 
 _NOT_AXES = ("ctk", "cccl", "gpu", "variant", "elapsed", "center", "bw", "samples")
 _ENDINGS = (("builds", "424242", Status.BUILD_FAILED), ("runs", "42", Status.CRASHED))  # table, its timeout code
+_UNREADABLE = sqlite3.Error, OSError, UnicodeDecodeError  # the last, if SQLite's message quotes a damaged byte
 _PASSED = Trial(Config(), Status.OK)
 
 _State = tuple[str, Config]  # a subbench, and the values of its runtime axes
@@ -46,7 +47,7 @@ def is_cccl_database(path: Path) -> bool:
     try:
         with closing(_connect(path)) as connection:
             return not _tables(connection).isdisjoint(("subbenches", "builds"))
-    except (sqlite3.Error, OSError):
+    except _UNREADABLE:
         return False
 
 
@@ -55,7 +56,7 @@ def read_cccl(path: Path) -> list[Record]:
     try:
         with closing(_connect(path)) as connection:
             return list(_records(connection, _sizes(path.with_name(REGISTRY))))
-    except (sqlite3.Error, OSError) as error:
+    except _UNREADABLE as error:
         raise InputError(
             f"{path} cannot be read as CCCL's results ({error}). Copy it again once its run ends."
         ) from None
@@ -98,7 +99,7 @@ def _records(connection: sqlite3.Connection, sizes: Mapping[str, int]) -> Iterat
             _read_table(connection, f"{benchmark}.{subbench}", subbench, jobs)
         several_versions = len({(job.ctk, job.revision) for job in jobs}) > 1
         for job, rows in jobs.items():
-            device = job.gpu + f", CUDA {job.ctk}, CCCL {job.revision}" * several_versions
+            device = f"{job.gpu}, CUDA {job.ctk}, CCCL {job.revision}" if several_versions else job.gpu
             failed = failures[job.ctk, job.revision, benchmark]
             yield _record(suite_job_name(benchmark, job.point), device, rows, failed, sizes.get(benchmark))
 

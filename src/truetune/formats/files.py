@@ -3,8 +3,10 @@
 import gzip
 import json
 import math
+import os
 import re
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,10 @@ from truetune.core.errors import InputError
 from truetune.core.text import decoded
 
 MAX_BYTES = 512 * 2**20  # after unpacking
+# Real results unpack to about ten times their size. Past its first bytes, a gzip file may grow only so many times.
+MAX_GROWTH, _FIRST_BYTES = 200, 16 * 2**20
+# Parsed JSON takes up to 200 bytes for an object, and 60 for any other value. A T4 result has about 8 and 50 of them.
+MAX_CONTAINERS, MAX_VALUES = 4_000_000, 30_000_000
 _CHUNK = 2**20
 _PUNCTUATION = re.compile(r"[\s,:]*")
 _TORN_WORD = re.compile(r"[\w.+\-\\]*")
@@ -20,30 +26,41 @@ _TORN_WORD = re.compile(r"[\w.+\-\\]*")
 
 def read_text(path: Path, limit: int | None = None, whole: bool = False) -> str:
     """Return a file's text, or its first `limit` bytes' worth. Unless `whole`, a cut-off file gives what there is."""
-    data = _read_bytes(path, limit or MAX_BYTES + 1, whole)
-    if len(data) > MAX_BYTES:
-        raise InputError(f"it holds more than {MAX_BYTES // 2**20} MiB. Split it.")
     try:
-        return decoded(data, whole=whole)
+        return decoded(_read_bytes(path, limit, whole), whole=whole)
     except UnicodeDecodeError as error:
         raise InputError(
             f"byte {error.start:,} is not {error.encoding.upper()} text. Save the file in UTF-8."
         ) from None
 
 
-def _read_bytes(path: Path, limit: int, whole: bool) -> bytes:
-    data = bytearray()
+def _read_bytes(path: Path, limit: int | None, whole: bool) -> bytes:
+    data, most = bytearray(), limit or MAX_BYTES + 1
     try:
         with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            if limit is None:
+                _require_usable_size(size, size)
             source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            while len(data) < limit and (chunk := source.read1(min(_CHUNK, limit - len(data)))):
+            while len(data) < most and (chunk := source.read1(min(_CHUNK, most - len(data)))):
                 data += chunk
+                _require_usable_size(len(data), size)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         if whole or not isinstance(error, EOFError):
             raise InputError(f"the gzip data is damaged or cut off ({error}). Copy the file again.") from None
     except OSError as error:
         raise InputError(f"cannot be read ({error.strerror}). Check the path.") from None
     return bytes(data)
+
+
+def _require_usable_size(unpacked: int, on_disk: int) -> None:
+    if unpacked > MAX_BYTES:
+        raise InputError(f"it holds more than {MAX_BYTES // 2**20} MiB. Split it.")
+    if on_disk and unpacked > max(_FIRST_BYTES, MAX_GROWTH * on_disk):
+        raise InputError(
+            f"it unpacks to more than {MAX_GROWTH} times its size, which real results do not. "
+            "If you trust it, unpack it first."
+        )
 
 
 def holds_json(path: Path) -> bool:
@@ -60,19 +77,30 @@ def read_json(path: Path, growing: tuple[str, ...] = ()) -> tuple[dict[str, Any]
     A file that ends inside one of the `growing` members gives the entries that are whole.
     """
     text = read_text(path).rstrip(" \t\r\n\0")
+    _require_few_values(text)
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
         at_end = error.msg.startswith("Unterminated") or _TORN_WORD.fullmatch(text, error.pos)
         if at_end and any(name in (salvaged := _salvage(text, growing)) for name in growing):
             return salvaged, True
-        cause = "it is cut off" if at_end and text else f"it is not JSON: {error.msg}" if text else "it is empty"
+        cause = "it is cut off" if at_end else f"it is not JSON: {error.msg}"
+        if not text:
+            cause = "it is empty"
         raise InputError(f"{cause} (line {error.lineno}, column {error.colno}). Fix it, or copy it again.") from None
     except (RecursionError, ValueError):
         raise InputError("it nests too deeply, or has a number of thousands of digits. Check the file.") from None
     if not isinstance(document, dict):
         raise InputError("its JSON is not an object with named members. Check that it is the right file.")
     return document, False
+
+
+def _require_few_values(text: str) -> None:
+    """Count the punctuation, since parsing is what takes the memory."""
+    if text.count("{") + text.count("[") > MAX_CONTAINERS:
+        raise InputError(f"its JSON has more than {MAX_CONTAINERS:,} objects and lists. Split it.")
+    if text.count(",") > MAX_VALUES:
+        raise InputError(f"its JSON has more than {MAX_VALUES:,} values. Split it.")
 
 
 def _salvage(text: str, growing: tuple[str, ...]) -> dict[str, Any]:
@@ -99,7 +127,11 @@ def _salvage(text: str, growing: tuple[str, ...]) -> dict[str, Any]:
             entries: Any = document.setdefault(name, [] if peek() == "[" else {})
             position += 1
             while peek() not in "]}":
-                entries.append(take()) if isinstance(entries, list) else entries.update({take(): take()})
+                if isinstance(entries, list):
+                    entries.append(take())
+                else:
+                    key = take()
+                    entries[key] = take()
             position += 1
     return document
 
@@ -115,8 +147,11 @@ def member(parent: Any, name: str, kind: type | tuple[type, ...], place: str, de
     value = parent.get(name)
     if value is None and default is not _REQUIRED:
         return default
-    if not isinstance(value, kind):
-        wanted = " or ".join(_KINDS[each] for each in (kind if isinstance(kind, tuple) else (kind,)))
+    kinds = kind if isinstance(kind, tuple) else (kind,)
+    if int in kinds and float not in kinds and are_whole([value]):
+        return int(value)  # type: ignore[arg-type]
+    if not isinstance(value, kinds):
+        wanted = " or ".join(_KINDS[each] for each in kinds)
         found = f"{place} has no {name}" if value is None else f"{name} in {place} is {brief(value)}"
         raise InputError(f"{found}. It must be {wanted}.")
     return value
@@ -126,6 +161,17 @@ def brief(value: Any) -> str:
     """Return a value as JSON that fits in a message."""
     text = json.dumps(value, default=str)
     return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def are_whole(values: Iterable[Any]) -> bool:
+    """Return whether all are whole numbers. Spreadsheets and data frames save 16 as 16.0, which C reads otherwise.
+
+    >>> are_whole([16.0, 32]), are_whole([0.5, 1.0]), are_whole([True]), are_whole([1e30])
+    (True, False, False, False)
+    """
+    return all(
+        type(each) is int or (type(each) is float and each.is_integer() and abs(each) < 2**53) for each in values
+    )
 
 
 def _is_infinite(value: Any) -> bool:

@@ -1,6 +1,6 @@
 """What another tuner measured, as one of our records."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -10,7 +10,8 @@ from truetune.core.errors import InputError
 from truetune.core.notices import Kind, Notice
 from truetune.core.record import Baseline, JobInfo, Pick, Record
 from truetune.core.trial import Round, Status, Trial
-from truetune.formats.files import brief
+from truetune.formats.files import are_whole, brief
+from truetune.space.space import require_few_parameters
 from truetune.stats.score import rank, scored_trials
 
 
@@ -47,12 +48,17 @@ def timed(config: Config, time: Any, samples: Iterable[Any], unit_s: float, plac
 
 def record_of(info: JobInfo, observations: Sequence[Observation], notices: Sequence[Notice] = ()) -> Record:
     """Return the record of one workload. Scores come from the file's own times, and samples are kept as evidence."""
-    (workload,), merged = info.workloads, _merged(observations)
+    (workload,) = info.workloads
+    parameters = _parameters(info.parameters, [each.config for each in observations])
+    require_few_parameters(len(parameters))
+    whole = {name for name, values in parameters.items() if are_whole(values)}
+    parameters |= {name: list(map(int, parameters[name])) for name in whole}
+    info = replace(info, parameters=parameters)
+    merged = [_with_integers(each, whole) for each in _merged(observations)]
     trials = [
         Trial(each.config, each.status, each.detail, elapsed_s=each.cost_s, variant=str(index))
         for index, each in enumerate(merged)
     ]
-    info = replace(info, parameters=_parameters(info.parameters, [each.config for each in merged]))
     times = {str(index): each.seconds for index, each in enumerate(merged) if each.seconds}
     if not times:
         return with_best_as_pick(Record(info, trials=trials), notices)
@@ -63,6 +69,12 @@ def record_of(info: JobInfo, observations: Sequence[Observation], notices: Seque
     rounds += [Round(workload, "", first, samples, confirms=True)] if samples else []
     baseline = Baseline(merged[int(first)].config, first, [workload], "none", notices=said)
     return with_best_as_pick(Record(info, baseline, trials, rounds), notices)
+
+
+def _with_integers(observation: Observation, names: Collection[str]) -> Observation:
+    config = observation.config
+    floats = {name: int(value) for name, value in config.items() if type(value) is float and name in names}
+    return replace(observation, config=Config(config | floats)) if floats else observation
 
 
 def with_best_as_pick(record: Record, notices: Sequence[Notice] = ()) -> Record:

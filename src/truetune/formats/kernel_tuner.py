@@ -10,6 +10,7 @@ from truetune.core.record import JobInfo, Record
 from truetune.core.trial import Status
 from truetune.formats.files import member, values_of
 from truetune.formats.foreign import Observation, record_of, timed, total
+from truetune.space.space import require_few_parameters
 
 _FAILURES = {"InvalidConfig": Status.SCREENED, "CompilationFailedConfig": Status.BUILD_FAILED}
 _COSTS = ("compile_time", "verification_time", "benchmark_time", "strategy_time", "framework_time")
@@ -22,6 +23,7 @@ def read_cache(document: dict[str, Any], name: str, device: str, notices: list[N
     names = [str(each) for each in member(document, "tune_params_keys", list, "the cache", list(declared))]
     if not names:
         raise InputError("the cache names no parameters. It needs tune_params_keys, as Kernel Tuner writes it.")
+    require_few_parameters(len(names))
     objective = member(document, "objective", str, "the cache", "time")
     if objective.strip().lower() != "time":
         notices = [*notices, Notice(Kind.OTHER_OBJECTIVE, objective=objective)]

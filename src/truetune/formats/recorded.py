@@ -9,16 +9,26 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError, placed, suggest
 from truetune.core.trial import Status
-from truetune.formats.files import read_text
+from truetune.formats.files import are_whole, read_text
+from truetune.formats.marks import TRIAL_COLUMNS
+from truetune.space.space import require_few_parameters
+from truetune.space.values import MAX_LISTED, MAX_LISTED_VALUES
 
-_TIME, _STATUS = "time_ms", "status"
+MAX_COLUMNS = 1_000
+_DELIMITERS = ",;\t|"
+_HEAD = 200_000  # characters at the start of a file, among which the header must name the time
+_MOST_FRACTIONS = 32  # a column with more different fractions holds a measurement, unless it tells rows apart
+_DURATION = re.compile(r".*(_(s|ms|us|ns|seconds)|time)", re.IGNORECASE)  # the name of a column, such as compile_ms
+_TIME, _STATUS, _BUILD_TIME = "time_ms", "status", "build_s"
 _SUFFIXES = re.compile(r"(\.(csv|tsv|txt|json|gz))+$", re.IGNORECASE)
 _INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -30,10 +40,12 @@ _SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|#+)
 _ESCAPED_FORMULA = re.compile(r"'\s*[=+\-@]")
 _PROBLEM = ("workload", "job", "device")  # columns of our own export
 _NO_TIME = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
+_NO_HEADER = f"there is no header with a {_TIME} column. Expected one such as TILE,UNROLL,{_TIME},status."
 _AMBIGUOUS = "could mark decimals or thousands. Write numbers with one decimal mark and no thousands separators."
 
 _Line = tuple[int, list[str]]
 _Cell = int | float | bool | str
+_Columns = dict[str, list[_Cell]]
 
 
 @dataclass(frozen=True)
@@ -55,8 +67,7 @@ class Recording:
     def by_workload(self, axes: Sequence[str]) -> dict[Config, dict[Config, Outcome]]:
         """Return the outcomes by workload and then config, where the columns called `axes` name the workload."""
         columns = list(next(iter(self.outcomes)))
-        for name in (name for name in axes if name not in columns):
-            raise InputError(f"--axes names {name}, which is not a column. {suggest(name, columns)}")
+        axes = [_column_named(name, columns) for name in axes]
         if axes and set(columns) <= set(axes):
             raise InputError("--axes names every column, which leaves no parameter. Name only those of the shapes.")
         tables: dict[Config, dict[Config, Outcome]] = {}
@@ -64,6 +75,16 @@ class Recording:
             config = Config((name, value) for name, value in row.items() if name not in axes) if axes else row
             tables.setdefault(Config((name, row[name]) for name in axes), {})[config] = outcome
         return tables
+
+
+def _column_named(name: str, columns: Sequence[str]) -> str:
+    """Case counts only where two columns differ by nothing else."""
+    alike = [name] if name in columns else [each for each in columns if each.lower() == name.lower()]
+    if len(alike) > 1:
+        raise InputError(f"--axes names {name}, which could be the column {alike[0]} or {alike[1]}. Spell it as one.")
+    if not alike:
+        raise InputError(f"--axes names {name}, which is not a column. {suggest(name, columns)}")
+    return alike[0]
 
 
 def read_recording(path: str | os.PathLike[str]) -> Recording:
@@ -89,11 +110,10 @@ def _outcomes(text: str) -> dict[Config, Outcome]:
     _refuse_grouping_points(header, lines)
     columns = {name: _column(name, place, lines, delimiter) for place, name in enumerate(header) if name}
     times, statuses = columns.pop(_TIME), columns.pop(_STATUS, [None] * len(lines))
+    columns = _parameters(columns, header)
     if not columns:
         raise InputError(f"the header names no parameter. Add a column for each, beside {_TIME}.")
-    leading = {name: column for name, column in columns.items() if header.index(name) < header.index(_TIME)}
-    if len(set(zip(*leading.values(), strict=True))) == len(set(zip(*columns.values(), strict=True))):
-        columns = leading  # the columns after the time are not needed to tell configs apart, so are no parameters
+    require_few_parameters(len(columns))
     outcomes: dict[Config, Outcome] = {}
     for (number, _), time, status, *values in zip(lines, times, statuses, *columns.values(), strict=True):
         config = Config(zip(columns, values, strict=True))
@@ -108,9 +128,49 @@ def _outcomes(text: str) -> dict[Config, Outcome]:
     return outcomes
 
 
+def _parameters(columns: _Columns, header: Sequence[str]) -> _Columns:
+    """Return the columns that hold parameters or axes, without those that hold further measurements or notes."""
+    ignored = {_BUILD_TIME, *(TRIAL_COLUMNS if _is_our_export(header) else ())}
+    columns = {name: column for name, column in columns.items() if name.lower() not in ignored}
+    before_time = set(header[: header.index(_TIME)])
+    doubtful = {name for name, column in columns.items() if _is_like_a_measurement(name, column, name in before_time)}
+    likely = [name for name in columns if name not in doubtful]
+    chosen = [name for name in likely if name in before_time]
+    groups, most_groups = _groups([columns[name] for name in chosen]), len(set(_groups(columns.values())))
+    # Add others only while rows cannot be told apart. A measurement has more values than a parameter, so it comes last.
+    others = [name for name in likely if name not in before_time]
+    for names in (others, *([name] for name in sorted(doubtful, key=lambda name: (len(set(columns[name])), name)))):
+        if len(set(groups)) == most_groups:
+            break
+        finer = _groups([*([groups] if groups else []), *(columns[name] for name in names)])
+        if len(set(finer)) > len(set(groups)):
+            chosen, groups = chosen + names, finer
+    return {name: column for name, column in columns.items() if name in chosen}
+
+
+def _is_like_a_measurement(name: str, column: Sequence[_Cell], is_before_time: bool) -> bool:
+    fractions = {value for value in column if isinstance(value, float)}
+    if is_before_time:
+        return len(fractions) > _MOST_FRACTIONS or bool(fractions and _DURATION.fullmatch(name))
+    return bool(fractions) or "" in column
+
+
+def _groups(columns: Iterable[Sequence[_Cell]]) -> list[int]:
+    """Return a number for each row, which is the same for rows that agree in these columns."""
+    numbers: dict[tuple[_Cell, ...], int] = {}
+    return [numbers.setdefault(row, len(numbers)) for row in zip(*columns, strict=True)]
+
+
+def _is_our_export(header: Sequence[str]) -> bool:
+    return set(_PROBLEM) <= set(header)
+
+
 def _refuse_several_problems(header: Sequence[str], lines: Sequence[_Line]) -> None:
-    for name in _PROBLEM if set(_PROBLEM) <= set(header[header.index(_TIME) :]) else ():
-        if (count := len({row[header.index(name)] for _, row in lines})) > 1:
+    if not _is_our_export(header):
+        return
+    for name in _PROBLEM:
+        place = header.index(name)
+        if (count := len({row[place] for _, row in lines})) > 1:
             raise InputError(
                 f"it holds {count:,} {name}s, and a recorded space has one. Keep one's rows, or analyze the store."
             )
@@ -128,20 +188,38 @@ def _refuse_grouping_points(header: Sequence[str], lines: Sequence[_Line]) -> No
 
 def _table(text: str) -> tuple[list[str], list[_Line], str]:
     """Return the header, the rows under it with their line numbers, and the delimiter. Titles above are skipped."""
-    for delimiter in ",;\t|":
-        if any(_is_header(cells) for _, cells in _lines(text[:20_000], delimiter)):
-            break
-    else:
-        raise InputError(f"there is no header with a {_TIME} column. Expected one such as TILE,UNROLL,{_TIME},status.")
+    delimiter = _delimiter(text)
+    if text.count(delimiter) > MAX_LISTED_VALUES or max(map(text.count, "\r\n")) > MAX_LISTED + 1:
+        raise InputError(f"it has more than {MAX_LISTED:,} rows or {MAX_LISTED_VALUES:,} cells. Split it.")
     rest = _lines(text, delimiter)
-    cells = next(cells for _, cells in rest if _is_header(cells))
+    cells = next((cells for _, cells in rest if _is_header(cells)), [])
+    if not cells:  # the start of the file ended in the middle of a longer name
+        raise InputError(_NO_HEADER)
+    _require_few_columns(cells)
     header = [name.lower() if name.lower() in (_TIME, _STATUS) else name for name in cells]
-    if repeated := [name for name in header if name and header.count(name) > 1]:
+    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
         raise InputError(f"the header has two columns named {repeated[0]}. Rename or remove one.")
-    lines = [(number, _fitted(row, header, number)) for number, row in rest if row != cells]
+    named = max(place for place, name in enumerate(header) if name) + 1
+    lines = [(number, _fitted(row, named, number)) for number, row in rest if row != cells]
     if not lines:
         raise InputError("there are no rows under the header. Add one for each config.")
     return header, lines, delimiter
+
+
+def _delimiter(text: str) -> str:
+    """Return the delimiter that sets `time_ms` apart."""
+    for delimiter in _DELIMITERS:
+        with suppress(InputError):  # under another delimiter, a wide row is one field that is too long
+            if any(_is_header(cells) for _, cells in _lines(text[:_HEAD], delimiter)):
+                return delimiter
+    for delimiter in _DELIMITERS:  # the header may name the time further on
+        _require_few_columns(text[:_HEAD].partition("\n")[0].split(delimiter))
+    raise InputError(_NO_HEADER)
+
+
+def _require_few_columns(names: Sequence[str]) -> None:
+    if sum(map(bool, names)) > MAX_COLUMNS:
+        raise InputError(f"the header has more than {MAX_COLUMNS:,} columns. Keep the parameters, {_TIME} and status.")
 
 
 def _is_header(cells: Sequence[str]) -> bool:
@@ -171,8 +249,7 @@ def _plain(cell: str) -> str:
     return cell[1:] if _ESCAPED_FORMULA.match(cell) else cell
 
 
-def _fitted(row: list[str], header: list[str], number: int) -> list[str]:
-    named = max(place for place, name in enumerate(header) if name) + 1
+def _fitted(row: list[str], named: int, number: int) -> list[str]:
     if len(row) < named or any(row[named:]):
         raise InputError(
             f"line {number} has {len(row)} fields, but the header has {named}. "
@@ -190,7 +267,7 @@ def _column(name: str, place: int, lines: Sequence[_Line], delimiter: str) -> li
         raise InputError(f"line {first_at[commas[-1]]}: the comma in {name} {commas[-1]} {_AMBIGUOUS}")
     decimals = {cell: cell.replace(",", ".") for cell in commas}
     values = {cell: _value(decimals.get(cell, cell)) for cell in first_at}
-    if all(isinstance(value, float) and value.is_integer() for value in values.values()):
+    if are_whole(values.values()):
         values = {cell: int(value) for cell, value in values.items()}
     return [values[row[place]] for _, row in lines]
 

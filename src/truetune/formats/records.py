@@ -52,9 +52,8 @@ def read_replayable(path: Path) -> tuple[Recording, list[str]]:
         if not record.trials:
             raise InputError("it holds no results, so there is nothing to replay.")
     outcomes = {each.config: Outcome(each.status, *each.times.values()) for each in scored_trials(record)}
-    return Recording(record.info.name, record.info.device, outcomes), sentences(
-        record.pick.notices if record.pick else ()
-    )
+    warnings = sentences(record.pick.notices if record.pick else ())
+    return Recording(record.info.name, record.info.device, outcomes), warnings
 
 
 def _is_text(path: Path) -> bool:
@@ -85,6 +84,5 @@ def _from_json(path: Path) -> list[Record]:
             raise InputError("it is a T1 job, which holds no results. Run it with truetune tune.")
         raise InputError("it has neither the `results` of a T4 file nor the `cache` of Kernel Tuner. Check the path.")
     name, device = names_in(Path(re.sub(r"\.(t4|cache)\b", "", path.name, flags=re.IGNORECASE)))
-    return (read_cache if "cache" in document else read_t4)(
-        document, name, device, [Notice(Kind.FILE_CUT_OFF)] if cut else []
-    )
+    read = read_cache if "cache" in document else read_t4
+    return read(document, name, device, [Notice(Kind.FILE_CUT_OFF)] if cut else [])

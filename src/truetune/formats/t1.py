@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from truetune.core.errors import InputError, placed, suggest
-from truetune.formats.files import brief, member, read_json
+from truetune.formats.files import are_whole, brief, member, read_json
 from truetune.space.expression import Expression
-from truetune.space.space import Space
+from truetune.space.space import Space, require_few_parameters
+from truetune.space.values import require_few_values
 
 KERNEL = "KernelSpecification"
 _SPACE = "ConfigurationSpace"
 _AXES = "XYZ"
+_SIZE_TYPES = ("CUDA", "OpenCL", "Vulkan")
 _BUDGETS = ("ConfigurationCount", "ConfigurationFraction", "TuningDuration")
 
 
@@ -33,8 +35,8 @@ class Formula:
         self._place = place
         with placed(place):
             self._expression = Expression(given if isinstance(given, str) else repr(given))
-        for name in sorted(self._expression.names - set(known)):
-            raise InputError(f"{place} uses {name}, which is not known there. {suggest(name, known)}")
+        if unknown := sorted(self._expression.names - set(known)):
+            raise InputError(f"{place} uses {unknown[0]}, which is not known there. {suggest(unknown[0], known)}")
 
     def __repr__(self) -> str:
         return self._expression.text
@@ -56,11 +58,14 @@ class Formula:
 def space_of(document: dict[str, Any]) -> tuple[Space, list[str]]:
     """Return the space, with warnings. Defaults that are no config of the space are left out."""
     parameters, default = {}, {}
-    for number, each in enumerate(member(document[_SPACE], "TuningParameters", list, _SPACE), 1):
+    declared = member(document[_SPACE], "TuningParameters", list, _SPACE)
+    require_few_parameters(len(declared))
+    for number, each in enumerate(declared, 1):
         name = member(each, "Name", str, f"parameter {number}")
         if name in parameters:
             raise InputError(f"the parameter {name} is declared twice. Keep one.")
         values = parameters[name] = _values(each, name)
+        require_few_values(parameters.values())
         given = values[0] if len(values) == 1 else each.get("Default")
         given = given[0] if isinstance(given, list) and len(given) == 1 else given
         if given is not None:  # like the values, it may be written in a string
@@ -79,7 +84,9 @@ def _values(parameter: dict[str, Any], name: str) -> tuple[Any, ...]:
     words = {"true": True, "false": False}
     given = member(parameter, "Values", (str, list), f"the parameter {name}")
     values = Formula(given, words, f"Values of {name}")(words) if isinstance(given, str) else tuple(given)
-    return values if isinstance(values, tuple) else (values,)
+    values = values if isinstance(values, tuple) else (values,)
+    is_integer = str(parameter.get("Type")).lower() in ("int", "uint")
+    return tuple(map(int, values)) if is_integer and are_whole(values) else values
 
 
 def problem_size(kernel: dict[str, Any]) -> tuple[int, ...]:
@@ -112,13 +119,21 @@ def launch_of(kernel: dict[str, Any], space: Space) -> tuple[Extents, Extents]:
     local = sizes("LocalSize")
     block = Extents(local, [[], [], []], problem)
     if not problem:
-        in_threads = member(kernel, "GlobalSizeType", str, KERNEL, "CUDA") == "OpenCL"
-        return Extents(sizes("GlobalSize"), [[each] * in_threads for each in local], problem), block
+        divisors = [[each] if _counts_threads(kernel) else [] for each in local]
+        return Extents(sizes("GlobalSize"), divisors, problem), block
     divisors = [
         [Formula(each, known, f"GridDiv{axis}") for each in member(kernel, f"GridDiv{axis}", list, KERNEL, [])] or [own]
         for axis, own in zip(_AXES, local, strict=True)
     ]
     return Extents([Formula(each, (), "ProblemSize") for each in (*problem, 1, 1)[:3]], divisors, problem), block
+
+
+def _counts_threads(kernel: dict[str, Any]) -> bool:
+    """Return whether `GlobalSize` counts threads rather than blocks. By default, it counts as its language does."""
+    word: str = member(kernel, "GlobalSizeType", str, KERNEL, None) or member(kernel, "Language", str, KERNEL, "CUDA")
+    if word.strip().lower() not in map(str.lower, _SIZE_TYPES):
+        raise InputError(f"the GlobalSizeType is {brief(word)}. {suggest(word, _SIZE_TYPES)}")
+    return word.strip().lower() == "opencl"
 
 
 def budget_of(document: dict[str, Any], space: Space) -> tuple[int | None, float | None]:

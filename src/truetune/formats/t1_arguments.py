@@ -13,7 +13,7 @@ from truetune.formats.t1 import KERNEL, Formula, problem_size
 from truetune.space.space import Space
 
 MAX_BYTES = 16 * 2**30  # of all arrays together
-_MOST_GENERATED = 2**22
+MAX_GENERATED = 2**22
 
 _TYPES = {name: (name, 1) for name in ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))}
 _TYPES |= {"int": ("int32", 1), "uint": ("uint32", 1)}
@@ -66,9 +66,12 @@ class Arguments:
         if memory == "Scalar":
             if lanes > 1:
                 raise InputError(f"{place} is a scalar of a vector type. Pass its parts one by one.")
+            if entry.get("FillType") == "Random" and entry.get("FillValue") is not None:
+                entry = entry | {"FillType": "Constant"}  # KTT and Kernel Tuner both pass the value itself
             self.values[name] = self._filled(entry, dtype, 1, place)[0]
             return
-        size = member(entry, "Size", (int, float, str), place, *[1] * (memory == "Symbol"))
+        is_one_value = memory == "Symbol" and entry.get("Size") is None
+        size = 1 if is_one_value else member(entry, "Size", (int, float, str), place)
         count = lanes * Formula(size, self._scope, f"Size of {name}").count(self._scope)
         if memory == "Local":
             self.local_bytes.append(count * np.dtype(dtype).itemsize)
@@ -99,27 +102,49 @@ class Arguments:
             raise InputError(f"with {place}, the arrays take more than {MAX_BYTES // 2**30} GiB. Check its Size.")
         fill = _choice(entry, "FillType", ("Constant", "Random", "Generator", "BinaryRaw"), place, "Constant")
         if fill == "Random":
-            return _random(abs(member(entry, "RandomSeed", int, place, len(self.values))), dtype, count)
+            random = np.random.default_rng(abs(member(entry, "RandomSeed", int, place, len(self.values))))
+            if end := member(entry, "FillValue", (int, float), place, 0):
+                return _uniform(random, _fitted(end, dtype, 1, place)[0], count)
+            return _unscaled(random, dtype, count)
         if fill == "BinaryRaw":
             path = find(member(entry, "DataSource", str, place), self._job, "DataSource")
             if (size := path.stat().st_size) != count * np.dtype(dtype).itemsize:
                 raise InputError(f"{path.name} has {size:,} bytes, but {place} is {count:,} values of {dtype}.")
             return np.fromfile(path, dtype)
-        if fill == "Generator" and count > _MOST_GENERATED:
-            raise InputError(f"{place} has over {_MOST_GENERATED:,} values to generate. Give them as BinaryRaw.")
+        if fill == "Generator" and count > MAX_GENERATED:
+            raise InputError(f"{place} has over {MAX_GENERATED:,} values to generate. Give them as BinaryRaw.")
         if fill == "Constant":
             values = member(entry, "FillValue", (int, float), place, 0)
         else:
             formula = Formula(member(entry, "DataSource", str, place), ["i"], f"DataSource of {place}")
             values = [formula({"i": i}) for i in range(count)]
-        try:
+        return _fitted(values, dtype, count, place)
+
+
+def _fitted(values: Any, dtype: str, count: int, place: str) -> Any:
+    try:
+        with np.errstate(over="raise"):
             return np.full(count, np.array(values, dtype))
-        except (OverflowError, TypeError, ValueError) as error:
-            raise InputError(f"the values of {place} do not fit {dtype}: {error}.") from None
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise InputError(f"the values of {place} do not fit {dtype}: {error}.") from None
 
 
-def _random(seed: int, dtype: str, count: int) -> Any:
-    random = np.random.default_rng(seed)
+def _uniform(random: np.random.Generator, end: np.generic, count: int) -> Any:
+    """Return values of the type of `end`, from 0 towards it, as KTT draws them.
+
+    Whole numbers stay short of it, so that they can index an array of that size, unless they would all be 0.
+    """
+    if end.dtype.kind == "f":
+        values = random.random(count, np.float64 if end.dtype == np.float64 else np.float32)
+        values *= end.item()
+        return values.astype(end.dtype, copy=False)
+    last = end.item()
+    if abs(last) > 1:
+        last -= 1 if last > 0 else -1
+    return random.integers(min(0, last), max(0, last), count, end.dtype, endpoint=True)
+
+
+def _unscaled(random: np.random.Generator, dtype: str, count: int) -> Any:
     if dtype.startswith("float"):
         return random.standard_normal(count, np.float64 if dtype == "float64" else np.float32).astype(dtype, copy=False)
     return random.integers(0, 2 if dtype == "bool" else 100, count, np.uint8).astype(dtype)

@@ -16,7 +16,7 @@ from truetune.core.notices import Notice
 from truetune.core.record import JobInfo, Record
 from truetune.core.trial import Status, Trial
 from truetune.core.workload import Workload
-from truetune.formats.files import brief, member, values_of
+from truetune.formats.files import are_whole, brief, member, values_of
 from truetune.formats.foreign import Observation, record_of, timed, total
 from truetune.formats.marks import T4_START
 from truetune.stats.score import scored_trials
@@ -45,8 +45,10 @@ def read_t4(document: dict[str, Any], name: str, device: str, notices: list[Noti
         workload = Config(values_of(member(result, "workload", dict, place, {})))
         problem = member(result, "job", str, place, name), member(result, "device", str, place, device), workload
         problems[problem].append(_observation(result, workload, unit_s, place))
+    fractional = {axis for *_, workload in problems for axis, value in workload.items() if not are_whole([value])}
     records = []
-    for (job, where, workload), found in (problems or {(name, device, Config()): []}).items():
+    for (job, where, given), found in (problems or {(name, device, Config()): []}).items():
+        workload = Config({axis: value if axis in fractional else int(value) for axis, value in given.items()})
         label = Workload(workload).label
         records.append(
             record_of(JobInfo(job, where, weights={label: 1.0}, workloads={label: workload}), found, notices)

@@ -17,14 +17,15 @@ def write_csv(records: Sequence[Record]) -> str:
     parameters = list(dict.fromkeys(name for trial in trials for name in trial.config))
     usage = list(dict.fromkeys(name for trial in trials for name in trial.usage))
     metrics = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
-    own = [*TRIAL_COLUMNS, *usage, *["joules"] * any(record.energy for record in records)]
+    has_energy = any(record.energy for record in records)
+    own = [*TRIAL_COLUMNS, *usage, *(["joules"] if has_energy else [])]
     header = [f"parameter {name}" if name.lower() in own else name for name in parameters] + own
     rows: list[list[Any]] = [
         header + [f"metric {name}" if name.lower() in own or name in header else name for name in metrics]
     ]
     for record in records:
         for trial, label, outcome in _outcomes(record):
-            joules = [trial.joules.get(label)] * ("joules" in own)
+            joules = [trial.joules.get(label)] if has_energy else []
             figures = (trial.metrics.get(name, {}).get(label) for name in metrics)
             rows.append([*map(trial.config.get, parameters), *outcome, *map(trial.usage.get, usage), *joules, *figures])
     text = io.StringIO()

@@ -33,9 +33,9 @@ class AxisRules:
     def check_names(self, parameters: Collection[str], axes: Collection[str]) -> None:
         known = [*parameters, *axes]
         for clause in self._clauses:
-            for name in (name for name in clause.names if name not in known):
+            if unknown := [name for name in clause.names if name not in known]:
                 what = "neither a parameter nor a workload axis" if axes else "not a parameter"
-                raise InputError(f"{clause.label} uses {name}, which is {what}. {suggest(name, known)}")
+                raise InputError(f"{clause.label} uses {unknown[0]}, which is {what}. {suggest(unknown[0], known)}")
 
     def functions_of(self, axes: Collection[str]) -> list[str]:
         """Return the labels of the rules that are functions and read one of these axes."""

@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError
+from truetune.space.space import require_few_parameters
 
 REGISTRY = "cccl_meta_bench.csv"
 
@@ -62,14 +63,14 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
     return enumerate(map(str.strip, lines), 1)
 
 
-def _placed(text: str, earlier: Iterable[Range], place: str, number: int) -> Range:
+def _placed(text: str, earlier: Sequence[Range], place: str, number: int) -> Range:
     try:
         return _parse(text, earlier)
     except InputError as error:
         raise InputError(f"{place}, line {number}: {error}") from None
 
 
-def _parse(text: str, earlier: Iterable[Range]) -> Range:
+def _parse(text: str, earlier: Sequence[Range]) -> Range:
     fields = _FIELDS.fullmatch(text)
     if not fields:
         raise InputError(f'a range must read "%RANGE% MACRO short low:high:step", not "%RANGE%{text.rstrip()}".')
@@ -79,6 +80,7 @@ def _parse(text: str, earlier: Iterable[Range]) -> Range:
         raise InputError(f"the step of {macro} is {step}; it must be at least 1.")
     if low > high:
         raise InputError(f"the range of {macro} starts at {low}, above its end {high}.")
+    require_few_parameters(len(earlier) + 1)
     for other in earlier:
         if macro == other.macro or short == other.short:
             raise InputError(f"{macro if macro == other.macro else short} is declared twice.")

@@ -105,7 +105,9 @@ def groups_of(parameters: Parameters, clauses: Sequence[Clause]) -> list[tuple[P
     joined = [{name} for name in parameters]
     for clause in clauses:
         touched = set[str]().union(*(names for names in joined if not names.isdisjoint(clause.names)))
-        joined = [names for names in joined if names.isdisjoint(touched)] + [touched] * bool(touched)
+        joined = [names for names in joined if names.isdisjoint(touched)]
+        if touched:
+            joined.append(touched)
     return [
         (
             {name: values for name, values in parameters.items() if name in names},

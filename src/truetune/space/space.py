@@ -1,6 +1,7 @@
 """The configs that a kernel may take."""
 
 import math
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -13,12 +14,15 @@ from truetune.core.errors import InputError, suggest
 from truetune.keys.digest import digest
 from truetune.space.axis_rules import AxisRules
 from truetune.space.rules import Clause, Parameters, Rule, TooMuchWorkError, Walk, clauses_of, first_broken, groups_of
-from truetune.space.values import checked_values, index_of, plain
+from truetune.space.values import MAX_LISTED, MAX_LISTED_VALUES, checked_values, index_of, plain, require_few_values
 
 MAX_PARAMETERS = 500
-_ALWAYS_COUNTED = 100_000  # combinations of values
-_CHECKED_AT_ONCE = 2_000  # combinations of values
-_SAMPLED = 500  # combinations of values
+MAX_RULES = 10_000
+# The next three count combinations of values.
+_ALWAYS_COUNTED = 100_000  # up to so many, the configs are counted however long the rules take
+_CHECKED_AT_ONCE = 2_000  # up to so many, all are tried when the space is made, so that a rule which raises shows then
+_SAMPLED = 500  # for the fingerprint of a rule that is a function
+_SHOWN = 12  # values, in a message
 _WORK = 600_000  # about a fifth of a second
 
 
@@ -45,12 +49,13 @@ class Space:
         default: Mapping[str, Value] | None = None,
     ) -> None:
         if not isinstance(parameters, Mapping):
-            raise InputError(f'a space takes a dictionary such as {{"TILE": [8, 16]}}, not {parameters!r}.')
-        if len(parameters) > MAX_PARAMETERS:
-            raise InputError(f"the space has {len(parameters):,} parameters. The limit is {MAX_PARAMETERS}.")
-        self.parameters = {name: checked_values(name, values) for name, values in parameters.items()}
-        where = () if where is None else where
-        self.where = tuple(where) if isinstance(where, Iterable) and not isinstance(where, str) else (where,)
+            raise InputError(f'a space takes a dictionary such as {{"TILE": [8, 16]}}, not {reprlib.repr(parameters)}.')
+        require_few_parameters(len(parameters))
+        self.parameters = {}
+        for name, values in parameters.items():
+            self.parameters[name] = checked_values(name, values)
+            require_few_values(self.parameters.values())
+        self.where = _listed_rules(where)
         clauses = [clause for rule in self.where for clause in clauses_of(rule, self.parameters)]
         self._clauses = [each for each in clauses if self.parameters.keys() >= set(each.names)]
         self._on_axes = AxisRules([each for each in clauses if set(each.names) - self.parameters.keys()], parameters)
@@ -165,9 +170,7 @@ class ListedSpace(Space):
     """A space given config by config, as by `Space.of`."""
 
     def __init__(self, configs: Iterable[Mapping[str, Any]], default: Mapping[str, Any] | None) -> None:
-        listed = list(configs)
-        if not listed:
-            raise InputError("the space is empty: its list of configs has none. Give at least one.")
+        listed = _listed_configs(configs)
         self._places: dict[Config, int] = {}
         for config in listed:
             self._places.setdefault(_listed_config(config, listed[0]), len(self._places))
@@ -209,26 +212,57 @@ class ListedSpace(Space):
         return digest([config.key for config in self._places])
 
 
+def require_few_parameters(count: int) -> None:
+    if count > MAX_PARAMETERS:
+        raise InputError(f"the space has {count:,} parameters. The limit is {MAX_PARAMETERS}.")
+
+
+def _listed_rules(where: Rule | Iterable[Rule] | None) -> tuple[Rule, ...]:
+    if where is None:
+        return ()
+    if isinstance(where, str) or not isinstance(where, Iterable):
+        return (where,)
+    if len(rules := tuple(islice(where, MAX_RULES + 1))) > MAX_RULES:
+        raise InputError(f"the space has more than {MAX_RULES:,} rules. Join them in one function.")
+    return rules
+
+
+def _listed_configs(configs: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Return the configs as a list. They may come from a generator that never ends."""
+    if not isinstance(configs, Iterable):
+        raise InputError(f"Space.of takes a list of configs, not {reprlib.repr(configs)}.")
+    listed: list[Mapping[str, Any]] = []
+    values = 0
+    for config in configs:
+        if not isinstance(config, Mapping):
+            raise InputError(f"a config must be a dictionary from names to values, not {reprlib.repr(config)}.")
+        listed.append(config)
+        values += len(config)
+        if len(listed) > MAX_LISTED or values > MAX_LISTED_VALUES:
+            raise InputError(
+                f"the list has more than {MAX_LISTED:,} configs, or {MAX_LISTED_VALUES:,} values in all. "
+                "Give parameters and rules instead, since that space may be of any size."
+            )
+    if not listed:
+        raise InputError("the space is empty: its list of configs has none. Give at least one.")
+    require_few_parameters(len(listed[0]))
+    return listed
+
+
 def _listed_config(config: Mapping[str, Any], first: Mapping[str, Any]) -> Config:
-    if not isinstance(config, Mapping):
-        raise InputError(f"a config must be a dictionary from names to values, not {config!r}.")
     if config.keys() != first.keys():
         odd = ", ".join(sorted(map(str, config.keys() ^ first.keys())))
-        raise InputError(
-            f"the configs {first!r} and {config!r} do not both set {odd}. Give every config the same names."
-        )
-    values = [config[name] for name in first]
-    return Config(
-        (name, value if type(value) is int else plain(value, name)) for name, value in zip(first, values, strict=True)
-    )
+        both = " and ".join(map(reprlib.repr, (first, config)))
+        raise InputError(f"the configs {both} do not both set {odd}. Give every config the same names.")
+    return Config((name, plain(config[name], name)) for name in first)
 
 
 def _default_value(name: str, value: Any, values: Sequence[Any]) -> Any:
     index = index_of(plain(value, name), values)
     if index is None:
-        shown = (
-            values if isinstance(values, range) else ", ".join(map(repr, values[:12])) + ", ..." * (len(values) > 12)
-        )
+        shown = str(values) if isinstance(values, range) else ", ".join(map(repr, values[:_SHOWN]))
+        if values[_SHOWN:] and not isinstance(values, range):
+            shown += ", ..."
         raise InputError(
             f"the default has {name}={value!r}, which is not among its values ({shown}). Use one, or add it."
         )

@@ -1,22 +1,30 @@
 """The values that a parameter may take, checked and made plain."""
 
 import math
+import reprlib
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence, Set
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from itertools import count, islice
 from typing import Any
 
 from truetune.core.errors import InputError
 
-MAX_LISTED = 1_000_000
+MAX_LISTED = 1_000_000  # values of one parameter, or configs of a list
+MAX_LISTED_VALUES = 10_000_000  # of all the parameters, or all the configs, together
 MAX_RANGE = 2**62
+MAX_TUPLE_ITEMS, MAX_TUPLE_DEPTH = 10_000, 32
+MAX_INTEGER_BITS = 8192  # Python refuses to print one of nearly twice that
 
 
 def plain(value: Any, name: str) -> Any:
     """Return one value of the parameter `name` as Python's own int, float, bool, str, tuple or None."""
-    if value is None or isinstance(value, tuple):
-        return value and tuple(plain(each, name) for each in value)
+    if isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
+        raise InputError(f"the parameter {name} has a value of more than {MAX_INTEGER_BITS:,} bits. Use a smaller one.")
+    if value is None or type(value) is int:
+        return value
+    if isinstance(value, tuple):
+        return _plain_tuple(value, name, count(1), depth=1)
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.floating):
         value = float(str(value))  # float32(0.1) stays 0.1
@@ -30,9 +38,27 @@ def plain(value: Any, name: str) -> Any:
         if isinstance(value, kind):
             return kind(value)
     raise InputError(
-        f"the parameter {name} has the value {value!r}, a {type(value).__name__}. "
+        f"the parameter {name} has the value {reprlib.repr(value)}, a {type(value).__name__}. "
         "Use integers, floats, booleans, strings, None, or tuples of those."
     )
+
+
+def _plain_tuple(value: tuple[Any, ...], name: str, counter: Iterator[int], depth: int) -> tuple[Any, ...]:
+    """`counter` numbers the items of the outermost tuple, those of the tuples within it included."""
+    items = []
+    for item in value:
+        if depth > MAX_TUPLE_DEPTH or next(counter) > MAX_TUPLE_ITEMS:
+            raise InputError(
+                f"the parameter {name} has a tuple of more than {MAX_TUPLE_ITEMS:,} items, or nested more than "
+                f"{MAX_TUPLE_DEPTH} deep. Give it a name, and use that as the value."
+            )
+        items.append(_plain_tuple(item, name, counter, depth + 1) if isinstance(item, tuple) else plain(item, name))
+    return tuple(items)
+
+
+def require_few_values(lists: Iterable[Sequence[Any]]) -> None:
+    if sum(len(each) for each in lists if not isinstance(each, range)) > MAX_LISTED_VALUES:
+        raise InputError(f"the parameters list more than {MAX_LISTED_VALUES:,} values in all. Use ranges, or fewer.")
 
 
 def checked_values(name: Any, values: Any) -> Sequence[Any]:
@@ -40,7 +66,8 @@ def checked_values(name: Any, values: Any) -> Sequence[Any]:
     if not isinstance(name, str) or not name:
         raise InputError(f"a parameter's name must be a string that is not empty, not {name!r}.")
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
-        raise InputError(f"the parameter {name} needs a list of values, not {values!r}. Write [{values!r}] for one.")
+        shown = reprlib.repr(values)
+        raise InputError(f"the parameter {name} needs a list of values, not {shown}. Write [{shown}] for one.")
     found = values if isinstance(values, range) else _listed(name, values)
     if not found:
         raise InputError(f"the parameter {name} has no values. Give it at least one.")
@@ -50,13 +77,12 @@ def checked_values(name: Any, values: Any) -> Sequence[Any]:
 
 
 def _listed(name: str, values: Iterable[Any]) -> tuple[Any, ...]:
-    found = [plain(value, name) for value in islice(values, MAX_LISTED + 1)]
-    if len(found) > MAX_LISTED:
+    given = list(islice(values, MAX_LISTED + 1))
+    if len(given) > MAX_LISTED:
         raise InputError(f"the parameter {name} lists more than {MAX_LISTED:,} values. Use a range.")
-    if isinstance(values, Set) and not isinstance(values, type({}.keys())):
-        found.sort(
-            key=lambda value: (0, value) if isinstance(value, int | float) else (1, str(value))
-        )  # a set's order differs between runs
+    found = [plain(value, name) for value in given]
+    if isinstance(values, Set) and not isinstance(values, type({}.keys())):  # a set's order differs between runs
+        found.sort(key=lambda value: (0, value) if isinstance(value, int | float) else (1, str(value)))
     if len(set(found)) < len(found):
         repeated = Counter(found).most_common(1)[0][0]
         spellings = " and ".join([repr(value) for value in found if value == repeated][:2])

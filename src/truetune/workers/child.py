@@ -10,10 +10,11 @@ from typing import Any
 
 from truetune.core.errors import InputError, MachineError
 from truetune.core.faults import faults_explained, require_room, stop_if_printed
+from truetune.core.text import printed_text
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.workers import wire
 from truetune.workers.printing import Printed
-from truetune.workers.programs import may_be_outside
+from truetune.workers.programs import last_words, may_be_outside
 from truetune.workers.reaper import Reaper
 from truetune.workers.server import START_LIMIT_S, Launch
 from truetune.workers.warm import Fork
@@ -111,10 +112,10 @@ class Child:
         else:
             name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
             cause = f"it died of {_CAUSES.get(getattr(signal, name, signal.SIGKILL), 'a signal')} ({name})"
-        printed = self._printed.finish().decode(errors="replace").strip()
+        printed = printed_text(self._printed.finish()).strip()
         stop_if_printed("\n".join([*printed.splitlines()[-_LAST_LINES:], cause]), "in a worker")
         require_room(self._reaper.folder.parent)
-        said = "".join(f", after printing: {line}" for line in printed[-300:].splitlines()[-1:])
+        said = last_words(printed)
         return Failure(Status.CRASHED, f"{cause}{said}.", may_be_outside=may_be_outside(code, said))
 
     def kill(self) -> None:

@@ -13,13 +13,15 @@ from pathlib import Path
 
 from truetune.core.errors import InputError
 from truetune.core.faults import fault, require_executable, require_room, stop_if_printed, stop_if_raised
+from truetune.core.text import printed_text
 from truetune.core.trial import Failure, Status
 from truetune.workers.printing import Printed
 
 _OUTSIDE_SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT
 _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 _NO_LIMIT_S = 1e8
-_MOST_OUTPUT = 2**28  # bytes, from the end
+_MOST_OUTPUT = 2**28  # bytes that are kept of the end of standard output, which may be a command's result
+_MOST_LOG = 2**24  # likewise of standard error, and of either in a log
 _LAST_WORDS = 2**14  # bytes, in which a fault of the machine is sought
 _ERROR = re.compile(r"\berror\b|undefined reference|\bfatal\b", re.IGNORECASE)
 _KILLED = re.compile(
@@ -45,7 +47,7 @@ class Ending:
 
     @property
     def log(self) -> str:
-        return (self.stdout + b"\n" + self.stderr).decode(errors="replace")
+        return printed_text(self.stdout[-_MOST_LOG:] + b"\n" + self.stderr)
 
     @property
     def is_whole(self) -> bool:
@@ -55,7 +57,7 @@ class Ending:
     @property
     def complaints(self) -> str:
         """The end of what it printed on standard error."""
-        return self.stderr[-_LAST_WORDS:].decode(errors="replace")
+        return printed_text(self.stderr[-_LAST_WORDS:])
 
     def build_failure(self) -> Failure | None:
         """Return the failure of a build. Its detail is the first error that the compiler printed."""
@@ -77,7 +79,8 @@ def compiler_crash(status: int, log: str) -> str:
     if said:
         return f"the compiler crashed: {said[0][:400]}"
     number = -status if status < 0 else status - 128  # a shell reports a child's signal as 128 plus its number
-    return "".join(f"the compiler crashed: it died of {each.name}." for each in signal.Signals if each == number)
+    names = [each.name for each in signal.Signals if each == number]
+    return f"the compiler crashed: it died of {names[0]}." if names else ""
 
 
 def run_program(
@@ -99,7 +102,7 @@ def run_program(
         raise InputError(f"{command[0]} cannot be given {with_nul[0]!r}, which holds a NUL character.")
     ours, theirs = socket.socketpair()
     with ours:
-        with theirs, Printed(_MOST_OUTPUT) as stdout, Printed(_MOST_OUTPUT) as stderr:
+        with theirs, Printed(_MOST_OUTPUT) as stdout, Printed(_MOST_LOG) as stderr:
             supervisor = subprocess.Popen(
                 [
                     sys.executable,
@@ -125,18 +128,21 @@ def run_program(
             ours.close()
             supervisor.wait()
             printed = stdout.finish(), stderr.finish()
-    seconds = float(answer[2]) if answer[:1] == ["exit"] else 0.0
-    status = int(answer[1]) if answer[:1] == ["exit"] else None if answer else -signal.SIGKILL
-    if answer[:1] == ["error"]:
+    status, seconds = None, 0.0
+    if not answer:  # the supervisor itself was killed
+        status = -signal.SIGKILL.value
+    elif answer[0] == "exit":
+        status, seconds = int(answer[1]), float(answer[2])
+    elif answer[0] == "error":
         _stop_if_none_can_start(command[0], int(answer[1]))
-    elif status:
+    if status:
         stop_if_machine_failed(command[0], status, b"\n".join(each[-_LAST_WORDS:] for each in printed))
     return Ending(_failure(answer, command[0], limit_s, printed[1] or printed[0]), seconds, *printed, status)
 
 
 def stop_if_machine_failed(program: str, status: int, printed: bytes) -> None:
     """Raise `MachineError` if a program that ended with a bad status met a fault of the machine."""
-    stop_if_printed(printed.decode(errors="replace"), program)
+    stop_if_printed(printed_text(printed), program)
     if status in (-signal.SIGXFSZ, 128 + signal.SIGXFSZ):
         raise fault(errno.EFBIG, f"{program} died of SIGXFSZ")
     require_room()
@@ -162,12 +168,17 @@ def _failure(answer: list[str], program: str, limit_s: float, printed: bytes) ->
             cause = "it died of " + next((each.name for each in signal.Signals if each == -int(code)), "a signal")
         case _:
             cause = "it was killed from outside"
-    said = printed[-300:].decode(errors="replace").strip().splitlines()[-1:]
-    cause += "".join(f", after printing: {line.rstrip('.')}" for line in said)
+    said = last_words(printed_text(printed[-_LAST_WORDS:]))
     status = int(answer[1]) if answer else -signal.SIGKILL
-    return Failure(Status.CRASHED, f"{cause}.", may_be_outside=may_be_outside(status, "".join(said)))
+    return Failure(Status.CRASHED, f"{cause}{said}.", may_be_outside=may_be_outside(status, said))
 
 
-def may_be_outside(status: int, last_words: str) -> bool:
+def last_words(printed: str) -> str:
+    """Return a clause that quotes the last line that a process printed, or "" if it printed nothing."""
+    lines = printed.strip()[-300:].splitlines()
+    return f", after printing: {lines[-1].rstrip('.')}" if lines else ""
+
+
+def may_be_outside(status: int, said: str) -> bool:
     """Return whether a process was killed or lacked memory. A shell reports a signal as 128 plus its number."""
-    return any(status in (-each, 128 + each) for each in _OUTSIDE_SIGNALS) or bool(_NO_MEMORY.search(last_words))
+    return any(status in (-each, 128 + each) for each in _OUTSIDE_SIGNALS) or bool(_NO_MEMORY.search(said))

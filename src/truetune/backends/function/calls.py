@@ -1,6 +1,7 @@
 """One config of a Python function, called on the runner's arrays."""
 
 import errno
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -13,9 +14,9 @@ from truetune.backends.function.backward import Backward, backwards_to
 from truetune.backends.function.given import Given
 from truetune.backends.function.implementations import PARAMETER, Implementations
 from truetune.cases import libraries, sides
-from truetune.cases.returned import named_returns
+from truetune.cases.returned import TooManyReturned, named_returns
 from truetune.cases.settings import Settings
-from truetune.core.arguments import Case, Layout
+from truetune.core.arguments import GRADIENT, Case, Layout
 from truetune.core.backend import Runnable
 from truetune.core.calls import names_taken, parameters_of
 from truetune.core.config import Config
@@ -23,6 +24,7 @@ from truetune.core.errors import InputError, kind_of
 from truetune.core.faults import stop_if_raised
 from truetune.core.memory import Memory, Region
 from truetune.core.notices import Kind, Notice
+from truetune.core.text import printable
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.users_code import is_users
 from truetune.devices.call_timer import CallTimer, HostCall
@@ -33,6 +35,7 @@ from truetune.workers.alarm import alarm
 
 _UNTIMED_S = 30.0  # the least limit for set-up, and for reading the outputs
 _MANY_FILES = 1000
+_FEW_ELEMENTS = 2**20  # which take no time to copy
 
 
 class FunctionLauncher(Launcher):
@@ -96,7 +99,8 @@ class FunctionCall(HostCall):
 
     def note_waiting(self) -> Notice:
         launcher = self._launcher
-        launcher.waiting |= set() if self.waits else {self._config}
+        if not self.waits:
+            launcher.waiting.add(self._config)
         if launcher.baseline in launcher.waiting:
             return Notice(Kind.BASELINE_WAITS)
         return Notice(Kind.CONFIG_WAITS, config=self._label)
@@ -195,10 +199,20 @@ class FunctionCall(HostCall):
     def returned(self) -> dict[str, libraries.Returned]:
         """Return those as arrays, with what it has put into its arguments."""
         with self._user_errors():
-            found = {name: libraries.take(value, name) for name, value in self.values().items()}
+            found = {name: self._take(value, name) for name, value in self.values().items()}
             left, wanted = self._left_in_arguments(), self._launcher.outputs
         is_baseline = self._config == self._launcher.following
         return found | {name: each for name, each in left.items() if is_baseline or name in wanted}
+
+    def _take(self, value: Any, name: str) -> libraries.Returned:
+        """Small arrays of a wrong shape are let through, since `collect` can say more about what was expected."""
+        launcher = self._launcher
+        outputs = [each.layout for each in launcher.outputs.values()] + [each.layout for each in launcher.case.returned]
+        sets_the_shapes = self._config == launcher.following or not outputs
+        if sets_the_shapes or name.startswith(GRADIENT):  # a gradient has the shape of its input
+            return libraries.take(value, name)
+        layouts = *outputs, *(each.layout for each in launcher.case.arrays)
+        return libraries.take(value, name, max(_FEW_ELEMENTS, *(math.prod(each.shape) for each in layouts)))
 
     def collect(self) -> dict[str, Region]:
         with self._launcher.untimed():
@@ -227,7 +241,7 @@ class FunctionCall(HostCall):
         One that takes the place of another of its shape is copied over that, so that it counts as an update in place.
         """
         launcher, memory = self._launcher, self._launcher.memory
-        left = {path: libraries.take(array, path) for path, array in self.given.put_in().items()}
+        left = {path: self._take(array, path) for path, array in self.given.put_in().items()}
         left = {path: each for path, each in left.items() if each.on_gpu == (self._gpu is not None)}
         if not left:
             return {}
@@ -253,6 +267,8 @@ class FunctionCall(HostCall):
     def _user_errors(self, where: str = "") -> Iterator[None]:
         try:
             yield
+        except TooManyReturned as error:
+            raise _wrong(str(error)) from None
         except (CandidateError, InputError):
             raise
         except BaseException as error:
@@ -290,6 +306,7 @@ def _failure(error: BaseException) -> Failure:
 
         return failure_of(error, status)
     frames = [each for each in extract_tb(error.__traceback__) if is_users(each.filename)]
-    place = "".join(f" ({frame.filename}, line {frame.lineno})" for frame in frames[-1:])
-    detail = f"it raised {type(error).__name__}: {' '.join(str(error).split())[:400]}{place}"
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    said = " ".join(printable(str(error)[:4000]).split())[:400]
+    detail = f"it raised {type(error).__name__}: {said}{place}"
     return Failure(status, detail, may_be_outside="MemoryError" in type(error).__name__)
