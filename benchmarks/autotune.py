@@ -9,9 +9,12 @@ import subprocess
 import sys
 import time
 import uuid
+from collections import Counter
+from contextlib import contextmanager
 from functools import cache, partial
-from itertools import product
+from itertools import chain, product
 from random import Random
+from statistics import median
 
 import torch
 import triton
@@ -19,6 +22,10 @@ from harness import device_durations, run_works, scratch
 from triton_cases import CASES, silu_case
 
 import truetune as tt
+from truetune.core.patching import replaced
+from truetune.devices.cuda.context import gpu_for
+from truetune.devices.cuda.timer import GatedTimer
+from truetune.devices.torch.devices import describe
 from truetune.integrations.audit.load import busy_host
 
 FOLDER = scratch()
@@ -57,6 +64,38 @@ def true_times(case, kernel, tuned):
     return dict(zip(working, device_durations(launches, kernel.__name__, 40), strict=True))
 
 
+def graph_times(case, kernel, configs, launches=20):
+    """Time without CUPTI: a graph of many launches, each after a flush of L2, less one of the flushes alone."""
+    flush, graphs = torch.empty(128 << 20, dtype=torch.uint8, device="cuda"), {}
+    for config in (None, *configs):
+        graphs[config] = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graphs[config].capture_begin()
+            for _ in range(launches):
+                flush.zero_()
+                if config:
+                    kernel[case.grid](*case.arguments, **config.all_kwargs())
+            graphs[config].capture_end()
+    samples = {config: [] for config in graphs}
+    for _ in range(31):
+        for config, graph in graphs.items():
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            graph.replay()  # so that the timed one is queued before the device reaches it
+            start.record(), graph.replay(), end.record(), end.synchronize()
+            samples[config].append(start.elapsed_time(end) / 1e3 / launches)
+    return {config: median(samples[config]) - median(samples[None]) for config in configs}
+
+
+@contextmanager
+def coarse_events(step_s=2e-6):
+    """Round every reading of events, as some GPUs do."""
+    exact, seen = GatedTimer._seconds, gpu_for(describe(torch.device("cuda", 0))).events_seen
+    with replaced(GatedTimer, "_seconds", staticmethod(lambda *events: round(exact(*events) / step_s) * step_s)):
+        seen.clear()
+        yield
+    seen.clear()
+
+
 def picks():
     start_both()
     cases, chosen = {}, {}
@@ -72,13 +111,22 @@ def picks():
             chosen[name, "busy"] = [first_call_of(tt.autotune, case, kernel)[1].best_config for _ in range(RUNS)]
         case, kernel, _ = cases["SiLU"]
         chosen["SiLU", "busy, Triton's"] = [first_call_of(triton.autotune, case, kernel)[1].best_config]
-    times = {name: true_times(*cases[name]) for name in cases}
-    for (name, state), configs in chosen.items():
-        best, picked = min(times[name].values()), [times[name][config] for config in configs]
-        close = sum(each <= max(1.03 * best, best + 1e-7) for each in picked)
-        print(
-            f"{name}, {state}: {close}/{len(picked)} close; best {best * 1e6:.2f} us, worst {max(picked) / best:.3f}x"
-        )
+    with coarse_events():
+        for name, (case, kernel, _) in cases.items():
+            chosen[name, "2 us events"] = [first_call_of(tt.autotune, case, kernel)[1].best_config for _ in range(RUNS)]
+    totals = Counter()
+    for name, (case, kernel, tuned) in cases.items():
+        by_profiler = true_times(case, kernel, tuned)
+        picked = {state: configs for (of, state), configs in chosen.items() if of == name}
+        rivals = {*sorted(by_profiler, key=by_profiler.get)[:4], *chain(*picked.values())}
+        for method, times in {"the profiler": by_profiler, "graphs": graph_times(case, kernel, rivals)}.items():
+            best, parts = min(times.values()), []
+            for state, configs in picked.items():
+                close = sum(times[each] <= max(1.03 * best, best + 1e-7) for each in configs)
+                parts.append(f"{state} {close}/{len(configs)} ({max(map(times.get, configs)) / best:.3f}x)")
+                totals[state, method] += close
+            print(f"{name} ({tuned.result.timer}), by {method}, {best * 1e6:.2f} us: {', '.join(parts)}", flush=True)
+    print("; ".join(f"{state}, by {method}: {count}" for (state, method), count in totals.items()))
 
 
 def launch_seconds(kernel, case):

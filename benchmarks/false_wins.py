@@ -1,9 +1,10 @@
-"""Equal kernels must not beat each other. Usage: false_wins.py [cpu] [gpu]
+"""Equal kernels must not beat each other, and a small gain must be found. Usage: false_wins.py [cpu] [gpu] [gain]
 
-The target is `faster` in at most 1% of runs.
+The targets are `faster` in at most 1% of the runs of equal kernels, and in 90% of those with a gain of 5%.
 """
 
 from collections import Counter
+from statistics import median
 
 import numpy as np
 from harness import HERE, run_works
@@ -23,25 +24,39 @@ class InThisProcess(LocalCluster):
         return InlineWorker(state)
 
 
-def count(kernel, n, runs, cluster):
+def count(kernel, n, spaces, cluster):
+    """Tune once in each space, and print the verdicts."""
     x = np.random.default_rng(0).standard_normal(n, np.float32)
-    arguments, verdicts = {"y": tt.Out(x), "x": x, "n": np.int32(n)}, Counter()
-    for run in range(runs):
-        job = tt.Job(kernel, tt.Space({"TAG": [0, 1]}, default={"TAG": run % 2}), arguments=arguments)
+    arguments, verdicts, gains = {"y": tt.Out(x), "x": x, "n": np.int32(n)}, Counter(), []
+    for run, space in enumerate(spaces):
         with Store() as store:
-            (result,) = Session(store, cluster).tune(job, Options(seed=run))
+            (result,) = Session(store, cluster).tune(tt.Job(kernel, space, arguments=arguments), Options(seed=run))
         assert len({trial.variant for trial in result.trials}) == 2
         verdicts[result.verdict] += 1
-    print(f"two equal variants of {result.times[''] * 1e6:.1f} us on {result.device}: {dict(verdicts)}")
+        gains.append(result.trials[1].score)
+    print(
+        f"{result.times[''] * 1e6:.2f} us on {result.device}, by {result.timer}: {dict(verdicts)}. "
+        f"The second config's median speedup is {median(gains):.3f}"
+    )
+
+
+def equal(runs):
+    return [tt.Space({"TAG": [0, 1]}, default={"TAG": run % 2}) for run in range(runs)]
 
 
 def cpu():
-    count(tt.CKernel(HERE / "jobs/sine.c", "sine"), 5000, 500, LocalCluster())
+    count(tt.CKernel(HERE / "jobs/sine.c", "sine"), 5000, equal(500), LocalCluster())
 
 
 def gpu():
-    count(tt.CudaKernel(HERE / "jobs/equal.cu", "smooth", grid=256, block=256), 2**16, 200, InThisProcess())
+    count(tt.CudaKernel(HERE / "jobs/equal.cu", "smooth", grid=256, block=256), 2**16, equal(200), InThisProcess())
+
+
+def gain():
+    """At 1.98 GHz, the 300 cycles between the two configs are 0.15 us: 5% of 3 us."""
+    kernel = tt.CudaKernel(HERE / "jobs/equal.cu", "delayed", grid=256, block=256)
+    count(kernel, 2**16, [tt.Space({"CYCLES": [2900, 2600]}, default={"CYCLES": 2900})] * 40, InThisProcess())
 
 
 if __name__ == "__main__":
-    run_works([cpu, gpu])
+    run_works([cpu, gpu, gain])

@@ -15,7 +15,7 @@ class Backend(CBackend):
         delays = cycle([800, 0, 0, 0])
         with super().open(device, case) as runner:
             runner.time = lambda order, limit_s: [(each.config["NANOS"] + next(delays)) / 1e9 for each in order]
-            runner.tick = 32e-9
+            runner.clock.tick = 32e-9
             yield runner
 
 

@@ -97,7 +97,7 @@ def test_8_bit_floats_without_negative_zero_may_be_a_step_off_and_are_varied_as_
 
     def halved(x, HOW):
         y = ((first if HOW == "remembers" else x).astype(np.float32) / 2).astype(FNUZ)
-        return {"a step off": stepped(y, y != 0), "far off": stepped(y, 12, every=100)}.get(HOW, y)
+        return {"a step off": stepped(y, 1, every=100), "far off": stepped(y, 12, every=100)}.get(HOW, y)
 
     found = tried(halved, ["plain", "a step off", "far off"], arguments={"x": first})
     remembering = tt.compare(lambda x: halved(x, "plain"), lambda x: halved(x, "remembers"), arguments={"x": first})

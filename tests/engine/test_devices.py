@@ -51,8 +51,6 @@ class Machine(Pretend):
 
 
 class Bench(Runner):
-    tick = 0.0
-
     def __init__(self, machine, device):
         self.machine, self.device = machine, device
 

@@ -89,7 +89,7 @@ def test_if_not_strict_too_little_memory_gives_a_pick_by_time_and_a_later_call_c
 
 @pytest.fixture
 def large_from_a_mebibyte(monkeypatch):
-    for module in ("buffer", "checker"):
+    for module in ("buffer", "arrays"):
         monkeypatch.setattr(f"truetune.verify.{module}.LARGE", 1 << 20)
 
 

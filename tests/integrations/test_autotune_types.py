@@ -23,7 +23,8 @@ def copy_bytes(out, x, EVERY: tl.constexpr):
 @pytest.mark.parametrize(
     ("name", "every", "agrees"),
     [
-        ("float8_e4m3fnuz", 1, True),
+        ("float8_e4m3fnuz", 128, True),
+        ("float8_e4m3fnuz", 1, False),  # a step in every element is a bias
         ("float8_e8m0fnu", 128, True),
         ("float8_e8m0fnu", 1, False),
         ("float4_e2m1fn_x2", 128, False),
@@ -39,7 +40,7 @@ def test_an_output_is_compared_as_its_type_asks(name, every, agrees):
         kernel[(1,)](out, x)
         assert ((written - bits) <= 1).all()
     else:
-        with pytest.raises(tt.TuningError, match="elements of out differ"):
+        with pytest.raises(tt.TuningError, match=r"elements of out differ|too large"):
             kernel[(1,)](out, x)
 
 

@@ -7,6 +7,7 @@ import shutil
 import sqlite3
 import subprocess
 from contextlib import closing
+from dataclasses import replace
 from html import unescape
 
 import pytest
@@ -14,6 +15,9 @@ from jobs import KERNELS, doubling_job
 from stores import HOSTILE, add_job, run
 
 import truetune as tt
+from truetune.core.backend import Device
+from truetune.core.timer import Launch
+from truetune.engine.explain import kernels_of
 from truetune.formats.records import read_records
 from truetune.stats.insight import importance
 from truetune.stats.summary import summarize
@@ -147,3 +151,27 @@ def test_cccls_database_is_reported_and_exported_with_base_as_the_fallback(tmp_p
     assert "unconfirmed: 2.000x the baseline" in report(db)
     assert json.loads(run("export", db).stdout)["jobs"][0]["picks"][0]["config"] == {"ipt": 2, "tpb": 64}
     assert "sum_ipt[] = {0 /* not set */, 2};" in run("export", db, "--format", "header").stdout
+
+
+def test_an_explanation_is_drawn_as_a_roofline_and_a_timeline(tmp_path):
+    from truetune.report.page import page
+
+    record = read_records(add_job(tmp_path / "t.db", GRID, [{"n": 1}, {"n": 2}]))[0]
+    hopper, label = Device("H200", "9.0"), next(iter(record.info.weights))
+
+    def kernels(*launches):
+        return kernels_of([Launch(*each, (512, 1, 1), (256, 1, 1), 128, 49152, 0) for each in launches], label, hopper)
+
+    sides = {
+        "pick": kernels((HOSTILE, 0, 250_000)),
+        "baseline": kernels(("product", 0, 300_000), ("softmax", 330_000, 500_000), ("product", 510_000, 800_000)),
+    }
+    limits = {"bound": "compute", "share": 0.69, "baseline_share": 0.21, "time": 2.5e-4, "baseline_time": 8e-4}
+    limits |= {"bytes": 10**8, "partly_read": [], "bandwidth": 4.3e12, "operations": 1.37e11, "rate": 8e14}
+    limits |= {"arithmetic": "bfloat16", "multiprocessors": 132}
+
+    html = page([replace(record, pick=replace(record.pick, kernels=sides, roofline={label: limits}))])
+
+    (tmp_path / "r.html").write_text(html)
+    assert "operations for each byte" in html and "default: softmax" in html and HOSTILE not in html
+    assert "At 69% of the bfloat16 rate, at most 1.4 times is left" in html and "<td>40 µs</td>" in html

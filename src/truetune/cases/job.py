@@ -1,14 +1,17 @@
 """One question: which config of this kernel is fastest on these workloads?"""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
+from numbers import Real
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from truetune.cases.metrics import Metrics
 from truetune.core.arguments import Case
 from truetune.core.backend import Backend
+from truetune.core.calls import call
 from truetune.core.config import Config
 from truetune.core.errors import InputError, kind_of, placed, suggest
 from truetune.core.workload import MAX_WORKLOADS, Weights, Workload, expand, listed
@@ -81,6 +84,7 @@ class Job:
         name: what results and the store call the job. By default, the kernel's name.
         each: find a pick for each workload, from one search.
         metrics: further columns for the results, such as `{"GB/s": lambda seconds, n: 8 * n / seconds / 1e9}`.
+        operations: the arithmetic that one launch must do, or a function of the axes that gives it, for `explain`.
     """
 
     def __init__(
@@ -101,6 +105,7 @@ class Job:
         each: bool = False,
         metrics: Mapping[str, Callable[..., float]] | None = None,
         ranges: RangeSetting | Mapping[str, RangeSetting] | None = None,
+        operations: float | Callable[..., float] | None = None,
     ) -> None:
         if not isinstance(kernel, Kernel):
             raise InputError(f"a job's first argument must be a kernel such as tt.CKernel(path, name), not {kernel!r}.")
@@ -137,6 +142,16 @@ class Job:
         for clash in self.space.parameters.keys() & self.workloads[0].values.keys():
             raise InputError(f"{clash} is both a parameter and a workload axis. Rename one.")
         self.metrics = Metrics(metrics, self.space.parameters, self.workloads)
+        self.operations = operations
+        self.operations_on(self.workloads[0])
+
+    def operations_on(self, workload: Workload) -> float | None:
+        if self.operations is None:
+            return None
+        count = call(self.operations, workload.values, "operations") if callable(self.operations) else self.operations
+        if not (isinstance(count, Real) and 0 <= float(count) < math.inf):
+            raise InputError(f"operations must be a number of at least 0, or a function that gives one, not {count!r}.")
+        return float(count)
 
     def _settled(self, each: bool) -> "Job":
         """Return the job as it is tuned. Its space holds only configs that the rules on axes leave a chance."""

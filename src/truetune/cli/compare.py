@@ -47,6 +47,7 @@ def compare(
     ] = None,
     trial_timeout: Annotated[float | None, Option(metavar="SECONDS", help="For one call. [default: 30]")] = None,
     devices: Annotated[str | None, Option(metavar="N", help="The GPU to use. [default: the first]")] = None,
+    explain: Annotated[bool, Option("--explain", help="Show each launch, and how much is left to gain.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON, and nothing else.")] = False,
     output_format: Annotated[
         str | None, Option("--format", metavar="trace", help="For a definition: print the evaluations as traces.")
@@ -79,7 +80,9 @@ def compare(
     from truetune.integrations.compare import api as comparing
     from truetune.report.terminal import comparison
 
-    options = options_from(Flags(trial_timeout=trial_timeout, devices=devices, max_slowdown=max_slowdown))
+    options = options_from(
+        Flags(trial_timeout=trial_timeout, devices=devices, max_slowdown=max_slowdown, explain=explain)
+    )
     with aside(), open_task(setup, [new]) as task, open_session() as session:
 
         async def run(job: "Job") -> "Result":

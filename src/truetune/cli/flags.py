@@ -31,6 +31,7 @@ class Flags:
     ] = None
     objective: Annotated[str, Option(metavar="time|energy", help="What the pick has least of.")] = "time"
     each: Annotated[bool, Option("--each", help="Find a pick for each workload, from one search.")] = False
+    explain: Annotated[bool, Option("--explain", help="Show each launch, and how much is left to gain.")] = False
     retry_failed: Annotated[bool, Option("--retry-failed", help="Try the stored failures again.")] = False
     json: Annotated[bool, Option("--json", help="Print one line of JSON for each job, and nothing else.")] = False
 

@@ -15,8 +15,10 @@ from truetune.core.arguments import Case
 from truetune.core.config import Config
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
+from truetune.core.explanation import Profile
 from truetune.core.memory import Change
 from truetune.core.notices import Notice
+from truetune.core.timer import Clock
 from truetune.core.traits import Traits
 from truetune.core.trial import CandidateError, Failure
 from truetune.core.workload import Workload
@@ -138,7 +140,9 @@ class Runner(ABC):
     Kernels all use `measure.runner.DeviceRunner`. Whole programs and recordings have runners of their own.
     """
 
-    tick = 0.0  # the timer's step, in seconds
+    @property
+    def clock(self) -> Clock:
+        return Clock()
 
     @abstractmethod
     def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
@@ -157,6 +161,14 @@ class Runner(ABC):
     def energy(self, runnable: Runnable, meter: Meter, span_s: float, limit_s: float) -> float:
         """Return the joules of one launch, from a window of about `span_s`. Asked only if the backend has a meter."""
         raise NotImplementedError
+
+    def profile(self, runnable: Runnable, limit_s: float, counts_bytes: bool) -> Profile | None:
+        """Return what a candidate launches and, if asked, moves. None if this kind of op cannot be looked into."""
+        return None
+
+    def peak(self, what: str, size: int) -> float | None:
+        """Measure the device's rate for a type of arithmetic or, for `MEMORY`, its bandwidth within `size` bytes."""
+        return None
 
     def outputs(self) -> dict[str, Any]:
         """Return the bytes of the outputs that were last adopted, by name."""

@@ -131,6 +131,8 @@ class Kind(Enum):
     # The pick.
     SPLIT = "The configs do not agree. Give a reference or a default that is right, or remove the wrong configs."
     NOISY = "Samples of one config vary by {spread:.0%}, so close configs cannot be told apart. Is the device busy?"
+    NOT_EXPLAINED = "There is no explanation, as truetune cannot look into this kind of op."
+    NO_LAUNCHES = "The launches could not be listed. CUPTI is missing (install truetune[cuda]), or a profiler holds it."
     TOO_SHORT = "The kernel lasts only {ticks:.0f} timer ticks, too short to rank close configs. Use a larger workload."
     MOST_FAILED = (
         "The verdict rests on only {measured}, as {failed:,} of the {tried:,} that were tried never ran to an end. "

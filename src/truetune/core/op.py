@@ -14,6 +14,11 @@ class Op:
     A series of launches runs inside `set_up`. Each launch follows `prepare`, and `collect` follows the last.
     """
 
+    @property
+    def waits(self) -> bool:
+        """Whether it is timed by the host's clock, because it or the baseline waits for the device."""
+        return False
+
     def set_up(self) -> AbstractContextManager[object]:
         """Make what follows from the inputs, such as repacked weights. It may wait for the device."""
         return nullcontext()

@@ -9,6 +9,7 @@ from typing import Any
 from truetune.core.accuracy import Accuracy
 from truetune.core.config import Config
 from truetune.core.energy import TIME
+from truetune.core.explanation import Kernel, Roofline
 from truetune.core.notices import Notice
 from truetune.core.trial import Figures, Round, Status, Trial
 
@@ -115,6 +116,9 @@ class Pick:
     joules: Mapping[str, float] = field(default_factory=dict)
     default_joules: Mapping[str, float] = field(default_factory=dict)
     metrics: Figures = field(default_factory=dict)
+    timer: str = ""
+    kernels: Mapping[str, Sequence[Kernel]] = field(default_factory=dict)  # of "pick" and "baseline", if explained
+    roofline: Mapping[str, Roofline] = field(default_factory=dict)  # by workload
 
     @property
     def configs(self) -> list[Config]:

@@ -9,6 +9,7 @@ from typing import Any
 from truetune.core.accuracy import Accuracy
 from truetune.core.config import Config
 from truetune.core.energy import TIME
+from truetune.core.explanation import Kernel, Roofline, explained
 from truetune.core.notices import Notice, sentences
 from truetune.core.trial import Figures, Trial
 from truetune.core.units import duration, figure
@@ -79,6 +80,14 @@ class Result:
     metrics: Figures = field(default_factory=dict)  # of the pick
     accuracy: Mapping[str, Accuracy] = field(default_factory=dict)  # by output, of the pick or of a wrong rewrite
     notices: Sequence[Notice] = field(default=(), repr=False)  # what `warnings` says, as data
+    timer: str = ""  # "cupti", "events", "averaged events" or "clock"; several are joined by " and "
+    kernels: Mapping[str, Sequence[Kernel]] = field(default_factory=dict, repr=False)  # of "pick" and "baseline"
+    roofline: Mapping[str, Roofline] = field(default_factory=dict, repr=False)  # by workload
+
+    @property
+    def explanation(self) -> dict[str, list[str]]:
+        """By workload, a sentence or two on what stands out in `kernels` and `roofline`."""
+        return explained(self.kernels, self.roofline)
 
     @property
     def is_picked(self) -> bool:
@@ -106,6 +115,10 @@ class Result:
             "default_joules": self.default_joules,
             "metrics": self.metrics,
             "tick": self.tick,
+            "timer": self.timer,
+            "kernels": self.kernels,
+            "roofline": self.roofline,
+            "explanation": self.explanation,
             "search": self.search,
             "warnings": list(self.warnings),
             "trials": [trial.to_dict() for trial in self.trials],
@@ -134,6 +147,7 @@ class Result:
             *(f"{name}: {', '.join(map(figure, each.values()))}" for name, each in self.metrics.items()),
             *([f"checked: {self.checked}"] if self.checked else []),
             *(f"{each.label}: {each.verdict}, {each.best.label if each.best else 'no pick'}" for each in self.picks),
+            *(sentence for said in self.explanation.values() for sentence in said),
             *(f"warning: {warning}" for warning in self.warnings),
         ]
         rows = [["config", "score", *(label or "time" for label in self.times)]] if passed else []

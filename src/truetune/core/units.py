@@ -21,6 +21,28 @@ def energy(joules: float) -> str:
     return duration(joules).replace("s", "J")
 
 
+def sized(size: float) -> str:
+    """
+    >>> sized(96), sized(24_160), sized(4.3e12)
+    ('96 B', '24.2 KB', '4.3 TB')
+    """
+    for unit, scale in (("B", 1), ("KB", 1e3), ("MB", 1e6), ("GB", 1e9)):
+        if size / scale < 999.5:
+            return f"{size / scale:.3g} {unit}"
+    return f"{size / 1e12:.3g} TB"
+
+
+def many(count: float) -> str:
+    """
+    >>> many(1234), many(1.374e11)
+    ('1,234', '137 billion')
+    """
+    for word, scale in (("trillion", 1e12), ("billion", 1e9), ("million", 1e6)):
+        if count >= scale:
+            return f"{float(f'{count / scale:.3g}'):,g} {word}"
+    return f"{count:,.0f}"
+
+
 def counted(number: int, noun: str) -> str:
     """
     >>> counted(1, "config"), counted(1200, "config")

@@ -12,6 +12,7 @@ from truetune.core.backend import Device
 from truetune.core.memory import Memory, Region
 from truetune.core.notices import Notice
 from truetune.core.op import Op, Step, make_ready
+from truetune.core.timer import Clock
 from truetune.devices.host.memory import HostMemory
 from truetune.devices.threads import finish_threads
 from truetune.workers.alarm import alarm
@@ -28,11 +29,6 @@ class HostCall(Op):
 
     seconds = 0.0  # of its latest untimed call
     is_all_jax = False  # of what it last returned
-
-    @property
-    def waits(self) -> bool:
-        """Whether it, or the baseline, is known to wait for the device."""
-        raise NotImplementedError
 
     def checked(self) -> AbstractContextManager[None]:
         """Surrounds a call whose outputs are judged, and whose time is no sample."""
@@ -51,7 +47,7 @@ class CallTimer:
     def __init__(self, hot: bool) -> None:
         self._hot = hot
         self.notices: list[Notice] = []
-        self.tick: float = median(self._clocked(lambda: None) for _ in range(101))
+        self.clock = Clock(tick=median(self._clocked(lambda: None) for _ in range(101)))
 
     def finish(self) -> None:
         """Wait for all work that the device has been given."""
@@ -106,7 +102,7 @@ class GpuCallTimer(CallTimer):
 
     def __init__(self, timer: "AllStreamsTimer", gpu: int, hot: bool) -> None:
         self._timer, self.gpu, self._hot = timer, gpu, hot
-        self.tick, self.notices = timer.tick, timer.notices
+        self.clock, self.notices = timer.clock, timer.notices
 
     def finish(self) -> None:
         self._timer.finish()
@@ -137,8 +133,10 @@ class GpuCallTimer(CallTimer):
         ready()
         self._timer.clear_caches(data)
         self.finish()
-        with alarm(self._allowed(limit_s)):
-            return self._clocked(launch)
+        with alarm(self._allowed(limit_s)), self._timer.marked():
+            seconds = self._clocked(launch)
+        self.finish()
+        return seconds
 
 
 @functools.cache

@@ -27,6 +27,7 @@ def tune(
     ray: str | None = None,
     retry_failed: bool = False,
     objective: Literal["time", "energy"] = "time",
+    explain: bool = False,
 ) -> Result:
     """Find the job's fastest correct config, and prove its gain over the default.
 
@@ -46,6 +47,7 @@ def tune(
         ray: the Ray cluster to run on: "HOST:PORT", "local" to start one, or "auto" for the one this program is in.
         retry_failed: try again every config that the store holds as failed.
         objective: "energy" picks by the joules of a launch, on an NVIDIA GPU.
+        explain: give the result its `kernels`, `roofline` and `explanation`.
 
     Raises:
         InputError: the job or an option cannot be used. A bad variant is a trial's status, never an error.
@@ -62,6 +64,7 @@ def tune(
         progress=progress,
         retry_failed=retry_failed,
         objective=objective,
+        explain=explain,
     )
     with open_session(db, ray) as session:
         return session.tune(job, options, one_model=True)[0]

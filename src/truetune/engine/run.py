@@ -20,6 +20,7 @@ from truetune.core.result import Progress, Result, with_notices
 from truetune.core.trial import Status
 from truetune.core.worker import Cluster, WorkerGone
 from truetune.engine.decide.pick import PickStage
+from truetune.engine.explain import Explainer
 from truetune.engine.explore.agreement import Splits, has_disputes
 from truetune.engine.explore.baseline import BaselineStage
 from truetune.engine.explore.earlier import picks_of_older_releases
@@ -114,7 +115,7 @@ class Run:
 
     def execute(self, is_kept: bool) -> Pick:
         try:
-            return self._engine.run(self._tune_for_export(is_kept), self._report)
+            return self._engine.run(self._tune_and_explain(is_kept), self._report)
         finally:  # so that a run that is interrupted has them too
             self._log.work_out_metrics()
 
@@ -179,6 +180,23 @@ class Run:
                 f"strategy must take a SearchContext and give an object with ask and tell, unlike {chosen!r}."
             )
         return strategy
+
+    async def _tune_and_explain(self, is_kept: bool) -> Pick:
+        pick = await self._tune_for_export(is_kept)
+        if not self._problem.options.explain:
+            return pick
+        self._stage, log = "explaining", self._log
+        picks = {label: pick.each.get(label, pick) for label in self._problem.workloads}
+        chosen = {
+            label: await self._engine.recall(log.trials[each.best].variant)
+            for label, each in picks.items()
+            if each.best is not None and label in each.times
+        }
+        if not chosen:
+            return pick
+        return await self._on_a_device(
+            lambda worker: Explainer(self._problem, self._engine, worker).explained(pick, chosen)
+        )
 
     async def _tune_for_export(self, is_kept: bool) -> Pick:
         problem, pick = self._problem, await self._tune()
@@ -320,6 +338,8 @@ class Run:
 
     def result(self, pick: Pick, measured_before: set[Config], notes: Sequence[Notice]) -> Result:
         log = self._log
+        if not self._problem.options.explain:  # a stored pick keeps its explanation, for the report
+            pick = replace(pick, kernels={}, roofline={})
         result = summarize(Record(self._problem.info, log.baseline, pick=pick), log.in_order())
         measured = len((log.measured | measured_before) & log.trials.keys())
         on_devices: Counter[str] = Counter()

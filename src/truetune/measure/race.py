@@ -51,7 +51,7 @@ class Race(Generic[K]):
         known_noise: float = 0.0,
         leeway: float = 0.0,
     ) -> None:
-        self._stages, self._counts, self._tick, self._precision = list(stages), counts, tick, precision
+        self._stages, self._counts, self.tick, self._precision = list(stages), counts, tick, precision
         self._anchor, self._known_noise, self._leeway = anchor, known_noise, leeway
         self.running = list(dict.fromkeys([*candidates, *([] if anchor is None else [anchor])]))  # empty once it ends
         self.samples: dict[K, list[float]] = {key: [] for key in self.running}
@@ -74,7 +74,7 @@ class Race(Generic[K]):
         best = min([best_s, *map(center, timed.values())])
         seen = noise(timed.values()) if sum(len(each) - 1 for each in timed.values()) >= _FEWEST_FOR_NOISE else None
         spread = max(seen or 0.0, self._known_noise)
-        close = [key for key in timed if not clearly_slower(timed[key], best * (1 + self._leeway), spread, self._tick)]
+        close = [key for key in timed if not clearly_slower(timed[key], best * (1 + self._leeway), spread, self.tick)]
         del self._stages[0]
         won = len(close) == 1 < len(self.samples) and not self._leeway
         precise = seen is not None and all(spread < self._precision * math.sqrt(len(timed[key])) for key in close)

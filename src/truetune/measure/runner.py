@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from random import Random
@@ -15,13 +15,15 @@ from truetune.core.backend import Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
+from truetune.core.explanation import MEMORY, Profile, Traffic
 from truetune.core.memory import Change, Memory, Region
 from truetune.core.notices import Kind, Notice
 from truetune.core.op import Op, Step
-from truetune.core.timer import Timer
+from truetune.core.timer import Clock, Timer
 from truetune.core.trial import Failure, Status
 from truetune.core.units import duration
 from truetune.measure.energy import launch_joules, repeated
+from truetune.measure.profile import arithmetic_of, bandwidth, typical_launches
 from truetune.stats.samples import center
 from truetune.verify.arrays import Moved, afterwards_unless_fatal
 from truetune.verify.buffer import Buffer
@@ -29,6 +31,7 @@ from truetune.verify.changes import Input, changes_for
 from truetune.verify.checker import Checker
 from truetune.verify.place import GUARD
 from truetune.verify.spec import specs_of
+from truetune.verify.traffic import traffic_of
 from truetune.verify.yardsticks import Baseline, Widened
 
 T = TypeVar("T")
@@ -88,7 +91,6 @@ class DeviceRunner(Runner):
         self._ops: OrderedDict[Config, Op] = OrderedDict()  # each has run once
         self._random = Random()
         self._overhead_watts: float | None = None
-        self.tick = timer.tick
         # Has a derived case's checker adopt the reference's outputs, and returns whether the reference gave any.
         self.write_right_outputs: Callable[[Checker], bool] | None = None
         # Runs a config on the checker's inputs in a wider type, within a limit, if that can be done.
@@ -100,6 +102,10 @@ class DeviceRunner(Runner):
         specs = [replace(each, alignment=launcher.alignment) for each in specs_of(case)]
         with launcher.errors():
             return cls(memory, timer, launcher, Checker(memory, specs, case.compare))
+
+    @property
+    def clock(self) -> Clock:
+        return self._timer.clock
 
     def close(self) -> None:
         """Let go of all memory at once, whoever still refers to the runner."""
@@ -137,7 +143,7 @@ class DeviceRunner(Runner):
     def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         with self._launcher.errors():
             steps = {each.config: self._warm_step(each, limit_s) for each in {e.config: e for e in order}.values()}
-            return self._time([steps[each.config] for each in order], limit_s)
+            return self.clock.finely([steps[each.config] for each in order], lambda some: self._time(some, limit_s))
 
     def energy(self, runnable: Runnable, meter: Meter, span_s: float, limit_s: float) -> float:
         """The launches follow each other with warm caches. As for a timed one, the arrays are restored before each."""
@@ -163,6 +169,19 @@ class DeviceRunner(Runner):
         if 2 * runnable_s < draw.period_s:
             self._timer.notices.append(Notice(Kind.MOSTLY_IDLE))
         return launch_joules(draw, runnable_s, self._overhead_watts or 0.0)
+
+    def profile(self, runnable: Runnable, limit_s: float, counts_bytes: bool, untimed: Container[str] = ()) -> Profile:
+        with self._launcher.errors():
+            step = self._warm_step(runnable, limit_s)
+            launches = typical_launches(self.clock, lambda count: self._time([step] * count, limit_s))
+            traffic = Traffic()
+            if counts_bytes:
+                traffic = traffic_of(self._memory, self.checker, lambda: self._once(step, limit_s), untimed)
+        return Profile(launches, traffic, arithmetic_of(self.checker, runnable.rtol), self.clock.multiprocessors)
+
+    def peak(self, what: str, size: int) -> float | None:
+        with self._launcher.errors():
+            return bandwidth(self._memory, size) if what == MEMORY else self.clock.arithmetic_rate(what)
 
     def outputs(self) -> dict[str, Any]:
         return {each.spec.name: each.download(each.expected[0]) for each in self.checker.outputs}
@@ -405,9 +424,20 @@ class RefittedRunner(Runner):
 
     _runner: DeviceRunner
 
+    @property
+    def clock(self) -> Clock:
+        return self._runner.clock
+
     def energy(self, runnable: Runnable, meter: Meter, span_s: float, limit_s: float) -> float:
         self.time([runnable], limit_s)  # which refits it if need be
         return self._runner.energy(runnable, meter, span_s, limit_s)
+
+    def profile(self, runnable: Runnable, limit_s: float, counts_bytes: bool) -> Profile | None:
+        self.time([runnable], limit_s)  # which refits it if need be
+        return self._runner.profile(runnable, limit_s, counts_bytes)
+
+    def peak(self, what: str, size: int) -> float | None:
+        return self._runner.peak(what, size)
 
     def blind_spots(self) -> list[Notice] | None:
         return self._runner.blind_spots()

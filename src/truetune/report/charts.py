@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 from matplotlib import style
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
 from truetune.core.config import Config
+from truetune.core.explanation import Kernel, Roofline
 from truetune.core.result import WorkloadPick
 from truetune.core.trial import Trial
 from truetune.core.units import duration, energy
+from truetune.report.wording import shorten
 from truetune.stats.insight import front
 from truetune.stats.verdict import Gain
 
@@ -61,11 +63,6 @@ def _svg(figure: Figure) -> str:
     return "<svg" + text.getvalue().partition("<svg")[2]
 
 
-def _short(value: Any, most: int = 24) -> str:
-    text = "".join(each if each.isprintable() else " " for each in str(value))
-    return text if len(text) <= most else f"{text[: most - 1]}…"
-
-
 def progress(trials: Sequence[Trial]) -> str:
     """Plot the best score so far, against tuning time where that is known."""
     timed = all(trial.elapsed_s for trial in trials)
@@ -104,7 +101,7 @@ def _bars(values: Mapping[str, float], color: str, form: str) -> tuple[Figure, A
     figure, axes = _canvas(0.9 + 0.26 * len(values))
     bars = axes.barh(range(len(values)), list(values.values()), height=0.62, color=color)
     axes.bar_label(bars, [form.format(value) for value in values.values()], padding=3)
-    axes.set(yticks=range(len(values)), yticklabels=list(map(_short, values)), ylim=(len(values) - 0.4, -0.6))
+    axes.set(yticks=range(len(values)), yticklabels=list(map(shorten, values)), ylim=(len(values) - 0.4, -0.6))
     axes.set_xlim(0, 1.15 * (max(values.values()) or 1))
     return figure, axes
 
@@ -118,7 +115,7 @@ def _distinctions(labels: Sequence[str]) -> list[str]:
 def workloads(picked: Mapping[str, float], best: Mapping[str, float]) -> str:
     """Plot the pick's speedup on each workload, beside the best that any config reached there."""
     figure, axes = _bars(picked, _PICK, "")
-    axes.set_yticklabels([_short(label, 36) for label in _distinctions(list(picked))])
+    axes.set_yticklabels([shorten(label, 36) for label in _distinctions(list(picked))])
     tops = [max(best[label], each) for label, each in picked.items()]
     axes.scatter([best[label] for label in picked], range(len(picked)), marker="D", s=22, color=_BAD, zorder=3)
     for row, (each, top) in enumerate(zip(picked.values(), tops, strict=True)):
@@ -142,14 +139,14 @@ def sizes(picks: Sequence[WorkloadPick]) -> str:
     for number, (name, points) in enumerate(lines.items()):
         xs, own = zip(*sorted(points, key=lambda point: point[0]), strict=True)
         color = _PICK if len(lines) == 1 else f"C{number % 10}"
-        axes.plot(xs, [each.time for each in own], "o-", markersize=4, color=color, label=_short(name or "pick", 32))
+        axes.plot(xs, [each.time for each in own], "o-", markersize=4, color=color, label=shorten(name or "pick", 32))
         axes.plot(xs, [each.default_time or math.nan for each in own], ".--", linewidth=1, color=color, alpha=0.6)
     if axis and all(each.workload[axis] > 0 for each in picks):
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
     elif not axis and len(picks) <= _MOST_LABELS:
-        axes.set_xticks(range(len(picks)), map(_short, _distinctions([each.label for each in picks])))
-    axes.set(xlabel=_short(axis or "workload", 40), yscale="log")
+        axes.set_xticks(range(len(picks)), map(shorten, _distinctions([each.label for each in picks])))
+    axes.set(xlabel=shorten(axis or "workload", 40), yscale="log")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter(_SECONDS)
     axes.yaxis.set_minor_formatter(NullFormatter())
@@ -213,8 +210,8 @@ def heat_map(trials: Sequence[Trial], across: str, up: str, pick: Config | None)
     figure.colorbar(mesh, format=_TIMES, label="best speedup").ax.spines[:].set_visible(False)
     for axis, name, values in ((axes.xaxis, across, columns), (axes.yaxis, up, rows)):
         step = math.ceil(len(values) / (_MOST_LABELS if name == up else _MOST_LABELS // 2))
-        axis.set_ticks(np.arange(len(values))[::step] + 0.5, [_short(value, 9) for value in values][::step])
-        axis.set_label_text(_short(name, 40))
+        axis.set_ticks(np.arange(len(values))[::step] + 0.5, [shorten(value, 9) for value in values][::step])
+        axis.set_label_text(shorten(name, 40))
     if len(columns) <= 8 and len(rows) <= 12:
         for row, column in np.argwhere(~np.isnan(cells)):
             color = "white" if mesh.norm(cells[row, column]) > 0.55 else _INK
@@ -234,7 +231,7 @@ def usage(trials: Sequence[Trial], names: Sequence[str], workload: str, pick: Co
         for shown, color, size in ((known, _FAINT, 14), ([each for each in known if each.config == pick], _PICK, 60)):
             xs, ys = [each.usage[name] for each in shown], [each.times[workload] for each in shown]
             axes.scatter(xs, ys, s=size, color=color, linewidths=0, rasterized=len(xs) > _MOST_MARKS)
-        axes.set_xlabel(_short(name.replace("_", " "), 40))
+        axes.set_xlabel(shorten(name.replace("_", " "), 40))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         axes.grid(axis="y")
     times = [trial.times[workload] for trial in trials]
@@ -243,4 +240,63 @@ def usage(trials: Sequence[Trial], names: Sequence[str], workload: str, pick: Co
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if spread < 300 else (1,)))
         axes.yaxis.set_minor_formatter(NullFormatter())
     axes.yaxis.set_major_formatter(_SECONDS)
+    return _svg(figure)
+
+
+def roofline(by_workload: Mapping[str, Roofline]) -> str:
+    """Plot each workload's operations a second against its operations for each byte, under the device's limits."""
+    figure, axes = _canvas()
+    points = {
+        label: (each, each["operations"], each["operations"] / each["bytes"])
+        for label, each in by_workload.items()
+        if each["operations"] and each["bytes"]
+    }
+    roofs = {each["arithmetic"]: (each["bandwidth"], each["rate"] or 0.0) for each in by_workload.values()}
+    across = [*(x for _, _, x in points.values()), *(rate / bandwidth for bandwidth, rate in roofs.values())]
+    least, most = min(across) / 4, max(across) * 4
+    for arithmetic, (bandwidth, rate) in roofs.items():
+        axes.plot([least, rate / bandwidth, most], [least * bandwidth, rate, rate], color=_INK, linewidth=1.2)
+        axes.annotate(arithmetic, (most, rate), (0, 4), textcoords="offset points", ha="right")
+    for side, key, color in (("default", "baseline_time", _FAINT), ("pick", "time", _PICK)):
+        timed = [(x, count / each[key]) for each, count, x in points.values() if each[key]]  # type: ignore[literal-required]
+        axes.plot([x for x, _ in timed], [y for _, y in timed], "o", color=color, label=side)
+    for label, (each, count, x) in list(points.items())[:_MOST_LABELS]:
+        axes.annotate(shorten(label), (x, count / each["time"]), (6, -9), textcoords="offset points", fontsize=8)
+    axes.set(xscale="log", yscale="log", xlabel="operations for each byte", ylabel="operations a second")
+    for axis in (axes.xaxis, axes.yaxis):
+        steps = (1, 2, 5) if most < 300 * least else (1,)
+        axis.set(major_locator=LogLocator(subs=steps), major_formatter=EngFormatter(), minor_formatter=NullFormatter())
+    axes.margins(y=0.15)
+    axes.grid()
+    figure.legend(loc="outside upper right", ncols=2)
+    return _svg(figure)
+
+
+def shares_of_limit(by_workload: Mapping[str, Roofline]) -> str:
+    """Plot how near each workload comes to its limit, where there are no operations to draw a roofline with."""
+    figure, axes = _canvas(min(_HEIGHT, 1.2 + 0.5 * len(by_workload)))
+    rows = np.arange(len(by_workload))
+    axes.barh(rows - 0.2, [each["share"] or 0 for each in by_workload.values()], 0.38, color=_PICK, label="pick")
+    defaults = [each["baseline_share"] or 0 for each in by_workload.values()]
+    axes.barh(rows + 0.2, defaults, 0.38, color=_FAINT, label="default")
+    axes.axvline(1, color=_INK, linewidth=1.2)
+    axes.set(yticks=rows, yticklabels=list(map(shorten, by_workload)), ylim=(len(rows) - 0.4, -0.6), xlim=(0, 1.03))
+    axes.set_xlabel("share of the device's limit")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(axis="x")
+    figure.legend(loc="outside upper right", ncols=2)
+    return _svg(figure)
+
+
+def timeline(by_side: Mapping[str, Sequence[Kernel]]) -> str:
+    """Plot when each kernel ran, with the sides on one axis of time."""
+    rows = [(side, each) for side, kernels in by_side.items() for each in kernels[:_MOST_LABELS]]
+    figure, axes = _canvas(1.0 + 0.26 * len(rows), _WHOLE)
+    for row, (side, kernel) in enumerate(rows):
+        bars = [(start, end - start) for start, end in kernel["spans"]]
+        axes.broken_barh(bars, (row - 0.35, 0.7), color=_PICK if side == "pick" else _OTHER, linewidth=0.3)
+    labels = [f"{side}: {shorten(kernel['name'], 36)}" for side, kernel in rows]
+    axes.set(yticks=range(len(rows)), yticklabels=labels, ylim=(len(rows) - 0.4, -0.6), xlim=(0, None))
+    axes.xaxis.set_major_formatter(_SECONDS)
+    axes.grid(axis="x")
     return _svg(figure)

@@ -17,8 +17,10 @@ from truetune.report.wording import (
     failures_by_cause,
     figure_columns,
     further_figures,
+    launch_rows,
     pick_rows,
     shared_by_picks,
+    sides_of,
     verdict_sentence,
 )
 from truetune.stats.insight import importance, score_interval
@@ -147,6 +149,7 @@ def _sections(record: Record, result: Result) -> Iterator[str]:
     ranked = sorted((trial for trial in result.trials if trial.score and not trial.partial), key=rank)
     if result.picks:
         yield from _picks(result)
+    yield from _explanation(result)
     if measured := [each for each in ranked if each.joules and each.joules.keys() == each.times.keys()]:
         yield _energy(result, measured, record.info.default)
     if ranked:
@@ -170,6 +173,22 @@ def _picks(result: Result) -> Iterator[str]:
         yield _section("Time against size", note, charts.sizes(timed), wide=True)
     table = f'<div class="scrolls">{_table(*pick_rows(result))}</div>'
     yield _section("The pick for each workload", f"{shared_by_picks(result)}.", table, wide=True)
+
+
+def _explanation(result: Result) -> Iterator[str]:
+    known = dict([(label, each) for label, each in result.roofline.items() if each["share"]][:_MOST_BARS])
+    if with_operations := {label: each for label, each in known.items() if each["rate"]}:
+        yield _section("Roofline", "The line is the most that this device can do.", charts.roofline(with_operations))
+    if known:
+        note = "The least time that the memory or the arithmetic allows, over the time taken."
+        yield _section("Distance to the limit", note, charts.shares_of_limit(known))
+    sides = sides_of(result)
+    for label, sentences in list(result.explanation.items())[:_MOST_PANELS]:
+        header, rows = launch_rows(result, label, sides)
+        kernels = {name: [e for e in result.kernels[side] if e["workload"] == label] for side, name in sides.items()}
+        body = f'{charts.timeline(kernels)}<div class="scrolls">{_table(header, rows)}</div>' if rows else ""
+        title = "Launches" if rows else "What is left"
+        yield _section(f"{title} on {label}" if label else title, " ".join(sentences), body, wide=bool(rows))
 
 
 def _energy(result: Result, measured: Sequence[Trial], default: Config | None) -> str:

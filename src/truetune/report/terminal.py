@@ -1,5 +1,6 @@
 """The short table that ends a tuning."""
 
+from collections.abc import Mapping
 from functools import partial
 
 from rich.console import Group, RenderableType
@@ -7,17 +8,21 @@ from rich.table import Table
 from rich.text import Text
 
 from truetune.core.result import Result
+from truetune.core.timer import HOST_CLOCK
 from truetune.core.trial import Status
 from truetune.core.units import duration
 from truetune.report.wording import (
     VERIFIED,
     failures_by_cause,
     further_figures,
+    launch_rows,
     name_of,
     named_ties,
     pick_rows,
     shared_by_picks,
+    sides_of,
     verdict_sentence,
+    work_and_limits,
 )
 
 _TIES_SHOWN = 4
@@ -30,12 +35,29 @@ _STAGES = {
     "check": "checking",
     "time": "timing",
     "energy": "measuring energy",
+    "explain": "explaining",
 }
 
 
 def summary(result: Result) -> RenderableType:
-    table = _table(result, _rows(result))
-    return Group(table, picks_table(result)) if result.picks else table
+    picks = [picks_table(result)] if result.picks else []
+    return Group(_table(result, _rows(result)), *picks, *explanation(result, sides_of(result)))
+
+
+def explanation(result: Result, sides: Mapping[str, str]) -> list[RenderableType]:
+    parts: list[RenderableType] = []
+    for label, sentences in result.explanation.items():
+        header, rows = launch_rows(result, label, sides)
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        for place, name in enumerate(header):
+            table.add_column(name, justify="right" if place > 1 else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*map(Text, row))
+        parts += [Text(f"\n{label}" if label else "", style="bold"), *([table] if rows else [])]
+        if figures := work_and_limits(result.roofline[label]):
+            parts.append(Text(figures, style="dim"))
+        parts.append(Text(" ".join(sentences)))
+    return parts
 
 
 def picks_table(result: Result) -> RenderableType:
@@ -58,6 +80,8 @@ def comparison(result: Result) -> RenderableType:
         label = pick.label
         times = [each[label] for each in (result.times, result.default_times) if label in each]
         parts = ["new {}, old {}".format(*map(duration, times))] if times else []
+        if times and result.timer not in ("", HOST_CLOCK):
+            parts[0] += f", by {result.timer}"
         if len(result.picks) > 1:
             parts.insert(0, _compared(pick.verdict, pick.speedup, pick.interval, pick.detail))
         if parts:
@@ -66,7 +90,7 @@ def comparison(result: Result) -> RenderableType:
         by_reference = any(each["against"] == "the reference" for each in result.accuracy.values())
         known = f"against {'the reference' if by_reference else 'old'}; worst error {result.error:.0%} of the tolerance"
         rows += [("verified", VERIFIED["none"] if result.verified == "none" else known), ("checked", result.checked)]
-    return _table(result, rows)
+    return Group(_table(result, rows), *explanation(result, {"pick": "new", "baseline": "old"}))
 
 
 def _compared(verdict: str, speedup: float | None, interval: tuple[float, float] | None, detail: str) -> str:
@@ -108,7 +132,8 @@ def _rows(result: Result) -> list[tuple[str, str]]:
 def _times(result: Result) -> list[tuple[str, str]]:
     lines = []
     for workload, seconds in result.times.items():
-        ticks = f" ({seconds / result.tick:,.0f} ticks of {duration(result.tick)})" if result.tick else ""
+        timer = f", by {result.timer}" if result.timer not in ("", HOST_CLOCK) else ""
+        ticks = f" ({seconds / result.tick:,.0f} ticks of {duration(result.tick)}{timer})" if result.tick else ""
         default = result.default_times.get(workload) if result.verdict == "faster" else None
         against = f", default {duration(default)}" if default else ""
         lines.append(f"{workload + ': ' if workload else ''}{duration(seconds)}{ticks}{against}")

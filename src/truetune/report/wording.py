@@ -7,10 +7,13 @@ from typing import Any
 
 from truetune.core.config import Config
 from truetune.core.energy import ENERGY
+from truetune.core.explanation import Kernel, Roofline
 from truetune.core.result import Result
 from truetune.core.trial import Status, Trial
-from truetune.core.units import counted, duration, energy, figure
+from truetune.core.units import counted, duration, energy, figure, many, sized
 from truetune.space.ranges import variant_name
+
+_KERNELS_SHOWN, _NAME_WIDTH = 10, 40
 
 VERIFIED = {
     "reference": "against the reference",
@@ -49,7 +52,7 @@ def name_of(config: Mapping[str, Any], short_names: Mapping[str, str]) -> str:
     return variant_name(config, short_names) if config.keys() <= short_names.keys() else Config(config).label
 
 
-def named_ties(result: Result, short_names: Mapping[str, str], most: int) -> list[str]:
+def named_ties(result: Result, short_names: Mapping[str, str], most: int = 24) -> list[str]:
     names = [name_of(tie, short_names) for tie in result.ties[:most]]
     if len(result.ties) > most:
         names.append(f"and {len(result.ties) - most:,} more")
@@ -125,3 +128,55 @@ def failures_by_cause(trials: Iterable[Trial]) -> dict[str, list[list[tuple[Conf
             found[status][re.sub(r"[-+]?\d[\d,.e+-]*|\b(nan|inf)\b", "", detail)].append((trial.config, detail))
     grouped = {status: sorted(causes.values(), key=len, reverse=True) for status, causes in found.items()}
     return dict(sorted(grouped.items(), key=lambda each: -sum(map(len, each[1]))))
+
+
+def launch_rows(result: Result, workload: str, sides: Mapping[str, str]) -> tuple[list[str], list[list[str]]]:
+    """Return the header and the rows of a table of launches. `sides` gives the names of "pick" and "baseline"."""
+    rows = []
+    for side, name in sides.items():
+        kernels = [each for each in result.kernels.get(side, ()) if each["workload"] == workload]
+        longest = sorted(kernels, key=lambda each: -each["time"])[:_KERNELS_SHOWN]
+        own = [_launch_cells(each) for each in kernels if each in longest]
+        if rest := [each for each in kernels if each not in longest]:
+            count, seconds = sum(each["count"] for each in rest), sum(each["time"] for each in rest)
+            own.append([f"{len(rest):,} others", f"{count:,}", duration(seconds)])
+        if gaps_s := sum(each["gaps"] for each in kernels):
+            own.append(["between launches", "", duration(gaps_s)])
+        rows += [["" if place else name, *cells] for place, cells in enumerate(own)]
+    header = ["", "kernel", "count", "time", "grid", "block", "registers", "spills", "shared", "occupancy"]
+    return header, [row + [""] * (len(header) - len(row)) for row in rows]
+
+
+def _launch_cells(kernel: Kernel) -> list[str]:
+    cells = [shorten(kernel["name"], _NAME_WIDTH), f"{kernel['count']:,}", duration(kernel["time"])]
+    if not kernel["grid"]:
+        return cells
+    grid, block = (
+        "x".join(map(str, each)).removesuffix("x1").removesuffix("x1") for each in (kernel["grid"], kernel["block"])
+    )
+    spills = "?" if kernel["spills"] is None else sized(kernel["spills"])
+    occupancy = "?" if kernel["occupancy"] is None else f"{kernel['occupancy']:.0%}"
+    return [*cells, grid, block, str(kernel["registers"]), spills, sized(kernel["shared_memory"]), occupancy]
+
+
+def shorten(value: object, most: int = 24) -> str:
+    text = "".join(each if each.isprintable() else " " for each in str(value))
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def work_and_limits(roofline: Roofline) -> str:
+    """Return the figures from which the share of the limit follows."""
+    parts = []
+    if roofline["bytes"] and roofline["bandwidth"]:
+        parts.append(f"{sized(roofline['bytes'])} to move, at {sized(roofline['bandwidth'])}/s")
+    if roofline["operations"] and roofline["rate"]:
+        parts.append(
+            f"{many(roofline['operations'])} {roofline['arithmetic']} operations, at {many(roofline['rate'])}/s"
+        )
+    return "; ".join(parts)
+
+
+def sides_of(result: Result) -> dict[str, str]:
+    """Return what to call the sides of a tuning's explanation. A default that is the pick is shown once."""
+    is_one = result.kernels.get("pick") == result.kernels.get("baseline")
+    return {"pick": "pick"} if is_one else {"pick": "pick", "baseline": "default"}

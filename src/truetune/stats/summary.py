@@ -54,6 +54,9 @@ def summarize(record: Record, trials: Sequence[Trial] | None = None) -> Result:
         joules=pick.joules,
         default_joules=pick.default_joules,
         metrics=pick.metrics,
+        timer=pick.timer,
+        kernels=pick.kernels,
+        roofline=pick.roofline,
     )
 
 

@@ -37,6 +37,9 @@ _PICK: dict[str, Any] = {
     "joules": {},
     "default_joules": {},
     "metrics": {},
+    "timer": "",
+    "kernels": {},
+    "roofline": {},
 }
 # Releases stored sentences. These are the ones that code acts on; any other is kept as it reads.
 _SENTENCES = {

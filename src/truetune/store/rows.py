@@ -135,6 +135,9 @@ def _pick_fields(pick: Pick) -> dict[str, Any]:
         "joules": pick.joules,
         "default_joules": pick.default_joules,
         "metrics": pick.metrics,
+        "timer": pick.timer,
+        "kernels": pick.kernels,
+        "roofline": pick.roofline,
     }
 
 
@@ -169,6 +172,9 @@ def _pick(fields: dict[str, Any]) -> Pick:
         joules=fields["joules"],
         default_joules=fields["default_joules"],
         metrics=fields["metrics"],
+        timer=fields["timer"],
+        kernels=fields["kernels"],
+        roofline=fields["roofline"],
     )
 
 

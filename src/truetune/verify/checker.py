@@ -349,6 +349,8 @@ class Checker(Arrays):
         ]
         overall = self._memory.scan([buffer.error_probe(got, want) for buffer, got, want, _ in sides])
         side, tally = max(zip(sides, overall, strict=True), key=lambda each: each[1].count)
+        if not tally.count:  # only the output as a whole is off
+            return None
         for by_adopted in (False, True):
             probes = [b.error_probe(got, want, (want if by_adopted else got, old)) for b, got, want, old in sides]
             if not any(each.count for each in self._memory.scan(probes)):

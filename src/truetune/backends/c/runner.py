@@ -44,7 +44,6 @@ class ReturningRunner(RefittedRunner):
         self._spec: Spec | None = None
         self._is_unknown = False
         self._varying: set[str] = set()  # the digests of the baselines whose value varies
-        self.tick = timer.tick
         self._refit()
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from truetune.backends.function.first_call import limited_unless_compiling
 from truetune.backends.function.implementations import PARAMETER, Implementations
 from truetune.backends.function.in_a_row import check_in_a_row
 from truetune.backends.function.numba_cache import numba_cached_in
+from truetune.backends.function.operations import operations_of
 from truetune.backends.function.precision import Precision, observed
 from truetune.backends.function.widened import widened_outputs
 from truetune.cases import sides
@@ -25,6 +26,7 @@ from truetune.core.config import Config
 from truetune.core.dtypes import dtype_named
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
+from truetune.core.explanation import Profile
 from truetune.core.memory import LARGE, Region
 from truetune.core.notices import Kind, Notice
 from truetune.core.patching import replaced
@@ -105,7 +107,6 @@ class FunctionRunner(RefittedRunner):
             for each in case.held
             if each.role is Role.IN and (each.expected is not None or not has_reference)
         }
-        self.tick = launcher.timer.tick
         self._use(specs_of(case))
 
     def close(self) -> None:
@@ -132,6 +133,21 @@ class FunctionRunner(RefittedRunner):
     @_leaving_sides()
     def energy(self, runnable: Runnable, meter: Meter, span_s: float, limit_s: float) -> float:
         return super().energy(runnable, meter, span_s, limit_s)
+
+    @_leaving_sides()
+    def profile(self, runnable: Runnable, limit_s: float, counts_bytes: bool) -> Profile:
+        launcher, runner = self._launcher, self._ready(runnable, limit_s)
+        untimed = [name for name in launcher.outputs if name.startswith(GRADIENT) and not launcher.times_backward]
+        found = runner.profile(self._with_rtol(runnable), limit_s, counts_bytes, untimed)
+        if launcher.memory.on_host:
+            return replace(found, is_warm=True)
+        if self._precisions[runnable.config].has_own_kernels:
+            return found
+        with launcher.errors():
+            self._checker.restore()
+            operations = operations_of(launcher.op(runnable, self._checker.arrays()))
+            self._checker.repair()
+        return replace(found, operations=operations)
 
     @_leaving_sides()
     def check_extra(

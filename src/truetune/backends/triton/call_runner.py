@@ -46,7 +46,6 @@ class CallRunner(RefittedRunner):
 
     def __init__(self, request: Request, memory: Memory, timer: Timer, findings: Findings) -> None:
         self._request, self._memory, self._timer, self._findings = request, memory, timer, findings
-        self.tick = timer.tick
         self._filled: set[str] = set()
         self._use(NO_CASE)
 

@@ -112,7 +112,7 @@ class Paced:
     """Times in short batches, and lets the caller's thread go on between them."""
 
     def __init__(self, inner: Timer, pace: Pace) -> None:
-        self._inner, self._pace, self.tick, self.notices = inner, pace, inner.tick, inner.notices
+        self._inner, self._pace, self.clock, self.notices = inner, pace, inner.clock, inner.notices
 
     def once(self, launch: Step, limit_s: float) -> float:
         self._pace.pause()

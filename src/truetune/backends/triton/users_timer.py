@@ -14,7 +14,7 @@ from truetune.backends.triton.pace import Pace
 from truetune.core.memory import Region
 from truetune.core.op import Step, make_ready
 from truetune.core.patching import replaced
-from truetune.core.timer import Timer
+from truetune.core.timer import Clock, Timer
 from truetune.core.traits import Counts
 from truetune.measure.race import Stage
 from truetune.toolchain.triton.internals import active_driver, interpreting
@@ -37,7 +37,7 @@ def same_on_every_rank(timer: Timer) -> Callable[..., float]:
 class UsersTimer:
     """Libraries often pass one that only wraps the driver's default. Inside it, that default is our timer."""
 
-    tick = 0.0
+    clock = Clock("do_bench")
 
     def __init__(self, do_bench: Callable[..., Any], ours: Timer, pace: Pace, in_step: bool) -> None:
         self._do_bench, self._ours, self._pace, self._in_step = do_bench, ours, pace, in_step

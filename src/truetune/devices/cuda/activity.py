@@ -4,35 +4,31 @@ import ctypes
 import functools
 import struct
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
+from truetune.core.timer import Launch
+from truetune.devices.cuda.driver import cu
+
+__all__ = ["Launch", "Recorder", "recorder"]
+
 _COPY, _FILL, _KERNEL = 1, 2, 10  # CUpti_ActivityKind
+_DRIVER_CALLS = 1  # CUpti_CallbackDomain
+_LAUNCH_CALLS, _LAUNCH_EX_CALLS = (307, 442, 477, 478), (652, 653)  # cuLaunchKernel and the like; cuLaunchKernelEx
 _BUFFER_BYTES = 4 << 20  # about 20,000 kernels, so that CUPTI seldom calls Python
 
 # The leading fields of CUpti_ActivityKernel9 to 13, and of the records of copies and fills. Releases only append.
-_KERNEL_FIELDS = struct.Struct("6xH8x2Q16xI8iI4xI8xP")
+_KERNEL_FIELDS = struct.Struct("6xH8x2Q16xI8i8xI8xP")
 _TRANSFER_FIELDS = struct.Struct("16x2Q8x2I")
+_CALL_FIELDS = struct.Struct("16xP40xI")  # of CUpti_CallbackData: the call's arguments, and its correlation
 
 _Address, _Size = ctypes.c_void_p, ctypes.c_size_t
 _WantsBuffer = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Address), ctypes.POINTER(_Size), ctypes.POINTER(_Size))
+_SeesCall = ctypes.CFUNCTYPE(None, _Address, ctypes.c_uint32, ctypes.c_uint32, _Address)
 _ReturnsBuffer = ctypes.CFUNCTYPE(None, _Address, ctypes.c_uint32, _Address, _Size, _Size)
-
-
-class Launch(NamedTuple):
-    """A kernel, by its symbol. A copy or a fill is named `memcpy` or `memset`, and has an empty grid."""
-
-    name: str
-    start_ns: int
-    end_ns: int
-    grid: tuple[int, ...] = ()
-    block: tuple[int, ...] = ()
-    registers: int = 0
-    shared_bytes: int = 0
-    local_bytes: int = 0  # for each thread
-    stream: int = 0
-    correlation: int = 0  # rises with the order in which the host made the launches
 
 
 class Recorder:
@@ -66,6 +62,34 @@ class Recorder:
         self._cupti.cuptiActivityFlushAll(0)
         return sorted((self._finished.popleft() for _ in range(len(self._finished))), key=lambda each: each.start_ns)
 
+    def has_dropped_records(self) -> bool:
+        """Return whether CUPTI has run out of room since this was last asked."""
+        count = _Size()
+        self._cupti.cuptiActivityGetNumDroppedRecords(None, 0, ctypes.byref(count))
+        return count.value > 0
+
+    @contextmanager
+    def local_bytes(self) -> Iterator[dict[int, int]]:
+        """Give each launch's local memory for a thread, by correlation, when the block ends. The records lack it."""
+        functions: dict[int, int] = {}
+        found: dict[int, int] = {}
+
+        def note(_: int, domain: int, call: int, data: int) -> None:
+            arguments, correlation = _CALL_FIELDS.unpack(ctypes.string_at(data, _CALL_FIELDS.size))
+            place = arguments + 8 if call in _LAUNCH_EX_CALLS else arguments
+            functions[correlation] = _Address.from_address(place).value or 0
+
+        subscriber, callback = _Address(), _SeesCall(note)
+        self._cupti.cuptiSubscribe(ctypes.byref(subscriber), callback, None)
+        try:
+            for call in (*_LAUNCH_CALLS, *_LAUNCH_EX_CALLS):
+                self._cupti.cuptiEnableCallback(1, subscriber, _DRIVER_CALLS, call)
+            yield found
+        finally:
+            self._cupti.cuptiUnsubscribe(subscriber)
+        sizes = {each: _local_bytes_of(each) for each in set(functions.values())}
+        found |= {correlation: size for correlation, each in functions.items() if (size := sizes[each]) is not None}
+
     def stop(self) -> None:
         if self.is_free:
             for kind in (_KERNEL, _COPY, _FILL):
@@ -94,12 +118,21 @@ def parse(buffer: "ctypes.Array[ctypes.c_char]", offset: int) -> Launch | None:
         return Launch("memcpy" if kind == _COPY else "memset", start, end, stream=stream, correlation=correlation)
     if kind != _KERNEL:
         return None
-    registers, start, end, stream, *sizes, static, dynamic, local, correlation, name = _KERNEL_FIELDS.unpack_from(
+    registers, start, end, stream, *sizes, static, dynamic, correlation, name = _KERNEL_FIELDS.unpack_from(
         buffer, offset
     )
     symbol = ctypes.string_at(name).decode(errors="replace") if name else ""
     grid, block = tuple(sizes[:3]), tuple(sizes[3:])
-    return Launch(symbol, start, end, grid, block, registers, static + dynamic, local, stream, correlation)
+    return Launch(symbol, start, end, grid, block, registers, static + dynamic, None, stream, correlation)
+
+
+def _local_bytes_of(handle: int) -> int | None:
+    """A launch takes either a function, or a kernel that belongs to no context."""
+    local = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
+    error, size = cu.cuFuncGetAttribute(local, cu.CUfunction(handle))
+    if error:
+        error, size = cu.cuKernelGetAttribute(local, cu.CUkernel(handle), cu.cuCtxGetDevice()[1])
+    return None if error else int(size)
 
 
 @functools.cache

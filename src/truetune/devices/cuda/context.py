@@ -48,7 +48,7 @@ class Gpu:
         self.flags[:] = [0] * 8
         self.side_stream = ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.side_event, self.sample_address = ok(cu.cuEventCreate(0)), int(ok(cu.cuMemAlloc(8)))
-        self.tick: float | None = None
+        self.events_seen: dict[object, tuple[float, float]] = {}  # their step and overhead, by the kind of timer
         self.watched = -math.inf  # when it was last watched for other processes
         self._events: list[Any] = []
 

@@ -14,12 +14,28 @@ extern "C" __global__ void gate(volatile u64 *flags, u64 ticket, u64 patience) {
     if (now() - start > patience) flags[1] = 1;
 }
 
-extern "C" __global__ void stamp(u64 *nanoseconds) { *nanoseconds = now(); }
+// Shows, among a profiler's records, where a sample begins and ends.
+extern "C" __global__ void truetune_mark() {}
 
 extern "C" __global__ void spin(long long cycles) {
   const long long start = clock64();
   while (clock64() - start < cycles) {}
 }
+
+// Does 32 operations a turn in each thread, in chains that do not wait for each other.
+template <class T> __device__ void multiply_add(T *sink, int turns) {
+  const T factor = 1 - threadIdx.x * (T)1e-7, term = blockIdx.x * (T)1e-7;
+  T chains[16];
+  for (int i = 0; i < 16; i++) chains[i] = i;
+#pragma unroll 8
+  for (int turn = 0; turn < turns; turn++)
+    for (int i = 0; i < 16; i++) chains[i] = chains[i] * factor + term;
+  T sum = 0;
+  for (int i = 0; i < 16; i++) sum += chains[i];
+  if (sum < 0) *sink = sum;  // never, but the compiler cannot know
+}
+extern "C" __global__ void multiply_add_float32(float *sink, int turns) { multiply_add(sink, turns); }
+extern "C" __global__ void multiply_add_float64(double *sink, int turns) { multiply_add(sink, turns); }
 
 // Adds up the time for which the device was taken away from this kernel.
 extern "C" __global__ void watch(volatile u64 *lost, u64 duration) {

@@ -6,18 +6,30 @@ from truetune.core.memory import Region
 from truetune.core.notices import Kind, Notice
 from truetune.devices.cuda.context import Gpu
 from truetune.devices.cuda.driver import cu, ok
-from truetune.devices.cuda.timer import GatedTimer
+from truetune.devices.cuda.timer import EMPTY_SAMPLES, GatedTimer
 from truetune.devices.cuda.versions import driver_version
 
 _WAITS_FOR_CONTEXTS = 12, 5  # the first CUDA with cuCtxWaitEvent
+
+
+def _can_wait_for_contexts() -> bool:
+    return (driver_version() or _WAITS_FOR_CONTEXTS) >= _WAITS_FOR_CONTEXTS
 
 
 class AllStreamsTimer(GatedTimer):
     """Every stream waits for the start event, and the end event waits for every stream."""
 
     def __init__(self, gpu: Gpu, flush: Region | None) -> None:
-        super().__init__(gpu, cu.CUstream(0), flush)
         self._everything = ok(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        super().__init__(gpu, cu.CUstream(0), flush)
+
+    def _readings_of_nothing(self) -> list[float]:
+        def nothing() -> bool:
+            self._mark()
+            return True
+
+        readings = (self._reading(nothing, (), 1.0) for _ in range(EMPTY_SAMPLES if _can_wait_for_contexts() else 0))
+        return [each for each in readings if each is not None]
 
     def finish(self) -> None:
         ok(cu.cuCtxSynchronize())
@@ -27,9 +39,13 @@ class AllStreamsTimer(GatedTimer):
 
         The call returns whether its work may be on streams that the default one does not yet wait for.
         """
-        if (driver_version() or _WAITS_FOR_CONTEXTS) < _WAITS_FOR_CONTEXTS:
+        if not _can_wait_for_contexts():
             self.notices.append(Notice(Kind.OLD_DRIVER))
             return None
+        reading = self._reading(launch, data, patience_s)
+        return None if reading is None else self._net(reading)
+
+    def _reading(self, launch: Callable[[], bool], data: Sequence[Region], patience_s: float) -> float | None:
         context, (start, end) = self._gpu.context, self._gpu.events(2)
 
         def on_all_streams() -> None:
@@ -43,6 +59,7 @@ class AllStreamsTimer(GatedTimer):
         cu.cuCtxResetPersistingL2Cache()  # lines that an access policy has pinned; not every device has any
         with self._shut_gate(patience_s):
             self.clear_caches(data)
-            self._between(start, on_all_streams, end)
+            with self.marked():
+                self._between(start, on_all_streams, end)
         self.finish()
         return None if self._gate_gave_up() else self._seconds(start, end)

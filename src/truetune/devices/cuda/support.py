@@ -12,8 +12,10 @@ from truetune.toolchain.cache import BuildCache
 
 KERNELS = (
     "gate",
-    "stamp",
+    "truetune_mark",
     "spin",
+    "multiply_add_float32",
+    "multiply_add_float64",
     "watch",
     "demote",
     "scan",

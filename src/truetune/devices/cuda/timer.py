@@ -9,6 +9,7 @@ from truetune.core.memory import Region
 from truetune.core.notices import Kind, Notice
 from truetune.core.op import Step, make_ready
 from truetune.core.trial import OVERDUE, CandidateError
+from truetune.devices.cuda.clock import MARK, GpuClock, mean_reading
 from truetune.devices.cuda.context import Gpu
 from truetune.devices.cuda.driver import cu, ok
 from truetune.devices.cuda.health import Health
@@ -16,6 +17,9 @@ from truetune.devices.cuda.launch import KernelLaunch, word
 from truetune.stats.samples import timer_step
 from truetune.workers.alarm import alarm, is_killable
 
+EMPTY_SAMPLES = 32  # that tell the events' overhead to within 0.1 µs
+
+_EMPTY_KERNEL_S = 6.4e-7  # by CUPTI, on Hopper
 _DEPTH = 32  # launches behind one gate; many more would fill the driver's queue and block the host
 _PATIENCE_S = 0.5
 _GRACE_S = 0.1  # a launch this near its end is cheaper to wait for than to kill
@@ -34,11 +38,37 @@ class GatedTimer:
         self._gpu, self._stream, self._flush = gpu, stream, flush
         self._depth, self._health = _DEPTH, Health(gpu, stream)
         self.notices: list[Notice] = []
-        if gpu.tick is None:
-            spins = [KernelLaunch(gpu.kernels["spin"], [word(41 * index)], stream) for index in range(64)]
-            spins[0]()
-            gpu.tick = timer_step(self._gated([(lambda: None, spin) for spin in spins], 1.0) or [])
-        self.tick = gpu.tick
+        self._mark = KernelLaunch(gpu.kernels[MARK], [], stream)
+        self.clock = GpuClock(gpu, 0.0, 0.0)
+        if (kind := (type(self), flush is None)) not in gpu.events_seen:
+            gpu.events_seen[kind] = self._step_and_overhead()
+        step_s, self._overhead_s = gpu.events_seen[kind]
+        self.clock = GpuClock(gpu, step_s, self._overhead_s)
+
+    def _step_and_overhead(self) -> tuple[float, float]:
+        """Return the step of events, and what they add to a kernel's time."""
+        spins = [KernelLaunch(self._gpu.kernels["spin"], [word(41 * index)], self._stream) for index in range(64)]
+        spins[0]()
+        self._mark()
+        step_s = timer_step(self._gated([(lambda: None, spin) for spin in spins], 1.0) or [])
+        readings = self._readings_of_nothing()
+        return step_s, max(mean_reading(readings, step_s) - _EMPTY_KERNEL_S, 0.0) if readings else 0.0
+
+    def _readings_of_nothing(self) -> list[float]:
+        return self._gated([(lambda: self._clear([]), self._mark)] * EMPTY_SAMPLES, 1.0) or []
+
+    def _net(self, reading_s: float) -> float:
+        """Leave out the events' overhead, so that times agree with the device's own records."""
+        return max(reading_s - self._overhead_s, _EMPTY_KERNEL_S)
+
+    @contextmanager
+    def marked(self) -> Iterator[None]:
+        """Surrounds a sample, so that it can be found in a recording."""
+        if self.clock.is_recording:
+            self._mark()
+        yield
+        if self.clock.is_recording:
+            self._mark()
 
     def once(self, launch: Step, limit_s: float) -> float:
         """Run one launch to its end, and return a time that leaves out all that the host spent starting it."""
@@ -101,7 +131,7 @@ class GatedTimer:
             self._depth //= 4
             if not self._depth:
                 self.notices.append(Notice(Kind.UNGATED))
-        return samples
+        return list(map(self._net, samples))
 
     def _between(self, start: Any, launch: Step, end: Any) -> None:
         ok(cu.cuEventRecord(start, self._stream))
@@ -119,10 +149,13 @@ class GatedTimer:
             with alarm(2 * size * limit_s), gate:  # the driver blocks here if a launch before these never ends
                 for (prepare, launch), (start, end) in zip(steps[first : first + size], pairs[first:], strict=False):
                     prepare()
-                    self._between(start, launch, end)
+                    with self.marked():
+                        self._between(start, launch, end)
         for _, end in pairs:
             with alarm(2 * limit_s):
                 ok(cu.cuEventSynchronize(end))
+        if self.clock.is_recording:
+            ok(cu.cuStreamSynchronize(self._stream))  # for the last mark
         return None if self._gate_gave_up() else [self._seconds(start, end) for start, end in pairs]
 
     @contextmanager

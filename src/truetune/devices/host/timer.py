@@ -12,6 +12,7 @@ from truetune.core.memory import Region
 from truetune.core.notices import Kind, Notice
 from truetune.core.op import Step, make_ready
 from truetune.core.patching import replaced
+from truetune.core.timer import Clock
 from truetune.workers.alarm import alarm
 
 _BUSY_SHARE, _BUSY_AFTER_S = 0.2, 0.05
@@ -22,7 +23,7 @@ class ClockTimer:
 
     def __init__(self, finish: Step = lambda: None) -> None:
         self._finish = finish
-        self.tick = time.get_clock_info("perf_counter").resolution
+        self.clock = Clock(tick=time.get_clock_info("perf_counter").resolution)
         self.notices: list[Notice] = []
 
     def once(self, launch: Step, limit_s: float) -> float:
@@ -55,7 +56,7 @@ class NativeTimer:
         harness.truetune_flush.restype, harness.truetune_flush.argtypes = None, [ctypes.c_void_p, ctypes.c_size_t]
         # The clock may count nanoseconds, but cannot tell apart two moments closer than its own reading.
         readings = (harness.truetune_time(None, None) for _ in range(200))
-        self.tick: float = min(filter(None, readings), default=time.get_clock_info("monotonic").resolution)
+        self.clock = Clock(tick=min(filter(None, readings), default=time.get_clock_info("monotonic").resolution))
         self.notices: list[Notice] = []
         self._called_s = self._timed_s = self._waited_s = self._held_up_s = 0.0
 

@@ -7,6 +7,7 @@ from typing import Any
 from truetune.core.memory import Memory, Region
 from truetune.core.notices import Notice
 from truetune.core.op import Step, make_ready
+from truetune.core.timer import EVENTS, Clock
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.opencl.context import Context
 from truetune.devices.opencl.driver import cl, name_of
@@ -38,7 +39,8 @@ class EventTimer:
         buffer = cl.Buffer(context.context, cl.mem_flags.READ_WRITE, 4 << 20)
         fills = [cl.enqueue_fill_buffer(self._queue, buffer, bytes(4), 0, count << 17) for count in range(1, 33)]
         cl.wait_for_events(fills)
-        self.tick = timer_step(map(_seconds, fills))  # the resolution that a driver states can be 30 times too coarse
+        # The resolution that a driver states can be 30 times too coarse.
+        self.clock = Clock(EVENTS, timer_step(map(_seconds, fills)))
 
     def enqueue(self, kernel: Any, grid: Sequence[int], block: Sequence[int]) -> None:
         items = [groups * size for groups, size in zip(grid, block, strict=True)]

@@ -7,6 +7,7 @@ import torch
 
 from truetune.core.memory import Region
 from truetune.core.op import Step, make_ready
+from truetune.core.timer import EVENTS, Clock
 from truetune.devices.host.timer import ClockTimer
 from truetune.stats.samples import timer_step
 from truetune.workers.alarm import alarm
@@ -28,7 +29,8 @@ class EventTimer(ClockTimer):
         self._flush = None if hot else torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=device)
         scrap = torch.empty(1 << 22, dtype=torch.uint8, device=device)
         scrap.zero_()
-        self.tick = timer_step(self.time([scrap[: index << 16].zero_ for index in range(1, 65)], lambda: None, 10))
+        readings = self.time([scrap[: index << 16].zero_ for index in range(1, 65)], lambda: None, 10)
+        self.clock = Clock(EVENTS, timer_step(readings))
 
     def time(self, launches: Sequence[Step], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
         module = torch.get_device_module(self._device)

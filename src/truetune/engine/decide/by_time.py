@@ -52,7 +52,7 @@ class Seconds:
 
     def gain(self, of: Samples, over: Samples, mean: Mean = score) -> Gain:
         standings, baseline = self._standings, self._standings.baseline
-        return gain(of, over, standings.board.times[baseline.variant], standings.weights, baseline.tick, mean)
+        return gain(of, over, standings.board.times[baseline.variant], standings.weights, self._worker.tick, mean)
 
 
 class TimeFinal(RankedFinal):

@@ -12,6 +12,7 @@ from truetune.engine.decide.confirm import Confirmation, confirm
 from truetune.engine.decide.decide import Final, decide
 from truetune.engine.decide.validate import Validation
 from truetune.engine.decide.validate_once import Validator, with_validation
+from truetune.engine.explain import Explainer
 from truetune.engine.explore.baseline import BaselineStage
 from truetune.engine.explore.trials import TrialLog
 from truetune.engine.session.candidate import Candidate
@@ -47,7 +48,7 @@ class Comparison(Final):
         await decide([self], engine, validator)
         if self._new not in log.trials:
             log.finish([new], next(iter(self._failures.values()), None), worker.device.label)
-        return self._result(validator.found.get(new.variant))
+        return await self._result(validator.found.get(new.variant))
 
     @property
     def winner(self) -> Candidate | None:
@@ -96,7 +97,7 @@ class Comparison(Final):
         verdict = "slower" if found.high < 1 / least else "indistinguishable"
         return WorkloadPick({}, self._old, verdict, found.value, interval)
 
-    def _result(self, validation: Validation | None) -> Result:
+    async def _result(self, validation: Validation | None) -> Result:
         log, confirmed = self._log, self._confirmed
         gains = confirmed.gains if confirmed else {}
         picks = [
@@ -107,7 +108,10 @@ class Comparison(Final):
         overall = self._judged(confirmed.gain if confirmed else None, next(iter(self._failures.values()), None))
         pick = Pick(overall.best, overall.verdict, overall.speedup, overall.interval, notices=[*self._worker.notices])
         if confirmed and not self._failures:
-            pick = replace(pick, times=confirmed.costs, default_times=confirmed.base_costs)
+            pick = replace(pick, times=confirmed.costs, default_times=confirmed.base_costs, timer=self._worker.timer)
+            if self._problem.options.explain:
+                explainer = Explainer(self._problem, self._engine, self._worker)
+                pick = await explainer.explained(pick, dict.fromkeys(confirmed.costs, self._candidate))
         if validation:
             pick = with_validation(pick, validation)
         if self._failures:

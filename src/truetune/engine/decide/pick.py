@@ -37,7 +37,7 @@ class PickStage:
         await self._engine.baseline_on(self._worker)
         finals = self._finals()
         await decide(finals, self._engine, self._validator)
-        pick = self._concluded(finals)
+        pick = replace(self._concluded(finals), timer=self._worker.timer)
         if self._goal.metric == ENERGY:
             return replace(pick, objective=ENERGY, validated=pick.configs or None)
         if self._problem.job.each:

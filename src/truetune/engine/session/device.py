@@ -14,6 +14,7 @@ from truetune.cases.shelf import Report
 from truetune.core.backend import Device, Disagreement, Extra, Overwritten, Passed, Runnable
 from truetune.core.config import Config
 from truetune.core.errors import InputError, MachineError
+from truetune.core.explanation import Profile
 from truetune.core.notices import Kind, Notice
 from truetune.core.trial import CandidateError, Failure
 from truetune.core.worker import Cluster, Worker
@@ -71,7 +72,8 @@ class DeviceWorker:
         self._adopted: dict[str, str] = {}  # by case: the variant whose outputs it holds as the right ones
         self.launched: set[str] = set()  # the variants that have run in this process
         self.baseline: Candidate | None = None  # its outputs stand in for those that no reference gives
-        self.tick = 0.0
+        self._first_tick = 0.0
+        self._clocks: dict[str, tuple[str, float]] = {}  # by case: the name and the tick in its latest round
         self.deaths = 0
         self.gone = False
         self.notices: dict[Notice, None] = {}
@@ -133,7 +135,7 @@ class DeviceWorker:
             if isinstance(answer, NoRoom):
                 self._refuse_if_alone(answer, name)
             elif not isinstance(answer, Failure):
-                self.tick = answer
+                self._first_tick = answer
                 self._open.add(name)
             elif name == case:
                 return answer
@@ -205,7 +207,20 @@ class DeviceWorker:
             if len(orders) == 1:
                 self._refuse_if_alone(times, case)
             return await self.time([[each for order in orders for each in order]], case, limit_s)
-        return times  # type: ignore[no-any-return]
+        if isinstance(times, Failure):
+            return times
+        self._clocks[case] = times.timer, times.tick
+        return times.samples  # type: ignore[no-any-return]
+
+    @property
+    def tick(self) -> float:
+        """The step of the timer, in seconds. Short ops may get a finer one, and it is with them that it matters."""
+        return min((tick for _, tick in self._clocks.values()), default=self._first_tick)
+
+    @property
+    def timer(self) -> str:
+        """The names of the timers that took the latest samples."""
+        return " and ".join(sorted({name for name, _ in self._clocks.values()}))
 
     async def energy(
         self, candidate: Candidate, case: str, span_s: float, limit_s: float, moving: bool
@@ -220,6 +235,19 @@ class DeviceWorker:
                 self._refuse_if_alone(joules, case)
             return await self.energy(candidate, case, span_s, limit_s, moving=False)
         return joules  # type: ignore[no-any-return]
+
+    async def profile(self, candidate: Candidate, case: str, limit_s: float, counts_bytes: bool) -> Profile | None:
+        """Return None if it fails, which is no fault: counting bytes gives it inputs that no user would."""
+        if await self._prepare(case):
+            return None
+        arguments = self._runnable(candidate, case), limit_s, counts_bytes
+        overall_s = _LAUNCHES_IN_A_CHECK * limit_s
+        found = await self._ask("explain", [candidate], overall_s, DeviceState.profile, case, *arguments)
+        return found if isinstance(found, Profile) else None
+
+    async def peak(self, case: str, what: str, size: int) -> float | None:
+        found = await self._ask("explain", [], 0, DeviceState.peak, case, what, size)
+        return found if isinstance(found, float) else None
 
     async def idle_watts(self) -> float:
         """Return the least power that a launch can draw; none if the worker died before it could tell."""

@@ -30,6 +30,7 @@ class Options:
     each: bool = False  # as if the job said so
     first: Sequence[Config] = ()  # tried right after the default
     objective: str = TIME
+    explain: bool = False
 
     def __post_init__(self) -> None:
         for name, least in (("budget", 1), ("jobs", 1), ("seed", 0)):

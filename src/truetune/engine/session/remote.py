@@ -17,6 +17,7 @@ from truetune.core.backend import Artifact, Backend, Device, Disagreement, Extra
 from truetune.core.config import Config
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
+from truetune.core.explanation import Profile
 from truetune.core.faults import lacks_memory
 from truetune.core.memory import LARGE, Bytes, Region
 from truetune.core.notices import Notice
@@ -75,6 +76,12 @@ class Reply(NamedTuple):
     value: Any
     notices: list[Notice]
     closed: list[str]  # the cases that were closed to make room
+
+
+class Timed(NamedTuple):
+    samples: list[float]
+    timer: str
+    tick: float
 
 
 class _Open(NamedTuple):
@@ -161,7 +168,7 @@ class DeviceState:
         with ExitStack() as closing:
             runner = closing.enter_context(self._backend.open(self._device, case))
             self._open[name] = _Open(runner, closing.pop_all(), made, load)
-        return runner.tick
+        return runner.clock.tick
 
     def _making(self, recipe: Recipe, make: Callable[[], T], patience_s: float) -> T:
         """Make way for a case, and make it. Of a workload with large cases, only one is open at a time."""
@@ -222,7 +229,7 @@ class DeviceState:
     def blind_spots(self, name: str) -> list[Notice] | None:
         return self._open[name].runner.blind_spots()
 
-    def time(self, name: str, orders: Sequence[Sequence[Runnable]], limit_s: float, moving_s: float) -> list[float]:
+    def time(self, name: str, orders: Sequence[Sequence[Runnable]], limit_s: float, moving_s: float) -> Timed:
         """Time each order with code and data in new places, until moving them has cost `moving_s`."""
         runner, samples = self._open[name].runner, list[float]()
         for order in orders:
@@ -231,13 +238,19 @@ class DeviceState:
                 runner.relocate()
             samples += (taken := runner.time(order, limit_s))
             moving_s -= time.perf_counter() - start - sum(taken)
-        return samples
+        return Timed(samples, runner.clock.name, runner.clock.tick)
 
     def energy(self, name: str, runnable: Runnable, span_s: float, limit_s: float, moving: bool) -> float:
         runner = self._open[name].runner
         if moving:
             runner.relocate()
         return runner.energy(runnable, self._meter(), span_s, limit_s)
+
+    def profile(self, name: str, runnable: Runnable, limit_s: float, counts_bytes: bool) -> Profile | None:
+        return self._open[name].runner.profile(runnable, limit_s, counts_bytes)
+
+    def peak(self, name: str, what: str, size: int) -> float | None:
+        return self._open[name].runner.peak(what, size)
 
     def idle_watts(self) -> float:
         return idle_watts(self._meter())

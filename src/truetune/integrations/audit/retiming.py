@@ -25,7 +25,7 @@ def examine(launches: Launches) -> Evidence:
     on_host = launches.device.type == "cpu"
     with instruments(launches.device, hot=True) as (_, timer):  # no tuner of ours measures meanwhile
         times = retime(launches.each, functools.partial(_by_clock if on_host else _by_profiler, launches))
-        return Evidence(times, timer.tick, launches.label)
+        return Evidence(times, timer.clock.tick, launches.label)
 
 
 def _by_clock(launches: Launches, order: Sequence[Any]) -> list[float]:

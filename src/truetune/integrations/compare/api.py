@@ -28,6 +28,8 @@ def compare(
     trial_timeout: float | None = None,
     devices: Sequence[int] | None = None,
     ray: str | None = None,
+    explain: bool = False,
+    operations: float | Callable[..., float] | None = None,
     name: str = "new against old",
 ) -> Result:
     """Check `new` against `old`, and time the two side by side. The other arguments are those of `Job` and `tune`.
@@ -49,9 +51,10 @@ def compare(
         ranges=ranges,
         compare=compare,
         cache=cache,
+        operations=operations,
     )
     job = original.against(new, name)
-    options = Options(trial_timeout=trial_timeout, devices=devices)
+    options = Options(trial_timeout=trial_timeout, devices=devices, explain=explain)
     with open_session(ray=ray) as session:
         return session.compare(job, options)
 

@@ -16,7 +16,7 @@ from truetune.integrations.compare.original import Original
 from truetune.integrations.compare.task import Compare, Setup, Task, named
 from truetune.workers.guessing import import_frameworks_of
 
-_SETTINGS = "arguments", "workloads", "check_on", "tolerance", "ranges"  # that a file may define
+_SETTINGS = "arguments", "workloads", "check_on", "tolerance", "ranges", "operations"  # that a file may define
 
 
 @contextmanager

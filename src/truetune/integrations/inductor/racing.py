@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,8 +31,15 @@ def timer_on(device: Any) -> Iterator[Timer]:
 def samples_of(launches: Launches) -> dict[Any, list[float]]:
     """Time the candidates in shuffled rounds. Clear losers drop out, and the rest stop once their times are sure."""
     with timer_on(launches.device) as timer:
-        race = Race(launches.each, [Stage.FIRST, Stage.SECOND, Stage.FINAL], Counts(), timer.tick, _PRECISION)
-        samples = race.run(lambda order: timer.time([launches.each[key] for key in order], launches.restore, _LIMIT_S))
+        time = partial(timer.time, restore=launches.restore, limit_s=_LIMIT_S)
+        race = Race(launches.each, [Stage.FIRST, Stage.SECOND, Stage.FINAL], Counts(), timer.clock.tick, _PRECISION)
+
+        def measure(order: list[Any]) -> list[float]:
+            seconds = timer.clock.finely([launches.each[key] for key in order], time)
+            race.tick = timer.clock.tick
+            return seconds
+
+        samples = race.run(measure)
     for notice in dict.fromkeys(timer.notices):
         if notice.kind in DISTURBANCES:
             warn(notice, about="Inductor")

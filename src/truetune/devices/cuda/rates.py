@@ -1,0 +1,61 @@
+"""A GPU's rate of arithmetic. A kernel of ours measures its plain units, and torch its matrix units."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from time import perf_counter
+
+from truetune.devices.cuda.context import Gpu
+from truetune.devices.cuda.driver import cu, ok
+from truetune.devices.cuda.launch import KernelLaunch, word
+
+_THREADS, _BLOCKS_PER_SM, _TURNS, _OPERATIONS_A_TURN = 256, 32, 2048, 32
+_SIDE = 8192  # of a product that is large enough to reach the rate
+_REPEATS, _TRIES = 4, 3
+
+
+def arithmetic_rate(gpu: Gpu, arithmetic: str) -> float | None:
+    """`arithmetic` is the name of a type, or `tf32`. Return None for a narrow type if torch cannot multiply it."""
+    rates = []
+    if kernel := gpu.kernels.get(f"multiply_add_{arithmetic}"):
+        blocks, arguments = _BLOCKS_PER_SM * gpu.sms, [word(gpu.sample_address), word(_TURNS)[:4]]
+        launch = KernelLaunch(kernel, arguments, cu.CUstream(0), (blocks, 1, 1), (_THREADS, 1, 1))
+        rates.append(blocks * _THREADS * _TURNS * _OPERATIONS_A_TURN / _seconds(launch))
+    if arithmetic != "float32":
+        with suppress(ImportError, RuntimeError, AssertionError):  # torch is missing, or lacks CUDA or this product
+            rates.append(2 * _SIDE**3 / _seconds_of_a_product(gpu, arithmetic))
+    return max(rates, default=None)
+
+
+def _seconds_of_a_product(gpu: Gpu, arithmetic: str) -> float:
+    """The factors are zeros. They draw the least power, so the clocks stay as high as any op can have them."""
+    import torch
+
+    name = {"tf32": "float32", "float8": "float8_e4m3fn"}.get(arithmetic, arithmetic)
+    left = torch.zeros(_SIDE, _SIDE, dtype=getattr(torch, name), device=f"cuda:{gpu.index}")
+    product: Callable[..., object] = torch._int_mm if arithmetic == "int8" else torch.mm
+    if arithmetic == "float8":
+        one = torch.ones((), dtype=torch.float32, device=left.device)
+        product = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.bfloat16, use_fast_accum=True)
+    matmul = torch.backends.cuda.matmul
+    switch, value = ("fp32_precision", "tf32") if hasattr(matmul, "fp32_precision") else ("allow_tf32", True)  # to 2.8
+    before = getattr(matmul, switch)
+    setattr(matmul, switch, value)
+    try:
+        with torch.autocast("cuda", enabled=False):
+            return _seconds(partial(product, left, left.T))
+    finally:
+        setattr(matmul, switch, before)
+
+
+def _seconds(launch: Callable[[], object]) -> float:
+    def once() -> float:
+        ok(cu.cuCtxSynchronize())
+        start = perf_counter()
+        for _ in range(_REPEATS):
+            launch()
+        ok(cu.cuCtxSynchronize())
+        return (perf_counter() - start) / _REPEATS
+
+    launch()
+    return min(once() for _ in range(_TRIES))
