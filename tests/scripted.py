@@ -55,7 +55,7 @@ def spend(micros):
 
     From the first call on, the clock that times functions in this worker moves only here.
     """
-    if not isinstance(timing.perf_counter, _Clock):
+    if not hasattr(timing.perf_counter, "now"):  # each side of a comparison may have its own copy of this module
         timing.perf_counter = _Clock()
     timing.perf_counter.now += micros / 1e6
 

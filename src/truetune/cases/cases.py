@@ -1,7 +1,9 @@
 """A job's cases as the tuner knows them: recipes, shapes and keys."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +17,7 @@ from truetune.core.arguments import Case
 from truetune.core.errors import InputError
 from truetune.core.faults import stop_if_raised
 from truetune.core.memory import CHUNK, Change
+from truetune.core.patching import replaced
 from truetune.core.workload import Workload
 from truetune.devices.host.cpu import usable_bytes
 from truetune.keys.digest import digest
@@ -23,6 +26,7 @@ from truetune.verify.chunks import NO_CHUNKS, Chunks, size_of
 AskWorker = Callable[[str, Recipe, int, bool | None], Report]  # has a worker run `Shelf.report`
 
 _FURTHER_SEEDS = 2
+_MOST_AHEAD = 8  # workloads. With more, validation may not reach them all
 _MOST_FROM_WORKERS = 256 << 20  # bytes of cases that are kept only to save time
 _SMALL = 4 << 20  # bytes. A further case is seldom opened twice, so a larger one is not worth sending
 _MOST_NOTES = 3  # of chunks that launches write. After that, they evidently write others each time
@@ -56,6 +60,19 @@ class Cases:
         self.shapes = [self[label] for label in labels]
         # Whether the reference gives every output.
         self.are_referenced = job.reference is not None and all(self._outline(each).is_referenced for each in labels)
+
+    def copy(self) -> "Cases":
+        """Return cases that start as these are. What is made or learnt through them stays with them."""
+        other = copy.copy(self)
+        other._recipes, other._outlines, other._notes = dict(self._recipes), dict(self._outlines), Counter(self._notes)
+        return other
+
+    def make_ahead(self) -> None:
+        """Make the cases of further seeds now, for as long as they are kept, so that no copy need make them."""
+        with replaced(self, "_most_kept", self._room), suppress(InputError):  # a check meets the same error
+            for name in (name for each in self._job.workloads[:_MOST_AHEAD] for name in self.seeded(each.label)):
+                if self.are_all_kept:
+                    self._outline(name)
 
     def __getitem__(self, name: str) -> Case:
         """Return a case without its data."""

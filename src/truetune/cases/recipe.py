@@ -20,6 +20,7 @@ from truetune.core.workload import Workload
 from truetune.keys.cases import Digests
 from truetune.keys.reach import Reach
 from truetune.verify.chunks import Chunks
+from truetune.workers import reads
 from truetune.workers.packed import Packed
 
 
@@ -94,6 +95,7 @@ class Maker:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
 
+    @reads.lasting()
     def make(self, recipe: Recipe) -> Made:
         if recipe.kept and not recipe.changes:
             return recipe.kept.made()
@@ -121,6 +123,7 @@ class Maker:
 class WorkersMaker(Maker):
     """Is sent to workers, where it first takes on the caller's settings."""
 
+    @reads.lasting()
     def __init__(self, inputs: Inputs) -> None:
         functions = [inputs.arguments, inputs.reference]
         reach = Reach(functions)
@@ -142,6 +145,7 @@ class WorkersMaker(Maker):
         with nullcontext() if self._default_device == "cpu" else import_module("torch").device(self._default_device):
             return super().make(recipe)
 
+    @reads.lasting()
     def _ready(self) -> Inputs:
         if self.gpu and (torch := sys.modules.get("torch")) and self.gpu < torch.cuda.device_count():
             torch.cuda.set_device(self.gpu)

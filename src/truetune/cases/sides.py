@@ -9,7 +9,7 @@ import os
 import secrets
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -54,9 +54,15 @@ _TABLES = {  # by the module that has them
 class Side:
     """What one file or function has changed. Another process that is sent it starts its own record."""
 
-    def __init__(self, folders: Folders | None = None, is_apart: bool = False, key: int | None = None) -> None:
-        """With `is_apart`, it shares none of the modules in its folders with other sides."""
-        self.folders, self._is_apart = folders or Folders(), is_apart
+    def __init__(
+        self,
+        folders: Folders | None = None,
+        is_apart: bool = False,
+        variables: Mapping[str, str] = {},
+        key: int | None = None,
+    ) -> None:
+        """With `is_apart`, it shares no module in its folders with other sides. It starts with `variables` set."""
+        self.folders, self._is_apart, self.variables = folders or Folders(), is_apart, dict(variables)
         self._key = secrets.randbits(63) if key is None else key
         self.files: set[str] = set()  # that hold its code, besides the modules that it imports
         self.values: dict[str, dict[Any, Any]] = {name: {} for name in _TABLES}
@@ -70,11 +76,11 @@ class Side:
         _sides[self._key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (self.folders, self._is_apart, self._key)
+        return _received, (self.folders, self._is_apart, self.variables, self._key)
 
     def branch(self) -> "Side":
         """Return a new side that starts with this one's changes."""
-        new = Side(self.folders, self._is_apart)
+        new = Side(self.folders, self._is_apart, self.variables)
         new.files, new.own_names = set(self.files), set(self.own_names)
         new.values = {name: dict(each) for name, each in self.values.items()}
         new.patches, new.modules = dict(self.patches), self.modules
@@ -82,8 +88,8 @@ class Side:
         return new
 
 
-def _received(folders: Folders, is_apart: bool, key: int) -> Side:
-    return _sides.get(key) or Side(folders, is_apart, key)
+def _received(folders: Folders, is_apart: bool, variables: Mapping[str, str], key: int) -> Side:
+    return _sides.get(key) or Side(folders, is_apart, variables, key)
 
 
 class _Stay:
@@ -138,7 +144,8 @@ class _Stay:
     def _put_table(self, name: str) -> None:
         table = _TABLES[name]
         self._plain[name] = self._seen[name] = table.read()
-        if own := self.side.values[name]:
+        variables = self.side.variables if name == "os" else {}
+        if own := {os.fsencode(key): os.fsencode(value) for key, value in variables.items()} | self.side.values[name]:
             table.write(self._plain[name] | own)
             self._seen[name] = table.read()
 

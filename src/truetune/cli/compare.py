@@ -1,23 +1,18 @@
 """`truetune compare`."""
 
-import json
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from truetune.cli.errors import NO_PICK, warn
+from truetune.cli.errors import NO_PICK
 from truetune.cli.flags import Flags
 from truetune.core.errors import InputError
-
-if TYPE_CHECKING:
-    from truetune.cases.job import Job
-    from truetune.core.result import Result
 
 
 def compare(
     old: Annotated[str, Argument(help="file.py:function, or a KernelBench problem.")],
-    new: Annotated[str, Argument(help="file.py:function, or a file that defines ModelNew.")],
+    news: Annotated[list[str], Argument(metavar="NEW...", help="file.py:function, or a file that defines ModelNew.")],
     arguments: Annotated[
         str | None, Option(metavar="FILE[:FUNCTION]", help="Where `arguments` is defined. [default: OLD's file]")
     ] = None,
@@ -46,15 +41,21 @@ def compare(
         float | None, Option(metavar="SHARE", help="Fail if NEW is this much slower on any workload, such as 0.05.")
     ] = None,
     trial_timeout: Annotated[float | None, Option(metavar="SECONDS", help="For one call. [default: 30]")] = None,
-    devices: Annotated[str | None, Option(metavar="N", help="The GPU to use. [default: the first]")] = None,
+    watch: Annotated[bool, Option("--watch", help="Judge again whenever a file that was read is saved.")] = False,
+    jobs: Annotated[int | None, Option(metavar="N", help="Candidates at a time. [default: one for each core]")] = None,
+    devices: Annotated[str | None, Option(metavar="0,1|all", help="The GPUs to use. [default: the first]")] = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Use every device of the Ray cluster at HOST:PORT; local starts one."),
+    ] = None,
     explain: Annotated[bool, Option("--explain", help="Show each launch, and how much is left to gain.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print one line of JSON, and nothing else.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each NEW, and nothing else.")] = False,
     output_format: Annotated[
         str | None, Option("--format", metavar="trace", help="For a definition: print the evaluations as traces.")
     ] = None,
 ) -> None:
-    """Check that NEW gives what OLD gives, and time both. Exits with 1 if it is wrong or too slow."""
-    from truetune.integrations.compare.forms import imports_for, open_task
+    """Check that each NEW gives what OLD gives, and time both. Exits with 1 if one is wrong or too slow."""
+    from truetune.integrations.compare.forms import imports_for
     from truetune.integrations.compare.task import Setup
     from truetune.workers.warm import start_server
 
@@ -71,36 +72,21 @@ def compare(
         workloads=workloads,
         wants_traces=_wants_traces(output_format, as_json),
     )
-    start_server(imports_for(setup, [new]))
+    start_server(imports_for(setup, news))
 
-    from truetune.cli.output import aside, show_plainly
     from truetune.cli.runner import options_from
-    from truetune.engine.session.session import open_session
-    from truetune.engine.session.tasks import Scheduler
-    from truetune.integrations.compare import api as comparing
-    from truetune.report.terminal import comparison
+    from truetune.cli.verdicts import Printer, judge_and_print
 
     options = options_from(
-        Flags(trial_timeout=trial_timeout, devices=devices, max_slowdown=max_slowdown, explain=explain)
+        Flags(trial_timeout=trial_timeout, devices=devices, max_slowdown=max_slowdown, jobs=jobs, explain=explain)
     )
-    with aside(), open_task(setup, [new]) as task, open_session() as session:
+    printer = Printer(as_json, setup.wants_traces, max_slowdown)
+    if watch:
+        from truetune.cli.watch import watch_files
+        from truetune.integrations.compare.judge import Question
 
-        async def run(job: "Job") -> "Result":
-            return session.compare(job, options)
-
-        result = Scheduler().run(task.judge(new, run))
-        traces = task.traces(new, result) if setup.wants_traces else []
-    if setup.wants_traces:
-        print("\n".join(map(json.dumps, traces)))
-    elif as_json:
-        print(json.dumps(result.to_dict()))
-    else:
-        show_plainly(comparison(result))
-    for warning in result.warnings:
-        warn(warning)
-    if objection := comparing.objection(result, max_slowdown):
-        if result.verdict != "wrong":
-            warn(objection)
+        watch_files(Question(setup, options, ray), news, printer)
+    elif not judge_and_print(setup, news, options, ray, printer):
         raise Exit(NO_PICK)
 
 

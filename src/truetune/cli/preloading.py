@@ -8,5 +8,9 @@ from truetune.workers.warm import start_server
 
 
 def start_server_for_job(path: Path) -> None:
+    start_server(imports_for_job(path))
+
+
+def imports_for_job(path: Path) -> list[str]:
     takes_tensors = re.search(rb"(Function|TritonKernel)\(", source_of(path))
-    start_server(["truetune.engine.session.remote", *(frameworks_of([path]) if takes_tensors else [])])
+    return ["truetune.engine.session.remote", *(frameworks_of([path]) if takes_tensors else [])]

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from truetune.core.errors import MachineError
 from truetune.core.trial import CandidateError
 from truetune.core.worker import Retired
+from truetune.workers import reserve
 from truetune.workers.child import Child
 from truetune.workers.pickling import pack
 from truetune.workers.server import Launch
@@ -94,7 +95,8 @@ class ProcessWorker:
             future.set_result(value)
 
     def _start(self) -> Child:
-        child, self._taken = self._taken or Child(self._state, self._launch, checks_files=not self._started), None
+        child, self._taken = self._taken or reserve.take(self._state, self._launch), None
+        child = child or Child(self._state, self._launch, checks_files=not self._started)
         with self._lock:
             self._started += 1
             self._children.add(child)

@@ -1,6 +1,7 @@
 """The user's modules as they were when a job began, so that an edit during the run reaches none of its workers."""
 
 import linecache
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -8,24 +9,47 @@ from importlib.util import decode_source
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from truetune.core.users_code import users_file, users_modules
+from truetune.core.users_code import is_users, users_file, users_modules
+from truetune.workers import reads
 
 
 class SentSources:
     """Holds the modules in a folder, and the user's others that are imported. On `sys.meta_path`, it serves them."""
 
     def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.read_again()
+
+    def read_again(self) -> None:
         imported = (Path(users_file(module) or "") for module in users_modules().values())
-        paths = [path for path in (*folder.glob("*.py"), *imported) if path.suffix == ".py"]
+        paths = [path for path in (*self._folder.glob("*.py"), *imported) if path.suffix == ".py"]
         self._sources = {str(path): source for path in paths if (source := _read(path)) is not None}
-        self._names = {path.parent.name if path.stem == "__init__" else path.stem for path in paths}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name.rpartition(".")[2] in self._names else None
-        if not (spec and spec.origin in self._sources) or _read(Path(spec.origin)) == self._sources[spec.origin]:
-            return None  # the usual import is right, and may use bytecode
-        spec.loader = _Loader(name, spec.origin, self._sources[spec.origin])
+        spec = PathFinder.find_spec(name, path)
+        if not spec and path is None:
+            reads.note(self._folder / f"{name}.py")  # the user may be about to write it
+        if not (spec and spec.origin and spec.cached):
+            return None
+        source = self._sources.get(spec.origin)
+        if source is not None and source != _read(Path(spec.origin)):
+            reads.note(spec.origin, is_outdated=True)
+        elif _has_sound_bytecode(spec.origin, spec.cached):
+            return None  # the usual import is right
+        else:
+            source = Path(spec.origin).read_bytes()
+        spec.loader = _Loader(name, spec.origin, source)
         return spec
+
+
+def _has_sound_bytecode(source: str, cached: str) -> bool:
+    """Remove bytecode that may be older than its source. Python misses an edit of the same size in the same second."""
+    try:
+        if source != cached and os.stat(cached).st_mtime < os.stat(source).st_ctime + 1 and is_users(source):
+            os.unlink(cached)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return True
 
 
 class _Loader(SourceFileLoader):
@@ -46,6 +70,6 @@ def compiled(source: bytes, path: str) -> CodeType:
 
 
 def _read(path: Path) -> bytes | None:
-    with suppress(OSError):
+    with suppress(OSError), reads.ignored():
         return path.read_bytes() if path.is_file() else None
     return None

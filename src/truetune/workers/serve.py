@@ -4,9 +4,10 @@ import os
 import pickle
 import resource
 import socket
+import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from truetune.core.errors import InputError, MachineError
 from truetune.core.faults import faults_explained
@@ -14,6 +15,13 @@ from truetune.core.trial import CandidateError
 from truetune.workers import wire
 from truetune.workers.alarm import allow_alarms
 from truetune.workers.blame import watch_file_size
+
+
+class NewState(NamedTuple):
+    """Gives a worker that was started ahead the state of its job, and the caller's present `sys.path`."""
+
+    state: bytes
+    paths: list[str]
 
 
 def serve(descriptor: int) -> None:
@@ -26,9 +34,13 @@ def serve(descriptor: int) -> None:
     states: list[Any] = []  # the first message
 
     def answer(message: Any) -> Any:
-        if states:
+        if isinstance(message, NewState):
+            sys.path[:] = message.paths
+            sys.path_importer_cache.clear()
+            message = pickle.loads(message.state)
+        elif states:
             return message[0](states[0], *message[1])
-        states.append(message)
+        states[:] = [message]
         return getattr(message, "warm", lambda: None)()
 
     while True:

@@ -21,7 +21,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from truetune.workers import wire
+from truetune.core.imports import FRAMEWORKS
+from truetune.workers import reads, wire
 from truetune.workers.preload import Preloaded
 from truetune.workers.programs import users_values
 from truetune.workers.serve import serve
@@ -35,6 +36,7 @@ _MALLOC_OPTIONS = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}  
 _MOST_GAP_PAGES = 4096, 256, 16  # a small gap fills a small hole, where a small library would otherwise always go
 _MOST_HEAP_GAP, _MOST_FRAMES = 2**16, 32
 _gaps: list[mmap.mmap] = []
+lent: dict[bool, socket.socket] = {}  # in a worker that `has_workers`: takes requests. By whether it has frameworks
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ class Launch:
     imports: Sequence[str] = ()  # installed modules that may be imported before a fork; see `Preloaded.add`
     variables: Mapping[str, str] = field(default_factory=dict)  # added to the caller's, after those imports
     niceness: int = 0
+    has_workers: bool = False  # of its own, which the same server then forks
+
+    @property
+    def has_frameworks(self) -> bool:
+        return any(name in FRAMEWORKS for name in self.imports)
 
 
 class Request(NamedTuple):
@@ -52,6 +59,7 @@ class Request(NamedTuple):
     launch: Launch
     surroundings: Surroundings
     checks_files: bool  # that takes thousands of system calls, so it is not done for every worker
+    journal: str | None  # in which the worker notes the files that it reads
 
 
 def main() -> None:
@@ -64,8 +72,8 @@ def main() -> None:
 
 class _Server:
     def __init__(self) -> None:
-        self._requests = socket.socket(fileno=os.dup(0))
-        self._requests.setblocking(True)
+        self._callers = [socket.socket(fileno=os.dup(0))]  # and then those of workers that have workers
+        self._callers[0].setblocking(True)
         self._null = os.open(os.devnull, os.O_RDWR)
         os.dup2(self._null, 0)
         self._preloaded: Preloaded | None = None
@@ -81,15 +89,15 @@ class _Server:
 
     def run(self) -> tuple[Request, int] | None:
         """In a fork, return its request and its channel. In the server, return once the caller has closed all."""
-        requests = [self._requests]
-        while requests or self._watched or self._dropped:
-            for ready in select.select([self._woken, *self._watched, *requests], [], [])[0]:
+        while self._callers or self._watched or self._dropped:
+            for ready in select.select([self._woken, *self._watched, *self._callers], [], [])[0]:
                 if ready is self._woken:
                     self._woken.recv(4096)
                 elif ready in self._watched:
                     self._drop(ready)
                 elif not (descriptors := socket.recv_fds(ready, 1, 4)[1]):
-                    requests.clear()
+                    self._callers.remove(ready)
+                    ready.close()
                 elif forked := self._answer(*descriptors):
                     return forked
             self._note_deaths()
@@ -107,7 +115,7 @@ class _Server:
             os.close(output)
         try:
             request: Request = wire.receive(news)
-            if self._prepare(request) and output is not None and not (process := os.fork()):
+            if self._prepare(request) and output is not None and not (process := self._fork(request.launch)):
                 self._let_go(news)
                 return request, channel
         except EOFError:  # the caller no longer wants it
@@ -124,6 +132,16 @@ class _Server:
         _print_to(self._null)
         os.chdir("/")  # so that the caller's folder can be unmounted
         return None
+
+    def _fork(self, launch: Launch) -> int:
+        if not launch.has_workers:
+            return os.fork()
+        ours, theirs = socket.socketpair()
+        self._callers.append(ours)
+        with theirs:
+            if not (process := os.fork()):
+                lent[launch.has_frameworks] = theirs.dup()
+        return process
 
     def _prepare(self, request: Request) -> bool:
         """Import what a request needs. Return False if this server is too old for it."""
@@ -161,7 +179,7 @@ class _Server:
         """Close in a fork all that is the server's."""
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for each in (news, self._requests, self._woken, self._wake, *self._watched):
+        for each in (news, self._woken, self._wake, *self._callers, *self._watched):
             each.close()
         os.close(self._null)
 
@@ -198,6 +216,8 @@ def _become_worker(request: Request) -> None:
     users_values.update({name: os.environ.get(name) for name in variables if name != "TMPDIR"})
     os.environ.update(variables)
     tempfile.tempdir = None
+    if request.journal:
+        reads.start(request.journal)
     for name, option in _MALLOC_OPTIONS.items():
         if name in variables and hasattr(libc, "mallopt"):
             libc.mallopt(option, int(variables[name]))

@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-_LIMITS = sorted({number for name, number in vars(resource).items() if name.startswith("RLIMIT_")})
+_ALL_LIMITS = {number for name, number in vars(resource).items() if name.startswith("RLIMIT_")}
+_LIMITS = sorted(_ALL_LIMITS - {resource.RLIMIT_CORE})  # each worker sets that one to 0
 
 
 @dataclass(frozen=True)

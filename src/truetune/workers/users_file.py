@@ -25,6 +25,7 @@ from truetune.core.errors import InputError
 from truetune.core.imports import when_imported
 from truetune.core.patching import replaced
 from truetune.keys.reach import Reach
+from truetune.workers import reads
 from truetune.workers.code_pickling import dumps_with_code
 from truetune.workers.pickling import by_value, open_files
 from truetune.workers.sent_sources import SentSources, compiled
@@ -75,6 +76,10 @@ class UsersFile:
             sys.meta_path.remove(self._modules)
         if self._module:
             _forget(self._module)
+
+    def read_modules_again(self) -> None:
+        """Have later workers get the modules beside the file as they are now."""
+        self._modules.read_again()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._is_received:  # it goes back to its sender
@@ -130,6 +135,7 @@ class UsersFile:
             raise
         return module
 
+    @reads.lasting()
     def _recorded(self) -> _FirstRun:
         fingerprint = Reach(self._members).fingerprint
         named = {name: each for name, each in self.variables().items() if id(each) in self._indices}
@@ -152,6 +158,12 @@ class UsersFile:
                 vars(module).update(each.__globals__)
         vars(module).update(named)
         return list(copies)
+
+
+def read_modules_again() -> None:
+    for file in list(open_files.values()):
+        if isinstance(file, UsersFile):
+            file.read_modules_again()
 
 
 def open_file(key: int) -> Any:

@@ -16,9 +16,8 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from truetune.core.imports import FRAMEWORKS
-from truetune.workers import wire
-from truetune.workers.server import NUMBER, STALE, START_LIMIT_S, Launch, Request, kill
+from truetune.workers import reads, wire
+from truetune.workers.server import NUMBER, STALE, START_LIMIT_S, Launch, Request, kill, lent
 from truetune.workers.surroundings import Surroundings
 
 _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from truetune.workers.server import main; main()"
@@ -46,6 +45,13 @@ class _Server:
             theirs.close()
 
 
+class _LentServer(_Server):
+    """The server of which this process is a fork. Its own caller ends it."""
+
+    def __init__(self, requests: socket.socket) -> None:
+        self.preloads, self.has_forked, self.requests = True, True, requests
+
+
 _lock = threading.Lock()
 _current: dict[bool, _Server] = {}  # by whether it is for frameworks
 _started: list[_Server] = []  # one that was replaced lives until its last worker is closed
@@ -56,7 +62,7 @@ class Fork:
 
     def __init__(self, launch: Launch, checks_files: bool) -> None:
         with _lock:
-            self._request = Request(launch, Surroundings.current(), checks_files)
+            self._request = Request(launch, Surroundings.current(), checks_files, reads.journal)
         self._folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
         self._news: socket.socket | None = None
         self._is_killed = False
@@ -86,11 +92,13 @@ class Fork:
     def send(self, descriptors: Sequence[int], refused: _Server | None = None, preloads: bool = True) -> _Server:
         """Send the request to the current server. If there is none, or only the one that `refused`, start one."""
         request = self._request
-        kind = any(name in FRAMEWORKS for name in request.launch.imports)
+        kind = request.launch.has_frameworks
         if self._news:
             self._news.close()
         self._news, theirs = socket.socketpair()
         with theirs, _lock:
+            if kind in lent:
+                _current[kind] = _LentServer(lent.pop(kind))
             server = _current.get(kind)
             if server is None or server is refused:
                 if server:
@@ -159,6 +167,7 @@ def stop_servers() -> None:
 def _forget_servers() -> None:
     for server in (*_started, *_current.values()):
         server.requests.close()
+    for server in _started:
         server.process.poll()  # in a fork of the caller, this finds that it is no child to wait for
     _started.clear()
     _current.clear()

@@ -4,8 +4,9 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from truetune.backends.function.compilers import pause_in_compilers
 from truetune.backends.function.implementations import Implementations
 from truetune.cases.inputs import given_names
 from truetune.cases.job import Job, PythonKernel
@@ -25,7 +26,11 @@ from truetune.devices.host.cpu import this_cpu
 from truetune.keys.digest import digest
 from truetune.keys.reach import Reach
 from truetune.space.space import Space
+from truetune.workers import pausing, reads
 from truetune.workers.packed import Packed
+
+if TYPE_CHECKING:
+    from truetune.devices.call_timer import CallTimer
 
 _CONTEXT_BYTES = 1 << 30  # that a builder takes on a GPU, besides its arrays
 _BUILD_LIMIT_S = 900.0
@@ -76,7 +81,8 @@ class FunctionBackend(Backend):
         self._packed = Packed(implementations, implementations.functions)
         objects = [each.value for case in cases for each in case.arguments if isinstance(each, Scalar)]
         origins = sorted({(array.name, *array.origin) for case in cases for array in case.arrays})
-        reach = Reach([implementations.by_name, implementations.setup, objects, job.compare, job.tolerance])
+        with reads.ignored():  # it reads every module beside a file, whether that is used or not
+            reach = Reach([implementations.by_name, implementations.setup, objects, job.compare, job.tolerance])
         libraries = reach.packages | {library for _, library, *_ in origins}
         self._settings = Settings.current(reach.names, libraries)
         self._shapes = Shapes(cases)  # a worker loads them after the settings, which their scalars may need
@@ -140,14 +146,12 @@ class FunctionBackend(Backend):
 
     def warm(self, device: Device) -> None:
         """Do what would otherwise hold up the first call. Of late imports, it makes those that the caller has made."""
-        from truetune.devices.call_timer import instruments
-
-        instruments(device, False)
+        timer = _open_device(device)
+        if pausing.own:
+            pause_in_compilers(pausing.own, timer.finish)
         _ = self._implementations
         import_ahead(self._imports)
-        with suppress(Exception):  # the call meets the same error, and reports it
-            if self._on_gpu:
-                _start_libraries()
+        _start_libraries(device)
 
     def free_bytes(self, device: Device) -> int | None:
         return free_memory(device) if self._on_gpu else None
@@ -178,17 +182,42 @@ def _preloaded(libraries: set[str], on_gpu: bool) -> tuple[str, ...]:
         names += ["truetune.devices.cuda.memory", "truetune.devices.cuda.streams", "pynvml"]
     if on_gpu and {"torch", "triton"} <= libraries:
         names.append("truetune.toolchain.triton.internals:compiler_identity")
+    elif on_gpu and "torch" in libraries:
+        names.append(f"{__name__}:_hash_triton")
     return (*names, "truetune.backends.function.runner")
 
 
-def _start_libraries() -> None:
-    """Have torch and Triton do what they put off until their first launch, such as Triton's hashing of its files."""
-    if torch := sys.modules.get("torch"):
-        torch.zeros(1, device="cuda")
+def _hash_triton() -> None:
+    """Spare each worker that work, if the server was told of Triton by a file that only workers run."""
     if "triton" in sys.modules:
-        from truetune.toolchain.triton.internals import start_compiler
+        from truetune.toolchain.triton.internals import compiler_identity
 
-        start_compiler()
+        compiler_identity()
+
+
+def _open_device(device: Device) -> "CallTimer":
+    from truetune.devices.call_timer import instruments
+
+    return instruments(device, False)[1]
+
+
+def warm_without_a_job(device: Device) -> None:
+    """Do the part of `FunctionBackend.warm` that needs none of the user's code."""
+    _open_device(device)
+    _start_libraries(device)
+
+
+def _start_libraries(device: Device) -> None:
+    """Have torch and Triton do what they put off until their first launch, such as Triton's hashing of its files."""
+    if not device.arch:
+        return
+    with suppress(Exception):  # the call meets the same error, and reports it
+        if torch := sys.modules.get("torch"):
+            torch.zeros(1, device="cuda")
+        if "triton" in sys.modules:
+            from truetune.toolchain.triton.internals import start_compiler
+
+            start_compiler()
 
 
 def _affordable_builders(cases: Sequence[Case]) -> int:

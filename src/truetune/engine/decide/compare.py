@@ -1,16 +1,18 @@
 """`compare`: is a job's second config right, and is it faster or slower than its default?"""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 from truetune.core.errors import InputError
+from truetune.core.notices import Kind
 from truetune.core.record import Pick, Record
 from truetune.core.result import Result, WorkloadPick
 from truetune.core.trial import Failure, Status
 from truetune.engine.decide.by_time import Seconds
 from truetune.engine.decide.confirm import Confirmation, confirm
 from truetune.engine.decide.decide import Final, decide
-from truetune.engine.decide.validate import Validation
+from truetune.engine.decide.validate import ValidateStage, Validation
 from truetune.engine.decide.validate_once import Validator, with_validation
 from truetune.engine.explain import Explainer
 from truetune.engine.explore.baseline import BaselineStage
@@ -21,6 +23,23 @@ from truetune.engine.session.problem import Problem
 from truetune.measure.race import Stage
 from truetune.stats.summary import summarize
 from truetune.stats.verdict import Gain
+
+_SLOW = 0.01  # of the trial timeout. If old takes more, a rewrite may run out of time only because it shares the device
+_NO_ROOM = Kind.NO_ROOM_FOR_CASE, Kind.NO_ROOM_FOR_CHECK
+
+
+class OldFails(InputError):
+    """The old side or the cases cannot be used, so no candidate can be judged."""
+
+
+@contextmanager
+def blaming_old() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if type(error) is not InputError:  # it already says whose fault it is
+            raise
+        raise OldFails(*error.args) from None
 
 
 class Comparison(Final):
@@ -33,22 +52,53 @@ class Comparison(Final):
         self._failures: dict[str, Failure] = {}  # by workload
         self._is_raced = False
         self._confirmed: Confirmation | None = None
+        self.may_have_lacked_room = False  # so that it might end otherwise with no other process on the device
 
     async def run(self) -> Result:
         engine, log, worker = self._engine, self._log, self._worker
-        await BaselineStage(self._problem, engine, log, worker).run_among([self._old])
+        with blaming_old():
+            await BaselineStage(self._problem, engine, log, worker).run_among([self._old])
         self._require_old()
         log.expect(self._new)
         self._candidate = new = await engine.build(self._new)
         self.workloads = log.standings.workloads
-        for label in log.standings.workloads:
-            if isinstance(outcome := await engine.check(worker, new, label, engine.deadlines.longest_s), Failure):
-                self._fail(new, outcome, label)
-        validator = Validator(self._problem, engine, log, worker, fail=self._fail)
+        await worker.turn.share()
+        await self._check_first(new)
+        validator = Validator(self._problem, engine, log, worker, fresh=False, fail=self._fail)
         await decide([self], engine, validator)
+        explained = await self._explained()
+        await worker.turn.share()  # no timing follows
+        validation = validator.found.get(new.variant)
+        if validation and self.workloads:
+            stage = ValidateStage(self._problem, engine, worker, new, validation)
+            if failure := await stage.run_in_fresh_process(self.workloads[0]):
+                self._fail(new, failure, None)
+                validation = None
         if self._new not in log.trials:
             log.finish([new], next(iter(self._failures.values()), None), worker.device.label)
-        return await self._result(validator.found.get(new.variant))
+        result = self._result(validation, explained)
+        self.may_have_lacked_room |= any(each.kind in _NO_ROOM for each in result.notices)
+        return result
+
+    async def _check_first(self, new: Candidate) -> None:
+        """A hang ends the comparison, since each further workload could cost the whole limit again."""
+        limit_s = self._engine.deadlines.longest_s
+        for label in self.workloads:
+            if not isinstance(outcome := await self._engine.check(self._worker, new, label, limit_s), Failure):
+                continue
+            hangs = outcome.status is Status.TIMEOUT
+            self._fail(new, outcome, None if hangs else label)
+            if hangs:
+                self.may_have_lacked_room |= self._log.standings.best_seconds(label) > _SLOW * limit_s
+                return
+
+    async def _explained(self) -> Pick | None:
+        """This measures too, so it comes before the check in a fresh process, while the device is still ours alone."""
+        if not (self._problem.options.explain and self._confirmed) or self._failures:
+            return None
+        timed = Pick(self._new, "", times=self._confirmed.costs, default_times=self._confirmed.base_costs)
+        explainer = Explainer(self._problem, self._engine, self._worker)
+        return await explainer.explained(timed, dict.fromkeys(timed.times, self._candidate))
 
     @property
     def winner(self) -> Candidate | None:
@@ -73,6 +123,8 @@ class Comparison(Final):
 
     def _fail(self, candidate: Candidate, failure: Failure, workload: str | None) -> None:
         """Without a workload, it fails on all that are left."""
+        is_late_hang = failure.status is Status.TIMEOUT and self._is_raced  # later limits are tight
+        self.may_have_lacked_room |= failure.may_be_outside or is_late_hang
         self._failures |= dict.fromkeys(self.workloads if workload is None else [workload], failure)
         self.workloads = [label for label in self.workloads if label not in self._failures]
 
@@ -85,8 +137,8 @@ class Comparison(Final):
         if (trial := self._log.trials[self._old]).status is Status.OK:
             return
         if self._problem.job.reference:
-            raise InputError(f"old fails against the reference ({trial.status}), so new was not judged: {trial.detail}")
-        raise InputError(f"old cannot serve as the reference ({trial.status}): {trial.detail}")
+            raise OldFails(f"old fails against the reference ({trial.status}), so new was not judged: {trial.detail}")
+        raise OldFails(f"old cannot serve as the reference ({trial.status}): {trial.detail}")
 
     def _judged(self, found: Gain | None, failure: Failure | None) -> WorkloadPick:
         if failure or found is None:
@@ -97,7 +149,7 @@ class Comparison(Final):
         verdict = "slower" if found.high < 1 / least else "indistinguishable"
         return WorkloadPick({}, self._old, verdict, found.value, interval)
 
-    async def _result(self, validation: Validation | None) -> Result:
+    def _result(self, validation: Validation | None, explained: Pick | None) -> Result:
         log, confirmed = self._log, self._confirmed
         gains = confirmed.gains if confirmed else {}
         picks = [
@@ -109,9 +161,9 @@ class Comparison(Final):
         pick = Pick(overall.best, overall.verdict, overall.speedup, overall.interval, notices=[*self._worker.notices])
         if confirmed and not self._failures:
             pick = replace(pick, times=confirmed.costs, default_times=confirmed.base_costs, timer=self._worker.timer)
-            if self._problem.options.explain:
-                explainer = Explainer(self._problem, self._engine, self._worker)
-                pick = await explainer.explained(pick, dict.fromkeys(confirmed.costs, self._candidate))
+            if explained:
+                notices = [*pick.notices, *explained.notices]
+                pick = replace(pick, kernels=explained.kernels, roofline=explained.roofline, notices=notices)
         if validation:
             pick = with_validation(pick, validation)
         if self._failures:

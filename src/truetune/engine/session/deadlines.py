@@ -11,7 +11,7 @@ from truetune.engine.explore.trials import TrialLog
 from truetune.engine.session.builds import Builds
 from truetune.engine.session.problem import Problem
 
-_DEFAULT_TIMEOUT_S = 30.0
+DEFAULT_TIMEOUT_S = 30.0
 _OVER_BEST = 3  # leaves room for a cold first launch, and for a twin's checks
 _OVER_BEST_FOR_ENERGY = 8  # a GPU at work draws at most about so many times its least power
 _OVER_DEFAULT = 20  # with several workloads, a candidate may lose much on one and still win
@@ -24,7 +24,7 @@ class Deadlines:
         self._over_best = _OVER_BEST_FOR_ENERGY if problem.options.objective == ENERGY else _OVER_BEST
         asked_s = min(problem.options.trial_timeout or 0.0, _MOST_SETUP_S) if self._traits.cutoff.setup_s else 0.0
         self._setup_s = max(self._traits.cutoff.setup_s, asked_s)
-        self.longest_s = problem.options.trial_timeout or _DEFAULT_TIMEOUT_S * max(1, self._traits.cutoff.over_default)
+        self.longest_s = problem.options.trial_timeout or DEFAULT_TIMEOUT_S * max(1, self._traits.cutoff.over_default)
 
     def first_launch(self, workload: str) -> float:
         """Return the limit of a candidate's first launch: past it, the candidate could not have won."""

@@ -25,6 +25,7 @@ from truetune.engine.session.large_code import Sender
 from truetune.engine.session.problem import Problem
 from truetune.engine.session.remote import DeviceState, NoRoom, Reply
 from truetune.engine.session.tasks import wait
+from truetune.engine.session.turns import Turn
 
 _ADOPTIONS = 5  # attempts
 _LAUNCHES_IN_A_CHECK = 60  # at most, counted in first-launch limits
@@ -62,9 +63,11 @@ def no_longer_runs(candidate: Candidate, failure: Failure) -> MachineError:
 class DeviceWorker:
     """Opens each case, and gives it its right outputs, whenever the process lacks them. Cases go by name."""
 
-    def __init__(self, problem: Problem, device: Device, cluster: Cluster, longest_s: float, builds: Builds) -> None:
+    def __init__(
+        self, problem: Problem, device: Device, cluster: Cluster, longest_s: float, builds: Builds, turn: Turn
+    ) -> None:
         self._problem, self._longest_s, self._builds = problem, longest_s, builds
-        self.device = device
+        self.device, self.turn = device, turn
         self._open: set[str] = set()
         self._opening: dict[str, Future[Reply]] = {}
         self._sent: dict[str, Any] = {}  # the inputs' bytes in the case that the process opened last, by name
@@ -84,11 +87,12 @@ class DeviceWorker:
     def _start(self, cluster: Cluster) -> Worker:
         backend, first = self._problem.backend, self._problem.first_worker
         state = DeviceState(first.maker if first else None, host_budget())
-        state.bind(backend, self.device)
+        binding = backend, self.device, self.turn.pause
+        state.bind(*binding)
         worker = cluster.measurer(backend, state, self.device)
         if first:
             if first.hand_to(worker, backend.traits.hosting.imports):
-                self._binding = worker.submit(DeviceState.start_measuring, backend, self.device, limit_s=_OVERHEAD_S)
+                self._binding = worker.submit(DeviceState.start_measuring, *binding, limit_s=_OVERHEAD_S)
             self._problem.cases.ask_worker = self._report
         return worker
 
@@ -197,6 +201,7 @@ class DeviceWorker:
 
     async def time(self, orders: Sequence[Sequence[Candidate]], case: str, limit_s: float) -> list[float] | Failure:
         """Return the seconds of one launch of each entry. Of several orders, each runs at new places in memory."""
+        await self.turn.have_alone()
         candidates = list(dict.fromkeys(each for order in orders for each in order))
         runnables = {each: self._runnable(each, case) for each in candidates}
         launches = [[runnables[each] for each in order] for order in orders]
@@ -355,6 +360,7 @@ class DeviceWorker:
             return await wait(request)
         except CandidateError:  # the process has ended
             self._forget_process()
+            await self.turn.after_death()
             raise
         finally:
             self.seconds[stage] += time.perf_counter() - start

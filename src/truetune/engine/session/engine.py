@@ -3,7 +3,7 @@
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from random import Random
 from typing import Any, TypeVar
@@ -25,6 +25,7 @@ from truetune.engine.session.problem import Problem
 from truetune.engine.session.remote import Builder
 from truetune.engine.session.retries import Retries
 from truetune.engine.session.tasks import Scheduler, wait
+from truetune.engine.session.turns import Turn
 from truetune.engine.session.twins import Twins
 from truetune.measure.race import Race, Stage, grouped, interleave
 from truetune.stats.verdict import pass_scores
@@ -43,16 +44,28 @@ _SLOWED_BY_BUILDS = 2  # how many times too slow a check may read, where builds 
 class Engine:
     """Its workers start when first needed, and end with `close`. What it measures goes into the log."""
 
-    def __init__(self, problem: Problem, log: TrialLog, cluster: Cluster, started: float, cached: bool = True) -> None:
-        self._problem, self._log, self._cluster = problem, log, cluster
+    def __init__(
+        self,
+        problem: Problem,
+        log: TrialLog,
+        cluster: Cluster,
+        started: float,
+        cached: bool = True,
+        scheduler: Scheduler | None = None,
+        turn: Turn | None = None,
+    ) -> None:
+        """Engines that run at the same time have one `scheduler`, and each its `turn` on its one device."""
+        self._problem, self._log, self._cluster, self._turn = problem, log, cluster, turn
+        self._closing = ExitStack()
         self._sampling, self._random = problem.backend.traits.sampling, Random(problem.options.seed)
         backend, device, jobs = problem.backend, problem.devices[0], problem.options.jobs
         if (most := backend.traits.building.most) and not jobs:
             jobs = min(most, usable_cores())
         cached &= backend.traits.building.cached
         builder = Builder(backend, device, cached)
-        self.scheduler = Scheduler()
+        self.scheduler = scheduler or Scheduler()
         self.builds = Builds(problem, self.scheduler, lambda: cluster.builders(backend, builder, device, jobs), cached)
+        self._closing.callback(self.builds.close)
         self.deadlines = Deadlines(problem, log, self.builds)
         twins = Twins(backend, log, self.builds)
         self.queue = CandidateQueue(problem, self.scheduler, log, self.builds, twins, started)
@@ -66,9 +79,11 @@ class Engine:
             return self.scheduler.run(work, idle)
 
     def close(self) -> None:
-        self.builds.close()
-        for worker in self.workers:
-            worker.close()
+        self._closing.close()
+
+    def hand_over_closing(self) -> Callable[[], None]:
+        """Return what ends the workers, for another thread to call. `close` then does nothing."""
+        return self._closing.pop_all().close
 
     def live_workers(self, count: int | None = None) -> list[DeviceWorker]:
         """Return a worker for each device, or for the first `count`, leaving out those that were lost."""
@@ -286,15 +301,23 @@ class Engine:
         return [total / each for each in pass_scores(samples, base, board.weights, passes)]
 
     def _start(self, device: Device) -> DeviceWorker:
-        return DeviceWorker(self._problem, device, self._cluster, self.deadlines.longest_s, self.builds)
+        turn = self._turn or Turn()
+        worker = DeviceWorker(self._problem, device, self._cluster, self.deadlines.longest_s, self.builds, turn)
+        return self._closing.enter_context(closing(worker))
 
 
 @contextmanager
-def unstored_engine(problem: Problem, cluster: Cluster, cached: bool = True) -> Iterator[tuple[Engine, TrialLog]]:
+def unstored_engine(
+    problem: Problem,
+    cluster: Cluster,
+    cached: bool = True,
+    scheduler: Scheduler | None = None,
+    turn: Turn | None = None,
+) -> Iterator[tuple[Engine, TrialLog]]:
     """Give an engine whose trials are kept in memory alone."""
     with Store() as store, store.tuning("", problem.info) as stored:
         log = TrialLog(problem, stored, started := time.monotonic())
-        with closing(Engine(problem, log, cluster, started, cached)) as engine:
+        with closing(Engine(problem, log, cluster, started, cached, scheduler, turn)) as engine:
             try:
                 yield engine, log
             except WorkerGone:

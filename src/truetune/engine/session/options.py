@@ -31,6 +31,7 @@ class Options:
     first: Sequence[Config] = ()  # tried right after the default
     objective: str = TIME
     explain: bool = False
+    retries_hangs: bool = True  # whether a launch that has used up the whole trial timeout gets a second one
 
     def __post_init__(self) -> None:
         for name, least in (("budget", 1), ("jobs", 1), ("seed", 0)):

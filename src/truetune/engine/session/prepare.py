@@ -1,10 +1,13 @@
 """Making a job ready for its devices."""
 
+import copy
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 from truetune.cases.cases import Cases
 from truetune.cases.job import Job, Kernel, KernelReference
+from truetune.core.backend import Backend, Device
 from truetune.core.energy import ENERGY
 from truetune.core.errors import InputError
 from truetune.core.faults import faults_explained
@@ -26,8 +29,8 @@ def end_workers(job: Job, first: FirstWorker | None) -> None:
 
 
 @faults_explained("while the job was read")
-def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:
-    """Read the job's inputs and sources, and return it once for each model of device."""
+def prepare(job: Job, options: Options, cluster: Cluster, devices: Sequence[Device] | None = None) -> list[Problem]:
+    """Read the job's inputs and sources, and return it once for each model of device. Its `devices` may be known."""
     if not isinstance(job, Job):
         raise InputError(f"tune takes one tt.Job, not a {type(job).__name__}.")
     if isinstance(options.strategy, str):
@@ -42,16 +45,29 @@ def prepare(job: Job, options: Options, cluster: Cluster) -> list[Problem]:
     first = FirstWorker.for_job(job, cluster, options.devices)
     try:
         cases = Cases(job, first.report if first else None)
-        backend = job.kernel.backend(job, cases.shapes)
-        if first and not cases.are_all_kept:  # each measuring worker makes them
-            hosting = backend.traits.hosting
-            hosting = replace(hosting, imports=(*first.maker.frameworks, *hosting.imports))
-            backend.traits = replace(backend.traits, hosting=hosting)
+        backend = _backend(job, cases, first)
         by_model = defaultdict(list)
-        for device in cluster.devices(backend, options.devices):
+        for device in devices or cluster.devices(backend, options.devices):
             by_model[device.model].append(device)
     except BaseException:
         end_workers(job, first)
         raise
     end_workers(job, None)
-    return [Problem(job, backend, cases, devices, options, first) for devices in by_model.values()]
+    return [Problem(job, backend, cases, each, options, first) for each in by_model.values()]
+
+
+def with_kernel_of(job: Job, problem: Problem) -> Problem:
+    """Return a problem with another job's kernel and name, and with a copy of its cases."""
+    cases, changed = problem.cases.copy(), copy.copy(problem.job)
+    changed.kernel, changed.name = job.kernel, job.name
+    backend = problem.backend if job.kernel is problem.job.kernel else _backend(changed, cases, problem.first_worker)
+    return replace(problem, job=changed, backend=copy.copy(backend), cases=cases)
+
+
+def _backend(job: Job, cases: Cases, first: FirstWorker | None) -> Backend:
+    backend = job.kernel.backend(job, cases.shapes)
+    if first and not cases.are_all_kept:  # each measuring worker makes them
+        hosting = backend.traits.hosting
+        hosting = replace(hosting, imports=(*first.maker.frameworks, *hosting.imports))
+        backend.traits = replace(backend.traits, hosting=hosting)
+    return backend

@@ -28,6 +28,7 @@ from truetune.engine.session.large_code import Parcel
 from truetune.measure.energy import idle_watts
 from truetune.toolchain.cache import BuildCache
 from truetune.verify.chunks import size_of
+from truetune.workers import pausing
 from truetune.workers.blame import stop_if_machines_fault
 
 T = TypeVar("T")
@@ -109,18 +110,19 @@ class DeviceState:
         self._code: dict[int, bytes] = {}
         self._received: dict[str, Any] = {}  # the inputs' bytes in the kept case that came last, by name
 
-    def bind(self, backend: Backend, device: Device) -> None:
-        self._backend, self._device, self._is_bound = backend, device, True
+    def bind(self, backend: Backend, device: Device, pause: pausing.Pause | None = None) -> None:
+        self._backend, self._device, self._pause, self._is_bound = backend, device, pause, True
         self._gpu = device.index if device.arch else None
         if self._shelf.maker and self._gpu is not None:
             self._shelf.maker.gpu = self._gpu
 
-    def start_measuring(self, backend: Backend, device: Device) -> None:
-        self.bind(backend, device)
+    def start_measuring(self, backend: Backend, device: Device, pause: pausing.Pause | None) -> None:
+        self.bind(backend, device, pause)
         self.warm()
 
     def warm(self) -> None:
         if self._is_bound:
+            pausing.own = self._pause
             self._backend.warm(self._device)
 
     def retire(self) -> NoReturn:

@@ -40,7 +40,7 @@ class Retries:
         outcome = await check()
         if isinstance(outcome, Failure) and isinstance(build, Runnable) and not self._traits.hosting.in_process:
             died = worker.deaths > deaths
-            if self._is_mishap(outcome, died):
+            if self._is_mishap(outcome, died, limit_s):
                 candidate.setup_s = self._deadlines.setup(limit_s)
                 if outcome.status is Status.TIMEOUT and case not in candidate.passed:
                     worker.begin_opening(case)
@@ -64,9 +64,11 @@ class Retries:
             self._controls[case] = [candidate, *others[:1]]
         return outcome
 
-    def _is_mishap(self, failure: Failure, died: bool) -> bool:
+    def _is_mishap(self, failure: Failure, died: bool, limit_s: float) -> bool:
         """Return whether to try again. A kernel that was slow but not killed has had two launches already."""
         if failure.status is Status.TIMEOUT:
+            if limit_s >= self._deadlines.longest_s and not self._problem.options.retries_hangs:
+                return False
             return died or not self._traits.checking.validates
         return failure.status is Status.CRASHED and failure.may_be_outside
 

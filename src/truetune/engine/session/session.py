@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 
 from truetune.cases.job import Job
@@ -13,8 +13,8 @@ from truetune.core.errors import InputError
 from truetune.core.record import Record
 from truetune.core.result import Result, with_notices
 from truetune.core.worker import Cluster
+from truetune.engine.comparing import Comparisons
 from truetune.engine.decide.check import check_tuning
-from truetune.engine.decide.compare import Comparison
 from truetune.engine.decide.spot_check import passes_spot_check
 from truetune.engine.decide.stored_picks import last_tuning
 from truetune.engine.explore.reuse import stored_key
@@ -108,13 +108,18 @@ class Session:
 
     def compare(self, job: Job, options: Options) -> Result:
         """Judge the second of a job's two configs against the first, whose outputs are the right ones."""
-        started = time.monotonic()
-        with (
-            self.prepared(job, replace(options, budget=1)) as (problem, *_),
-            unstored_engine(problem, self.cluster) as (engine, log),
-        ):
-            result = engine.run(Comparison(problem, engine, log).run())
-        return replace(result, seconds={**result.seconds, "total": time.monotonic() - started})
+        results: list[Result] = []
+
+        async def judge() -> None:
+            results.append(await comparisons.compare(job))
+
+        with self.comparisons(options, repeats=False) as comparisons:
+            comparisons.run([judge])
+        return results[0]
+
+    def comparisons(self, options: Options, repeats: bool) -> AbstractContextManager[Comparisons]:
+        """Give what runs any number of comparisons. `repeats` says that there may be more than one."""
+        return closing(Comparisons(self.cluster, options, repeats))
 
     def check(self, job: Job, options: Options) -> list[Checked]:
         """Check a job's last pick on each model of device. The store is only read."""

@@ -35,6 +35,7 @@ class Scheduler:
         self._ready: queue.SimpleQueue[_Task] = queue.SimpleQueue()
         self._watching: list[tuple[Callable[[], object], _Task]] = []
         self._live: set[Coroutine[Any, Any, Any]] = set()
+        self.is_running = False
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Start a task. If it raises, so does `run`."""
@@ -45,7 +46,7 @@ class Scheduler:
 
     def run(self, main: Coroutine[Any, Any, T], idle: Callable[[], None] = lambda: None) -> T:
         """Run tasks until `main` returns, then drop the rest."""
-        outcome = self.spawn(main)
+        outcome, self.is_running = self.spawn(main), True
         try:
             while not outcome.done():
                 if self._ready.empty() and not self._wake():
@@ -56,6 +57,7 @@ class Scheduler:
                     continue
                 self._step(task)
         finally:
+            self.is_running = False
             while self._live:
                 self._live.pop().close()
         return outcome.result()

@@ -1,7 +1,7 @@
 """Functions that are named by their files, and loaded only where they run."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from truetune.cases import sides
 from truetune.cases.own_modules import Folders, package_of
 from truetune.core.errors import InputError, suggest
 from truetune.core.faults import stop_if_raised
+from truetune.integrations.compare.extensions import own_extensions
 from truetune.keys.digest import digest
 from truetune.workers.users_file import UsersFile
 
@@ -70,14 +71,15 @@ class Files:
         if path in self._files:
             yield self._files[path]
             return
-        file = self._read(path, has_side=True)
-        with closing(file.source):
-            yield file
+        with own_extensions() as variables:
+            file = self._read(path, has_side=True, variables=variables)
+            with closing(file.source):
+                yield file
 
-    def _read(self, path: Path, has_side: bool) -> File:
+    def _read(self, path: Path, has_side: bool, variables: Mapping[str, str] = {}) -> File:
         folders, first, side = Folders.of(path), self._files.get(self._first), None
         if has_side:
-            side = sides.Side(folders, is_apart=folders.paths[0] != self._shared.paths[0])
+            side = sides.Side(folders, folders.paths[0] != self._shared.paths[0], variables)
             side.files.add(str(path))
         name, package = _module_name(path, folders), ".".join(package_of(path))
         after = first.source if first else None

@@ -1,5 +1,6 @@
 """The old side of a comparison, from which each candidate's job is made."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,13 @@ class Original:
 
     def __init__(self, old: Callable[..., Any], *, arguments: Any, backward: bool = False, **settings: Any) -> None:
         self._old, self._backward = old, backward
-        self._settings = {"arguments": with_varied_weights(arguments), **settings}
+        self._job = Job(self._kernel(old), arguments=with_varied_weights(arguments), **settings)
 
     def against(self, new: Callable[..., Any], name: str) -> Job:
-        return Job(Function({"old": self._old, "new": new}, backward=self._backward), name=name, **self._settings)
+        job = copy.copy(self._job)
+        job.kernel = kernel = self._kernel(new)
+        job.name = name or kernel.name
+        return job
+
+    def _kernel(self, new: Callable[..., Any]) -> Function:
+        return Function({"old": self._old, "new": new}, backward=self._backward)

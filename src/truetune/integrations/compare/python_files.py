@@ -14,6 +14,7 @@ from truetune.integrations.compare.files import File, Files, InFile
 from truetune.integrations.compare.models import Mode, Model, model_arguments, type_named
 from truetune.integrations.compare.original import Original
 from truetune.integrations.compare.task import Compare, Setup, Task, named
+from truetune.keys.reach import Reach
 from truetune.workers.guessing import import_frameworks_of
 
 _SETTINGS = "arguments", "workloads", "check_on", "tolerance", "ranges", "operations"  # that a file may define
@@ -22,7 +23,7 @@ _SETTINGS = "arguments", "workloads", "check_on", "tolerance", "ranges", "operat
 @contextmanager
 def python_task(setup: Setup, news: Sequence[str]) -> Iterator[Task]:
     old_path, old_name = named(setup.old)
-    named_news = [_named_like(setup.old, each) for each in news]
+    named_news = [_named_like(setup, each) for each in news]
     dtype = None if setup.precision is None else type_named(setup.precision)
     mode = Mode(dtype, setup.is_eval, setup.overwrite_inputs, setup.backward)
     if old_name and mode != Mode(backward=mode.backward):
@@ -46,34 +47,40 @@ def python_task(setup: Setup, news: Sequence[str]) -> Iterator[Task]:
             if "Model" not in defined and not setup.arguments:
                 old = setup.old
                 raise InputError(f"{old} defines no Model. To compare functions, name them, as in {old}:function.")
-            yield _Models(setup.old, files, Model(files[old_path], inputs, mode), settings)
+            yield _Models(setup, files, Model(files[old_path], inputs, mode), settings)
             return
         if not name and "arguments" not in defined:
             raise InputError(f"{path} must define arguments(), which returns the inputs by name. Or give --arguments.")
         found = {each: defined[each] for each in _SETTINGS if each in defined and each not in functions}
         found["arguments"] = inputs.as_its_own(inputs.member(name or "arguments"))
-        yield _Functions(setup.old, files, Original(InFile(files[old_path], old_name), **found | settings))
+        original = Original(InFile(files[old_path], old_name), **found | settings)
+        old_side = [defined.get(old_name) if path == old_path else None, found | settings]
+        yield _Functions(setup, files, original, old_side)
 
 
 class _Functions(Task):
-    def __init__(self, old: str, files: Files, original: Original) -> None:
-        self._old, self._files, self._original = old, files, original
+    def __init__(self, setup: Setup, files: Files, original: Original, old_side: list[Any]) -> None:
+        """`old_side` holds what this process has loaded of it."""
+        self._setup, self._files, self._original, self._old_side = setup, files, original, old_side
+
+    def identity(self) -> str:
+        return Reach(self._old_side).fingerprint
 
     async def judge(self, new: str, compare: Compare) -> Result:
-        path, name = _named_like(self._old, new)
+        path, name = _named_like(self._setup, new)
         with self._files.candidate(path) as file:
-            return await compare(self._original.against(InFile(file, name), f"{new} against {self._old}"))
+            return await compare(self._original.against(InFile(file, name), f"{new} against {self._setup.old}"))
 
 
 class _Models(Task):
-    def __init__(self, old: str, files: Files, model: Model, settings: dict[str, Any]) -> None:
-        self._old, self._files, self._model = old, files, model
+    def __init__(self, setup: Setup, files: Files, model: Model, settings: dict[str, Any]) -> None:
+        self._setup, self._files, self._model = setup, files, model
         self._original = Original(model, arguments=model_arguments(model.inputs, model.mode), **settings)
 
     async def judge(self, new: str, compare: Compare) -> Result:
         """Judge a solution with the weights that it draws or, if it is wrong with those, with the old model's."""
-        name = f"{new} against {self._old}"
-        with self._files.candidate(_named_like(self._old, new)[0]) as file:
+        name = f"{new} against {self._setup.old}"
+        with self._files.candidate(_named_like(self._setup, new)[0]) as file:
             solution = replace(self._model, solution=file)
             own = await compare(self._original.against(solution, name))
             if own.verdict != "wrong":
@@ -89,9 +96,9 @@ class _Models(Task):
         return replace(own, trials=[*own.trials[:-1], replace(first, detail=detail)])
 
 
-def _named_like(old: str, new: str) -> tuple[Path, str]:
-    path, name = named(new)
-    if bool(name) != bool(named(old)[1]):
+def _named_like(setup: Setup, new: str) -> tuple[Path, str]:
+    path, name = named(new, setup.folder)
+    if bool(name) != bool(named(setup.old, setup.folder)[1]):
         raise InputError("give both as file.py:function, or both as files in KernelBench's form.")
     return path, name
 

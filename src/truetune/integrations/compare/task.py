@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,7 @@ class Setup:
     overwrite_inputs: bool = False
     workloads: str | None = None  # a file of them, for a problem's definition
     wants_traces: bool = False
+    folder: Path = field(default_factory=Path.cwd)  # where paths start, though a user's file may leave it
 
     def job_settings(self) -> dict[str, Any]:
         """Return the keywords of `Job` that were given, and that replace what the files say."""
@@ -50,10 +51,14 @@ class Task(ABC):
         """Return the records that `--format trace` prints for a candidate that has just been judged."""
         return []
 
+    def identity(self) -> str:
+        """Return what changes with the old side, where a candidate may lie in one of its files."""
+        return ""
 
-def named(text: str) -> tuple[Path, str]:
+
+def named(text: str, folder: Path = Path()) -> tuple[Path, str]:
     """Return the file and the function of `file.py:function`. The function is empty if none is named."""
-    file, _, name = (text, "", "") if os.path.isfile(text) or ":" not in text else text.rpartition(":")
-    if not os.path.isfile(file):
+    file, _, name = (text, "", "") if os.path.isfile(folder / text) or ":" not in text else text.rpartition(":")
+    if not os.path.isfile(folder / file):
         raise InputError(f"{file} is not a file.{similar_file(Path(file)) or ' Give file.py:function.'}")
-    return Path(os.path.abspath(file)), name
+    return Path(os.path.abspath(folder / file)), name

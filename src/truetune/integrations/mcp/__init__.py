@@ -1,0 +1,1 @@
+"""The Model Context Protocol, through which coding agents call tools."""

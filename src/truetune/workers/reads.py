@@ -1,0 +1,160 @@
+"""Noting which of the user's files this process and its workers read, so that an edit of any is noticed.
+
+Each appends to one journal as it reads, so a crash loses nothing. Python tells of what it opens, imports or passes to
+a program, and not of what compiled code opens.
+"""
+
+import json
+import os
+import shlex
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from enum import IntFlag
+from importlib.util import source_from_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from truetune.core.paths import cache_folder
+from truetune.core.users_code import is_users
+
+Stamp = list[int] | None  # of a file's present contents. None if it does not exist
+Stamps = dict[str, Stamp]  # by path
+_File = str | bytes | os.PathLike[str]
+
+_EVENTS = frozenset({"open", "import", "ctypes.dlopen", "os.rename", "subprocess.Popen", "os.system"})
+_SOURCES, _HEADERS = (".c", ".cc", ".cpp", ".cu"), (".h", ".hpp", ".cuh")  # a source may include those beside it
+_OUTDATED = [-1]  # equals no file's stamp
+
+journal: str | None = None
+_is_ignored = ContextVar("is_ignored", default=False)
+_lasting = 0  # a count of blocks, and not a context variable, so that it covers the user's threads
+
+
+class _Use(IntFlag):
+    READ = 1
+    WRITE = 2
+
+
+_USES = {os.O_RDONLY: _Use.READ, os.O_WRONLY: _Use.WRITE}
+
+
+class _Entry(NamedTuple):
+    path: str
+    stamp: Stamp
+    use: int
+    is_lasting: bool
+
+
+class Used(NamedTuple):
+    read: Stamps  # each file as it was when it was first read, unless it was also written
+    lasting: Stamps  # those of them that went into what is kept from one verdict to the next
+    written: Stamps  # as they are now
+
+
+def stamp_of(path: str) -> Stamp:
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return [found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns] if stat.S_ISREG(found.st_mode) else None
+
+
+def changed(stamps: Stamps) -> list[str]:
+    return [path for path, stamp in stamps.items() if stamp_of(path) != stamp]
+
+
+def start(path: str) -> None:
+    """Write to this journal from now on, as will the workers that this process starts."""
+    global journal
+    journal = path
+    sys.addaudithook(_hear)
+
+
+def collect(path: Path) -> Used:
+    """Empty a journal, and return what it held."""
+    with path.open("a+") as file:
+        file.seek(0)
+        entries = [_Entry(*json.loads(line)) for line in file if line.endswith("\n")]
+        file.truncate(0)
+    written = {each.path: stamp_of(each.path) for each in entries if each.use & _Use.WRITE}
+    entries = [each for each in entries if each.use & _Use.READ]
+    read = {each.path: written.get(each.path, each.stamp) for each in reversed(entries)}
+    read |= {each.path: _OUTDATED for each in entries if each.stamp == _OUTDATED}
+    return Used(read, {each.path: read[each.path] for each in entries if each.is_lasting}, written)
+
+
+@contextmanager
+def lasting() -> Iterator[None]:
+    """What is read inside the block goes into something that is kept, such as a case."""
+    global _lasting
+    _lasting += 1
+    try:
+        yield
+    finally:
+        _lasting -= 1
+
+
+@contextmanager
+def ignored() -> Iterator[None]:
+    token = _is_ignored.set(True)
+    try:
+        yield
+    finally:
+        _is_ignored.reset(token)
+
+
+def note(file: _File, is_outdated: bool = False) -> None:
+    """Note a file that is about to be read. `is_outdated` says that an earlier version of it is used instead."""
+    _note(file, _Use.READ, is_outdated)
+
+
+def _note(file: _File, use: _Use, is_outdated: bool = False) -> None:
+    if not journal or _is_ignored.get():
+        return
+    with ignored(), suppress(OSError, ValueError):
+        path = Path(os.path.abspath(os.fsdecode(file)))
+        if path.parent.name == "__pycache__":
+            if use & _Use.WRITE:
+                return
+            path = Path(source_from_cache(str(path)))
+        ours = f"{os.environ.get('TMPDIR', journal)}/", f"{cache_folder()}/"  # a worker's TMPDIR is its own
+        if str(path).startswith(("/proc/", "/sys/", *ours)) or not is_users(str(path)):
+            return
+        if path.exists() and not path.is_file():
+            return
+        entries = [_Entry(str(path), _OUTDATED if is_outdated else stamp_of(str(path)), use, _lasting > 0)]
+        if path.suffix in _SOURCES and use is _Use.READ and path.is_file():
+            headers = (str(each) for each in path.parent.iterdir() if each.suffix in _HEADERS)
+            entries += [_Entry(each, stamp_of(each), use, _lasting > 0) for each in headers]
+        with open(journal, "a") as opened:
+            opened.write("".join(json.dumps(each) + "\n" for each in entries))
+
+
+def _hear(event: str, values: tuple[Any, ...]) -> None:
+    if event not in _EVENTS:
+        return
+    with suppress(ValueError, TypeError):  # no file is named, or the call itself reports what is wrong
+        match event:
+            case "open":
+                _note(values[0], _USES.get(values[2] & os.O_ACCMODE, _Use.READ | _Use.WRITE))
+            case "os.rename":
+                _note(values[1], _Use.WRITE)
+            case "import":
+                _note(values[1], _Use.READ | _Use.WRITE)  # a compiled module, which may have just been built
+            case "ctypes.dlopen":
+                _note(values[0], _Use.READ | _Use.WRITE)
+            case "subprocess.Popen":
+                _note_command(values[1])
+            case "os.system":
+                _note_command(values)
+
+
+def _note_command(arguments: Iterable[_File]) -> None:
+    """A program reads the sources that it is given, and may read or write the other files."""
+    texts = [os.fsdecode(each) for each in arguments]
+    words = shlex.split(texts[-1]) if len(texts) == 1 or texts[:2] == ["/bin/sh", "-c"] else texts
+    for word in filter(os.path.isfile, words):
+        _note(word, _Use.READ if word.endswith((*_SOURCES, ".py")) else _Use.READ | _Use.WRITE)

@@ -1,0 +1,97 @@
+"""`truetune compare --watch`."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from contextlib import contextmanager
+
+import pytest
+from candidates import OLD, ON_GPU, candidate, cases_made, environment, old
+from jobs import command, written
+
+
+@contextmanager
+def watching(folder, *words):
+    """Give a function that waits for the next line."""
+    line = ["timeout", "120", *command("compare", *words, "--watch")]
+    with subprocess.Popen(line, cwd=folder, stdout=subprocess.PIPE, text=True, env=environment()) as process:
+        try:
+            yield process.stdout.readline
+        finally:
+            process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+
+
+def test_each_save_is_judged_whatever_became_of_the_last_one(tmp_path):
+    old(tmp_path)
+    new = candidate(tmp_path / "new.py", 100)
+
+    with watching(tmp_path, "old.py:f", "new.py:f") as line:
+        assert line().startswith("v1  faster: 3.99")
+        written(new, "def f(x:")
+        assert "v2  wrong: (launch_failed) it raised SyntaxError" in line()
+        candidate(new, top="os.abort()")
+        assert "v3  wrong: (crashed)" in line()
+        candidate(new, 200)
+        assert "[0.50x v1; the best is v1 at 3.99" in line()
+        assert cases_made(tmp_path) == 3
+
+        candidate(new, first="os.mkdir('hung'); time.sleep(99)")
+        while not (tmp_path / "hung").exists():
+            time.sleep(0.02)
+        candidate(new, 50)  # a save does not wait for the hang to end
+        assert "v5  faster" in (last := line()) and "the best so far" in last
+
+
+def test_an_edit_of_any_file_that_a_side_read_is_seen(tmp_path):
+    scale = written(tmp_path / "data/scale.txt", "1")
+    scaled = OLD.replace("f(x)", "f(x, scale)").replace("np.sin(x)", "np.sin(x) * scale")
+    old(tmp_path, scaled.replace('{"x"', '{"scale": float(open(os.path.join("data", "scale.txt")).read()), "x"'))
+    candidate(tmp_path / "new.py", 100, "np.sin(x) * helper.SCALE", top="import helper; open('log', 'a+').write('.')")
+
+    with watching(tmp_path, "old.py:f", "new.py:f", "--json") as line:
+
+        def verdict():
+            return json.loads(line())["verdict"]
+
+        assert verdict() == "wrong"
+        helper = written(tmp_path / "helper.py", "SCALE = 1")
+        assert verdict() == "faster"
+        before = helper.stat()
+        written(helper, "SCALE = 2")
+        os.utime(helper, ns=(before.st_atime_ns, before.st_mtime_ns))  # so its bytecode seems current
+        assert verdict() == "wrong"
+        written(scale, "2")
+        last = json.loads(line())
+        assert (last["verdict"], last["version"], last["change"]) == ("faster", 4, None)
+
+
+def test_both_sides_may_be_in_the_file_that_is_edited(tmp_path):
+    def save(micros, old_text=OLD, end=""):
+        old(tmp_path, f"{old_text}\ndef g(x):\n    spend({micros})\n    return np.sin(x)\n{end}")
+
+    save(200)
+    with watching(tmp_path, "old.py:f", "old.py:g", "--trial-timeout", "2") as line:
+        assert line().startswith("v1  faster")
+        save(200, end="time.sleep(99)")
+        assert "v2  error: while old.py:f was loaded, it ran past its limit." in line()
+        save(100)
+        assert "[2.00x v1; the best so far" in line()
+        save(100, OLD.replace("400", "800"))
+        assert "[the old side has changed" in line()
+
+
+@pytest.mark.gpu
+def test_saves_are_judged_on_a_gpu(tmp_path):
+    pytest.importorskip("torch")
+    old(tmp_path, ON_GPU)
+    new = written(tmp_path / "new.py", "f = lambda x: x + x")
+
+    with watching(tmp_path, "old.py:f", "new.py:f") as line:
+        assert "the speed of old" in line()
+        written(new, "f = lambda x: x * 3")
+        assert line().startswith("v2  wrong")
+        written(new, "f = lambda x: (x * 4 + 0) / 2")
+        assert line().startswith("v3  slower")
