@@ -12,12 +12,14 @@ from truetune.stats.samples import center, noise
 K = TypeVar("K")
 
 _FAR_BEHIND = 2  # a candidate whose check was this many times slower than the best starts with one sample
+_LEEWAY_AT_A_GLANCE = 0.15  # one sample rules out only those that are this much further behind
 _FEWEST_FOR_NOISE = 4  # differences between neighbouring samples
 
 
 class Stage(Enum):
     """A kind of round. A slow candidate gets as few as `fewest` samples, so that it takes about `seconds`."""
 
+    GLANCE = 0.0, 1
     FIRST = 0.01, 1
     SECOND = 0.04, 3
     FINAL = 0.15, 5
@@ -26,6 +28,8 @@ class Stage(Enum):
 
     def depth(self, counts: Counts, seconds: float) -> int:
         """Return how many samples a candidate of this speed gets."""
+        if self is Stage.GLANCE:
+            return 1
         most = 3 * counts.final if self is Stage.RUN_OFF else getattr(counts, self.name.lower())
         allowed_s, fewest = self.value
         return int(min(most, max(fewest, allowed_s / max(seconds, 1e-9))))
@@ -74,8 +78,8 @@ class Race(Generic[K]):
         best = min([best_s, *map(center, timed.values())])
         seen = noise(timed.values()) if sum(len(each) - 1 for each in timed.values()) >= _FEWEST_FOR_NOISE else None
         spread = max(seen or 0.0, self._known_noise)
-        close = [key for key in timed if not clearly_slower(timed[key], best * (1 + self._leeway), spread, self.tick)]
-        del self._stages[0]
+        leeway = max(self._leeway, _LEEWAY_AT_A_GLANCE if self._stages.pop(0) is Stage.GLANCE else 0.0)
+        close = [key for key in timed if not clearly_slower(timed[key], best * (1 + leeway), spread, self.tick)]
         won = len(close) == 1 < len(self.samples) and not self._leeway
         precise = seen is not None and all(spread < self._precision * math.sqrt(len(timed[key])) for key in close)
         self._stages = [

@@ -166,8 +166,8 @@ class SearchStage:
     async def _race(self, field: list[Candidate], leader: Candidate, workload: str) -> list[Candidate]:
         """Return the candidates that have not failed by the end of it."""
         if field:
-            # With a pick for each workload, a second round would be paid on all of them. Their finals settle it.
-            stages = [Stage.FIRST] if self._each else [Stage.FIRST, Stage.SECOND]
+            # With a pick for each workload, every round is paid on all of them. Their finals settle the rest.
+            stages = [Stage.GLANCE, Stage.FIRST] if self._each else [Stage.FIRST, Stage.SECOND]
             beside = self._traits.sampling.beside_leader
             await self._engine.race(self._worker, field, leader, [workload], stages, time_anchor=beside)
         return self._engine.sound(field)
