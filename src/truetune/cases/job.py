@@ -76,7 +76,8 @@ class Job:
         ranges: the least and the greatest value that can occur, such as `{"x": (0, None)}`, by input name or for all.
             Without it, a pick must also be right on inputs of both signs, and on larger ones.
         compare: `compare(actual, expected)` replaces the comparison of each output. It fails a variant by
-            returning False or raising AssertionError.
+            returning False or raising AssertionError. It may also name inputs, outputs, `name`, `outputs` and
+            `expected_outputs`.
         weights: a list per axis, one list over all workloads, or a function of the axes.
         needs: from a config and workload to what it needs (`threads`, `blocks`, `shared_bytes`,
             `static_shared_bytes`), so that one over a hard limit is screened without a build.
