@@ -8,7 +8,7 @@ import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 from truetune.cli.jobfile import jobs_in
 from truetune.core.backend import Artifact, Runnable
@@ -55,6 +55,15 @@ def ours(job, folder, *flags):
 
 def kernel_tuner(job, folder, **settings):
     return timed([HERE / "peer.py", job, json.dumps(settings)], folder)
+
+
+def whole_wall(theirs, configs):
+    """Return Kernel Tuner's wall time, estimated if it tuned only a sample of the configs, and words that say so."""
+    costs, wall = theirs["costs"], theirs["wall"]
+    if len(costs) >= configs:
+        return wall, ""
+    # The first config also pays for starting the compiler.
+    return wall + (configs - len(costs)) * mean(costs[1:]), f", estimated from {len(costs)} configs in {wall:.1f} s"
 
 
 def problem_of(path):

@@ -8,12 +8,11 @@ import os
 import time
 from collections import Counter
 from contextlib import contextmanager
-from statistics import mean
 from unittest.mock import patch
 
 import numpy as np
 from false_wins import InThisProcess
-from harness import EXAMPLES, HERE, caches_in, kernel_tuner, opened, ours, run_works, scratch
+from harness import EXAMPLES, HERE, caches_in, kernel_tuner, opened, ours, run_works, scratch, whole_wall
 
 import truetune as tt
 from truetune.core.config import Config
@@ -36,10 +35,7 @@ def beside_kernel_tuner(job, target, *flags, every=1, **settings):
         print(f"truetune: {mine['wall']:.2f} s ({stages})")
         print(f"our pick {mine['best']}: {mine['verdict']}, {mine['speedup']:.3f}x {mine['interval']}", flush=True)
         theirs = kernel_tuner(job, other, every=every, **settings)
-        costs, wall = theirs["costs"], theirs["wall"]
-        if every > 1:  # the first config also pays for starting the compiler
-            wall += (len(mine["trials"]) - len(costs)) * mean(costs[1:])
-        how = f", estimated from {len(costs)} configs in {theirs['wall']:.1f} s" * (every > 1)
+        wall, how = whole_wall(theirs, len(mine["trials"]) if every > 1 else 0)
         print(
             f"Kernel Tuner: {wall:.1f} s{how}; wall time ratio {wall / mine['wall']:.2f} (target {target})", flush=True
         )

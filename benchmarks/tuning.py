@@ -1,10 +1,24 @@
-"""truetune beside Kernel Tuner 1.5. Usage: tuning.py [gemm] [picks] [c]"""
+"""truetune beside Kernel Tuner 1.5. Usage: tuning.py [gemm] [picks] [c]
+
+With EVERY=N in the environment, Kernel Tuner tunes one in N of the GEMM's configs, and its whole time is estimated.
+"""
 
 import os
 from collections import Counter
 from statistics import median
 
-from harness import EXAMPLES, caches_in, kernel_tuner, opened, ours, problem_of, profiled, run_works, scratch
+from harness import (
+    EXAMPLES,
+    caches_in,
+    kernel_tuner,
+    opened,
+    ours,
+    problem_of,
+    profiled,
+    run_works,
+    scratch,
+    whole_wall,
+)
 
 from truetune.core.config import Config
 from truetune.stats.samples import center
@@ -25,15 +39,16 @@ def cold(job):
 
 def gemm():
     runs = [cold(GEMM) for _ in range(3)]
-    last = runs[-1]
+    last, every = runs[-1], int(os.environ.get("EVERY", 1))
     print(last["device"], dict(Counter(trial["status"] for trial in last["trials"])), last["warnings"])
     print(f"pick {last['best']}: {last['times']}, {last['speedup']:.3f}x {last['interval']}", flush=True)
     with scratch() as folder:
-        theirs = kernel_tuner(GEMM, folder, block_size_names=["BX", "BY"])
+        theirs = kernel_tuner(GEMM, folder, block_size_names=["BX", "BY"], every=every)
+    wall, how = whole_wall(theirs, len(last["trials"]) if every > 1 else 0)
     status = next(trial["status"] for trial in last["trials"] if trial["config"] == theirs["best"])
-    print(f"Kernel Tuner: {theirs['wall']:.1f} s, {theirs['compiling']:.1f} s of it compiling")
+    print(f"Kernel Tuner: {wall:.1f} s{how}")
     print(f"its pick {theirs['best']} reads {theirs['seconds'] * 1e3:.3f} ms, and is {status} here")
-    print(f"GEMM wall time ratio: {theirs['wall'] / median(run['wall'] for run in runs):.1f} (target 9)")
+    print(f"GEMM wall time ratio: {wall / median(run['wall'] for run in runs):.1f} (target 9.5)")
 
 
 def picks():
