@@ -2,6 +2,7 @@
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,13 @@ _MOST_SEARCHED_FOR_TIES = 1 << 28  # bytes of an input, which is read on the hos
 _TIPPED = 0.02  # the share of an output of coarse floats that may be one step off
 
 
+class JointComparison(ABC):
+    """Takes the place of the user's function, but judges all the outputs at once and where they lie."""
+
+    @abstractmethod
+    def __call__(self, buffers: Sequence[Buffer], pairs: Sequence[_Pair]) -> Difference | None: ...
+
+
 class Comparison:
     """A `lenient` one is for inputs that the user never saw.
 
@@ -47,6 +55,8 @@ class Comparison:
         self.is_swapped = False  # as in `yardsticks.Baseline`
 
     def first_difference(self, pairs: Sequence[_Pair]) -> Difference | None:
+        if self.is_users and isinstance(self._compare, JointComparison):
+            return self._compare(self._buffers, pairs)
         if self.is_users:
             return next(((pair[0], said) for pair in pairs if (said := self._objection(*pair, pairs))), None)
         probes = [buffer.error_probe(got, want, buffer.left_out(got, self.pass_)) for buffer, got, want in pairs]
@@ -149,6 +159,9 @@ class Comparison:
 
     def _objection(self, buffer: Buffer, got: Region, want: Region, pairs: Sequence[_Pair]) -> str | None:
         assert self._compare is not None
+        if isinstance(self._compare, JointComparison):
+            found = self._compare(self._buffers, pairs)
+            return found[1] if found else None
         actual, expected = (as_array(buffer.download(side), buffer.layout) for side in (got, want))
         others = self._named_by_compare(buffer, pairs)
         try:
