@@ -173,7 +173,9 @@ class Job:
 
 
 def _checked_only(axes: Any, timed: Sequence[Workload]) -> tuple[Workload, ...]:
-    """Return the timed workloads with these values in place of their own."""
+    """Return the timed workloads with these values in place of their own. Whole workloads stay as they are."""
+    if isinstance(axes, tuple) and all(isinstance(each, Workload) for each in axes):
+        return axes
     if not isinstance(axes, Mapping):
         raise InputError('check_on must map workload axes to their values, such as {"n": [513, 1000]}.')
     with placed("check_on"):

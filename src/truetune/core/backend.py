@@ -92,6 +92,7 @@ class Passed:
     # From `Extra.ACCURACY`, by output. A sample is its tolerance and a few of its right values.
     accuracy: Mapping[str, Accuracy] = field(default_factory=dict)
     samples: Mapping[str, tuple[float, Sequence[float]]] = field(default_factory=dict)
+    figures: Mapping[str, float] = field(default_factory=dict)  # what a problem's own check measured
 
 
 class Extra(StrEnum):

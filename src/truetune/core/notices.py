@@ -75,6 +75,10 @@ class Kind(Enum):
         "compare accepts {name} with {corruption}, so the pick is not verified. "
         "Have it return False or raise for a wrong output."
     )
+    BLIND_PROBLEM = "The problem's own check accepts {name} with {corruption}, so passing it shows little."
+    DEFAULT_REFUSES = "The solution passes the problem's own check, but truetune's would refuse it: {detail}"
+    DEFAULT_PASSES = "The solution fails the problem's own check, but would pass truetune's."
+    DEFAULT_CANNOT_JUDGE = "Only the problem's own check has judged the solution. With truetune's, {detail}"
     CONSTANT_OUTPUT = (
         "Every expected element of {name} is the same, so many wrong kernels would pass. Use varied inputs."
     )

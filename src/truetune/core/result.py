@@ -11,7 +11,7 @@ from truetune.core.config import Config
 from truetune.core.energy import TIME
 from truetune.core.explanation import Kernel, Roofline, explained
 from truetune.core.notices import Notice, sentences
-from truetune.core.trial import Figures, Trial
+from truetune.core.trial import Failure, Figures, Trial
 from truetune.core.units import duration, figure
 from truetune.core.workload import Workload, canonical
 
@@ -31,6 +31,9 @@ class WorkloadPick:
     time: float | None = None  # in seconds
     default_time: float | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
+    # In a comparison: why the rewrite is wrong here, and what a problem's own check measured.
+    failure: Failure | None = field(default=None, repr=False)
+    figures: Mapping[str, float] = field(default_factory=dict, repr=False)
 
     @property
     def label(self) -> str:

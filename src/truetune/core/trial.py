@@ -39,6 +39,8 @@ class Cause(StrEnum):
 
     REJECTED = "rejected"  # an assertion in the kernel, or its assembler, rules the config out
     OVERRULED = "overruled"  # it had passed, until another config wrote more of the outputs
+    SHAPE = "shape"  # a function returns an output of another shape than the baseline's
+    TYPE = "type"  # or of the same shape, but another type
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Failure:
     may_be_outside: bool = False  # it or its compiler was killed or lacked memory, which other programs can cause
     cause: Cause | None = None
     accuracy: Mapping[str, Accuracy] = field(default_factory=dict, compare=False)  # of wrong outputs; not stored
+    figures: Mapping[str, float] = field(default_factory=dict, compare=False)  # as in `Passed`; not stored
 
 
 OVERDUE = Failure(Status.TIMEOUT, "it ran past its limit.")

@@ -25,7 +25,7 @@ from truetune.core.faults import stop_if_raised
 from truetune.core.memory import Memory, Region
 from truetune.core.notices import Kind, Notice
 from truetune.core.text import printable
-from truetune.core.trial import CandidateError, Failure, Status
+from truetune.core.trial import CandidateError, Cause, Failure, Status
 from truetune.core.users_code import is_users
 from truetune.devices.call_timer import CallTimer, HostCall
 from truetune.devices.host.memory import bytes_of
@@ -228,7 +228,9 @@ class FunctionCall(HostCall):
 
     def _on_device(self, name: str, found: libraries.Returned, model: libraries.Returned) -> Region:
         if shown(found.layout) != shown(model.layout):
-            raise _wrong(f"it returns {name} as {shown(found.layout)}, where {shown(model.layout)} is expected.")
+            detail = f"it returns {name} as {shown(found.layout)}, where {shown(model.layout)} is expected."
+            cause = Cause.TYPE if found.layout.shape == model.layout.shape else Cause.SHAPE
+            raise CandidateError(Failure(Status.WRONG, detail, cause=cause))
         if found.on_gpu and self._gpu is None:
             raise InputError(f"{self._label} returns {name} on a GPU, but no argument is on one. Move them there.")
         if found.on_gpu or self._gpu is None:

@@ -25,11 +25,14 @@ _KEPT_SHARE = 0.25  # of the free memory, that the outputs of earlier calls may 
 
 
 def check_in_a_row(
-    launcher: FunctionLauncher, checker: Checker, config: Config, baseline: Config, limit_s: float
+    launcher: FunctionLauncher, checker: Checker, config: Config, baseline: Config, limit_s: float, anywhere: bool
 ) -> Passed | Failure:
-    """Refuse a config for a fault that the baseline lacks. The baseline runs only if the config has any."""
-    faults = list(_Calls(launcher, checker, config, limit_s).faults())
-    excused = set(_Calls(launcher, checker, baseline, limit_s).faults()) if faults else set()
+    """Refuse a config for a fault that the baseline lacks. The baseline runs only if the config has any.
+
+    With `anywhere`, it is no fault where the outputs lie, so long as their values are right.
+    """
+    faults = list(_Calls(launcher, checker, config, limit_s).faults(anywhere))
+    excused = set(_Calls(launcher, checker, baseline, limit_s).faults(anywhere)) if faults else set()
     return next((Failure(Status.WRONG, each) for each in faults if each not in excused), Passed(0.0))
 
 
@@ -43,10 +46,11 @@ class _Calls:
         self._digests: list[list[str]] = []  # of each call's outputs, where they are asked for
         self._changes = _other_values(checker)
 
-    def faults(self) -> Iterator[str]:
+    def faults(self, anywhere: bool) -> Iterator[str]:
         """Describe each fault in words that are the same for any config that has it."""
         is_stale, is_backward_stale = self._is_stale(), self._is_backward_stale()
-        yield from self._misplaced
+        if not anywhere:
+            yield from self._misplaced
         if is_stale:
             yield "it gives a stale answer when the same arrays are refilled in place and passed again."
         if is_backward_stale:

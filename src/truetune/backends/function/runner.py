@@ -8,6 +8,7 @@ from typing import Any
 
 from truetune.backends.function.backward import Backward
 from truetune.backends.function.calls import FunctionCall, FunctionLauncher, shown
+from truetune.backends.function.criterion import Criterion, CriterionOnDevice
 from truetune.backends.function.first_call import limited_unless_compiling
 from truetune.backends.function.implementations import PARAMETER, Implementations
 from truetune.backends.function.in_a_row import check_in_a_row
@@ -107,6 +108,7 @@ class FunctionRunner(RefittedRunner):
             for each in case.held
             if each.role is Role.IN and (each.expected is not None or not has_reference)
         }
+        self._criterion = CriterionOnDevice(case.compare, launcher) if isinstance(case.compare, Criterion) else None
         self._use(specs_of(case))
 
     def close(self) -> None:
@@ -116,6 +118,8 @@ class FunctionRunner(RefittedRunner):
     @_leaving_sides()
     def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
         outcome = self._ready(runnable, limit_s).check(self._with_rtol(runnable), limit_s, adopt)
+        if self._criterion:
+            outcome = replace(outcome, figures=self._criterion.take_figures())
         if adopt:
             self._adopted = runnable
         updated = self._fitted[1] if self._fitted else []
@@ -153,6 +157,8 @@ class FunctionRunner(RefittedRunner):
     def check_extra(
         self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
     ) -> Passed | Failure | Disagreement | None:
+        if self._criterion and extra in (Extra.SIGNS, Extra.LARGER):  # it was written for the problem's own inputs
+            return None
         if extra is Extra.OTHER_FIRST:
             return self._call_on_other_inputs(runnable, limit_s)
         self._ready(baseline, limit_s)
@@ -172,8 +178,9 @@ class FunctionRunner(RefittedRunner):
         if runnable.config == baseline:
             return None
         self._checker.allow(self._with_rtol(runnable).rtol)
+        limit_s, anywhere = limit_s + runnable.setup_s, self._criterion is not None  # a problem asks only for values
         with self._launcher.errors():
-            return check_in_a_row(self._launcher, self._checker, runnable.config, baseline, limit_s + runnable.setup_s)
+            return check_in_a_row(self._launcher, self._checker, runnable.config, baseline, limit_s, anywhere)
 
     def _use(self, specs: Sequence[Spec]) -> None:
         launcher = self._launcher
@@ -183,7 +190,7 @@ class FunctionRunner(RefittedRunner):
         # does, would fault at random if they were freed. So they stay, and the check on new addresses finds it wrong.
         self._first_places: dict[int, Region] = {}
         with launcher.errors():
-            self._checker = Checker(launcher.memory, specs, self._case.compare)
+            self._checker = Checker(launcher.memory, specs, self._criterion or self._case.compare)
         launcher.poison = lambda: self._checker.poison
         self._runner = DeviceRunner(launcher.memory, launcher.timer, launcher, self._checker)
         self._runner.widened = self._widened

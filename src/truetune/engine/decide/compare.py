@@ -9,6 +9,7 @@ from truetune.core.notices import Kind
 from truetune.core.record import Pick, Record
 from truetune.core.result import Result, WorkloadPick
 from truetune.core.trial import Failure, Status
+from truetune.core.workload import Workload
 from truetune.engine.decide.by_time import Seconds
 from truetune.engine.decide.confirm import Confirmation, confirm
 from truetune.engine.decide.decide import Final, decide
@@ -50,6 +51,7 @@ class Comparison(Final):
         self._old, self._new = problem.job.space
         self._sampling = problem.backend.traits.sampling
         self._failures: dict[str, Failure] = {}  # by workload
+        self._figures: dict[str, Mapping[str, float]] = {}  # by workload, from its first check
         self._is_raced = False
         self._confirmed: Confirmation | None = None
         self.may_have_lacked_room = False  # so that it might end otherwise with no other process on the device
@@ -84,7 +86,9 @@ class Comparison(Final):
         """A hang ends the comparison, since each further workload could cost the whole limit again."""
         limit_s = self._engine.deadlines.longest_s
         for label in self.workloads:
-            if not isinstance(outcome := await self._engine.check(self._worker, new, label, limit_s), Failure):
+            outcome = await self._engine.check(self._worker, new, label, limit_s)
+            self._figures[label] = outcome.figures
+            if not isinstance(outcome, Failure):
                 continue
             hangs = outcome.status is Status.TIMEOUT
             self._fail(new, outcome, None if hangs else label)
@@ -149,14 +153,17 @@ class Comparison(Final):
         verdict = "slower" if found.high < 1 / least else "indistinguishable"
         return WorkloadPick({}, self._old, verdict, found.value, interval)
 
+    def _judged_on(self, workload: Workload) -> WorkloadPick:
+        label, confirmed, failure = workload.label, self._confirmed, self._failures.get(workload.label)
+        pick = self._judged(confirmed.gains.get(label) if confirmed else None, failure)
+        if confirmed and pick.speedup:
+            pick = replace(pick, time=confirmed.costs[label], default_time=confirmed.base_costs[label])
+        figures = (failure and failure.figures) or self._figures.get(label, {})
+        return replace(pick, workload=workload.values, failure=failure, figures=figures)
+
     def _result(self, validation: Validation | None, explained: Pick | None) -> Result:
         log, confirmed = self._log, self._confirmed
-        gains = confirmed.gains if confirmed else {}
-        picks = [
-            replace(self._judged(gains.get(each.label), self._failures.get(each.label)), workload=each.values)
-            for each in self._problem.job.workloads
-            if each.label in log.standings.workloads
-        ]
+        picks = [self._judged_on(each) for each in self._problem.job.workloads if each.label in log.standings.workloads]
         overall = self._judged(confirmed.gain if confirmed else None, next(iter(self._failures.values()), None))
         pick = Pick(overall.best, overall.verdict, overall.speedup, overall.interval, notices=[*self._worker.notices])
         if confirmed and not self._failures:

@@ -38,10 +38,10 @@ def python_task(setup: Setup, news: Sequence[str]) -> Iterator[Task]:
     runs = {old_path, reference_path, *(file for file, _ in named_news)}
     # What the file of the arguments changes holds for all, unless that file is some function's and not another's.
     with closing(Files(paths, exported, first_is_callers=path not in runs or len(runs) == 1)) as files:
-        inputs, defined = files[path], _variables_of(files[path])
+        inputs, defined = files[path], variables_of(files[path])
         settings = {"backward": setup.backward, **setup.job_settings()}
         if setup.reference:
-            _variables_of(third := files[reference_path])
+            variables_of(third := files[reference_path])
             settings["reference"] = third.as_its_own(third.member(reference_name))
         if not old_name:
             if "Model" not in defined and not setup.arguments:
@@ -103,7 +103,7 @@ def _named_like(setup: Setup, new: str) -> tuple[Path, str]:
     return path, name
 
 
-def _variables_of(file: File) -> dict[str, Any]:
+def variables_of(file: File) -> dict[str, Any]:
     path = file.source.path
     try:
         import_frameworks_of(path)

@@ -1,0 +1,1 @@
+"""Problems for kernel writers, as SOL-ExecBench, FlashInfer and GPU MODE store them."""
