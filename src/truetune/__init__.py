@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 # Each name loads on first use, so that a worker or a `--help` pays only for what it needs.
 _HOMES = {
     "CKernel": "backends.c.kernel",
+    "CapturedKernel": "integrations.programs.kernel",
     "Command": "backends.command",
     "Constant": "core.arguments",
     "CudaKernel": "backends.cuda.kernel",
@@ -31,6 +32,7 @@ _HOMES = {
     "TritonKernel": "backends.triton.kernel",
     "TuningError": "integrations.triton",
     "TuningWarning": "integrations.triton",
+    "apply": "integrations.programs.applying",
     "audit": "integrations.audit.watch",
     "autotune": "integrations.triton",
     "compare": "integrations.compare.api",
@@ -62,6 +64,8 @@ if TYPE_CHECKING:
     from truetune.integrations.audit.watch import audit as audit
     from truetune.integrations.compare.api import compare as compare
     from truetune.integrations.inductor import patch_inductor as patch_inductor
+    from truetune.integrations.programs.applying import apply as apply
+    from truetune.integrations.programs.kernel import CapturedKernel as CapturedKernel
     from truetune.integrations.triton import TuningError as TuningError
     from truetune.integrations.triton import TuningWarning as TuningWarning
     from truetune.integrations.triton import autotune as autotune

@@ -3,6 +3,7 @@
 The interpreter cannot share a process with the compiler. So where it is on, one test runs the others in a new process.
 """
 
+import json
 import os
 import pickle
 import subprocess
@@ -178,3 +179,27 @@ def test_further_positional_arguments_are_copied_too(kernel_db):
 
     assert torch.cat(tensors).unique().tolist() == [2]
     assert [trial.status for trial in kernel.result.trials] == ["ok", "ok"] and kernel.result.checked
+
+
+@compiles
+def test_a_programs_launch_gets_its_picks_binary_and_grid_and_returns_its_own(tmp_path, monkeypatch):
+    from truetune.capture.source import source_hash
+    from truetune.integrations.programs.calls import Kernel
+
+    launched, x = [], torch.zeros(1000)
+    monkeypatch.setattr(
+        StandIn, "launcher_cls", lambda _, source, facts: lambda *all: launched.append((facts.num_warps, *all))
+    )
+    kernel, known = triton.jit(kernels.add.fn), Kernel(kernels.add)
+    call = known.call((x, x, None), {"BLOCK": 128, "n": 1000}, (8, 1, 1)).name
+    pick = {"workload": {"call": call}, "config": {"BLOCK": 512, "num_warps": 8}, "source": source_hash(known.source)}
+    job = {"name": "add", "device": "Triton's interpreter", "picks": [pick]}
+    (tmp_path / "p.json").write_text(json.dumps({"format": "truetune-picks", "version": 1, "jobs": [job]}))
+
+    with tt.apply(tmp_path / "p.json"):
+        returned = [kernel[(8,)](each, each, None, BLOCK=128, n=1000) for each in (x, x, torch.zeros(1001)[1:])]
+
+    assert [(*each[:4], *each[-3:]) for each in launched] == [(8, 2, 1, 1, None, 1000, 512)] * 2 + [
+        (4, 8, 1, 1, None, 1000, 128)  # its tensor is aligned in another way
+    ]
+    assert launched[1][-5] is x and [each.metadata.num_warps for each in returned] == [4] * 3

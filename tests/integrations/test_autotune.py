@@ -229,6 +229,29 @@ def test_a_key_that_names_no_argument_is_warned_of():
         tuned(kernels.add, key=["size"])
 
 
+def test_the_patch_says_that_it_cannot_check_a_tuner_with_a_run_of_its_own():
+    class ByTime(triton.runtime.Autotuner):
+        def run(self, *args, **kwargs):
+            self.nargs = dict(zip(self.arg_names, args, strict=False))
+            best = min(self.configs, key=lambda each: self._bench(*args, config=each, **kwargs))
+            return self.fn.run(*args, **kwargs, **best.all_kwargs())
+
+    class Passing(triton.runtime.Autotuner):
+        def run(self, *args, **kwargs):
+            return super().run(*args, **kwargs)
+
+    def made(kind):
+        listed, timer = configs("BLOCK", 512, 1024), lambda launch, quantiles: [1.0] * 3
+        return kind(kernels.add, kernels.add.arg_names, listed, [], None, None, do_bench=timer)
+
+    with tt.patch_triton():
+        assert added(made(Passing))
+        with pytest.warns(tt.TuningWarning, match="add: its tuner, ByTime, has a run of its own") as said:
+            assert added(made(ByTime)) and len(said) == 1
+    with tt.patch_triton(strict=True), pytest.raises(tt.TuningError, match="has a run of its own"):
+        added(made(ByTime))
+
+
 def test_tritons_attributes_keep_their_meaning(monkeypatch, capsys):
     monkeypatch.setenv("TRITON_PRINT_AUTOTUNING", "1")
     kernel = tuned(kernels.add)

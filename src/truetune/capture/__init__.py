@@ -1,1 +1,1 @@
-"""A live launch as a case."""
+"""A live launch as a case, and as files from which a job makes it again."""

@@ -56,7 +56,7 @@ def case_of(call: LiveCall, access: Access, stated: Stated, memory: Memory, fill
             views[index] = Array(view_names[index], role, own, None, origin=origin, within=(span.name, 0))
             if names[index] in given_ranges:
                 own_ranges[view_names[index]] = given_ranges[names[index]]
-        if tolerance := given.get(names[main]) or _tolerance(layout.dtype, access):
+        if tolerance := given.get(names[main]) or tolerance_of(layout.dtype, access.quantizes):
             own_tolerances[span.name] = tolerance
     arguments: tuple[Array | Scalar, ...] = (*views.values(), *_other_arguments(call, views))
     return Case(Workload(), arguments, own_tolerances, ranges=own_ranges, storages=tuple(storages))
@@ -127,12 +127,12 @@ def _role(span: Span, names: Sequence[str], access: Access, stated: Stated, is_f
     return Role.IN_OUT if is_read or is_filled else Role.OUT
 
 
-def _tolerance(name: str, access: Access) -> Tolerance | None:
+def tolerance_of(name: str, quantizes: bool) -> Tolerance | None:
     """Integers must be equal, but for bytes that are rounded floats. A float's tolerance is left to its type."""
     dtype = dtype_named(name)
     if dtype.kind == "f" or name in PACKED:
         return None
-    return Tolerance(0.0, 1.0 if access.quantizes and dtype.size == 1 and dtype.kind != "b" else 0.0)
+    return Tolerance(0.0, 1.0 if quantizes and dtype.size == 1 and dtype.kind != "b" else 0.0)
 
 
 def _zeroed(span: Span, members: list[int], memory: Memory) -> Region:

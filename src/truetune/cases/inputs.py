@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from truetune.cases.job import Job, PythonKernel
+from truetune.core.arguments import Case
 from truetune.core.calls import parameters_of, resolve
 from truetune.core.errors import InputError, kind_of
 from truetune.core.workload import Workload
@@ -46,6 +47,15 @@ class Inputs:
                 f"arguments must return a dictionary of named values in the kernel's order, not {kind_of(given)}."
             )
         return given
+
+
+class WholeCase(dict[str, Any]):
+    """What `arguments` gives for a captured launch, which has more to say of its arrays than a user can mark."""
+
+    def __init__(self, case: Callable[[Inputs, Workload, int | None], Case]) -> None:
+        """`case` takes the GPU to make the arrays on, or None for the host."""
+        super().__init__()
+        self.case = case
 
 
 def given_names(job: Job) -> list[str]:

@@ -168,6 +168,14 @@ class Job:
         job.space = self.space._narrowed(rules.over((one.values for one in self.workloads), on_all=not job.each))
         return job
 
+    def _exact(self) -> "Job":
+        """Return the job with the default's outputs as the only right ones, to the last bit."""
+        if self.space.default is None:
+            raise InputError(f"--exact compares each config with the default, and {self.name} has none. Give it one.")
+        job = copy.copy(self)
+        job.reference, job.compare, job.tolerance = None, None, (0, 0)
+        return job
+
     def __repr__(self) -> str:
         return f"Job({self.name!r}, parameters={list(self.space.parameters)}, workloads={len(self.workloads)})"
 

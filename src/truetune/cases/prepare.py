@@ -10,7 +10,7 @@ import numpy as np
 
 from truetune.cases.arrays import like
 from truetune.cases.conversion import expected_bytes, kernel_argument, right_return, unmarked
-from truetune.cases.inputs import Inputs
+from truetune.cases.inputs import Inputs, WholeCase
 from truetune.cases.job import KernelReference
 from truetune.cases.libraries import lend
 from truetune.cases.python_case import python_arguments, with_python_reference
@@ -81,6 +81,8 @@ def _case(
     inputs: Inputs, workload: Workload, given: Mapping[str, Any], places: Mapping[str, Place], gpu: int | None
 ) -> tuple[Case, dict[str, Parts]]:
     """Return the case, and what the reference has overwritten of its arrays."""
+    if isinstance(given, WholeCase):
+        return given.case(inputs, workload, gpu), {}
     found = with_nested(given)
     values = {name: each.value for name, each in found.items()}
     if inputs.is_python:

@@ -10,7 +10,20 @@ import typer
 from truetune import __version__
 from truetune.cli.errors import guarded
 
-_COMMANDS = ("demo", "tune", "compare", "suite", "replay", "analyze", "report", "export", "check", "mcp")
+_COMMANDS = (
+    "demo",
+    "capture",
+    "tune",
+    "run",
+    "compare",
+    "suite",
+    "replay",
+    "analyze",
+    "report",
+    "export",
+    "check",
+    "mcp",
+)
 
 app = typer.Typer(
     help="Find the fastest correct setting of a kernel's parameters, and prove it.",

@@ -31,8 +31,14 @@ def is_t1(path: Path) -> bool:
 
 
 @contextmanager
-def jobs_in(path: Path) -> Iterator[list[Job]]:
+def jobs_in(path: Path, exact: bool = False) -> Iterator[list[Job]]:
     """Give the jobs that a file defines. Inside the block, paths and imports start from that file's folder."""
+    with _defined_in(path) as jobs:
+        yield [each._exact() for each in jobs] if exact else jobs
+
+
+@contextmanager
+def _defined_in(path: Path) -> Iterator[list[Job]]:
     if not path.is_file():
         hint = not path.is_dir() and similar_file(path)
         raise InputError(f"{path} is not a file.{hint or f' {_WANTED}'}")

@@ -1,5 +1,6 @@
 """`truetune tune`."""
 
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -11,14 +12,16 @@ from truetune.core.errors import InputError
 
 @with_flags
 def tune(
-    job: Annotated[Path, Argument(help="A Python file that defines `job` or a list `jobs`; or a T1 job.")],
+    job: Annotated[Path, Argument(help="A Python file that defines `job` or `jobs`; a T1 job; or a capture's folder.")],
     flags: Flags,
+    exact: Annotated[bool, Option("--exact", help="Keep only configs that give the default's very bits.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only show the space, what is screened, and the time.")] = False,
     arch: Annotated[str | None, Option(metavar="sm_90", help="The GPU to assume in a dry run.")] = None,
 ) -> None:
-    """Tune a job file."""
+    """Tune a job file, or the jobs of a capture."""
     from truetune.cli.preloading import start_server_for_job
 
+    started = time.monotonic()
     if not (dry_run or flags.ray):
         start_server_for_job(job)
 
@@ -29,17 +32,24 @@ def tune(
     if arch and not dry_run:
         raise InputError("--arch goes with --dry-run. A tuning builds for the GPU that it runs on.")
     db = (flags.db or DEFAULT_STORE).absolute()
-    from_t1 = is_t1(job)
-    with jobs_in(job) as jobs:
-        if from_t1:
-            from truetune.cli.t1job import budgeted
+    if job.is_dir():
+        from truetune.cli.folder import job_files_in, tune_folder
 
-            flags = budgeted(flags, job, jobs[0])
-        if dry_run:
-            from truetune.cli.preview import show_previews
+        if not dry_run:
+            tune_folder(job, flags, db, exact, started)
+            return
+    for file in job_files_in(job) if job.is_dir() else [job]:
+        from_t1 = is_t1(file)
+        with jobs_in(file, exact) as jobs:
+            if from_t1:
+                from truetune.cli.t1job import budgeted
 
-            for each in (each for each in jobs if not callable(each.reference)):
-                each.reference = None  # a kernel, which would need its device
-            show_previews(jobs, flags, arch)
-        else:
-            run_jobs(jobs, flags, db)
+                flags = budgeted(flags, file, jobs[0])
+            if dry_run:
+                from truetune.cli.preview import show_previews
+
+                for each in (each for each in jobs if not callable(each.reference)):
+                    each.reference = None  # a kernel, which would need its device
+                show_previews(jobs, flags, arch)
+            else:
+                run_jobs(jobs, flags, db)

@@ -219,6 +219,10 @@ class Kind(Enum):
     STORE_UNWRITABLE = "{kernel}: its pick will not be kept. {error}"
     RANKS_DIFFER = "{kernel}: no config passed on every rank, so each rank runs its own pick."
     TRITON_UNPATCHED = "Triton keeps its own tuner, since its launches no longer go through Autotuner.run."
+    TUNER_HAS_OWN_RUN = (
+        "{kernel}: its tuner, {tuner}, has a run of its own, which picks by time alone. Its configs are not checked. "
+        "Have that method call super().run, or use tt.autotune."
+    )
     INDUCTOR_LACKS = "{consequence}, since torch {version} has no {names}."
     INDUCTOR_UNPATCHED = "{consequence}, since the timer of torch {version} does not go through our patch."
     INDUCTOR_UNRACED = "Inductor keeps its own timer for some picks, since torch {version} times them in a new way."

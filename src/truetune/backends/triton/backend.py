@@ -41,8 +41,9 @@ class TritonBackend(Backend):
         self._interpreted = interpreting()
         verifies = any(array.role.is_output for case in cases for array in case.arrays)
         self.notices = [] if verifies else [Notice(Kind.NO_OUTPUT_ARGUMENT)]
+        sets_up_on_gpu = setup is not None and any(each.origin.on_gpu for case in cases for each in case.arrays)
         self.traits = Traits(
-            Building(cached=False, whole_config=True),
+            Building(cached=False, whole_config=True, opens_gpu=sets_up_on_gpu),
             Hosting(imports=_IMPORTS) if self._interpreted else Hosting(spare=True, gpus=1, imports=_GPU_IMPORTS),
             Checking(verifies, validates=True, launch_options=LAUNCH_OPTIONS),
             Sampling(Counts(2, 3, 5, 9), resolution=0.02) if self._interpreted else Sampling(placements=16),

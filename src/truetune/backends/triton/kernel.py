@@ -42,7 +42,7 @@ class TritonKernel:
         self, kernel: Any, name: str | None = None, *, grid: Shape, setup: Callable[..., Any] | None = None
     ) -> None:
         if isinstance(kernel, str | os.PathLike):
-            kernel = _defined_in(kernel, name)
+            kernel = defined_in(kernel, name)
         if hasattr(kernel, "configs"):
             kernel = kernel.fn
         if not hasattr(kernel, "arg_names"):
@@ -58,11 +58,11 @@ class TritonKernel:
 
         setup = None if self.setup is None else Setup(self.setup, job, cases[0], adds=True)
         _check_names(self, job, cases[0], setup)
-        op = TritonOp(self.kernel, functools.partial(_as_tritons, self.kernel.arg_names), has_setup=bool(setup))
+        op = TritonOp(self.kernel, functools.partial(as_tritons, self.kernel.arg_names), has_setup=bool(setup))
         return TritonBackend(op, kernel_fingerprint(self.kernel), cases, self.grid, setup)
 
 
-def _defined_in(path: str | os.PathLike[str], name: str | None) -> Any:
+def defined_in(path: str | os.PathLike[str], name: str | None) -> Any:
     file = locate(path)
     if str(file.parent) not in sys.path:  # for good, as the workers import what it imports
         sys.path.append(str(file.parent))
@@ -76,7 +76,7 @@ def _defined_in(path: str | os.PathLike[str], name: str | None) -> Any:
     return kernels[name]
 
 
-def _as_tritons(names: Container[str], config: Config) -> Any:
+def as_tritons(names: Container[str], config: Config) -> Any:
     """Return a job's config as a `triton.Config`. Options that it leaves out are left to the compiler."""
     settings = {name: value for name, value in config.items() if name in names or name in LAUNCH_OPTIONS}
     return import_module("triton").Config(settings, num_warps=None, num_stages=None, num_ctas=None)

@@ -39,11 +39,13 @@ def free_bytes() -> int | None:
     return int(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated())
 
 
-def open_runner(device: Device, op: TritonOp, case: Case, setup: Setup | None) -> DeviceRunner:
+def open_runner(
+    device: Device, op: TritonOp, case: Case, setup: Setup | None, kind: type[DeviceRunner] = DeviceRunner
+) -> DeviceRunner:
     with as_candidate_failure(torch_device := use_device(device)):
         memory, timer = new_instruments(torch_device, case.hot)
     timer = _timers.setdefault((device, case.hot), timer)
     launcher = functools.partial(TritonLauncher, op, device=torch_device)
     if setup:
         return setup.runner(memory, timer, launcher, case)
-    return DeviceRunner.for_case(memory, timer, launcher(case), case)
+    return kind.for_case(memory, timer, launcher(case), case)

@@ -28,6 +28,7 @@ from truetune.devices.torch.devices import is_capturing
 from truetune.devices.torch.instruments import measuring, prepare_instruments
 from truetune.devices.torch.memory import TorchMemory
 from truetune.devices.torch.modes import plain_torch, same_random_numbers
+from truetune.integrations.programs.trials import thread
 from truetune.integrations.triton.choosing import Choice
 from truetune.integrations.triton.collector import rare_full_collections
 from truetune.integrations.triton.outcome import Outcome
@@ -103,6 +104,7 @@ class Background:
 
     def _work(self, request: Request) -> None:
         assert self._tuning
+        thread.is_in_a_trial = True
         try:
             with rare_full_collections(), ExitStack() as stack:
                 if self._stream:

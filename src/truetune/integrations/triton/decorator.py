@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakSet
 
 from triton.runtime.autotuner import Autotuner as TritonsAutotuner
 
@@ -15,12 +16,13 @@ from truetune.core.users_code import is_device_function
 from truetune.engine.session.options import Options
 from truetune.integrations.triton import compiled, launching, state
 from truetune.integrations.triton.configs import to_triton
-from truetune.integrations.triton.outcome import warn
+from truetune.integrations.triton.outcome import TuningError, warn
 from truetune.integrations.triton.settings import Settings, next_power_of_two
 from truetune.search import strategy_named
 from truetune.search.strategy import SearchContext
 from truetune.space.reach import first_configs
 from truetune.space.space import Space
+from truetune.toolchain.triton.internals import wrapped_timing
 from truetune.verify.tolerance import ranges as stated_ranges
 
 _MOST_LISTED = 512  # of a larger space, `configs` holds only so many, for pruning and for torch.compile
@@ -142,10 +144,27 @@ def patch_triton(
         undo.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
     undo.enter_context(compiled.checking_plain_tuners())
+    undo.enter_context(wrapped_timing(_warning_of_own_runs))
     if not _launches_reach_us():
         undo.close()
         warn(Notice(Kind.TRITON_UNPATCHED))
     return undo
+
+
+def _warning_of_own_runs(time_config: Callable[..., Any]) -> Callable[..., Any]:
+    """Our launch never has Triton time a config. So a tuner that does has a `run` of its own, which we cannot check."""
+    told: WeakSet[Any] = WeakSet()
+
+    def timed(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if tuner not in told:
+            notice = Notice(Kind.TUNER_HAS_OWN_RUN, kernel=tuner.base_fn.__name__, tuner=type(tuner).__name__)
+            if state.patch_settings.is_strict:
+                raise TuningError(str(notice))
+            told.add(tuner)
+            warn(notice)
+        return time_config(tuner, *args, **kwargs)
+
+    return timed
 
 
 def _launches_reach_us() -> bool:

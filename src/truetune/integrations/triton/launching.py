@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from typing import Any
 
+from truetune.integrations.programs.trials import trials
 from truetune.integrations.triton.collector import rare_full_collections
 from truetune.integrations.triton.new_call import NewCall
 from truetune.integrations.triton.outlines import Outline, outline_of
@@ -35,7 +36,7 @@ def config_for(tuner: Any, state: State, args: Any, kwargs: dict[str, Any]) -> A
     key = state.keys.of(tuner.keys, args, kwargs)
     if config := _for_a_known_kind(tuner, state, key, outline):
         return config
-    with state.lock(), rare_full_collections():
+    with state.lock(), rare_full_collections(), trials():
         return NewCall(tuner, state, key, outline, args, kwargs).config()
 
 

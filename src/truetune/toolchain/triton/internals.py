@@ -1,7 +1,9 @@
 """All that we use of Triton beyond its documented interface. `require` says what a new release has moved."""
 
 import functools
+import inspect
 import re
+import textwrap
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -12,6 +14,7 @@ from typing import Any, Protocol
 import triton
 
 from truetune.core.errors import InputError
+from truetune.core.imports import when_imported
 from truetune.core.patching import replaced
 
 _OLDEST, _NEWEST = (3, 4), (3, 9)
@@ -35,6 +38,7 @@ _ACCESSES = {
 }
 _CASTS, _SUMS = ("cast_impl", "create_fp_to_fp"), ("create_fadd", "create_dot")
 _POINTER_FROM_INTEGER = "create_int_to_ptr"
+_JIT_OPTIONS = "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline"
 _probing = threading.Lock()
 
 
@@ -200,7 +204,7 @@ def ir_of(compiled: Any) -> str:
 
 
 def tell_listener(**facts: Any) -> None:
-    """LiveCall the autotuning listener, which Triton has had since 3.8."""
+    """Call the autotuning listener, which Triton has had since 3.8."""
     if listener := getattr(triton.knobs.autotuning, "listener", None):
         listener(**facts)
 
@@ -225,6 +229,51 @@ def wrapped_timing(wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
     """Wrap the method with which `triton.autotune` times one config."""
     tuner = resolve_name("triton.runtime.autotuner:Autotuner")
     return replaced(tuner, "_bench", wrap(tuner._bench))
+
+
+def wrap_timing(wrap: Callable[[Any], Any]) -> None:
+    """Do the same for good."""
+    tuner = resolve_name("triton.runtime.autotuner:Autotuner")
+    tuner._bench = wrap(tuner._bench)
+
+
+def wrap_launches(wrap: Callable[[Any], Any]) -> None:
+    """Wrap, for good, the method through which every `triton.jit` function is launched."""
+
+    def patch(kind: Any) -> None:
+        kind.run = wrap(kind.run)
+
+    patch(resolve_name("triton.runtime.jit:JITFunction"))
+    when_imported("triton.runtime.interpreter", lambda module: patch(module.InterpretedFunction))
+
+
+def loaded(function: Any, values: Mapping[str, Any]) -> Any:
+    """Return the kernel that a launch with these arguments and options would run. The interpreter has none."""
+    if (compiled := function.run(grid=(1,), warmup=True, **values)) is None:
+        return None
+    load(compiled)
+    return compiled.result() if hasattr(compiled, "future") else compiled
+
+
+def has_hooks(function: Any) -> bool:
+    """Return whether the program has asked for its own functions to be called before each launch of a kernel."""
+    return bool(getattr(function, "pre_run_hooks", ()))
+
+
+def source_of(function: Any) -> str:
+    """Return the text that Triton compiles. A program may have changed it since it was read from its file."""
+    return getattr(function, "src", None) or textwrap.dedent(inspect.getsource(function.fn))
+
+
+def decorator_of(function: Any) -> str | None:
+    """Return the decorator that made a device function, as source; or None if it is Gluon's."""
+    if not hasattr(function, "arg_names"):
+        return "triton.constexpr_function"
+    if getattr(function, "is_gluon", bool)():
+        return None
+    given = getattr(function, "kwargs", None) or vars(function)  # the interpreter keeps them apart
+    options = [f"{name}={given[name]!r}" for name in _JIT_OPTIONS if given.get(name)]
+    return f"triton.jit({', '.join(options)})" if options else "triton.jit"
 
 
 def watching_compiled(see: Callable[[Any], None]) -> AbstractContextManager[None]:

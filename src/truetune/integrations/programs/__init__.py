@@ -1,0 +1,1 @@
+"""Making an unedited program faster: `truetune capture`, `truetune run` and `tt.apply`."""

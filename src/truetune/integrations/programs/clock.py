@@ -1,0 +1,196 @@
+"""How long a program's kernels take where they run, each launch under the tag that its handler gave it."""
+
+import os
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from truetune.core.timer import Launch
+
+if TYPE_CHECKING:
+    from truetune.devices.cuda.activity import Recorder
+
+_RECENT = 512
+_LAST_WAIT_S = 2.0  # for the device, at exit. A kernel that hangs must not keep the program from ending
+
+
+class Tag(NamedTuple):
+    """`key` is the handler's own. The rest is what the device's records show of a launch."""
+
+    key: Hashable
+    name: str
+    grid: tuple[int, ...]
+    threads: int = 0
+    shared_bytes: int = 0
+
+    @staticmethod
+    def of(key: Hashable, compiled: Any, grid: tuple[int, ...]) -> "Tag":
+        """`compiled` is None under the interpreter."""
+        if compiled is None:
+            return Tag(key, "", grid)
+        facts = compiled.metadata
+        return Tag(key, compiled.name, (grid[0] * facts.num_ctas, *grid[1:]), 32 * facts.num_warps, facts.shared)
+
+
+@dataclass
+class Times:
+    count: int = 0
+    seconds: float = 0.0
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT))  # only of launches that surely are its
+
+    def add(self, seconds: float, is_sure: bool = True) -> None:
+        self.count += 1
+        self.seconds += seconds
+        if is_sure:
+            self.recent.append(seconds)
+
+
+def _is_on_gpu() -> bool:
+    return bool(torch.cuda.is_initialized())
+
+
+def _is_capturing() -> bool:
+    return _is_on_gpu() and bool(torch.cuda.is_current_stream_capturing())
+
+
+class Clock:
+    """Sees only the launches that it is given: by events on a GPU, and by the wall clock on Triton's interpreter."""
+
+    def __init__(self) -> None:
+        self.times: dict[Hashable, Times] = defaultdict(Times)  # by the key of a tag
+        self._events: deque[tuple[Hashable, Any, Any]] = deque()
+        self._lock = threading.RLock()
+
+    def timed(self, tag: Tag, launch: Callable[[], Any]) -> Any:
+        if not (tag.name and _is_on_gpu()):
+            started = time.perf_counter()
+            returned = launch()
+            self.times[tag.key].add(time.perf_counter() - started)
+            return returned
+        if _is_capturing():
+            return launch()
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        returned = launch()
+        end.record()
+        self._events.append((tag.key, start, end))
+        self._read_events()  # another thread may not, since that would break a graph's capture
+        return returned
+
+    def _read_events(self) -> None:
+        with self._lock:
+            while self._events and self._events[0][2].query():
+                key, start, end = self._events.popleft()
+                self.times[key].add(start.elapsed_time(end) / 1e3)
+
+    @contextmanager
+    def ignoring(self) -> Iterator[None]:
+        """Leave out what the device does during a block."""
+        yield
+
+    def collect(self) -> None:
+        """Take in what has finished. Any thread may call this, at any time."""
+
+    def close(self) -> None:
+        closes = time.monotonic() + _LAST_WAIT_S
+        with suppress(RuntimeError):  # a kernel has faulted
+            while _is_on_gpu() and not torch.cuda.current_stream().query() and time.monotonic() < closes:
+                time.sleep(0.005)
+            self._read_events()
+
+    def summary(self) -> dict[str, Any]:
+        """`others` has the count and seconds of each kernel that had no tag, or is None if those cannot be seen."""
+        return {"others": None}
+
+
+class _RecordedClock(Clock):
+    """Reads the device's own record of every kernel. Those of one name and grid finish in the order of their tags."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        super().__init__()
+        self._recorder, self._others = recorder, defaultdict[str, Times](Times)
+        self._awaited: dict[Hashable, deque[Tag]] = defaultdict(deque)  # by name and grid
+        self._in_graphs: dict[Hashable, dict[Tag, None]] = {}  # likewise: all the tags that a replay may stand for
+        self._taken: list[Launch] = []
+        self._ignoring = self._turn = 0
+        recorder.start()
+
+    def timed(self, tag: Tag, launch: Callable[[], Any]) -> Any:
+        returned, place = launch(), (tag.name, tag.grid)
+        if _is_capturing() or place in self._in_graphs:
+            self._in_graphs.setdefault(place, {})[tag] = None
+        if not (_is_capturing() or 0 in tag.grid):
+            self._awaited[place].append(tag)
+        return returned
+
+    @contextmanager
+    def ignoring(self) -> Iterator[None]:
+        if _is_capturing() or not _is_on_gpu():
+            yield
+            return
+        torch.cuda.current_stream().synchronize()
+        with self._lock:
+            self._settle()
+            self._ignoring += 1
+        try:
+            yield
+        finally:
+            with suppress(RuntimeError):  # the block has raised the same
+                torch.cuda.current_stream().synchronize()
+            with self._lock:
+                self._recorder.take()
+                self._ignoring -= 1
+
+    def collect(self) -> None:
+        """A record waits for the next call, since its launch may not have returned, and left its tag, yet."""
+        with self._lock:
+            ready, self._taken = self._taken, [] if self._ignoring else self._recorder.take()
+            for record in sorted(ready, key=lambda each: each.correlation):
+                self._add(record)
+
+    def _settle(self) -> None:
+        self.collect()
+        self.collect()
+
+    def _add(self, record: Launch) -> None:
+        place, seconds = (record.name, record.grid), (record.end_ns - record.start_ns) / 1e9
+        tag = self._awaited[place].popleft() if self._awaited.get(place) else None
+        if place in self._in_graphs:  # replays come in between, so the order says nothing
+            tags = list(self._in_graphs[place]) + ([tag] if tag else [])
+            alike = [each for each in tags if each[3:] == (record.block[0], record.shared_bytes)]
+            keys, self._turn = list(dict.fromkeys(each.key for each in alike or tags)), self._turn + 1
+            self.times[keys[self._turn % len(keys)]].add(seconds, is_sure=bool(alike) and len(keys) == 1)
+        elif tag:
+            self.times[tag.key].add(seconds)
+        else:
+            self._others[record.name].add(seconds, is_sure=False)
+
+    def close(self) -> None:
+        super().close()
+        with self._lock:
+            self._settle()
+            self._recorder.stop()
+
+    def summary(self) -> dict[str, Any]:
+        with self._lock:
+            return {"others": {name: [each.count, each.seconds] for name, each in self._others.items()}}
+
+
+def new_clock() -> Clock:
+    found = None
+    if torch.version.cuda:
+        with suppress(ImportError):  # the `cuda` extra is not installed
+            from truetune.devices.cuda.activity import recorder
+
+            found = recorder()
+    return _RecordedClock(found) if found and not _is_interpreting() else Clock()
+
+
+def _is_interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
