@@ -305,6 +305,15 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
     assert tt.tune(waiting_job([300, 100])).best == {"MICROS": 100}
 
 
+def test_the_build_cache_gives_back_all_that_a_build_said(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRUETUNE_CACHE_DIR", str(tmp_path))
+    built = Artifact("digest", b"code", {"registers": 32}, {"entry": "k"}, rounding=1e-3, narrowing=1e-2, drift=0.5)
+
+    BuildCache().put("abc", built)
+
+    assert BuildCache().get("abc") == built
+
+
 def test_the_build_cache_keeps_to_its_limit(tmp_path, monkeypatch):
     monkeypatch.setenv("TRUETUNE_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TRUETUNE_CACHE_MB", "1")

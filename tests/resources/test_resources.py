@@ -53,6 +53,10 @@ def test_occupancy_equals_every_recorded_count(shared):
     assert [resources.blocks_per_sm(**row) for row in table] == counts
 
 
+def test_the_newest_architecture_holds_fewer_blocks():
+    assert [resources.blocks_per_sm("10.7", threads, 16, 0) for threads in (32, 256)] == [16, 4]
+
+
 def random_storage(rng):
     """Yield (C++ type, predicted bytes) for one random block: each primitive, then all in a struct and a union."""
     threads = rng.choice([rng.randint(1, 70), rng.randint(1, 1024), 32 * rng.randint(1, 32)])

@@ -17,8 +17,10 @@ def scalar_bytes(scalar: Scalar, declared: str | None, size: int = 8) -> bytes:
     if declared is None:
         if isinstance(value, np.generic):
             return value.tobytes()
-        kind = "float" if isinstance(value, float) else "uint" if size == 8 and value >= 2**63 else "int"
-        declared = f"{kind}{8 * size}"
+        if isinstance(value, float):
+            declared = f"float{8 * size}"
+        else:
+            declared = "uint64" if size == 8 and value >= 2**63 else f"int{8 * size}"
     dtype = DTYPES.get(declared)
     if dtype is None:
         raise InputError(f"the argument {scalar.name} is a Python number, but the kernel takes {size} bytes there.")

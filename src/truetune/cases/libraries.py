@@ -32,7 +32,7 @@ from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.memory import bytes_of
 from truetune.verify.values import numpy_type
 
-_SPARE_BLOCKS = 3  # poisoned for each output
+_SPARE_BLOCKS = 3  # free blocks that are poisoned for each output, since an allocator may hand out any of them
 _M_PERTURB = -6  # from malloc.h
 _DEFAULT_STREAM = 1  # as DLPack numbers it
 

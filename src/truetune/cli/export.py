@@ -64,7 +64,9 @@ def export(
     write_out(text, format, output, db, force)
     for each, count in zip(found, counts, strict=True):
         print(printable(_summary(each, count)), file=sys.stderr)
-        for reach in each.failures[:_FAILURES_NAMED] if format != "json" else ():
+        if format == "json":  # it serves only the tuned workloads
+            continue
+        for reach in each.failures[:_FAILURES_NAMED]:
             sizes = "only some untuned sizes" if reach.step else "no untuned size"
             warn(f"{each.name}: {reach.config.label} serves {sizes} of {reach.axis}: {reach.failure}")
 
@@ -116,7 +118,9 @@ def _shippable(records: "list[Record]", dispatched: bool) -> "list[Record]":
     """Leave out, with a warning, what has no pick or cannot share a dispatch function with a later tuning."""
     from truetune.stats.summary import unserved
 
-    kept, shapes, devices = [], dict[str, object](), dict[tuple[str, str], str]()
+    kept = []
+    shapes: dict[str, object] = {}  # the parameters and axes of each name's latest tuning
+    devices: dict[tuple[str, str], str] = {}  # the device that was tuned last, by name and architecture
     for record in records:
         info, place = record.info, place_of(record)
         shape = set(info.parameters), {axis for values in info.workloads.values() for axis in values}
@@ -134,8 +138,9 @@ def _shippable(records: "list[Record]", dispatched: bool) -> "list[Record]":
                 warn(f"The outputs of {place} were {how}.")
             is_checked = record.has_outputs
             fate = "is refused" if is_checked else "gets the configs of those near it"
-            for label in (label for label, each in record.pick.each.items() if each.best is None):
-                warn(f"{info.name} has no pick for {label}, so that workload {fate}.")
+            for label, each in record.pick.each.items():
+                if each.best is None:
+                    warn(f"{info.name} has no pick for {label}, so that workload {fate}.")
             for warning in sentences(unserved(record.pick)):
                 warn(warning)
             if dispatched and is_checked and _lacks_untuned_sizes(record):

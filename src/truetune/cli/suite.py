@@ -60,7 +60,8 @@ def _list(benchmarks: Iterable["Benchmark"], as_json: bool) -> None:
             print(json.dumps({"benchmark": benchmark.name, "variants": count, "ranges": ranges}))
         else:
             print(f"{benchmark.name}: {counted(count, 'variant')}")
-            print("".join(f"  {each.macro} {each.short} {span}\n" for each, span in spans.items()), end="")
+            for each, span in spans.items():
+                print(f"  {each.macro} {each.short} {span}")
 
 
 def _with_ranges(benchmarks: Sequence["Benchmark"], sharded: bool) -> list["Benchmark"]:

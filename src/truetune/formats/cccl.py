@@ -64,8 +64,8 @@ def read_cccl(path: Path) -> list[Record]:
 
 def _connect(path: Path) -> sqlite3.Connection:
     with path.open("rb") as file:
-        logs_ahead = file.read(19)[18:] == b"\2"
-    idle = logs_ahead and not os.path.exists(f"{path}-wal")  # opening it as usual would leave side files
+        has_write_ahead_log = file.read(19)[18:] == b"\2"
+    idle = has_write_ahead_log and not os.path.exists(f"{path}-wal")  # opening it as usual would leave side files
     return sqlite3.connect(path.absolute().as_uri() + ("?immutable=1" if idle else "?mode=ro"), uri=True)
 
 
@@ -89,7 +89,8 @@ def _sizes(registry: Path) -> dict[str, int]:
 def _records(connection: sqlite3.Connection, sizes: Mapping[str, int]) -> Iterator[Record]:
     tables, subbenches = _tables(connection), defaultdict(list)
     query = "SELECT algorithm, bench FROM subbenches ORDER BY rowid"
-    for benchmark, subbench in connection.execute(query) if "subbenches" in tables else ():
+    listed = connection.execute(query).fetchall() if "subbenches" in tables else []
+    for benchmark, subbench in listed:
         if f"{benchmark}.{subbench}" in tables:
             subbenches[str(benchmark)].append(str(subbench))
     failures = _failures(connection, tables)
@@ -127,8 +128,10 @@ def _failures(connection: sqlite3.Connection, tables: set[str]) -> dict[tuple[st
     """Return the failed variants by toolkit, revision and benchmark. The file does not say on which workload."""
     failures: dict[tuple[str, str, str], dict[str, Trial]] = defaultdict(dict)
     for table, timeout, status in _ENDINGS:
+        if table not in tables:
+            continue
         query = f"SELECT ctk, cccl, bench, code FROM {table} WHERE code != '0'"
-        for ctk, revision, label, code in connection.execute(query) if table in tables else ():
+        for ctk, revision, label, code in connection.execute(query):
             ending = "ran past its limit" if str(code) == timeout else f"ended with status {code}"
             parts = str(label).split(".")
             for cut in range(len(parts) - 1, 0, -1):  # a benchmark's name has dots too

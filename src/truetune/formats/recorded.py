@@ -281,8 +281,9 @@ def _value(cell: str) -> _Cell:
 
 
 def _outcome(time: _Cell, status: _Cell | None, number: int) -> Outcome:
-    missing = isinstance(time, str) and time.lower() in _NO_TIME
-    word = ("launch_failed" if missing else "ok") if status is None else str(status).lower()
+    if status is None:
+        status = "launch_failed" if isinstance(time, str) and time.lower() in _NO_TIME else "ok"
+    word = str(status).lower()
     try:
         if Status(word) is not Status.OK:
             return Outcome(Status(word))

@@ -66,10 +66,8 @@ def space_of(document: dict[str, Any]) -> tuple[Space, list[str]]:
             raise InputError(f"the parameter {name} is declared twice. Keep one.")
         values = parameters[name] = _values(each, name)
         require_few_values(parameters.values())
-        given = values[0] if len(values) == 1 else each.get("Default")
-        given = given[0] if isinstance(given, list) and len(given) == 1 else given
-        if given is not None:  # like the values, it may be written in a string
-            default[name] = given if given in values else next((v for v in values if str(v) == given), given)
+        if (given := _default(each, values)) is not None:
+            default[name] = given
     conditions = enumerate(member(document[_SPACE], "Conditions", list, _SPACE, []), 1)
     space = Space(parameters, [member(each, "Expression", str, f"condition {number}") for number, each in conditions])
     if all(len(parameters[name]) == 1 for name in default) and len(default) < len(parameters):
@@ -78,6 +76,16 @@ def space_of(document: dict[str, Any]) -> tuple[Space, list[str]]:
         return Space(parameters, space.where, default), []
     except InputError as error:
         return space, [f"The job is tuned with no default, as {error}"]
+
+
+def _default(parameter: dict[str, Any], values: tuple[Any, ...]) -> Any:
+    """Files write a default as a value, as a list of one value, or as a value's text."""
+    given = values[0] if len(values) == 1 else parameter.get("Default")
+    if isinstance(given, list) and len(given) == 1:
+        given = given[0]
+    if given is None or given in values:
+        return given
+    return next((value for value in values if str(value) == given), given)
 
 
 def _values(parameter: dict[str, Any], name: str) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """Refusing a launch that exceeds a device's hard limits. Estimates are not used, as one could drop the best config."""
 
-import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 from truetune.core.backend import Device
 from truetune.core.errors import InputError, suggest
 from truetune.core.trial import Failure, Status
-from truetune.resources.devices import limits_of, resident_blocks
+from truetune.resources.devices import WARP_THREADS, limits_of, resident_blocks
+from truetune.resources.layout import round_up
 
 _NEEDS = {
     "threads": "threads a block",
@@ -26,8 +26,8 @@ def over_limit(target: Device | str, needs: Mapping[str, Any]) -> Failure | None
     """Return why a launch with these needs cannot run, or None if it can or the device is not known."""
     if not isinstance(needs, Mapping) or not all(isinstance(need, Integral) for need in needs.values()):
         raise InputError(f'needs must return whole numbers by name, such as {{"threads": 256}}, not {needs!r}.')
-    for name in needs.keys() - _NEEDS.keys():
-        raise InputError(f"needs returns {name}, which is not a resource. {suggest(str(name), _NEEDS)}")
+    if unknown := [name for name in needs if name not in _NEEDS]:
+        raise InputError(f"needs returns {unknown[0]}, which is not a resource. {suggest(str(unknown[0]), _NEEDS)}")
     if not needs or (device := limits_of(target)) is None:
         return None
     allowed = {
@@ -36,9 +36,10 @@ def over_limit(target: Device | str, needs: Mapping[str, Any]) -> Failure | None
         "shared_bytes": device.shared_bytes_per_block,
         "static_shared_bytes": device.static_shared_bytes_per_block,
     }
-    return next(
-        (_over(need, _NEEDS[name], allowed[name]) for name, need in needs.items() if need > allowed[name]), None
-    )
+    for name, need in needs.items():
+        if need > allowed[name]:
+            return _over(need, _NEEDS[name], allowed[name])
+    return None
 
 
 def launch_over_limit(
@@ -71,5 +72,5 @@ def with_occupancy(
     if device is None or threads < 1 or "registers" not in usage:
         return usage
     shared_bytes = usage.get("shared_bytes", 0) + dynamic_shared_bytes
-    resident = resident_blocks(device, threads, usage["registers"], shared_bytes) * 32 * math.ceil(threads / 32)
+    resident = resident_blocks(device, threads, usage["registers"], shared_bytes) * round_up(threads, WARP_THREADS)
     return {**usage, "occupancy_percent": round(100 * resident / device.threads_per_sm)}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from truetune.core.config import Config
-from truetune.core.units import duration
+from truetune.core.units import counted, duration
 from truetune.search.exhaustive import Exhaustive
 from truetune.search.strategy import SearchContext
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _MARGIN = 0.8  # the share of a time limit that an exhaustive search may expect to need when it starts
 _GAIN = 1.01  # less than this is no progress
 _PATIENCE, _PATIENCE_PER_PARAMETER = 120, 12  # trials without progress
-_PATIENCE_FOR_EACH = 48  # a trial then tells of every workload
+_PATIENCE_FOR_EACH = 48  # fewer with `each`, where one trial gives a time for every workload
 
 # With no budget or time limit, every config is tried:
 _FEW = 2 * _PATIENCE  # at any cost up to this size, as the model would try over half of it
@@ -47,12 +47,14 @@ class Auto:
 
     @property
     def status(self) -> str:
-        return "exhaustive" if self._whole else self._model.status if self._model else "model"
+        if self._whole:
+            return "exhaustive"
+        return self._model.status if self._model else "model"
 
     @property
     def reason(self) -> str:
         context, size = self._context, self._size
-        configs = "too many configs to count" if size is None else f"{size:,} config{'s' * (size != 1)}"
+        configs = "too many configs to count" if size is None else counted(size, "config")
         if context.budget is not None and (context.time_limit is None or size is None or size > context.budget):
             limit = f"the budget of {context.budget:,}"
         elif context.time_limit is not None:
@@ -63,11 +65,11 @@ class Auto:
             configs += f", an estimated {duration(size * self._cost)} at the measured {duration(self._cost)} a trial"
             limit = f"{_AFFORDABLE_S / 60:g} minutes for the untried ones"
         if self._whole or len(self._scores) == size:
-            return f"exhaustive: the space has {configs}, " + (f"within {limit}" if limit else "few enough to try all")
+            fits = f"within {limit}" if limit else "few enough to try all"
+            return f"exhaustive: the space has {configs}, {fits}"
         warm = ", starting from related trials" if self._context.hints else ""
-        why = f"model-guided search{warm}: the space has {configs}, " + (
-            f"beyond {limit}" if limit else "too many to try"
-        )
+        exceeds = f"beyond {limit}" if limit else "too many to try"
+        why = f"model-guided search{warm}: the space has {configs}, {exceeds}"
         if idle := self._idle():
             gained = "little on any workload" if context.each else f"under {_GAIN - 1:.0%}"
             why += f"; stopped as the last {idle:,} trials gained {gained} (set a budget to go on)"

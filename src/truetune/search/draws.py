@@ -12,12 +12,12 @@ import numpy as np
 from truetune.search.grid import Check, Grid, Rows, keeps
 
 _FRONTIER = 30_000  # partial rows kept while a group is grown
-_PROBE = 4_096
+_PROBE = 4_096  # random rows, from which the share of valid ones is estimated
 _LOOSE = 1 / 32  # at this share of valid rows, throwing the rest away is cheap
-_WALKERS = 256
-_BURN_IN = 100
+_WALKERS = 256  # random walks that go on side by side
+_BURN_IN = 100  # steps after which a walk no longer depends much on its start
 _HUNT = 2**14  # random rows in one attempt to find valid ones
-_FATHERS = 32  # `blind` tries this many changes of each random row. More would make its tries too alike.
+_CHANGES = 32  # that `guessed` tries of each random row. More would make its tries too alike
 
 
 class Source(Protocol):
@@ -52,11 +52,10 @@ class Group:
         if share >= _LOOSE and combinations + np.log(share) > np.log(_FRONTIER):
             return Sieve(self, share)
         rows, whole = self.grow()
-        return (
-            Table(rows, self.rng)
-            if whole
-            else Walkers(self, rows, known * np.isin(range(len(self.sizes)), self.columns))
-        )
+        if whole:
+            return Table(rows, self.rng)
+        is_in_group = np.isin(range(len(self.sizes)), self.columns)
+        return Walkers(self, rows, np.where(is_in_group, known, 0))
 
     def sift(self, rows: Rows) -> Rows:
         """Return the rows that keep the rules."""
@@ -69,9 +68,9 @@ class Group:
             rows[column] = self.rng.integers(self.sizes[column], size=count)
         return rows.T
 
-    def blind(self) -> Rows:
+    def guessed(self) -> Rows:
         """Return the valid rows among `_HUNT` random ones."""
-        rows = self.checks[0].crosses(self.uniform(_HUNT // _FATHERS), self.uniform(_FATHERS), self.rng)
+        rows = self.checks[0].crosses(self.uniform(_HUNT // _CHANGES), self.uniform(_CHANGES), self.rng)
         return self.sift(self.uniform(_HUNT) if rows is None else rows)
 
     def skewed(self, count: int) -> Rows:
@@ -155,7 +154,7 @@ class Walkers:
 
     def hunt(self) -> bool:
         """Try random rows, in case some valid ones are out of the walks' reach. Return whether any was valid."""
-        found = self._group.blind()
+        found = self._group.guessed()
         self._settle(found)
         return bool(len(found))
 

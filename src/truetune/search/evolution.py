@@ -10,8 +10,8 @@ from truetune.search.pool import Pool
 from truetune.search.strategy import SearchContext
 
 _POPULATION = 16
-_CROSSOVER = 0.5
-_IMMIGRATION = 0.1
+_CROSSOVER = 0.5  # the share of children that have two parents. The others are mutations of one
+_IMMIGRATION = 0.1  # the share of proposals that are random, and no children
 _BROOD = 16  # tries for each child wanted: most repeat an old config or break a rule
 _NICHE = 1  # a config this few changes from two better ones is left out of the population
 
@@ -55,6 +55,7 @@ class Evolution:
 
     def _children(self, population: Rows, count: int) -> Rows:
         pool, rng, tries = self._pool, self._pool.rng, _BROOD * count
+        # Each parent is the best of four, or of two, random members. The population is sorted best first.
         mothers, fathers = (
             population[rng.integers(len(population), size=(size, tries)).min(axis=0)] for size in (4, 2)
         )

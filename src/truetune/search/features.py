@@ -17,9 +17,9 @@ Singles = NDArray[np.float32]
 _PLACE, _FLAG, _IDENTITY, _ROUNDNESS, _CHOICE, _SIDE = 0.7, 0.35, 0.05, 0.1, 0.3, 0.1
 _TREND, _VALUE_TREND, _PAIR_TREND = 0.1, 0.03, 0.3
 _POWER_OF_TWO_BONUS = 0.5  # in standard deviations of the score
-_MAX_CODES = 32
-_MAX_PAIRS = 45
-_TABULATED = 4096
+_MAX_CODES = 32  # columns for one parameter's values. With more values, they share the columns
+_MAX_PAIRS = 45  # of parameters whose product and ratio are features: all pairs of ten parameters
+_TABULATED = 4096  # up to so many values, a parameter's features are computed once for all of them
 
 
 class Points(NamedTuple):

@@ -11,9 +11,10 @@ from scipy.special import ndtr
 from truetune.search.features import Points, WeightMap
 from truetune.search.grid import Floats
 
-_AMPLITUDE, _NOISE, _LEAST_NOISE = 1.0, 0.02, 1e-3
+_AMPLITUDE, _NOISE = 1.0, 0.02  # variances of the standardised score, before any trial
+_LEAST_NOISE = 1e-3  # keeps the covariance invertible
 _PRIOR_SPREAD = 1.5  # of a weight's logarithm
-_STEPS = 8
+_STEPS = 8  # in one fit. The next fit goes on from there, so few are enough
 
 
 class Process:

@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from truetune.search.surrogate import Surrogate
 
 _OPENERS = 4  # trials before the model takes over
-_HINTS = 3
+_HINTS = 3  # related jobs that are learned from
 _MUTANTS, _CROSSES, _STRANGERS, _CARRIED = 600, 100, 300, 50  # mutated, crossed, random, and from the last plan
 _PARENTS = 6  # on average, the sixth best trial is the one that is mutated
-_BATCH = 64
+_BATCH = 64  # the most configs in one plan
 
 
 class Model:

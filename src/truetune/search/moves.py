@@ -5,7 +5,7 @@ import numpy as np
 from truetune.search.grid import Rows
 from truetune.search.pool import Pool
 
-_REPAIRS = 3
+_REPAIRS = 3  # rounds of further changes to the children that break a rule
 _ROUND, _EXTREME = 3.0, 3.0  # an opener's log odds rise by this for each power of two, and each first or last value
 
 

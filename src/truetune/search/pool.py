@@ -12,7 +12,7 @@ from truetune.search.draws import Group, Source, Table, Walkers
 from truetune.search.grid import Grid, Mask, Rows, keeps, keys_of
 from truetune.space.space import Space
 
-_ENUMERATED = 100_000
+_ENUMERATED = 100_000  # up to so many configs, all are listed in a table
 _HUNTS = 600  # about ten million rows
 
 
@@ -29,7 +29,7 @@ class Pool:
         self.free = np.ones(len(self._places), bool)  # which rows of the table are not taken
         self.scarce = False  # whether the last sample ran short, so that the next may be slow
         self._given_up = False
-        self._stragglers: Iterator[Config] = iter(space)
+        self._in_order: Iterator[Config] = iter(space)  # finds the last few, which random draws would miss
 
     def take(self, row: Rows) -> Config:
         """Return a row's config, and never offer it again."""
@@ -94,11 +94,12 @@ class Pool:
     def _search_hard(self) -> Rows:
         walkers = [source for source in self._sources if isinstance(source, Walkers)]
         if not walkers or self.grid.space.size is not None:  # the space is nearly used up
-            unseen = (self.fresh(self.grid.rows([config])) for config in self._stragglers)
+            unseen = (self.fresh(self.grid.rows([config])) for config in self._in_order)
             return np.vstack([self.grid.rows([]), *islice(filter(len, unseen), 1)])
         for _ in range(0 if self._given_up else _HUNTS):
             hunters = [source for source in walkers if source.lost] or walkers
-            if any([source.hunt() for source in hunters]) and len(rows := self._draw(2048)):  # noqa: C419
+            found = [source.hunt() for source in hunters]
+            if any(found) and len(rows := self._draw(2048)):
                 return rows
         self._given_up = True
         if not self._taken:

@@ -4,7 +4,7 @@ from truetune.core.config import Config
 from truetune.search.pool import Pool
 from truetune.search.strategy import SearchContext
 
-_DRAW = 256
+_DRAW = 256  # configs at a time, whatever is asked for, so that the order depends on the seed alone
 
 
 class Random:

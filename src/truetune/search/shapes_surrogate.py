@@ -11,11 +11,11 @@ from truetune.search.surrogate import one_thread, targets_of
 _TRAINED_ON, _MOST_OUTPUTS = 300, 64  # at most, which bounds the cost of a proposal
 _REFIT = 1.15  # the weights are learned again when the trials have grown by this factor
 _WORTH = 3.0  # workloads resemble each other, so together they count as only so many
-_DOUBT = 1.4
+_DOUBT = 1.4  # multiplies the predicted standard deviation, so that the search explores more
 # A fast config often stands between slow ones, such as a tile that spills with fewer warps, and the model then rules it
-# out. So every third proposal is one step away from a workload's leaders, and is chosen with far more doubt.
+# out. So every third proposal is one step from one of a workload's best configs, with extra weight on uncertainty.
 _NEARBY_EVERY, _NEARBY_AFTER, _NEARBY_DOUBT, _LEADERS = 3, 16, 6.0, 3
-_LEAST_STAKE = 0.03
+_LEAST_STAKE = 0.03  # the weight of a workload on which little seems left to gain
 _SLOPE_VARIANCE, _NEWTON_STEPS = 5.0, 8  # of the model of failure
 
 

@@ -15,11 +15,13 @@ from truetune.search.history import History
 
 _TRAINED_ON = 300  # at most, which bounds the cost of a proposal
 _REFIT = 1.15  # the weights are learned again when the trials have grown by this factor
-_WARP, _BY_VALUE = 1.5, 0.5
+_RANK_POWER = 1.5  # spreads out the best ranks, whose order matters most
+_BY_VALUE = 0.5  # the share of the score itself in what is learned. The rest is its rank
 _TRUST = 0.7  # how much of a related job's ranking is expected to carry over
+# The predicted standard deviation is multiplied by the first, rising to the second after so many trials with no gain.
 _DOUBT, _MOST_DOUBT, _STALL = 1.4, 3.0, 40
-_FIGURES = 3
-_LEAST_FIGURES = 8
+_FIGURES = 3  # of the compiler's, such as registers, that become features
+_LEAST_FIGURES = 8  # builds that must have reported them first
 
 
 class Surrogate:
@@ -102,7 +104,7 @@ def targets_of(merits: Floats) -> Floats:
     """Return standardised scores, blended with ranks so that failures and very slow configs do not dominate."""
     ordered = np.sort(merits)
     ranks = (ordered.searchsorted(merits, "left") + ordered.searchsorted(merits, "right")) / max(2 * len(merits), 1)
-    return (1 - _BY_VALUE) * _standard(ranks**_WARP) + _BY_VALUE * _standard(merits)
+    return (1 - _BY_VALUE) * _standard(ranks**_RANK_POWER) + _BY_VALUE * _standard(merits)
 
 
 def _standard(values: Floats) -> Floats:

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from truetune.core.config import Config
@@ -50,9 +51,10 @@ def guard(rules: Sequence[str], config: Config, inputs: Sequence[Input], known: 
         if None in values.values():
             return False
         test = _Filled(values).visit(ast.parse(rule.strip(), mode="eval").body)
-        if isinstance(test, ast.Constant) and not test.value:
+        if not isinstance(test, ast.Constant):
+            tests.append(ast.unparse(test))
+        elif not test.value:
             return False
-        tests.append(isinstance(test, ast.Constant) or ast.unparse(test))
     return all_of(tests)
 
 
@@ -62,13 +64,16 @@ def reach_guard(reach: Reach, index: int) -> str | bool:
     >>> reach_guard(Reach(Config(), "", "n", step=4, most=512), 0)
     '_0 % 4 == 0 and _0 <= 512'
     """
-    return all_of(
-        [
-            f"_{index} % {reach.step} == 0" if reach.step > 1 else reach.step == 1,
-            reach.least is None or f"_{index} >= {reach.least}",
-            reach.most is None or f"_{index} <= {reach.most}",
-        ]
-    )
+    if not reach.step:  # it serves no untuned size
+        return False
+    tests = []
+    if reach.step > 1:
+        tests.append(f"_{index} % {reach.step} == 0")
+    if reach.least is not None:
+        tests.append(f"_{index} >= {reach.least}")
+    if reach.most is not None:
+        tests.append(f"_{index} <= {reach.most}")
+    return all_of(tests)
 
 
 def all_of(guards: Sequence[str | bool]) -> str | bool:
@@ -76,7 +81,9 @@ def all_of(guards: Sequence[str | bool]) -> str | bool:
     if False in guards:
         return False
     tests = [ast.parse(each, mode="eval").body for each in dict.fromkeys(guards) if isinstance(each, str)]
-    return ast.unparse(ast.BoolOp(ast.And(), tests) if len(tests) > 1 else tests[0]) if tests else True
+    if not tests:
+        return True
+    return ast.unparse(ast.BoolOp(ast.And(), tests) if len(tests) > 1 else tests[0])
 
 
 def _axis(name: str, inputs: Sequence[Input], known: Mapping[int, Any]) -> ast.expr | None:
@@ -102,15 +109,9 @@ class _Filled(ast.NodeTransformer):
             case ast.Tuple() | ast.List() | ast.Set():
                 return node
             case ast.expr() if not (part := Expression(ast.unparse(node))).names:
-                try:
+                # A part that raises is left as it is, since an earlier test may keep it from running.
+                with suppress(ArithmeticError, LookupError, TypeError, ValueError):
                     return ast.Constant(part({}))
-                except (
-                    ArithmeticError,
-                    LookupError,
-                    TypeError,
-                    ValueError,
-                ):  # an earlier test may keep it from running
-                    return node
         return node
 
 

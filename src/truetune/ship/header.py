@@ -105,8 +105,5 @@ def _string(text: str) -> str:
     "a \042b\042 \052\057"
     """
     characters = map(chr, text.encode(errors="replace"))
-    return (
-        '"'
-        + "".join(each if " " <= each <= "~" and each not in '"\\?*/' else f"\\{ord(each):03o}" for each in characters)
-        + '"'
-    )
+    spelt = (each if " " <= each <= "~" and each not in '"\\?*/' else f"\\{ord(each):03o}" for each in characters)
+    return f'"{"".join(spelt)}"'

@@ -37,7 +37,8 @@ def write_module(jobs: Sequence[Dispatch]) -> str:
     for job, name in zip(jobs, names, strict=True):
         lines += _job(job, name)
     lines += ["\n\nPICKS = {", *(f"    {job.name!a}: {name}_pick," for job, name in zip(jobs, names, strict=True)), "}"]
-    lines += [f"pick = {names[0]}_pick"] * (len(jobs) == 1)
+    if len(jobs) == 1:
+        lines.append(f"pick = {names[0]}_pick")
     return "\n".join(lines) + "\n"
 
 

@@ -10,7 +10,7 @@ from truetune.ship.axes import Input
 from truetune.ship.cells import Cell, Span
 
 _RUN = 128  # of neighbouring sizes, which meets every remainder that a rule is likely to ask for
-_SMALL_FACTORS = 3**3 * 5**2 * 7
+_SMALL_FACTORS = 3**3 * 5**2 * 7  # the less that a size shares with this, the fewer tiles divide it
 _FEWEST_WHOLE = 8  # on an axis of floats, a narrower range is not taken for one of whole numbers
 
 

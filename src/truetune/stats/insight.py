@@ -50,7 +50,7 @@ def score_interval(record: Record, trial: Trial) -> Gain:
 
 
 def front(points: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Return the points that no other is below in one coordinate without being above in the other, from left to right.
+    """Return the Pareto front from left to right: the points that no other point beats, where lower is better.
 
     >>> front([(2, 5), (1, 9), (3, 5), (4, 1), (1, 10)])
     [(1, 9), (2, 5), (4, 1)]

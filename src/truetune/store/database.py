@@ -17,8 +17,8 @@ from truetune.core.errors import InputError
 from truetune.store import schema
 from truetune.store.lock import require_locks
 
-_PATIENCE_S = 60
-_SOLE_USE_S = 10
+_PATIENCE_S = 60  # how long to wait for another writer
+_SOLE_USE_S = 10  # how long an upgrade from format 1 waits for all other users to close the file
 _WRITE_AHEAD_LOG = b"\2\2"  # in bytes 18 and 19 of the file
 
 

@@ -44,7 +44,7 @@ def _is_size(value: Any) -> bool:
 
 
 def _size(point: Point) -> float:
-    """Two workloads with the same axes are at least as far apart as their sizes."""
+    """Return the sum of the sizes' logarithms. Two workloads with the same axes are at least as far apart as these."""
     return sum(math.log2(value or 0.5) for value in point.values() if _is_size(value))
 
 

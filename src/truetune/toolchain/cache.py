@@ -5,6 +5,7 @@ import json
 import os
 import uuid
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 
 from truetune.core.backend import Artifact
@@ -13,8 +14,8 @@ from truetune.core.paths import cache_folder
 
 _DEFAULT_LIMIT_MB = 2048
 _SHARDS = 16  # each holds its share of the limit, so that pruning looks at few files
-_CHECKSUM = 32
-_VERSION = b"3"  # part of each checksum. Raise it when the same key starts to build different code.
+_CHECKSUM = 32  # bytes of SHA-256 at the start of each file
+_VERSION = b"4"  # part of each checksum. Raise it when the same key starts to build different code.
 
 
 class BuildCache:
@@ -43,7 +44,7 @@ class BuildCache:
         return Artifact(code=code, **json.loads(header))
 
     def put(self, key: str, artifact: Artifact) -> None:
-        header = {name: getattr(artifact, name) for name in ("digest", "usage", "details", "rounding", "narrowing")}
+        header = {each.name: getattr(artifact, each.name) for each in fields(artifact) if each.name != "code"}
         body = json.dumps(header).encode() + b"\n" + artifact.code
         path = self._path(key)
         draft = path.with_name(f"draft-{uuid.uuid4().hex}")

@@ -12,8 +12,11 @@ from truetune.core.errors import InputError
 from truetune.core.paths import tidy
 from truetune.toolchain.sources import SUFFIXES, read_source
 
-_FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path=")
-_FILE_FLAGS = ("-include", "-imacros", "--pre-include=")
+_KINDS_OF_PATH = {  # the flags that name a path, each with the `Flag.kind` of that
+    **dict.fromkeys(("-I", "-isystem", "-iquote", "-idirafter", "--include-path="), "folder"),
+    **dict.fromkeys(("-include", "-imacros", "--pre-include="), "source"),
+    "-L": "input",
+}
 _OTHER_SPELLING = re.compile(r"^(--include-path|--pre-include)\Z|^-include=")  # of those, which NVRTC takes too
 _LIBRARY_SUFFIXES = (".a", ".o", ".so")
 _WITH_VALUE = ("-D", "-U", "-l")  # the next word, which is no path
@@ -24,7 +27,7 @@ _INPUT = re.compile(
     r"|-f(?:plugin|auto-profile|profile(?:-instr|-sample)?-use)=|)([^-].*)"
 )
 _SYSTEM_HEADERS = Path("/usr/include")  # the compiler keeps it last in its search, which it would not do for a copy
-_DEEPEST = 32
+_DEEPEST = 32  # files of flags that name one another
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,8 @@ class Flag:
         """Return the flag for a compiler that finds the snapshot of the sources under `root`."""
         if self.path is None:
             return self.text
-        return f"{self.text}{root if self.kind != 'input' and self.path != _SYSTEM_HEADERS else ''}{self.path}"
+        is_in_snapshot = self.kind != "input" and self.path != _SYSTEM_HEADERS
+        return f"{self.text}{root if is_in_snapshot else ''}{self.path}"
 
 
 def parse_flags(given: Any, base: Path, read: Callable[[Path], bytes] = read_source) -> list[Flag]:
@@ -58,7 +62,7 @@ def parse_flags(given: Any, base: Path, read: Callable[[Path], bytes] = read_sou
     words, previous = _expanded(listed, base, read), ""
     for word in words:
         word = _OTHER_SPELLING.sub(lambda found: f"{found[1]}=" if found[1] else "-include", word)
-        prefix = next((each for each in (*_FOLDER_FLAGS, *_FILE_FLAGS, "-L") if word.startswith(each)), None)
+        prefix = next((each for each in _KINDS_OF_PATH if word.startswith(each)), None)
         if word.startswith("-Wl,") or word == "-Xlinker":
             pieces = word.split(",")[1:] if word != "-Xlinker" else [next(words, "")]
             for_linker = []
@@ -73,7 +77,7 @@ def parse_flags(given: Any, base: Path, read: Callable[[Path], bytes] = read_sou
         if prefix:
             name = word.removeprefix(prefix) or next(words, "")
             path = tidy(base / name)
-            kind = "folder" if prefix in _FOLDER_FLAGS else "input" if prefix == "-L" else "source"
+            kind = _KINDS_OF_PATH[prefix]
             flags.append(Flag(prefix, path, kind) if os.path.exists(path) or kind != "source" else Flag(prefix + name))
         elif word in _WITH_VALUE:
             flags.append(Flag(word + next(words, "")))

@@ -52,7 +52,9 @@ class Build(NamedTuple):
 
 
 class Outside:
-    """Asks once for each list of flags that could lead to other files. Headers of the user's join the snapshot.
+    """Has the compiler and the linker list the files that they read, and adds the user's headers to the snapshot.
+
+    They are asked once for each list of flags that could lead to other files.
 
     `compiler` is a `host_compiler.Compiler`. A subclass may say how to ask another kind.
     """

@@ -13,7 +13,10 @@ _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|ifn?def|endif|define|undef)\b[ \t]*(
 
 
 def idle_parameters(sources: Sources, parameters: Collection[str], settings: Sequence[Any]) -> Iterator[Notice]:
-    """Yield a notice for each. `settings` are texts and functions, such as the grid, that may use them too."""
+    """Yield a notice for each parameter that changes nothing.
+
+    `settings` are texts and functions, such as the grid, that may use a parameter too.
+    """
     file, words = sources.main.name, set(IDENTIFIER.findall(sources.code())) | _words_of(settings)
     overridden = always_defined(sources.main_code())
     for name in parameters:
@@ -63,8 +66,11 @@ def always_defined(code: str) -> set[str]:
     """
     depth, defined, undefined = 0, set(), set()
     for directive, name in _DIRECTIVE.findall(code):
-        depth += directive.startswith("if") - (directive == "endif")
-        if directive == "undef":
+        if directive.startswith("if"):
+            depth += 1
+        elif directive == "endif":
+            depth -= 1
+        elif directive == "undef":
             undefined.add(name)
         elif directive == "define" and depth == 0:
             defined.add(name)

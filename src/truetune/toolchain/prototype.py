@@ -1,4 +1,4 @@
-"""Holding a job's arguments against the kernel's parameter list, where the source spells that plainly."""
+"""Comparing a job's arguments with the kernel's parameter list, where the source spells that plainly."""
 
 import re
 from collections.abc import Sequence
@@ -32,10 +32,7 @@ _TYPES = {
     "ptrdiff_t": "int64",
     **{f"{name}_t": name for name in DTYPES if "int" in name},
 }
-# Types that cannot hide a pointer, as a typedef can: a struct, and the vectors of CUDA and OpenCL.
-_BY_VALUE = re.compile(
-    r"\b(struct|union|dim3|(u?(char|short|int|long|longlong)|(__)?half|float|double)(2|3|4|8|16)) \w"
-)
+_VECTOR = re.compile(r"\b(dim3|(u?(char|short|int|long|longlong)|(__)?half|float|double)(2|3|4|8|16)) \w")
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,7 @@ def check_arguments(given: Sequence[Parameter], declared: Sequence[Declared], pl
         raise InputError(f"{place} takes ({listing}), but the job gives ({', '.join(names)}). Use the kernel's order.")
     notices = []
     for argument, parameter in zip(given, declared, strict=True):
-        if argument.role and _takes_a_whole_value(parameter):
+        if argument.role and _needs_a_value(argument, parameter):
             raise by_value_error(place, parameter, argument.name)
         if not _fits(argument, parameter):
             kind = "an array" if argument.role else "a scalar"
@@ -116,14 +113,18 @@ def check_arguments(given: Sequence[Parameter], declared: Sequence[Declared], pl
     return notices
 
 
-def _takes_a_whole_value(parameter: Declared) -> bool:
-    return not parameter.is_pointer and "&" not in parameter.text and _BY_VALUE.search(parameter.text) is not None
+def _needs_a_value(array: Parameter, parameter: Declared) -> bool:
+    """Return whether an array is plainly given for a vector or a struct. A typedef or a struct may hold a pointer."""
+    if parameter.is_pointer or "&" in parameter.text:
+        return False
+    is_the_struct_itself = array.dtype.startswith("void") and "struct" in parameter.text.split()
+    return is_the_struct_itself or _VECTOR.search(parameter.text) is not None
 
 
 def by_value_error(place: str, parameter: Declared, name: str) -> InputError:
     return InputError(
         f"{place} takes {parameter.text} by value, but the argument {name} is an array, which is passed as an address. "
-        f"Pass a NumPy scalar of a structured type, such as np.array((3, 1), 'f4,f4')[()]."
+        "Pass a NumPy scalar of a structured type, such as np.array((3, 1), 'f4,f4')[()]."
     )
 
 

@@ -22,6 +22,7 @@ from truetune.toolchain.includes import includes_in
 _COMMENT = re.compile(r"""//(?:[^\r\n]*\\(?:\r\n?|\n))*+[^\r\n]*|/\*.*?\*/|("(?:\\.|[^"\\\r\n])*"|'\\?"')""", re.DOTALL)
 SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def", ".c", ".cc", ".cpp", ".cxx", ".cu")
 _IN_CCCL = "cub/config.cuh", "thrust/detail/config.h", "cuda/std/detail/__config"  # their other headers include these
+# Where a macro names an include, the snapshot takes the sources nearby: so many files, down to so many folders.
 _MOST_NEARBY, _DEEPEST = 2000, 3
 
 
@@ -40,7 +41,7 @@ def _read(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         stop_if_raised(error)
-        hint = isinstance(error, FileNotFoundError) and similar_file(path)
+        hint = similar_file(path) if isinstance(error, FileNotFoundError) else ""
         hint = hint or " Paths are relative to the job's file."
         raise InputError(f"{path} cannot be read: {error.strerror}.{hint}") from None
 

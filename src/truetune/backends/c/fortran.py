@@ -37,7 +37,7 @@ class _FortranSources(Sources):
 
 
 class FortranUnit(Unit):
-    """Its arguments are held against what the compiler reports, so the text is not searched for them."""
+    """Its arguments are compared with what the compiler reports, so the text is not searched for them."""
 
     _sources_type = _FortranSources
 
@@ -99,7 +99,7 @@ class FortranBackend(CBackend):
                 )
 
     def _refuse_misfits(self, case: Case) -> None:
-        pass
+        """`__init__` does this, once the compiler has reported the interface."""
 
     def build_key(self, config: Config, workload: Workload, device: Device) -> str:
         return self._unit.build_key(config, workload)

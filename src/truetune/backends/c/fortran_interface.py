@@ -22,7 +22,7 @@ _REFUSED = "CHARACTER", "CLASS", "ALLOCATABLE", "POINTER", "PROCEDURE", "AS_ASSU
 
 
 class Dummy(NamedTuple):
-    """One argument. `dtype` is NumPy's name for its type, or empty for a derived type. It is plain data, as a list."""
+    """A procedure's argument, by Fortran's word for one. `dtype` is NumPy's name, or empty for a derived type."""
 
     name: str
     type: str  # such as "REAL(8)"
@@ -46,8 +46,8 @@ def find_interface(report: str, name: str, file: str) -> Interface:
     for module, procedure, own, symbols in procedures:
         label = re.search(r"binding_label: '([^']+)'", own)
         if (procedure == wanted.lower() or (label and label[1] == wanted)) and wanted_module.lower() in ("", module):
-            symbol = label[1] if label else f"__{module}_MOD_{procedure}" if module else f"{procedure}_"
-            found.append((symbol, own, symbols))
+            mangled = f"__{module}_MOD_{procedure}" if module else f"{procedure}_"
+            found.append((label[1] if label else mangled, own, symbols))
     if not found:
         raise InputError(f"{file} has no procedure named {name}. {suggest(wanted, (each[1] for each in procedures))}")
     if len(found) > 1:
@@ -137,6 +137,7 @@ def check_arguments(case: Case, dummies: Sequence[Dummy], place: str) -> list[No
 
 
 def _against_scalar(given: Scalar, dummy: Dummy) -> str:
+    """Return the end of a sentence that says why the scalar does not fit, or "" if it does."""
     if given.value is None:
         is_null = dummy.type == "DERIVED(c_ptr)" or ("OPTIONAL" in dummy.attributes and "VALUE" not in dummy.attributes)
         return "" if is_null else "is None, and it is not optional."
@@ -152,6 +153,7 @@ def _against_scalar(given: Scalar, dummy: Dummy) -> str:
 
 
 def _against_array(given: Array, dummy: Dummy) -> str:
+    """Return the end of a sentence that says why the array does not fit, or "" if it does."""
     layout = given.layout
     if given.role is Role.CONSTANT:
         return "is a tt.Constant, which only CUDA kernels take."

@@ -86,10 +86,11 @@ def _caller(case: Case, interface: Interface) -> str:
         else:
             is_handle = dummy.type == "DERIVED(c_ptr)" and "VALUE" not in dummy.attributes
             types.append("void *")
-            passed.append(f"{'&' * is_handle}table[{index}]")
-    for _ in (each for each in interface.dummies if {"OPTIONAL", "VALUE"} <= set(each.attributes)):
-        types.append("_Bool")  # gfortran is told that such an argument is present, after all others
-        passed.append("1")
+            passed.append(f"&table[{index}]" if is_handle else f"table[{index}]")
+    for dummy in interface.dummies:
+        if {"OPTIONAL", "VALUE"} <= set(dummy.attributes):  # a hidden argument after all others says that it is present
+            types.append("_Bool")
+            passed.append("1")
     count, result = len(case.arguments), interface.result or "void"
     call = f"(({result} (*)({', '.join(types) or 'void'}))table[{count}])({', '.join(passed)})"
     body = f"TRUETUNE_KEEP(table[{count + 1}], {call})" if interface.result else f"{call};"

@@ -47,9 +47,15 @@ class CKernel(HostKernel):
         super().__init__(path, name, flags, include)
         if language is not None and str(language).lower() not in _SUFFIXES:
             raise InputError(f"language cannot be {language!r}. {suggest(str(language), _SUFFIXES)}")
-        suffix = self.path.suffix
-        by_suffix = "c" if suffix == ".c" else "fortran" if suffix.lower() in FORTRAN_SUFFIXES else "c++"
-        self.compiler, self.language = compiler, language.lower() if language else "" if self.generator else by_suffix
+        self.compiler = compiler
+        if language:
+            self.language = language.lower()
+        elif self.generator:
+            self.language = ""  # `backend` tells it from the text
+        elif self.path.suffix.lower() in FORTRAN_SUFFIXES:
+            self.language = "fortran"
+        else:
+            self.language = "c" if self.path.suffix == ".c" else "c++"
 
     def backend(self, job: Job, cases: Sequence[Case]) -> Backend:
         kernel = copy.copy(self)
@@ -64,9 +70,12 @@ class CKernel(HostKernel):
 
 
 def _language_of(source: bytes) -> str:
-    """
+    """Return the language of generated source, by its keywords.
+
     >>> _language_of(b"subroutine f(x)\\nreal :: x\\nend"), _language_of(b"template <int N> void f() {} // class")
     ('fortran', 'c++')
     """
     code = without_comments(source.decode(errors="replace"))
-    return "fortran" if _FORTRAN.search(code) else "c++" if _CPLUSPLUS.search(code) else "c"
+    if _FORTRAN.search(code):
+        return "fortran"
+    return "c++" if _CPLUSPLUS.search(code) else "c"

@@ -28,12 +28,13 @@ from truetune.verify.tolerance import tolerances
 from truetune.verify.values import as_array
 
 _CLOCKS = re.compile(rb"\0\w*(clock|time|getrusage|_second|chrono)\w*\0")  # among the names in a library
-_LAUNCHES, _LAUNCHES_S = 4, 0.1  # show whether the value varies; two do if they take so long
-_HOLD_UPS = (0.5, 0.25, 0.75)  # where a launch is held up, as shares of its time
+_LAUNCHES = 4  # that are compared to see whether the value varies
+_SLOW_LAUNCH_S = 0.1  # of launches that take longer, only two are compared
+_HOLD_UPS = (0.5, 0.25, 0.75)  # when a launch is paused, as shares of its time
 
 
 class ReturningRunner(RefittedRunner):
-    """Keeps a `DeviceRunner` that has an array for the value, unless the baseline's own varies as a time does."""
+    """Treats the returned value as one more output, unless the baseline's own varies, as an elapsed time does."""
 
     def __init__(self, launcher: CLauncher, timer: NativeTimer, case: Case, tolerance: Any) -> None:
         self._launcher, self._timer, self._case, self._tolerance = launcher, timer, case, tolerance
@@ -98,12 +99,18 @@ class ReturningRunner(RefittedRunner):
         return seconds
 
     def _varies_after_all(self, runnable: Runnable, limit_s: float) -> bool:
-        """Look again when the baseline itself fails, as another config may have given the value that it is held to."""
+        """Return whether a baseline that has failed its check did so only because its value varies.
+
+        The value that it was compared with may have come from another config, whose own did not vary.
+        """
         is_baseline = runnable.baseline in (None, runnable.config)
         return is_baseline and self._spec is not None and self._given is None and self._varies(runnable, limit_s)
 
     def _varies(self, runnable: Runnable, limit_s: float) -> bool:
-        """A time in whole milliseconds can read the same again and again, so a function with a clock is held up."""
+        """Return whether a config's value differs between launches.
+
+        A time in whole milliseconds can read the same again and again, so a function that reads a clock is also paused.
+        """
         has_clock = bool(_CLOCKS.search(runnable.artifact.code))
         if runnable.artifact.digest in self._varying:
             return True
@@ -111,7 +118,7 @@ class ReturningRunner(RefittedRunner):
         if first is None:
             return False
         tolerance = None if has_clock else self._tolerance_of(first)  # a loose one would hide a time's changes
-        plain = [0.0] * (_LAUNCHES - 1 if seconds < _LAUNCHES_S else 1)
+        plain = [0.0] * (_LAUNCHES - 1 if seconds < _SLOW_LAUNCH_S else 1)
         for turn, share in enumerate([*plain, *(_HOLD_UPS if has_clock else ())], 1):
             value, taken = self._launch(runnable, 4 * limit_s + 1, turn % len(PASSES), share * seconds)
             seconds = min(seconds, taken)

@@ -21,6 +21,8 @@ def kernel_arguments(
     for each, kind, size in zip(passed, kinds, sizes, strict=True):
         if isinstance(each, Scalar):
             values.append(scalar_bytes(each, declared.get(each.name) or _compiled_type(each, kind, size), size))
+        elif kind == "f":
+            raise Misfit(f"the argument {each.name} is an array, but the kernel takes a float there.")
         else:
             values.append(arrays[each.name].address.to_bytes(8, "little"))
         if len(values[-1]) != size:

@@ -7,9 +7,9 @@ afterwards if any thread left early. A twin that was stopped leaves its buffers 
 Threads leave at three kinds of place:
 
 - At the entry, a block leaves whole or not at all.
-- In a loop. The timer is slow to read, so a back edge only burns fuel in a register, by the size of its loop,
-  and the timer is read when that runs out. A counted loop is cut into stretches instead, with no check inside,
-  so that ptxas still unrolls it. A thread raises the flag before it leaves.
+- In a loop. The timer is slow to read, so each turn only lowers a count in a register, the "fuel", by the size of its
+  loop, and the timer is read when that runs out. A counted loop is cut into stretches instead, with no check
+  inside, so that ptxas still unrolls it. A thread raises the flag before it leaves.
 - After a barrier or a warp collective, if the flag is up. Exits release both, and the threads released would go on
   with values that nobody wrote, perhaps as addresses. Only their own block matters, so this read stays in L1.
 """
@@ -33,8 +33,8 @@ _WHOLE_WARP = "-1"
 
 _FUEL = 4096  # about this many simple instructions run between two readings of the timer
 _MOST_BURN = _FUEL // 8  # a large loop may skip most of its text, so its size must not force a reading each turn
-_MEMORY_BURN = 16
-_SLOW_BURN = 256
+_MEMORY_BURN = 16  # the fuel that a load or a store off the chip costs
+_SLOW_BURN = 256  # likewise for a call or an atomic
 
 _REGISTERS = """
 .reg .pred %truetune_p, %truetune_late;
@@ -173,7 +173,11 @@ class _Checks:
     """Whether asynchronous copies may be on their way to shared memory that an exit would give up."""
 
     def edits(self, function: Function, recursive: bool) -> Iterator[_Edit]:
-        first = _ENTRY if function.is_kernel else self._poll("entry") if recursive else ""
+        first = ""
+        if function.is_kernel:
+            first = _ENTRY
+        elif recursive:
+            first = self._poll("entry")
         yield _Edit(function.brace + 1, function.brace + 1, _REGISTERS + _REFUEL + first)
         for index, statement in enumerate(function.statements):
             if statement.loop_head is not None:
@@ -200,7 +204,8 @@ class _Checks:
         yield _Edit(branch.start, branch.end, again + self._back_edge(branch, burn))
 
     def _leave(self, condition: str = "") -> str:
-        return f"{condition}cp.async.wait_all;\n" * self.copies + f"{condition}exit;\n"
+        wait = f"{condition}cp.async.wait_all;\n" if self.copies else ""
+        return f"{wait}{condition}exit;\n"
 
     def _poll(self, tag: int | str) -> str:
         return f"""{_READ_START}{_COMPARE}
@@ -252,7 +257,7 @@ mad.lo.s32 %truetune_fuel, %truetune_a, {-burn}, %truetune_fuel;
 
 
 def _burn(loop: Sequence[Statement]) -> int:
-    """Return the fuel that one turn of a loop costs. Loops within it burn from the same tank."""
+    """Return the fuel that one turn of a loop costs. Loops within it lower the same count."""
     burn = 0
     for statement in loop[-_MOST_BURN:]:
         off_chip = not re.search(r"\.(shared|param|const)", statement.opcode)

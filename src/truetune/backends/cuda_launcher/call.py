@@ -35,8 +35,11 @@ def _filled(
 
     A place that is named like a parameter gets its value. A stream or a default that the job leaves out is supplied.
     """
-    rest, slots, taken = [each for each in given if each.name not in parameters], list[Slot](), []
-    names, lacking = {each.name for each in rest}, sum(each.name not in parameters for each in declared) - len(rest)
+    rest = [each for each in given if each.name not in parameters]
+    names = {each.name for each in rest}
+    lacking = sum(each.name not in parameters for each in declared) - len(rest)
+    slots: list[Slot] = []
+    taken = []
     for each in declared:
         if each.name in parameters:
             slots.append(Parameter(each.name, ""))

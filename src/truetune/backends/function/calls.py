@@ -193,11 +193,11 @@ class FunctionCall(HostCall):
         return {name: value for name, value in self._returned.items() if not any(value is each for each in marked)}
 
     def values(self) -> dict[str, Any]:
-        """Return those with its gradients."""
+        """Return `own_returns` with the gradients."""
         return self.own_returns() | (self._gradients or {})
 
     def returned(self) -> dict[str, libraries.Returned]:
-        """Return those as arrays, with what it has put into its arguments."""
+        """Return `values` as arrays, with the arrays that the call has put into its arguments."""
         with self._user_errors():
             found = {name: self._take(value, name) for name, value in self.values().items()}
             left, wanted = self._left_in_arguments(), self._launcher.outputs

@@ -196,7 +196,7 @@ class FunctionRunner(RefittedRunner):
         self._runner.widened = self._widened
 
     def _widened(self, config: Config, limit_s: float) -> Widened | None:
-        """A function's own kernels were written for its own types."""
+        """Return the baseline's outputs in a wider type. None if it has kernels of its own, which fix their types."""
         if config != self._launcher.baseline or self._precisions[config].has_own_kernels:
             return None
         return widened_outputs(self._launcher, self._checker, config, limit_s)

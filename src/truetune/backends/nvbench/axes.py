@@ -102,9 +102,8 @@ def states(subbenches: Sequence[Subbench], point: Mapping[str, str], overrides: 
         axes = [axis for axis in subbench.axes if axis.name not in point]
         declared = {axis.name: list(axis.declared) for axis in axes}
         shared_name = sum(other.name == subbench.name for other in subbenches) > 1
-        selector = (
-            str(index) if shared_name or subbench.name[:1].isdigit() else subbench.name
-        )  # NVBench reads digits as an index
+        looks_like_an_index = subbench.name[:1].isdigit()  # to NVBench
+        selector = str(index) if shared_name or looks_like_an_index else subbench.name
         for values in points(axes, overrides):
             arguments = [word for each in {**point, **values}.items() for word in ("-a", "=".join(each))]
             workload = suite_workload(selector if len(subbenches) > 1 else None, values, declared)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from truetune.backends.nvbench.inputs import Inputs
 from truetune.backends.nvbench.protocol import list_devices
 from truetune.backends.nvbench.recipe import Recipe
-from truetune.backends.nvbench.runner import Session, StateRunner
+from truetune.backends.nvbench.runner import DeviceRuns, StateRunner
 from truetune.cases.job import Job
 from truetune.core.arguments import Case
 from truetune.core.backend import Artifact, Backend, Device, Runner
@@ -38,7 +38,7 @@ class NvbenchBackend(Backend):
     macros: Mapping[str, str]
     states: Mapping[str, Sequence[str]]  # the arguments that select each workload, by label
     notices: Sequence[Notice] = ()
-    _sessions: dict[int, Session] = field(default_factory=dict)
+    _runs: dict[int, DeviceRuns] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.short_names = {each.macro: each.short for each in self.ranges}
@@ -80,6 +80,6 @@ class NvbenchBackend(Backend):
         return outcome
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
-        if device.index not in self._sessions:
-            self._sessions[device.index] = Session(device.index, self.states)
-        return nullcontext(StateRunner(self._sessions[device.index], case.workload.label))
+        if device.index not in self._runs:
+            self._runs[device.index] = DeviceRuns(device.index, self.states)
+        return nullcontext(StateRunner(self._runs[device.index], case.workload.label))

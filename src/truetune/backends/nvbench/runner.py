@@ -14,43 +14,45 @@ from truetune.core.backend import Passed, Runnable, Runner
 from truetune.core.trial import CandidateError, Failure
 
 _FEWEST, _MOST = 5, 100  # launches behind one reading
-_STEADY_S = 0.02  # launches that take this long together need not be `_FEWEST`, as a hiccup is small beside them
+_STEADY_S = 0.02  # fewer launches will do if they take this long together, since a short delay then matters little
 _UNKNOWN = 12  # launches, while their time is not known
 _SAMPLING_S, _ALL_SAMPLING_S = 0.02, 0.25  # for one workload, and for all: a score over many averages out their noise
 _LAUNCH_S = 2e-4  # NVBench's own work around a launch
-_BUNDLE_S = 1.0  # about one start-up: past this, a run that a hopeless variant can be spared is worth a process
+# The most sampling in one run, which is about the time of CUDA's start-up. Further workloads get a run of their own,
+# which is skipped for a variant that has already lost.
+_BUNDLE_S = 1.0
 
 
-class Session:
+class DeviceRuns:
     """The runs on one device, shared by the runners of all workloads. `states` holds each one's arguments."""
 
     def __init__(self, device: int, states: Mapping[str, Sequence[str]]) -> None:
         self._device, self._states = device, states
         self._executables = Unpacked(unpack)
-        self._unspent: dict[tuple[str, str], deque[Reading]] = defaultdict(deque)
+        self._waiting: dict[tuple[str, str], deque[Reading]] = defaultdict(deque)
         self._seconds: dict[str, float] = {}  # as first read, by base; so bundles stay the same
         self._untried = dict.fromkeys(states)
         self._flags: list[str] = []
 
     def peek(self, runnable: Runnable, workload: str, limit_s: float) -> Reading:
         """Return a reading, and keep it for `take`."""
-        unspent = self._unspent[runnable.artifact.digest, workload]
-        if not unspent:
+        waiting = self._waiting[runnable.artifact.digest, workload]
+        if not waiting:
             self._run(runnable, workload, limit_s)
-        return unspent[0]
+        return waiting[0]
 
-    def unspent(self, runnable: Runnable) -> list[str]:
+    def waiting(self, runnable: Runnable) -> list[str]:
         """Return the workloads on which a variant has a reading waiting."""
-        return [each for each in self._states if self._unspent.get((runnable.artifact.digest, each))]
+        return [each for each in self._states if self._waiting.get((runnable.artifact.digest, each))]
 
     def take(self, order: Sequence[Runnable], workload: str, limit_s: float) -> list[float]:
         for key, count in Counter(runnable.artifact.digest for runnable in order).items():
-            while len(self._unspent[key, workload]) > count:  # left by a round that broke off
-                self._unspent[key, workload].popleft()
+            while len(self._waiting[key, workload]) > count:  # left by a round that broke off
+                self._waiting[key, workload].popleft()
         samples = []
         for runnable in order:
             samples.append(self.peek(runnable, workload, limit_s).seconds)
-            self._unspent[runnable.artifact.digest, workload].popleft()
+            self._waiting[runnable.artifact.digest, workload].popleft()
         return samples
 
     def _run(self, runnable: Runnable, workload: str, limit_s: float) -> None:
@@ -63,16 +65,16 @@ class Session:
         try:
             outcomes = self._measure(runnable, bundle, limit_s)
         except CandidateError as error:
-            if len(bundle) > 1 and not exploring:
-                detail = f"or on another of the {len(bundle)} workloads in that run, {error.failure.detail}"
-                raise CandidateError(replace(error.failure, detail=detail)) from None
             if len(bundle) == 1:
                 raise
+            if not exploring:
+                detail = f"or on another of the {len(bundle)} workloads in that run, {error.failure.detail}"
+                raise CandidateError(replace(error.failure, detail=detail)) from None
             bundle, outcomes = [workload], self._measure(runnable, [workload], limit_s)  # base may fail on just one
         for each, outcome in zip(bundle, outcomes, strict=True):
             if isinstance(outcome, Reading):
                 self._seconds.setdefault(each, outcome.seconds)
-                self._unspent[runnable.artifact.digest, each].append(outcome)
+                self._waiting[runnable.artifact.digest, each].append(outcome)
         if isinstance(outcomes[0], Failure):
             raise CandidateError(outcomes[0])
 
@@ -105,14 +107,14 @@ class Session:
 
 
 class StateRunner(Runner):
-    """One workload's view of a session. NVBench compares no output, so a check only shows that a variant runs."""
+    """Measures one workload. NVBench compares no output, so a check only shows that a variant runs."""
 
-    def __init__(self, session: Session, workload: str) -> None:
-        self._session, self._workload = session, workload
+    def __init__(self, runs: DeviceRuns, workload: str) -> None:
+        self._runs, self._workload = runs, workload
 
     def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
-        reading = self._session.peek(runnable, self._workload, limit_s)
-        return Passed(reading.seconds, reading.wall_s, also_ran=self._session.unspent(runnable))
+        reading = self._runs.peek(runnable, self._workload, limit_s)
+        return Passed(reading.seconds, reading.wall_s, also_ran=self._runs.waiting(runnable))
 
     def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
-        return self._session.take(order, self._workload, limit_s)
+        return self._runs.take(order, self._workload, limit_s)

@@ -33,7 +33,7 @@ class SharedMemory(HostMemory):
         return self._context.over_host(region)
 
     def is_used_in_place(self) -> bool:
-        """Return whether the driver writes straight to an array that lies as the worst placed one does."""
+        """Return whether the driver writes straight to an array, even one with the least alignment that ours have."""
         region, queue = self.allocate(4096).part(64, 1000), self._context.queue
         cl.enqueue_fill_buffer(queue, self.argument(region), b"\1", 0, region.size).wait()
         return bool(bytes_of(region).all())

@@ -50,8 +50,9 @@ class EventTimer:
             self._queue.finish()  # this raises if an earlier fault is the cause
             if error.code == cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE:
                 raise
-            hint = " Its work-group may need too many registers." * (error.code == cl.status_code.OUT_OF_RESOURCES)
-            detail = f"the driver refused its launch ({name_of(error)}).{hint}"
+            detail = f"the driver refused its launch ({name_of(error)})."
+            if error.code == cl.status_code.OUT_OF_RESOURCES:
+                detail += " Its work-group may need too many registers."
             raise CandidateError(Failure(Status.LAUNCH_FAILED, detail)) from None
 
     def once(self, launch: Step, limit_s: float) -> float:

@@ -28,8 +28,8 @@ from truetune.stats.score import geometric_mean
 from truetune.stats.verdict import Gain, gain
 from truetune.workers.local import usable_cores
 
-_FRESH_RACES = 2  # that a pick must lose too, each in a new process, since where code and data land changes times
-_SLOWER = 1.25  # than when it was tuned. That is worth a notice only: it was not measured side by side
+_FRESH_RACES = 2  # further races that a pick must lose, each in a new process, since times depend on addresses
+_SLOWER = 1.25  # a pick this much slower than when it was tuned gets a notice. Those times are too far apart to fail it
 
 
 def check_tuning(problem: Problem, record: Record, changed: bool, cluster: Cluster) -> Checked:
@@ -180,7 +180,7 @@ class _Rematch(Final):
         )
 
     def _verdict(self) -> tuple[str, str]:
-        if failure := self._failure(self._pick) or self._dissent():
+        if failure := self._failure(self._pick) or self._disagreement():
             return failure.status.value, failure.detail
         if not self._is_by_time:
             return "ok", "it passes. It was picked by energy, which is not measured again."
@@ -190,8 +190,8 @@ class _Rematch(Final):
         who = f"the default ({config.label})" if config == self._problem.default else config.label
         return "lost", f"{who} is now {found.value:.3f}x as fast (interval {found.low:.3f} to {found.high:.3f})."
 
-    def _dissent(self) -> Failure | None:
-        """Without a reference, the others may be compared with the pick. It is wrong if they all now differ."""
+    def _disagreement(self) -> Failure | None:
+        """Return a failure of the pick if its own output stands in for a reference, and every rival now differs."""
         wrong = [each for each in map(self._failure, self._rivals) if each and each.status is Status.WRONG]
         gives_the_output = self._log.standings.baseline.config_on(str(self._stored.workload)) == self._pick
         if self._problem.adopts and gives_the_output and wrong and len(wrong) == len(self._rivals):

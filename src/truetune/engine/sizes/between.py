@@ -75,7 +75,7 @@ class BetweenStage:
             for axis in self._axes:
                 await self._cover(axis)
             await self._reaches.check_together()
-            if not self._reaches.withdraw_the_refuted():
+            if not self._reaches.withdraw_failed():
                 await self._validator.finish()
                 if log.setbacks == setbacks:
                     break
@@ -104,7 +104,7 @@ class BetweenStage:
         yield from ((config, *probe) for config, axis in wanted for probe in self._reaches.likely(config, axis))
 
     def _leaders(self, axis: Axis) -> list[Config]:
-        """Return the configs that an export is likely to give to the tuned sizes, where no range speaks for them."""
+        """Return the configs that an export is likely to pick on an axis, but for those that the ranges choose."""
         pick, log = self._pick, self._log
         if pick.each:  # an axis of whole numbers is divided into ranges
             own = [] if axis.input.kind is int else [self._picks[each.label] for each in axis.workloads]
@@ -128,11 +128,13 @@ class BetweenStage:
             reaches.append(await self._reaches.of(default, axis))
         if is_covered or self._pick.each or self._pick.objective != TIME:
             return
-        hurdles = self._stumbles([*leaders, *([] if default is None else [default])], [axis])
-        for config in self._runners_up(leaders) if hurdles else ():
+        failed = self._failed_probes([*leaders, *([] if default is None else [default])], [axis])
+        if not failed:
+            return
+        for config in self._runners_up(leaders):
             if config == default and not reaches[-1].failure:
                 return
-            if not await self._clears_one(config, hurdles):
+            if not await self._passes_one(config, failed):
                 continue
             reach = await self._reaches.of(config, axis)
             if reach.step and await self._is_valid(config) and reach.is_whole:
@@ -182,11 +184,13 @@ class BetweenStage:
             yield _Range(around(own.label), losses, served, probes, own, is_guarded=False)
 
     def _shares(self, workload: str) -> dict[Config, float]:
+        """Return each config's speed on a workload, as a share of the best."""
         scores = self._log.standings_on([workload]).scores
         top = max(scores.values())
         return {config: each / top for variant, each in scores.items() for config in self._log.configs_of(variant)}
 
     def _in_order(self, range_: _Range) -> list[Config]:
+        """Return a range's configs, best first. Of near ties, those that are shipped anyway go first."""
         shipped = {*self._picks.values(), *(config for configs in self._plan.values() for config in configs)}
         ties = [each for each, loss in range_.losses.items() if loss <= NEAR_TIE and each in shipped]
         return list(dict.fromkeys([*ties, *range_.losses]))
@@ -195,7 +199,7 @@ class BetweenStage:
         """Return the best config that is fit for the range, then those for the sizes that the earlier ones leave."""
         probes, near, left = self._probes, range_.near, list(range_.sizes)
         ranking, axes = self._in_order(range_), self._reaches.moved(left, near)
-        chosen, hurdles = list[Config](), list[Probe]()
+        chosen, failed_by_faster = list[Config](), list[Probe]()
         for config in ranking:
             own = list(probes.allowed(config, left))
             if (left and not own) or not self._sound([config]):
@@ -203,12 +207,12 @@ class BetweenStage:
             if not range_.is_guarded and self._needs_a_guard(own, left, ranking):
                 continue
             is_new = any((config, axis) not in self._reaches.found for axis in axes)
-            if is_new and not await self._clears_one(config, hurdles):
+            if is_new and not await self._passes_one(config, failed_by_faster):
                 continue
             reaches = {axis: await self._reaches.of(config, axis) for axis in axes}
-            served, stumbles = _within(reaches, own), self._stumbles([config], axes)
-            hurdles, settled = stumbles or hurdles, set[Workload]()
-            if not stumbles and not any(each.failure for each in reaches.values()):
+            served, failed_probes = _within(reaches, own), self._failed_probes([config], axes)
+            failed_by_faster, settled = failed_probes or failed_by_faster, set[Workload]()
+            if not failed_probes and not any(each.failure for each in reaches.values()):
                 settled.update(set(own).difference(served))  # no config can be checked on sizes like these
             is_fit = len(served) == len(own) or (range_.is_guarded and bool(served))
             if is_fit and not await self._fails_in(config, range_, reaches) and await self._is_valid(config, near):
@@ -219,18 +223,22 @@ class BetweenStage:
                 break
         return chosen
 
-    def _stumbles(self, configs: Sequence[Config], axes: Sequence[Axis]) -> list[Probe]:
-        found = (self._reaches.stumbles.get((config, axis)) for config in configs for axis in axes)
+    def _failed_probes(self, configs: Sequence[Config], axes: Sequence[Axis]) -> list[Probe]:
+        """Return the first probe on which each of these configs failed, for each axis."""
+        found = (self._reaches.failed_probes.get((config, axis)) for config in configs for axis in axes)
         return list(dict.fromkeys(filter(None, found)))
 
-    async def _clears_one(self, config: Config, hurdles: Sequence[Probe]) -> bool:
-        """Return whether a config passes where a faster one failed. One such check rules out most with its fault."""
-        for size, near in hurdles:
+    async def _passes_one(self, config: Config, failed_by_faster: Sequence[Probe]) -> bool:
+        """Return whether a config passes on some probe that a faster one failed.
+
+        Configs tend to share a fault, so this one check rules most of them out without finding their whole reach.
+        """
+        for size, near in failed_by_faster:
             if not any(self._probes.allowed(config, [size])):
                 return True
             if not self._probes.is_hopeless(config, size) and await self._probes.passes(config, size, near):
                 return True
-        return not hurdles
+        return not failed_by_faster
 
     async def _fails_in(self, config: Config, range_: _Range, reaches: Mapping[Axis, Reach]) -> bool:
         for sizes in range_.probes:

@@ -17,7 +17,7 @@ from truetune.engine.sizes.probes import Probes, is_fault
 from truetune.ship.axes import Input, family_of, points_of
 from truetune.ship.sizes import awkward_between, resized, size_of, smallest_below
 
-_GAPS = 8  # between tuned sizes that get a check, shared among the axes; each has at least one
+_GAPS = 8  # how many gaps between tuned sizes are checked, over all axes. Each axis gets at least one
 _LEAST_TO_MULTIPLY = 64  # a smaller size may be an exponent
 _FAR_S, _FAR_BYTES = 0.2, 64 << 20  # the most that a launch and a case far beyond the tuned sizes may come to
 _SMALL_SIZES = 6  # that are tried, where the op does not take the smallest
@@ -64,8 +64,9 @@ def axes_of(tuned: Sequence[Workload]) -> list[Axis]:
 
 
 class Reaches:
-    """A config that fails where the baseline passes serves no untuned size on that axis.
+    """Finds each config's reach on each axis: the untuned sizes that it may serve.
 
+    A config that fails where the baseline passes serves no untuned size on that axis.
     Where the baseline fails too, or no case can be made, the op itself may not take the size. The config is then
     tried on a rounder or less extreme one, and serves only sizes like those that it passed on.
     """
@@ -81,7 +82,7 @@ class Reaches:
         }
         self._passed: dict[tuple[Config, Axis], list[Any]] = {}  # the sizes
         self.found: dict[tuple[Config, Axis], Reach] = {}
-        self.stumbles: dict[tuple[Config, Axis], Probe] = {}  # the first that a config failed on
+        self.failed_probes: dict[tuple[Config, Axis], Probe] = {}  # the first that a config failed on
 
     def moved(self, sizes: Iterable[Workload], near: Workload) -> list[Axis]:
         """Return the axes on which some of the sizes differ from a tuned workload."""
@@ -116,15 +117,15 @@ class Reaches:
                 for size in self._probes.allowed(config, [resized(near, sizes)]):
                     await self._probes.passes(config, size, near)
 
-    def withdraw_the_refuted(self) -> bool:
-        """Empty each reach within which its config has failed since. Return whether there was one."""
+    def withdraw_failed(self) -> bool:
+        """Empty each reach that holds a size on which its config has since failed. Return whether there was any."""
         withdrawn = False
         for (config, size), (failure, near) in self._probes.failures.items():
             reaches = {axis: self.found.get((config, axis)) for axis in self.moved([size], near)}
             if all(reach and reach.covers(size_of(size, axis.input)) for axis, reach in reaches.items()):
                 for axis in reaches:
                     self.found[config, axis] = _with_failure(replace(self.found[config, axis], step=0), failure)
-                    self.stumbles[config, axis], withdrawn = Probe(size, near), True
+                    self.failed_probes[config, axis], withdrawn = Probe(size, near), True
         return withdrawn
 
     def _empty(self, config: Config, axis: Axis) -> Reach:
@@ -143,8 +144,8 @@ class Reaches:
                 reach = replace(reach, step=step, least=least, most=most)
         passed[:] = filter(reach.covers, passed)
         reach = reach if passed else self._empty(config, axis)
-        stumble = self.stumbles.get((config, axis))
-        return _with_failure(reach, self._probes.failures[config, stumble.size][0]) if stumble else reach
+        failed_probe = self.failed_probes.get((config, axis))
+        return _with_failure(reach, self._probes.failures[config, failed_probe.size][0]) if failed_probe else reach
 
     async def _step(self, config: Config, axis: Axis) -> int:
         """Return the least step on whose multiples a config passes between the tuned sizes, or 0. Most need only 1."""
@@ -188,10 +189,10 @@ class Reaches:
             return True
         if (config, size) not in probes.failures:
             return False
-        self.stumbles.setdefault((config, axis), probe)
+        self.failed_probes.setdefault((config, axis), probe)
         baseline = probes.baseline_for(size, near)
         if not any(probes.allowed(baseline, [size])) or await probes.passes(baseline, size, near):
-            self.stumbles[config, axis] = probe
+            self.failed_probes[config, axis] = probe
             raise _Unfit
         return False
 
@@ -226,7 +227,9 @@ class Reaches:
         near = self._near(config, axis, most, turn=0)
         seconds = self._log.standings.board.times[self._log.standings.baseline.variant][near.label]
         probes = self._first(config, axis, close, most, turn=0)
-        for factor in (4, 2) if most >= _LEAST_TO_MULTIPLY else ():
+        if most < _LEAST_TO_MULTIPLY:
+            return probes
+        for factor in (4, 2):
             # Time may grow with the cube of a size, and memory with its square.
             if seconds * factor**3 <= _FAR_S and self._bytes[near.label] * factor**2 <= _FAR_BYTES:
                 far = awkward_between(factor * most, factor * most + margin, step)
@@ -237,7 +240,8 @@ class Reaches:
         """Return a probe on the first size that the rules allow, or none. Its other axes are as at a `tuned` size."""
         near = self._near(config, axis, tuned, turn)
         allowed = self._probes.allowed(config, (resized(near, {axis.input: each}) for each in sizes))
-        return [Probe(size, near) for size in [next(allowed, None)] if size]
+        size = next(allowed, None)
+        return [Probe(size, near)] if size else []
 
     def _near(self, config: Config, axis: Axis, tuned: Any, turn: int) -> Workload:
         """Return a workload of a tuned size: in turn 0 the cheapest, and then others, so that the other axes vary."""

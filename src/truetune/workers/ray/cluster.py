@@ -16,7 +16,7 @@ from truetune.workers.ray import node
 from truetune.workers.ray.packing import Packer
 from truetune.workers.ray.workers import Builders, Measurer, on_nodes
 
-_START_S = 60.0
+_START_S = 60.0  # how long a node may take to answer, or Ray to hand over a GPU
 _ACTOR_THREADS = 8  # so that `stop` gets through while a request runs
 
 
