@@ -30,7 +30,7 @@ def test_a_throttled_round_is_repeated_and_then_warned_of(monkeypatch, reasons, 
         nvmlDeviceGetMaxClockInfo=lambda *_: 2000,
         nvmlDeviceGetClockInfo=lambda *_: clock,
     )
-    monkeypatch.setattr(health, "monitor", lambda uuid: (nvml, None))
+    monkeypatch.setattr(health, "whole_gpu_monitor", lambda uuid: (nvml, None))
     gpu, taken, warnings = SimpleNamespace(device=SimpleNamespace(uuid=""), watched=math.inf), [], []
 
     samples = health.Health(gpu, None).supervise(lambda: taken.append(1) or [len(taken)], warnings)

@@ -8,7 +8,7 @@ from truetune.core.notices import Kind, Notice
 from truetune.devices.cuda.context import Gpu
 from truetune.devices.cuda.driver import cu, ok
 from truetune.devices.cuda.launch import KernelLaunch, word
-from truetune.devices.cuda.nvml import monitor
+from truetune.devices.cuda.nvml import whole_gpu_monitor
 
 _POWER_CAP = 0x4
 _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80  # NVML's reasons: hardware, heat (two kinds), and the power brake
@@ -20,7 +20,7 @@ _WATCH_AGAIN_S = 0.25  # after a sighting, which may have been of our own builde
 class Health:
     def __init__(self, gpu: Gpu, stream: Any) -> None:
         self._gpu, self._stream = gpu, stream
-        self._nvml, self._handle = monitor(gpu.device.uuid)
+        self._nvml, self._handle = whole_gpu_monitor(gpu.device.uuid)
 
     def supervise(self, round: Callable[[], list[float]], notices: list[Notice]) -> list[float]:
         """Run a round, once more if it was throttled, and warn of what may have spoilt it."""
