@@ -67,6 +67,21 @@ def test_an_absurd_space_is_refused(said, make):
         make()
 
 
+@pytest.mark.parametrize(
+    ("said", "workloads"),
+    [
+        ("10,000 workloads", itertools.repeat({"n": 1})),
+        ("10,000 combinations", {"n": itertools.count()}),
+        ("nested more than 32", {"n": [nested(5000, kind=list)]}),
+        ("10,000 items", [{"n": nested(20, width=10)}]),
+    ],
+    ids=range(4),
+)
+def test_absurd_workloads_are_refused(said, workloads):
+    with pytest.raises(tt.InputError, match=said):
+        tt.Job(tt.Command("true"), tt.Space({}), workloads=workloads)
+
+
 def wide_csv(columns):
     return (",".join(map(str, range(columns))) + ",time_ms\n" + "1," * columns + "1\n").encode()
 

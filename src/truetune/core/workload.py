@@ -14,6 +14,7 @@ from truetune.core.config import Config
 from truetune.core.errors import InputError, suggest
 
 MAX_WORKLOADS = 10_000
+MAX_AXIS_ITEMS, MAX_AXIS_DEPTH = 10_000, 32  # of one value of an axis
 ORDERED = "{io}"
 COMPILE_TIME = "{ct}"  # in a suite, each value of such an axis is a job of its own
 
@@ -148,9 +149,25 @@ def _values(name: str, values: Iterable[Any]) -> list[Any]:
     given = list(itertools.islice(values, MAX_WORKLOADS + 1))
     if not given:
         raise InputError(f"the workload axis {name} has no values.")
+    if any(map(_is_too_large, given)):
+        raise InputError(
+            f"the workload axis {name} has a value of more than {MAX_AXIS_ITEMS:,} items, or nested more than "
+            f"{MAX_AXIS_DEPTH} deep. Give it a name, and use that as the value."
+        )
     return [
         value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value for value in given
     ]
+
+
+def _is_too_large(value: Any) -> bool:
+    level, items = [value], 0
+    for _ in range(MAX_AXIS_DEPTH + 1):
+        containers = [e.values() if isinstance(e, dict) else e for e in level if isinstance(e, tuple | list | dict)]
+        items += sum(map(len, containers))
+        if not containers or items > MAX_AXIS_ITEMS:
+            return bool(containers)
+        level = [item for each in containers for item in each]
+    return True
 
 
 def _axis_weights(axes: Mapping[str, list[Any]], weights: Mapping[str, Sequence[float]]) -> Iterable[Sequence[float]]:
