@@ -367,8 +367,21 @@ def test_a_rerun_that_reuses_nothing_says_why(tuned, tmp_path):
 
     assert reason(each("2 * x[i]")) == []
     assert reason(each("x[i] * 2")) == ["No stored trial was reused, as the source changed."]
-    (unseeded,) = reason(each("x[i] * 2"), arguments=lambda: normal(seed=None))
+    assert reason(each("x[i] * 2"), tolerance=1e-3) == [
+        "No stored trial was reused, as the tolerance or compare changed."
+    ]
+    (unseeded,) = reason(each("x[i] * 2"), arguments=lambda: normal(seed=None), tolerance=1e-3)
     assert "as the inputs changed. The inputs are unseeded" in unseeded
+
+
+def test_a_functions_new_tolerance_is_not_taken_for_new_code(tmp_path):
+    def reason(gain, **options):
+        job = tt.Job(tt.Function(lambda x: gain * x), arguments={"x": np.linspace(1, 2, 8)}, **options)
+        return [each.partition(", as ")[2] for each in tt.tune(job, db=tmp_path / "t.db").warnings if "reused" in each]
+
+    assert reason(2, tolerance=1e-2) == []
+    assert reason(2, compare=np.allclose) == ["the tolerance or compare changed."]
+    assert reason(3, tolerance=1e-2) == ["the source and the tolerance or compare changed."]
 
 
 def test_workloads_that_do_not_fit_in_memory_together_take_turns(tuned, monkeypatch, tmp_path):

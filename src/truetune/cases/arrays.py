@@ -3,10 +3,12 @@
 import ctypes
 import functools
 import math
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,9 @@ LIBRARIES = ("numpy", "torch", "cupy", "jax")  # whose arrays a Python function 
 _DLPACK_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}
 _DLPACK_KINDS |= {7: "float8_e3m4", 8: "float8_e4m3", 9: "float8_e4m3b11fnuz", 10: "float8_e4m3fn"}
 _DLPACK_KINDS |= {11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz", 14: "float8_e8m0fnu"}
-_DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)
+# DLPack's kinds of device. Pinned memory counts as the host's, and managed memory as the GPU's.
+_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_ROCM = 1, 2, 10
+_DLPACK_HOST, _DLPACK_GPU = (_DLPACK_CPU, 3, 11), (_DLPACK_CUDA, 13, _DLPACK_ROCM)
 _CAPSULE_NAME = b"dltensor"
 
 
@@ -146,17 +150,41 @@ def _torch_type(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def gpus_go_through_torch() -> bool:
+    """Return whether GPU memory is handled by torch rather than by our CUDA code: on ROCm, or if the user asks."""
+    return _is_rocm() or os.environ.get("TRUETUNE_TIMER") == "events"
+
+
+def _is_rocm() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].version.hip is not None
+
+
 def exported(capsule: Any, what: str) -> tuple[Region, Layout, bool]:
     """Return the memory behind a DLPack capsule, its layout, and whether it is on a GPU."""
     pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     tensor = _DLTensor.from_address(pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, _CAPSULE_NAME))
     is_whole_bytes = tensor.code in _DLPACK_KINDS and tensor.lanes == 1 and not tensor.bits % 8
-    if not is_whole_bytes or tensor.device_type not in _DLPACK_HOST + _DLPACK_CUDA:
+    if tensor.device_type == _DLPACK_ROCM and not _is_rocm():
+        raise InputError(f"{what} is on an AMD GPU, which truetune reaches through torch. Import torch's ROCm build.")
+    if not is_whole_bytes or tensor.device_type not in _DLPACK_HOST + _DLPACK_GPU:
         raise InputError(f"{what} has an element type or device that cannot be read. Pass a NumPy array.")
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major(shape)
     layout = Layout(_DLPACK_KINDS[tensor.code].format(tensor.bits), tensor.bits // 8, shape, strides)
-    return Region(tensor.data + tensor.byte_offset, layout.nbytes, capsule), layout, tensor.device_type in _DLPACK_CUDA
+    region, on_gpu = Region(tensor.data + tensor.byte_offset, layout.nbytes, capsule), tensor.device_type in _DLPACK_GPU
+    if on_gpu and gpus_go_through_torch():
+        region = _as_torchs(region, tensor.device_id)
+    return region, layout, on_gpu
+
+
+def _as_torchs(region: Region, gpu: int) -> Region:
+    """Return the same memory with a tensor of its bytes for an owner, which is what `TorchMemory` works on."""
+    torch = import_module("torch")
+    if not region.size:
+        return Region(0, 0, torch.empty(0, dtype=torch.uint8))
+    owner = torch.from_dlpack(Lent(region, Layout("uint8", 1, (region.size,), (1,)), gpu))
+    owner.lender = region.owner  # which keeps the memory alive
+    return region._replace(owner=owner)
 
 
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
@@ -169,7 +197,8 @@ class Lent:
 
     def __init__(self, region: Region, layout: Layout, gpu: int | None) -> None:
         self._address, self._layout = region.address, layout
-        self._device = (_DLPACK_HOST[0], 0) if gpu is None else (_DLPACK_CUDA[0], gpu)
+        kind_of_gpu = _DLPACK_ROCM if _is_rocm() else _DLPACK_CUDA
+        self._device = (_DLPACK_CPU, 0) if gpu is None else (kind_of_gpu, gpu)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._device
@@ -201,7 +230,7 @@ def library_of(value: Any) -> str:
 def origin_of(value: Any) -> Origin:
     if library_of(value) == "torch":  # DLPack has no number for some of its devices
         return Origin("torch", value.is_cuda, value.requires_grad)
-    on_gpu = not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] in _DLPACK_CUDA
+    on_gpu = not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] in _DLPACK_GPU
     return Origin(library_of(value), on_gpu, bool(getattr(value, "requires_grad", False)))
 
 
@@ -217,32 +246,36 @@ def _from_dlpack(value: Any, what: str) -> HostArray:
         region, layout, on_gpu = memory_of(value, what)
     dtype = np.dtype(f"u{layout.itemsize}" if layout.dtype in FOREIGN else layout.dtype)
     strides = [stride * layout.itemsize for stride in layout.strides]
-    return HostArray(_read(region.address, dtype, layout.shape, strides, on_gpu, what), layout.dtype)
+    return HostArray(_read(region, dtype, layout.shape, strides, on_gpu, what), layout.dtype)
 
 
 def _from_cuda(value: Any, what: str) -> HostArray:
     interface = value.__cuda_array_interface__
     dtype = np.dtype(interface["typestr"])
-    return HostArray(
-        _read(interface["data"][0], dtype, interface["shape"], interface.get("strides"), True, what), dtype.name
-    )
+    start = Region(interface["data"][0], 0)
+    return HostArray(_read(start, dtype, interface["shape"], interface.get("strides"), True, what), dtype.name)
 
 
 def _read(
-    address: int, dtype: np.dtype[Any], shape: Sequence[int], strides: Sequence[int] | None, on_gpu: bool, what: str
+    start: Region, dtype: np.dtype[Any], shape: Sequence[int], strides: Sequence[int] | None, on_gpu: bool, what: str
 ) -> NDArray[Any]:
     if 0 in shape:
         return np.empty(shape, dtype)
     strides = strides or [dtype.itemsize * stride for stride in row_major(shape)]
     if min(strides, default=0) < 0:
         raise InputError(f"{what} has a negative stride. Pass a contiguous copy.")
-    region = Region(address, Layout("", 1, tuple(shape), tuple(strides)).nbytes + dtype.itemsize - 1)
+    region = start._replace(size=Layout("", 1, tuple(shape), tuple(strides)).nbytes + dtype.itemsize - 1)
     return np.ndarray(shape, dtype, copied_bytes(region, on_gpu), strides=strides)
 
 
 def copied_bytes(region: Region, on_gpu: bool) -> NDArray[np.uint8]:
     if not (on_gpu and region.size):
         return bytes_of(region).copy()
+    if gpus_go_through_torch() and library_of(region.owner) == "torch":
+        from truetune.devices.torch.memory import as_tensor
+
+        values: NDArray[np.uint8] = as_tensor(region).to("cpu", copy=True).numpy()
+        return values
     from truetune.devices.cuda.memory import read_foreign
 
     return read_foreign(region)

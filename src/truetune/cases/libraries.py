@@ -17,6 +17,7 @@ from truetune.cases.arrays import (
     Lent,
     copied_bytes,
     fits_dlpack,
+    gpus_go_through_torch,
     is_packed_by_jax,
     library_of,
     memory_of,
@@ -129,12 +130,19 @@ def poisoned_blocks(output: Returned, poison: int) -> list[Any]:
     """Fill with poison some of the free blocks that a library's allocator could give to an array like this one."""
     size, count = output.layout.nbytes, _SPARE_BLOCKS
     if size >= LARGE and output.on_gpu and output.library != "jax":
-        from truetune.devices.cuda.allocators import cached_bytes
-
-        count = min(count, cached_bytes() // size)
+        count = min(count, _cached_bytes() // size)
     elif size >= LARGE:  # the host's allocator gives such blocks back to the system, and JAX has no `empty`
         count = 0
     return [_poisoned(size, output.library, output.on_gpu, poison) for _ in range(count)]
+
+
+def _cached_bytes() -> int:
+    if gpus_go_through_torch():  # CUDA's bindings may be missing
+        allocator = sys.modules["torch"].cuda
+        return int(allocator.memory_reserved() - allocator.memory_allocated())
+    from truetune.devices.cuda.allocators import cached_bytes
+
+    return cached_bytes()
 
 
 @contextmanager

@@ -6,7 +6,15 @@ import sys
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from truetune.cases.arrays import LIBRARIES, is_array, is_packed_by_jax, library_of, memory_of, origin_of
+from truetune.cases.arrays import (
+    LIBRARIES,
+    gpus_go_through_torch,
+    is_array,
+    is_packed_by_jax,
+    library_of,
+    memory_of,
+    origin_of,
+)
 from truetune.core.arguments import Array, Case, Layout
 from truetune.core.dtypes import FOREIGN
 from truetune.core.memory import Bytes, Parts, Region
@@ -56,7 +64,7 @@ def on_gpu(value: Any, what: str, gpu: int | None) -> GpuArray | None:
     """Return an array where it lies, if that is on this GPU and it can be used there."""
     if gpu is None or not is_array(value) or library_of(value) not in LIBRARIES or not origin_of(value).on_gpu:
         return None
-    if is_packed_by_jax(value) or not math.prod(value.shape) or _device_of(value) != gpu:
+    if gpus_go_through_torch() or is_packed_by_jax(value) or not math.prod(value.shape) or _device_of(value) != gpu:
         return None
     region, layout, _ = memory_of(value, what)
     if min(layout.strides, default=0) < 0:

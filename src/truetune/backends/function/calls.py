@@ -27,7 +27,7 @@ from truetune.core.notices import Kind, Notice
 from truetune.core.text import printable
 from truetune.core.trial import CandidateError, Cause, Failure, Status
 from truetune.core.users_code import is_users
-from truetune.devices.call_timer import CallTimer, HostCall
+from truetune.devices.call_timer import CallTimer, GpuCallTimer, HostCall
 from truetune.devices.host.memory import bytes_of
 from truetune.measure.runner import Launcher
 from truetune.verify.chunks import copy_of
@@ -68,7 +68,7 @@ class FunctionLauncher(Launcher):
 
     @contextmanager
     def errors(self) -> Iterator[None]:
-        if self.timer.gpu is None:
+        if not isinstance(self.timer, GpuCallTimer):
             yield
             return
         from truetune.devices.cuda.driver import as_candidate_failure

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from truetune.backends.function.compilers import pause_in_compilers
 from truetune.backends.function.implementations import Implementations
+from truetune.cases.arrays import gpus_go_through_torch
 from truetune.cases.inputs import given_names
 from truetune.cases.job import Job, PythonKernel
 from truetune.cases.settings import Settings
@@ -81,15 +82,16 @@ class FunctionBackend(Backend):
         self._packed = Packed(implementations, implementations.functions)
         objects = [each.value for case in cases for each in case.arguments if isinstance(each, Scalar)]
         origins = sorted({(array.name, *array.origin) for case in cases for array in case.arrays})
+        code = [implementations.by_name, implementations.setup, objects]
         with reads.ignored():  # it reads every module beside a file, whether that is used or not
-            reach = Reach([implementations.by_name, implementations.setup, objects, job.compare, job.tolerance])
+            own = Reach(code)
+            reach = Reach([*code, job.compare]) if job.compare else own
         libraries = reach.packages | {library for _, library, *_ in origins}
         self._settings = Settings.current(reach.names, libraries)
         self._shapes = Shapes(cases)  # a worker loads them after the settings, which their scalars may need
         self._imports = [e for e in sorted(reach.imports) if e in sys.modules and not users_file(sys.modules[e])]
-        self._fingerprint = digest(reach.fingerprint, origins, self._settings.key())
-        if times_backward:
-            self._fingerprint = digest(self._fingerprint, "backward")
+        self._source = digest(own.fingerprint, origins, self._settings.key(), times_backward)
+        self._fingerprint = digest(self._source, reach.fingerprint, job.tolerance)
         builders = _affordable_builders(cases) if self._on_gpu else None
         # With two configs, no builder would get ahead.
         compiles = reach.may_compile and (job.space.size or 3) > 2 and builders != 0
@@ -117,9 +119,16 @@ class FunctionBackend(Backend):
     def fingerprint(self) -> str:
         return self._fingerprint
 
+    def source_fingerprint(self) -> str:
+        return self._source
+
     def devices(self) -> list[Device]:
         if not self._on_gpu:
             return [this_cpu()]
+        if gpus_go_through_torch():
+            from truetune.backends.function.through_torch import torch_gpus
+
+            return torch_gpus()
         if found := find_gpus():
             return found
         raise InputError("the arguments are on a GPU, but no NVIDIA GPU was found. Install truetune[cuda].")

@@ -28,11 +28,11 @@ from truetune.core.dtypes import dtype_named
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.explanation import Profile
-from truetune.core.memory import LARGE, Region
+from truetune.core.memory import LARGE, Memory, Region
 from truetune.core.notices import Kind, Notice
 from truetune.core.patching import replaced
 from truetune.core.trial import CandidateError, Failure, Status
-from truetune.devices.call_timer import instruments
+from truetune.devices.call_timer import CallTimer, instruments
 from truetune.keys.digest import digest
 from truetune.measure.runner import DeviceRunner, RefittedRunner
 from truetune.toolchain.triton.precision import MATRIX_ROUNDING
@@ -53,19 +53,28 @@ def open_runner(
     case: Case,
     device: Device,
 ) -> AbstractContextManager[Runner]:
-    launcher = FunctionLauncher(implementations, settings, case, *instruments(device, case.hot), times_backward)
+    launcher = FunctionLauncher(implementations, settings, case, *_instruments(device, case, case.hot), times_backward)
     return closing(FunctionRunner(launcher, case, tolerance, has_reference))
 
 
 def call_on_zeros(
     implementations: Implementations, settings: Settings, config: Config, case: Case, device: Device
 ) -> None:
-    launcher = FunctionLauncher(implementations, settings, case, *instruments(device, hot=True))
+    launcher = FunctionLauncher(implementations, settings, case, *_instruments(device, case, hot=True))
     arrays = {each.name: launcher.memory.allocate(each.layout.nbytes) for each in case.arrays}
     for region in arrays.values():
         launcher.memory.fill(region, 0)
     with launcher.errors():
         _first_call(launcher, config, arrays, 0.0)
+
+
+def _instruments(device: Device, case: Case, hot: bool) -> tuple[Memory, CallTimer]:
+    is_cuda = bool(device.arch)
+    if is_cuda or not any(each.origin.on_gpu for each in case.arrays):
+        return instruments(device, hot)
+    from truetune.backends.function.through_torch import torch_instruments
+
+    return torch_instruments(device, hot)
 
 
 @contextmanager

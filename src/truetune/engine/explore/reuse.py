@@ -21,6 +21,7 @@ from truetune.store import Store, StoredJob
 _CAUSES = {
     "compiler": "the compiler",
     "source": "the source",
+    "checks": "the tolerance or compare",
     "device": "the device or its driver",
     "shapes": "the inputs",
     "values": "the inputs",
@@ -62,6 +63,8 @@ def why_not_reused(problem: Problem, store: Store) -> list[Notice]:
         return []  # so this one is no rerun
     if "compiler" in changed:  # the hash of the source covers it too
         changed.discard("source")
+    if "checks" in changed:  # the hash of the values covers them, and so may that of the source
+        changed -= {"values", "source"} if old.source == new.source else {"values"}
     causes = list(dict.fromkeys(cause for part, cause in _CAUSES.items() if part in changed))
     causes = causes or ["the default config" if "default" in changed else "the inputs or the baseline"]
     parts = " and ".join(causes)

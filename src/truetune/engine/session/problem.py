@@ -146,6 +146,7 @@ class Problem:
                 "keys": KEYS_VERSION,
                 "compiler": self.backend.toolchain(),
                 "source": self._backend_fingerprint,
+                "checks": digest(self.job.tolerance, self.job.compare),
                 "device": digest(self.devices[0].model),
                 "default": digest(self._default_key),
                 "shapes": self.cases.shapes_key(),
