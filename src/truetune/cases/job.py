@@ -140,7 +140,8 @@ class Job:
         self.space._on_axes.check_names(self.space.parameters, self.workloads[0].values)
         if isinstance(kernel, PythonKernel):
             self.space = kernel.widened(self)
-        for clash in self.space.parameters.keys() & self.workloads[0].values.keys():
+        if clashes := self.space.parameters.keys() & self.workloads[0].values.keys():
+            clash = min(clashes)
             raise InputError(f"{clash} is both a parameter and a workload axis. Rename one.")
         self.metrics = Metrics(metrics, self.space.parameters, self.workloads)
         self.operations = operations
@@ -163,7 +164,7 @@ class Job:
         broken = [(one.label, rules.broken(default, one.values)) for one in self.workloads if default is not None]
         barred = [(label, clause) for label, clause in broken if clause]
         if default and barred and not (job.each and len(barred) < len(broken)):
-            way = "Change one of them" + ", or give each=True" * (len(barred) < len(broken))
+            way = "Change one of them, or give each=True" if len(barred) < len(broken) else "Change one of them"
             raise InputError(f"the default ({default.label}) breaks {barred[0][1].label} on {barred[0][0]}. {way}.")
         job.space = self.space._narrowed(rules.over((one.values for one in self.workloads), on_all=not job.each))
         return job
@@ -188,7 +189,8 @@ def _checked_only(axes: Any, timed: Sequence[Workload]) -> tuple[Workload, ...]:
         raise InputError('check_on must map workload axes to their values, such as {"n": [513, 1000]}.')
     with placed("check_on"):
         points = expand(axes)
-        for name in points[0].values.keys() - timed[0].values.keys():
+        if unknown := points[0].values.keys() - timed[0].values.keys():
+            name = min(unknown)
             raise InputError(f"{name} is not a workload axis. {suggest(name, timed[0].values)}")
         others = {Workload(Config(each.values | points[0].values)) for each in timed}
         if len(others) * len(points) > MAX_WORKLOADS:

@@ -22,7 +22,7 @@ class Metrics:
         self._functions: dict[str, Callable[..., Any]] = dict(given or {})
         self._workloads = {each.label: each.values for each in workloads}
         known = [*parameters, *workloads[0].values]
-        for clash in {SECONDS, JOULES}.intersection(known) if given else ():
+        if given and (clash := next((each for each in (SECONDS, JOULES) if each in known), None)):
             raise InputError(
                 f"metrics are given the measured {clash}, but a parameter or axis has that name. Rename it."
             )

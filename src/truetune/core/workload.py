@@ -112,7 +112,8 @@ def expand(axes: Mapping[str, Iterable[Any]], weights: Weights | None = None) ->
     if math.prod(map(len, declared.values())) > MAX_WORKLOADS:
         raise InputError(f"the workload axes make more than {MAX_WORKLOADS:,} combinations. Keep the ones that matter.")
     names = [name.replace(ORDERED, "") for name in declared]
-    for name in (name for name in names if names.count(name) > 1):
+    if repeated := [name for name in names if names.count(name) > 1]:
+        name = repeated[0]
         raise InputError(f"{name} is a workload axis twice, with and without {ORDERED}. Keep one.")
     points = [Config(zip(names, values, strict=True)) for values in itertools.product(*declared.values())]
     if weights is None or isinstance(weights, Mapping):
@@ -173,7 +174,8 @@ def _is_too_large(value: Any) -> bool:
 def _axis_weights(axes: Mapping[str, list[Any]], weights: Mapping[str, Sequence[float]]) -> Iterable[Sequence[float]]:
     plain = {name.replace(ORDERED, ""): name for name in axes}
     given = {str(name).replace(ORDERED, ""): each for name, each in weights.items()}
-    for name in given.keys() - plain.keys():
+    if unknown := given.keys() - plain.keys():
+        name = min(unknown, key=str)
         raise InputError(f"weights names {name}, which is not a workload axis. {suggest(name, plain)}")
     for name, full in plain.items():
         count = len(axes[full])

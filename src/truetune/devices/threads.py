@@ -28,7 +28,7 @@ def finish_threads() -> float:
                 raise CandidateError(Failure(Status.WRONG, detail), fatal=True)
     after = _processor_times()
     ended = before.keys() - after.keys()  # their time can no longer be read
-    return sum(seconds - before.get(thread, 0.0) for thread, seconds in after.items()) + _TURN_S * bool(ended)
+    return sum(seconds - before.get(thread, 0.0) for thread, seconds in after.items()) + (_TURN_S if ended else 0.0)
 
 
 def _processor_times() -> dict[int, float]:

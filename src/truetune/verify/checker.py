@@ -68,7 +68,7 @@ class Checker(Arrays):
             checker.settle = self.settle
             are_larger = any(change.factor > 1 for change in changes.values())
             for ours, theirs in zip(self.outputs, checker.outputs, strict=True):
-                if ours.dtype.kind == "f":
+                if ours.dtype.kind == "f" and (ours.rtol or ours.atol):  # a demand for the very bits stays
                     theirs.has_own_atol = False
                     theirs.is_judged_by_its_largest = are_larger and ours.name.startswith(GRADIENT)
                     theirs.rtol = max(ours.rtol, min(_DERIVED_SLACK * max(ours.rtol, ours.dtype.tolerance), 0.25))

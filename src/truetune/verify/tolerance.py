@@ -18,7 +18,8 @@ def named_outputs(returned: Any, outputs: list[str]) -> Mapping[str, Any]:
         return {outputs[0]: returned}
     if not isinstance(returned, Mapping) or not returned:
         raise InputError(f"reference must return a dictionary with the right values of {', '.join(outputs)}.")
-    for name in returned.keys() - set(outputs):
+    if unknown := returned.keys() - set(outputs):
+        name = min(unknown, key=str)
         raise InputError(f"reference returns {name}, which is not an output. {suggest(str(name), outputs)}")
     return returned
 
@@ -32,7 +33,8 @@ def tolerances(setting: Any, outputs: Mapping[str, str]) -> dict[str, Tolerance]
             name for name, dtype in outputs.items() if any(kind in dtype for kind in ("float", "complex", "void"))
         ]
         return dict.fromkeys((name for name in inexact if outputs[name] not in PACKED), tolerance_from(setting))
-    for name in setting.keys() - outputs.keys():
+    if unknown := setting.keys() - outputs.keys():
+        name = min(unknown, key=str)
         raise InputError(f"tolerance names {name}, which is not an output. {suggest(str(name), outputs)}")
     return {name: tolerance_from(each) for name, each in setting.items()}
 

@@ -179,6 +179,6 @@ def last_words(printed: str) -> str:
     return f", after printing: {lines[-1].rstrip('.')}" if lines else ""
 
 
-def may_be_outside(status: int, said: str) -> bool:
+def may_be_outside(status: int, printed: str) -> bool:
     """Return whether a process was killed or lacked memory. A shell reports a signal as 128 plus its number."""
-    return any(status in (-each, 128 + each) for each in _OUTSIDE_SIGNALS) or bool(_NO_MEMORY.search(said))
+    return any(status in (-each, 128 + each) for each in _OUTSIDE_SIGNALS) or bool(_NO_MEMORY.search(printed))

@@ -102,13 +102,14 @@ class Implementations:
 
     def parameters_taken(self, space: Space) -> set[str]:
         taken = (name for each in self.functions for name in _among(each, space.parameters))
-        return {*taken, *[PARAMETER] * self.is_choice}
+        return {*taken, PARAMETER} if self.is_choice else set(taken)
 
     def widened(self, space: Space, given: Callable[[], Collection[str]]) -> Space:
         """Add the choice of implementation. A parameter that one does not take is None in its configs."""
         if not self.is_choice:
             return space
-        for name in set(space.parameters.get(PARAMETER, ())) - self.by_name.keys():
+        if unknown := set(space.parameters.get(PARAMETER, ())) - self.by_name.keys():
+            name = min(unknown, key=str)
             raise InputError(f"the space names the implementation {name!r}. {suggest(str(name), self.by_name)}")
         listed = list(islice(space, _MOST_CONFIGS + 1))
         if len(listed) > _MOST_CONFIGS:
@@ -131,7 +132,8 @@ class Implementations:
     def check_names(self, space: Space, case: Case) -> list[Notice]:
         """Refuse a function that takes what nothing gives, and return a notice for each parameter that none takes."""
         arguments = [each.name for each in case.arguments]
-        for name in space.parameters.keys() & arguments:
+        if clashes := space.parameters.keys() & arguments:
+            name = min(clashes)
             raise InputError(f"{name} is both a parameter and an argument. Rename one.")
         known = list(chain(arguments, space.parameters, case.workload.values))
         known = [name for name in known if not (self.is_choice and name == PARAMETER)]

@@ -35,7 +35,7 @@ class Health:
             shared = all(self._is_shared() for _ in range(3))
             if shared:
                 notices.append(Notice(Kind.SHARED))
-            self._gpu.watched = time.monotonic() - shared * (_WATCH_EVERY_S - _WATCH_AGAIN_S)
+            self._gpu.watched = time.monotonic() - (_WATCH_EVERY_S - _WATCH_AGAIN_S if shared else 0.0)
         return samples
 
     def _is_throttled(self) -> bool | None:

@@ -44,7 +44,8 @@ def architecture(cc: str) -> str:
     >>> architecture("8.6"), architecture("9.0"), architecture("10.0")
     ('sm_86', 'sm_90a', 'sm_100a')
     """
-    return "sm_" + cc.replace(".", "") + "a" * (int(cc.partition(".")[0]) >= 9)
+    suffix = "a" if int(cc.partition(".")[0]) >= 9 else ""
+    return f"sm_{cc.replace('.', '')}{suffix}"
 
 
 def compile_source(

@@ -49,8 +49,8 @@ class ReferenceRun(KernelReference):
         except CandidateError as error:
             found = error.failure
         if isinstance(found, Failure):
-            where = f" on {case.workload.label}" * bool(case.workload.label)
-            advice = " If it needs longer, raise the trial timeout." * (found.status is Status.TIMEOUT)
+            where = f" on {case.workload.label}" if case.workload.label else ""
+            advice = " If it needs longer, raise the trial timeout." if found.status is Status.TIMEOUT else ""
             raise InputError(
                 f"the reference {self._job.kernel.name} fails{where} ({found.status}): {found.detail}{advice}"
             )
