@@ -1,9 +1,8 @@
-"""A server's MoE table on a GPU. Usage: moe.py [table] [growth]
+"""A server's MoE table on a GPU. Usage: moe.py [table] [serial] [growth]
 
-`table` needs vLLM, or SGLang with MOE_SERVER=sglang.
+`table` and `serial` need vLLM, or SGLang with MOE_SERVER=sglang.
 """
 
-import json
 import os
 import random
 import resource
@@ -21,22 +20,35 @@ SERVER = os.environ.get("MOE_SERVER", "vllm")
 SAMPLE, SAMPLERS = 25, 9  # configs that the serial loop really runs, and the processes that share them
 
 
+def the_server():
+    import layer
+    import servers
+
+    return servers.SERVERS[SERVER](layer.Layer())
+
+
+def entries_in(folder):
+    """Return what the server runs for each size if it is started with this folder. It reads a table only once."""
+    import layer
+
+    server = the_server()
+    os.environ[server.variable] = folder
+    server.keep_shipped_tables()
+    return {size: server.entry_today(size) for size in layer.TOKENS}
+
+
 def tuned_table(folder, seed):
-    import server
-
-    variable, start = server.VARIABLES[SERVER], time.perf_counter()
-    command = [sys.executable, EXAMPLES / "moe/server.py", SERVER, "--seed", str(seed), "--db", f"{folder}/{seed}.db"]
-    subprocess.run(command, env=caches_in(folder) | {variable: f"{folder}/{seed}"}, check=True)
-    wall, os.environ[variable] = time.perf_counter() - start, f"{folder}/{seed}"
-    table = json.loads(server.table_path(SERVER, server.Layer(), None).read_text())
-    del os.environ[variable]
-    return wall, table
+    start, flags = (
+        time.perf_counter(),
+        ["--seed", str(seed), "--db", f"{folder}/{seed}.db", "--folder", f"{folder}/{seed}"],
+    )
+    subprocess.run([sys.executable, EXAMPLES / "moe/server.py", SERVER, *flags], env=caches_in(folder), check=True)
+    return time.perf_counter() - start
 
 
-def call_of(config, given):
-    import server
-
-    return lambda: getattr(server, f"run_{SERVER}")(config, **given, fp8={})
+def call_of(entry, given):
+    server = the_server()
+    return lambda: server.run(entry, **given)
 
 
 def serial_seconds(configs, gpu):
@@ -46,10 +58,10 @@ def serial_seconds(configs, gpu):
     from triton.testing import do_bench
 
     cases, spent = [layer.Layer().arguments(size, 0) for size in layer.TOKENS], []
-    call_of(layer.SPACE.default, cases[-1])()  # a long loop pays for its start only once
+    call_of(the_server().entry_of(layer.SPACE.default), cases[-1])()  # a long loop pays for its start only once
     for config in configs:
         start, calls = time.perf_counter(), []
-        for call in (call_of(config, given) for given in cases):
+        for call in (call_of(the_server().entry_of(config), given) for given in cases):
             try:
                 call()
                 calls.append(call)
@@ -74,13 +86,13 @@ def serial_loop():
     return [layer.SPACE.size * fmean(part) for part in zip(*spent, strict=True)]
 
 
-def profiled(configs, given):
-    """Return the op's time with each config: the sum of its kernels by the profiler, with a cold L2 cache."""
+def profiled(entries, given):
+    """Return the op's time with each entry: the sum of its kernels by the profiler, with a cold L2 cache."""
     import torch
 
     from truetune.integrations.audit.profiler import device_activity
 
-    flush, calls = torch.zeros(64 << 20, dtype=torch.int16, device="cuda"), [call_of(each, given) for each in configs]
+    flush, calls = torch.zeros(64 << 20, dtype=torch.int16, device="cuda"), [call_of(each, given) for each in entries]
     turns = [random.Random(turn).sample(range(len(calls)), len(calls)) for turn in range(25)]
     order, times = [index for turn in turns for index in turn], []
     for call in calls:
@@ -95,25 +107,20 @@ def table():
     import layer
 
     with scratch() as folder:
-        (wall, first), (again, second) = tuned_table(folder, 0), tuned_table(folder, 1)
-        print(f"cold: {wall:.1f} s (target 90); another seed, with the first one's caches: {again:.1f} s")
+        print(f"cold: {tuned_table(folder, 0):.1f} s (target 75)", flush=True)
         os.environ["TRITON_CACHE_DIR"] = caches_in(folder)["TRITON_CACHE_DIR"]
-        times = {
-            size: profiled([first[size], second[size], None], layer.Layer().arguments(int(size), 0)) for size in first
-        }
-    ratios = {size: round(ours / shipped, 3) for size, (ours, _, shipped) in times.items()}
-    print(
-        f"our time over the shipped table's: mean {fmean(ratios.values()):.3f}, worst {max(ratios.values())}; {ratios}"
-    )
-    print(f"the second seed's: {[round(other / shipped, 3) for _, other, shipped in times.values()]}")
-    apart, differing = fmean(abs(a / b - 1) for a, b, _ in times.values()), sum(first[e] != second[e] for e in first)
-    print(
-        f"the two seeds are {apart:.1%} apart on average (target 2%); {differing} of {len(first)} entries differ",
-        flush=True,
-    )
+        with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as pool:
+            ours, shipped = pool.map(entries_in, [f"{folder}/0", f"{folder}/shipped"])
+        times = {size: profiled([ours[size], shipped[size]], layer.Layer().arguments(size, 0)) for size in ours}
+    ratios = {size: round(own / theirs, 3) for size, (own, theirs) in times.items()}
+    changed = [size for size in ours if ours[size] != shipped[size]]
+    print(f"our time over the shipped table's: mean {fmean(ratios.values()):.3f}, worst {max(ratios.values())}", end="")
+    print(f" (target 1.02); {ratios}; the entries for {changed} changed")
+
+
+def serial():
     compiling, timing = serial_loop()
-    print(f"a serial loop, from {SAMPLE} configs: {compiling:.0f} s compiling and {timing:.0f} s timing; ", end="")
-    print(f"{(compiling + timing) / wall:.0f} times ours (target 60)")
+    print(f"a serial loop, from {SAMPLE} configs: {compiling:.0f} s compiling and {timing:.0f} s timing")
 
 
 def tune_shapes(count):
@@ -143,4 +150,4 @@ def growth():
 
 
 if __name__ == "__main__":
-    run_works([table, growth])
+    run_works([table, serial, growth])
