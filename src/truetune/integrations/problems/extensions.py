@@ -23,7 +23,7 @@ from truetune.formats.problems.solution import Build
 from truetune.integrations.problems.staging import staged
 from truetune.keys.digest import digest
 from truetune.toolchain.cache import BuildCache
-from truetune.toolchain.nvcc import code_for, find_nvcc
+from truetune.toolchain.nvcc import Nvcc, code_for, find_nvcc
 from truetune.workers.programs import compiler_crash, run_program, stop_if_machine_failed
 
 _VARIABLES = "PATH", "CC", "CXX", "CPATH", "CUDA_HOME", "CUTLASS_DIR", "NVCC_APPEND_FLAGS", "TVM_FFI_CUDA_ARCH_LIST"
@@ -66,6 +66,8 @@ def _module(build: Build, sources: tuple[tuple[str, bytes], ...]) -> Any:
     capability = "{}.{}".format(*torch.cuda.get_device_capability()) if build.uses_cuda else ""
     machine = sys.version, torch.__version__, capability, [os.environ.get(name) for name in _VARIABLES]
     key = digest("extension", tuple(vars(build).values()), sources, machine)
+    if build.uses_cuda:
+        ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
     name, cached = f"solution_{key}", cache.get(key)
     with staged({f"sources/{path}": content for path, content in sources}) as folder:
         library = folder / f"{name}.so"
@@ -82,17 +84,24 @@ def _module(build: Build, sources: tuple[tuple[str, bytes], ...]) -> Any:
 
 
 def _for_this_machine(build: Build, capability: str) -> Build:
-    """Add the GPU's target, unless the solution names one, and the folders of CUDA's libraries."""
+    """Add the GPU's target, unless the solution names one, and the folders of the toolkit and of NVIDIA's wheels."""
     if not build.uses_cuda:
         return build
     from truetune.devices.cuda.nvrtc import architecture
 
-    target = []
+    nvcc, target = Nvcc(find_nvcc()), []
     if build.binding == "torch" and not any(map(_NAMES_A_TARGET.match, build.cuda_cflags)):
         target = [code_for(architecture(capability))]
-    home = Path(os.environ.get("CUDA_HOME") or import_module("torch.utils.cpp_extension").CUDA_HOME or "")
-    folders = [f"-L{each}" for each in (home / "lib64", home / "lib64/stubs") if each.is_dir()]
-    return replace(build, cuda_cflags=(*target, *build.cuda_cflags), ld_flags=(*folders, *build.ld_flags))
+    os.environ.setdefault("CUDA_HOME", str(Path(nvcc.command[0]).parents[1]))  # neither builder looks in wheels
+    includes = [f"-I{each}" for each in nvcc.includes if not Path("/usr/include").is_relative_to(each)]
+    linked = [each for each in build.ld_flags if each != "-lcuda"]  # the driver is found on loading
+    linked = [nvcc.library(each[2:]) if each.startswith("-l") else each for each in linked]
+    return replace(
+        build,
+        cflags=(*build.cflags, *includes),
+        cuda_cflags=(*target, *build.cuda_cflags, *includes),
+        ld_flags=(*(f"-L{each}" for each in nvcc.libraries), *linked),
+    )
 
 
 def _compile(build: Build, name: str, folder: Path) -> None:
