@@ -153,6 +153,18 @@ def test_a_huge_view_or_list_is_wrong_before_it_is_copied_and_no_escape_code_is_
     assert trials["loud"].detail.startswith(r"it raised ValueError: no\x08 (")
 
 
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_huge_view_is_wrong_where_no_default_says_what_to_expect(library):
+    module = pytest.importorskip(library)
+
+    def twice(x, V):
+        return module.broadcast_to(x[0], (10**7, 10**7) if V else (8, 8))
+
+    trials = tt.tune(tt.Job(tt.Function(twice), tt.Space({"V": [1, 0]}), arguments={"x": module.ones(8)})).trials
+
+    assert {each.config["V"]: each.status for each in trials} == {0: "ok", 1: "wrong"}
+
+
 def test_a_programs_last_words_and_log_hold_no_escape_code():
     said = f"1%\r2%\r{RED}error{CLIPBOARD}\x1b[0m: no\x9b\n"
 
