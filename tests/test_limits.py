@@ -13,7 +13,7 @@ from jobs import written
 from stores import run
 
 import truetune as tt
-from truetune.cases import returned
+from truetune.cases import libraries, returned
 from truetune.core import workload
 from truetune.formats import files, recorded, t1_arguments
 from truetune.space import expression, space, values
@@ -25,7 +25,7 @@ RED, CLIPBOARD = "\x1b[31m", "\x1b]52;c;Zm9v\a"
 def test_the_manual_states_each_limit():
     page = (Path(__file__).parents[1] / "docs" / "limits.md").read_text()
 
-    for module in files, recorded, t1_arguments, expression, space, values, returned, workload:
+    for module in files, recorded, t1_arguments, expression, space, values, returned, libraries, workload:
         for name, limit in vars(module).items():
             if name.startswith("MAX_"):
                 spellings = (

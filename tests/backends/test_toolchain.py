@@ -9,6 +9,7 @@ from in_process import backend_of, called_here
 from jobs import KERNELS, doubling_job, statuses, written
 
 import truetune as tt
+from truetune.toolchain.host_compiler import Compiler
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses the options of GNU's tools")
 
@@ -193,6 +194,14 @@ def test_a_killed_compiler_is_told_from_a_source_that_does_not_compile(ending, c
     (trial,) = tt.tune(job("#define FACTOR 2", compiler=compiler)).trials
 
     assert (trial.status, trial.detail.startswith("the compiler crashed")) == ("build_failed", crashed)
+
+
+def test_only_the_end_of_a_compilers_flood_of_messages_is_kept():
+    flood = 'case "$*" in *variant.c*) yes note | head -c 20000000 >&2; echo "the last" >&2; exit 1;; esac'
+
+    log = Compiler(script("cc.sh", flood), "c").build("", []).log
+
+    assert len(log) == 2**24 and log.endswith("the last\n")
 
 
 def test_files_that_a_compiler_leaves_behind_are_removed(tmp_path, monkeypatch):

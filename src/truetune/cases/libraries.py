@@ -34,7 +34,7 @@ from truetune.devices.host.memory import bytes_of
 from truetune.verify.values import numpy_type
 
 _SPARE_BLOCKS = 3  # free blocks that are poisoned for each output, since an allocator may hand out any of them
-_MOST_REPEATS = 2**30  # of elements in a broadcast view, whose copy would take gigabytes that no array holds
+MAX_REPEATS = 2**30  # of elements in a broadcast view, whose copy would take gigabytes that no array holds
 _M_PERTURB = -6  # from malloc.h
 _DEFAULT_STREAM = 1  # as DLPack numbers it
 
@@ -100,7 +100,7 @@ def take(value: Any, name: str, most_elements: float = math.inf) -> Returned:
         raise CandidateError(Failure(Status.WRONG, f"it returns {name} as {kind_of(value)}, not as a plain array."))
     if reason := why_unreadable(value):
         raise CandidateError(Failure(Status.WRONG, f"it returns {name} as {reason}."))
-    if math.prod(shape := getattr(value, "shape", ())) > most_elements or _repeats(value, library) > _MOST_REPEATS:
+    if math.prod(shape := getattr(value, "shape", ())) > most_elements or _repeats(value, library) > MAX_REPEATS:
         detail = f"it returns {name} with shape {list(shape)}, which is larger than any output that is expected."
         raise CandidateError(Failure(Status.WRONG, detail))
     if library == "numpy" or is_packed_by_jax(value):

@@ -15,7 +15,8 @@ from truetune.core.errors import InputError
 from truetune.core.faults import stop_if_raised
 from truetune.keys.digest import digest
 from truetune.toolchain.flags import Flag, parse_flags
-from truetune.workers.programs import compiler_crash, stop_if_machine_failed
+from truetune.workers.printing import Printed
+from truetune.workers.programs import MOST_LOG, MOST_OUTPUT, compiler_crash, stop_if_machine_failed
 from truetune.workers.reaper import scratch_folder
 
 FORTRAN_SUFFIXES = ".f", ".for", ".ftn", ".fpp", ".f90", ".f95", ".f03", ".f08"  # in either case
@@ -88,12 +89,14 @@ class Compiler:
     def _run(self, scratch: str, words: Sequence[str], folder: Path | None, env: Mapping[str, str]) -> Library:
         library, env = Path(scratch, "variant.so"), {**os.environ, **env, "LC_ALL": "C", "TMPDIR": scratch}
         command = [*self.command, "-O3", *_SHARED, "-o", str(library), *words, "-lm"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, env=env)
-        log, report = (each.decode(errors="replace") for each in (done.stderr or done.stdout, done.stdout))
+        with Printed(MOST_OUTPUT) as output, Printed(MOST_LOG) as errors:
+            done = subprocess.run(command, cwd=folder, stdout=output.writer, stderr=errors.writer, env=env)
+        stdout, stderr = output.finish(), errors.finish()
+        log, report = (each.decode(errors="replace") for each in (stderr or stdout[-MOST_LOG:], stdout))
         if not done.returncode and "-fsyntax-only" in words and not library.exists():
             return Library(log, report=report)
         if done.returncode or not library.exists():
-            stop_if_machine_failed(self.command[0], done.returncode, done.stderr or done.stdout)
+            stop_if_machine_failed(self.command[0], done.returncode, stderr or stdout)
             crash = compiler_crash(done.returncode, log)
             return Library(
                 log or crash or f"the compiler ended with status {done.returncode}", crash=crash, failed=True

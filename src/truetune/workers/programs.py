@@ -20,8 +20,8 @@ from truetune.workers.printing import Printed
 _OUTSIDE_SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT
 _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 _NO_LIMIT_S = 1e8
-_MOST_OUTPUT = 2**28  # bytes that are kept of the end of standard output, which may be a command's result
-_MOST_LOG = 2**24  # likewise of standard error, and of either in a log
+MOST_OUTPUT = 2**28  # bytes that are kept of the end of standard output, which may be a command's result
+MOST_LOG = 2**24  # likewise of standard error, and of either in a log
 _LAST_WORDS = 2**14  # bytes, in which a fault of the machine is sought
 _ERROR = re.compile(r"\berror\b|undefined reference|\bfatal\b", re.IGNORECASE)
 _KILLED = re.compile(
@@ -47,12 +47,12 @@ class Ending:
 
     @property
     def log(self) -> str:
-        return printed_text(self.stdout[-_MOST_LOG:] + b"\n" + self.stderr)
+        return printed_text(self.stdout[-MOST_LOG:] + b"\n" + self.stderr)
 
     @property
     def is_whole(self) -> bool:
         """Whether `stdout` is all that it printed there, and not just the end."""
-        return len(self.stdout) < _MOST_OUTPUT
+        return len(self.stdout) < MOST_OUTPUT
 
     @property
     def complaints(self) -> str:
@@ -102,7 +102,7 @@ def run_program(
         raise InputError(f"{command[0]} cannot be given {with_nul[0]!r}, which holds a NUL character.")
     ours, theirs = socket.socketpair()
     with ours:
-        with theirs, Printed(_MOST_OUTPUT) as stdout, Printed(_MOST_LOG) as stderr:
+        with theirs, Printed(MOST_OUTPUT) as stdout, Printed(MOST_LOG) as stderr:
             supervisor = subprocess.Popen(
                 [
                     sys.executable,
