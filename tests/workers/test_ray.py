@@ -8,6 +8,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+import candidates
 import pytest
 from ray_nodes import Nodes, descendants, free_port, is_running, private_environment, wait_until
 
@@ -184,6 +185,22 @@ def alone(tmp_path):
     """A project with no cluster."""
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:
         yield Project(tmp_path, private_environment(folder) | {"NODE": "local"})
+
+
+def test_candidates_are_spread_over_the_nodes_with_their_helpers(nodes, project):
+    lacks_the_helper = "if 'NODE' not in os.environ: os.remove('helper.py')"
+    candidates.old(project.folder, f"{candidates.OLD}\n{lacks_the_helper}")
+    (project.folder / "helper.py").write_text("SCALE = 1")
+    note = f"import helper; print(os.environ['NODE'], 0, 0, file=open({str(project.log)!r}, 'a'), flush=True)"
+    candidates.candidate(project.folder / "a.py", 100, "np.sin(x) * helper.SCALE", top=note)
+    candidates.candidate(project.folder / "b.py", top=f"{note}; os.abort()")
+
+    out, err = finish(
+        project.run("compare", "old.py:f", "a.py:f", "b.py:f", "a.py:f", "--ray", nodes.address, "--json")
+    )
+
+    assert [json.loads(line)["verdict"] for line in out.splitlines()] == ["faster", "wrong", "faster"], out + err
+    assert {node for node, *_ in project.launches()} == {"quick", "slow"}
 
 
 def test_a_node_30_percent_slower_does_not_change_the_ranking(nodes, project):

@@ -42,7 +42,9 @@ def compare(
     ] = None,
     trial_timeout: Annotated[float | None, Option(metavar="SECONDS", help="For one call. [default: 30]")] = None,
     watch: Annotated[bool, Option("--watch", help="Judge again whenever a file that was read is saved.")] = False,
-    jobs: Annotated[int | None, Option(metavar="N", help="Candidates at a time. [default: one for each core]")] = None,
+    jobs: Annotated[
+        int | None, Option(metavar="N", help="Candidates at a time. [default: by cores and memory]")
+    ] = None,
     devices: Annotated[str | None, Option(metavar="0,1|all", help="The GPUs to use. [default: the first]")] = None,
     ray: Annotated[
         str | None,

@@ -126,6 +126,7 @@ class _Verdicts:
         self._screen.enter_context(aside())
         if self._count > 1 and sys.stderr.isatty():
             self._bar, self._redraws = self._screen.enter_context(progress_display()), 0.0
+            self.show_progress()
 
     @contextmanager
     def _printing(self) -> Iterator[None]:

@@ -11,10 +11,10 @@ from pathlib import Path
 from truetune.cases.cases import host_budget
 from truetune.cases.job import Job
 from truetune.core.backend import Device
-from truetune.core.errors import InputError
+from truetune.core.errors import InputError, MachineError
 from truetune.core.faults import faults_explained
 from truetune.core.result import Result, with_notices
-from truetune.core.worker import Cluster
+from truetune.core.worker import Cluster, WorkerGone
 from truetune.engine.decide.compare import Comparison, blaming_old
 from truetune.engine.session.engine import unstored_engine
 from truetune.engine.session.options import Options
@@ -28,12 +28,13 @@ from truetune.workers.reaper import scratch_folder
 
 Work = Callable[[], Awaitable[None]]  # it judges one candidate, by awaiting `Comparisons.compare`
 
+_FOR_A_CORE = 1.5  # comparisons on a GPU, since many are only waiting for their turn
 _COPIES = 8  # of a case, that a comparison on the CPU may hold
 _LITTLE_LEFT = 0.2  # of the memory that a GPU had free at first
 
 
 class _Place:
-    """A device, and how many comparisons may be under way on it."""
+    """A device, and how many comparisons may be under way on it: none, once it is lost."""
 
     def __init__(self, device: Device, most: int) -> None:
         self.device, self.most, self.turns = device, most, Turns()
@@ -101,14 +102,23 @@ class Comparisons:
         started = time.monotonic()
         if not self._places:
             self._places = self._places_for(self._prepared_for(job))
-        while not (roomy := [each for each in self._places if each.has_room]):
-            await until(lambda: any(each.has_room for each in self._places))
-        place = min(roomy, key=lambda each: each.users)
-        result = await self._attempt(job, place, is_shared=place.most > 1) or await self._again_alone(job, place)
+        result = None
+        while not result:
+            place = await self._free_place()
+            result = await self._attempt(job, place, is_shared=place.most > 1)
+            if not result and place.most:
+                result = await self._again_alone(job, place)
         result = with_notices(result, [*self._cluster.notices, *result.notices])
         return replace(result, seconds={**result.seconds, "total": time.monotonic() - started})
 
-    async def _again_alone(self, job: Job, place: _Place) -> Result:
+    async def _free_place(self) -> _Place:
+        while not (free := [each for each in self._places if each.has_room]):
+            if not any(each.most for each in self._places):
+                raise MachineError("every device's worker was lost. Run this again.")
+            await until(lambda: any(e.has_room for e in self._places) or not any(e.most for e in self._places))
+        return min(free, key=lambda each: each.users)
+
+    async def _again_alone(self, job: Job, place: _Place) -> Result | None:
         place.wanting_all += 1
         try:
             while place.users:
@@ -116,13 +126,12 @@ class Comparisons:
             result = await self._attempt(job, place, is_shared=False)
         finally:
             place.wanting_all -= 1
-        assert result
-        if result.verdict != "wrong":  # so the others were in its way
+        if result and result.verdict != "wrong":  # so the others were in its way
             place.most = max(1, place.most // 2)
         return result
 
     async def _attempt(self, job: Job, place: _Place, is_shared: bool) -> Result | None:
-        """Return None if it went badly, and the other comparisons on the device may be why."""
+        """Return None if the device was lost, or if it went badly and the other comparisons there may be why."""
         place.users += 1
         turn = Turn(place.turns, self._pause() if is_shared and _is_timed_beside_compilers(place.device) else None)
         closing = ExitStack()
@@ -132,6 +141,9 @@ class Comparisons:
             with unstored_engine(problem, self._cluster, scheduler=self._scheduler, turn=turn) as (engine, log):
                 try:
                     result = await (comparison := Comparison(problem, engine, log)).run()
+                except WorkerGone:
+                    place.most = 0
+                    return None
                 finally:
                     closing.callback(engine.hand_over_closing())
             if not is_shared:
@@ -194,7 +206,8 @@ class Comparisons:
             fitting = problem.backend.traits.building.most
             if fitting is None:
                 fitting = host_budget() // (_COPIES * max(1, *(each.nbytes for each in problem.cases.shapes)))
-            most = math.ceil((self._options.jobs or min(usable_cores(), fitting * len(devices))) / len(devices))
+            busy = usable_cores() * (_FOR_A_CORE if devices[0].arch else 1)
+            most = math.ceil((self._options.jobs or min(busy, fitting * len(devices))) / len(devices))
         return [_Place(each, max(1, most)) for each in devices]
 
     def _is_short_of_memory(self, problem: Problem) -> bool:

@@ -21,11 +21,12 @@ class Packed:
     def __init__(self, value: Any, functions: Iterable[Any]) -> None:
         self._source: tuple[Any, list[Any]] | None = value, list(functions)
         self._files: set[UsersFile] = set()  # apart from the data, so that a message holds each only once
-        self._data = self._pickled(*self._source)
+        self._data = _pickled(*self._source, self._files)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._source and is_by_value():
-            return {"_source": None, "_files": set(), "_data": self._pickled(*self._source)}
+            files: set[UsersFile] = set()  # those that the value holds itself, as a comparison's sides do
+            return {"_source": None, "_files": files, "_data": _pickled(*self._source, files)}
         return {"_source": None, "_files": self._files, "_data": self._data}
 
     @cached_property
@@ -37,14 +38,15 @@ class Packed:
         except Exception as error:
             raise InputError(f"the function cannot be loaded in a worker: {type(error).__name__}: {error}") from None
 
-    def _pickled(self, value: Any, functions: list[Any]) -> bytes:
-        try:
-            return dumps_with_code(value, functions, partial(_Pickler, self._files))
-        except pickle.PicklingError as error:
-            raise InputError(
-                f"the function cannot be sent to a worker: {error}. "
-                "Make that object inside the function, or in a module that the function imports."
-            ) from None
+
+def _pickled(value: Any, functions: list[Any], files: set[UsersFile]) -> bytes:
+    try:
+        return dumps_with_code(value, functions, partial(_Pickler, files))
+    except pickle.PicklingError as error:
+        raise InputError(
+            f"the function cannot be sent to a worker: {error}. "
+            "Make that object inside the function, or in a module that the function imports."
+        ) from None
 
 
 class _Pickler(CodePickler):

@@ -2,10 +2,11 @@
 
 import linecache
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import decode_source
+from importlib.util import decode_source, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 
@@ -27,9 +28,9 @@ class SentSources:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path)
-        if not spec and path is None:
-            reads.note(self._folder / f"{name}.py")  # the user may be about to write it
-        if not (spec and spec.origin and spec.cached):
+        if not spec:
+            return self._find_absent(name, path)
+        if not (spec.origin and spec.cached):
             return None
         source = self._sources.get(spec.origin)
         if source is not None and source != _read(Path(spec.origin)):
@@ -40,6 +41,15 @@ class SentSources:
             source = Path(spec.origin).read_bytes()
         spec.loader = _Loader(name, spec.origin, source)
         return spec
+
+    def _find_absent(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        """Serve a module that is not on this machine's disk."""
+        if "." in name or not (path is None or str(self._folder) in path):
+            return None
+        reads.note(file := str(self._folder / f"{name}.py"))  # the user may be about to write it
+        if file not in self._sources or os.path.exists(file) or name in sys.builtin_module_names:
+            return None
+        return spec_from_file_location(name, file, loader=_Loader(name, file, self._sources[file]))
 
 
 def _has_sound_bytecode(source: str, cached: str) -> bool:
