@@ -127,6 +127,8 @@ class WorkersMaker(Maker):
     def __init__(self, inputs: Inputs) -> None:
         functions = [inputs.arguments, inputs.reference]
         reach = Reach(functions)
+        for file in reach.files:  # compiled code may be what opens them
+            reads.note(file)
         self._settings, self._fingerprint = Settings.current(reach.names, reach.packages), reach.fingerprint
         self._packed = Packed(inputs, [each for each in functions if callable(each)])
         self._states = callers_states()

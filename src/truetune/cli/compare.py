@@ -11,8 +11,8 @@ from truetune.core.errors import InputError
 
 
 def compare(
-    old: Annotated[str, Argument(help="file.py:function, or a KernelBench problem.")],
-    news: Annotated[list[str], Argument(metavar="NEW...", help="file.py:function, or a file that defines ModelNew.")],
+    old: Annotated[str, Argument(help="file.py:function, a KernelBench problem, definition.json or task.yml.")],
+    news: Annotated[list[str], Argument(metavar="NEW...", help="file.py:function, or a solution to that problem.")],
     arguments: Annotated[
         str | None, Option(metavar="FILE[:FUNCTION]", help="Where `arguments` is defined. [default: OLD's file]")
     ] = None,

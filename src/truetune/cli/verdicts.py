@@ -14,6 +14,7 @@ from truetune.cli.output import aside, show_plainly
 from truetune.cli.progress import progress_display
 from truetune.core.errors import InputError
 from truetune.core.result import Progress
+from truetune.core.text import printable
 from truetune.engine.session.options import Options
 from truetune.engine.session.session import open_session
 from truetune.integrations.compare.forms import open_task
@@ -41,7 +42,7 @@ class Printer:
     def line(self, label: str, judged: Judged, remark: str = "", fields: Mapping[str, Any] = {}) -> None:
         """`remark` is added to the text, and `fields` to the JSON."""
         if self.is_for_people:
-            print(f"{label}  {headline(judged)}{remark}", flush=True)
+            print(printable(f"{label}  {headline(judged)}{remark}"), flush=True)
             if judged.result and (parts := explanation(judged.result, {"pick": "new", "baseline": "old"})):
                 show_plainly(Group(*parts, ""))
         elif self._as_traces and judged.error:

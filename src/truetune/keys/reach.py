@@ -38,7 +38,7 @@ class Reach:
         self._with_state = with_state
         self._hasher = hashlib.sha256()
         self._seen: dict[int, tuple[int, Any]] = {}  # by id: its number, and itself, so that the id stays its own
-        self._files: set[Path] = set()
+        self.files: set[Path] = set()  # that it names or imports
         self._folders = {Path.cwd(): None}  # where a relative path may start
         self.packages: set[str] = set()  # the installed ones
         self.names: set[str] = set()  # of the variables and attributes that its code reads
@@ -197,9 +197,9 @@ class Reach:
 
     def _file(self, path: Path) -> bool:
         """Hash a file, and return whether it is new."""
-        if path in self._files:
+        if path in self.files:
             return False
-        self._files.add(path)
+        self.files.add(path)
         with suppress(OSError), faults_explained():
             status = path.stat()
             large = status.st_size > _LARGEST_HASHED
