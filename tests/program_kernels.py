@@ -51,6 +51,17 @@ def gathered(out, pool, slots, COUNT: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def ragged(out, x, lengths, BLOCK: tl.constexpr):
+    """Is wrong with a block of 4 if a length is no multiple of that, and with 32 from its second block on."""
+    start, length = 0, tl.load(lengths + tl.program_id(0))
+    while start < length:
+        i = start + tl.arange(0, BLOCK)
+        fault = (BLOCK == 4) * (length % 4) + (BLOCK == 32) * start
+        tl.store(out + tl.program_id(0) * 64 + i, tl.load(x + i, i < length) + fault, i < length)
+        start += BLOCK
+
+
+@triton.jit
 def negated(out, x, n, BLOCK: tl.constexpr):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + i, -tl.load(x + i, i < n), i < n)
@@ -117,6 +128,7 @@ def main():
         squared[(4,)](torch.ones(64, device=DEVICE), 64, BLOCK=16)
         through_table[(1,)](torch.tensor([(x := rand(16)).data_ptr()], device=DEVICE), BLOCK=16)
         right.append(bool((x == 1).all()))
+    ragged[(2,)](torch.zeros(128, device=DEVICE), rand(64), torch.tensor([20, 16], device=DEVICE), BLOCK=8)
     print("right" if all(right) else "wrong")
     sys.exit(3)
 

@@ -21,6 +21,11 @@ from triton_kernels import DEVICE, torch, triton
 
 import truetune as tt
 from truetune.cli.jobfile import jobs_in
+from truetune.core.backend import NO_CODE, Runnable
+from truetune.core.config import Config
+from truetune.core.trial import Failure
+from truetune.engine.session.options import Options
+from truetune.engine.session.session import open_session
 from truetune.integrations.programs.files import read_index, read_launches
 
 # isort: split
@@ -107,6 +112,7 @@ def test_the_program_keeps_its_results_its_output_and_its_status(captured):
     assert (captured.printed, captured.done.stdout, captured.done.exit_code) == ("right\n", "", 3)
 
 
+@interpreted
 def test_kernels_are_ranked_and_a_tuners_trials_do_not_count(captured):
     rows = re.findall(r"(?m)^ *([\d.]+)% +[\d.]+ \S+ +(\d+)  (\w+)", captured.done.stderr)
     shares, launches = [float(each[0]) for each in rows], {name: int(count) for _, count, name in rows}
@@ -240,6 +246,26 @@ def test_a_size_that_was_no_tile_is_never_picked(tuned):
 
 
 @interpreted
+def test_a_tile_that_is_right_only_on_the_captured_lengths_is_never_picked(captured, tmp_path):
+    """The lengths were 20 and 16. The user offers only the two wrong blocks."""
+    job = copy_of(captured, tmp_path, "ragged") / "ragged" / "job.py"
+    assert "[2, 4, 8, 16]" in job.read_text()
+    job.write_text(job.read_text().replace("[2, 4, 8, 16]", "[4, 8, 32]"))
+
+    def passes(block, seed):
+        with problem.backend.open(problem.devices[0], case_of(job.parent, seed)) as runner:
+            runner.check(own := Runnable(Config(BLOCK=8), NO_CODE), 60, adopt=True)
+            outcome = runner.check(Runnable(Config(BLOCK=block), NO_CODE, baseline=own.config), 60)
+        return not isinstance(outcome, Failure)
+
+    with jobs_in(job) as (loaded,), open_session() as session, session.prepared(loaded, Options()) as (problem,):
+        refusal, verdicts = problem.screen(Config(BLOCK=32), loaded.workloads[0]), [passes(4, 0), passes(4, 1)]
+
+    assert "holds all of the longest length" in refusal.detail
+    assert verdicts == [True, False]
+
+
+@interpreted
 def test_exact_keeps_only_the_defaults_very_bits(tmp_path):
     code = """
         import numpy as np, truetune as tt
@@ -294,7 +320,7 @@ def test_one_time_limit_covers_the_folder_and_goes_first_to_the_largest_share(ca
 
     def tune(session, job, options):
         given[job.name] = options.time_limit
-        now[0] += options.time_limit + 4
+        now[0] += options.time_limit + 7
         return []
 
     monkeypatch.setattr("truetune.engine.session.session.Session.tune", tune)
@@ -302,7 +328,9 @@ def test_one_time_limit_covers_the_folder_and_goes_first_to_the_largest_share(ca
         monkeypatch.setattr(f"truetune.cli.{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
     said = run("tune", folder, "--db", tmp_path / "t.db", "--time-limit", 56).stderr
 
-    assert given == pytest.approx({"negated": 32, "gathered": 40 / 3}) and "no time was left for doubled" in said
+    assert (
+        given == pytest.approx({"negated": 26.3, "gathered": 13.25}, abs=0.1) and "no time was left for doubled" in said
+    )
 
 
 # Running with picks
@@ -474,10 +502,10 @@ GPU_PROGRAM = """
     if sys.argv[1] == "graph":
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             time.sleep(0.6)  # the journal's thread reads the device's records meanwhile
-            outs = [layer(x) for _ in range(2)]
+            outs = [layer(x) for _ in range(4)]
     for _ in range(40):
         x.normal_()
-        out = (graph.replay() or outs[1]) if sys.argv[1] == "graph" else run(x)
+        out = (graph.replay() or sum(outs) / 4) if sys.argv[1] == "graph" else run(x)
         assert torch.allclose(out, 2 * x.sin())
 """
 
@@ -490,10 +518,10 @@ def test_on_a_gpu_the_three_commands_make_a_program_faster(tmp_path, mode):
 
     seen = truetune(tmp_path, "capture", *command, env=variables)
     assert seen.returncode == 0 and "of the device's time" in seen.stderr, seen.stderr
-    assert re.search(rf" {81 if mode == 'graph' else 41}  \S*doubled\S* +can be tuned", seen.stderr), seen.stderr
+    assert re.search(rf" {161 if mode == 'graph' else 41}  \S*doubled\S* +can be tuned", seen.stderr), seen.stderr
     tuning = truetune(tmp_path, "tune", "captured", "--budget", 10)
     assert "The picks should save" in tuning.stdout, tuning.stdout + tuning.stderr
     ran = truetune(tmp_path, "run", "--measure", *command, env=variables)
 
-    assert ran.returncode == 0 and counts(ran.stderr) == (3 if mode == "graph" else 41, 0), ran.stderr
+    assert ran.returncode == 0 and counts(ran.stderr) == (5 if mode == "graph" else 41, 0), ran.stderr
     assert float(re.search(r"together: .*interval ([\d.]+)", ran.stderr)[1]) > 1, ran.stderr

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from truetune.capture.tiles import Grid, Tile
+from truetune.capture.tiles import TRITONS_DEFAULTS, Grid, Tile, changes_of, why_unsafe
 from truetune.core.arguments import Layout, Role
 
 DESCRIPTION = "the launch"  # the name of the scalar that holds a `SavedLaunch` in its case
@@ -38,9 +38,11 @@ class SavedLaunch:
     tiles: Mapping[str, Tile]
     storages: Mapping[str, Storage]
     views: Mapping[str, View]
-    quantizes: bool  # as in `Access`
-    is_blank: bool  # its values were a warm-up's, on which a wrong config would not show
+    longest: Mapping[str, int]  # for each tile whose lengths are in tensors
     values: str  # the name of the file that has its tensors' bytes
+    quantizes: bool  # as in `Access`
+    narrowing: float = 0.0  # as in `Artifact`, for the interpreter, which makes no IR to read that from
+    is_blank: bool = False  # its values were a warm-up's, on which a wrong config would not show
 
     @property
     def numbers(self) -> dict[str, Any]:
@@ -49,3 +51,26 @@ class SavedLaunch:
             name: value.get("constexpr", value) if isinstance(value, dict) else value
             for name, value in self.arguments.items()
         }
+
+    def why_unprovable(self, config: Mapping[str, Any]) -> str | None:
+        """Return why no check on this launch can show that a config is right."""
+        numbers = self.numbers
+        if changes_of(config, numbers).keys() <= TRITONS_DEFAULTS.keys():
+            return None
+        if self.is_blank:
+            return "only a warm-up was captured, on which a wrong tile may not show."
+        if reason := why_unsafe(config, self.tiles, numbers):
+            return reason
+        for (
+            name,
+            length,
+        ) in self.longest.items():  # tiles that do not suit each other may show it only in a second block
+            if (size := config.get(name, numbers[name])) >= length:
+                return (
+                    f"{name}={size} holds all of the longest length that was captured, and a later one may be longer."
+                )
+        return None
+
+    def sizes_to_try(self, name: str) -> list[int]:
+        smallest = {each: min(self.tiles[each].sizes) for each in self.longest}
+        return [each for each in self.tiles[name].sizes if not self.why_unprovable(smallest | {name: each})]

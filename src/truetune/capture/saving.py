@@ -12,8 +12,9 @@ import torch
 import triton.language as tl
 
 from truetune.capture.access import FOREIGN, Access
-from truetune.capture.call import LiveCall
+from truetune.capture.call import LiveCall, view
 from truetune.capture.case import Stated, case_of, tolerance_of
+from truetune.capture.lengths import longest_in, shorten
 from truetune.capture.saved import DESCRIPTION, SavedLaunch, Storage, View
 from truetune.capture.source import NotCapturable
 from truetune.capture.tables import through_tables
@@ -54,7 +55,9 @@ def save(call: LiveCall, access: Access, grid: Grid, tiles: Mapping[str, Tile], 
             arrays |= {f"{span.name} {part}": values for part, values in saved_values(span).items()}
     with path.open("wb") as file:
         np.savez(file, **arrays)
-    return SavedLaunch(arguments, grid, tiles, storages, views, access.quantizes, False, path.name)
+    named = call.named()
+    longest = {name: max(longest_in(named[e]) for e in tile.lengths) for name, tile in tiles.items() if tile.lengths}
+    return SavedLaunch(arguments, grid, tiles, storages, views, longest, path.name, access.quantizes)
 
 
 def was_blank(call: LiveCall, launch: SavedLaunch) -> bool:
@@ -112,7 +115,12 @@ def arguments_of(launch: SavedLaunch, tensors: Mapping[str, Any]) -> dict[str, A
 
 
 def case_from(launch: SavedLaunch, folder: Path, inputs: Inputs, workload: Workload, seed: int, device: Any) -> Case:
-    """With a seed, or after a warm-up, the inputs that held one value get many. That one could hide a wrong config."""
+    """A seed gives a further case, in which the lengths in tensors are shorter and constant inputs have many values.
+
+    Round lengths, or one value, could hide a wrong config. After a warm-up, even the first case has no constant inputs.
+    """
+    is_varied = any(len(launch.sizes_to_try(name)) > 1 for name in launch.tiles)
+    lengths = {name for tile in launch.tiles.values() for name in tile.lengths} if seed and is_varied else set()
     origin, held, views = Origin("torch", on_gpu=device.type != "cpu"), [], launch.views
     saved = _read_values(folder / launch.values, launch)
     for name, storage in launch.storages.items():
@@ -121,6 +129,9 @@ def case_from(launch: SavedLaunch, folder: Path, inputs: Inputs, workload: Workl
         if storage.is_constant and has_one_type and "sample" in values and (seed or launch.is_blank):
             values = {"sample": values["sample"]}
         region = remade(values, storage.size, storage.misalignment, device, seed + crc32(name.encode()))
+        for each in sorted(lengths & views.keys()) if storage.role is Role.IN else ():
+            if views[each].storage == name:
+                shorten(view(region, views[each].layout), seed)
         data: Bytes = region if origin.on_gpu else as_tensor(region).numpy()
         array = Array(name, storage.role, layout, data, origin=origin, partial=True)
         held.append(replace(array, shown=storage.main, misalignment=storage.misalignment))

@@ -22,6 +22,7 @@ class Tile(NamedTuple):
     holds_for_a_kind: bool  # a size that passed on one call holds for others of its kind, and not just for that call
     axis: int | None  # of the grid, whose programs take one block each
     extent: str | None  # the argument that those blocks divide up, if that is known
+    lengths: tuple[str, ...] = ()  # the tensors that say how far it moves
 
 
 def tiles_of(usage: Mapping[str, Usage], values: Mapping[str, Any], grid: Grid) -> dict[str, Tile]:
@@ -30,21 +31,23 @@ def tiles_of(usage: Mapping[str, Usage], values: Mapping[str, Any], grid: Grid) 
 
 
 def _tile(usage: Usage, size: int, values: Mapping[str, Any], grid: Grid) -> Tile:
-    lengths = {name: values[name] for name in usage.extents if type(values.get(name)) is int and values[name] > 0}
+    extents = {name: values[name] for name in usage.extents if type(values.get(name)) is int and values[name] > 0}
     axis, extent = min(usage.axes) if len(usage.axes) == 1 else None, None
     if axis is not None:
-        blocks = {name: _blocks(length, size) for name, length in lengths.items()}
+        blocks = {name: _blocks(length, size) for name, length in extents.items()}
         fitting = (e for e, n in blocks.items() if n == grid[axis] or (usage.shares_its_axis and grid[axis] % n == 0))
         extent = next(fitting, None)
     moves = bool(usage.counters) and len(usage.axes) < 2
-    may_shrink = not (usage.is_in_data or usage.must_cover_data) and (moves or not usage.follows_data or bool(lengths))
+    may_shrink = not (usage.is_in_data or usage.must_cover_data) and (moves or not usage.follows_data or bool(extents))
     may_grow = moves and not usage.is_in_data and (usage.is_masked or not usage.follows_data)
-    least = 1 if moves else min([size, *lengths.values()])
-    most = max(size, 2 * lengths[extent] - 1) if extent else math.inf
+    least = 1 if moves else min([size, *extents.values()])
+    most = max(size, 2 * extents[extent] - 1) if extent else math.inf
     near = (int(size * factor) for factor in _FACTORS if least <= size * factor <= most)
     sizes = tuple(each for each in near if (may_shrink or each >= size) and (may_grow or each <= size))
     is_plain = moves and usage.is_masked and not usage.must_cover
-    return Tile(sizes, may_shrink, may_grow, is_plain and bool(extent or not usage.shares_its_axis), axis, extent)
+    holds = is_plain and bool(extent or not usage.shares_its_axis)
+    tensors = sorted(name for name in usage.lengths if not isinstance(values.get(name), int | float | None))
+    return Tile(sizes, may_shrink, may_grow, holds, axis, extent, tuple(tensors))
 
 
 def _blocks(length: int, size: int) -> int:

@@ -35,11 +35,11 @@ class _Fact(NamedTuple):
     """Something that a value was computed from.
 
     The kinds are `size` (a tile's value), `blocks` (a length over that), `lanes` (its `arange`), `count` (a counter),
-    `step` (a counter times the tile) and `loaded` (memory, at an address with these facts).
+    `step` (a counter times the tile), `argument` (any other) and `loaded` (memory, at an address with these facts).
     """
 
     kind: str
-    tile: str = ""
+    name: str = ""  # of the tile or the argument
     counter: _Counter | None = None
     address: frozenset["_Fact"] = frozenset()
 
@@ -52,8 +52,8 @@ class _Value(NamedTuple):
     def of(self, kind: str) -> list[_Fact]:
         return [each for each in self.facts if each.kind == kind]
 
-    def tiles(self, kind: str) -> set[str]:
-        return {each.tile for each in self.of(kind)}
+    def names(self, kind: str) -> set[str]:
+        return {each.name for each in self.of(kind)}
 
 
 def _joined(values: Iterable[_Value], more: Iterable[_Fact] = ()) -> _Value:
@@ -70,7 +70,7 @@ class Usage:
     must_cover: bool = False  # somewhere they are compared without having moved, so one block may have to hold all
     must_cover_data: bool = False  # and with a value from memory
     is_in_data: bool = False  # a table in memory has an entry for each block, or holds numbers of blocks
-    has_length_in_data: bool = False  # memory says how far it moves
+    lengths: set[str] = field(default_factory=set)  # the arguments in the address of a load that says how far it moves
     follows_data: bool = False  # some bound or address of the kernel's comes from memory
 
     @property
@@ -111,7 +111,7 @@ class _Walk:
         self._returned: list[_Value] = []
         kernel = list(functions.values())[-1]
         self._order = [each.arg for each in kernel.args.args]
-        self._names = {name: _Value(constant=constants.get(name, _UNKNOWN), argument=name) for name in self._order}
+        self._names = {e: _Value(frozenset([_Fact("argument", e)]), constants.get(e, _UNKNOWN), e) for e in self._order}
         self._names |= {name: _Value(frozenset([_Fact("size", name)])) for name in tiles}
         self._block(kernel.body)
 
@@ -119,7 +119,7 @@ class _Walk:
         found = {name: self._found[name] for name in self._order if name in self.ranged}
         for name, usage in found.items():
             # A check shows a wrong size for a block's own scale or sum, unless the captured lengths were too short.
-            unchecked = self._addresses if usage.has_length_in_data else {each.address for each in self._steering}
+            unchecked = self._addresses if usage.lengths else {each.address for each in self._steering}
             per_block = (address for address in unchecked if _Fact("lanes", name) not in address)
             counters = {fact.counter for address in per_block for fact in address if fact.counter}
             usage.is_in_data |= any(one.overlaps(other) for one in counters for other in usage.counters)
@@ -143,7 +143,7 @@ class _Walk:
                 case ast.While(test, body):
                     steps = [each for each in body if isinstance(each, ast.AugAssign)]
                     added = [self._value(e.value) for e in steps if _names_in(e.target)[0] in _names_in(test)]
-                    tiles = frozenset(_joined(added).tiles("size"))
+                    tiles = frozenset(_joined(added).names("size"))
                     self._note_bounds(tiles, self._value(test))
                     self._repeat(_Counter(None, node, tiles), [ast.If(test, body, [])])
                 case ast.With(_, body):
@@ -184,7 +184,7 @@ class _Walk:
         arguments = node.iter.args if is_range and isinstance(node.iter, ast.Call) else [node.iter]
         values = [self._steers(self._value(each)) for each in arguments]
         start, step = _joined(values[:1] if len(values) > 1 else ()), _joined(values[2:3])
-        loop = _Counter(None, node, frozenset(_joined(values[:2]).tiles("blocks") | step.tiles("size")))
+        loop = _Counter(None, node, frozenset(_joined(values[:2]).names("blocks") | step.names("size")))
         self._note_bounds(loop.tiles, _joined(values))
         variable = self._stepped(_joined([step], [_Fact("count", counter=loop), *start.of("step")]), [loop])
         self._names |= dict.fromkeys(_names_in(node.target), variable)
@@ -192,7 +192,7 @@ class _Walk:
 
     def _note_bounds(self, tiles: Iterable[str], bounds: _Value) -> None:
         for tile in tiles:
-            self._found[tile].has_length_in_data |= bool(bounds.of("loaded"))
+            self._found[tile].lengths |= _joined(_Value(each.address) for each in bounds.of("loaded")).names("argument")
 
     def _repeat(self, loop: _Counter, body: Sequence[ast.stmt]) -> None:
         """The first walk only finds what one round hands to the next."""
@@ -208,12 +208,12 @@ class _Walk:
 
     def _stepped(self, value: _Value, counters: Iterable[_Counter]) -> _Value:
         """Turn a value's sizes into steps. A loop that runs as often whatever the size makes no step."""
-        sizes = value.tiles("size")
+        sizes = value.names("size")
         steps = [_Fact("step", tile, e) for tile in sizes for e in counters if e.axis is not None or tile in e.tiles]
         for each in steps:
             assert each.counter
-            self._found[each.tile].counters.add(each.counter)
-        return _Value((value.facts - {_Fact("size", each.tile) for each in steps}).union(steps))
+            self._found[each.name].counters.add(each.counter)
+        return _Value((value.facts - {_Fact("size", each.name) for each in steps}).union(steps))
 
     def _steers(self, value: _Value) -> _Value:
         self._steering.update(value.of("loaded"))
@@ -233,6 +233,7 @@ class _Walk:
         match node:
             case ast.Compare():
                 self._compare(parts)
+                return _Value(frozenset(each for each in _joined(parts).facts if each.kind != "size"))
             case ast.BinOp(op=ast.Mult()):
                 return self._product(*parts)
             case ast.BinOp(op=ast.FloorDiv() | ast.Div()):
@@ -261,10 +262,10 @@ class _Walk:
 
     def _compare(self, sides: Sequence[_Value]) -> None:
         both = self._steers(_joined(sides))
-        for tile in both.tiles("lanes"):
+        for tile in both.names("lanes"):
             usage = self._found[tile]
             usage.extents += [each.argument for each in sides if each.argument]
-            if tile in both.tiles("step"):
+            if tile in both.names("step"):
                 usage.is_masked = True
                 self._note_bounds([tile], both)
             else:
@@ -274,7 +275,7 @@ class _Walk:
     def _product(self, left: _Value, right: _Value) -> _Value:
         for number, size in (left, right), (right, left):
             if size.of("size") and not (size.of("count") or size.of("lanes") or size.of("loaded")):
-                for tile in size.tiles("size") - number.tiles("blocks") if number.of("loaded") else ():
+                for tile in size.names("size") - number.names("blocks") if number.of("loaded") else ():
                     self._found[tile].is_in_data = True
                 return _joined([number, self._stepped(size, [e.counter for e in number.of("count") if e.counter])])
         return _joined([left, right])
@@ -285,7 +286,7 @@ class _Walk:
                 return fact
             return fact._replace(counter=fact.counter._replace(path=(fact.counter.path + part)[:_LONGEST_PATH]))
 
-        tiles = right.tiles("size")
+        tiles = right.names("size")
         for tile in tiles if left.argument else ():
             self._found[tile].extents.insert(0, str(left.argument))
         facts = {*map(divided, left.facts), *right.facts} - {_Fact("size", each) for each in tiles}
@@ -306,7 +307,7 @@ class _Walk:
         if name == "program_id" and values and type(values[0].constant) is int:
             return _Value(frozenset([_Fact("count", counter=_Counter(values[0].constant))]))
         if name == "arange":
-            self.ranged |= (tiles := _joined(values).tiles("size"))
+            self.ranged |= (tiles := _joined(values).names("size"))
             return _Value(frozenset(_Fact("lanes", each) for each in tiles))
         if name == "cdiv" and len(values) == 2:
             return self._quotient(values[0], values[1], "q")
@@ -328,9 +329,9 @@ class _Walk:
         given = dict(zip(names, node.args, strict=False)) | {each.arg: each.value for each in node.keywords if each.arg}
         shape, block = (getattr(given.get(name), "elts", ()) for name in ("shape", "block_shape"))
         for extent, size in zip(map(self._value, shape), map(self._value, block), strict=False):
-            for tile in size.tiles("size") if extent.argument else ():
+            for tile in size.names("size") if extent.argument else ():
                 self._found[tile].extents.append(str(extent.argument))
-        tiles = self._value(given.pop("block_shape", ast.Constant(None))).tiles("size")
+        tiles = self._value(given.pop("block_shape", ast.Constant(None))).names("size")
         self.ranged |= tiles
         return _joined(map(self._value, given.values()), [_Fact("lanes", each) for each in tiles])
 

@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -50,7 +50,7 @@ def tune_folder(folder: Path, flags: Flags, db: Path, exact: bool, started: floa
                 names = ", ".join(each.folder for each in entries[index:])
                 warn(f"no time was left for {names}. Any earlier picks of theirs stay. Raise --time-limit.")
                 break
-            own_s = left_s and max(left_s * claims[index] / sum(claims[index:]), min(left_s, _LEAST_S), 1.0)
+            own_s = None if left_s is None else _part_of(max(left_s, 1.0), claims[index:])
             try:
                 for job, result in _tuned(
                     session, folder / entry.folder / JOB, replace(options, time_limit=own_s), exact
@@ -70,6 +70,12 @@ def tune_folder(folder: Path, flags: Flags, db: Path, exact: bool, started: floa
         print(ending, file=sys.stderr if flags.json else sys.stdout)
     if has_errors or not has_picks:
         raise Exit(BAD_INPUT if has_errors else NO_PICK)
+
+
+def _part_of(left_s: float, claims: Sequence[float]) -> float:
+    """Return the first job's time. Up to half of what is left is shared equally, so that small jobs get their turn."""
+    each_s = min(_LEAST_S, left_s / 2 / len(claims))
+    return max(each_s + (left_s - each_s * len(claims)) * claims[0] / sum(claims), min(left_s, _LEAST_S))
 
 
 def _tuned(session: Session, file: Path, options: Options, exact: bool) -> list[tuple[Job, Result]]:

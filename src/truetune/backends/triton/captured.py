@@ -8,7 +8,7 @@ from typing import Any
 from truetune.backends.triton.backend import TritonBackend
 from truetune.backends.triton.op import HookedLaunch, TritonOp
 from truetune.capture.saved import DESCRIPTION, SavedLaunch
-from truetune.capture.tiles import TRITONS_DEFAULTS, changes_of, grid_for, why_unsafe
+from truetune.capture.tiles import grid_for
 from truetune.core.arguments import Case, Scalar
 from truetune.core.backend import Artifact, Device, Passed, Runnable, Runner
 from truetune.core.config import Config
@@ -45,12 +45,13 @@ class CapturedBackend(TritonBackend):
         return grid_for(config, saved.tiles, saved.numbers, saved.grid)
 
     def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
-        saved = launch_of(self._shapes[workload])
-        if saved.is_blank and changes_of(config, saved.numbers).keys() - TRITONS_DEFAULTS.keys():
-            return Failure(Status.SCREENED, "only a warm-up was captured, on which a wrong tile may not show.")
-        if reason := why_unsafe(config, saved.tiles, saved.numbers):
+        if reason := launch_of(self._shapes[workload]).why_unprovable(config):
             return Failure(Status.SCREENED, reason)
         return super().screen(config, workload, device, built)
+
+    def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
+        built, traced = super().build(config, workload, device), launch_of(self._shapes[workload]).narrowing
+        return replace(built, narrowing=traced) if traced and isinstance(built, Artifact) else built
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
         from truetune.backends.triton.opening import open_runner

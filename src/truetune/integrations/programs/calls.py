@@ -6,7 +6,7 @@ the same address, and for each number what the decorator's `Traits` tell apart. 
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,11 +26,11 @@ _TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])
 _TRAITS = Traits(())
 
 
-def quick_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+def quick_key(values: Sequence[Any], keywords: Iterable[str]) -> tuple[Any, ...]:
     """Return what is equal for calls of one name that run one binary. It is made on every launch, so it does little."""
     addresses: dict[int, int] = {}
-    entries = [each if type(each) in SIMPLE else _entry(each, addresses) for each in (*args, *kwargs.values())]
-    return *entries, *kwargs
+    entries = [each if type(each) in SIMPLE else _entry(each, addresses) for each in values]
+    return tuple(entries), tuple(keywords)
 
 
 def _entry(value: Any, addresses: dict[int, int]) -> Any:
@@ -41,7 +41,7 @@ def _entry(value: Any, addresses: dict[int, int]) -> Any:
     if kind in SIMPLE:
         return value
     if kind is float:
-        return "float", repr(value)
+        return "float", value.hex()
     if kind is tuple or kind is torch.Size:
         return "tuple", *[_entry(each, addresses) for each in value]
     if kind is tl.constexpr:
@@ -61,7 +61,7 @@ def _described(entry: Any, is_constant: bool) -> tuple[str, str]:
             kinds, numbers = zip(("", ""), *(_described(each, is_constant) for each in items), strict=True)
             return repr(kinds), repr(numbers)
         case ("float", text) if not is_constant:
-            return repr(list(_TRAITS.of("", (float, float(text))))), text
+            return repr(list(_TRAITS.of("", (float, float.fromhex(text))))), text
     return repr(entry if is_constant or type(entry) is not int else list(_TRAITS.of("", entry))), repr(entry)
 
 
@@ -90,9 +90,11 @@ class Kernel:
 
     def __init__(self, function: Any) -> None:
         self.function, self.names = function, list(function.arg_names)
-        module = str(function.fn.__module__).rpartition(".")[2]
-        is_named = module.isidentifier() and not function.fn.__module__.startswith(("__", "torch._inductor"))
-        self.name: str = f"{module}.{function.fn.__name__}" if is_named else function.fn.__name__
+        module, name = str(function.fn.__module__), function.fn.__name__
+        self.is_inductors = module.startswith("torch._inductor.")  # a copy, for `torch.compile`
+        file = module.rpartition(".")[2]
+        is_named = file.isidentifier() and not (self.is_inductors or file.startswith("__"))
+        self.name: str = f"{file}.{name}" if is_named else name
         self.source = self.obstacle = ""
         self.defaults: dict[str, Any] = {}
         try:

@@ -163,9 +163,10 @@ class _RecordedClock(Clock):
         tag = self._awaited[place].popleft() if self._awaited.get(place) else None
         if place in self._in_graphs:  # replays come in between, so the order says nothing
             tags = list(self._in_graphs[place]) + ([tag] if tag else [])
-            alike = [each for each in tags if each[3:] == (record.block[0], record.shared_bytes)]
-            keys, self._turn = list(dict.fromkeys(each.key for each in alike or tags)), self._turn + 1
-            self.times[keys[self._turn % len(keys)]].add(seconds, is_sure=bool(alike) and len(keys) == 1)
+            tags = [each for each in tags if each.threads == record.block[0]] or tags
+            tags = [each for each in tags if each.shared_bytes == record.shared_bytes] or tags
+            keys, self._turn = list(dict.fromkeys(each.key for each in tags)), self._turn + 1
+            self.times[keys[self._turn % len(keys)]].add(seconds, is_sure=len(keys) == 1)
         elif tag:
             self.times[tag.key].add(seconds)
         else:

@@ -94,9 +94,13 @@ def launch_from(found: Any, call: str) -> SavedLaunch:
     grid = _sizes(found, "grid", place, least=1)
     if len(grid) != 3:
         raise InputError(f"the grid of {place} must have three numbers. {_AGAIN}")
-    flags = _flag(found, "quantizes", place), _flag(found, "is_blank", place)
     tiles = {name: _tile(each, where) for name, each, where in parts("tiles")}
-    launch = SavedLaunch(found["arguments"], grid, tiles, storages, views, *flags, _file_name(found, "values", place))
+    longest = {name: _whole(found.get("longest"), name, f"longest in {place}") for name in tiles if tiles[name].lengths}
+    values, narrowing = _file_name(found, "values", place), member(found, "narrowing", (int, float), place)
+    if not 0 <= narrowing < 1:
+        raise InputError(f"narrowing in {place} cannot be {narrowing}. {_AGAIN}")
+    checks = _flag(found, "quantizes", place), narrowing, _flag(found, "is_blank", place)
+    launch = SavedLaunch(found["arguments"], grid, tiles, storages, views, longest, values, *checks)
     for name in [*tiles, *(each.extent for each in tiles.values() if each.extent is not None)]:
         _whole(launch.numbers, name, f"the arguments of {place}", least=1)
     return launch
@@ -126,7 +130,12 @@ def _tile(found: Any, place: str) -> Tile:
     sizes, flags = _sizes(found, "sizes", place, least=1), ("may_shrink", "may_grow", "holds_for_a_kind")
     axis = None if found.get("axis") is None else _whole(found, "axis", place, most=2)
     shrinks, grows, holds = (_flag(found, name, place) for name in flags)
-    return Tile(sizes, shrinks, grows, holds, axis, member(found, "extent", str, place, None))
+    lengths = tuple(
+        member({"each": e}, "each", str, f"the lengths of {place}") for e in member(found, "lengths", list, place)
+    )
+    if not sizes:
+        raise InputError(f"{place} has no sizes. {_AGAIN}")
+    return Tile(sizes, shrinks, grows, holds, axis, member(found, "extent", str, place, None), lengths)
 
 
 def _check_argument(value: Any, place: str, views: Mapping[str, View], depth: int = 0) -> None:

@@ -167,7 +167,7 @@ def _parameters(kinds: Sequence[Kind], source: str) -> dict[str, list[Any]]:
     """Return each tile's sizes, and the launch options near the program's own."""
     own, found = kinds[0].own, dict[str, list[Any]]()
     for name in (each for each in own if each not in TRITONS_DEFAULTS):
-        sizes = {size for each in kinds if not each.is_blank for size in each.saved[0][1].tiles[name].sizes}
+        sizes = {own[name], *(size for each in kinds for size in each.saved[0][1].sizes_to_try(name))}
         if len(sizes) > 1:
             found[name] = sorted(sizes)
     warps, stages, registers = (own[name] for name in TRITONS_DEFAULTS)

@@ -145,6 +145,7 @@ def _hide_from_dynamo(function: Any) -> None:
 def _patch_inductor(runtime: ModuleType) -> None:
     from truetune.integrations.programs.inductor import lead_launches
 
-    lead_launches(runtime, handler)
-    tuner = runtime.CachingAutotuner
-    tuner.benchmark_all_configs = trials.trials()(tuner.benchmark_all_configs)
+    with suppress(AttributeError):  # a later torch has moved these, and its launches are left alone
+        lead_launches(runtime, handler)
+        tuner = runtime.CachingAutotuner
+        tuner.benchmark_all_configs = trials.trials()(tuner.benchmark_all_configs)

@@ -73,7 +73,7 @@ class Recording:
         try:
             kernel = self._kernels.get(id(function)) or self._kernels.setdefault(id(function), Kernel(function))
             grid = grid(kernel.named(args, kwargs)) if callable(grid) else grid
-            key = kernel, (sizes := whole_grid(grid)), quick_key(args, kwargs)
+            key = kernel, (sizes := whole_grid(grid)), quick_key((*args, *kwargs.values()), kwargs)
             kind, tag = self._seen.get(key) or self._first_seen(key, kernel, args, kwargs, sizes)
         except Exception:  # the launch raises the same, if that is the program's fault
             return launch()
@@ -129,11 +129,11 @@ class Recording:
                     return None
                 compiled = internals.loaded(kernel.function, call.values)
                 if compiled:
-                    access = read_access(internals.ir_of(compiled), live.passed)
+                    access, narrowing = read_access(internals.ir_of(compiled), live.passed), 0.0
                     kind.registers = internals.usage_of(compiled)["registers"]
                 else:
-                    access = _traced(kernel.function, live, grid, as_written)
-                return call.name, save(live, access, grid, call.tiles, path), live
+                    access, narrowing = _traced(kernel.function, live, grid, as_written)
+                return call.name, replace(save(live, access, grid, call.tiles, path), narrowing=narrowing), live
         except Exception as error:
             path.unlink(missing_ok=True)
             kind.why_unsaved = reason_for(error)
@@ -195,10 +195,10 @@ class Recording:
         ]
 
 
-def _traced(function: Any, call: LiveCall, grid: Grid, as_written: AsWritten) -> Access:
+def _traced(function: Any, call: LiveCall, grid: Grid, as_written: AsWritten) -> tuple[Access, float]:
     from truetune.capture.trace import trace_access
 
     def launch(arguments: Any) -> None:
         as_written(function, grid=grid, warmup=False, **arguments[1])
 
-    return trace_access(function, call, call.copies(TorchMemory(call.device)), launch)[0]
+    return trace_access(function, call, call.copies(TorchMemory(call.device)), launch)

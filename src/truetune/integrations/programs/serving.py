@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
+from operator import itemgetter
 from random import Random
 from typing import Any, NamedTuple
 
@@ -38,32 +39,28 @@ class _Pick:
 
 
 class _Launch(NamedTuple):
-    """A compiled kernel and its grid. Calling that directly saves more time than finding it has cost."""
+    """A compiled kernel and its grid. Calling that directly wins back the time that finding it has cost."""
 
     start: Callable[..., Any]
-    order: Sequence[int]  # of its arguments, among those of the call followed by the `constants`
+    arguments: Callable[[tuple[Any, ...]], Any]  # from the call's values, followed by the `constants`
     constants: tuple[Any, ...]
     tag: Tag
 
-    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        every = (*args, *kwargs.values(), *self.constants)
-        self.start(*[every[index] for index in self.order])
-
 
 class _Plan(NamedTuple):
-    """How the calls of one quick key are launched. Without a pick, they are as written."""
+    """How the calls of one quick key are launched."""
 
-    pick: _Pick | None = None
-    picked: _Launch | None = None
-    own: _Launch | None = None
-    returned: Any = None  # a program may launch this again by itself, so it is the kernel for its own setting
+    own: _Launch
+    returned: Any  # a program may launch this again by itself, so it is the kernel for its own setting
+    pick: _Pick | None
+    picked: _Launch
 
 
 @dataclass
 class _Served:
     kernel: Kernel
     picks: list[_Pick]
-    plans: dict[Any, _Plan] = field(default_factory=dict)
+    plans: dict[Any, _Plan | None] = field(default_factory=dict)
     as_written: int = 0
     trouble: str = ""
 
@@ -80,46 +77,47 @@ class Serving:
 
     def launch(self, function: Any, args: Any, kwargs: dict[str, Any], grid: Any, as_written: AsWritten) -> Any:
         served, plan = self._kernels.get(id(function)) or self._first_seen(function), None
-        if served.picks:
+        if served.picks and not internals.has_hooks(function):
             if callable(grid):
                 grid = grid(served.kernel.named(args, kwargs))
+            values = (*args, *kwargs.values())
             try:
-                key = quick_key(args, kwargs), whole_grid(grid), self._device()
+                key = quick_key(values, kwargs), whole_grid(grid), self._device()
                 plan = served.plans.get(key) or self._planned(served, key, args, kwargs, as_written)
             except Exception as error:  # the launch raises the same, if that is the program's fault
                 served.trouble = reason_for(error)
         is_counted = not thread.is_in_a_trial
-        if plan and plan.pick and plan.picked and not internals.has_hooks(function):
-            if self._clock and is_counted:
-                self._measure(plan, args, kwargs)
-            else:
-                plan.picked(args, kwargs)
-                plan.pick.served += is_counted
-            return plan.returned
-        served.as_written += is_counted
-        if self._clock and is_counted and plan and plan.own:  # its record must not be taken for a measured launch's
-            return self._clock.timed(
-                plan.own.tag, lambda: as_written(function, *args, grid=grid, warmup=False, **kwargs)
-            )
-        return as_written(function, *args, grid=grid, warmup=False, **kwargs)
-
-    def _measure(self, plan: _Plan, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        assert self._clock and plan.pick and plan.picked and plan.own
-        launch = plan.picked if next(plan.pick.turns) else plan.own
-        self._clock.timed(launch.tag, lambda: launch(args, kwargs))
-        plan.pick.served += 1
+        if plan is None:
+            served.as_written += is_counted
+            return as_written(function, *args, grid=grid, warmup=False, **kwargs)
+        own, returned, pick, launch = plan
+        if self._clock and is_counted:  # a launch without a pick has a tag too, or its record might pass for another's
+            launch = launch if pick and next(pick.turns) else own
+            self._clock.timed(launch.tag, lambda: launch.start(*launch.arguments(values + launch.constants)))
+        else:
+            launch.start(*launch.arguments(values + launch.constants))
+        if pick:
+            pick.served += is_counted
+        else:
+            served.as_written += is_counted
+        return returned
 
     def _first_seen(self, function: Any) -> _Served:
         kernel = Kernel(function)
         picks = self._picks.get(source_hash(kernel.source), []) if kernel.source else []
         return self._kernels.setdefault(id(function), _Served(kernel, picks))
 
-    def _planned(self, served: _Served, key: Any, args: Any, kwargs: dict[str, Any], as_written: AsWritten) -> _Plan:
+    def _planned(self, served: _Served, key: Any, args: Any, kwargs: Any, as_written: AsWritten) -> _Plan | None:
+        """Return None if the call is left to its usual way, as after an attempt that failed."""
+        if key in served.plans:
+            return None
         if len(served.plans) >= MOST_REMEMBERED:
             served.plans.clear()
-        kernel, grid, served.plans[key] = served.kernel, key[1], _Plan()  # which stays if anything here fails
+        kernel, grid, served.plans[key] = served.kernel, key[1], None
         call = kernel.call(args, kwargs, grid)
         pick = _pick_for(call, served.picks)
+        if kernel.is_inductors and not (pick or self._clock):  # which has a binary and a quick launch of its own
+            return None
 
         def prepared(changes: dict[str, Any], key: Any) -> tuple[_Launch, Any]:
             compiled = internals.loaded(kernel.function, call.values | changes)
@@ -127,14 +125,14 @@ class Serving:
             places = {name: index for index, name in enumerate([*kernel.names[: len(args)], *kwargs])}
             later = {name: index for index, name in enumerate(constants, len(args) + len(kwargs))}
             order = [later[name] if name in changes or name not in places else places[name] for name in kernel.names]
+            arguments = itemgetter(*order) if len(order) > 1 else itemgetter(slice(order[0], order[0] + 1))
             start = compiled[sizes] if compiled else _interpreted(kernel.function, sizes, as_written)
-            return _Launch(start, order, tuple(constants.values()), Tag.of(key, compiled, sizes)), compiled
+            return _Launch(start, arguments, tuple(constants.values()), Tag.of(key, compiled, sizes)), compiled
 
-        if pick or self._clock:
-            own, returned = prepared({}, pick and (pick, False))
-            picked = prepared(changes_of(pick.config, call.numbers), (pick, True))[0] if pick else None
-            served.plans[key] = _Plan(pick, picked, own, returned)
-        return served.plans[key]
+        own, returned = prepared({}, pick and (pick, False))
+        picked = prepared(changes_of(pick.config, call.numbers), (pick, True))[0] if pick else own
+        plan = served.plans[key] = _Plan(own, returned, pick, picked)
+        return plan
 
     def _summary(self) -> list[dict[str, Any]]:
         """Two functions of one source share their picks, and those are reported once."""

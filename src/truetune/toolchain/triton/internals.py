@@ -241,7 +241,8 @@ def wrap_launches(wrap: Callable[[Any], Any]) -> None:
     """Wrap, for good, the method through which every `triton.jit` function is launched."""
 
     def patch(kind: Any) -> None:
-        kind.run = wrap(kind.run)
+        if hasattr(kind, "run"):  # the interpreter of Triton 3.4 has none
+            kind.run = wrap(kind.run)
 
     patch(resolve_name("triton.runtime.jit:JITFunction"))
     when_imported("triton.runtime.interpreter", lambda module: patch(module.InterpretedFunction))
