@@ -172,7 +172,8 @@ def launches_program():
 
 
 def folder_for(name):
-    folder = Path(os.environ.setdefault("PROGRAMS_WORK", tempfile.mkdtemp(prefix="truetune-benchmark-")), name)
+    os.environ["PROGRAMS_WORK"] = os.getenv("PROGRAMS_WORK") or tempfile.mkdtemp(prefix="truetune-benchmark-")
+    folder = Path(os.environ["PROGRAMS_WORK"], name).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

@@ -26,7 +26,7 @@ from truetune.core.config import Config
 from truetune.core.trial import Failure
 from truetune.engine.session.options import Options
 from truetune.engine.session.session import open_session
-from truetune.integrations.programs.files import read_index, read_launches
+from truetune.integrations.programs.files import read_index, read_launches, sealed
 
 # isort: split
 import program_kernels as program
@@ -453,6 +453,9 @@ def test_a_damaged_capture_is_refused_or_stays_inside_its_memory_and_folder(
     for key in path:
         parent = parent[key]
     parent[last] = value
+    if len(path) > 2 and path[0] == "calls":  # so that the damage itself must be found
+        launches = document["calls"][path[1]]
+        launches[path[2]] = sealed(launches[path[2]], path[1])
     file.write_text(json.dumps(document))
 
     try:
@@ -483,6 +486,13 @@ def test_another_version_and_damaged_values_are_named(captured, tmp_path, damage
         tt.InputError, match="version is 2, not 1" if damage == "newer" else "Capture the program again"
     ):
         case_of(folder)
+
+
+def test_an_edited_launch_is_refused_since_its_pick_would_serve_another_call(captured, tmp_path):
+    file = copy_of(captured, tmp_path, "doubled") / "doubled" / "launches.json"
+    file.write_text(file.read_text().replace('"n": 50', '"n": 5'))
+
+    assert "has been edited" in run("tune", file.parents[1], "--db", tmp_path / "t.db").stderr
 
 
 # On a GPU

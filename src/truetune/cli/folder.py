@@ -40,7 +40,7 @@ def job_files_in(folder: Path) -> list[Path]:
 
 def tune_folder(folder: Path, flags: Flags, db: Path, exact: bool, started: float) -> None:
     """Each job gets a part of the time that is left, by the square root of its share of the device's time."""
-    entries, options, saved = _entries_in(folder), options_from(flags), 0.0
+    entries, options, saved = _entries_in(folder), options_from(flags), list[float]()
     limit_s = flags.time_limit or (None if flags.budget else _DEFAULT_S * len(entries))
     claims, has_picks, has_errors = [math.sqrt(sum(each.shares.values())) or 0.01 for each in entries], False, False
     with open_session(db, flags.ray) as session:
@@ -56,14 +56,15 @@ def tune_folder(folder: Path, flags: Flags, db: Path, exact: bool, started: floa
                     session, folder / entry.folder / JOB, replace(options, time_limit=own_s), exact
                 ):
                     show(result, flags.json)
-                    has_picks, saved = has_picks or result.is_picked, saved + _saved(job, result, entry.shares)
+                    has_picks |= result.is_picked
+                    saved += _saved(job, result, entry.shares)
             except MachineError:
                 raise
             except (InputError, MemoryError) as error:  # the other jobs need not suffer
                 print(f"error: {str(error) or f'{entry.folder}: out of memory'}", file=sys.stderr)
                 has_errors = True
     if saved:
-        ending = f"The picks should save {saved:.1%} of the time that was captured. Next: truetune run -- COMMAND"
+        ending = f"The picks should save {sum(saved):.1%} of the time that was captured. Next: truetune run -- COMMAND"
     else:
         ending = "No pick is faster than the program's own setting."
     if has_picks:
@@ -107,12 +108,10 @@ def _near_default(space: Space) -> list[Config]:
     return [each for each in dict.fromkeys([*single, *staged]) if each in space]
 
 
-def _saved(job: Job, result: Result, shares: Mapping[str, float]) -> float:
-    """Return the share of the device's time that a job's picks save, to judge by their times alone."""
+def _saved(job: Job, result: Result, shares: Mapping[str, float]) -> Iterator[float]:
+    """Yield, for each pick that is faster, the share of the device's time that it saves by its time alone."""
     picks = {each.label: each for each in result.picks}
-    saved = 0.0
     for workload in job.workloads:
         pick = picks.get(workload.label, result)
         if pick.verdict == "faster" and pick.speedup and result.verified != "none":
-            saved += shares.get(workload.values.get("call", ""), 0.0) * (1 - 1 / pick.speedup)
-    return saved
+            yield shares.get(workload.values.get("call", ""), 0.0) * (1 - 1 / pick.speedup)

@@ -1,5 +1,6 @@
 """The JSON files of a capture: the folder's index, and each job's launches."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from truetune.core.arguments import Layout, Role
 from truetune.core.dtypes import is_known
 from truetune.core.errors import InputError, placed
 from truetune.formats.files import brief, member, read_json
+from truetune.keys.digest import digest
 
 INDEX, LAUNCHES, KERNEL, JOB = "capture.json", "launches.json", "kernel.py", "job.py"
 HEADER = {"format": "truetune-capture", "version": 1}
@@ -43,6 +45,12 @@ def launch_json(launch: SavedLaunch) -> dict[str, Any]:
     }
 
 
+def sealed(launch: Mapping[str, Any], call: str) -> dict[str, Any]:
+    """Return a launch's JSON with a hash of itself. Once edited, it is no longer the call that its pick serves."""
+    rest = {name: value for name, value in launch.items() if name != "seal"}
+    return rest | {"seal": digest(call, json.dumps(rest, sort_keys=True))}
+
+
 def read_index(folder: Path) -> list[Entry]:
     if not (folder / INDEX).is_file():
         raise InputError(f"{folder} has no {INDEX}, so it is not a capture. Give a job file, or run truetune capture.")
@@ -65,6 +73,8 @@ def read_launches(path: Path) -> Launches:
         found = {call: [launch_from(each, call) for each in member(calls, call, list, "calls")] for call in calls}
         if not (found and all(found.values())):
             raise InputError(f"it must have a call, and a launch for each. {_AGAIN}")
+        if edited := [call for call in calls for each in calls[call] if each.get("seal") != sealed(each, call)["seal"]]:
+            raise InputError(f"a launch of {edited[0]} has been edited, so it is no longer the program's. {_AGAIN}")
         return Launches(member(document, "name", str, "the file"), member(document, "function", str, "the file"), found)
 
 

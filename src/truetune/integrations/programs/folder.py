@@ -14,7 +14,17 @@ from truetune.capture.saved import SavedLaunch
 from truetune.capture.tiles import TRITONS_DEFAULTS
 from truetune.core.errors import InputError
 from truetune.engine.explain import plain_name
-from truetune.integrations.programs.files import HEADER, INDEX, JOB, KERNEL, LAUNCHES, Entry, launch_from, read_index
+from truetune.integrations.programs.files import (
+    HEADER,
+    INDEX,
+    JOB,
+    KERNEL,
+    LAUNCHES,
+    Entry,
+    launch_from,
+    read_index,
+    sealed,
+)
 from truetune.keys.digest import digest
 
 LEAST_SHARE = 0.005  # of the device's time, for a job
@@ -130,7 +140,7 @@ def _grouped(capture: Capture) -> Iterator[list[Kind]]:
     for kinds in sorted(groups.values(), key=capture.share, reverse=True):
         whole = capture.share(kinds)
         if whole >= LEAST_SHARE or not capture.seconds:
-            needed = (each for i, each in enumerate(kinds) if not i or capture.share(kinds[:i]) < _COVERED * whole)
+            needed = (each for i, each in enumerate(kinds) if not i or capture.share(kinds[:i]) <= _COVERED * whole)
             yield list(needed)[:_MOST_WORKLOADS]
 
 
@@ -143,7 +153,7 @@ def _write_job(capture: Capture, kinds: Sequence[Kind], name: str, source: str, 
         for number, (_, launch) in enumerate(kind.saved, 1):
             values = (scratch / launch.values).rename(folder / f"{kind.saved[0][0]}-{number}.npz")
             described = json.loads((scratch / launch.values).with_suffix(".json").read_text())
-            calls[kind.saved[0][0]].append(described | {"values": values.name})
+            calls[kind.saved[0][0]].append(sealed(described | {"values": values.name}, kind.saved[0][0]))
     function = re.findall(r"(?m)^def (\w+)", source)[-1]
     (folder / LAUNCHES).write_text(json.dumps(HEADER | {"name": name, "function": function, "calls": calls}, indent=1))
     parameters = _parameters(kinds, source)

@@ -56,7 +56,10 @@ def of_capture(capture: Capture, folder: str) -> Iterator[str]:
     whole = "the device's time" if capture.sees_all else "the time of Triton's kernels"
     share = capture.share(tuned)
     halved = f" Were they twice as fast, that time would fall by {share / 2:.0%}." if tuned else ""
-    yield f"The kernels that can be tuned take {share:.0%} of {whole}.{halved}"
+    if capture.seconds:
+        yield f"The kernels that can be tuned take {share:.0%} of {whole}.{halved}"
+    else:
+        yield "warning: no launch could be timed, so the kernels are not ranked, and no gain can be predicted."
     if tuned:
         yield f"Wrote {counted(len({each.job for each in tuned}), 'job')}. Next: truetune tune {folder}"
 
