@@ -41,6 +41,17 @@ def test_each_gets_its_own_verdict_in_order_from_cases_that_are_made_once(folder
     assert (cases_made(folder), len(list(folder.glob("hung*")))) == (3, 1)
 
 
+def test_a_hang_inside_an_autotuner_is_not_taken_for_compiling(folder):
+    autotuner = "def run(): synchronize()\ndef synchronize(): time.sleep(99)"
+    candidate(
+        folder / "a.py", first="run()", top=f"exec(compile({autotuner!r}, '/triton/runtime/autotuner.py', 'exec'))"
+    )
+
+    _, (line,) = judged("a.py:f", "--trial-timeout", 0.5)
+
+    assert line["trials"][1]["status"] == "timeout"
+
+
 def test_the_ranking_puts_the_fastest_first_and_lets_equals_share_a_rank(folder):
     for name, micros, returns in ("a", 800, "np.sin(x)"), ("b", 50, "x + 0"), ("c", 100, "np.sin(x)"):
         candidate(folder / f"{name}.py", micros, returns)
@@ -80,12 +91,13 @@ def test_one_is_timed_while_another_compiles_which_then_waits_for_its_turn(folde
     (folder / "make").chmod(0o755)
     compiles = "import subprocess; subprocess.run(['./make'], check=True); open('compiled', 'w').close()"
     candidate(folder / "compiles.py", 200, top=compiles)
-    script = "if len(calls) == 15: open('timing', 'w').close(); time.sleep(0.5); assert not os.path.exists('compiled')"
+    script = "if len(calls) == 15: os.mkdir('timing'); time.sleep(0.5); open('seen', 'w').write(str(os.listdir()))"
     candidate(folder / "timed.py", 100, first=f"calls.append(0)\n    {script}", top="calls = []")
 
     status, lines = judged("compiles.py:f", "timed.py:f", "--jobs", 2)
 
     assert (status, [each["verdict"] for each in lines]) == (0, ["faster", "faster"])
+    assert "'compiled'" not in (folder / "seen").read_text()
 
 
 def test_one_that_lacks_memory_beside_others_is_judged_again_alone(folder):

@@ -212,6 +212,12 @@ _stay: _Stay | None = None
 _references: list[tuple[Any, Side]] = []  # the latest one
 
 
+def watch_ahead() -> None:
+    """Take the first look at the imported modules now, which would otherwise hold up the first side."""
+    _watcher.watch(list(sys.modules))
+    _watcher.changes(everywhere=True)
+
+
 def enter(side: Side | None) -> None:
     """Put a side in place of the present one. With None, the process is as it was without any."""
     global _stay

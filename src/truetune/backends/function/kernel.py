@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from truetune.backends.function.compilers import pause_in_compilers
 from truetune.backends.function.implementations import Implementations
+from truetune.cases import sides
 from truetune.cases.arrays import gpus_go_through_torch
 from truetune.cases.inputs import given_names
 from truetune.cases.job import Job, PythonKernel
@@ -214,6 +215,7 @@ def warm_without_a_job(device: Device) -> None:
     """Do the part of `FunctionBackend.warm` that needs none of the user's code."""
     _open_device(device)
     _start_libraries(device)
+    sides.watch_ahead()
 
 
 def _start_libraries(device: Device) -> None:
