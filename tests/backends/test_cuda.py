@@ -138,13 +138,15 @@ def test_a_kernel_that_is_slow_only_on_its_first_launch_is_not_cut_off(tmp_path)
 @gpu
 def test_a_gpu_that_another_process_uses_is_warned_of():
     pytest.importorskip("torch")
-    load = "import time, torch\nend = time.time() + 20\ntorch.cuda._sleep(1); print(flush=True)\n"
+    load = "import time, torch\nend = time.time() + 300\ntorch.cuda._sleep(1); print(flush=True)\n"
     load += "while time.time() < end: torch.cuda._sleep(10**8); torch.cuda.synchronize()"
     kernel = tt.CudaKernel(KERNELS / "faults.cu", "twice", grid=4, block=256)
     with subprocess.Popen([sys.executable, "-c", load], stdout=subprocess.PIPE) as other:
         other.stdout.readline()
-        result = tt.tune(doubling_job(kernel, {"MODE": [0]}))
-        other.kill()
+        try:
+            result = tt.tune(doubling_job(kernel, {"MODE": [0]}))
+        finally:
+            other.kill()
 
     assert any("Another process is using the GPU" in warning for warning in result.warnings)
 

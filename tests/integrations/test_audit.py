@@ -125,7 +125,7 @@ def test_a_cuda_jobs_pick_is_timed_by_the_profiler(cache):
         result = tt.tune(job)
 
     (pick,) = audit.picks
-    assert pick.candidates == 2 and 0 < pick.times[pick.pick] < result.times[""] - 5e-7  # events add their own cost
+    assert pick.candidates == 2 and pick.times[pick.pick] == pytest.approx(result.times[""], abs=1e-6)
 
 
 def test_the_load_ends_with_its_block():

@@ -117,10 +117,11 @@ def _what_is_left(roofline: Roofline) -> str:
         return f"It seems to read only part of {' and '.join(roofline['partly_read'])}, so its limit cannot be told."
     if not share:
         return "The work that it must do could not be counted, so its limit cannot be told."
-    left = f"{1 / share:.2g}" if share > 0.1 else f"{1 / share:,.0f}"
+    times = f"{1 / share:.1f}" if share > 0.1 else f"{1 / share:,.0f}"
+    left = "next to nothing is left" if times == "1.0" else f"at most {times} times is left"
     reached = f"{share:.0%}" if share >= 0.01 else f"{share:.2%}"
     if roofline["bound"] == "compute":
         work = f"{many(roofline['operations'] or 0)} operations"
-        return f"At {reached} of the {roofline['arithmetic']} rate, at most {left} times is left for these {work}."
+        return f"At {reached} of the {roofline['arithmetic']} rate, {left} for these {work}."
     doubt = " Its arithmetic was not counted." if roofline["multiprocessors"] and not roofline["rate"] else ""
-    return f"At {reached} of the memory's bandwidth, at most {left} times is left.{doubt if share < _NEAR else ''}"
+    return f"At {reached} of the memory's bandwidth, {left}.{doubt if share < _NEAR else ''}"
