@@ -1,9 +1,12 @@
 """The examples in the manual run, and its links lead somewhere."""
 
 import inspect
+import os
 import re
+import signal
 import subprocess
 import sys
+import threading
 from operator import attrgetter
 from pathlib import Path
 
@@ -20,6 +23,7 @@ from truetune.space.ranges import parse_ranges, variant_name
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = sorted((ROOT / "docs/guide").glob("*.md"))
 IN_DOCS = [str(page.relative_to(ROOT / "docs")) for page in PAGES[1:]]
 NAMED_BLOCK = re.compile(r"```\w+\n(?:#|//|!) (\w+\.\w+)\n(.*?)```", re.DOTALL)
 PROGRAMS = 'python() { "$0" "$@"; }; truetune() { "$0" -m truetune "$@"; }; pytest() { "$0" -m pytest "$@"; }; '
@@ -35,32 +39,81 @@ def commands_of(page):
     return [each.split("\n", 1) for block in blocks for each in re.split(r"(?m)^\$ ", block)[1:]]
 
 
+STEADY = [
+    r"^exit \d",
+    r"^\d+ (?:wrong|unwritten|screened|passed)",
+    r"^verified +[\w ]+",
+    r"^\w+ for sm_\d+: \d+ configs",
+    r"wrong: it returns .*? is expected",
+    r"wrong: on n=\d+, [\d,]+ of [\d,]+ elements of output differ",
+    r"(?<= )agreement$",
+    r"^True$",
+]
+
+
 def steady_parts(output):
-    """Return what does not depend on timing: the exit status, the configs that are wrong, and how they were found."""
-    return re.findall(r"(?m)^(?:exit \d|\d+ (?:wrong|unwritten)|verified +[\w ]+)", output)
+    """Return what does not depend on timing, such as exit statuses, wrong configs, and what was verified."""
+    return re.findall("|".join(STEADY), output, re.MULTILINE)
+
+
+def write_files(page, folder):
+    for name, contents in NAMED_BLOCK.findall(page.read_text()):
+        (folder / name).write_text(contents)
 
 
 def run_page(page, folder, only=""):
-    text = page.read_text()
-    if "import triton" in text:
+    """Run a page's commands, and return the parts of their output that were compared with the page's."""
+    if "import triton" in page.read_text():
         pytest.importorskip("torch"), pytest.importorskip("triton")
-    for name, contents in NAMED_BLOCK.findall(text):
-        (folder / name).write_text(contents)
+    write_files(page, folder)
+    # `truetune capture -- python step.py` seeks `python` on the PATH.
+    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    compared = []
     for line, shown in (each for each in commands_of(page) if only in each[0]):
         command = ["bash", "-c", PROGRAMS + line, sys.executable]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         assert set(steady_parts(shown)) <= set(steady_parts(done.stdout)), done.stdout
+        compared += steady_parts(shown)
+    return compared
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=name_of)
 def test_a_pages_files_and_commands_work(page, tmp_path):
-    run_page(page, tmp_path, only="--dry-run" * (page.name == "cuda-kernel.md"))
+    compared = run_page(page, tmp_path, only="--dry-run" if page.name == "cuda-kernel.md" else "")
+
+    assert compared or page not in GUIDES, "a guide must show some output that can be compared"
+
+
+def test_each_guide_without_commands_has_a_test_of_its_own():
+    assert [page.name for page in GUIDES if not commands_of(page)] == ["troubleshooting.md", "watch.md"]
 
 
 @pytest.mark.gpu
 def test_the_cuda_guide_works_on_a_gpu(tmp_path):
     run_page(ROOT / "docs/guide/cuda-kernel.md", tmp_path)
+
+
+def test_the_watch_guide_shows_what_a_save_prints(tmp_path):
+    page, fast = ROOT / "docs/guide/watch.md", tmp_path / "fast.py"
+    write_files(page, tmp_path)
+    line, shown = fragments("guide/watch.md", "text")[0].removeprefix("$ ").split("\n", 1)
+    command = [sys.executable, "-m", *line.split()]
+
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as watch:
+        patience = threading.Timer(120, watch.kill)
+        patience.start()
+        try:
+            watching = next(each for each in watch.stdout if each.startswith("Watching"))
+            fast.write_text(fast.read_text().replace("axis=1", "axis=1, keepdims=True"))
+            verdict = next(each for each in watch.stdout if each.startswith("v2"))
+        finally:
+            watch.send_signal(signal.SIGINT)
+            watch.communicate()
+            patience.cancel()
+
+    assert watching in shown
+    assert steady_parts(verdict) == steady_parts(shown) != []
 
 
 def fragments(page, language):
@@ -134,8 +187,7 @@ def suite_fragments(folder):
 
 
 def test_the_readmes_job_builds_with_the_guides_kernel(folder):
-    for name, contents in NAMED_BLOCK.findall((ROOT / "docs/guide/cuda-kernel.md").read_text()):
-        (folder / name).write_text(contents)
+    write_files(ROOT / "docs/guide/cuda-kernel.md", folder)
     (folder / "job.py").write_text((folder / "job.py").read_text() + fragments("../README.md", "python")[0])
 
     assert "12 configs" in run("tune", "job.py", "--dry-run", "--arch", "sm_90").stdout
