@@ -46,7 +46,7 @@ def test_the_time_is_the_devices_over_all_streams_unless_the_function_waits():
 
     result = tt.tune(tt.Job(tt.Function(op), first_is_default({"HOW": hows}), arguments=arguments))
 
-    assert list(statuses(result, "HOW").values()) == ["ok", "ok", "ok", "ok", "wrong", "crashed"], result.trials
+    assert list(statuses(result, "HOW").values()) == ["ok"] * 4 + ["unwritten", "crashed"], result.trials
     scores = [trial.score for trial in result.trials]
     assert scores[1:3] == pytest.approx([2 / 3, 2], rel=0.1) and scores[3] < 0.25
     assert result.best == {"HOW": "slow on the host"}

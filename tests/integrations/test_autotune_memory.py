@@ -1,5 +1,9 @@
 """Kernels whose memory is hard to copy: tables of pointers, bare addresses, large pools, and too little room."""
 
+import gc
+import traceback
+import weakref
+
 import pytest
 import triton_kernels as kernels
 from jobs import statuses
@@ -7,6 +11,7 @@ from triton_kernels import DEVICE, N, added, blocks_of, configs, rand, timed, tl
 
 import truetune as tt
 from truetune.devices.torch import memory as torch_memory
+from truetune.verify.buffer import Buffer
 
 gpu = pytest.mark.gpu
 pytestmark = pytest.mark.usefixtures("kernel_db")
@@ -202,6 +207,29 @@ def test_a_pool_is_checked_by_the_parts_that_any_config_changes(large_from_a_meb
 
     assert [wrong for wrong, status in statuses(kernel.result, "WRONG").items() if status == "ok"] == [0, 3]
     assert torch.equal(pool, right) and not any("gate" in str(each.message) for each in said)
+
+
+@on_cpu
+def test_a_pool_is_copied_once_at_a_time_and_no_copy_waits_for_the_collector(large_from_a_mebibyte, monkeypatch):
+    copies, counts, usual = weakref.WeakSet(), [], torch_memory.allocate
+
+    def allocate(size, device):
+        region = usual(size, device)
+        if size >= pool.nbytes and "_trace" not in (each.name for each in traceback.extract_stack()):
+            copies.add(region.owner.untyped_storage())  # only the interpreter needs to trace a launch
+            counts.append(len(copies))
+        return region
+
+    monkeypatch.setattr(torch_memory, "allocate", allocate)
+    kernel, pool = tt.autotune(configs("WRONG", 0, 3), [])(kernels.bump_rows), rand(512, 1024)
+    gc.collect()
+    gc.disable()
+    try:
+        kernel[(2,)](pool, torch.tensor([1, 60]))
+        left = [each for each in gc.get_objects() if type(each) is Buffer]
+        assert (max(counts), left, kernel.result.verified) == (1, [], "agreement")
+    finally:
+        gc.enable()
 
 
 @gpu

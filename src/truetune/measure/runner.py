@@ -1,6 +1,7 @@
 """The one runner: it checks and times any op, over a device's memory and timer."""
 
 import functools
+import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -131,8 +132,11 @@ class DeviceRunner(Runner):
         self.checker.has_adopted_a_reference = self.write_right_outputs is not None
         is_swapped = runnable.config == runnable.baseline and self._adopted not in (None, runnable.config)
 
+        # A cycle through the checker would keep its arrays until Python collects it.
+        runner: DeviceRunner = weakref.proxy(self)
+
         def launch() -> float:
-            return self._once(self._step(baseline), _BASELINE_LIMIT_S + limit_s + baseline.setup_s)
+            return runner._once(runner._step(baseline), _BASELINE_LIMIT_S + limit_s + baseline.setup_s)
 
         # Configs that are only compared with each other have no baseline, and none may vouch for itself.
         has_baseline = runnable.baseline == baseline.config
@@ -311,7 +315,9 @@ class DeviceRunner(Runner):
     ) -> Passed | Failure | None:
         """Check with each launch made on copies of the arrays, in memory from `allocate`."""
         copies: dict[Buffer, Region] = {}
-        for buffer in self.checker.copiable(self.checker.passed):
+        # A running program's pool is copied once at most, and the launches are already made on that copy.
+        movable = [each for each in self.checker.passed if each.is_fixed or not (each.pool and each.spec.borrowed)]
+        for buffer in self.checker.copiable(movable):
             lead = margin + buffer.spec.misalignment
             if (room := allocate(lead + buffer.spec.size + margin)) is None:
                 return None
