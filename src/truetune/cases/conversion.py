@@ -126,7 +126,7 @@ def returned_as(right: Array, dtype: str) -> Bytes:
     assert data is not None and not isinstance(data, Parts)
     if dtype == layout.dtype:
         return data
-    gpu, itemsize = gpu_holding(data), np.dtype(numpy_type(dtype)).itemsize
+    gpu, itemsize = gpu_holding(data), 2 if dtype == "bfloat16" else np.dtype(numpy_type(dtype)).itemsize
     values = lend(data, layout, right.origin, gpu) if isinstance(data, Region) else as_array(data, layout)
     return expected_bytes(values, replace(right, layout=replace(layout, dtype=dtype, itemsize=itemsize)), gpu)
 

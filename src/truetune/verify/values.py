@@ -20,6 +20,8 @@ def numpy_type(name: str) -> Any:
 
 def decode(data: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """Return the numbers in a flat array of bits. The types that NumPy lacks come as float32."""
+    if dtype.name == "bfloat16":  # the top half of a float32. This spares a worker the 0.7 s that `ml_dtypes` takes
+        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     values: NDArray[Any] = data.view(numpy_type(dtype.name))
     with np.errstate(invalid="ignore"):
         return values.astype(np.float32) if dtype.name in FOREIGN else values

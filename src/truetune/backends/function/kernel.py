@@ -16,6 +16,7 @@ from truetune.cases.settings import Settings
 from truetune.core.arguments import Case, Scalar, Shapes
 from truetune.core.backend import NO_CODE, Artifact, Backend, Device, Runner
 from truetune.core.config import Config
+from truetune.core.dtypes import FOREIGN
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.imports import FRAMEWORKS, import_ahead
@@ -97,6 +98,7 @@ class FunctionBackend(Backend):
         # With two configs, no builder would get ahead.
         compiles = reach.may_compile and (job.space.size or 3) > 2 and builders != 0
         self._settings.job = self._fingerprint if compiles else ""
+        imports = _preloaded(libraries, {each.layout.dtype for case in cases for each in case.arrays}, self._on_gpu)
         self.traits = Traits(
             Building(
                 gives="a warm cache" if compiles else "nothing",
@@ -105,7 +107,7 @@ class FunctionBackend(Backend):
                 disturbs_timing=compiles and not self._on_gpu,
                 whole_config=True,
             ),
-            Hosting(spare=self._on_gpu, gpus=1 if self._on_gpu else 0, imports=_preloaded(libraries, self._on_gpu)),
+            Hosting(spare=self._on_gpu, gpus=1 if self._on_gpu else 0, imports=imports),
             Checking(validates=True),
             Sampling(placements=16, resolution=0.005 if self._on_gpu else 0.02),
             Cutoff(1.0, setup_s=2.5),  # a new worker needs seconds to import a framework, so wait instead
@@ -185,9 +187,11 @@ class FunctionBackend(Backend):
         )
 
 
-def _preloaded(libraries: set[str], on_gpu: bool) -> tuple[str, ...]:
-    """Return what the server imports for a function that uses these libraries."""
+def _preloaded(libraries: set[str], types: set[str], on_gpu: bool) -> tuple[str, ...]:
+    """Return what the server imports for a function that uses these libraries, on arrays of these types."""
     names = [name for name in FRAMEWORKS if name in libraries]
+    if FOREIGN & (types - {"bfloat16"} if on_gpu else types):
+        names.append("ml_dtypes")
     if on_gpu:
         names += ["truetune.devices.cuda.memory", "truetune.devices.cuda.streams", "pynvml"]
     if on_gpu and {"torch", "triton"} <= libraries:
