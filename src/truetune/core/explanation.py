@@ -10,6 +10,7 @@ from truetune.core.units import counted, duration, many, sized
 
 MEMORY = "memory"
 
+_NAME_WIDTH = 40
 _MANY_SPILLS = 64  # bytes for a thread. A few words cost little
 _MAJOR = 0.25  # a kernel, or the gaps, stand out from this share of the op's time
 _LOW_OCCUPANCY = 0.25
@@ -83,32 +84,37 @@ def _standing_out(kernels: Sequence[Kernel], roofline: Roofline) -> list[str]:
     gaps = sum(each["gaps"] for each in kernels)
     total, is_near = gaps + sum(each["time"] for each in kernels), (roofline["share"] or 0) >= _NEAR
     major = sorted((e for e in kernels if e["grid"] and e["time"] >= _MAJOR * total), key=lambda e: -e["time"])
-    launches, sms = sum(each["count"] for each in kernels), roofline["multiprocessors"]
+    launches, sms = sum(each["count"] for each in kernels if each["grid"]), roofline["multiprocessors"]
     said = [
-        f"{each['name']} spills {sized(each['spills'])} a thread."
+        f"{_short(each)} spills {sized(each['spills'])} a thread."
         for each in major
         if each["spills"] and each["spills"] >= _MANY_SPILLS
     ]
-    if total and gaps >= _MAJOR * total:
+    if launches > 1 and gaps >= _MAJOR * total:
         said.append(f"The device stands idle for {duration(gaps)} of {duration(total)}, between {launches:,} launches.")
     if is_near:
         return said
     said += [
-        f"{each['name']} has {counted(prod(each['grid']), 'block')} for {sms} multiprocessors."
+        f"{_short(each)} has {counted(prod(each['grid']), 'block')} for {sms} multiprocessors."
         for each in major
         if 2 * prod(each["grid"]) <= sms
     ]
     said += [
-        f"{each['name']} can fill {each['occupancy']:.0%} of a multiprocessor, with {prod(each['block'])} threads "
+        f"{_short(each)} can fill {each['occupancy']:.0%} of a multiprocessor, with {prod(each['block'])} threads "
         f"a block, {each['registers']} registers and {sized(each['shared_memory'])} of shared memory."
         for each in major
         if each["occupancy"] and each["occupancy"] < _LOW_OCCUPANCY and roofline["bound"] != "compute"
     ]
     if launches > 1 and major:
         said.append(
-            f"{major[0]['name']} takes {major[0]['time'] / total:.0%} of the time, among {launches:,} launches."
+            f"{_short(major[0])} takes {major[0]['time'] / total:.0%} of the time, among {launches:,} launches."
         )
     return said
+
+
+def _short(kernel: Kernel) -> str:
+    name = kernel["name"]
+    return name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 1]}…"
 
 
 def _what_is_left(roofline: Roofline) -> str:

@@ -1,5 +1,6 @@
 """The short table that ends a tuning."""
 
+import textwrap
 from collections.abc import Mapping
 from functools import partial
 
@@ -28,6 +29,7 @@ from truetune.report.wording import (
 _TIES_SHOWN = 4
 _CAUSES_SHOWN = 3  # for each status
 _NARROW = 8
+_DETAIL_WIDTH = 160
 _STAGES = {
     "prepare": "preparing",
     "build": "building (all cores)",
@@ -83,12 +85,16 @@ def comparison(result: Result) -> RenderableType:
         if times and result.timer not in ("", HOST_CLOCK):
             parts[0] += f", by {result.timer}"
         if len(result.picks) > 1:
-            parts.insert(0, _compared(pick.verdict, pick.speedup, pick.interval, pick.detail))
+            detail = "as above" if pick.detail == new.detail else textwrap.shorten(pick.detail, _DETAIL_WIDTH)
+            parts.insert(0, _compared(pick.verdict, pick.speedup, pick.interval, detail))
         if parts:
             rows.append((label or "time", "; ".join(parts)))
     if result.verdict != "wrong":
         by_reference = any(each["against"] == "the reference" for each in result.accuracy.values())
-        known = f"against {'the reference' if by_reference else 'old'}; worst error {result.error:.0%} of the tolerance"
+        error = f"{result.error:.0%} of the tolerance"
+        if result.error > 1:  # a problem's own check has passed it
+            error = f"{result.error:,.1f} times truetune's default tolerance"
+        known = f"against {'the reference' if by_reference else 'old'}; worst error {error}"
         rows += [("verified", VERIFIED["none"] if result.verified == "none" else known), ("checked", result.checked)]
     return Group(_table(result, rows), *explanation(result, {"pick": "new", "baseline": "old"}))
 
