@@ -53,9 +53,9 @@ def gpu():
 
 
 def gain():
-    """At 1.98 GHz, the 300 cycles between the two configs are 0.15 us: 5% of 3 us."""
+    """At 1.98 GHz, the 300 cycles between the two configs are 0.15 us, of about 2.4."""
     kernel = tt.CudaKernel(HERE / "jobs/equal.cu", "delayed", grid=256, block=256)
-    count(kernel, 2**16, [tt.Space({"CYCLES": [4500, 4200]}, default={"CYCLES": 4500})] * 40, InThisProcess())
+    count(kernel, 2**16, [tt.Space({"CYCLES": [2900, 2600]}, default={"CYCLES": 2900})] * 40, InThisProcess())
 
 
 if __name__ == "__main__":
