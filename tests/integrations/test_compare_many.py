@@ -41,6 +41,27 @@ def test_each_gets_its_own_verdict_in_order_from_cases_that_are_made_once(folder
     assert (cases_made(folder), len(list(folder.glob("hung*")))) == (3, 1)
 
 
+def test_two_that_build_to_one_path_are_each_judged_by_their_own_code(folder):
+    builds = """
+import ctypes, subprocess
+subprocess.run("cc -shared -fPIC -x c - -o k{0}.tmp", shell=True, input=b"int scale() {{ return {0}; }}", check=True)
+def wait_for(name):
+    for _ in range(0 if os.path.exists("met") else 2000):
+        if os.path.exists(name): break
+        time.sleep(0.01)
+if {0} == 2: wait_for("built1")  # so the wrong one's build comes last, and both load it
+os.rename("k{0}.tmp", "k.so"); open("built{0}", "w").close()
+wait_for("built2")
+scale = ctypes.CDLL("./k.so").scale(); open("met", "w").close()
+"""
+    for name, scale in ("right.py", 1), ("wrong.py", 2):
+        candidate(folder / name, returns="np.sin(x) * scale", top=builds.format(scale))
+
+    _, lines = judged("wrong.py:f", "right.py:f", "--jobs", 2)
+
+    assert [each["verdict"] == "wrong" for each in lines] == [True, False]
+
+
 def test_a_hang_inside_an_autotuner_is_not_taken_for_compiling(folder):
     autotuner = "def run(): synchronize()\ndef synchronize(): time.sleep(99)"
     candidate(

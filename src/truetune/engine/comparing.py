@@ -22,6 +22,7 @@ from truetune.engine.session.prepare import end_workers, prepare, with_kernel_of
 from truetune.engine.session.problem import Problem
 from truetune.engine.session.tasks import Scheduler, until, wait
 from truetune.engine.session.turns import Turn, Turns
+from truetune.workers import reads
 from truetune.workers.local import LocalCluster, usable_cores
 from truetune.workers.pausing import Pause
 from truetune.workers.reaper import scratch_folder
@@ -30,6 +31,7 @@ Work = Callable[[], Awaitable[None]]  # it judges one candidate, by awaiting `Co
 
 _FOR_A_CORE = 1.5  # comparisons on a GPU, since many are only waiting for their turn
 _COPIES = 8  # of a case, that a comparison on the CPU may hold
+_FILE_CLOCK_NS = 10**7  # by which a file's time may lag
 _LITTLE_LEFT = 0.2  # of the memory that a GPU had free at first
 
 
@@ -58,6 +60,7 @@ class Comparisons:
         self._ending: set[futures.Future[None]] = set()
         self._scheduler, self._count, self._scratch = Scheduler(), 0, ExitStack()
         self._places: list[_Place] = []
+        self._began_ns = 0
         self._pauses: list[Pause] = []  # that no comparison is using
         self.latest: Problem | None = None
 
@@ -65,7 +68,10 @@ class Comparisons:
         """Start the works in order, as the devices have room. Their workers may still be ending when this returns."""
         self.settle()
         self._scheduler, self._count, self._places = Scheduler(), len(works), []
-        with faults_explained():
+        self._began_ns = time.time_ns() - _FILE_CLOCK_NS
+        with faults_explained(), ExitStack() as stack:
+            if len(works) > 1:
+                stack.enter_context(reads.journaled(Path(self._scratch.enter_context(scratch_folder()), "reads")))
             self._scheduler.run(self._start_all(works), idle)
 
     def settle(self) -> None:
@@ -148,6 +154,9 @@ class Comparisons:
                     closing.callback(engine.hand_over_closing())
             if not is_shared:
                 return result
+            if reads.has_loaded_code_built_since(self._began_ns):  # two may build to one path, and swap their code
+                place.most = 1
+                return None
             is_crowded = result.verdict == "wrong" and (turn.died_in_a_pause or self._is_short_of_memory(problem))
             return None if is_crowded or comparison.may_have_lacked_room else result
         except InputError:

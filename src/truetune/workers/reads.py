@@ -4,8 +4,10 @@ Each appends to one journal as it reads, so a crash loses nothing. Python tells 
 a program, and not of what compiled code opens.
 """
 
+import functools
 import json
 import os
+import re
 import shlex
 import stat
 import sys
@@ -26,6 +28,8 @@ _File = str | bytes | os.PathLike[str]
 
 _EVENTS = frozenset({"open", "import", "ctypes.dlopen", "os.rename", "subprocess.Popen", "os.system"})
 _SOURCES, _HEADERS = (".c", ".cc", ".cpp", ".cu"), (".h", ".hpp", ".cuh")  # a source may include those beside it
+_COMPILED = ".so", ".cubin", ".ptx", ".fatbin"
+_HASH = re.compile(r"[A-Za-z0-9]{32}")  # in a path, it marks a cache whose files are named for what they hold
 _OUTDATED = [-1]  # equals no file's stamp
 
 journal: str | None = None
@@ -70,7 +74,34 @@ def start(path: str) -> None:
     """Write to this journal from now on, as will the workers that this process starts."""
     global journal
     journal = path
+    _listen()
+
+
+@functools.cache
+def _listen() -> None:
     sys.addaudithook(_hear)
+
+
+@contextmanager
+def journaled(path: Path) -> Iterator[None]:
+    """Inside the block there is a journal: this one, unless another has been started."""
+    global journal
+    before = journal
+    start(before or str(path))
+    try:
+        yield
+    finally:
+        journal = before
+
+
+def has_loaded_code_built_since(time_ns: int) -> bool:
+    """Return whether any process has loaded compiled code from a file that is so new, and that others could replace."""
+    if not journal or not os.path.exists(journal):
+        return False
+    with ignored(), open(journal) as file:
+        entries = [_Entry(*json.loads(line)) for line in file if line.endswith("\n")]
+    loaded = (each for each in entries if each.use & _Use.READ and each.path.endswith(_COMPILED))
+    return any(each.stamp and each.stamp[-1] >= time_ns and not _HASH.search(each.path) for each in loaded)
 
 
 def collect(path: Path) -> Used:
@@ -134,7 +165,7 @@ def _note(file: _File, use: _Use, is_outdated: bool = False) -> None:
 
 
 def _hear(event: str, values: tuple[Any, ...]) -> None:
-    if event not in _EVENTS:
+    if event not in _EVENTS or not journal:
         return
     with suppress(ValueError, TypeError):  # no file is named, or the call itself reports what is wrong
         match event:
