@@ -1,6 +1,7 @@
 import functools
 import os
 import re
+import signal
 import warnings
 from pathlib import Path
 
@@ -17,6 +18,13 @@ _gpus = functools.cache(find_gpus)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 if not _gpus():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+# A shell starts a background job with SIGINT ignored, and the programs that the tests signal would inherit that.
+# A handler is not inherited, and with one that does nothing this process goes on ignoring the signal.
+for number in (signal.SIGINT, signal.SIGTERM):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

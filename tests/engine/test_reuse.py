@@ -222,13 +222,7 @@ def test_a_stopped_run_loses_no_trial_and_leaves_nothing_behind(tmp_path, how, s
     job = job_file(tmp_path, f"job = waiting_job(list(range(1, 13)), flags=['-include', 'unistd.h', {hold!r}])")
     (temporary := tmp_path / "tmp").mkdir()
     environment = os.environ | {"MARK": str(tmp_path), "TMPDIR": str(temporary)}
-    run = subprocess.Popen(
-        command("tune", job, "--jobs", 1),
-        cwd=tmp_path,
-        env=environment,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    run = subprocess.Popen(command("tune", job, "--jobs", 1), cwd=tmp_path, env=environment, stderr=subprocess.PIPE)
     eventually(lambda: stored_trials(tmp_path / "truetune.db"))
 
     run.send_signal(how)

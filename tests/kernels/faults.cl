@@ -25,5 +25,5 @@ __kernel void twice(__global float *y, __global float *x, int n, __local float *
   if (MODE != 7 || i < n / 2) y[i] = 2 * tile[item] * (MODE == 8 && i == 5 ? 1.001f : 1);
   if (MODE == 9 && i == 0) y[n] = 0;
   if (MODE == 11 && i == 3) x[3] = 7;
-  if (MODE == 12 && i == 0) y[0] += ticks() % 1000003;
+  if (MODE == 12) y[i] += ticks() * (2 * i + 1) % 1000003;  // one element alone may be close in two launches
 }
