@@ -38,6 +38,6 @@ def cases_made(folder):
 
 
 def environment():
-    """Return the variables with which a command finds `scripted`, and writes bytecode as it does for a user."""
+    """Return the variables with which a command finds `scripted`."""
     paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]))
-    return os.environ | {"PYTHONPATH": paths, "PYTHONDONTWRITEBYTECODE": ""}
+    return os.environ | {"PYTHONPATH": paths}

@@ -1,7 +1,9 @@
 import functools
+import gc
 import os
 import re
 import signal
+import sys
 import warnings
 from pathlib import Path
 
@@ -16,6 +18,9 @@ _gpus = functools.cache(find_gpus)
 
 # The tests start hundreds of processes, and in each NumPy's idle threads would spin for a tenth of a second.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Without cached bytecode, each of them would also compile all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 if not _gpus():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
@@ -54,6 +59,34 @@ def kernel_db(tmp_path, monkeypatch):
         warnings.simplefilter("error", truetune.TuningWarning)
         warnings.filterwarnings("default", f".*{re.escape(Kind.SHARED.value)}", truetune.TuningWarning)
         yield tmp_path / "t.db"
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Many tests only wait, for Ray or a time limit, so `-n auto` starts a process for each core and two more."""
+    cores = yield
+    return cores if _gpus() or "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ else cores + 2
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from searching torch and the other imports, which takes half a second each time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
+def pytest_collection_modifyitems(items):
+    """Send the tests that share a module's fixtures to one process, so that each fixture is made once."""
+    for item in items:
+        fixtures = getattr(item, "_fixtureinfo", None)
+        used = fixtures.name2fixturedefs.values() if fixtures else ()
+        if any(each[-1].scope == "module" for each in used) and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
 
 
 def pytest_runtest_setup(item):

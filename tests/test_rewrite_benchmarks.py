@@ -7,6 +7,8 @@ import sys
 import pytest
 from jobs import EXAMPLES
 
+pytestmark = pytest.mark.xdist_group("benchmarks")  # groups start first, and these must not be the last to end
+
 PROBLEM = """
 import torch
 
