@@ -237,7 +237,8 @@ def test_torch_is_kept_from_jobs_that_do_not_use_it_and_is_seeded_anew_in_each_f
 def test_all_that_a_gpu_job_asks_for_can_be_imported_before_a_fork():
     for name in ("torch", "triton", "cuda.bindings", "pynvml"):
         pytest.importorskip(name)
-    names = [*_preloaded({"torch", "triton"}, on_gpu=True), *_GPU_IMPORTS, "truetune.backends.cuda.launcher"]
+    names = [*_preloaded({"torch", "triton"}, {"float8_e4m3fn"}, on_gpu=True), *_GPU_IMPORTS]
+    names.append("truetune.backends.cuda.launcher")
 
     def missing():
         unloaded = [name for name in names if name.partition(":")[0] not in sys.modules]
