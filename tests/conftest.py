@@ -23,6 +23,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 if not _gpus():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    os.environ.setdefault("GOMP_SPINCOUNT", "0")  # torch's idle threads would take the cores from other tests
 
 # A shell starts a background job with SIGINT ignored, and the programs that the tests signal would inherit that.
 # A handler is not inherited, and with one that does nothing this process goes on ignoring the signal.
@@ -63,9 +64,9 @@ def kernel_db(tmp_path, monkeypatch):
 
 @pytest.hookimpl(wrapper=True, optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """Many tests only wait, for Ray or a time limit, so `-n auto` starts a process for each core and two more."""
+    """Many tests only wait, for Ray or a time limit, so `-n auto` starts a process for each core and one more."""
     cores = yield
-    return cores if _gpus() or "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ else cores + 2
+    return cores if _gpus() or "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ else cores + 1
 
 
 @pytest.hookimpl(wrapper=True)
