@@ -85,7 +85,7 @@ def comparison(result: Result) -> RenderableType:
         if times and result.timer not in ("", HOST_CLOCK):
             parts[0] += f", by {result.timer}"
         if len(result.picks) > 1:
-            detail = "as above" if pick.detail == new.detail else textwrap.shorten(pick.detail, _DETAIL_WIDTH)
+            detail = textwrap.shorten(pick.detail, _DETAIL_WIDTH)  # the verdict has given one in full
             parts.insert(0, _compared(pick.verdict, pick.speedup, pick.interval, detail))
         if parts:
             rows.append((label or "time", "; ".join(parts)))

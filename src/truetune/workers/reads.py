@@ -147,7 +147,7 @@ def _note(file: _File, use: _Use, is_outdated: bool = False) -> None:
         return
     with ignored(), suppress(OSError, ValueError):
         path = Path(os.path.abspath(os.fsdecode(file)))
-        if path.parent.name == "__pycache__":
+        if path.parent.name == "__pycache__" or (sys.pycache_prefix and path.is_relative_to(sys.pycache_prefix)):
             if use & _Use.WRITE:
                 return
             path = Path(source_from_cache(str(path)))
