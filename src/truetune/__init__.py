@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from truetune.core import errors
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each name loads on first use, so that a worker or a `--help` pays only for what it needs.
 _HOMES = {
