@@ -12,7 +12,7 @@ from contextlib import closing
 from pathlib import Path
 from random import Random
 
-from harness import scratch
+from harness.commands import scratch
 
 from truetune.core.config import Config
 from truetune.core.record import Baseline, JobInfo

@@ -18,8 +18,9 @@ from statistics import median
 
 import torch
 import triton
-from harness import device_durations, run_works, scratch
-from triton_cases import CASES, silu_case
+from harness.commands import run_parts, scratch
+from harness.launches import device_durations
+from jobs.triton_cases import CASES, silu_case
 
 import truetune as tt
 from truetune.core.patching import replaced
@@ -177,4 +178,4 @@ def blocks_for(size, meta):
 
 
 if __name__ == "__main__":
-    run_works([host, lengths, picks])
+    run_parts([host, lengths, picks])

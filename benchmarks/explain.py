@@ -11,7 +11,7 @@ import sys
 
 import torch
 import triton
-from triton_cases import CASES
+from jobs.triton_cases import CASES
 
 import truetune as tt
 
@@ -98,4 +98,7 @@ def main():
 
 
 if __name__ == "__main__":
-    for_nsight() if "--for-nsight" in sys.argv else main()
+    if "--for-nsight" in sys.argv:
+        for_nsight()
+    else:
+        main()

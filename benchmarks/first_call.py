@@ -3,6 +3,8 @@
 Usage: first_call.py [--runs N] [--no-peers] [CASE ...]
 
 The processes start together and open the GPU with torch. Then they are measured one by one while the rest sleep.
+The sides are `ours`, `background` (ours, tuning there), `triton` (its own tuner), `parallel` (that, after a warm-up on
+16 threads) and `floor` (the kernel with one config).
 """
 
 import argparse
@@ -12,7 +14,11 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 from statistics import median
+
+from harness.commands import caches_in, scratch
 
 STATES = "cold", "compiled", "stored"  # each side's processes share their caches, so the order gives the state
 STEP_S = 0.005  # between the later calls of a tuning in the background
@@ -26,7 +32,7 @@ def first_call(side, name):
     input()
     start = time.perf_counter()
     import triton
-    from triton_cases import CASES
+    from jobs.triton_cases import CASES
 
     case = CASES[name]()
     function = triton.jit(case.function)
@@ -55,11 +61,9 @@ def first_call(side, name):
 
 def judge():
     """Print the profiler's time for the configs that each line of input names."""
-    from functools import partial
-
     import triton
-    from harness import device_durations
-    from triton_cases import CASES
+    from harness.launches import device_durations
+    from jobs.triton_cases import CASES
 
     for line in sys.stdin:
         name, picks, os.environ["TRITON_CACHE_DIR"] = json.loads(line)
@@ -81,19 +85,16 @@ def ask(process, question=""):
 
 def forget_picks(environment):
     """Leave the compiled kernels in the caches, and remove both tuners' picks."""
-    from pathlib import Path
-
     for folder, pattern in ("TRUETUNE_CACHE_DIR", "truetune.db*"), ("TRITON_CACHE_DIR", "*/*.autotune.json"):
         for path in Path(environment[folder]).glob(pattern):
             path.unlink()
 
 
 def main(names, runs, peers):
-    from harness import caches_in, scratch
-
     plan = [(side, state, run) for run in range(runs) for side in ("floor", "ours") for state in STATES]
     plan += [("background", "cold", run) for run in range(runs)]
-    plan += [("parallel", "cold", 0), *(("triton", state, 0) for state in STATES)] if peers else []
+    if peers:
+        plan += [("parallel", "cold", 0), *(("triton", state, 0) for state in STATES)]
     with scratch() as folder, child() as profiler:
         caches = {
             (name, side, run): caches_in(f"{folder}/{name}/{side}{run}") for name in names for side, _, run in plan
@@ -132,7 +133,7 @@ def report(name, found, times):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=["matmul 2048^3", "SiLU"])
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--no-peers", action="store_true")

@@ -15,13 +15,13 @@ from unittest.mock import patch
 
 import torch
 import triton
-from harness import caches_in, run_works, scratch
+from harness.commands import caches_in, run_parts, scratch
+from jobs.triton_cases import half, int4_case
 from torch import nn
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch._inductor.utils import clear_caches
-from triton_cases import half, int4_case
 
 import truetune as tt
 from truetune.integrations.audit.load import busy_host
@@ -95,7 +95,8 @@ def compare(name, model, inputs):
         for side, (audit, seconds, _, model_s) in (("stock", stock), ("ours", ours)):
             summary, worst = str(audit).splitlines()[:2]
             print(f"{name}, {state}, {side}: timing {seconds:.3f} s, model {model_s * 1e6:.1f} us; {summary}")
-            print(f"    {worst[:400]}\n" * (audit.worst_regret > 1.03), end="")
+            if audit.worst_regret > 1.03:
+                print(f"    {worst[:400]}")
         error = ((ours[2] - stock[2]).norm() / stock[2].norm()).item()
         print(
             f"  => {stock[1] / ours[1]:.1f} times less timing; model {ours[3] / stock[3]:.3f}x; error {error:.1e}",
@@ -163,4 +164,4 @@ if __name__ == "__main__":
         os.environ.update(caches_in(FOLDER))
         torch._functorch.config.enable_autograd_cache = False
         signal_all(SPINNERS, signal.SIGSTOP)
-        run_works([unaudited, small_mlp, large_mlp, transformer, int4_gemm])
+        run_parts([unaudited, small_mlp, large_mlp, transformer, int4_gemm])

@@ -5,13 +5,11 @@ All but `host_memory` need a GPU. Each runs in a fresh process with empty caches
 
 import json
 import sys
-import threading
 import time
 import warnings
-from contextlib import contextmanager
 
-from harness import EXAMPLES, HERE, caches_in, ours, run_works, scratch, timed
-from verdict import PAIR, peak_memory, stages_of
+from harness.commands import EXAMPLES, JOBS, caches_in, run_parts, scratch, stages_of, timed, tuned
+from harness.memory import peaks_on_the_gpu, peaks_on_the_host
 
 BLOCKS, WARPS = [16, 32, 64, 128], [2, 4]
 ON_THE_HOST = """
@@ -34,40 +32,19 @@ HOST_CALLS = {  # each takes and returns 400 MB in all
 }
 
 
-@contextmanager
-def peak_on_the_gpu():
-    """Give a list whose one entry ends up as the most bytes that the block has added to the GPU's use."""
-    import pynvml
-
-    pynvml.nvmlInit()
-    gpu, done, peak = pynvml.nvmlDeviceGetHandleByIndex(0), threading.Event(), [0]
-    before = pynvml.nvmlDeviceGetMemoryInfo(gpu).used
-
-    def watch():
-        while not done.wait(0.005):
-            peak[0] = max(peak[0], pynvml.nvmlDeviceGetMemoryInfo(gpu).used - before)
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield peak
-    finally:
-        done.set()
-        watcher.join()
-
-
 def compared(file, folder, **variables):
     command = ["-m", "truetune", "compare", f"{file}:old", f"{file}:new", "--json"]
     return timed(command, folder, caches_in(folder) | variables)
 
 
 def device_memory():
-    with scratch() as folder, peak_on_the_gpu() as peak:
-        result = compared(PAIR, folder, SOFTMAX_MIB="6144")
+    with scratch() as folder, peaks_on_the_gpu() as peaks:
+        result = compared(JOBS / "softmax_pair.py", folder, SOFTMAX_MIB="6144")
     print(
         f"6 GiB in, 6 GiB out: {result['verdict']} in {result['wall']:.1f} s ({stages_of(result)}) {result['warnings']}"
     )
-    print(f"{peak[0] / 2**30:.1f} GiB of the {result['device']}: {peak[0] / (12 << 30):.2f} times (target 3.5 at most)")
+    taken = peaks["taken"] / 2**30
+    print(f"{taken:.1f} GiB of the {result['device']}: {taken / 12:.2f} times (target 3.5 at most)")
 
 
 def host_memory():
@@ -75,9 +52,9 @@ def host_memory():
         with scratch() as folder:
             with open(file := f"{folder}/pair.py", "w") as pair:
                 pair.write(ON_THE_HOST.format(rows=rows, names=", ".join(rows), old=old, new=new))
-            with peak_memory() as peaks:
+            with peaks_on_the_host() as peaks:
                 result = compared(file, folder)
-        ratio = peaks["resident"] * 2**30 / 400e6
+        ratio = peaks["resident"] / 400e6
         print(f"{name}: {result['verdict']} in {result['wall']:.1f} s; {ratio:.2f} times resident (target 4.5 at most)")
 
 
@@ -130,7 +107,7 @@ def paged():
 
 def moe():
     with scratch() as folder:
-        result = ours(EXAMPLES / "moe/job.py", folder, "--seed", "0")
+        result = tuned(EXAMPLES / "moe/job.py", folder, "--seed", "0")
     print(
         f"examples/moe/job.py: {result['wall']:.1f} s (target 50), {len(result['trials'])} trials; {stages_of(result)}"
     )
@@ -139,7 +116,7 @@ def moe():
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--part"]:
-        sys.path.insert(0, str(HERE / "jobs"))
+        sys.path.insert(0, str(JOBS))
         print(json.dumps({"as_a_function": as_a_function, "under_the_decorator": under_the_decorator}[sys.argv[2]]()))
     else:
-        run_works([device_memory, paged, moe, host_memory])
+        run_parts([device_memory, paged, moe, host_memory])

@@ -21,9 +21,10 @@ from pathlib import Path
 
 import torch
 import triton
-from harness import scratch
+from harness.commands import scratch
 
 import truetune as tt
+from truetune.integrations.triton.state import STATE
 
 
 def normal(*shape, scale=1.0, dtype=torch.bfloat16):
@@ -92,7 +93,7 @@ def run(side, work, audited):
         if issubclass(type(each), triton.runtime.Autotuner):
             each.cache.clear()
             each.cache_results = False
-            vars(each).pop("_truetune", None)
+            vars(each).pop(STATE, None)
     torch.manual_seed(0)
     with (
         scratch() as folder,
@@ -125,7 +126,7 @@ def compare(name, work):
 
 
 def main():
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*")
     parser.add_argument("--tutorials", type=Path)
     parser.add_argument("--compile", action="store_true")

@@ -24,6 +24,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import mean, median
 
+from harness.commands import caches_in, scratch
+from harness.memory import descendants
+
 TRUETUNE = [sys.executable, "-m", "truetune"]
 LIMIT_S, STARTING_S = 2, 3  # of one call. truetune gives a first call the second on top, and so does the plain harness
 PAUSE_S = 1.5  # an author or an agent thinks for far longer
@@ -120,8 +123,6 @@ def candidates(device):
 @contextmanager
 def workplace(device):
     """Give a folder that holds the problem, and variables that put every cache there."""
-    from harness import caches_in, scratch  # it imports truetune, which the plain harness must not pay for
-
     with scratch() as name:
         (folder := Path(name)).joinpath("tmp").mkdir()
         (folder / "problem.py").write_text(problem(device))
@@ -288,19 +289,13 @@ def plain(given):
 
 def held_by_descendants(folder):
     """Return what the processes below this one hold. Memory that forks share counts once."""
-    parents = {}
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            parents[int(process.name)] = int((process / "stat").read_text().rpartition(")")[2].split()[1])
-    family = [os.getpid()]
-    for each in family:
-        family += [child for child, parent in parents.items() if parent == each]
-    held = Counter(processes=len(family) - 1, files=sum(1 for _ in folder.rglob("*")))
-    for each in family[1:]:
-        with suppress(OSError, TypeError):  # it has just ended
-            sizes = re.findall(r"(?m)^Pss:\s*(\d+)", Path(f"/proc/{each}/smaps").read_text())
+    processes = descendants()
+    held = Counter(processes=len(processes), files=sum(1 for _ in folder.rglob("*")))
+    for each in processes:
+        with suppress(OSError):  # it has just ended
+            sizes = re.findall(r"(?m)^Pss:\s*(\d+)", (each / "smaps").read_text())
             held.update(MiB=sum(map(int, sizes)) / 1024)
-            held.update(descriptors=len(os.listdir(f"/proc/{each}/fd")), threads=len(os.listdir(f"/proc/{each}/task")))
+            held.update(descriptors=len(os.listdir(each / "fd")), threads=len(os.listdir(each / "task")))
     return held
 
 

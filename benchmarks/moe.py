@@ -1,11 +1,10 @@
-"""A server's MoE table on a GPU. Usage: moe.py [table] [serial] [growth]
+"""A server's MoE table on a GPU, beside the table that it ships. Usage: moe.py [table]
 
-`table` and `serial` need vLLM, or SGLang with MOE_SERVER=sglang.
+It needs vLLM, or SGLang with MOE_SERVER=sglang.
 """
 
 import os
 import random
-import resource
 import subprocess
 import sys
 import time
@@ -13,11 +12,10 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from statistics import fmean, median
 
-from harness import EXAMPLES, HERE, caches_in, run_works, scratch
+from harness.commands import EXAMPLES, caches_in, run_parts, scratch
 
 sys.path.insert(0, str(EXAMPLES / "moe"))
 SERVER = os.environ.get("MOE_SERVER", "vllm")
-SAMPLE, SAMPLERS = 25, 9  # configs that the serial loop really runs, and the processes that share them
 
 
 def the_server():
@@ -37,11 +35,9 @@ def entries_in(folder):
     return {size: server.entry_today(size) for size in layer.TOKENS}
 
 
-def tuned_table(folder, seed):
-    start, flags = (
-        time.perf_counter(),
-        ["--seed", str(seed), "--db", f"{folder}/{seed}.db", "--folder", f"{folder}/{seed}"],
-    )
+def tuned_table(folder):
+    """Write the table to FOLDER/tuned, and return the wall time."""
+    start, flags = time.perf_counter(), ["--seed", "0", "--db", f"{folder}/truetune.db", "--folder", f"{folder}/tuned"]
     subprocess.run([sys.executable, EXAMPLES / "moe/server.py", SERVER, *flags], env=caches_in(folder), check=True)
     return time.perf_counter() - start
 
@@ -49,41 +45,6 @@ def tuned_table(folder, seed):
 def call_of(entry, given):
     server = the_server()
     return lambda: server.run(entry, **given)
-
-
-def serial_seconds(configs, gpu):
-    """Return what each config costs a serial loop. Processes compile side by side, but time one at a time."""
-    import layer
-    from triton.runtime.errors import OutOfResources
-    from triton.testing import do_bench
-
-    cases, spent = [layer.Layer().arguments(size, 0) for size in layer.TOKENS], []
-    call_of(the_server().entry_of(layer.SPACE.default), cases[-1])()  # a long loop pays for its start only once
-    for config in configs:
-        start, calls = time.perf_counter(), []
-        for call in (call_of(the_server().entry_of(config), given) for given in cases):
-            try:
-                call()
-                calls.append(call)
-            except OutOfResources:
-                continue
-        compiling = time.perf_counter() - start
-        with gpu:
-            start = time.perf_counter()
-            for call in calls:
-                do_bench(call, warmup=5, rep=20)
-            spent.append((compiling, time.perf_counter() - start))
-    return spent
-
-
-def serial_loop():
-    import layer
-
-    sample, context = random.Random(0).sample(list(layer.SPACE), SAMPLE), get_context("spawn")
-    with scratch() as folder, context.Manager() as manager, ProcessPoolExecutor(SAMPLERS, context) as pool:
-        os.environ["TRITON_CACHE_DIR"], shares = folder, [sample[first::SAMPLERS] for first in range(SAMPLERS)]
-        spent = [each for part in pool.map(serial_seconds, shares, [manager.Lock()] * SAMPLERS) for each in part]
-    return [layer.SPACE.size * fmean(part) for part in zip(*spent, strict=True)]
 
 
 def profiled(entries, given):
@@ -97,9 +58,17 @@ def profiled(entries, given):
     order, times = [index for turn in turns for index in turn], []
     for call in calls:
         call()
-    work = lambda: [(flush.bitwise_not_(), calls[index]()) for index in order]  # noqa: E731
+
+    def work():
+        for index in order:
+            flush.bitwise_not_()
+            calls[index]()
+
     for name, seconds in device_activity(flush.device, work):
-        times += [0.0] if "bitwise_not" in name else [times.pop() + seconds]
+        if "bitwise_not" in name:  # a flush begins each call
+            times.append(0.0)
+        else:
+            times[-1] += seconds
     return [median(t for t, each in zip(times, order, strict=True) if each == index) for index in range(len(calls))]
 
 
@@ -107,10 +76,10 @@ def table():
     import layer
 
     with scratch() as folder:
-        print(f"cold: {tuned_table(folder, 0):.1f} s (target 75)", flush=True)
+        print(f"cold: {tuned_table(folder):.1f} s (target 75)", flush=True)
         os.environ["TRITON_CACHE_DIR"] = caches_in(folder)["TRITON_CACHE_DIR"]
         with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as pool:
-            ours, shipped = pool.map(entries_in, [f"{folder}/0", f"{folder}/shipped"])
+            ours, shipped = pool.map(entries_in, [f"{folder}/tuned", f"{folder}/shipped"])
         times = {size: profiled([ours[size], shipped[size]], layer.Layer().arguments(size, 0)) for size in ours}
     ratios = {size: round(own / theirs, 3) for size, (own, theirs) in times.items()}
     changed = [size for size in ours if ours[size] != shipped[size]]
@@ -118,36 +87,5 @@ def table():
     print(f" (target 1.02); {ratios}; the entries for {changed} changed")
 
 
-def serial():
-    compiling, timing = serial_loop()
-    print(f"a serial loop, from {SAMPLE} configs: {compiling:.0f} s compiling and {timing:.0f} s timing")
-
-
-def tune_shapes(count):
-    import numpy as np
-
-    import truetune as tt
-
-    values = np.random.default_rng(0).random(1 << 20, np.float32)
-    job = tt.Job(
-        tt.CudaKernel(HERE / "jobs/equal.cu", "smooth", grid=lambda n, TAG: -(-n // TAG), block=lambda TAG: TAG),
-        tt.Space({"TAG": range(64, 1025, 64)}, default={"TAG": 64}),
-        workloads={"n": np.geomspace(1 << 12, 1 << 20, count).astype(int)},
-        arguments=lambda n: {"y": tt.Out(values[:n]), "x": values[:n], "n": np.int32(n)},
-        each=True,
-    )
-    start, result = time.perf_counter(), tt.tune(job)
-    assert len(result.picks) == count and result.is_picked
-    peaks = (resource.getrusage(who).ru_maxrss >> 10 for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return time.perf_counter() - start, sum(peaks)
-
-
-def growth():
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        (few_s, few_mb), (many_s, many_mb) = pool.map(tune_shapes, [20, 200])
-    print(f"20 shapes: {few_s:.1f} s, {few_mb} MB; 200: {many_s:.1f} s, {many_mb} MB (tuner and worker). ", end="")
-    print(f"Ratios {many_s / few_s:.1f} and {many_mb / few_mb:.1f} (target 10 at most)")
-
-
 if __name__ == "__main__":
-    run_works([table, serial, growth])
+    run_parts([table])

@@ -8,15 +8,12 @@ It exits with 0 if the solution passes and with 1 if it fails. All run side by s
 import argparse
 import json
 import os
-import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import caches_in, scratch
+from harness.commands import caches_in, limited, scratch
 
 
 class Outcome(NamedTuple):
@@ -30,15 +27,11 @@ def finished(command, folder, deadline):
     if time.monotonic() > deadline:
         return None, "", "not started in time"
     folder.mkdir()
-    settings = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     environment = caches_in(folder) | {"TMPDIR": str(folder), "OMP_NUM_THREADS": "2"}
-    with subprocess.Popen([sys.executable, *map(str, command)], cwd=folder, env=environment, **settings) as process:
-        try:
-            printed, errors = process.communicate(timeout=deadline - time.monotonic())
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
-            return None, "", "not finished in time"
-    return process.returncode, printed.strip().rpartition("\n")[2], " ".join(errors.split())[-600:]
+    done = limited(command, deadline - time.monotonic(), environment, folder)
+    if done.status is None:
+        return None, "", "not finished in time"
+    return done.status, done.printed.strip().rpartition("\n")[2], " ".join(done.errors.split())[-600:]
 
 
 def by_us(files, folder, deadline):
@@ -88,10 +81,13 @@ def main():
             running[problem["name"]] = ours, pool.submit(by_its_harness, harness, files, work / "theirs", deadline)
         for name, pair in running.items():
             ours, theirs = (each.result() for each in pair)
-            is_judged = None not in (ours.passes, theirs.passes)
-            agrees = is_judged and ours.passes == theirs.passes
-            agreed += agrees
-            print(f"{name}: {'agree' if agrees else 'DIFFER' if is_judged else 'NO VERDICT'}")
+            if None in (ours.passes, theirs.passes):
+                print(f"{name}: NO VERDICT")
+            elif ours.passes == theirs.passes:
+                agreed += 1
+                print(f"{name}: agree")
+            else:
+                print(f"{name}: DIFFER")
             for whose, outcome in (("ours", ours), ("theirs", theirs)):
                 print(f"  {whose} ({outcome.seconds:.0f} s): {outcome.said}", flush=True)
     print(f"{agreed} of {len(problems)} verdicts agree")

@@ -21,9 +21,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
 
-HERE = Path(__file__).absolute().parent
+from harness.commands import BENCHMARKS, caches_in, run_parts
+
 SHARDS = 13
-# Each call's maker, its arguments, its kernel, and the gain that racing nearby settings by hand has shown.
+# Each call's maker, its arguments, its kernel, and the gain that a rough trial of nearby settings showed.
 SIX = [
     ("decode", (1, 8192), "_fwd_grouped_kernel_stage1", 2.96),
     ("decode", (32, 2048), "_fwd_grouped_kernel_stage1", 1.26),
@@ -40,6 +41,7 @@ TEN = [
     ("embedding", (8192, 32000, 4096), "", None),
     ("chunked_scan", (4096, 64), "", None),
 ]
+CALLS = {"SIX": SIX, "TEN": TEN}  # the six calls of TEN launch ten kernels
 HEADS = (32, 8), (64, 8), (40, 8), (16, 8)
 # Some are of a kind that was captured, and the rest are not.
 OTHERS = [
@@ -79,7 +81,7 @@ def step_seconds(step, first, later):
 
 
 def calls_program(name):
-    calls = made(globals()[name])
+    calls = made(CALLS[name])
     return {"step": step_seconds(lambda: [call() for call in calls], 10, 200)}
 
 
@@ -90,7 +92,7 @@ def profile_program(name):
     import truetune as tt
     from truetune.integrations.audit.profiler import device_activity
 
-    flush, calls = torch.empty(128 << 20, dtype=torch.uint8, device="cuda"), made(globals()[name])
+    flush, calls = torch.empty(128 << 20, dtype=torch.uint8, device="cuda"), made(CALLS[name])
     found = [defaultdict(list) for _ in calls]
     for applied in nullcontext, tt.apply:
         with applied():
@@ -168,7 +170,7 @@ def launches_program():
         return {"own": own, "applied": [min(seconds(call) for _ in range(30)) for call in calls]}
 
 
-# The works
+# The parts
 
 
 def folder_for(name):
@@ -180,12 +182,10 @@ def folder_for(name):
 
 def started(folder, *arguments, under=(), quiet=False):
     """Run one of the programs above, and return its answer. `under` is a command of truetune's."""
-    from harness import caches_in
-
     code = Path(os.environ["PROGRAMS_CODE"]).absolute()
     paths = [*filter(None, [os.getenv("PYTHONPATH")]), str(folder.parent / "site")]
     variables = caches_in(folder) | {"PROGRAMS_CODE": str(code), "PYTHONPATH": os.pathsep.join(paths)}
-    program = [sys.executable, HERE / "programs.py", "--program", *arguments] if arguments else []
+    program = [sys.executable, BENCHMARKS / "programs.py", "--program", *arguments] if arguments else []
     command = [sys.executable, "-m", "truetune", *under, *program] if under else program
     start = time.perf_counter()
     done = subprocess.run(list(map(str, command)), cwd=folder, env=variables, capture_output=True, text=True)
@@ -206,7 +206,7 @@ def captured_and_tuned(folder, *program, seconds):
 def gains(name, seconds):
     captured_and_tuned(folder := folder_for(name), "calls", name, seconds=seconds)
     profiles = started(folder, "profile", name)["calls"]
-    for (maker, sizes, wanted, known), kernels in zip(globals()[name], profiles, strict=True):
+    for (maker, sizes, wanted, known), kernels in zip(CALLS[name], profiles, strict=True):
         for kernel, (own, picked) in ((k, v) for k, v in kernels.items() if len(v) == 2 and wanted in ("", k)):
             target = f", {own / picked / known - 1:+.1%} against {known}" if known else ""
             print(f"{maker}{sizes} {kernel}: {own * 1e6:.1f} us, then {picked * 1e6:.1f}: {own / picked:.3f}x{target}")
@@ -237,7 +237,8 @@ def model(name):
         zipfile.ZipFile(wheel).extractall(folder.parent / "site")
     captured, tuned = captured_and_tuned(folder, "model", name, seconds=50)
     plain, picked = started(folder, "model", name), started(folder, "model", name, under=["run", "--"])
-    predicted, found = float(re.search(r"should save ([\d.]+)%", tuned["said"])[1]), 1 - picked["step"] / plain["step"]
+    promise = re.search(r"should save ([\d.]+)%", tuned["said"])  # there is none if no pick is faster
+    predicted, found = float(promise[1]) if promise else 0.0, 1 - picked["step"] / plain["step"]
     print(
         f"step {plain['step'] * 1e3:.2f} ms, then {picked['step'] * 1e3:.2f}: {found:.1%} saved, {predicted}% predicted"
     )
@@ -269,6 +270,4 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--program"]:
         print(json.dumps(globals()[f"{sys.argv[2]}_program"](*sys.argv[3:])))
     else:
-        from harness import run_works
-
-        run_works([six, shapes, ten, liger, fla, cost])
+        run_parts([six, shapes, ten, liger, fla, cost])

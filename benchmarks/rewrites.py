@@ -8,7 +8,6 @@ import argparse
 import json
 import os
 import select
-import signal
 import subprocess
 import sys
 import time
@@ -18,7 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import torch
-from float64 import InFloat64, error, widened
+from harness.commands import end_group
+from harness.float64 import InFloat64, error, widened
 from jobs.rewrites import PAIRS
 
 import truetune as tt
@@ -126,9 +126,7 @@ class Server:
 
     def stop(self):
         if self._process:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+            end_group(self._process)
             self._process = None
 
 

@@ -10,12 +10,12 @@ saturation  The driver's processor time for each trial when nothing sleeps, whic
 import argparse
 import math
 import os
-import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from harness.commands import scratch
 
 import truetune as tt
 from truetune.backends.replay import Replay, Simulation
@@ -77,7 +77,7 @@ def ray_with(cpus, wanted):
 
 
 def tuned(job, jobs, ray, **settings):
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch() as folder:
         return tt.tune(job, seed=0, devices="all", jobs=jobs, ray=ray, db=Path(folder, "store.db"), **settings)
 
 

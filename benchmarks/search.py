@@ -6,15 +6,14 @@ A figure is the mean of (best time in the space / best time found). Failed confi
 """
 
 import argparse
-import tempfile
 import time
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import search_costs
-import search_peers
+from harness import search_costs, search_peers
+from harness.commands import scratch
 
 import truetune as tt
 from truetune.backends.replay import Replay, Simulation
@@ -46,7 +45,7 @@ def ours(space, seed, strategy="auto", jobs=4, noise=0.0, budget=MARKS[-1], db=N
 
 
 def warm(space, seed):
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch() as folder:
         ours(space.siblings[seed % len(space.siblings)], seed + 10**6, budget=100, db=Path(folder, "store.db"))
         return ours(space, seed, budget=50, db=Path(folder, "store.db"))
 

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from harness import scratch
+from harness.commands import scratch
 
 import truetune as tt
 from truetune.backends.replay import Replay

@@ -9,15 +9,13 @@ import copy
 import importlib.util
 import json
 import os
-import signal
-import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
+
+from harness.commands import limited, scratch
 
 
 def load(path):
@@ -39,7 +37,7 @@ def copy_weights(old, new):
 def print_errors(folder):
     """Print both models' errors against float64, with the same weights, on the problem's inputs and on harder ones."""
     import torch
-    from float64 import InFloat64, error, widened
+    from harness.float64 import InFloat64, error, widened
 
     torch.set_grad_enabled(False)
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -73,37 +71,20 @@ def print_errors(folder):
 
 
 def run(arguments, limit_s):
-    """Return what Python prints and its errors, or None if it takes too long. Extensions of one name do not meet."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        printed, errors = Path(folder, "printed"), Path(folder, "errors")
-        with printed.open("w") as stdout, errors.open("w") as stderr:
-            process = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
-                stdout=stdout,
-                stderr=stderr,
-                env=os.environ | {"TORCH_EXTENSIONS_DIR": folder},
-                start_new_session=True,
-            )
-        try:
-            process.wait(limit_s)
-        except subprocess.TimeoutExpired:
-            return None
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        return printed.read_text(errors="replace"), errors.read_text(errors="replace")
+    """Each run has its own folder for torch's extensions, since two solutions may give theirs one name."""
+    with scratch() as folder:
+        return limited(arguments, limit_s, os.environ | {"TORCH_EXTENSIONS_DIR": folder})
 
 
 def verdict_on(folder, limit_s):
     """Return the outcome and its reason."""
     done = run(["-m", "truetune", "compare", folder / "problem.py", folder / "solution.py", "--json"], limit_s)
-    if done is None:
+    if done.status is None:
         return "timeout", ""
     try:
-        result = json.loads(done[0])
+        result = json.loads(done.printed)
     except ValueError:
-        return "error", done[1][-1000:]
+        return "error", done.errors[-1000:]
     if result["verdict"] == "wrong":
         return "refused", "({status}) {detail}".format(**result["trials"][-1])
     if result["verified"] == "none":
@@ -135,8 +116,10 @@ def main(options):
             reason = reason[:120]
         lines = [f"{names[folder]:50} {outcome:17} {time.monotonic() - start:3.0f} s  {reason}"]
         if outcome == "refused" and is_right:
-            printed, errors = run([__file__, folder, "--errors"], seconds_left()) or ("no time to measure it", "")
-            lines += printed.splitlines() + (errors.splitlines()[-1:] if "Traceback" in errors else [])
+            done = run([__file__, folder, "--errors"], seconds_left())
+            lines += done.printed.splitlines()
+            if done.status != 0:
+                lines.append("no time to measure it" if done.status is None else done.errors[-300:].strip())
         print("\n    ".join(lines) + "\n", end="", flush=True)
         return outcome
 

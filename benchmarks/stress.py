@@ -1,4 +1,4 @@
-"""Runs that are killed, share a store, fill a disk or go on for long. Each work asserts what must hold.
+"""Runs that are killed, share a store, fill a disk or go on for long. Each part asserts what must hold.
 
 python benchmarks/stress.py [killed] [crowded] [full_disk] [read_only] [long] [leaks] [through_ray]
 
@@ -20,11 +20,11 @@ from contextlib import closing, suppress
 from pathlib import Path
 from random import Random
 
-from harness import HERE, caches_in, run_works, scratch
+from harness.commands import BENCHMARKS, caches_in, run_parts, scratch
 
 from truetune.devices.cuda.devices import find_gpus
 
-KERNEL = HERE.parent / "tests" / "kernels" / "wait.c"
+KERNEL = BENCHMARKS.parent / "tests" / "kernels" / "wait.c"
 KIND = os.environ.get("STRESS_JOB", "kernel")
 JOB = """
 import time
@@ -150,7 +150,8 @@ def assert_right(result, tags):
     for trial in result["trials"]:
         assert trial["status"] == ("wrong" if trial["config"]["TAG"] % 10 == 7 else "ok"), trial
     assert (result["verdict"], result["best"]["MICROS"]) == ("faster", 100)
-    assert [each["best"]["MICROS"] for each in result.get("picks", ())] == [100] * 3 * (KIND == "each")
+    if KIND == "each":
+        assert [each["best"]["MICROS"] for each in result["picks"]] == [100] * 3
 
 
 def stop_at_random(folder, job, random, early):
@@ -310,4 +311,4 @@ def through_ray(tags=10):
 
 
 if __name__ == "__main__":
-    run_works([killed, crowded, full_disk, read_only, long, leaks, through_ray])
+    run_parts([killed, crowded, full_disk, read_only, long, leaks, through_ray])

@@ -19,7 +19,7 @@ from pathlib import Path
 from statistics import mean, median
 
 import numpy as np
-from harness import EXAMPLES, caches_in, scratch
+from harness.commands import EXAMPLES, caches_in, scratch
 
 from truetune.backends.nvbench.protocol import EXECUTABLE, unpack
 from truetune.backends.nvbench.sources import SourceFolder

@@ -1,26 +1,23 @@
-"""What a verdict on a torch softmax costs, on the GPU if there is one. Usage: verdict.py [MIB ...] [--own-imports]
+"""What a verdict on a torch softmax costs, on the GPU if there is one. Usage: verdict.py [MIB ...]
 
 The sizes are by default 16, 256 and 2048. `truetune compare` is set beside a plain harness: five seeds of `allclose`,
 then `do_bench`, in a fresh process. A later `tt.compare` is set beside the floor: a fork of a process that has imported
-torch opens the GPU, checks 10 cases and makes 64 launches. `--own-imports` adds a comparison whose workers import
-torch themselves, to show whether a fork times as they do.
+torch opens the GPU, checks 10 cases and makes 64 launches.
 """
 
 import argparse
 import json
 import os
-import re
-import resource
 import sys
-import threading
 import time
 import traceback
-from contextlib import contextmanager, suppress
 from importlib import import_module
-from pathlib import Path
 from statistics import median
 
-PAIR = Path(__file__).parent / "jobs/softmax_pair.py"
+from harness.commands import JOBS, caches_in, scratch, stages_of, timed
+from harness.memory import peaks_on_the_host
+
+PAIR = JOBS / "softmax_pair.py"
 REPEATS = 3  # of the floor and of the later comparison; the median counts
 
 
@@ -74,13 +71,13 @@ def floor(pair):
         raise RuntimeError("the floor's process failed")
 
 
-def later(own_imports):
+def later():
     """The floor comes first, since this process can no longer fork once it has opened the GPU."""
     pair = load_pair()
     floors = [seconds_of(lambda: floor(pair))[0] for _ in range(REPEATS)]
 
     import truetune as tt
-    from truetune.workers import local, warm
+    from truetune.workers import warm
 
     def compared():
         wall, result = seconds_of(lambda: tt.compare(pair.old, pair.new, arguments=pair.arguments))
@@ -88,47 +85,7 @@ def later(own_imports):
         return result.to_dict() | {"wall": wall, "servers": servers}
 
     first, *others = (compared() for _ in range(1 + REPEATS))
-    found = {"floor": median(floors), "first": first, "later": others}
-    if own_imports:
-        local._imports = lambda *_: []
-        found["own imports"] = compared()
-    return found
-
-
-def resident_bytes():
-    """Return the sum over this process's descendants. A page that forks share counts once for each."""
-    parents, pages = {}, {}
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            fields = (process / "stat").read_text().rpartition(")")[2].split()
-            parents[int(process.name)], pages[int(process.name)] = int(fields[1]), int(fields[21])
-    family = [os.getpid()]
-    for each in family:
-        family += [child for child, parent in parents.items() if parent == each]
-    return sum(pages[each] for each in family[1:]) * resource.getpagesize()
-
-
-def available_bytes():
-    return int(re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[1]) * 1024
-
-
-@contextmanager
-def peak_memory():
-    """Give a dictionary that ends up with the block's peaks, in GiB. `taken` is from the whole machine."""
-    peaks, before, done = {"resident": 0.0, "taken": 0.0}, available_bytes(), threading.Event()
-
-    def watch():
-        while not done.wait(0.1):
-            peaks["resident"] = max(peaks["resident"], resident_bytes() / 2**30)
-            peaks["taken"] = max(peaks["taken"], (before - available_bytes()) / 2**30)
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield peaks
-    finally:
-        done.set()
-        watcher.join()
+    return {"floor": median(floors), "first": first, "later": others}
 
 
 def times_of(*results):
@@ -138,20 +95,14 @@ def times_of(*results):
     return {side: median(sum(each[key].values()) for each in results) for side, key in keys.items()}
 
 
-def stages_of(result):
-    return ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in result["seconds"].items())
-
-
-def report(size, folder, own_imports):
-    from harness import caches_in, timed
-
+def report(size, folder):
     def run(*command):
-        with peak_memory() as peaks:
+        with peaks_on_the_host() as peaks:
             found = timed(command, folder, caches_in(folder) | {"SOFTMAX_MIB": str(size)})
-        return found | {"memory": f"{peaks['taken']:.2f} GiB taken, {peaks['resident']:.2f} resident"}
+        return found | {"memory": f"{peaks['taken'] / 2**30:.2f} GiB taken, {peaks['resident'] / 2**30:.2f} resident"}
 
     # This goes first, so that both of the others find the libraries' files and truetune's own kernels in the caches.
-    calls = run(__file__, "--part", "later", *(["--own-imports"] if own_imports else []))
+    calls = run(__file__, "--part", "later")
     harness = run(__file__, "--part", "plain")
     command = run("-m", "truetune", "compare", f"{PAIR}:old", f"{PAIR}:new", "--json")
     middle = sorted(calls["later"], key=lambda each: each["wall"])[REPEATS // 2]
@@ -169,8 +120,6 @@ def report(size, folder, own_imports):
     elif middle["servers"] != calls["first"]["servers"]:
         print("  the server was replaced between the calls")
     fresh, others = times_of(command), {"later": times_of(*calls["later"]), "plain": harness}
-    if own_imports:
-        others["own imports"] = times_of(calls["own imports"])
     for side, seconds in fresh.items():
         ratios = ", ".join(f"{name} {times[side] / seconds:.3f}" for name, times in others.items())
         print(f"  {side} takes {seconds * 1e6:,.1f} us by the command; over that: {ratios}", flush=True)
@@ -179,19 +128,16 @@ def report(size, folder, own_imports):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", type=int, default=[16, 256, 2048], metavar="MIB")
-    parser.add_argument("--own-imports", action="store_true")
     parser.add_argument("--part", choices=["plain", "later"], help=argparse.SUPPRESS)
     given = parser.parse_args()
     if min(given.sizes) < 1:
         parser.error("a size must be 1 MiB or more")
     if given.part:
-        print(json.dumps(plain() if given.part == "plain" else later(given.own_imports)))
+        print(json.dumps(plain() if given.part == "plain" else later()))
         return
-    from harness import scratch  # it imports truetune, which the plain harness must not pay for
-
     with scratch() as folder:
         for size in given.sizes:
-            report(size, folder, given.own_imports)
+            report(size, folder)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """What the benchmarks share, as far as it runs without a GPU."""
 
 import ast
+import re
 import subprocess
 import sys
+import time
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from pkgutil import resolve_name
@@ -15,7 +18,17 @@ from truetune.engine.explore.preview import _Assumed
 
 BENCHMARKS = EXAMPLES.parent / "benchmarks"
 SCRIPTS = sorted(BENCHMARKS.rglob("*.py"))
-NOT_IMPORTED = {"helion_quick.py", "triton_matmul.py"}  # the first needs Helion, and the second a GPU
+WAITS = """
+import subprocess, sys, tempfile, time
+print(subprocess.Popen(["sleep", "60"]).pid, tempfile.mkdtemp())
+time.sleep(60)
+"""
+
+
+@pytest.fixture
+def headline(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return import_module("headline")
 
 
 def names_from_truetune(tree):
@@ -47,7 +60,7 @@ def test_every_script_compiles_and_finds_the_names_that_it_takes_from_truetune()
 
 def test_every_script_can_be_imported():
     pytest.importorskip("torch"), pytest.importorskip("triton")
-    paths = [each.relative_to(BENCHMARKS).with_suffix("") for each in SCRIPTS if each.name not in NOT_IMPORTED]
+    paths = [each.relative_to(BENCHMARKS).with_suffix("") for each in SCRIPTS]
     modules = [".".join(each.parts).removesuffix(".__init__") for each in paths]
     code = f"import gc; gc.disable(); import {', '.join(modules)}; gc.freeze()"  # collecting would take seconds
 
@@ -56,15 +69,60 @@ def test_every_script_can_be_imported():
     assert done.returncode == 0, done.stderr
 
 
+def test_the_page_names_every_script_and_only_those():
+    named = set(re.findall(r"`(?:\w+=\w+ )?(\w+\.py)", (BENCHMARKS / "README.md").read_text()))
+
+    assert named == {each.name for each in BENCHMARKS.glob("*.py")}
+
+
+def test_the_headline_runs_scripts_that_exist_and_ends_within_nine_minutes(headline):
+    assert all((BENCHMARKS / step.command[0]).is_file() for step in headline.STEPS)
+    assert sum(step.limit_s for step in headline.STEPS) < 9 * 60
+
+
+def test_the_headline_goes_on_after_a_step_fails_and_shows_why(headline, tmp_path, capsys):
+    (fails := tmp_path / "fails.py").write_text("raise SystemExit('no peer')")
+    (works := tmp_path / "works.py").write_text("import os, sys; print(sys.argv[1], os.environ['EVERY'])")
+    first = headline.Step("first", "", (fails,), 60)
+    second = headline.Step("second", "", (works, "one in"), 60, (("EVERY", "12"),))
+
+    assert not headline.run_all([first, second])
+
+    assert re.search(r"(?s)no peer.*one in 12.*first [^\n]*failed\nsecond [^\n]*finished", capsys.readouterr().out)
+    assert headline.run_all([second])
+
+
+def test_a_step_that_is_stopped_at_its_limit_keeps_its_output_and_leaves_nothing(headline, tmp_path):
+    (script := tmp_path / "waits.py").write_text(WAITS)
+
+    attempts = (headline.run(headline.Step("waits", "", (script,), limit_s)) for limit_s in (0.3, 3, 30))
+    ended = next(each for each in attempts if each.printed.endswith("\n"))  # a busy machine is slow to start it
+
+    child, folder = ended.printed.split()
+    assert headline.outcome_of(ended) == "stopped at its limit"
+    assert not Path(folder).exists()
+    deadline = time.monotonic() + 20
+    while is_running(child):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_running(pid):
+    try:
+        return bool(Path(f"/proc/{pid}/cmdline").read_bytes())  # a zombie's is empty
+    except OSError:
+        return False
+
+
 def test_building_many_cuda_configs_leaves_the_working_folder_as_it_was(monkeypatch):
     pytest.importorskip("cuda.bindings")
     monkeypatch.syspath_prepend(BENCHMARKS)
-    import harness
+    from harness import launches
 
-    monkeypatch.setattr(harness, "LocalCluster", lambda: _Assumed("sm_90"))
-    problem, before = harness.problem_of(EXAMPLES / "gemm/large.py"), Path.cwd()
+    monkeypatch.setattr(launches, "LocalCluster", lambda: _Assumed("sm_90"))
+    problem, before = launches.problem_of(EXAMPLES / "gemm/large.py"), Path.cwd()
 
-    builds = harness.compiled(problem, islice(problem.job.space, 6))
+    builds = launches.compiled(problem, islice(problem.job.space, 6))
 
     assert [type(each) for each in builds.values()] == [Artifact] * 6
     assert Path.cwd() == before

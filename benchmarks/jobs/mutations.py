@@ -7,11 +7,10 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
+from harness.commands import EXAMPLES, JOBS
 
 import truetune as tt
 
-HERE = Path(__file__).parent
-EXAMPLES = HERE.parent / "examples"
 NARROW = """#ifdef __CUDACC__
 __device__
 #endif
@@ -96,7 +95,7 @@ def example(folder, name, config, size, oracle):
 
 
 def triton_kernel(folder, name, config, grid, arguments, oracle):
-    text = (HERE / "triton_cases.py").read_text()
+    text = (JOBS / "triton_cases.py").read_text()
     (function,) = [each for each in ast.parse(text).body if getattr(each, "name", "") == name]
     sources = edited(ast.get_source_segment(text, function), TRITON_EDITS, 30)
     names = ", ".join(each.arg for each in function.args.args)
@@ -191,10 +190,10 @@ KERNELS = {
 }
 
 
-def mutant_job(name, folder, only=None):
+def mutant_job(name, folder):
     """Return a kernel's job, whose default is the right kernel, and its output by the float64 oracle."""
     kernel, config, count, arguments, workloads, oracle = KERNELS[name](Path(folder))
     right = oracle(**{name: widened(each) for name, each in arguments.items()})
-    parameters = {name: [value] for name, value in config.items()} | {"MUTANT": only or range(count)}
+    parameters = {name: [value] for name, value in config.items()} | {"MUTANT": range(count)}
     space = tt.Space(parameters, default=config | {"MUTANT": 0})
     return tt.Job(kernel, space, workloads=workloads, arguments=arguments, reference=lambda: right), right
