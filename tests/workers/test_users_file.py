@@ -1,9 +1,13 @@
 """Workers run the job's own file."""
 
+import sys
 import textwrap
+from contextlib import closing
 
 import pytest
 from jobs import cli, cli_json, written
+
+from truetune.workers import users_file
 
 START = """
 import os, threading
@@ -172,3 +176,16 @@ def test_an_operator_and_a_module_that_the_file_gives_torch_work_in_a_worker(tmp
         """
 
     assert_verified(tmp_path, body)
+
+
+def test_files_that_are_closed_leave_at_most_one_import_hook_behind(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(users_file, "_torch_seed", [], raising=False)
+    hooks = len(sys.meta_path)
+
+    for _ in range(3):
+        with closing(users_file.UsersFile(written(tmp_path / "job.py", "x = 1"), "a_job", [])) as file:
+            file.variables()
+
+    assert len(sys.meta_path) <= hooks + 1

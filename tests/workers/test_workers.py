@@ -1,17 +1,20 @@
 """What reaches a worker process, and at what cost."""
 
 import os
+import resource
 import subprocess
 import sys
 import time
 import tracemalloc
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
 from ray_nodes import is_running, wait_until
 
+from truetune.core.errors import InputError
 from truetune.workers.process import ProcessWorker
+from truetune.workers.programs import run_program
 
 
 def test_arrays_of_any_layout_reach_a_worker_whole():
@@ -59,6 +62,32 @@ def test_a_worker_that_shrinks_keeps_one_process_and_can_grow_again(tmp_path):
 
     assert len(first & second) == 1
     assert not any(map(is_running, second))
+
+
+def test_every_request_hears_at_once_that_a_worker_could_not_load_its_state():
+    class Refusing:
+        def warm(self):
+            raise InputError("no such device")
+
+    with closing(ProcessWorker(Refusing())) as worker:
+        errors = [worker.submit(lambda _: 1).exception(timeout=60) for _ in range(2)]
+
+    assert list(map(str, errors)) == ["no such device"] * 2
+
+
+def test_a_program_runs_from_a_process_with_over_a_thousand_open_files():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limits[1] < 2048:
+        pytest.skip("needs a higher limit on open files")
+    with ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, limits[1]))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        while stack.enter_context(open(os.devnull)).fileno() < 1024:
+            pass
+
+        ending = run_program(["echo", "ran"])
+
+    assert (ending.failure, ending.stdout) == (None, b"ran\n")
 
 
 KILLED_WHILE_STARTING = """

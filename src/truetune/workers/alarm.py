@@ -8,7 +8,7 @@ _killable = False
 
 
 def allow_alarms() -> None:
-    """Declare this process a worker, which may die at a limit. Its parent reads that death as a timeout."""
+    """Mark this process as a worker, so that SIGALRM kills it at a limit. Its parent reports that as a timeout."""
     global _killable
     _killable = True
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -16,11 +16,12 @@ def allow_alarms() -> None:
 
 
 def is_killable() -> bool:
+    """Return whether this process is a worker, and so can crash or be killed without ending the run."""
     return _killable
 
 
 def reset_alarm(seconds: float) -> None:
-    """Move the end of the `alarm` in force. Any thread may."""
+    """Make the current `alarm` go off this many seconds from now. Any thread may call this."""
     if _killable:
         signal.setitimer(signal.ITIMER_REAL, min(max(seconds, 1e-3), 1e8))
 

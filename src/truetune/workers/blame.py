@@ -7,7 +7,7 @@ from truetune.core.faults import fault, require_room, stop_if_printed
 from truetune.core.trial import Failure, Status
 from truetune.workers.alarm import is_killable
 
-_too_large: list[int] = []  # a signal for each write of this request that went past `ulimit -f`
+_too_large: list[int] = []  # an entry for each write that went past `ulimit -f` during the current request
 
 
 def watch_file_size() -> None:
@@ -17,7 +17,7 @@ def watch_file_size() -> None:
 
 
 def stop_if_machines_fault(failure: Failure) -> None:
-    """Raise `MachineError` if the failure quotes a fault of the machine, or if there is one now."""
+    """Raise `MachineError` if the failure's text names a fault of the machine, or if the machine has one now."""
     if failure.status is Status.SCREENED:
         return
     stop_if_printed(failure.detail)

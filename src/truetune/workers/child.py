@@ -14,7 +14,7 @@ from truetune.core.text import printed_text
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.workers import wire
 from truetune.workers.printing import Printed
-from truetune.workers.programs import last_words, may_be_outside
+from truetune.workers.programs import last_words, may_be_outside, signal_name
 from truetune.workers.reaper import Reaper
 from truetune.workers.server import START_LIMIT_S, Launch
 from truetune.workers.warm import Fork
@@ -22,16 +22,17 @@ from truetune.workers.warm import Fork
 _LAST_WORDS, _LAST_LINES = 4096, 8  # how many bytes and lines of what a worker printed may explain its death
 _LONGEST_S = 2e6  # a socket's timeout must fit a C int, in milliseconds
 _CAUSES = {
-    signal.SIGSEGV: "a segmentation fault",
-    signal.SIGBUS: "a bus error",
-    signal.SIGABRT: "an abort",
-    signal.SIGFPE: "an arithmetic fault",
-    signal.SIGILL: "an illegal instruction",
+    "SIGSEGV": "a segmentation fault",
+    "SIGBUS": "a bus error",
+    "SIGABRT": "an abort",
+    "SIGFPE": "an arithmetic fault",
+    "SIGILL": "an illegal instruction",
 }
 
 
 @contextlib.contextmanager
 def _starting() -> Iterator[None]:
+    """Turn an `OSError` in the block into a `MachineError`."""
     try:
         with faults_explained("a worker process could not be started"):
             yield
@@ -42,12 +43,13 @@ def _starting() -> Iterator[None]:
 class Child:
     """A fork of the server, with its own process group and temporary folder. It dies with this process.
 
-    It starts and loads its state in the background. With `checks_files`, a server whose files have changed is replaced.
+    It starts and loads its state in the background. With `checks_files`, a new server is started first if any file that
+    the present one has imported has changed.
     """
 
     def __init__(self, state: bytes, launch: Launch, checks_files: bool = True) -> None:
         self._ready = False
-        self._error: MachineError | None = None
+        self._error: Exception | None = None  # why the worker did not start
         with _starting(), contextlib.ExitStack() as undo:
             self._start(state, launch, checks_files, undo)
             undo.pop_all()
@@ -59,16 +61,18 @@ class Child:
         undo.callback(self._process.close)
         self._channel, theirs = map(undo.enter_context, socket.socketpair())
         self._printed = undo.enter_context(Printed(_LAST_WORDS))
-        self._greeting = threading.Thread(target=self._greet, args=(theirs, state), name="truetune", daemon=True)
-        self._greeting.start()
+        self._starter = threading.Thread(
+            target=self._fork_and_send_state, args=(theirs, state), name="truetune", daemon=True
+        )
+        self._starter.start()
 
-    def _greet(self, theirs: socket.socket, state: bytes) -> None:
+    def _fork_and_send_state(self, theirs: socket.socket, state: bytes) -> None:
         try:
             with _starting(), theirs, self._printed.writer as output:
                 self._process.start(output.fileno(), theirs.fileno())
         except MachineError as error:
             self._error = error
-        with contextlib.suppress(OSError):  # `ask` finds the worker dead
+        with contextlib.suppress(OSError):  # the worker has died, which `ask` reports
             if self._process.pid:
                 self._reaper.watch(self._process.pid)
                 wire.send(self._channel, [state])
@@ -78,16 +82,23 @@ class Child:
     def ask(self, request: wire.Message, limit_s: float | None) -> Any:
         """Return the reply to a request. After a fatal `CandidateError`, only `close` may be called."""
         if not self._ready:
-            self._greeting.join()
-            if self._error:
-                raise self._error
+            self._wait_until_ready()
+        self._printed.forget()
+        return self._exchange(request, limit_s)
+
+    def _wait_until_ready(self) -> None:
+        """Wait until the worker has loaded its state. It reports a failure to do so only once, so that is kept."""
+        self._starter.join()
+        if self._error is None:
             try:
                 self._exchange(None, START_LIMIT_S)
             except CandidateError as error:
-                raise InputError(f"a worker process did not start: {error.failure.detail}") from None
-            self._ready = True
-        self._printed.forget()
-        return self._exchange(request, limit_s)
+                self._error = InputError(f"a worker process did not start: {error.failure.detail}")
+            except Exception as error:
+                self._error = error
+        if self._error:
+            raise self._error
+        self._ready = True
 
     def _exchange(self, request: wire.Message | None, limit_s: float | None) -> Any:
         try:
@@ -110,8 +121,8 @@ class Child:
         if code >= 0:
             cause = f"it ended the process with exit status {code}"
         else:
-            name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-            cause = f"it died of {_CAUSES.get(getattr(signal, name, signal.SIGKILL), 'a signal')} ({name})"
+            name = signal_name(-code) or f"signal {-code}"
+            cause = f"it died of {_CAUSES.get(name, 'a signal')} ({name})"
         printed = printed_text(self._printed.finish()).strip()
         stop_if_printed("\n".join([*printed.splitlines()[-_LAST_LINES:], cause]), "in a worker")
         require_room(self._reaper.folder.parent)
@@ -124,7 +135,7 @@ class Child:
 
     def close(self) -> None:
         self.kill()
-        self._greeting.join()
+        self._starter.join()
         self._process.wait(0)
         self._channel.close()
         self._printed.finish()

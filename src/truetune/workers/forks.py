@@ -1,7 +1,8 @@
 """Copies of this process that fill Triton's cache.
 
-A fifth of a Triton compile holds the interpreter's lock, so threads cannot fill many cores, and a fresh process takes
-seconds to import torch. A fork never uses the device. Whatever goes wrong in it, the caller compiles by itself.
+A fifth of a Triton compile holds the interpreter's lock, so threads cannot keep many cores busy, and a fresh process
+takes seconds to import torch. A fork never uses the device. If anything goes wrong in a fork, the cache stays unfilled,
+and the caller compiles the kernel itself.
 """
 
 import gc
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 _MOST_RESIDENT_BYTES = 16 << 30  # a larger process takes too long to fork
-_PATIENCE_S = 120  # a fork may have inherited a lock that another thread held
+_ITEM_LIMIT_S = 120  # a fork may hang on a lock that another thread held at the time of the fork
 
 
 def may_fork() -> bool:
@@ -30,7 +31,10 @@ def may_fork() -> bool:
 
 
 class Forks:
-    """`count` processes that each call `work` on what they are sent. This process forks only once."""
+    """`count` processes that each call `work` on the items that they are sent.
+
+    Forking a large process is slow, so the caller forks only once, and that fork makes the others.
+    """
 
     def __init__(self, work: Callable[[Any], object], count: int) -> None:
         self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
@@ -43,13 +47,14 @@ class Forks:
                 warnings.filterwarnings("ignore", r".*fork\(\)")
                 first = os.fork()
             if not first:
-                _live(work, list(theirs))
+                _run_forks(work, list(theirs))
         finally:
             for channel in theirs:
                 channel.close()
         with suppress(OSError):
             os.setpgid(first, first)
-        self._group, self._reaper = first, threading.Thread(target=_reap, args=([first],), name="truetune", daemon=True)
+        self._group = first
+        self._reaper = threading.Thread(target=_reap, args=([first],), name="truetune", daemon=True)
         self._reaper.start()
 
     def run(self, item: Any) -> None:
@@ -57,7 +62,7 @@ class Forks:
         channel = self._idle.get()
         try:
             channel.send(item)
-            if not channel.poll(_PATIENCE_S):
+            if not channel.poll(_ITEM_LIMIT_S):
                 raise TimeoutError
             channel.recv()
         except (OSError, EOFError):
@@ -66,7 +71,7 @@ class Forks:
             self._idle.put(channel)
 
     def close(self, at_once: bool = False) -> None:
-        """Let the forks end, without waiting for them. `at_once`, they do not finish their work."""
+        """Tell the forks to end after their current items, or kill them `at_once`. This does not wait for them."""
         if at_once and self._reaper.is_alive():
             with suppress(OSError):
                 os.killpg(self._group, signal.SIGKILL)
@@ -77,7 +82,8 @@ class Forks:
                 channel.close()
 
 
-def _live(work: Callable[[Any], object], channels: list[Connection]) -> NoReturn:
+def _run_forks(work: Callable[[Any], object], channels: list[Connection]) -> NoReturn:
+    """In the first fork, fork again until each process has one channel, and then serve that channel."""
     children: list[int] = []
     try:
         os.setpgid(0, 0)
@@ -85,12 +91,16 @@ def _live(work: Callable[[Any], object], channels: list[Connection]) -> NoReturn
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         for number in (signal.SIGTERM, signal.SIGALRM, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
-        while half := len(channels) // 2:
-            child = os.fork()
-            channels, children = (channels[:half], [*children, child]) if child else (channels[half:], [])
-        _let_go_of_files(but=channels[0].fileno())
+        while len(channels) > 1:
+            half = len(channels) // 2
+            if child := os.fork():
+                channels = channels[:half]
+                children.append(child)
+            else:
+                channels, children = channels[half:], []
+        _release_descriptors(but=channels[0].fileno())
         while (item := channels[0].recv()) is not None:
-            signal.alarm(_PATIENCE_S)
+            signal.alarm(_ITEM_LIMIT_S)
             with suppress(Exception):
                 work(item)
             signal.alarm(0)
@@ -98,13 +108,13 @@ def _live(work: Callable[[Any], object], channels: list[Connection]) -> NoReturn
             channels[0].send(None)
     finally:
         with suppress(OSError):
-            _let_go_of_files(but=1)  # whoever waits for an answer must not wait for our children too
+            _release_descriptors(but=1)  # closes the channel, so the caller need not wait for our children too
         _reap(children)
         os._exit(0)
 
 
-def _let_go_of_files(but: int) -> None:
-    """Point the caller's descriptors at nothing. Closed, their numbers would be given out again."""
+def _release_descriptors(but: int) -> None:
+    """Point the inherited descriptors at /dev/null. If they were closed, new files would get their numbers."""
     nothing = os.open(os.devnull, os.O_RDWR)
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {1, 2, but, nothing}:
         os.dup2(nothing, descriptor)

@@ -14,7 +14,11 @@ _IMPORTS_TORCH = re.compile(rb"^\s*(from|import)\s+(\w+\s*,\s*)*torch\b", re.MUL
 
 
 def frameworks_of(paths: Sequence[Path]) -> list[str]:
-    """Triton counts only among a file's opening imports, since code before it often turns on its interpreter."""
+    """Return the frameworks that these files import.
+
+    torch counts wherever it is imported. Triton counts only among a file's opening imports, since code that comes
+    before its import often turns on its interpreter.
+    """
     names = {name.partition(".")[0] for path in paths for name in _opening_imports(path)}
     if any(_IMPORTS_TORCH.search(source_of(path)) for path in paths):
         names.add("torch")
@@ -29,7 +33,8 @@ def import_frameworks_of(path: Path) -> None:
 
 
 def source_of(path: Path) -> bytes:
-    with suppress(OSError):  # it is reported when it is loaded
+    """Return a file's bytes, or none if it cannot be read. Whatever loads the file later reports that error."""
+    with suppress(OSError):
         return path.read_bytes() if path.is_file() else b""
     return b""
 
@@ -37,10 +42,11 @@ def source_of(path: Path) -> bytes:
 def _opening_imports(path: Path) -> list[str]:
     """Return the modules that a file imports, in order, before any of the user's own code runs."""
     found: list[str] = []
-    with suppress(OSError, SyntaxError, ValueError):
+    with suppress(OSError, SyntaxError, ValueError, RecursionError, MemoryError):
         module = ast.parse(source_of(path))
         own = {each.name for each in pkgutil.iter_modules([str(path.parent)])}
-        for statement in module.body[ast.get_docstring(module) is not None :]:
+        statements = module.body if ast.get_docstring(module) is None else module.body[1:]
+        for statement in statements:
             if isinstance(statement, ast.Import):
                 names = [each.name for each in statement.names]
             elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:

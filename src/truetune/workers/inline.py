@@ -22,11 +22,15 @@ class InlineWorker:
         return future
 
     def close(self) -> None:
-        getattr(self._state, "close", lambda: None)()
+        if hasattr(self._state, "close"):
+            self._state.close()
 
 
 class ThreadWorker:
-    """Runs requests on threads that share one state. With `waiting` more threads, the state must keep to `size`."""
+    """Runs requests on threads that share one state.
+
+    `waiting` adds threads for requests that are blocked. The state itself must then let only `size` work at a time.
+    """
 
     def __init__(self, state: Any, size: int, waiting: int = 0) -> None:
         self._state, self.size = state, size

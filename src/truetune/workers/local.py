@@ -14,7 +14,7 @@ from truetune.workers.server import Launch
 _BUILDER_NICENESS = 5  # the measuring worker and the tuner must not wait for a core behind compilers
 _BUILDER_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # or importing SciPy starts a thread for each core
-    "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # where builders open the GPU, that takes a third of the time
+    "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # a builder that opens the GPU then does so in a third of the time
     "MALLOC_TRIM_THRESHOLD_": str(2**28),  # a compiler keeps its heap from one build to the next
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
 }
@@ -31,13 +31,16 @@ def usable_cores() -> int:
 
 
 def _imports(backend: Backend, state: Any) -> list[str]:
-    """Return what a backend asks for, and the modules that a worker needs to load its state, if they are truetune's."""
-    homes = (type(each).__module__ for each in (state, backend))
-    return [*(name for name in homes if name.startswith("truetune.")), *backend.traits.hosting.imports]
+    """Return the server's imports: our modules that define the state and the backend, and the backend's list."""
+    modules = (type(each).__module__ for each in (state, backend))
+    return [*(name for name in modules if name.startswith("truetune.")), *backend.traits.hosting.imports]
 
 
 class LocalCluster:
-    """With `spares`, a second measuring worker waits ready in case the first dies. Without, a run starts sooner."""
+    """This machine's devices and cores.
+
+    With `spares`, a second measuring worker is kept ready in case the first dies. Without them, a run starts sooner.
+    """
 
     notices = ()
 
@@ -52,11 +55,9 @@ class LocalCluster:
         if not backend.traits.hosting.in_process:
             launch = Launch(_imports(backend, state), _BUILDER_ENVIRONMENT, _BUILDER_NICENESS)
             return ProcessWorker(state, size, launch=launch)
-        return (
-            InlineWorker(state, size)
-            if backend.traits.building.instant
-            else ThreadWorker(state, size, waiting=3 * size)
-        )
+        if backend.traits.building.instant:
+            return InlineWorker(state, size)
+        return ThreadWorker(state, size, waiting=3 * size)
 
     def measurer(self, backend: Backend, state: Any, device: Device) -> Worker:
         if backend.traits.hosting.in_process:

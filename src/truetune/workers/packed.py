@@ -14,18 +14,18 @@ from truetune.workers.users_file import UsersFile, open_file
 class Packed:
     """A value that a worker loads only when it needs it, since loading may import a framework or run a file.
 
-    What it holds of a `UsersFile`, the worker takes from its own run of that file. The rest is copied, with the code of
-    the modules that define `functions`. For another machine, all is copied.
+    Functions and classes of a `UsersFile` are sent as references, and the worker takes them from its own run of that
+    file. The rest is copied, with the code of the modules that define `functions`. For another machine, all is copied.
     """
 
     def __init__(self, value: Any, functions: Iterable[Any]) -> None:
         self._source: tuple[Any, list[Any]] | None = value, list(functions)
-        self._files: set[UsersFile] = set()  # apart from the data, so that a message holds each only once
+        self._files: set[UsersFile] = set()  # kept outside `_data`, so that a message holds each file only once
         self._data = _pickled(*self._source, self._files)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._source and is_by_value():
-            files: set[UsersFile] = set()  # those that the value holds itself, as a comparison's sides do
+            files: set[UsersFile] = set()  # the value may hold files directly, as a comparison's sides do
             return {"_source": None, "_files": files, "_data": _pickled(*self._source, files)}
         return {"_source": None, "_files": self._files, "_data": self._data}
 

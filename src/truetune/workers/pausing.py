@@ -1,4 +1,4 @@
-"""A worker that is compiling leaves the device to others, and cannot come back while one of them is timed."""
+"""Sharing a device: while one worker compiles, another may be timed, and the first must wait until that is over."""
 
 import fcntl
 import os
@@ -10,13 +10,16 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Pause:
-    """A file that holds a byte while one worker compiles. To take that byte away, the worker needs the file's lock."""
+    """A file that holds one byte while a worker compiles.
+
+    The worker needs the file's lock to remove that byte, so the tuner keeps it off the device by holding the lock.
+    """
 
     file: Path
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        """In the worker, surrounds work that does not use the device."""
+        """The worker runs work that does not use the device inside this block."""
         self.file.write_bytes(b".")
         try:
             yield
@@ -27,21 +30,21 @@ class Pause:
 
     @contextmanager
     def held(self) -> Iterator[bool]:
-        """In the tuner, give whether the worker is compiling. If so, it stays off the device inside the block."""
+        """Tell the tuner whether the worker is compiling. If so, the worker stays off the device inside the block."""
         with self.file.open("ab") as opened:
             try:
                 fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 is_compiling = os.fstat(opened.fileno()).st_size > 0
-            except BlockingIOError:  # it is just coming back
+            except BlockingIOError:  # the worker has just finished compiling
                 is_compiling = False
             yield is_compiling
 
     def reset(self) -> bool:
-        """In the tuner, once the worker has died. Return whether it was compiling."""
+        """Empty the file once the worker has died. Return whether it died while compiling."""
         with self.file.open("ab") as opened:
             was_compiling = opened.tell() > 0
             opened.truncate(0)
         return was_compiling
 
 
-own: Pause | None = None  # of this worker, if it shares its device
+own: Pause | None = None  # this worker's pause, if it shares its device

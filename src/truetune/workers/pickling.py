@@ -15,9 +15,10 @@ import cloudpickle
 
 from truetune.core.errors import InputError, kind_of
 
+# The types of tensor that torch can load from a plain pickle.
 _LOADABLE = {"bool", "uint8", "int8", "int16", "int32", "int64", "bfloat16", "float16", "float32", "float64"}
-_LOADABLE |= {"complex64", "complex128"}  # the types of tensor that torch can load from a plain pickle
-_MOST_VISITS = 100_000
+_LOADABLE |= {"complex64", "complex128"}
+_MOST_VISITS = 100_000  # objects that `place_of` looks at before it gives up
 
 
 class OpenFile(Protocol):
@@ -33,7 +34,7 @@ is_by_value = _by_value.get
 
 @contextmanager
 def by_value() -> Iterator[None]:
-    """Inside the block, all is pickled for a process that cannot run the user's files."""
+    """Inside the block, members of the user's files are copied, for a process that cannot run those files."""
     token = _by_value.set(True)
     try:
         yield
@@ -43,17 +44,17 @@ def by_value() -> Iterator[None]:
 
 def reference_to(value: Any) -> tuple[Any, ...] | None:
     """Return how a worker takes a value from its own run of a user's file, if it can."""
-    files = [] if is_by_value() else list(open_files.values())
-    return next(filter(None, (file.reference_to(value) for file in files)), None)
+    if not is_by_value():
+        for file in list(open_files.values()):
+            if reference := file.reference_to(value):
+                return reference
+    return None
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Leaves out a function's annotations if they cannot be evaluated.
+    """A cloudpickle whose errors say which variable holds the object that cannot be pickled."""
 
-    From Python 3.14 on, they may name what only a type checker imports, and cloudpickle evaluates them.
-    """
-
-    _latest: Any = None  # what it was working on
+    _latest: Any = None  # the last object that it began to pickle
 
     def dump(self, value: Any) -> None:
         try:
@@ -74,6 +75,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         except Exception:
             if not isinstance(value, FunctionType):
                 raise
+        # Try again without the function's annotations. From Python 3.14 on, they may name what only a type checker
+        # imports, and cloudpickle evaluates them.
         bare = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, value.__closure__)
         for name in "__module__", "__qualname__", "__doc__", "__kwdefaults__", "__dict__":
             setattr(bare, name, getattr(value, name))
@@ -81,7 +84,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pack(value: Any, set_aside: Callable[[PickleBuffer], None] | None = None) -> bytes:
-    """Return a value pickled for a worker. With `set_aside`, its arrays go there, uncopied."""
+    """Return a value pickled for a worker. If `set_aside` is given, it gets each array, which is then not copied."""
     stream = io.BytesIO()
     try:
         Pickler(stream, buffer_callback=set_aside).dump(value)
@@ -113,7 +116,8 @@ def reduced(value: Any) -> Any:
         return (getattr, (module, names[0])) if names else None
     torch = sys.modules.get("torch")
     if type(value) is getattr(torch, "Tensor", None) and str(value.dtype).removeprefix("torch.") not in _LOADABLE:
-        if value.is_quantized or value.layout != sys.modules["torch"].strided:
+        assert torch
+        if value.is_quantized or value.layout != torch.strided:
             return None
         bits = value.detach().resolve_conj().resolve_neg().view(getattr(torch, f"int{8 * value.itemsize}"))
         return _tensor_from, (bits, value.dtype, value.requires_grad)
@@ -125,7 +129,7 @@ def _tensor_from(bits: Any, dtype: Any, requires_grad: bool) -> Any:
 
 
 def place_of(culprit: Any, root: Any) -> str:
-    """Return how a user's code reaches something that is held somewhere in `root`.
+    """Return a clause that says how the user's code reaches `culprit`, which is held somewhere in `root`.
 
     >>> state = {"lock": object()}
     >>> place_of(state["lock"], [lambda state=state: 0])

@@ -14,8 +14,8 @@ from typing import Any
 from truetune.core.imports import FRAMEWORKS, import_ahead
 from truetune.workers.surroundings import Surroundings
 
-# How the names of variables start that are read outside `os.environ`, where no read can be seen. The CUDA driver's are
-# not among them, since it starts only in a worker.
+# Prefixes of the environment variables that compiled code reads. Those reads bypass `os.environ`, so they cannot be
+# noted. The CUDA driver's variables are left out, since the driver starts only in a worker.
 _READ_NATIVELY = (
     *("LD_", "GLIBC_", "MALLOC_", "LC_", "LANG", "TZ", "HOME", "PYTHON"),
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO", "BLIS_", "TBB_", "NPY_", "NUMPY_"),
@@ -30,21 +30,22 @@ _Values = dict[str, set[str | None]]  # for each variable that has been read: th
 
 
 class Preloaded:
-    """`first` are the surroundings in which this process started."""
+    """The server's imports, with the files and variables they depend on. `first` is what the server started with."""
 
     def __init__(self, first: Surroundings) -> None:
         self._first = first
         self._values: _Values = {name: {first.variables[name]} for name in _read_natively(first)}
         self._stamps: dict[str, _Stamp] = {}  # by file
-        self._origins: dict[str, str | None] = {}  # by top-level module: where `sys.path` leads
-        self._searched: list[tuple[str, _Stamp]] = []  # the last `sys.path` that was seen to lead there
-        self._tried: set[str] = set()
+        self._origins: dict[str, str | None] = {}  # for each top-level module: the file that `sys.path` gives
+        self._searched: list[tuple[str, _Stamp]] = []  # the last `sys.path` that was seen to give those files
+        self._tried: set[str] = set()  # the names that `add` has been given
         self.is_forkable = True
         self._note_files()
 
     def add(self, names: Iterable[str]) -> None:
         """Import modules. A name such as `module:function` is also called, so that its cache is filled."""
-        if not (new := [name for name in names if name not in self._tried]):
+        new = [name for name in names if name not in self._tried]
+        if not new:
             return
         self._tried.update(new)
         with _noting_variables(self._values):
@@ -56,10 +57,11 @@ class Preloaded:
                         resolve_name(name)()
         self._note_files()
         is_half_imported = any(name in FRAMEWORKS and name not in sys.modules for name in new)
-        self.is_forkable &= not (is_half_imported or threading.active_count() > 1 or _has_opened_a_device())
+        if is_half_imported or threading.active_count() > 1 or _has_opened_a_device():
+            self.is_forkable = False
 
     def suits(self, wanted: Surroundings) -> bool:
-        """Return whether a fork can be what a process started in these surroundings would be."""
+        """Return whether a fork would behave like a new process that is started in the `wanted` surroundings."""
         read = (self._values.keys() | _read_natively(wanted)) - _READ_LATER
         is_same = all(wanted.variables.get(name) in self._values.get(name, {None}) for name in read)
         return is_same and wanted.fixed == self._first.fixed
@@ -68,7 +70,8 @@ class Preloaded:
         """Return whether no file has changed since it was loaded, and no other file has taken its place on `paths`."""
         if any(_stamp(file) != stamp for file, stamp in self._stamps.items()):
             return False
-        if (searched := [(path, _stamp(path)) for path in paths]) != self._searched:
+        searched = [(path, _stamp(path)) for path in paths]
+        if searched != self._searched:
             sys.path_importer_cache.clear()
             if any(_origin(name, paths) != origin for name, origin in self._origins.items()):
                 return False
@@ -78,7 +81,8 @@ class Preloaded:
     def _note_files(self) -> None:
         files = [*site.getsitepackages(), site.getusersitepackages(), *_mapped_files()]  # an install changes a folder
         for name, module in list(sys.modules.items()):
-            if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str) and os.path.isabs(file):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if isinstance(file, str) and os.path.isabs(file):
                 files.append(file)
                 if "." not in name and name not in self._origins:
                     self._origins[name] = _origin(name, sys.path)
@@ -104,7 +108,7 @@ def _noting_variables(values: _Values) -> Iterator[None]:
             values.setdefault(name, {before.get(name)})
             return super().__getitem__(name)
 
-        def items(self) -> Any:  # a search through them all, as tqdm makes, depends on hardly any
+        def items(self) -> Any:  # not noted: a library that scans all variables, as tqdm does, uses hardly any
             return {name: plain.__getitem__(self, name) for name in self}.items()
 
     os.environ.__class__ = Noting
@@ -138,9 +142,10 @@ def _mapped_files() -> set[str]:
 
 
 def _has_opened_a_device() -> bool:
-    """A driver that has started does not work in a fork. A plug-in of a framework may start one."""
+    """Return whether an import, such as a framework's plug-in, has started a driver. That would not work in a fork."""
     for descriptor in Path("/proc/self/fd").glob("*"):
         with suppress(OSError):
-            if (file := os.readlink(descriptor)).startswith("/dev/") and not file.startswith(_HARMLESS_DEVICES):
+            file = os.readlink(descriptor)
+            if file.startswith("/dev/") and not file.startswith(_HARMLESS_DEVICES):
                 return True
     return False

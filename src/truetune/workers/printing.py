@@ -8,11 +8,14 @@ from contextlib import suppress
 from typing import Self
 
 _PIPE_BYTES = 2**18  # so that a writer seldom waits for us
-_PATIENCE_MS = 200  # for a process that has escaped the kill, and still holds the pipe
+_POLL_MS = 200  # the longest that `finish` waits if a process has escaped the kill, and still holds the pipe
 
 
 class Printed:
-    """Give `writer` to the process inside `with`. A thread reads until the process ends, or until `finish`."""
+    """The last `most_bytes` that a process prints. A thread reads until the process ends, or until `finish`.
+
+    Start the process inside `with`, and give it `writer`.
+    """
 
     def __init__(self, most_bytes: int) -> None:
         self._most, self._kept, self._is_over = most_bytes, bytearray(), False
@@ -34,7 +37,7 @@ class Printed:
         waiting.register(self._reader, select.POLLIN)
         while True:
             is_last = self._is_over  # one read then takes all that the pipe can hold
-            if waiting.poll(0 if is_last else _PATIENCE_MS):
+            if waiting.poll(0 if is_last else _POLL_MS):
                 if not (chunk := os.read(self._reader, 4 * _PIPE_BYTES)):
                     break
                 self._kept += chunk

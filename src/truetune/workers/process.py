@@ -22,19 +22,22 @@ _Request = tuple[Future[Any], Message, float | None]
 class ProcessWorker:
     """Up to `size` processes, started as requests need them and replaced as they die.
 
-    With `spare`, each has a successor that has already opened the device, so that a death costs little time.
+    Each process has a thread that sends it requests. With `spare`, that thread keeps a second process ready, which has
+    already opened the device, so that a death costs little time.
     """
 
     def __init__(self, state: Any, size: int = 1, spare: bool = False, launch: Launch | None = None) -> None:
         self.size = size
         self._state, self._spare, self._launch = pack(state), spare, launch or Launch()
-        self._started = self._retired = 0
-        self._is_winding_up = False
+        self._started = 0  # processes
+        self._has_retired = False  # whether a process has ended itself with `Retired`
+        self._skips_spare = False
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._children: set[Child] = set()
-        self._taken: Child | None = None  # from another worker, and not yet used
-        self._pending = self._serving = 0
+        self._taken_over: Child | None = None  # from another worker, and not yet used
+        self._pending = 0  # requests that have no answer yet
+        self._serving = 0  # threads that have not been told to end
         self._closed = False
         self._lock = threading.Lock()
 
@@ -46,7 +49,7 @@ class ProcessWorker:
         with self._lock:
             self._pending += 1
             if self._serving < min(self._pending, self.size):
-                thread = threading.Thread(target=self._attend, name="truetune", daemon=True)
+                thread = threading.Thread(target=self._serve_requests, name="truetune", daemon=True)
                 thread.start()
                 self._threads.append(thread)
                 self._serving += 1
@@ -56,17 +59,18 @@ class ProcessWorker:
         """Before any request, take the process and state of an idle worker of size 1. Return whether it had one."""
         with other._lock:
             self._children, other._children = other._children, set()
-        self._taken = next(iter(self._children), None)
-        return self._taken is not None
+        self._taken_over = next(iter(self._children), None)
+        return self._taken_over is not None
 
     def shrink(self) -> None:
+        """End all processes but one. Later requests start others again."""
         with self._lock:
             while self._serving > 1:
                 self._serving -= 1
                 self._requests.put(None)
 
-    def _attend(self) -> None:
-        mine: list[Child] = []
+    def _serve_requests(self) -> None:
+        mine: list[Child] = []  # this thread's process, and then its spare
         try:
             while (request := self._requests.get()) and not self._closed:
                 self._answer(mine, *request)
@@ -77,15 +81,17 @@ class ProcessWorker:
     def _answer(self, mine: list[Child], future: Future[Any], payload: Message, limit_s: float | None) -> None:
         value, failure = None, None
         try:
-            while len(mine) < (2 if self._spare and not self._is_winding_up else 1):
+            while len(mine) < (2 if self._spare and not self._skips_spare else 1):
                 mine.append(self._start())
             value = mine[0].ask(payload, limit_s)
         except Exception as error:
             failure = error
             if mine and (isinstance(error, MachineError) or (isinstance(error, CandidateError) and error.fatal)):
-                # Most jobs retire one process, for their last check. Another spare would only hold that check up.
-                self._is_winding_up = isinstance(error, Retired) and not self._retired
-                self._retired += isinstance(error, Retired)
+                # Most jobs retire one process, to make their last check in a fresh one. Starting another spare after
+                # that would only delay the check.
+                is_retired = isinstance(error, Retired)
+                self._skips_spare = is_retired and not self._has_retired
+                self._has_retired |= is_retired
                 self._retire(mine.pop(0))
         with self._lock:
             self._pending -= 1
@@ -95,7 +101,8 @@ class ProcessWorker:
             future.set_result(value)
 
     def _start(self) -> Child:
-        child, self._taken = self._taken or reserve.take(self._state, self._launch), None
+        child = self._taken_over or reserve.take(self._state, self._launch)
+        self._taken_over = None
         child = child or Child(self._state, self._launch, checks_files=not self._started)
         with self._lock:
             self._started += 1
@@ -105,6 +112,7 @@ class ProcessWorker:
         return child
 
     def _retire(self, child: Child) -> None:
+        """End a process, unless another worker has taken it over."""
         with self._lock:
             is_ours = child in self._children
             self._children.discard(child)
@@ -120,5 +128,5 @@ class ProcessWorker:
             self._requests.put(None)
         for thread in self._threads:
             thread.join()
-        if self._taken:
-            self._retire(self._taken)
+        if self._taken_over:
+            self._retire(self._taken_over)

@@ -20,9 +20,10 @@ from truetune.workers.printing import Printed
 _OUTSIDE_SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT
 _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 _NO_LIMIT_S = 1e8
-MOST_OUTPUT = 2**28  # bytes that are kept of the end of standard output, which may be a command's result
-MOST_LOG = 2**24  # likewise of standard error, and of either in a log
-_LAST_WORDS = 2**14  # bytes, in which a fault of the machine is sought
+# How many bytes are kept of the end of what a program prints.
+MOST_OUTPUT = 2**28  # of standard output, which may be a command's result
+MOST_LOG = 2**24  # of standard error, and of each stream in a log
+_LAST_WORDS = 2**14  # of each stream, when looking for the cause of a failure
 _ERROR = re.compile(r"\berror\b|undefined reference|\bfatal\b", re.IGNORECASE)
 _KILLED = re.compile(
     r"signal terminated program|terminated with signal|internal compiler error: (Killed|Terminated)|died due to signal"
@@ -79,8 +80,13 @@ def compiler_crash(status: int, log: str) -> str:
     if said:
         return f"the compiler crashed: {said[0][:400]}"
     number = -status if status < 0 else status - 128  # a shell reports a child's signal as 128 plus its number
-    names = [each.name for each in signal.Signals if each == number]
-    return f"the compiler crashed: it died of {names[0]}." if names else ""
+    name = signal_name(number)
+    return f"the compiler crashed: it died of {name}." if name else ""
+
+
+def signal_name(number: int) -> str:
+    """Return a name such as SIGKILL, or "" if no signal has this number."""
+    return next((each.name for each in signal.Signals if each == number), "")
 
 
 def run_program(
@@ -103,17 +109,9 @@ def run_program(
     ours, theirs = socket.socketpair()
     with ours:
         with theirs, Printed(MOST_OUTPUT) as stdout, Printed(MOST_LOG) as stderr:
+            settings = str(theirs.fileno()), str(min(limit_s, _NO_LIMIT_S)), variables.get("LC_CTYPE", "")
             supervisor = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-I",
-                    "-S",
-                    _SUPERVISOR,
-                    str(theirs.fileno()),
-                    str(min(limit_s, _NO_LIMIT_S)),
-                    variables.get("LC_CTYPE", ""),
-                    *command,
-                ],
+                [sys.executable, "-I", "-S", _SUPERVISOR, *settings, *command],
                 cwd=folder,
                 env=variables,
                 stdin=subprocess.DEVNULL,
@@ -128,16 +126,37 @@ def run_program(
             ours.close()
             supervisor.wait()
             printed = stdout.finish(), stderr.finish()
-    status, seconds = None, 0.0
-    if not answer:  # the supervisor itself was killed
-        status = -signal.SIGKILL.value
-    elif answer[0] == "exit":
-        status, seconds = int(answer[1]), float(answer[2])
-    elif answer[0] == "error":
-        _stop_if_none_can_start(command[0], int(answer[1]))
-    if status:
-        stop_if_machine_failed(command[0], status, b"\n".join(each[-_LAST_WORDS:] for each in printed))
-    return Ending(_failure(answer, command[0], limit_s, printed[1] or printed[0]), seconds, *printed, status)
+    match answer:
+        case ["timeout"]:
+            return Ending(Failure(Status.TIMEOUT, "it ran past its limit.", limit_s), 0.0, *printed)
+        case ["error", number]:
+            return Ending(_failure_to_start(command[0], int(number)), 0.0, *printed)
+        case ["exit", "0", seconds]:
+            return Ending(None, float(seconds), *printed, 0)
+        case ["exit", code, seconds]:
+            return _crashed(command[0], int(code), float(seconds), *printed)
+        case _:  # the supervisor itself was killed
+            return _crashed(command[0], -signal.SIGKILL.value, 0.0, *printed, cause="it was killed from outside")
+
+
+def _failure_to_start(program: str, number: int) -> Failure:
+    """Return the failure for an `errno`, or raise `MachineError` if the machine is the cause."""
+    stop_if_raised(OSError(number, os.strerror(number)), f"{program} could not be started")
+    if os.path.isabs(program) and os.path.isfile(program):
+        require_executable(os.path.dirname(program))
+    return Failure(Status.LAUNCH_FAILED, f"{program} could not be started: {os.strerror(number)}.")
+
+
+def _crashed(program: str, status: int, seconds: float, stdout: bytes, stderr: bytes, cause: str = "") -> Ending:
+    """Return the ending for a bad exit status, or raise `MachineError` if the machine is the cause."""
+    stop_if_machine_failed(program, status, stdout[-_LAST_WORDS:] + b"\n" + stderr[-_LAST_WORDS:])
+    if not cause and status > 0:
+        cause = f"it ended with exit status {status}"
+    elif not cause:
+        cause = f"it died of {signal_name(-status) or 'a signal'}"
+    said = last_words(printed_text((stderr or stdout)[-_LAST_WORDS:]))
+    failure = Failure(Status.CRASHED, f"{cause}{said}.", may_be_outside=may_be_outside(status, said))
+    return Ending(failure, seconds, stdout, stderr, status)
 
 
 def stop_if_machine_failed(program: str, status: int, printed: bytes) -> None:
@@ -148,31 +167,6 @@ def stop_if_machine_failed(program: str, status: int, printed: bytes) -> None:
     require_room()
 
 
-def _stop_if_none_can_start(program: str, number: int) -> None:
-    stop_if_raised(OSError(number, os.strerror(number)), f"{program} could not be started")
-    if os.path.isabs(program) and os.path.isfile(program):
-        require_executable(os.path.dirname(program))
-
-
-def _failure(answer: list[str], program: str, limit_s: float, printed: bytes) -> Failure | None:
-    match answer:
-        case ["exit", "0", _]:
-            return None
-        case ["timeout"]:
-            return Failure(Status.TIMEOUT, "it ran past its limit.", limit_s)
-        case ["error", number]:
-            return Failure(Status.LAUNCH_FAILED, f"{program} could not be started: {os.strerror(int(number))}.")
-        case ["exit", code, _] if int(code) > 0:
-            cause = f"it ended with exit status {code}"
-        case ["exit", code, _]:
-            cause = "it died of " + next((each.name for each in signal.Signals if each == -int(code)), "a signal")
-        case _:
-            cause = "it was killed from outside"
-    said = last_words(printed_text(printed[-_LAST_WORDS:]))
-    status = int(answer[1]) if answer else -signal.SIGKILL
-    return Failure(Status.CRASHED, f"{cause}{said}.", may_be_outside=may_be_outside(status, said))
-
-
 def last_words(printed: str) -> str:
     """Return a clause that quotes the last line that a process printed, or "" if it printed nothing."""
     lines = printed.strip()[-300:].splitlines()
@@ -180,5 +174,8 @@ def last_words(printed: str) -> str:
 
 
 def may_be_outside(status: int, printed: str) -> bool:
-    """Return whether a process was killed or lacked memory. A shell reports a signal as 128 plus its number."""
+    """Return whether a process was killed or lacked memory, which need not be the config's fault.
+
+    A shell reports a child's signal as 128 plus its number.
+    """
     return any(status in (-each, 128 + each) for each in _OUTSIDE_SIGNALS) or bool(_NO_MEMORY.search(printed))

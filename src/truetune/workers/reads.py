@@ -1,7 +1,7 @@
 """Noting which of the user's files this process and its workers read, so that an edit of any is noticed.
 
-Each appends to one journal as it reads, so a crash loses nothing. Python tells of what it opens, imports or passes to
-a program, and not of what compiled code opens.
+Each process appends to one journal as it reads, so a crash loses nothing. The notes come from Python's audit events,
+which show the files that Python opens, imports or passes to a program, but not those that compiled code opens.
 """
 
 import functools
@@ -22,19 +22,19 @@ from typing import Any, NamedTuple
 from truetune.core.paths import cache_folder
 from truetune.core.users_code import is_users
 
-Stamp = list[int] | None  # of a file's present contents. None if it does not exist
+Stamp = list[int] | None  # changes whenever a file does. None if the file does not exist
 Stamps = dict[str, Stamp]  # by path
 _File = str | bytes | os.PathLike[str]
 
 _EVENTS = frozenset({"open", "import", "ctypes.dlopen", "os.rename", "subprocess.Popen", "os.system"})
-_SOURCES, _HEADERS = (".c", ".cc", ".cpp", ".cu"), (".h", ".hpp", ".cuh")  # a source may include those beside it
+_SOURCES, _HEADERS = (".c", ".cc", ".cpp", ".cu"), (".h", ".hpp", ".cuh")  # a source may include any header beside it
 _COMPILED = ".so", ".cubin", ".ptx", ".fatbin"
 _HASH = re.compile(r"[A-Za-z0-9]{32}")  # in a path, it marks a cache whose files are named for what they hold
 _OUTDATED = [-1]  # equals no file's stamp
 
 journal: str | None = None
 _is_ignored = ContextVar("is_ignored", default=False)
-_lasting = 0  # a count of blocks, and not a context variable, so that it covers the user's threads
+_lasting = 0  # how many `lasting` blocks are open. Unlike a context variable, this covers the user's threads too
 
 
 class _Use(IntFlag):
@@ -53,9 +53,9 @@ class _Entry(NamedTuple):
 
 
 class Used(NamedTuple):
-    read: Stamps  # each file as it was when it was first read, unless it was also written
-    lasting: Stamps  # those of them that went into what is kept from one verdict to the next
-    written: Stamps  # as they are now
+    read: Stamps  # each file as it was when it was first read or, if it was also written, as it is now
+    lasting: Stamps  # the files of `read` that went into something that is kept from one verdict to the next
+    written: Stamps  # each file as it is now
 
 
 def stamp_of(path: str) -> Stamp:
@@ -67,6 +67,7 @@ def stamp_of(path: str) -> Stamp:
 
 
 def changed(stamps: Stamps) -> list[str]:
+    """Return the files that no longer have these stamps."""
     return [path for path, stamp in stamps.items() if stamp_of(path) != stamp]
 
 
@@ -74,17 +75,17 @@ def start(path: str) -> None:
     """Write to this journal from now on, as will the workers that this process starts."""
     global journal
     journal = path
-    _listen()
+    _add_audit_hook()
 
 
 @functools.cache
-def _listen() -> None:
-    sys.addaudithook(_hear)
+def _add_audit_hook() -> None:
+    sys.addaudithook(_on_audit_event)
 
 
 @contextmanager
 def journaled(path: Path) -> Iterator[None]:
-    """Inside the block there is a journal: this one, unless another has been started."""
+    """Keep a journal at `path` inside the block, unless there already is one."""
     global journal
     before = journal
     start(before or str(path))
@@ -95,20 +96,28 @@ def journaled(path: Path) -> Iterator[None]:
 
 
 def has_loaded_code_built_since(time_ns: int) -> bool:
-    """Return whether any process has loaded compiled code from a file that is so new, and that others could replace."""
+    """Return whether any process has loaded compiled code from a file that has changed since `time_ns`.
+
+    Files that are named by a hash do not count, since no other build can replace them.
+    """
     if not journal or not os.path.exists(journal):
         return False
     with ignored(), open(journal) as file:
-        entries = [_Entry(*json.loads(line)) for line in file if line.endswith("\n")]
+        entries = _entries(file)
     loaded = (each for each in entries if each.use & _Use.READ and each.path.endswith(_COMPILED))
     return any(each.stamp and each.stamp[-1] >= time_ns and not _HASH.search(each.path) for each in loaded)
+
+
+def _entries(lines: Iterable[str]) -> list[_Entry]:
+    """Return a journal's entries, without a last line that is still being written."""
+    return [_Entry(*json.loads(line)) for line in lines if line.endswith("\n")]
 
 
 def collect(path: Path) -> Used:
     """Empty a journal, and return what it held."""
     with path.open("a+") as file:
         file.seek(0)
-        entries = [_Entry(*json.loads(line)) for line in file if line.endswith("\n")]
+        entries = _entries(file)
         file.truncate(0)
     written = {each.path: stamp_of(each.path) for each in entries if each.use & _Use.WRITE}
     entries = [each for each in entries if each.use & _Use.READ]
@@ -130,6 +139,7 @@ def lasting() -> Iterator[None]:
 
 @contextmanager
 def ignored() -> Iterator[None]:
+    """What this thread reads inside the block is not noted."""
     token = _is_ignored.set(True)
     try:
         yield
@@ -164,7 +174,7 @@ def _note(file: _File, use: _Use, is_outdated: bool = False) -> None:
             opened.write("".join(json.dumps(each) + "\n" for each in entries))
 
 
-def _hear(event: str, values: tuple[Any, ...]) -> None:
+def _on_audit_event(event: str, values: tuple[Any, ...]) -> None:
     if event not in _EVENTS or not journal:
         return
     with suppress(ValueError, TypeError):  # no file is named, or the call itself reports what is wrong
@@ -184,7 +194,7 @@ def _hear(event: str, values: tuple[Any, ...]) -> None:
 
 
 def _note_command(arguments: Iterable[_File]) -> None:
-    """A program reads the sources that it is given, and may read or write the other files."""
+    """Note the files that a command names. It is taken to read the sources, and to read or write the others."""
     texts = [os.fsdecode(each) for each in arguments]
     words = shlex.split(texts[-1]) if len(texts) == 1 or texts[:2] == ["/bin/sh", "-c"] else texts
     for word in filter(os.path.isfile, words):

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-# It reads a group's id, and then waits for a second line. If this process dies, `read` fails instead.
+# The script reads a group's id, and then waits for a second line. If this process dies, that `read` fails, and the
+# script kills the group. Either way it then removes the folder, which is $0.
 # The parentheses make a subshell, because Ray kills the direct children of a process that it ends.
 # The second `rm` is for files that a dying program wrote during the first.
 _SCRIPT = """(
@@ -21,7 +22,8 @@ read -r group; read -r _ || [ -z "$group" ] || kill -9 -"$group"
 class Reaper:
     """A temporary folder, and a shell that removes it and kills a process group when this process dies.
 
-    A thread in that group could be stuck behind a running kernel, and a parent-death signal would miss its children.
+    It takes a separate process: a thread of the worker could be stuck behind a running kernel, and a parent-death
+    signal would miss the worker's children.
     """
 
     def __init__(self) -> None:
@@ -40,6 +42,7 @@ class Reaper:
             raise
 
     def watch(self, group: int) -> None:
+        """Name the process group to kill."""
         assert self._shell.stdin
         with suppress(BrokenPipeError):  # someone has killed the shell
             os.write(self._shell.stdin.fileno(), b"%d\n" % group)
@@ -52,5 +55,6 @@ class Reaper:
 
 @contextmanager
 def scratch_folder() -> Iterator[str]:
+    """Give a temporary folder that is removed after the block, or when this process dies."""
     with closing(Reaper()) as reaper:
         yield str(reaper.folder)

@@ -15,31 +15,31 @@ from truetune.workers.server import START_LIMIT_S, Launch
 from truetune.workers.surroundings import Surroundings
 
 
-class _Early(NamedTuple):
-    """The first state of such a worker."""
+class _FirstState(NamedTuple):
+    """What a reserved worker holds until it gets a job. Workers call their state's `warm` as they start."""
 
     warm: Callable[[], None]
 
 
-class _Waiting(NamedTuple):
+class _Reserved(NamedTuple):
     child: Child
     has_frameworks: bool
-    inherited: object
+    inherited: object  # what `_inherited` gave when it started
 
 
 _lock = threading.Lock()
-_waiting: list[_Waiting] = []
+_waiting: list[_Reserved] = []
 
 
 def fill(count: int, launch: Launch, warm: Callable[[], None]) -> None:
-    """Have this many workers wait, each once it has called `warm`. They die with this process."""
+    """Start workers until `count` are waiting. Each calls `warm` first. They die with this process."""
     with _lock:
         while len(_waiting) < count:
-            _waiting.append(_Waiting(Child(pack(_Early(warm)), launch), launch.has_frameworks, _inherited()))
+            _waiting.append(_Reserved(Child(pack(_FirstState(warm)), launch), launch.has_frameworks, _inherited()))
 
 
 def take(state: bytes, launch: Launch) -> Child | None:
-    """Return a waiting worker that has been given this state, if one is as a new worker would be."""
+    """Give a waiting worker this state, and return it. Return None if there is none that is like a new worker."""
     with _lock:
         if not _waiting or launch != Launch(launch.imports) or launch.has_frameworks != _waiting[0].has_frameworks:
             return None
@@ -56,4 +56,5 @@ def take(state: bytes, launch: Launch) -> Child | None:
 
 
 def _inherited() -> object:
+    """Return what a new worker would inherit now, but for `sys.path`, which `take` sends along."""
     return replace(Surroundings.current(), paths=[]), os.getcwd()

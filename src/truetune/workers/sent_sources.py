@@ -15,7 +15,10 @@ from truetune.workers import reads
 
 
 class SentSources:
-    """Holds the modules in a folder, and the user's others that are imported. On `sys.meta_path`, it serves them."""
+    """The source of each module in a folder, and of every other module of the user's that has been imported.
+
+    While it is on `sys.meta_path`, imports get those sources, even if the files have changed since.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -53,7 +56,10 @@ class SentSources:
 
 
 def _has_sound_bytecode(source: str, cached: str) -> bool:
-    """Remove bytecode that may be older than its source. Python misses an edit of the same size in the same second."""
+    """Remove bytecode that may be older than its source, and return False if it could not be removed.
+
+    Python itself misses an edit that keeps the file's size and is made within the same second.
+    """
     try:
         if source != cached and os.stat(cached).st_mtime < os.stat(source).st_ctime + 1 and is_users(source):
             os.unlink(cached)
@@ -75,7 +81,7 @@ def compiled(source: bytes, path: str) -> CodeType:
     """Compile a file's text, and make it the one that tracebacks show and that compilers such as Triton read."""
     code = compile(source, path, "exec", dont_inherit=True)
     lines = [f"{line}\n" for line in decode_source(source).split("\n")]
-    linecache.cache[path] = len(source), None, lines, path  # with no time, it is never read again
+    linecache.cache[path] = len(source), None, lines, path  # an entry without a time is never refreshed from disk
     return code
 
 

@@ -31,17 +31,20 @@ def serve(descriptor: int) -> None:
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
     channel.setblocking(True)
-    states: list[Any] = []  # the first message
+    states: list[Any] = []  # empty until the first message brings the state
 
     def answer(message: Any) -> Any:
         if isinstance(message, NewState):
             sys.path[:] = message.paths
             sys.path_importer_cache.clear()
-            message = pickle.loads(message.state)
-        elif states:
-            return message[0](states[0], *message[1])
-        states[:] = [message]
-        return getattr(message, "warm", lambda: None)()
+            state = pickle.loads(message.state)
+        elif not states:
+            state = message
+        else:
+            function, arguments = message
+            return function(states[0], *arguments)
+        states[:] = [state]
+        return state.warm() if hasattr(state, "warm") else None
 
     while True:
         _send(channel, _reply(channel, answer))

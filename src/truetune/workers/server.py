@@ -29,14 +29,17 @@ from truetune.workers.serve import serve
 from truetune.workers.surroundings import Surroundings
 
 NUMBER = struct.Struct("q")
-STALE = 0  # in place of a process id: another server is needed. A negative number is the `errno` of a failed fork
+# In place of a process id, the server sends this if a new server is needed, or minus the `errno` of a failed fork.
+STALE = 0
 START_LIMIT_S = 300
 
 _MALLOC_OPTIONS = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}  # glibc reads the variables only once
-_MOST_GAP_PAGES = 4096, 256, 16  # a small gap fills a small hole, where a small library would otherwise always go
-_MOST_HEAP_GAP, _MOST_FRAMES = 2**16, 32
+# The most that a worker's memory is moved by: in pages, in bytes of heap, and in stack frames. There are gaps of three
+# sizes, since only a small gap fills a small hole, where a small library would otherwise always be loaded.
+_MOST_GAP_PAGES, _MOST_HEAP_GAP, _MOST_FRAMES = (4096, 256, 16), 2**16, 32
 _gaps: list[mmap.mmap] = []
-lent: dict[bool, socket.socket] = {}  # in a worker that `has_workers`: takes requests. By whether it has frameworks
+# In a worker that `has_workers`: its socket to the server that forked it, by whether that server has frameworks.
+shared_servers: dict[bool, socket.socket] = {}
 
 
 @dataclass(frozen=True)
@@ -46,19 +49,22 @@ class Launch:
     imports: Sequence[str] = ()  # installed modules that may be imported before a fork; see `Preloaded.add`
     variables: Mapping[str, str] = field(default_factory=dict)  # added to the caller's, after those imports
     niceness: int = 0
-    has_workers: bool = False  # of its own, which the same server then forks
+    has_workers: bool = False  # the worker starts workers of its own, which the same server forks
 
     @property
     def has_frameworks(self) -> bool:
         return any(name in FRAMEWORKS for name in self.imports)
 
 
-class Request(NamedTuple):
-    """It comes with descriptors: its socket, the working folder and, if it is for a worker, an output and a channel."""
+class ForkRequest(NamedTuple):
+    """A request for a worker, or only for imports.
+
+    It comes with descriptors: its socket, the working folder and, if it is for a worker, an output and a channel.
+    """
 
     launch: Launch
     surroundings: Surroundings
-    checks_files: bool  # that takes thousands of system calls, so it is not done for every worker
+    checks_files: bool  # look for changes to imported files. That takes thousands of system calls, so few requests do
     journal: str | None  # in which the worker notes the files that it reads
 
 
@@ -72,12 +78,12 @@ def main() -> None:
 
 class _Server:
     def __init__(self) -> None:
-        self._callers = [socket.socket(fileno=os.dup(0))]  # and then those of workers that have workers
+        self._callers = [socket.socket(fileno=os.dup(0))]  # workers that have workers are added later
         self._callers[0].setblocking(True)
         self._null = os.open(os.devnull, os.O_RDWR)
         os.dup2(self._null, 0)
         self._preloaded: Preloaded | None = None
-        self._watched: dict[socket.socket, int] = {}  # the process id of each worker whose socket is open
+        self._watched: dict[socket.socket, int] = {}  # each request's socket that is still open, with its worker's id
         self._running: dict[int, socket.socket] = {}  # by process id: where to send its exit status
         self._dropped: set[int] = set()  # killed, and still to be reaped
         self._woken, self._wake = socket.socketpair()
@@ -87,8 +93,8 @@ class _Server:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD, signal.SIGALRM])
 
-    def run(self) -> tuple[Request, int] | None:
-        """In a fork, return its request and its channel. In the server, return once the caller has closed all."""
+    def run(self) -> tuple[ForkRequest, int] | None:
+        """Answer requests. A fork returns its request and channel; the server returns None once nobody needs it."""
         while self._callers or self._watched or self._dropped:
             for ready in select.select([self._woken, *self._watched, *self._callers], [], [])[0]:
                 if ready is self._woken:
@@ -105,28 +111,31 @@ class _Server:
 
     def _answer(
         self, own: int, folder: int, output: int | None = None, channel: int = -1
-    ) -> tuple[Request, int] | None:
-        news, process = socket.socket(fileno=own), STALE
-        news.setblocking(True)
+    ) -> tuple[ForkRequest, int] | None:
+        """Answer one request, given its descriptors. A fork returns its request and channel, and the server None."""
+        replies, process = socket.socket(fileno=own), STALE
+        replies.setblocking(True)
         os.fchdir(folder)
         os.close(folder)
         if output is not None:
             _print_to(output)  # so what the imports say can explain a failure to start
             os.close(output)
         try:
-            request: Request = wire.receive(news)
-            if self._prepare(request) and output is not None and not (process := self._fork(request.launch)):
-                self._let_go(news)
-                return request, channel
+            request: ForkRequest = wire.receive(replies)
+            if self._prepare(request) and output is not None:
+                process = self._fork(request.launch)
+                if process == 0:
+                    self._close_in_fork(replies)
+                    return request, channel
         except EOFError:  # the caller no longer wants it
             pass
         except OSError as error:
             process = -(error.errno or 0)
-        _tell(news, process)
+        _reply(replies, process)
         if process > 0:
-            self._watched[news], self._running[process] = process, news
+            self._watched[replies], self._running[process] = process, replies
         else:
-            news.close()
+            replies.close()
         if output is not None:
             os.close(channel)
         _print_to(self._null)
@@ -139,11 +148,12 @@ class _Server:
         ours, theirs = socket.socketpair()
         self._callers.append(ours)
         with theirs:
-            if not (process := os.fork()):
-                lent[launch.has_frameworks] = theirs.dup()
+            process = os.fork()
+            if process == 0:
+                shared_servers[launch.has_frameworks] = theirs.dup()
         return process
 
-    def _prepare(self, request: Request) -> bool:
+    def _prepare(self, request: ForkRequest) -> bool:
         """Import what a request needs. Return False if this server is too old for it."""
         surroundings = request.surroundings
         if preloaded := self._preloaded:
@@ -162,24 +172,29 @@ class _Server:
         return True
 
     def _note_deaths(self) -> None:
-        """A worker is reaped only once it is dropped. So no other process gets its id while the caller may kill it."""
+        """Send the exit status of each worker that has ended.
+
+        A worker is reaped only after its socket has closed, so that its id is not reused while the caller may kill it.
+        """
         for process in list(self._running):
             if ended := os.waitid(os.P_PID, process, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 status = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
-                _tell(self._running.pop(process), status)
+                _reply(self._running.pop(process), status)
         self._dropped = {process for process in self._dropped if not os.waitpid(process, os.WNOHANG)[0]}
 
-    def _drop(self, news: socket.socket) -> None:
-        kill(process := self._watched.pop(news))
+    def _drop(self, replies: socket.socket) -> None:
+        """Kill the worker whose socket the caller has closed."""
+        process = self._watched.pop(replies)
+        kill(process)
         self._running.pop(process, None)
         self._dropped.add(process)
-        news.close()
+        replies.close()
 
-    def _let_go(self, news: socket.socket) -> None:
-        """Close in a fork all that is the server's."""
+    def _close_in_fork(self, replies: socket.socket) -> None:
+        """Close the server's descriptors, and undo its signal handling."""
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for each in (news, self._woken, self._wake, *self._callers, *self._watched):
+        for each in (replies, self._woken, self._wake, *self._callers, *self._watched):
             each.close()
         os.close(self._null)
 
@@ -191,9 +206,9 @@ def kill(process: int) -> None:
             os.kill(target, signal.SIGKILL)
 
 
-def _tell(news: socket.socket, number: int) -> None:
+def _reply(replies: socket.socket, number: int) -> None:
     with suppress(OSError):
-        news.sendall(NUMBER.pack(number))
+        replies.sendall(NUMBER.pack(number))
 
 
 def _flush() -> None:
@@ -208,7 +223,7 @@ def _print_to(descriptor: int) -> None:
     os.dup2(descriptor, 2)
 
 
-def _become_worker(request: Request) -> None:
+def _become_worker(request: ForkRequest) -> None:
     """Make a fork differ from the server, and from other forks, as a new process would."""
     os.setsid()
     os.nice(request.launch.niceness)
@@ -235,7 +250,7 @@ def _become_worker(request: Request) -> None:
 
 
 def _serve_deeper(channel: int, frames: int) -> None:
-    """Move the stack too. Only a call that goes through C, as `operator.call` does, takes room on it."""
+    """Serve from `frames` calls further down, to move the stack too. `operator.call` makes each use the C stack."""
     if frames:
         operator.call(_serve_deeper, channel, frames - 1)
     else:

@@ -74,8 +74,8 @@ def _children() -> list[int]:
 
 
 if __name__ == "__main__":
-    descriptor = int(sys.argv[1])
-    os.set_inheritable(descriptor, False)
+    descriptor = os.dup(int(sys.argv[1]))  # the copy is not inherited, and its number is low enough for `select`
+    os.close(int(sys.argv[1]))
     os.environ["LC_CTYPE"] = sys.argv[3]  # in the C locale, Python has set this variable for itself
     if not sys.argv[3]:
         del os.environ["LC_CTYPE"]

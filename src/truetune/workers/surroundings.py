@@ -23,7 +23,7 @@ class Surroundings:
 
     @staticmethod
     def current() -> "Surroundings":
-        """Return this thread's. Only one thread at a time may ask, since reading the umask may mean setting it."""
+        """Return this thread's surroundings. Call it from one thread at a time: reading the umask may set it."""
         limits = {number: resource.getrlimit(number) for number in _LIMITS}
         fixed = (
             sys.executable,
@@ -36,7 +36,7 @@ class Surroundings:
         return Surroundings(dict(os.environ), [os.path.abspath(path) for path in sys.path], limits, _umask(), fixed)
 
     def enter(self) -> None:
-        """Make them this process's own, except for those that are `fixed`."""
+        """Give this process these surroundings, except for the `fixed` part."""
         os.environ.clear()
         os.environ.update(self.variables)
         sys.path[:] = self.paths

@@ -17,13 +17,13 @@ from truetune.workers.reaper import scratch_folder
 from truetune.workers.server import Launch
 
 T = TypeVar("T")
-Waiting = Callable[[str], None]  # is called often, with the latest news. It stops the work by raising
+Waiting = Callable[[str], None]  # is called often with the latest progress message, and may raise to stop waiting
 
 _POLL_S = 0.05
 
 
 class Inside:
-    """The process's state. A request may keep what it likes in `kept`."""
+    """The state inside a `TunerProcess`, which each request is given. A request may keep any value in `kept`."""
 
     def __init__(self, folder: Path, notes_reads: bool) -> None:
         self._folder, self._notes_reads = folder, notes_reads
@@ -34,7 +34,9 @@ class Inside:
             reads.start(str(self._folder / "reads"))
 
     def tell(self, news: str) -> None:
-        (draft := self._folder / "draft").write_text(news)
+        """Publish a progress message, which the caller's `Waiting` function then gets."""
+        draft = self._folder / "draft"
+        draft.write_text(news)
         os.replace(draft, self._folder / "news")
 
 
@@ -49,7 +51,7 @@ class TunerProcess:
             self.close = stack.pop_all().close
 
     def start(self, function: Callable[..., object], *arguments: Any) -> None:
-        """Have `function(inside, *arguments)` run before later requests. Nothing is heard of it."""
+        """Have `function(inside, *arguments)` run before later requests. Its result or error is dropped."""
         self._worker.submit(function, *arguments)
 
     def call(self, waiting: Waiting, function: Callable[..., T], *arguments: Any) -> T:
@@ -63,5 +65,5 @@ class TunerProcess:
         return request.result()
 
     def files_used(self) -> reads.Used:
-        """Return those that it and its workers have used since this was last asked."""
+        """Return the files that the process and its workers have used since the last call."""
         return reads.collect(self._folder / "reads")

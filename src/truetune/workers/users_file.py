@@ -1,9 +1,10 @@
 """A Python file that defines jobs or functions. Each worker that needs one of those runs the file itself.
 
-So what its top does to other modules is in force in the worker, and its functions need not be fit to pickle.
+So whatever its top-level code does to other modules is in force in the worker, and its functions need not be picklable.
 
-All processes must see the same values, though the top may not give the same twice. So its random generators get one
-seed everywhere. If a worker's functions still reach other values than the first run's, it uses copies of that run's.
+All processes must see the same values, though the top-level code may give other values each time. So its random
+generators get the same seed in every process. If a worker's functions still reach other values than they did in the
+first run, the worker uses copies of the first run's functions.
 """
 
 import pickle
@@ -31,6 +32,7 @@ from truetune.workers.pickling import by_value, open_files
 from truetune.workers.sent_sources import SentSources, compiled
 
 _MOST_ITEMS = 1024  # of one list or dictionary, among which functions are sought
+_torch_seed: list[int] = []  # the latest seed, if a file ran before torch was imported
 
 
 class _FirstRun(NamedTuple):
@@ -42,9 +44,9 @@ class _FirstRun(NamedTuple):
 
 
 class UsersFile:
-    """Its members are its classes, and the functions that the variables named in `exported` are or hold.
+    """A user's file. Making this object reads the file, but does not run it. Call `close` once its jobs are over.
 
-    Making one reads the file, and runs nothing. Call `close` once its jobs are over.
+    The file's members are its classes, and the functions that are held in the variables named in `exported`.
     """
 
     def __init__(
@@ -62,7 +64,8 @@ class UsersFile:
         self._source, self._modules = path.read_bytes(), SentSources(path.parent)
         self._folder, self._argv = Path.cwd(), [str(path), *sys.argv[1:]]
         self.key = secrets.randbits(63)  # names it in every process
-        self._seed: int = after._seed if after else self.key % 2**32  # one for all, since one may run another again
+        # Files that run one after another share a seed, since one of them may run another again.
+        self._seed: int = after._seed if after else self.key % 2**32
         self._first_run: _FirstRun | None = None
         self._module: ModuleType | None = None
         self._members: list[Any] = []
@@ -89,7 +92,7 @@ class UsersFile:
         return _received, (vars(self) | {"_module": None, "_members": [], "_indices": {}, "_is_received": True},)
 
     def variables(self) -> dict[str, Any]:
-        """Return the file's globals, having run it if this process has not. Raises whatever its top raises."""
+        """Return the file's globals, having run it if this process has not. Raises what the file raises."""
         if not self._module:
             if self._after:
                 self._after.variables()
@@ -109,8 +112,9 @@ class UsersFile:
         return (UsersFile._member, (self, self._indices[id(value)])) if id(value) in self._indices else None
 
     def _member(self, index: int) -> Any:
+        """Return a member in a worker, having run the file there first."""
         try:
-            with chdir(self._folder):  # the first run may have left it
+            with chdir(self._folder):  # the first run may have changed the working folder
                 self.variables()
         except InputError:
             raise
@@ -146,7 +150,10 @@ class UsersFile:
             return _FirstRun(fingerprint, b"", str(error))
 
     def _copies(self, first_run: _FirstRun, module: ModuleType) -> list[Any]:
-        """Return the first run's members, and give their values to what this run has left in other modules."""
+        """Return copies of the first run's members.
+
+        Their globals also go into this run's `module`, for any function that this run has put in another module.
+        """
         if not first_run.copies:
             raise InputError(
                 f"{self.path.name} gives its functions other values each time that it runs, and they cannot be sent "
@@ -161,6 +168,7 @@ class UsersFile:
 
 
 def read_modules_again() -> None:
+    """Call `read_modules_again` on every open file."""
     for file in list(open_files.values()):
         if isinstance(file, UsersFile):
             file.read_modules_again()
@@ -192,9 +200,19 @@ def _seeded(seed: int) -> Iterator[None]:
 
     random.seed(seed)
     numpy.random.seed(seed)
-    when_imported("torch", lambda torch: torch.manual_seed(seed))
+    _seed_torch(seed)
     with replaced(numpy.random.bit_generator, "randbits", random.Random(seed).getrandbits):  # its source of entropy
         yield
+
+
+def _seed_torch(seed: int) -> None:
+    """Seed torch now, or once it is imported. All jobs share one import hook, since a hook cannot be removed."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+        return
+    if not _torch_seed:
+        when_imported("torch", lambda torch: torch.manual_seed(_torch_seed[0]))
+    _torch_seed[:] = [seed]
 
 
 def _members_of(module: ModuleType, exported: Collection[str]) -> list[Any]:

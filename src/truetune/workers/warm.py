@@ -1,6 +1,6 @@
 """This process's servers, which fork its workers. One starts when it is first needed, and outlives the job.
 
-Jobs that use a framework have a server apart, since torch brings an OpenMP library that would change a C kernel.
+Jobs that use a framework have their own server, since torch brings an OpenMP library that would change a C kernel.
 """
 
 import atexit
@@ -17,14 +17,14 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from truetune.workers import reads, wire
-from truetune.workers.server import NUMBER, STALE, START_LIMIT_S, Launch, Request, kill, lent
+from truetune.workers.server import NUMBER, STALE, START_LIMIT_S, ForkRequest, Launch, kill, shared_servers
 from truetune.workers.surroundings import Surroundings
 
 _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from truetune.workers.server import main; main()"
 
 
-class _Server:
-    """Unless it `preloads`, each of its workers imports what it needs by itself."""
+class _ServerHandle:
+    """Starts a server, and holds the socket to it. If it does not `preload`, each worker makes its own imports."""
 
     def __init__(self, surroundings: Surroundings, output: int, preloads: bool) -> None:
         self.preloads, self.has_forked = preloads, False
@@ -45,26 +45,26 @@ class _Server:
             theirs.close()
 
 
-class _LentServer(_Server):
-    """The server of which this process is a fork. Its own caller ends it."""
+class _SharedServerHandle(_ServerHandle):
+    """The server that forked this process. It has no `process` here, since whoever started it also ends it."""
 
     def __init__(self, requests: socket.socket) -> None:
         self.preloads, self.has_forked, self.requests = True, True, requests
 
 
 _lock = threading.Lock()
-_current: dict[bool, _Server] = {}  # by whether it is for frameworks
-_started: list[_Server] = []  # one that was replaced lives until its last worker is closed
+_current: dict[bool, _ServerHandle] = {}  # by whether it is for frameworks
+_started: list[_ServerHandle] = []  # one that was replaced lives until its last worker is closed
 
 
 class Fork:
-    """A worker's process, in the surroundings of the thread that made this object."""
+    """A worker's process. It gets the surroundings and the working folder of the thread that made this object."""
 
     def __init__(self, launch: Launch, checks_files: bool) -> None:
         with _lock:
-            self._request = Request(launch, Surroundings.current(), checks_files, reads.journal)
+            self._request = ForkRequest(launch, Surroundings.current(), checks_files, reads.journal)
         self._folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
-        self._news: socket.socket | None = None
+        self._replies: socket.socket | None = None
         self._is_killed = False
         self._status: int | None = None
         self.pid: int | None = None
@@ -82,28 +82,32 @@ class Fork:
                 if self._is_killed:
                     kill(answer)
                 return
-            # A server that ends before its first fork has met an import that it cannot fork after, or cannot run.
-            refused, preloads = server, answer == STALE or server.has_forked
-            if not (preloads or server.preloads or self._is_killed):
+            refused = server
+            # A server that ends before its first fork cannot fork after one of its imports, so the next makes none.
+            preloads = answer == STALE or server.has_forked
+            if not (preloads or server.preloads or self._is_killed):  # even that did not help: no server can run
                 server.process.kill()
                 self._status = server.process.wait()
                 return
 
-    def send(self, descriptors: Sequence[int], refused: _Server | None = None, preloads: bool = True) -> _Server:
-        """Send the request to the current server. If there is none, or only the one that `refused`, start one."""
+    def send(
+        self, descriptors: Sequence[int], refused: _ServerHandle | None = None, preloads: bool = True
+    ) -> _ServerHandle:
+        """Send the request to the current server, and return it. Start one if there is none, or it has `refused`."""
         request = self._request
         kind = request.launch.has_frameworks
-        if self._news:
-            self._news.close()
-        self._news, theirs = socket.socketpair()
+        if self._replies:
+            self._replies.close()
+        self._replies, theirs = socket.socketpair()
         with theirs, _lock:
-            if kind in lent:
-                _current[kind] = _LentServer(lent.pop(kind))
+            if kind in shared_servers:
+                _current[kind] = _SharedServerHandle(shared_servers.pop(kind))
             server = _current.get(kind)
             if server is None or server is refused:
                 if server:
                     _current.pop(kind).requests.close()
-                server = _Server(request.surroundings, descriptors[0] if descriptors else subprocess.DEVNULL, preloads)
+                output = descriptors[0] if descriptors else subprocess.DEVNULL
+                server = _ServerHandle(request.surroundings, output, preloads)
                 _current[kind] = server
                 _started[:] = [*(each for each in _started if each.process.poll() is None), server]
             with suppress(ConnectionError):  # it has died, and so gives no answer
@@ -111,14 +115,14 @@ class Fork:
         if not server.preloads:
             request = request._replace(launch=replace(request.launch, imports=()))
         with suppress(ConnectionError):
-            wire.send(self._news, [pickle.dumps(request)])
+            wire.send(self._replies, [pickle.dumps(request)])
         return server
 
     def _receive(self, limit_s: float | None) -> int | None:
-        assert self._news
+        assert self._replies
         with suppress(OSError):
-            self._news.settimeout(limit_s)
-            if data := self._news.recv(NUMBER.size):
+            self._replies.settimeout(limit_s)
+            if data := self._replies.recv(NUMBER.size):
                 return int(NUMBER.unpack(data)[0])
         return None
 
@@ -129,28 +133,28 @@ class Fork:
             self.kill()
             if self._status is None:
                 self._status = self._receive(None)
-        return -signal.SIGKILL if self._status is None else self._status  # only its server could have told
+        return -signal.SIGKILL if self._status is None else self._status  # None if its server has died
 
     def kill(self) -> None:
         """End the process and all that it started, or stop waiting for it to start. Safe from any thread."""
         self._is_killed = True
         if self.pid:
             kill(self.pid)
-        elif self._news:
+        elif self._replies:
             with suppress(OSError):
-                self._news.shutdown(socket.SHUT_RDWR)
+                self._replies.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self.pid = None  # from now on another process may have it
+        self.pid = None  # from now on, the id may be given to another process
         self.kill()
-        if self._news:
-            self._news.close()
+        if self._replies:
+            self._replies.close()
         os.close(self._folder)
 
 
 def start_server(imports: Sequence[str]) -> None:
     """Have a server import these modules while the caller goes on."""
-    with suppress(OSError), closing(Fork(Launch(imports), checks_files=True)) as fork:  # a worker would report it
+    with suppress(OSError), closing(Fork(Launch(imports), checks_files=True)) as fork:  # workers report errors
         fork.send([])
 
 

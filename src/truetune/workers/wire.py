@@ -1,4 +1,4 @@
-"""Messages between a parent and its worker: a pickle, then the arrays that it leaves out to spare copying them."""
+"""Messages between a parent and its worker: a pickle, and then its arrays, which travel apart to avoid a copy."""
 
 import pickle
 import socket

@@ -22,8 +22,8 @@ _ANSWER_S = 4.0
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HTTP2_SETTINGS = b"\x04"  # the type of a server's first frame, in its fourth byte
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
-# Despite its name, the second keeps Ray on loopback on any system. Ray then does not look for a public address.
-_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Despite its name, the second variable keeps Ray on loopback on any system, so Ray does not look for a public address.
+_LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _NODE_START_S = 120.0
 _NICENESS = "RAY_worker_niceness"  # at Ray's own 15, any other process would come before a kernel that is being timed
 
@@ -47,10 +47,12 @@ def _connection(address: str) -> Iterator[None]:
             raise InputError(f'this program is already connected to Ray. Pass ray="auto", not {address!r}.')
         yield
         return
-    if address == "auto" and not (address := os.environ.get("RAY_ADDRESS", "")):
-        raise InputError('the Ray address "auto" needs RAY_ADDRESS to be set. Give HOST:PORT, or local.')
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS", "")
+        if not address:
+            raise InputError('the Ray address "auto" needs RAY_ADDRESS to be set. Give HOST:PORT, or local.')
     if address != "local":
-        _knock(address)
+        _require_a_server(address)
     import ray
 
     try:
@@ -71,16 +73,16 @@ def kept_to_this_machine() -> Iterator[None]:
     and usage statistics off. Nothing here needs that server.
     """
     with (
-        variables(_PRIVATE | {_NICENESS: os.environ.get(_NICENESS, "0")}),
-        _private("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", False),
-        _private("ray._private.node:Node", "start_api_server", _nothing),
+        variables(_LOCAL_ONLY | {_NICENESS: os.environ.get(_NICENESS, "0")}),
+        _replaced_in_ray("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", False),
+        _replaced_in_ray("ray._private.node:Node", "start_api_server", _nothing),
         _waiting_for_the_node(),
     ):
         yield
 
 
 def _waiting_for_the_node() -> AbstractContextManager[None]:
-    """Ray gives a new node 30 s to appear, and has no setting for that. On a busy machine, it can take longer."""
+    """Make Ray wait longer for a new node. Its own 30 s have no setting, and are too few on a busy machine."""
     services = resolve_name("ray._private.services")
     get_node = getattr(services, "get_node", None)
 
@@ -96,10 +98,11 @@ def _waiting_for_the_node() -> AbstractContextManager[None]:
     return replaced(services, "get_node", patiently) if get_node else nullcontext()
 
 
-def _private(place: str, name: str, value: object) -> AbstractContextManager[None]:
+def _replaced_in_ray(place: str, name: str, value: object) -> AbstractContextManager[None]:
     """Replace a private name of Ray's. If it has moved, refuse, since Ray would then reach beyond this machine."""
     try:
-        getattr(owner := resolve_name(place), name)
+        owner = resolve_name(place)
+        getattr(owner, name)
     except (ImportError, AttributeError):
         raise InputError(
             f"this version of Ray has no {name} in {place}, so it cannot be kept to this machine. "
@@ -134,7 +137,7 @@ def _init(failure: str, advice: str = "", **settings: Any) -> None:
         raise InputError(f"{failure}: {said}. {advice if isinstance(error, ConnectionError) else ''}".strip()) from None
 
 
-def _knock(address: str) -> None:
+def _require_a_server(address: str) -> None:
     """Refuse an address where no gRPC server answers. Ray itself would keep trying for minutes."""
     advice = "Give the address that `ray start --head` printed, or local to start a cluster on this machine."
     try:

@@ -32,14 +32,14 @@ Reply = tuple[bool, Any]  # whether it succeeded, and its value or exception
 
 _SHUTDOWN_S = 3.0
 _BUILDER_NICENESS = 4  # on top of Ray's own, so that measuring workers come first
-# Each vendor's way to hide GPUs. Ray sets one, for a task that asks for a GPU, and AMD's OpenCL ignores that one.
+# Each vendor's variable for hiding GPUs. All are set, since the one that Ray sets is ignored by AMD's OpenCL.
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"
 _NO_GPU = "-1"  # to AMD's runtime, an empty list means all
-_builder: dict[str, Worker] = {}  # at most one, by its state's key. It is kept while Ray reuses this process.
+_builders: dict[str, Worker] = {}  # at most one, by its state's key. It is kept while Ray reuses this process.
 
 
 @dataclass(frozen=True)
-class Request:
+class RemoteCall:
     call: bytes  # a function and its arguments
     limit_s: float | None
 
@@ -48,7 +48,7 @@ class Request:
 def own_code() -> str:
     """Return a hash of truetune's source, since pickles pass only between equal versions."""
     package = Path(__file__).parents[2]
-    files = sorted(each for each in package.rglob("*") if each.suffix in (".py", ".c", ".cu"))
+    files = sorted(each for each in package.rglob("*") if each.suffix in (".py", ".c", ".cu", ".cl"))
     return digest(*(each.read_bytes() for each in files))
 
 
@@ -65,15 +65,18 @@ def survey(packed: bytes, code: str, fingerprint: str) -> list[Device] | str:
         return str(error).rstrip(".")
 
 
-def build(key: str, state: bytes, traits: Traits, gpus: Mapping[str, str], request: Request) -> Reply:
-    """`gpus` has Ray's name for the GPU that a builder may use, by node. Ray itself shows a task all of its node's."""
-    if key not in _builder:
-        while _builder:
-            _builder.popitem()[1].close()
-        _builder[key] = _worker(state, traits, niceness=_BUILDER_NICENESS)
+def build(key: str, state: bytes, traits: Traits, gpus: Mapping[str, str], request: RemoteCall) -> Reply:
+    """Answer a request in this process's builder, which is replaced when another job's `key` comes.
+
+    `gpus` names, by node, the one GPU that a builder may use. Ray itself would show a task all of its node's GPUs.
+    """
+    if key not in _builders:
+        while _builders:
+            _builders.popitem()[1].close()
+        _builders[key] = _worker(state, traits, niceness=_BUILDER_NICENESS)
     own = gpus.get(ray.get_runtime_context().get_node_id(), _NO_GPU)
     with variables(dict.fromkeys(_VISIBLE_GPUS, own) if traits.hosting.gpus else {}):  # any request may start a worker
-        return _answer(_builder[key], request)
+        return _answer(_builders[key], request)
 
 
 class Host:
@@ -82,7 +85,8 @@ class Host:
     def __init__(self) -> None:
         self._worker: Worker | None = None
         self._exclusive = False
-        with suppress(OSError):  # Ray's own setting would time an OpenMP kernel on one thread
+        # Ray sets this variable unless the node has it, and an OpenMP kernel would then be timed on one thread.
+        with suppress(OSError):
             if b"\0OMP_NUM_THREADS=" not in b"\0" + Path(f"/proc/{os.getppid()}/environ").read_bytes():
                 os.environ.pop("OMP_NUM_THREADS", None)
 
@@ -97,7 +101,7 @@ class Host:
         self._exclusive = device.exclusive
         return number, device
 
-    def run(self, state: bytes | None, traits: Traits, request: Request) -> Reply:
+    def run(self, state: bytes | None, traits: Traits, request: RemoteCall) -> Reply:
         """Answer a request. The first request for a worker also carries that worker's pickled state."""
         if state is not None:
             self._worker = _worker(state, traits, spare=traits.hosting.spare and not self._exclusive)
@@ -105,8 +109,8 @@ class Host:
         return _answer(self._worker, request)
 
     def stop(self) -> None:
-        if worker := self._worker:
-            self._worker = None
+        worker, self._worker = self._worker, None
+        if worker:
             worker.close()
 
 
@@ -116,7 +120,7 @@ def _worker(state: bytes, traits: Traits, spare: bool = False, niceness: int = 0
     return ProcessWorker(sealed(state), spare=spare, launch=Launch(traits.hosting.imports, niceness=niceness))
 
 
-def _answer(worker: Worker, request: Request) -> Reply:
+def _answer(worker: Worker, request: RemoteCall) -> Reply:
     try:
         return True, worker.submit(call_packed, request.call, limit_s=request.limit_s).result()
     except Exception as error:

@@ -40,9 +40,9 @@ class _Remote:
         self._closed = False
 
     def submit(self, function: Callable[..., T], *arguments: Any, limit_s: float | None = None) -> Future[T]:
-        return self._threads.submit(self._run, node.Request(self._pack((function, arguments)), limit_s))
+        return self._threads.submit(self._run, node.RemoteCall(self._pack((function, arguments)), limit_s))
 
-    def _run(self, request: node.Request) -> Any:
+    def _run(self, request: node.RemoteCall) -> Any:
         raise NotImplementedError
 
     def _outcome(self, reference: Any, place: str) -> Any:
@@ -79,14 +79,14 @@ class Builders(_Remote):
     def __init__(
         self, state: Any, traits: Traits, size: int | None, cpus: Mapping[str, int], gpus: Mapping[str, str]
     ) -> None:
-        # Nodes that offer no CPU build only if they must, one request at a time for each.
+        # Nodes that offer no CPU build only if no node offers one, and then take one request at a time each.
         nodes = [each for each in cpus if cpus[each]] or list(cpus)
         total = sum(cpus.values())
         super().__init__(state, traits, size or total or len(nodes), nodes)
         self._task = ray.remote(num_cpus=1 if total else 0, max_retries=_RETRIES, **on_nodes(nodes))(node.build)
         self._key, self._stored, self._gpus = uuid.uuid4().hex, ray.put(self._state), gpus
 
-    def _run(self, request: node.Request) -> Any:
+    def _run(self, request: node.RemoteCall) -> Any:
         reference = self._task.remote(self._key, self._stored, self._traits, self._gpus, request)
         try:
             return self._outcome(reference, "on a node that builds")
@@ -113,9 +113,10 @@ class Measurer(_Remote):
         self._started = False
         self._gone: WorkerGone | None = None
 
-    def _run(self, request: node.Request) -> Any:
+    def _run(self, request: node.RemoteCall) -> Any:
         if self._gone is None:
-            state, self._started = None if self._started else self._state, True
+            state = None if self._started else self._state
+            self._started = True
             try:
                 return self._outcome(self._actor.run.remote(state, self._traits, request), f"on {self._label}")
             except WorkerGone as error:
