@@ -21,21 +21,22 @@ if TYPE_CHECKING:
     from truetune.devices.cuda.streams import AllStreamsTimer
 
 _FAULT_S = 4.0  # the driver takes a while to report a fault
-_PATIENCE_S, _PATIENCE_FACTOR = 0.02, 4  # a gate waits this long for the host, and this many times a whole call
+# A gate waits for the host to queue a call's work for this long, plus this many times the call's untimed duration.
+_PATIENCE_S, _PATIENCE_FACTOR = 0.02, 4
 
 
 class HostCall(Op):
     """What a `CallTimer` times."""
 
     seconds = 0.0  # of its latest untimed call
-    is_all_jax = False  # of what it last returned
+    is_all_jax = False  # whether all the arrays that it last returned are JAX's
 
     def checked(self) -> AbstractContextManager[None]:
         """Surrounds a call whose outputs are judged, and whose time is no sample."""
         return nullcontext()
 
     def note_waiting(self) -> Notice:
-        """Return what the result must say of a call that is timed by the clock."""
+        """Note that this call waits for the GPU, and so is timed by the clock. Return the notice for the result."""
         raise NotImplementedError
 
 
@@ -47,7 +48,7 @@ class CallTimer:
     def __init__(self, hot: bool) -> None:
         self._hot = hot
         self.notices: list[Notice] = []
-        self.clock = Clock(tick=median(self._clocked(lambda: None) for _ in range(101)))
+        self.clock = Clock(tick=median(self._by_clock(lambda: None) for _ in range(101)))
 
     def finish(self) -> None:
         """Wait for all work that the device has been given."""
@@ -58,8 +59,8 @@ class CallTimer:
 
     def _once(self, launch: Any, limit_s: float) -> float:
         self.finish()
-        with alarm(self._allowed(limit_s)):
-            seconds = launch.seconds = self._clocked(launch)
+        with alarm(self._alarm_s(limit_s)):
+            seconds = launch.seconds = self._by_clock(launch)
         return seconds
 
     def time(self, launches: Sequence[Any], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
@@ -72,10 +73,12 @@ class CallTimer:
 
         return [self._sample(each, functools.partial(ready, each), limit_s, data) for each in launches]
 
-    def _allowed(self, limit_s: float) -> float:
+    def _alarm_s(self, limit_s: float) -> float:
+        """Return after how long the worker is killed, for a call with this limit."""
         return limit_s
 
-    def _clocked(self, launch: Step) -> float:
+    def _by_clock(self, launch: Step) -> float:
+        """Return the time of one call, with all the work that it leaves to the device or to other threads."""
         gc.disable()
         try:
             start = perf_counter()
@@ -91,14 +94,17 @@ class CallTimer:
             gc.enable()
 
     def _sample(self, launch: HostCall, ready: Step, limit_s: float, data: Sequence[Region]) -> float:
-        """`ready` must run before each call."""
+        """Return one sample of a call's time. `ready` must run before each try."""
         ready()
         with alarm(limit_s):
-            return self._clocked(launch)
+            return self._by_clock(launch)
 
 
 class GpuCallTimer(CallTimer):
-    """Takes the device's time. A call that waits for the device goes by the clock; if the baseline does, all do."""
+    """Times `HostCall`s by the GPU's events.
+
+    A call that waits for the GPU is timed by the host's clock instead. If the baseline is such a call, all calls are.
+    """
 
     def __init__(self, timer: "AllStreamsTimer", gpu: int, hot: bool) -> None:
         self._timer, self.gpu, self._hot = timer, gpu, hot
@@ -109,11 +115,12 @@ class GpuCallTimer(CallTimer):
 
     def time(self, launches: Sequence[Any], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
         round = functools.partial(super().time, launches, restore, limit_s, data)
+        # If a call is found to wait during the round, its earlier samples came from the other clock, so repeat it.
         waiting = [each.waits for each in launches]
         samples = self._timer.supervised(round)
         return samples if waiting == [each.waits for each in launches] else round()
 
-    def _allowed(self, limit_s: float) -> float:
+    def _alarm_s(self, limit_s: float) -> float:
         return limit_s + _FAULT_S
 
     def _sample(self, launch: HostCall, ready: Step, limit_s: float, data: Sequence[Region]) -> float:
@@ -124,23 +131,26 @@ class GpuCallTimer(CallTimer):
             return not launch.is_all_jax
 
         patience_s = _PATIENCE_S + _PATIENCE_FACTOR * launch.seconds
-        for factor in () if launch.waits else (1, 4):  # the first time, it may have had to allocate
-            ready()
-            with alarm(self._allowed(limit_s) + factor * patience_s):
-                if (seconds := self._timer.sample(whole, data, factor * patience_s)) is not None:
+        if not launch.waits:
+            for gate_s in (patience_s, 4 * patience_s):  # on the first try, the call may have had to allocate
+                ready()
+                with alarm(self._alarm_s(limit_s) + gate_s):
+                    seconds = self._timer.sample(whole, data, gate_s)
+                if seconds is not None:
                     return seconds
         self.notices.append(launch.note_waiting())
         ready()
         self._timer.clear_caches(data)
         self.finish()
-        with alarm(self._allowed(limit_s)), self._timer.marked():
-            seconds = self._clocked(launch)
+        with alarm(self._alarm_s(limit_s)), self._timer.marked():
+            seconds = self._by_clock(launch)
         self.finish()
         return seconds
 
 
 @functools.cache
 def instruments(device: Device, hot: bool) -> tuple[Memory, CallTimer]:
+    """Return this process's memory and timer for the CPU or an NVIDIA GPU."""
     if not device.arch:
         return HostMemory(), CallTimer(hot)
     from truetune.devices.cuda.context import gpu_for

@@ -15,13 +15,14 @@ from truetune.devices.cuda.nvml import monitor
 from truetune.workers.alarm import alarm
 
 _SETTLING_S = 0.05  # the work runs this long before a step of the counter may open the window
-_POLL_S, _STUCK_S = 5e-4, 2.0
-_ENOUGH = 0.8  # of the span asked for, since a step may be seen early
+_POLL_S = 5e-4
+_STUCK_S = 2.0  # a counter that has not moved for this long is broken. An H200's steps every 100 ms
+_ENOUGH = 0.8  # a window may close at this share of the span that was asked for, since a step may be seen early
 
 
 @functools.cache
 def meter_for(device: Device) -> Meter | None:
-    """Return None if the device is no NVIDIA GPU."""
+    """Return the device's energy meter, or None if it has none that NVML can read."""
     if not device.uuid:
         return None
     nvml, handle = monitor(device.uuid)
@@ -43,13 +44,14 @@ def meter_for(device: Device) -> Meter | None:
 
 
 class CounterMeter:
-    """For a counter of joules that steps seldom. A window runs from one step to another, so it loses no part of one."""
+    """Reads a counter of joules that is seldom updated. A window runs between two updates, so no energy is missed."""
 
     def __init__(self, read: Callable[[], float]) -> None:
         self._read = read
 
     def window(self, work: Callable[[], int], span_s: float, limit_s: float) -> Draw:
-        ends, stop = [(time.perf_counter(), 0)], Event()  # when each call of `work` ended, and the repeats up to then
+        ends = [(time.perf_counter(), 0)]  # when each call of `work` ended, and the repeats up to then
+        stop = Event()
         with ThreadPoolExecutor(1) as thread:
             watching = thread.submit(self._watch, ends[0][0] + _SETTLING_S, span_s, stop)
             try:
@@ -70,7 +72,10 @@ class CounterMeter:
         while not stop.wait(_POLL_S):
             joules, now = self._read(), time.perf_counter()
             if joules != last:
-                steps = [*steps, (now, joules)] if now >= earliest and joules > last else []
+                if now >= earliest and joules > last:
+                    steps.append((now, joules))
+                else:  # it is too early, or the counter has gone back
+                    steps.clear()
                 last, stepped = joules, now
                 if steps and (seconds := now - steps[0][0]) >= _ENOUGH * span_s:
                     return steps[0][0], (joules - steps[0][1]) / seconds

@@ -1,34 +1,43 @@
-"""Work that a function leaves to a thread would escape the clock."""
+"""Finding work that a timed function has left to other threads, and that the clock would otherwise miss."""
 
 import sys
 import threading
 import time
 from contextlib import suppress
 from traceback import walk_stack
+from types import FrameType
 
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.users_code import is_users
 
-_TURN_S = 0.001
-_WAITING = "threading.py", "queue.py", "selectors.py", "thread.py"  # a thread that stands in one of these is idle
+_PAUSE_S = 0.001
+_WAITING = "threading.py", "queue.py", "selectors.py", "thread.py"  # a thread whose top frame is in one is idle
 
 
 def finish_threads() -> float:
-    """Give the other threads a turn, and return the processor time that they take. Refuses any that is still busy."""
+    """Pause briefly, and return the CPU time that other threads used meanwhile.
+
+    Raises:
+        CandidateError: a thread is still running the user's code.
+    """
     if threading.active_count() == 1 == len(sys._current_frames()):
         return 0.0
     before = _processor_times()
-    time.sleep(_TURN_S)
+    time.sleep(_PAUSE_S)
     for thread, top in sys._current_frames().items():
-        if thread != threading.get_ident():
-            waits = top.f_code.co_filename.endswith(_WAITING)
-            in_c = waits and top.f_code.co_name == "run"  # its target is no Python function
-            if in_c or (not waits and any(is_users(each.f_code.co_filename) for each, _ in walk_stack(top))):
-                detail = "it returns while a thread that it started is still at work."
-                raise CandidateError(Failure(Status.WRONG, detail), fatal=True)
+        if thread != threading.get_ident() and _is_busy(top):
+            detail = "it returns while a thread that it started is still at work."
+            raise CandidateError(Failure(Status.WRONG, detail), fatal=True)
     after = _processor_times()
     ended = before.keys() - after.keys()  # their time can no longer be read
-    return sum(seconds - before.get(thread, 0.0) for thread, seconds in after.items()) + (_TURN_S if ended else 0.0)
+    return sum(seconds - before.get(thread, 0.0) for thread, seconds in after.items()) + (_PAUSE_S if ended else 0.0)
+
+
+def _is_busy(top: FrameType) -> bool:
+    """Return whether a thread with this top frame is running the user's code."""
+    if top.f_code.co_filename.endswith(_WAITING):
+        return top.f_code.co_name == "run"  # its target is compiled code, which has no frame
+    return any(is_users(frame.f_code.co_filename) for frame, _ in walk_stack(top))
 
 
 def _processor_times() -> dict[int, float]:

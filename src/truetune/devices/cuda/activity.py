@@ -43,7 +43,7 @@ class Recorder:
 
     @property
     def is_free(self) -> bool:
-        """Whether no profiler holds CUPTI. One that starts later takes the records that follow."""
+        """Whether no profiler holds CUPTI. A profiler that starts later takes the records that follow."""
         subscriber = _Address()
         if self._cupti.cuptiSubscribe(ctypes.byref(subscriber), None, None):
             return False
@@ -70,7 +70,10 @@ class Recorder:
 
     @contextmanager
     def local_bytes(self) -> Iterator[dict[int, int]]:
-        """Give each launch's local memory for a thread, by correlation, when the block ends. The records lack it."""
+        """Give a dictionary that is filled when the block ends: each launch's local bytes per thread, by correlation.
+
+        Activity records lack that figure, so this notes which function each launch call runs, and asks the driver.
+        """
         functions: dict[int, int] = {}
         found: dict[int, int] = {}
 
@@ -88,7 +91,9 @@ class Recorder:
         finally:
             self._cupti.cuptiUnsubscribe(subscriber)
         sizes = {each: _local_bytes_of(each) for each in set(functions.values())}
-        found |= {correlation: size for correlation, each in functions.items() if (size := sizes[each]) is not None}
+        for correlation, function in functions.items():
+            if (size := sizes[function]) is not None:
+                found[correlation] = size
 
     def stop(self) -> None:
         if self.is_free:
@@ -96,11 +101,13 @@ class Recorder:
                 self._cupti.cuptiActivityDisable(kind)
 
     def _lend(self, address: Any, size: Any, most_records: Any) -> None:
+        """CUPTI calls this when it needs a buffer for records."""
         buffer = self._spare.pop() if self._spare else ctypes.create_string_buffer(_BUFFER_BYTES)
         self._lent[ctypes.addressof(buffer)] = buffer
         address[0], size[0], most_records[0] = ctypes.addressof(buffer), _BUFFER_BYTES, 0  # 0 is as many as fit
 
     def _read(self, context: int, stream: int, address: int, size: int, used: int) -> None:
+        """CUPTI calls this to hand back a buffer of records."""
         if (buffer := self._lent.pop(address, None)) is None:  # a profiler lent it before we started
             return
         record = _Address()
@@ -127,7 +134,7 @@ def parse(buffer: "ctypes.Array[ctypes.c_char]", offset: int) -> Launch | None:
 
 
 def _local_bytes_of(handle: int) -> int | None:
-    """A launch takes either a function, or a kernel that belongs to no context."""
+    """Return the local bytes per thread. The handle is of a function, or of a kernel that belongs to no context."""
     local = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
     error, size = cu.cuFuncGetAttribute(local, cu.CUfunction(handle))
     if error:

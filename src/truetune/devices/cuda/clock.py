@@ -19,21 +19,25 @@ from truetune.devices.cuda.rates import arithmetic_rate
 
 MARK = "truetune_mark"  # the kernel that runs on both sides of each sample, while there is a recording
 
-_MOST_OVERHEAD, _MOST_STEP = 1 / 12, 1 / 100  # an op is short if events' overhead or step is a larger share of it
-_RIVALS = 2  # ops up to so many times the limit are timed as the short ones beside them are
-_CUPTI_TICK = 32e-9
+# An op is short if the events' overhead, or their step, is more than this share of its time.
+_MOST_OVERHEAD, _MOST_STEP = 1 / 12, 1 / 100
+_RIVALS = 2  # beside a short op, ops up to this many times the limit are timed in the same way, so that they compare
+_CUPTI_TICK = 32e-9  # the step of CUPTI's records, on Hopper and on Blackwell
 _JITTER_S = 1.5e-6  # three times the spread of events' readings on Hopper
-_AVERAGED, _AVERAGED_IF_COARSE = 4, 16  # readings in a mean, by whether the step is under the jitter
+_AVERAGED, _AVERAGED_IF_COARSE = 4, 16  # readings in a mean: the second count if events' step is not under the jitter
 
 
 class GpuClock(Clock):
-    """`step_s` and `overhead_s` are those of events. The timer's readings already leave that overhead out."""
+    """A clock that reads events, and changes to a finer method for short ops.
+
+    `step_s` and `overhead_s` are those of events. The timer's readings already leave that overhead out.
+    """
 
     def __init__(self, gpu: Gpu, step_s: float, overhead_s: float) -> None:
         super().__init__(EVENTS, step_s)
         self._gpu, self._step_s, self.multiprocessors = gpu, step_s, gpu.sms
         self._short_s = max(overhead_s / _MOST_OVERHEAD, step_s / _MOST_STEP)
-        self._short: WeakSet[Any] = WeakSet()  # ops that need no reading of events first
+        self._short: WeakSet[Any] = WeakSet()  # ops that are known to be short, and so need no first reading
         self.is_recording = False
 
     def finely(self, launches: Sequence[S], time: Callable[[Sequence[S]], list[float]]) -> list[float]:
@@ -49,6 +53,7 @@ class GpuClock(Clock):
         return [next(finer) if op in short else sample for op, sample in zip(launches, samples, strict=True)]
 
     def _time_short(self, launches: Sequence[S], time: Callable[[Sequence[S]], list[float]]) -> list[float]:
+        """Return times from CUPTI's records or, if those are missing or doubtful, means of several readings."""
         readings: list[list[float]] = []
         recorded = self._recorded(lambda: readings.append(time(launches)))
         if recorded and (spans := self._spans(launches, recorded, readings[0])):
@@ -62,7 +67,8 @@ class GpuClock(Clock):
     def _spans(self, launches: Sequence[Step], recorded: list[list[Launch]], readings: list[float]) -> list[float]:
         """Return each sample's time from its first start to its last end, or nothing if the records may mislead.
 
-        Events stay the judge of that. They also see what leaves no record, such as a wait for the host.
+        The records must agree with the events' `readings`, which also cover what leaves no record, such as a wait for
+        the host.
         """
         if len(recorded) != len(launches) or not all(recorded):  # there are more if a sample was taken again
             return []
@@ -78,7 +84,7 @@ class GpuClock(Clock):
         return self._recorded(time, with_local_bytes=True)
 
     def _recorded(self, time: Callable[[], object], with_local_bytes: bool = False) -> list[list[Launch]] | None:
-        """`time` is not called if nothing can record."""
+        """Return what the device ran for each sample that `time` takes. Without a recorder, `time` is not called."""
         if (recorder := activity.recorder()) is None:
             return None
         recorder.start()
@@ -97,7 +103,7 @@ class GpuClock(Clock):
 
 
 def mean_reading(readings: Sequence[float], step_s: float) -> float:
-    """Return the mean of the readings that nothing held up. Unlike a median, it can lie between two steps.
+    """Return the mean of the readings, without those that were delayed. Unlike a median, it can lie between two steps.
 
     >>> round(mean_reading([2e-6, 4e-6, 4e-6, 4e-6, 90e-6], step_s=2e-6) * 1e6, 2)
     3.5

@@ -20,6 +20,7 @@ _HANDOVER_S = 5.0  # how long the driver may take to free an exclusive GPU, once
 
 
 def _retained(handle: Any, exclusive: bool) -> Any:
+    """Return a device's primary context. For an `exclusive` GPU, wait a while for its last user to let go."""
     end = time.monotonic() + _HANDOVER_S
     while (answer := cu.cuDevicePrimaryCtxRetain(handle))[0] in _TAKEN and exclusive:
         if time.monotonic() > end:
@@ -43,13 +44,15 @@ class Gpu:
         self.sms: int = ok(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle))
         module = ok(cu.cuModuleLoadData(support.result()))
         self.kernels = {name: ok(cu.cuModuleGetFunction(module, name.encode())) for name in KERNELS}
+        # Words in pinned memory that the host and our kernels both see. `timer` and `health` name their places.
         self.flags_address = int(ok(cu.cuMemHostAlloc(64, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
         self.flags = (ctypes.c_uint64 * 8).from_address(self.flags_address)
         self.flags[:] = [0] * 8
         self.side_stream = ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self.side_event, self.sample_address = ok(cu.cuEventCreate(0)), int(ok(cu.cuMemAlloc(8)))
-        self.events_seen: dict[object, tuple[float, float]] = {}  # their step and overhead, by the kind of timer
-        self.watched = -math.inf  # when it was last watched for other processes
+        self.side_event = ok(cu.cuEventCreate(0))
+        self.scratch_address = int(ok(cu.cuMemAlloc(8)))  # of 8 bytes on the device, whose value does not matter
+        self.events_seen: dict[object, tuple[float, float]] = {}  # events' step and overhead, by the kind of timer
+        self.watched = -math.inf  # when `health` last looked for other processes on it
         self._events: list[Any] = []
 
     def events(self, count: int) -> list[Any]:
@@ -80,7 +83,7 @@ def gpu_for(device: Device) -> Gpu:
 
 @contextmanager
 def same_stack() -> Iterator[None]:
-    """Free the stacks that the driver reserves for a kernel that spills registers. They can take gigabytes."""
+    """After the block, free the stacks that the driver has reserved for kernels that spill. They can take gigabytes."""
     limit = cu.CUlimit.CU_LIMIT_STACK_SIZE
     before = ok(cu.cuCtxGetLimit(limit))
     try:

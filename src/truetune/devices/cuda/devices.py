@@ -41,6 +41,7 @@ def free_memory(device: Device) -> int | None:
 
 
 def _from_nvml() -> list[Device] | None:
+    """Return the visible GPUs, or None if NVML is missing or might list them otherwise than CUDA does."""
     try:
         import pynvml as nvml
     except ImportError:
@@ -56,7 +57,7 @@ def _from_nvml() -> list[Device] | None:
         if any(_is_partitioned(handle) for handle in handles):
             return None
         driver = nvml.nvmlSystemGetDriverVersion()
-        visible = [handles[int(each)] for each in chosen]
+        visible, (name,) = [handles[int(each)] for each in chosen], names
         return [
             Device(
                 name,
@@ -66,7 +67,6 @@ def _from_nvml() -> list[Device] | None:
                 nvml.nvmlDeviceGetUUID(each),
                 exclusive=_is_exclusive(each),
             )
-            for name in names
             for index, each in enumerate(visible)
         ]
     except nvml.NVMLError:
@@ -116,7 +116,7 @@ def describe(index: int) -> Device:
     return Device(
         ok(cu.cuDeviceGetName(256, device)).split(b"\0")[0].decode(),
         f"{_attribute(index, 'COMPUTE_CAPABILITY_MAJOR')}.{_attribute(index, 'COMPUTE_CAPABILITY_MINOR')}",
-        _release() or str(ok(cu.cuDriverGetVersion())),
+        _driver_release() or str(ok(cu.cuDriverGetVersion())),
         index,
         f"GPU-{uuid.UUID(bytes=bytes(ok(cu.cuDeviceGetUuid(device)).bytes))}",
         exclusive=_attribute(index, "COMPUTE_MODE") == cu.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS,
@@ -129,7 +129,7 @@ def limits_from_driver(device: Device) -> tuple[tuple[str, int], ...]:
     return () if index is None else tuple((name, _attribute(index, each)) for name, each in _LIMITS.items())
 
 
-def _release() -> str:
+def _driver_release() -> str:
     try:
         found = re.search(r"\s(\d{3,}\.\d+(?:\.\d+)?)\s", Path("/proc/driver/nvidia/version").read_text())
     except OSError:

@@ -13,8 +13,11 @@ from truetune.devices.cuda.nvml import whole_gpu_monitor
 _POWER_CAP = 0x4
 _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80  # NVML's reasons: hardware, heat (two kinds), and the power brake
 _LOW_CLOCK = 0.75  # a power cap is normal under load, and matters only below this share of the top clock
-_WATCH_NS, _WATCH_EVERY_S, _LOST = 10_000_000, 2.0, 2
-_WATCH_AGAIN_S = 0.25  # after a sighting, which may have been of our own builders, so that a short final looks too
+_WATCH_NS, _WATCH_EVERY_S = 10_000_000, 2.0  # how long, and how often, a kernel looks for other processes
+# The next look comes this soon after another process was seen. That may have been one of our builders, and the final
+# may be too short to wait for the usual time.
+_WATCH_AGAIN_S = 0.25
+_LOST = 2  # the place in `Gpu.flags` where that kernel writes the nanoseconds that it lost to others
 
 
 class Health:
@@ -29,8 +32,10 @@ class Health:
         if throttled:
             samples = round()
             throttled = self._is_throttled()
-        if throttled is not False:
-            notices.append(Notice(Kind.THROTTLED if throttled else Kind.NO_NVML))
+        if throttled is None:
+            notices.append(Notice(Kind.NO_NVML))
+        elif throttled:
+            notices.append(Notice(Kind.THROTTLED))
         if time.monotonic() > self._gpu.watched + _WATCH_EVERY_S:
             shared = all(self._is_shared() for _ in range(3))
             if shared:
@@ -39,7 +44,7 @@ class Health:
         return samples
 
     def _is_throttled(self) -> bool | None:
-        """Return None if NVML cannot tell."""
+        """Return whether heat or power is slowing the GPU, or None if NVML cannot tell."""
         nvml = self._nvml
         if nvml is None:
             return None
@@ -53,7 +58,7 @@ class Health:
         return bool(reasons & _SLOWDOWNS)
 
     def _is_shared(self) -> bool:
-        """Processes take turns on a GPU, so a kernel that reads the clock sees the others' turns as gaps."""
+        """Return whether another process uses the GPU. Its turns show as gaps to a kernel that reads the clock."""
         gpu = self._gpu
         KernelLaunch(gpu.kernels["watch"], [word(gpu.flags_address + 8 * _LOST), word(_WATCH_NS)], self._stream)()
         ok(cu.cuStreamSynchronize(self._stream))

@@ -24,7 +24,7 @@ _TYPE = struct.Struct("<2i 4h")
 _PROBE = struct.Struct("<8Q Q 2d Q 3d Q 2i 16s")
 _CHANGE = struct.Struct("<Q 5d 2Q")
 _TALLY = struct.Struct("<2Q d")
-_PROBES = 20
+_PROBES = 20  # in one launch of `scan`
 _MOST_AXES = 32  # with more than one element
 _THREADS = 512
 _FENCE = 1 << 28  # address space left unmapped on each side
@@ -177,11 +177,11 @@ def _packed_type(dtype: DType) -> bytes:
 
 def _pack(probe: Probe, tally: int) -> bytes:
     dtype = probe.dtype
-    ones = 0x0101010101010101 >> (64 - 8 * dtype.size)
+    ones = 0x0101010101010101 >> (64 - 8 * dtype.size)  # times a byte, this repeats it over an element
     operands: tuple[Operand, ...] = (probe.region, probe.other, *(probe.same or (0, 0)))
-    words = [
-        word for each in operands for word in ((each.address, 0) if isinstance(each, Region) else (0, each * ones))
-    ]
+    words: list[int] = []
+    for each in operands:
+        words += (each.address, 0) if isinstance(each, Region) else (0, each * ones)
     rtol, atol, moves, *scale = probe.limit
     limit = rtol, atol, moves.address if moves else 0, *scale
     count = probe.region.size // dtype.size

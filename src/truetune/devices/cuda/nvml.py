@@ -1,4 +1,4 @@
-"""NVIDIA's management library, which tells of a GPU without starting the driver."""
+"""NVIDIA's management library, which can describe a GPU without starting the CUDA driver."""
 
 import functools
 from contextlib import suppress

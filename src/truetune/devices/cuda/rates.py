@@ -1,4 +1,4 @@
-"""A GPU's rate of arithmetic. A kernel of ours measures its plain units, and torch its matrix units."""
+"""A GPU's rate of arithmetic. Our own kernel measures the plain units, and a product in torch the matrix units."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,10 +15,10 @@ _REPEATS, _TRIES = 4, 3
 
 
 def arithmetic_rate(gpu: Gpu, arithmetic: str) -> float | None:
-    """`arithmetic` is the name of a type, or `tf32`. Return None for a narrow type if torch cannot multiply it."""
+    """Return operations a second for a type's name, or `tf32`. None for a narrow type that torch cannot multiply."""
     rates = []
     if kernel := gpu.kernels.get(f"multiply_add_{arithmetic}"):
-        blocks, arguments = _BLOCKS_PER_SM * gpu.sms, [word(gpu.sample_address), word(_TURNS)[:4]]
+        blocks, arguments = _BLOCKS_PER_SM * gpu.sms, [word(gpu.scratch_address), word(_TURNS)[:4]]
         launch = KernelLaunch(kernel, arguments, cu.CUstream(0), (blocks, 1, 1), (_THREADS, 1, 1))
         rates.append(blocks * _THREADS * _TURNS * _OPERATIONS_A_TURN / _seconds(launch))
     if arithmetic != "float32":
@@ -28,7 +28,7 @@ def arithmetic_rate(gpu: Gpu, arithmetic: str) -> float | None:
 
 
 def _seconds_of_a_product(gpu: Gpu, arithmetic: str) -> float:
-    """The factors are zeros. They draw the least power, so the clocks stay as high as any op can have them."""
+    """Time a large matrix product. It multiplies zeros, which draw the least power, so the clocks stay at their top."""
     import torch
 
     name = {"tf32": "float32", "float8": "float8_e4m3fn"}.get(arithmetic, arithmetic)
@@ -38,7 +38,8 @@ def _seconds_of_a_product(gpu: Gpu, arithmetic: str) -> float:
         one = torch.ones((), dtype=torch.float32, device=left.device)
         product = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.bfloat16, use_fast_accum=True)
     matmul = torch.backends.cuda.matmul
-    switch, value = ("fp32_precision", "tf32") if hasattr(matmul, "fp32_precision") else ("allow_tf32", True)  # to 2.8
+    # torch has only the second switch up to 2.8.
+    switch, value = ("fp32_precision", "tf32") if hasattr(matmul, "fp32_precision") else ("allow_tf32", True)
     before = getattr(matmul, switch)
     setattr(matmul, switch, value)
     try:

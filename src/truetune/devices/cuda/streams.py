@@ -28,7 +28,9 @@ class AllStreamsTimer(GatedTimer):
             self._mark()
             return True
 
-        readings = (self._reading(nothing, (), 1.0) for _ in range(EMPTY_SAMPLES if _can_wait_for_contexts() else 0))
+        if not _can_wait_for_contexts():
+            return []
+        readings = (self._reading(nothing, (), 1.0) for _ in range(EMPTY_SAMPLES))
         return [each for each in readings if each is not None]
 
     def finish(self) -> None:
@@ -37,7 +39,7 @@ class AllStreamsTimer(GatedTimer):
     def sample(self, launch: Callable[[], bool], data: Sequence[Region], patience_s: float) -> float | None:
         """Return the device's time for one call, or None if the call does not return until the device has run.
 
-        The call returns whether its work may be on streams that the default one does not yet wait for.
+        `launch` returns whether its work may be on streams that the default stream does not yet wait for.
         """
         if not _can_wait_for_contexts():
             self.notices.append(Notice(Kind.OLD_DRIVER))

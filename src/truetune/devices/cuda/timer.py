@@ -1,4 +1,8 @@
-"""Timing launches with events, behind a gate so that the host's pace cannot show."""
+"""Timing launches with events.
+
+Launches are queued behind a gate: a kernel that holds the stream until the host has queued them all. They then run
+back to back, so the time that the host takes to launch them is not counted.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,19 +21,19 @@ from truetune.devices.cuda.launch import KernelLaunch, word
 from truetune.stats.samples import timer_step
 from truetune.workers.alarm import alarm, is_killable
 
-EMPTY_SAMPLES = 32  # that tell the events' overhead to within 0.1 µs
+EMPTY_SAMPLES = 32  # this many samples of an empty kernel give the events' overhead to within 0.1 µs
 
-_EMPTY_KERNEL_S = 6.4e-7  # by CUPTI, on Hopper
+_EMPTY_KERNEL_S = 6.4e-7  # the time of an empty kernel, as CUPTI measured it on Hopper
 _DEPTH = 32  # launches behind one gate; many more would fill the driver's queue and block the host
-_PATIENCE_S = 0.5
+_PATIENCE_S = 0.5  # how long a gate waits for the host, so that a launch that blocks cannot hang the GPU
 _GRACE_S = 0.1  # a launch this near its end is cheaper to wait for than to kill
-_FAULT_S = 4.0
+_FAULT_S = 4.0  # the driver takes a while to report a fault
 _SPANS, _THREADS = 16, 512  # of one launch of the kernel `demote`
-_OPEN, _GAVE_UP, _COPIED = 0, 1, 3
+_OPEN, _GAVE_UP, _COPIED = 0, 1, 3  # places in `Gpu.flags`
 
 
 class GatedTimer:
-    """Everything it times must have run once already: loading code behind a shut gate would block.
+    """Times launches on one stream. Each must have run once already: loading code behind a shut gate would block.
 
     With `flush` memory, each launch starts with a cold L2 cache; without, it follows a launch of itself.
     """
@@ -39,8 +43,9 @@ class GatedTimer:
         self._depth, self._health = _DEPTH, Health(gpu, stream)
         self.notices: list[Notice] = []
         self._mark = KernelLaunch(gpu.kernels[MARK], [], stream)
-        self.clock = GpuClock(gpu, 0.0, 0.0)
-        if (kind := (type(self), flush is None)) not in gpu.events_seen:
+        self.clock = GpuClock(gpu, 0.0, 0.0)  # until the step and the overhead have been measured
+        kind = type(self), flush is None
+        if kind not in gpu.events_seen:
             gpu.events_seen[kind] = self._step_and_overhead()
         step_s, self._overhead_s = gpu.events_seen[kind]
         self.clock = GpuClock(gpu, step_s, self._overhead_s)
@@ -52,9 +57,12 @@ class GatedTimer:
         self._mark()
         step_s = timer_step(self._gated([(lambda: None, spin) for spin in spins], 1.0) or [])
         readings = self._readings_of_nothing()
-        return step_s, max(mean_reading(readings, step_s) - _EMPTY_KERNEL_S, 0.0) if readings else 0.0
+        if not readings:
+            return step_s, 0.0
+        return step_s, max(mean_reading(readings, step_s) - _EMPTY_KERNEL_S, 0.0)
 
     def _readings_of_nothing(self) -> list[float]:
+        """Return what events read for an empty kernel."""
         return self._gated([(lambda: self._clear([]), self._mark)] * EMPTY_SAMPLES, 1.0) or []
 
     def _net(self, reading_s: float) -> float:
@@ -77,17 +85,17 @@ class GatedTimer:
         self._between(start, launch, end)
         on_host = time.perf_counter() - began
         with alarm(limit_s + _GRACE_S + _FAULT_S):
-            if is_killable() and not _happens(end, limit_s + _GRACE_S) and self._context_is_alive():
+            if is_killable() and not _finishes_within(end, limit_s + _GRACE_S) and self._context_is_alive():
                 raise CandidateError(OVERDUE, fatal=True)
             ok(cu.cuEventSynchronize(end))
         return max(self._seconds(start, end) - on_host, 0.0)
 
     def _context_is_alive(self) -> bool:
-        """Tell a kernel that runs on from one that has faulted, which the driver takes a while to report."""
+        """Return whether a copy on another stream still works. If not, the kernel has faulted rather than run long."""
         gpu = self._gpu
-        ok(cu.cuMemcpyDtoHAsync(gpu.flags_address + 8 * _COPIED, gpu.sample_address, 8, gpu.side_stream))
+        ok(cu.cuMemcpyDtoHAsync(gpu.flags_address + 8 * _COPIED, gpu.scratch_address, 8, gpu.side_stream))
         ok(cu.cuEventRecord(gpu.side_event, gpu.side_stream))
-        return _happens(gpu.side_event, _FAULT_S / 2)
+        return _finishes_within(gpu.side_event, _FAULT_S / 2)
 
     def time(self, launches: Sequence[Step], restore: Step, limit_s: float, data: Sequence[Region] = ()) -> list[float]:
         demotions = self._demotions(data)
@@ -118,6 +126,7 @@ class GatedTimer:
             ok(cu.cuMemsetD32Async(self._flush.address, 0, self._flush.size // 4, self._stream))
 
     def _demotions(self, data: Sequence[Region]) -> list[Step]:
+        """Return launches that give the data's lines in L2 the normal priority, so that a flush evicts them."""
         return [self._demotion(data[first : first + _SPANS]) for first in range(0, len(data), _SPANS)]
 
     def _demotion(self, regions: Sequence[Region]) -> Step:
@@ -127,6 +136,7 @@ class GatedTimer:
         return KernelLaunch(self._gpu.kernels["demote"], [spans], self._stream, grid, block)
 
     def _round(self, steps: Sequence[tuple[Step, Step]], limit_s: float) -> list[float]:
+        """Return the samples. Each time a gate gives up, try again with smaller batches, and at last with no gate."""
         while (samples := self._gated(steps, limit_s)) is None:
             self._depth //= 4
             if not self._depth:
@@ -173,7 +183,7 @@ class GatedTimer:
         self._gpu.flags[_GAVE_UP] = 0
 
     def _gate_gave_up(self) -> bool:
-        """Return whether one did since `_forget_gates`. All gates must have ended."""
+        """Return whether any gate has given up since `_forget_gates`. All gates must have ended."""
         return bool(self._gpu.flags[_GAVE_UP])
 
     @staticmethod
@@ -185,8 +195,8 @@ def flush_bytes(gpu: Gpu) -> int:
     return 2 * gpu.l2_bytes
 
 
-def _happens(event: Any, within_s: float) -> bool:
-    """Wait for an event, without keeping a core from the compilers."""
+def _finishes_within(event: Any, within_s: float) -> bool:
+    """Return whether an event happens in time. The wait sleeps, so that it does not take a core from the compilers."""
     start = time.perf_counter()
     while (state := cu.cuEventQuery(event))[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
         waited = time.perf_counter() - start

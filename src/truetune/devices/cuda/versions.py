@@ -33,7 +33,7 @@ def too_old_for(major: int, what: str, instead: str) -> str:
 
 
 def bindings_major() -> int:
-    """Return the CUDA release of `cuda-bindings`. Where two are installed, it may load the other's NVRTC."""
+    """Return the CUDA release of `cuda-bindings`. If two CUDA releases are installed, NVRTC may be the other's."""
     from cuda.bindings import __version__
 
     return int(__version__.partition(".")[0])

@@ -11,7 +11,7 @@ from pathlib import Path
 from truetune.core.backend import Device
 from truetune.keys.digest import digest
 
-_ARM_CORES = {  # those of servers, by implementer and part. Any other goes by those two numbers
+_ARM_CORES = {  # server cores, by implementer and part. Any other core is named by those two numbers
     ("0x41", "0xd0c"): "Neoverse N1",
     ("0x41", "0xd40"): "Neoverse V1",
     ("0x41", "0xd49"): "Neoverse N2",
@@ -40,7 +40,7 @@ def available_bytes() -> int:
 
 
 def this_cpu() -> Device:
-    """Its `driver` is a hash of the features, which tell apart the models that a virtual machine gives one name."""
+    """Return this CPU. Its `driver` is a hash of its features, since a virtual machine may give models one name."""
     try:
         listing = Path("/proc/cpuinfo").read_text()
     except OSError:
@@ -53,7 +53,7 @@ def this_cpu() -> Device:
 
 
 def _name_of(core: Mapping[str, str]) -> str:
-    """Each architecture names its cores under other keys. An Arm's `model name`, if any, is its whole family's."""
+    """Return a core's name from its entry in /proc/cpuinfo. On Arm, `model name` names only the family."""
     if "CPU part" in core:
         maker, part = core.get("CPU implementer", ""), core["CPU part"]
         return _ARM_CORES.get((maker, part), f"Arm CPU {maker}:{part}")

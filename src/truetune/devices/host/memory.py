@@ -48,11 +48,14 @@ def _fenced(size: int, fence: int) -> Region:
     return Region(start + fence, pages, block)
 
 
-_starts = itertools.count(0, 1280)
+_starts = itertools.count(0, 1280)  # where large arrays start within a page; each offset is a multiple of 256
 
 
 def host_bytes(size: int) -> NDArray[np.uint8]:
-    """Return new bytes. Large ones are fit for a kernel to run on: fenced, aligned, and each in other cache sets."""
+    """Return new bytes. A kernel can run on large ones in place: they are fenced and aligned.
+
+    Each large array starts at another offset in its page, so that arrays do not compete for the same cache sets.
+    """
     if size < LARGE:
         return np.empty(size, np.uint8)
     start = next(_starts) % 4096
@@ -60,7 +63,7 @@ def host_bytes(size: int) -> NDArray[np.uint8]:
 
 
 def probe_moved(probe: Probe, move: Callable[[Region], Region]) -> Probe:
-    """Return a probe of another memory as one of the host's, given what brings a region there."""
+    """Return a probe with each of its regions replaced by `move(region)`, such as a copy on the host."""
 
     def moved(operand: Any) -> Any:
         return move(operand) if isinstance(operand, Region) else operand
@@ -113,7 +116,8 @@ class HostMemory:
                 limit = allowed(want, probe.limit, moves)
                 errors, values = (got - want) / limit, want / limit
                 counted = np.isfinite(errors) & ((got != 0) | (want != 0))
-                counted = counted if same is None else counted & ~same
+                if same is not None:
+                    counted &= ~same
                 errors, values = errors[counted], values[counted]
                 total += len(errors), errors.sum(), errors @ errors, errors @ values, values @ values
         return Sums(*total.tolist())
@@ -173,7 +177,7 @@ def _mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def _changed(bits: NDArray[Any], first: int, dtype: DType, change: Change) -> NDArray[Any]:
-    """`first` is the index of the first element."""
+    """Return the bits of some elements after a change. `first` is the index of the first of them in their array."""
     if change.factor == 1 and not change.jiggle:
         return bits
     factor: Any = change.factor
@@ -184,7 +188,8 @@ def _changed(bits: NDArray[Any], first: int, dtype: DType, change: Change) -> ND
     with np.errstate(all="ignore"):
         old = decode(bits, dtype).astype(np.float64)
         new = change.pivot + factor * (old - change.pivot) if change.pivot else factor * old + 0.0
-        new = np.rint(new) if change.whole else new
+        if change.whole:
+            new = np.rint(new)
         least, most = float(new.min()), float(new.max())
         if math.isfinite(least + most) and change.low <= least and most <= change.high:
             return encode(new, dtype)
@@ -206,7 +211,8 @@ def _scan(probe: Probe) -> Tally:
     count, first, value = 0, 0, 0.0
     for start, *batch in _batches(probe):
         hits, found = _test(probe, *batch)
-        if (more := int(np.count_nonzero(hits))) and not count:
+        more = int(np.count_nonzero(hits))
+        if more and not count:
             first = start + int(np.argmax(hits))
         count += more
         value = value + found if probe.test is Test.SQUARES else max(value, found)
@@ -225,6 +231,7 @@ def _bits(operand: Operand, probe: Probe) -> NDArray[Any]:
 
 
 def _test(probe: Probe, bits: NDArray[Any], other: NDArray[Any], same: Any, moves: Any) -> tuple[NDArray[Any], float]:
+    """Return which elements of a batch the probe counts, and the batch's part of the tally's value."""
     if probe.test is Test.KEPT:
         return (bits == other) & same, 0.0
     if probe.test is Test.SQUARES:

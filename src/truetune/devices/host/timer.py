@@ -15,11 +15,12 @@ from truetune.core.patching import replaced
 from truetune.core.timer import Clock
 from truetune.workers.alarm import alarm
 
-_BUSY_SHARE, _BUSY_AFTER_S = 0.2, 0.05
+# The machine is busy if, after this much timing, the thread has spent this share of it waiting for a core.
+_BUSY_AFTER_S, _BUSY_SHARE = 0.05, 0.2
 
 
 class ClockTimer:
-    """`finish` waits for the work that a launch has left running."""
+    """Times launches by the wall clock. `finish` waits for the work that a launch has left running."""
 
     def __init__(self, finish: Step = lambda: None) -> None:
         self._finish = finish
@@ -54,7 +55,7 @@ class NativeTimer:
         harness.truetune_time_held_up.restype = ctypes.c_double
         harness.truetune_time_held_up.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_double
         harness.truetune_flush.restype, harness.truetune_flush.argtypes = None, [ctypes.c_void_p, ctypes.c_size_t]
-        # The clock may count nanoseconds, but cannot tell apart two moments closer than its own reading.
+        # The clock may count nanoseconds, but it cannot resolve less than the time that it takes to read it.
         readings = (harness.truetune_time(None, None) for _ in range(200))
         self.clock = Clock(tick=min(filter(None, readings), default=time.get_clock_info("monotonic").resolution))
         self.notices: list[Notice] = []
@@ -90,7 +91,8 @@ class NativeTimer:
             if self._hot:
                 self.once(launch, limit_s)
                 make_ready(launch, restore)
-            self.flush(() if self._hot else data)
+            else:
+                self.flush(data)
             samples.append(self.once(launch, limit_s))
         self._timed_s += time.perf_counter() - start
         self._waited_s += _waited_s() - waited

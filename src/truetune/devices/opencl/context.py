@@ -26,7 +26,7 @@ class Context:
 
     @functools.cached_property
     def queue(self) -> Any:
-        """Most builders never need one."""
+        """The command queue, which is made on first use since most builders never need one."""
         return cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
 
     def compile(self, source: bytes, options: Sequence[str] = ()) -> Any:

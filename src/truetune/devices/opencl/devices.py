@@ -12,7 +12,7 @@ from truetune.core.backend import Device
 from truetune.core.errors import InputError, MachineError
 from truetune.devices.opencl.driver import cl, raw_info
 
-Choice = int | str | None  # a place in a list, or part of a name
+Selector = int | str | None  # a place in a list, or part of a name
 
 _UUID_KHR = 0x106A  # of the extension cl_khr_device_uuid
 _POCL_ROOM = 2**22  # bytes; a build writes the source with all of OpenCL's headers in it
@@ -38,7 +38,7 @@ def _handles() -> list[Any]:
     return [handle for _, handles in _platforms() for handle in handles]
 
 
-def find_devices(platform: Choice, device: Choice) -> list[Device]:
+def find_devices(platform: Selector, device: Selector) -> list[Device]:
     """Return the devices that fit, GPUs first."""
     platforms = _platforms()
     if any(_is_pocl(each) and not handles for each, handles in platforms) and not _handles():
@@ -53,7 +53,7 @@ def find_devices(platform: Choice, device: Choice) -> list[Device]:
 
 
 def require_pocl_cache() -> None:
-    """Raise `MachineError` unless PoCL can write its cache. Every build goes through it, and fails without a cause."""
+    """Raise `MachineError` unless PoCL can write its cache. Otherwise its builds fail without saying why."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = os.environ.get("POCL_CACHE_DIR") or os.path.join(home, "pocl", "kcache")
     try:
@@ -67,7 +67,7 @@ def require_pocl_cache() -> None:
         ) from None
 
 
-def _chosen(names: Sequence[str], choice: Choice, what: str) -> list[int]:
+def _chosen(names: Sequence[str], choice: Selector, what: str) -> list[int]:
     places = [
         place
         for place, name in enumerate(names)
@@ -109,7 +109,7 @@ def _describe(handle: Any) -> Device:
 
 
 def _uuid(handle: Any) -> str:
-    """Return what NVML knows an NVIDIA GPU by."""
+    """Return an NVIDIA GPU's UUID as NVML writes it."""
     found = raw_info(handle, _UUID_KHR, 16)
     return f"GPU-{uuid.UUID(bytes=found)}" if found else ""
 

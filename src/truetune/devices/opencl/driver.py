@@ -48,7 +48,10 @@ def raw_info(device: Any, query: int, size: int) -> bytes | None:
 
 @contextmanager
 def as_candidate_failure() -> Iterator[None]:
-    """An error that gets here was not a refused launch, so the device faulted and its queue is of no more use."""
+    """Turn a driver error into a crash or a lack of memory.
+
+    The timer deals with refused launches itself. Any other error means that the device faulted, which ends its queue.
+    """
     try:
         yield
     except cl.Error as error:

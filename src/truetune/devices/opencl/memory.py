@@ -22,7 +22,7 @@ _WORD = struct.Struct("<Q").pack
 
 
 class SharedMemory(HostMemory):
-    """The host's memory, for a CPU whose driver works on it in place. That brings the checks on unmapped pages."""
+    """The host's memory, for a CPU whose driver works on it in place. Arrays can then lie beside unmapped pages."""
 
     alignment = 256
 
@@ -40,7 +40,7 @@ class SharedMemory(HostMemory):
 
 
 class DeviceMemory:
-    """A region's `owner` is a buffer, and its `address` an offset in that: OpenCL shows no addresses."""
+    """OpenCL buffers. They have no visible addresses, so a region's `owner` is a buffer and its `address` an offset."""
 
     on_host = False
 
@@ -63,7 +63,7 @@ class DeviceMemory:
         self._refuse_fast_math()
 
     def _refuse_fast_math(self) -> None:
-        """Drivers add options from the environment to every build, and with fast math a NaN would pass the checks."""
+        """Raise if a NaN passes the checks. It does if the environment makes the driver build them with fast math."""
         values = self.allocate(8)
         self.upload(values, np.array([np.nan, 1], np.float32))
         probe = Probe(Test.BEYOND, DTYPES["float32"], values.part(0, 4), values.part(4, 4), None, Limit(0.5))
@@ -123,17 +123,19 @@ class DeviceMemory:
         return [_joined(probe, found[start:end]) for probe, start, end in zip(probes, starts, starts[1:], strict=False)]
 
     def _start_scan(self, probe: Probe, first_tally: int) -> int:
-        """Return how many tallies it will write."""
+        """Launch one probe, and return how many tallies it will write: one for each work-group."""
         dtype, (rtol, atol, moves, *scale) = probe.dtype, probe.limit
         operands: list[Operand] = [probe.region, probe.other, *(probe.same or (0, 0)), moves or 0]
         ones, count = 0x0101010101010101 >> (64 - 8 * dtype.size), probe.region.size // dtype.size
-        words = [word for e in operands for word in ((e.address, 0, 1) if isinstance(e, Region) else (0, e * ones, 0))]
+        words: list[int] = []
+        for each in operands:  # as `Operand` in kernels.cl
+            words += (each.address, 0, 1) if isinstance(each, Region) else (0, each * ones, 0)
         packed = struct.pack("<19Q", *words, count, bool(probe.same), probe.test, first_tally) + _packed_type(dtype)
         buffers = [each.owner if isinstance(each, Region) else None for each in operands]
         return self._run("scan", count, packed, self._reals(rtol, atol, *scale), *buffers, self._tallies.owner)
 
     def sum_errors(self, probe: Probe) -> Sums:
-        """This is done on the host, since it is seldom needed for the types that OpenCL has."""
+        """Sum on the host, which is slower, since the types that OpenCL has seldom need these sums."""
 
         def on_host(region: Region) -> Region:
             data = self.download(region)
@@ -164,7 +166,7 @@ class DeviceMemory:
             return np.array(values, self._real).tobytes()
 
     def _run(self, name: str, elements: int, *arguments: Any) -> int:
-        """Return how many work-groups were launched."""
+        """Launch one of our kernels over this many elements, and return the number of work-groups."""
         groups, kernel = min(elements // (4 * self._items) + 1, _GROUPS), self._kernels[name]
         kernel.set_args(*arguments)
         cl.enqueue_nd_range_kernel(self._queue, kernel, (groups * self._items,), (self._items,))

@@ -1,4 +1,4 @@
-"""Timing launches by the device's own record of when each began and ended, so that the host's pace cannot show."""
+"""Timing launches by the device's own record of when each began and ended, which leaves out the host's delays."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -14,11 +14,11 @@ from truetune.devices.opencl.driver import cl, name_of
 from truetune.stats.samples import timer_step
 from truetune.workers.alarm import alarm
 
-Flush = Callable[[Sequence[Region]], object]  # sees that no cache holds these arrays
+Flush = Callable[[Sequence[Region]], object]  # evicts these arrays from every cache
 
 _GRACE_S = 0.25  # a driver may load code at the first launch, and killing the worker costs as much
-_COMPILING_S = 100.0
-_LEAST_FLUSH = 256 << 20  # for a GPU. NVIDIA's driver gives the size of a smaller cache than the last
+_COMPILING_S = 100.0  # the limit on what the driver does before a launch starts to run
+_LEAST_FLUSH = 256 << 20  # for a GPU, since the cache size that NVIDIA's driver reports is not the last level's
 
 
 def flush_by_filling(context: Context, memory: Memory) -> Flush:

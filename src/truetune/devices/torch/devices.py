@@ -1,4 +1,7 @@
-"""What kind of device torch runs on. This is all that a call with a stored pick needs to know, so it imports little."""
+"""What kind of device torch runs on. A call with a stored pick needs only this file, so it imports little.
+
+A device "has a gate" if our own CUDA kernels can time and check on it; see `devices/cuda/timer.py`.
+"""
 
 import os
 import sys
@@ -50,4 +53,5 @@ def describe(device: Any) -> "Device":
 def is_capturing(device: Any) -> bool:
     """Return whether this thread's stream is being captured into a graph."""
     module = torch.get_device_module(device)
-    return device.type != "cpu" and bool(getattr(module, "is_current_stream_capturing", bool)())
+    can_capture = device.type != "cpu" and hasattr(module, "is_current_stream_capturing")
+    return can_capture and bool(module.is_current_stream_capturing())

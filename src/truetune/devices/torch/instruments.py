@@ -50,9 +50,9 @@ def prepare_instruments(device: Any, build: bool = True) -> None:
 def instruments(
     device: Any, hot: bool = False, exclusive: bool = True, frugal: bool = False
 ) -> Iterator[tuple[Memory, Timer]]:
-    """Give new instruments in the user's own process. Unless `exclusive`, the caller sees to `measuring`.
+    """Give new instruments in the user's own process. If `exclusive`, hold the lock `measuring` meanwhile.
 
-    If `frugal`, the timer leaves the cache warm when there is no memory to clear it with.
+    If `frugal`, and there is no memory left for flushing the cache, time with a warm cache rather than fail.
     """
     with measuring if exclusive else nullcontext(), ExitStack() as stack:
         try:

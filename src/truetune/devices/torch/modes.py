@@ -1,4 +1,4 @@
-"""The caller's modes and random generators, which tuning must neither feel nor change. Some names here are private."""
+"""Keeping a tuning apart from the caller's torch modes and random generators. This uses private names of torch."""
 
 import random
 import sys
