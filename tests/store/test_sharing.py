@@ -9,6 +9,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
+from types import SimpleNamespace
 
 import pytest
 from stores import add_job, run
@@ -158,6 +159,22 @@ def test_a_lock_file_that_another_machine_removed_is_opened_again(tmp_path, monk
 
     with exclusively(str(tmp_path / "lock")) as descriptor:
         assert os.path.samestat(os.fstat(descriptor), os.stat(tmp_path / "lock"))
+
+
+def test_a_lock_file_that_a_power_cut_left_full_of_zeros_is_taken(tmp_path, monkeypatch):
+    (tmp_path / "lock").write_bytes(bytes(40))
+    monkeypatch.setattr("truetune.store.lock.time", SimpleNamespace(sleep=lambda _: pytest.fail("it waits")))
+
+    with exclusively(str(tmp_path / "lock")):
+        pass
+
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("job", [{"name": "caf\udce9"}, {"workloads": [{"file": "caf\udce9"}]}])
+def test_a_name_that_is_not_unicode_is_refused_as_bad_input(tmp_path, job):
+    with pytest.raises(tt.InputError, match="not valid Unicode"):
+        add_job(tmp_path / "t.db", ROWS, **job)
 
 
 def test_writers_that_create_one_store_at_once_all_keep_their_jobs(tmp_path):

@@ -1,5 +1,6 @@
 """The calls of a decorated kernel that a stored pick was checked on. A new process need not check those again."""
 
+from contextlib import closing
 from pathlib import Path
 
 from truetune.core.config import Config
@@ -10,24 +11,16 @@ from truetune.store.store import StoredJob
 
 def note_call(path: Path, call: str, job: str, config: Config) -> None:
     """Note that the job with this key has a pick which passed its check on a call."""
-    database = Database(path, read_only=False)
-    try:
-        with database.transaction() as sql:
-            sql.execute("REPLACE INTO calls VALUES (?, ?, ?)", (call, job, config.key))
-    finally:
-        database.close()
+    with closing(Database(path, read_only=False)) as database, database.transaction() as sql:
+        sql.execute("REPLACE INTO calls VALUES (?, ?, ?)", (call, job, config.key))
 
 
 def checked_on(path: Path, call: str) -> Record | None:
     """Return the job whose present pick was checked on a call."""
-    database = Database(path, read_only=True)
-    try:
-        with database.transaction(write=False) as sql:
-            found = sql.execute(
-                "SELECT id FROM calls JOIN jobs ON jobs.key = calls.job JOIN picks ON picks.job = id"
-                " WHERE calls.key = ? AND best = config",
-                [call],
-            ).fetchone()
-            return StoredJob(database, found[0]).record() if found else None
-    finally:
-        database.close()
+    with closing(Database(path, read_only=True)) as database, database.transaction(write=False) as sql:
+        found = sql.execute(
+            "SELECT id FROM calls JOIN jobs ON jobs.key = calls.job JOIN picks ON picks.job = id"
+            " WHERE calls.key = ? AND best = config",
+            [call],
+        ).fetchone()
+        return StoredJob(database, found[0]).record() if found else None

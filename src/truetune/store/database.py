@@ -45,6 +45,7 @@ class Database:
                 raise
 
     def _upgrade(self, path: Path | None, read_only: bool) -> None:
+        """Bring the store to the current format. A `read_only` file is left as it is, and a copy in memory is used."""
         if path:
             self._connection.close()
         with self.decoding():
@@ -60,7 +61,7 @@ class Database:
 
     @contextmanager
     def transaction(self, write: bool = True) -> Iterator[sqlite3.Connection]:
-        """One inside another is part of the outer."""
+        """Commit what the block does, or nothing if it raises. A nested transaction is part of the outer one."""
         with self._explained():
             if self._connection.in_transaction:
                 yield self._connection
@@ -74,10 +75,13 @@ class Database:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turn SQLite's and the system's errors into an `InputError`."""
         try:
             yield
         except UnicodeDecodeError as error:  # SQLite's own message quoted a damaged part of the file
             raise self._damaged(error) from None
+        except UnicodeEncodeError as error:  # as for a name that was taken from a file's name in another encoding
+            raise InputError(f"{error.object!a} cannot be stored, as it is not valid Unicode. Rename it.") from None
         except (sqlite3.Error, OSError) as error:
             if _shows_damage(error):
                 raise self._damaged(error) from None
@@ -118,7 +122,10 @@ def _connect(path: Path | None, read_only: bool) -> sqlite3.Connection:
 
 
 def _use_rollback_journal(path: Path) -> None:
-    """Format 1 had a write-ahead log, which only a file's sole user can give up. So let go of it between tries."""
+    """Turn off the write-ahead log of format 1.
+
+    That works only while nobody else has the file open, so close it between tries, to let another upgrader finish.
+    """
     deadline = time.monotonic() + _SOLE_USE_S
     while True:
         try:
@@ -136,15 +143,18 @@ def _use_rollback_journal(path: Path) -> None:
         time.sleep(SystemRandom().uniform(0, 0.05))
 
 
-class _Kept(sqlite3.Connection):
+class _SelfClosingConnection(sqlite3.Connection):
     def __del__(self) -> None:
         self.close()
 
 
 @functools.lru_cache(maxsize=2)
 def _upgraded_copy(path: Path, state: object) -> sqlite3.Connection:
-    """Return an older file, upgraded in memory. It is kept, as a decorated kernel reads its store for each new key."""
-    copy = _Kept(":memory:", isolation_level=None, check_same_thread=False)
+    """Return an older file, upgraded in memory.
+
+    The copy is cached until the file's `state` changes, since a decorated kernel reads its store for each new key.
+    """
+    copy = _SelfClosingConnection(":memory:", isolation_level=None, check_same_thread=False)
     with closing(_connect(path, read_only=True)) as file:
         file.backup(copy)
     schema.upgrade(copy, str(path))

@@ -17,7 +17,9 @@ from truetune.core.errors import InputError
 from truetune.store.mounts import why_locks_are_local
 
 _POLL_S = 0.05
-_REMOVED = b"\0"  # written to a lock file after its removal, for whoever has already opened it
+# Written to a lock file after its removal, for whoever has already opened it. No text starts with this byte, nor
+# does a file that a power cut has left full of zeros.
+_REMOVED = b"\xff"
 # A POSIX lock belongs to a process, so its threads take turns here. The process id keeps a fork apart from its parent.
 _turns: dict[tuple[int, str], threading.Lock] = {}
 

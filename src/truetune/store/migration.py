@@ -15,7 +15,7 @@ _TABLES = [
         source TEXT NOT NULL, size REAL NOT NULL, point TEXT NOT NULL, PRIMARY KEY (job, label)) WITHOUT ROWID""",
     "CREATE INDEX workloads_by_label ON workloads (name, device, label)",
     "CREATE INDEX workloads_by_size ON workloads (name, device, source, size)",
-    "ALTER TABLE picks ADD COLUMN best TEXT",  # also stops an older tuner that still runs from storing its kind of pick
+    "ALTER TABLE picks ADD COLUMN best TEXT",  # an older tuner that is still running then cannot store a pick
     "ALTER TABLE trials ADD COLUMN cause TEXT",
     """UPDATE trials SET cause = 'rejected' WHERE status != 'ok' AND (detail GLOB 'CompileTimeAssertionFailure*'
         OR detail GLOB 'InterpreterError: AssertionError*' OR detail GLOB 'PTXASError*')""",
@@ -41,7 +41,7 @@ _PICK: dict[str, Any] = {
     "kernels": {},
     "roofline": {},
 }
-# Releases stored sentences. These are the ones that code acts on; any other is kept as it reads.
+# Older releases stored notices as sentences. Code acts on these ones, so they get their kinds. Others are only quoted.
 _SENTENCES = {
     "The GPU was throttled by heat or power, so its times are slow and may rank wrongly.": ["THROTTLED", {}],
     "Another process is using the GPU, so its times are unreliable. Tune on an idle device.": ["SHARED", {}],

@@ -1,7 +1,7 @@
 """Records as rows and JSON, and back.
 
-Every stored name is written out here, but for those of notices.
-Adding one takes a step in `schema.py`, which gives it to the older rows.
+Each stored field is spelt out here, so that renaming one in the code cannot change the format. Only notices are stored
+under their names in the code. A new field needs a step in `schema.py`, which adds it to the older rows.
 """
 
 import json
@@ -193,11 +193,12 @@ def _failures(text: str) -> dict[str, Failure]:
 
 
 def trials_from(rows: Iterable[tuple[Any, ...]], names: Iterable[str]) -> Iterator[Trial]:
-    """`names` gives the order of the parameters, which a config's key does not keep."""
+    """Yield the trials in some rows. `names` gives the order of the parameters, which a config's key does not keep."""
     order, blank = dict.fromkeys(names), Trial(Config(), Status.OK)
     for key, status, detail, variant, signature, usage, limit_s, elapsed_s, failures, metrics, cause in rows:
         values, _ = _decode(key)
-        values = Config.from_json(values) if "[" in key else values
+        if "[" in key:  # only then may it hold lists, which must become tuples
+            values = Config.from_json(values)
         present = order if order.keys() == values.keys() else {name: None for name in order if name in values}
         yield altered(
             blank,

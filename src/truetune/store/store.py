@@ -1,4 +1,4 @@
-"""Jobs in, records out."""
+"""The store's interface: finding and holding jobs, writing their results, and reading them back as records."""
 
 import json
 import os
@@ -25,11 +25,11 @@ class StoredJob:
 
     def __init__(self, database: Database, id: int, lock: int | None = None, machine: str = "") -> None:
         self._database, self.id, self._lock, self._machine = database, id, lock, machine
-        self._launching: list[str] = []
-        self._suspects: set[Config] = set()
+        self._launching: list[str] = []  # the keys of the configs that the lock file names
+        self._unfinished: set[Config] = set()  # the configs that an earlier run died in
 
     def record(self, with_stale: bool = False) -> Record:
-        """Stale trials are those of configs that the latest tuning did not offer, or built differently."""
+        """Return all that is stored. A trial is stale if the latest tuning lacked its config, or built other code."""
         with self._database.transaction(write=False) as sql, self._database.decoding():
             info_text, baseline = sql.execute("SELECT info, baseline FROM jobs WHERE id = ?", [self.id]).fetchone()
             info = rows.info_from(info_text)
@@ -129,33 +129,46 @@ class StoredJob:
         finally:
             self._launching.remove(config.key)
             self.write_lock()
-            if config in self._suspects:
+            if config in self._unfinished:
                 with self._database.transaction() as sql:
                     sql.execute("DELETE FROM starts WHERE job = ? AND config = ?", (self.id, config.key))
 
     def write_lock(self) -> None:
+        """Write the machine, and then each config that is being launched, as lines of the lock file."""
         if self._lock is not None:
+            text = "\n".join([self._machine, *self._launching])
             with suppress(OSError):
-                os.ftruncate(
-                    self._lock, os.pwrite(self._lock, "\n".join([self._machine, *self._launching]).encode(), 0)
-                )
+                os.ftruncate(self._lock, os.pwrite(self._lock, text.encode(), 0))
 
     def unfinished_launches(self) -> dict[Config, int]:
         """Return the configs that were being launched when a run died, with how many runs in a row did."""
         with self._database.transaction(write=False) as sql, self._database.decoding():
             found = sql.execute("SELECT config, unfinished FROM starts WHERE job = ?", [self.id])
             deaths = {Config.from_json(json.loads(config)): count for config, count in found}
-        self._suspects = set(deaths)
+        self._unfinished = set(deaths)
         return deaths
+
+
+def _note_unfinished_launches(sql: Connection, job: int, lock: int, machine: str) -> None:
+    """Count a death against each config that the lock file still names from an earlier run."""
+    earlier_machine, *launching = os.pread(lock, 1 << 20, 0).decode("latin-1").split("\n")
+    if machine and earlier_machine == machine:
+        sql.execute("DELETE FROM starts WHERE job = ?", [job])
+    else:
+        sql.executemany(
+            "INSERT INTO starts SELECT :job, :config, 1 WHERE json_valid(:config)"
+            " ON CONFLICT DO UPDATE SET unfinished = unfinished + 1",
+            [{"job": job, "config": config} for config in launching],
+        )
 
 
 class Store:
     """A store file, or one in memory if `path` is None. A `read_only` store never changes its file."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None, read_only: bool = False) -> None:
-        self._path = (
-            None if path is None or path == ":memory:" else Path(checked_path(path, "db")).expanduser().resolve()
-        )
+        self._path: Path | None = None
+        if path is not None and path != ":memory:":
+            self._path = Path(checked_path(path, "db")).expanduser().resolve()
         self._database = Database(self._path, read_only)
 
     @property
@@ -172,7 +185,8 @@ class Store:
     def tuning(self, key: str, info: JobInfo, machine: str = "") -> Iterator[StoredJob]:
         """Create or update a job, and hold it: another tuner of the same job waits, then finds the work done.
 
-        `machine` stays in the lock file of a tuner that dies. If the next gives the same, no launch was to blame.
+        If a tuner dies, its lock file keeps `machine` and the configs that it was launching. Those are blamed for the
+        death, unless the next tuner gives the same `machine`, which shows that the machine did not go down.
         """
         with exclusively(f"{self._path}-{key[:16]}.lock") if self._path else nullcontext() as lock:
             with self._database.transaction() as sql:
@@ -183,15 +197,8 @@ class Store:
                 )
                 (id,) = sql.execute("SELECT id FROM jobs WHERE key = ?", [key]).fetchone()
                 workloads.index_workloads(sql, id, info.name, info.device, info.source, canonical(info.workloads))
-                before, *launching = (b"" if lock is None else os.pread(lock, 1 << 20, 0)).decode("latin-1").split("\n")
-                if machine and before == machine:
-                    sql.execute("DELETE FROM starts WHERE job = ?", [id])
-                else:
-                    sql.executemany(
-                        "INSERT INTO starts SELECT :id, :config, 1 WHERE json_valid(:config)"
-                        " ON CONFLICT DO UPDATE SET unfinished = unfinished + 1",
-                        [{"id": id, "config": config} for config in launching],
-                    )
+                if lock is not None:
+                    _note_unfinished_launches(sql, id, lock, machine)
             stored = StoredJob(self._database, id, lock, machine)
             stored.write_lock()
             yield stored

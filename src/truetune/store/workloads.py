@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 Point = Mapping[str, Any]  # a workload's values, by axis
 
-_UNLIKE = 4.0  # two values that are no sizes count as far apart as two sizes do that differ by 2**4
+_UNLIKE = 4.0  # the distance, in doublings, between two different values that are not sizes
 
 
 class Wanted(NamedTuple):
@@ -44,7 +44,10 @@ def _is_size(value: Any) -> bool:
 
 
 def _size(point: Point) -> float:
-    """Return the sum of the sizes' logarithms. Two workloads with the same axes are at least as far apart as these."""
+    """Return the sum of the sizes' logarithms.
+
+    For workloads with the same axes, the `distance` is at least the difference of these sums, which bounds the search.
+    """
     return sum(math.log2(value or 0.5) for value in point.values() if _is_size(value))
 
 
