@@ -2,6 +2,7 @@
 
 import copy
 import json
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -231,3 +232,20 @@ def test_a_fault_in_a_task_is_named(tmp_path, old, new, said):
         read_task(write_task(tmp_path, TASK.replace(old, new)))
 
     assert said in str(caught.value)
+
+
+def test_a_gzipped_file_of_workloads_that_is_cut_off_is_refused(tmp_path):
+    packer = zlib.compressobj(wbits=31)
+    start = packer.compress(json.dumps(workload()).encode() + b"\n") + packer.flush(zlib.Z_FULL_FLUSH)
+    (tmp_path / "w.jsonl.gz").write_bytes(start)
+
+    with pytest.raises(InputError, match="cut off"):
+        read_workloads(tmp_path / "w.jsonl.gz", AFFINE)
+
+
+@pytest.mark.parametrize("value", ["{2024-01-02: 1}", "!!bool 2", "!!timestamp x"])
+def test_yaml_that_json_has_no_form_for_is_refused(tmp_path, value):
+    pytest.importorskip("yaml")
+
+    with pytest.raises(InputError):
+        read_task(write_task(tmp_path, TASK.replace("37", value)))

@@ -182,6 +182,7 @@ def test_real_jobs_give_their_spaces_and_launches(shared):
     [
         (("Language",), "Vulkan", "only CUDA, OpenCL, C"),
         (("KernelFile",), "gone.c", "KernelFile gone.c"),
+        (("KernelFile",), "long" * 100, "is not beside the job"),
         (("KernelName",), None, "has no KernelName"),
         (("Arguments", 0, "Size"), "10**12", "more than 16 GiB"),
         (("Arguments", 0, "Size"), "ProblemSize[3]", "Size of y"),

@@ -19,12 +19,13 @@ from truetune.core.workload import COMPILE_TIME, Workload, suite_job_name, suite
 from truetune.space.ranges import REGISTRY, count_variants, parse_registry, variant_values
 
 _NOT_AXES = ("ctk", "cccl", "gpu", "variant", "elapsed", "center", "bw", "samples")
-_ENDINGS = (("builds", "424242", Status.BUILD_FAILED), ("runs", "42", Status.CRASHED))  # table, its timeout code
+# Each table of exit codes, with the code that stands for a timeout there, and the status that any other failure gets.
+_ENDINGS = (("builds", "424242", Status.BUILD_FAILED), ("runs", "42", Status.CRASHED))
 _UNREADABLE = sqlite3.Error, OSError, UnicodeDecodeError  # the last, if SQLite's message quotes a damaged byte
 _PASSED = Trial(Config(), Status.OK)
 
 _State = tuple[str, Config]  # a subbench, and the values of its runtime axes
-_Centers = dict[str, tuple[float]]
+_Centers = dict[str, tuple[float]]  # each variant's median time, which CCCL calls its center
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class _Job:
     ctk: str
     revision: str
     gpu: str
-    point: Config
+    point: Config  # the values of its compile-time axes
 
 
 @dataclass
@@ -106,12 +107,14 @@ def _records(connection: sqlite3.Connection, sizes: Mapping[str, int]) -> Iterat
 
 
 def _read_table(connection: sqlite3.Connection, table: str, subbench: str, jobs: dict[_Job, _Rows]) -> None:
+    """Add a subbench's times to `jobs`. Many rows share a job and a state, so those are worked out only once."""
     columns = [row[1] for row in connection.execute(f"PRAGMA table_info({_quoted(table)})")]
     axes = [name for name in columns if name not in _NOT_AXES]
     chosen = ", ".join(["variant, center, ctk, cccl, gpu", *map(_quoted, axes)])
     places: dict[tuple[str, ...], tuple[dict[str, str], _Centers]] = {}
     for row in connection.execute(f"SELECT {chosen} FROM {_quoted(table)} ORDER BY rowid"):
-        if (found := places.get(place := row[2:])) is None:
+        place = row[2:]
+        if (found := places.get(place)) is None:
             ctk, revision, gpu, *values = map(str, place)
             point = Config(each for each in zip(axes, values, strict=True) if COMPILE_TIME in each[0])
             state = Config(each for each in zip(axes, values, strict=True) if COMPILE_TIME not in each[0])

@@ -15,13 +15,14 @@ from truetune.core.errors import InputError
 from truetune.core.text import decoded
 
 MAX_BYTES = 512 * 2**20  # after unpacking
-# Real results unpack to about ten times their size. Past its first bytes, a gzip file may grow only so many times.
+# Real results unpack to about ten times their size. A gzip file that unpacks to more than `_FIRST_BYTES` may grow only
+# `MAX_GROWTH` times.
 MAX_GROWTH, _FIRST_BYTES = 200, 16 * 2**20
 # Parsed JSON takes up to 200 bytes for an object, and 60 for any other value. A T4 result has about 8 and 50 of them.
 MAX_CONTAINERS, MAX_VALUES = 4_000_000, 30_000_000
 _CHUNK = 2**20
 _PUNCTUATION = re.compile(r"[\s,:]*")
-_TORN_WORD = re.compile(r"[\w.+\-\\]*")
+_TORN_WORD = re.compile(r"[\w.+\-\\]*")  # what is left of a number, a keyword or an escape where a file is cut off
 
 
 def read_text(path: Path, limit: int | None = None, whole: bool = False) -> str:
@@ -81,12 +82,17 @@ def read_json(path: Path, growing: tuple[str, ...] = ()) -> tuple[dict[str, Any]
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
-        at_end = error.msg.startswith("Unterminated") or _TORN_WORD.fullmatch(text, error.pos)
-        if at_end and any(name in (salvaged := _salvage(text, growing)) for name in growing):
-            return salvaged, True
-        cause = "it is cut off" if at_end else f"it is not JSON: {error.msg}"
+        is_cut_off = error.msg.startswith("Unterminated") or _TORN_WORD.fullmatch(text, error.pos)
+        if is_cut_off and growing:
+            salvaged = _salvage(text, growing)
+            if any(name in salvaged for name in growing):
+                return salvaged, True
         if not text:
             cause = "it is empty"
+        elif is_cut_off:
+            cause = "it is cut off"
+        else:
+            cause = f"it is not JSON: {error.msg}"
         raise InputError(f"{cause} (line {error.lineno}, column {error.colno}). Fix it, or copy it again.") from None
     except (RecursionError, ValueError):
         raise InputError("it nests too deeply, or has a number of thousands of digits. Check the file.") from None
@@ -96,7 +102,7 @@ def read_json(path: Path, growing: tuple[str, ...] = ()) -> tuple[dict[str, Any]
 
 
 def _require_few_values(text: str) -> None:
-    """Count the punctuation, since parsing is what takes the memory."""
+    """Refuse JSON that would take too much memory to parse. Counting its punctuation takes none."""
     if text.count("{") + text.count("[") > MAX_CONTAINERS:
         raise InputError(f"its JSON has more than {MAX_CONTAINERS:,} objects and lists. Split it.")
     if text.count(",") > MAX_VALUES:
@@ -159,12 +165,12 @@ def member(parent: Any, name: str, kind: type | tuple[type, ...], place: str, de
 
 def brief(value: Any) -> str:
     """Return a value as JSON that fits in a message."""
-    text = json.dumps(value, default=str)
+    text = json.dumps(value, default=str, skipkeys=True)  # YAML's keys may be dates
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def are_whole(values: Iterable[Any]) -> bool:
-    """Return whether all are whole numbers. Spreadsheets and data frames save 16 as 16.0, which C reads otherwise.
+    """Return whether all are whole numbers. Spreadsheets and data frames save 16 as 16.0, which is a double in C.
 
     >>> are_whole([16.0, 32]), are_whole([0.5, 1.0]), are_whole([True]), are_whole([1e30])
     (True, False, False, False)

@@ -62,11 +62,12 @@ def record_of(info: JobInfo, observations: Sequence[Observation], notices: Seque
     times = {str(index): each.seconds for index, each in enumerate(merged) if each.seconds}
     if not times:
         return with_best_as_pick(Record(info, trials=trials), notices)
-    first = next(iter(times))
+    first = next(iter(times))  # the file names no default, so its first config that ran is the baseline
     said = [Notice(Kind.FILE_WITHOUT_DEFAULT, config=merged[int(first)].config.label)]
     samples = {str(index): each.samples for index, each in enumerate(merged) if each.samples}
     rounds = [Round(workload, "", first, {variant: [time] for variant, time in times.items()})]
-    rounds += [Round(workload, "", first, samples, confirms=True)] if samples else []
+    if samples:
+        rounds.append(Round(workload, "", first, samples, confirms=True))
     baseline = Baseline(merged[int(first)].config, first, [workload], "none", notices=said)
     return with_best_as_pick(Record(info, baseline, trials, rounds), notices)
 
@@ -82,13 +83,16 @@ def with_best_as_pick(record: Record, notices: Sequence[Notice] = ()) -> Record:
     scored = [trial for trial in scored_trials(record) if trial.score is not None]
     if not scored or record.baseline is None:
         return replace(record, pick=Pick(None, "none", notices=list(notices)))
-    best, base = min(scored, key=rank), next(each for each in scored if each.variant == record.baseline.variant)
-    pick = Pick(best.config, "unconfirmed", best.score, times=best.times, default_times=base.times)
-    return replace(record, pick=replace(pick, notices=list(notices)))
+    best = min(scored, key=rank)
+    base = next(each for each in scored if each.variant == record.baseline.variant)
+    pick = Pick(
+        best.config, "unconfirmed", best.score, times=best.times, default_times=base.times, notices=list(notices)
+    )
+    return replace(record, pick=pick)
 
 
 def _merged(observations: Sequence[Observation]) -> list[Observation]:
-    """Return each config once, with the cost so far. Repeats are averaged, and a failure among them counts."""
+    """Return each config once, with the total cost up to its first entry. Repeats are averaged, unless one failed."""
     repeats: dict[Config, list[Observation]] = {}
     spent_s = 0.0
     for each in observations:
@@ -105,6 +109,7 @@ def _merged(observations: Sequence[Observation]) -> list[Observation]:
 
 
 def _parameters(declared: Mapping[str, Sequence[Any]], configs: Sequence[Config]) -> dict[str, list[Any]]:
+    """Return the values of each parameter: those that the file declares, and any others that its configs use."""
     found = {name: dict.fromkeys(values) for name, values in declared.items()}
     for config in configs:
         for name, value in config.items():

@@ -47,8 +47,9 @@ def _observation(entry: Any, names: list[str], objective: str, place: str) -> Ob
         raise InputError(f"{place} has no value for {missing[0]}. Fill it in, or remove the entry.")
     config = Config(values_of({name: entry[name] for name in names}))
     cost_s = total(map(entry.get, _COSTS)) * _MILLISECOND
-    named = [each for each in (entry.get(objective), entry.get("time")) if str(each).endswith("Config")]
-    if failure := entry.get("__error__") or next(iter(named), None):
+    # In place of a figure, a failed entry has a name such as CompilationFailedConfig.
+    named = (each for each in (entry.get(objective), entry.get("time")) if str(each).endswith("Config"))
+    if failure := entry.get("__error__") or next(named, None):
         status = _FAILURES.get(str(failure), Status.LAUNCH_FAILED)
         return Observation(config, status, detail=f"Kernel Tuner recorded {failure}.", cost_s=cost_s)
     return replace(timed(config, entry.get("time"), samples, _MILLISECOND, place), cost_s=cost_s)

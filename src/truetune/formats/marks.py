@@ -10,7 +10,7 @@ T4_START = '{"schema_version": "1.0.0", "metadata": {"timeunit": "milliseconds"}
 # A server takes each key of a table for a size, and JSON has no comments. So a table's mark is its blank last line.
 TABLE_END = "\t \t\t  \t\n"
 
-_ENOUGH = 1 << 20  # bytes at the start of a file
+_READ_AT_MOST = 1 << 20  # characters at the start of a file
 _STARTS = {
     "header": re.escape(f"/* {NOTE} */"),
     "python": re.escape(f'"""{NOTE}"""'),
@@ -24,7 +24,7 @@ _STARTS = {
 def is_marked(path: Path, kind: str) -> bool:
     """Return whether a file is an output of this kind: "report", or a format of `export`."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:  # a checkout may have changed the line endings
-        start = file.read(_ENOUGH)
+        start = file.read(_READ_AT_MOST)
     if kind == "table":
         return start.endswith(f"}}\n{TABLE_END}")
     return re.match(_STARTS[kind], start) is not None

@@ -25,7 +25,7 @@ from truetune.space.values import MAX_LISTED, MAX_LISTED_VALUES
 
 MAX_COLUMNS = 1_000
 _DELIMITERS = ",;\t|"
-_HEAD = 200_000  # characters at the start of a file, among which the header must name the time
+_HEAD = 200_000  # the header must name the time column within this many characters of the file's start
 _MOST_FRACTIONS = 32  # a column with more different fractions holds a measurement, unless it tells rows apart
 _DURATION = re.compile(r".*(_(s|ms|us|ns|seconds)|time)", re.IGNORECASE)  # the name of a column, such as compile_ms
 _TIME, _STATUS, _BUILD_TIME = "time_ms", "status", "build_s"
@@ -78,7 +78,7 @@ class Recording:
 
 
 def _column_named(name: str, columns: Sequence[str]) -> str:
-    """Case counts only where two columns differ by nothing else."""
+    """Return the column that `--axes` names. Case matters only if two columns differ in nothing else."""
     alike = [name] if name in columns else [each for each in columns if each.lower() == name.lower()]
     if len(alike) > 1:
         raise InputError(f"--axes names {name}, which could be the column {alike[0]} or {alike[1]}. Spell it as one.")
@@ -134,15 +134,17 @@ def _parameters(columns: _Columns, header: Sequence[str]) -> _Columns:
     columns = {name: column for name, column in columns.items() if name.lower() not in ignored}
     before_time = set(header[: header.index(_TIME)])
     doubtful = {name for name, column in columns.items() if _is_like_a_measurement(name, column, name in before_time)}
-    likely = [name for name in columns if name not in doubtful]
-    chosen = [name for name in likely if name in before_time]
+    chosen = [name for name in columns if name in before_time and name not in doubtful]
+    # Add more columns only while rows cannot be told apart: first those after the time that look like parameters, and
+    # then the doubtful ones in turn. A measurement has more different values than a parameter, so it comes last.
+    after_time = [name for name in columns if name not in before_time and name not in doubtful]
+    in_turn = sorted(doubtful, key=lambda name: (len(set(columns[name])), name))
     groups, most_groups = _groups([columns[name] for name in chosen]), len(set(_groups(columns.values())))
-    # Add others only while rows cannot be told apart. A measurement has more values than a parameter, so it comes last.
-    others = [name for name in likely if name not in before_time]
-    for names in (others, *([name] for name in sorted(doubtful, key=lambda name: (len(set(columns[name])), name)))):
+    for names in (after_time, *([name] for name in in_turn)):
         if len(set(groups)) == most_groups:
             break
-        finer = _groups([*([groups] if groups else []), *(columns[name] for name in names)])
+        added = [columns[name] for name in names]
+        finer = _groups([groups, *added] if groups else added)
         if len(set(finer)) > len(set(groups)):
             chosen, groups = chosen + names, finer
     return {name: column for name, column in columns.items() if name in chosen}
@@ -193,7 +195,7 @@ def _table(text: str) -> tuple[list[str], list[_Line], str]:
         raise InputError(f"it has more than {MAX_LISTED:,} rows or {MAX_LISTED_VALUES:,} cells. Split it.")
     rest = _lines(text, delimiter)
     cells = next((cells for _, cells in rest if _is_header(cells)), [])
-    if not cells:  # the start of the file ended in the middle of a longer name
+    if not cells:  # `_delimiter` saw only the start of the file, which ended inside a name such as time_ms_max
         raise InputError(_NO_HEADER)
     _require_few_columns(cells)
     header = [name.lower() if name.lower() in (_TIME, _STATUS) else name for name in cells]
@@ -250,6 +252,7 @@ def _plain(cell: str) -> str:
 
 
 def _fitted(row: list[str], named: int, number: int) -> list[str]:
+    """Return a row, if it has a cell for each of the `named` columns and nothing after them."""
     if len(row) < named or any(row[named:]):
         raise InputError(
             f"line {number} has {len(row)} fields, but the header has {named}. "

@@ -16,7 +16,7 @@ from truetune.stats.score import scored_trials
 from truetune.store import Store
 
 _SQLITE = b"SQLite format 3\0"
-_HEAD = 20_000
+_HEAD = 20_000  # bytes that are searched for a CSV header, if the file's name does not tell its format
 
 
 def read_records(path: Path) -> list[Record]:

@@ -70,6 +70,7 @@ def space_of(document: dict[str, Any]) -> tuple[Space, list[str]]:
             default[name] = given
     conditions = enumerate(member(document[_SPACE], "Conditions", list, _SPACE, []), 1)
     space = Space(parameters, [member(each, "Expression", str, f"condition {number}") for number, each in conditions])
+    # A parameter with one value always has a default. If only those do, the file names none.
     if all(len(parameters[name]) == 1 for name in default) and len(default) < len(parameters):
         return space, []
     try:
@@ -79,7 +80,7 @@ def space_of(document: dict[str, Any]) -> tuple[Space, list[str]]:
 
 
 def _default(parameter: dict[str, Any], values: tuple[Any, ...]) -> Any:
-    """Files write a default as a value, as a list of one value, or as a value's text."""
+    """Return a parameter's default, or None. Files write it as a value, a list of one value, or a value's text."""
     given = values[0] if len(values) == 1 else parameter.get("Default")
     if isinstance(given, list) and len(given) == 1:
         given = given[0]

@@ -1,5 +1,6 @@
 """The arguments of a T1 job, and its reference outputs."""
 
+import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from truetune.formats.t1 import KERNEL, Formula, problem_size
 from truetune.space.space import Space
 
 MAX_BYTES = 16 * 2**30  # of all arrays together
-MAX_GENERATED = 2**22
+MAX_GENERATED = 2**22  # values of one array that come from a formula, which is evaluated for each
 
+# For each of T1's types: NumPy's type of an element, and how many elements it has.
 _TYPES = {name: (name, 1) for name in ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))}
 _TYPES |= {"int": ("int32", 1), "uint": ("uint32", 1)}
 _TYPES |= {  # float16 is a vector of 16 floats
@@ -28,7 +30,7 @@ _METHODS = ("SideBySideComparison", "SideBySideRelativeComparison", "AbsoluteDif
 def find(name: str, job: Path, what: str) -> Path:
     """Return a file that a job names: beside the job, in the working folder, or one folder up."""
     for folder in (job.parent, Path.cwd(), job.parent.parent):
-        if "\0" not in name and (folder / name).is_file():
+        if os.path.isfile(folder / name):
             return folder / name
     raise InputError(f"the {what} {name} is not beside the job, in the working folder or one folder up. Put it there.")
 
@@ -41,7 +43,7 @@ def _choice(entry: Any, name: str, choices: Collection[str], place: str, *defaul
 
 
 class Arguments:
-    """`values` are in the kernel's order. Outputs are `InOut`, since T1 fills them and allows partial writes."""
+    """A job's arguments, in the kernel's order. Outputs are `InOut`, since T1 fills them and allows partial writes."""
 
     def __init__(self, kernel: dict[str, Any], space: Space, job: Path) -> None:
         self._job, self._bytes = job, 0
@@ -104,8 +106,8 @@ class Arguments:
         if fill == "Random":
             random = np.random.default_rng(abs(member(entry, "RandomSeed", int, place, len(self.values))))
             if end := member(entry, "FillValue", (int, float), place, 0):
-                return _uniform(random, _fitted(end, dtype, 1, place)[0], count)
-            return _unscaled(random, dtype, count)
+                return _random_up_to(random, _fitted(end, dtype, 1, place)[0], count)
+            return _random_by_type(random, dtype, count)
         if fill == "BinaryRaw":
             path = find(member(entry, "DataSource", str, place), self._job, "DataSource")
             if (size := path.stat().st_size) != count * np.dtype(dtype).itemsize:
@@ -129,10 +131,10 @@ def _fitted(values: Any, dtype: str, count: int, place: str) -> Any:
         raise InputError(f"the values of {place} do not fit {dtype}: {error}.") from None
 
 
-def _uniform(random: np.random.Generator, end: np.generic, count: int) -> Any:
-    """Return values of the type of `end`, from 0 towards it, as KTT draws them.
+def _random_up_to(random: np.random.Generator, end: np.generic, count: int) -> Any:
+    """Return random values between 0 and `end`, of the same type as `end`, as KTT draws them.
 
-    Whole numbers stay short of it, so that they can index an array of that size, unless they would all be 0.
+    Whole numbers exclude `end`, so that they can index an array of that size, unless they would then all be 0.
     """
     if end.dtype.kind == "f":
         values = random.random(count, np.float64 if end.dtype == np.float64 else np.float32)
@@ -144,7 +146,7 @@ def _uniform(random: np.random.Generator, end: np.generic, count: int) -> Any:
     return random.integers(min(0, last), max(0, last), count, end.dtype, endpoint=True)
 
 
-def _unscaled(random: np.random.Generator, dtype: str, count: int) -> Any:
+def _random_by_type(random: np.random.Generator, dtype: str, count: int) -> Any:
     if dtype.startswith("float"):
         return random.standard_normal(count, np.float64 if dtype == "float64" else np.float32).astype(dtype, copy=False)
     return random.integers(0, 2 if dtype == "bool" else 100, count, np.uint8).astype(dtype)

@@ -81,7 +81,8 @@ def _observation(result: Any, workload: Config, unit_s: float, place: str) -> Ob
     scale = _unit(own, f"the unit of {place}") / unit_s if own.strip() else 1
     if isinstance(time, list):
         time = total(time) / max(len(time), 1)
-    time = time * scale if isinstance(time, float) or (type(time) is int and time < 2**63) else time
+    if isinstance(time, float) or (type(time) is int and abs(time) < 2**63):  # `timed` refuses any other value
+        time *= scale
     return replace(timed(config, time, samples, unit_s, place), cost_s=cost_s)
 
 

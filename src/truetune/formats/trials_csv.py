@@ -12,7 +12,7 @@ from truetune.stats.score import scored_trials
 
 
 def write_csv(records: Sequence[Record]) -> str:
-    """Parameters come first and then `time_ms` and `status`, so that one job's file is a recorded space."""
+    """Return the CSV. Parameters come first, then `time_ms` and `status`, so one job's file is a recorded space."""
     trials = [trial for record in records for trial in record.trials]
     parameters = list(dict.fromkeys(name for trial in trials for name in trial.config))
     usage = list(dict.fromkeys(name for trial in trials for name in trial.usage))
@@ -20,16 +20,15 @@ def write_csv(records: Sequence[Record]) -> str:
     has_energy = any(record.energy for record in records)
     own = [*TRIAL_COLUMNS, *usage, *(["joules"] if has_energy else [])]
     header = [f"parameter {name}" if name.lower() in own else name for name in parameters] + own
-    rows: list[list[Any]] = [
-        header + [f"metric {name}" if name.lower() in own or name in header else name for name in metrics]
-    ]
+    header += [f"metric {name}" if name.lower() in own or name in header else name for name in metrics]
+    rows: list[list[Any]] = [header]
     for record in records:
         for trial, label, outcome in _outcomes(record):
             joules = [trial.joules.get(label)] if has_energy else []
             figures = (trial.metrics.get(name, {}).get(label) for name in metrics)
             rows.append([*map(trial.config.get, parameters), *outcome, *map(trial.usage.get, usage), *joules, *figures])
     text = io.StringIO()
-    csv.writer(text).writerows(map(_inert, row) for row in rows)
+    csv.writer(text).writerows(map(_escaped, row) for row in rows)
     return text.getvalue()
 
 
@@ -43,11 +42,11 @@ def _outcomes(record: Record) -> Iterator[tuple[Trial, str, list[Any]]]:
                 continue
             time_ms = trial.times[label] * 1e3 if label in trial.times else None
             outcome = time_ms, failure.status.value, trial.speedups.get(label), trial.score, trial.partial
-            is_pick = pick and trial.config == pick.each.get(label, pick).best
-            place = bool(is_pick), label, info.name, info.device, "" if trial.failures and time_ms else failure.detail
-            yield trial, label, [*outcome, *place]
+            is_pick = bool(pick and trial.config == pick.each.get(label, pick).best)
+            detail = "" if trial.failures and time_ms else failure.detail  # the trial's own is about other workloads
+            yield trial, label, [*outcome, is_pick, label, info.name, info.device, detail]
 
 
-def _inert(cell: Any) -> Any:
+def _escaped(cell: Any) -> Any:
     """Keep a spreadsheet from running text as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

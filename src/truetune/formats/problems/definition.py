@@ -106,12 +106,12 @@ def definition_from(document: Any) -> Definition:
 
 
 def _axes(declared: Mapping[str, Any]) -> tuple[dict[str, int], list[str], dict[str, Expression]]:
+    """Return the axes that are constant, those that each workload sets, and those that are derived from others."""
     constants, variables, derived = {}, [], {}
     for name, value in declared.items():
         place = f"the axis {name}"
         axis = Members(value, place, ("type", "description", "value", "expression"))
-        implied = "const" if "value" in axis else "expr" if "expression" in axis else "var"
-        kind = axis.choice("type", _AXIS_MEMBERS, implied)
+        kind = axis.choice("type", _AXIS_MEMBERS, _implied_type(axis))
         if misplaced := [each for each in ("value", "expression") if each in axis and each not in _AXIS_MEMBERS[kind]]:
             raise InputError(f"{place} has {misplaced[0]}, which an axis of type {kind} does not take.")
         if kind == "const":
@@ -131,8 +131,14 @@ def _axes(declared: Mapping[str, Any]) -> tuple[dict[str, int], list[str], dict[
     return constants, variables, derived
 
 
+def _implied_type(axis: Members) -> str:
+    if "value" in axis:
+        return "const"
+    return "expr" if "expression" in axis else "var"
+
+
 def _tensor(value: Any, place: str, axes: list[str]) -> Tensor:
-    """An input that is `optional` is passed like any other, as both projects do."""
+    """Return an input or an output. An `optional` input is passed like any other, as both projects do."""
     found = Members(value, place, ("dtype", "shape", "description", "optional"))
     dtype, shape = _TYPES[found.choice("dtype", _TYPES)], found.get("shape", list, None)
     if "shape" not in value:
@@ -150,7 +156,10 @@ def _extent(value: Any, place: str, axes: list[str]) -> str | int:
 
 
 def _on_axes_alone(constraints: list[str], axes: list[str]) -> tuple[Expression, ...]:
-    """The others look into tensors, as `indptr[-1].item() == count` does. Neither project tests those."""
+    """Return the constraints that use only axes.
+
+    The others look into tensors, as `indptr[-1].item() == count` does. Neither project tests those.
+    """
     kept = []
     for text in constraints:
         with suppress(InputError):

@@ -39,12 +39,12 @@ def _parsed(text: str) -> Any:
         raise InputError("reading a task needs PyYAML. Install truetune[problems].") from None
     try:
         has_alias = any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text))
-        if not has_alias:  # a few lines of those can stand for gigabytes
+        if not has_alias:  # a few lines of aliases can stand for gigabytes
             return yaml.safe_load(text)
     except yaml.MarkedYAMLError as error:
         place = f" (line {error.problem_mark.line + 1})" if error.problem_mark else ""
         raise InputError(f"it is not YAML: {error.problem}{place}.") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError) as error:  # as from `!!bool 2`
         raise InputError(f"it is not YAML: {' '.join(str(error).split())[:200]}.") from None
     raise InputError("it uses an alias (*name), which is not supported. Write the values out.")
 
@@ -79,7 +79,7 @@ def _cases(listed: list[Any], member: str) -> tuple[Keywords, ...]:
 
 
 def _keywords(entry: Any, place: str) -> Keywords:
-    """A list becomes a tuple, as it does in GPU MODE's harness."""
+    """Return the keywords of one test or benchmark. A list becomes a tuple, as it does in GPU MODE's harness."""
     if not isinstance(entry, dict) or not all(isinstance(name, str) and name.isidentifier() for name in entry):
         raise InputError(f"{place} must be the keywords of generate_input, such as {{size: 1024, seed: 1}}.")
     for name, value in entry.items():

@@ -58,7 +58,7 @@ def read_solution(path: Path) -> Solution:
 
 
 def solution_from(document: Any, folder: Path) -> Solution:
-    """A source that has no content is read from `folder`."""
+    """Return the solution in a parsed file. A source that has no content is read from `folder`."""
     found = Members(document, "the solution", ("name", "definition", "spec", "sources", "author", "description"))
     spec = Members(found.get("spec", dict), "the spec", (*_SPEC_READ, *_SPEC_ONLY_DESCRIBES))
     project, languages = _languages(spec)

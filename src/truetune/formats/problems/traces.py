@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import astuple
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from truetune.core.result import WorkloadPick
 from truetune.core.trial import Cause, Status
-from truetune.formats.problems.workloads import ProblemWorkload, Project
+from truetune.formats.problems.workloads import TOLERANCE_MEMBERS, ProblemWorkload, Project
 
 ABSOLUTE, RELATIVE = "max_absolute_error", "max_relative_error"  # the figures that a trace needs of a check
 
@@ -30,8 +31,7 @@ def trace(definition: str, solution: str, workload: ProblemWorkload, pick: Workl
     }
     written = dict(workload.as_read)
     if workload.project is Project.SOL:
-        names = "max_atol", "max_rtol", "required_matched_ratio", "max_error_cap", "allow_negative_inf"
-        written["tolerance"] = dict(zip(names, asdict(workload.limits).values(), strict=True))
+        written["tolerance"] = dict(zip(TOLERANCE_MEMBERS, astuple(workload.limits), strict=True))
     return {"definition": definition, "workload": written, "solution": solution, "evaluation": evaluation}
 
 
@@ -46,7 +46,7 @@ def _status(pick: WorkloadPick) -> str:
 
 
 def _correctness(figures: Mapping[str, float], workload: ProblemWorkload) -> dict[str, Any]:
-    """JSON has no NaN or infinity. SOL-ExecBench writes flags for them, and FlashInfer texts."""
+    """Return the largest errors. JSON has no NaN or infinity, so SOL-ExecBench writes flags, and FlashInfer texts."""
     errors = {name: figures[name] for name in (RELATIVE, ABSOLUTE)}
     has_nan, has_inf = math.isnan(errors[ABSOLUTE]), math.isinf(errors[ABSOLUTE])
     if workload.project is Project.SOL:
@@ -68,8 +68,6 @@ def _performance(pick: WorkloadPick) -> dict[str, Any]:
 def _libraries() -> dict[str, str]:
     found = {}
     for name in ("torch", "triton", "truetune"):
-        try:
+        with suppress(PackageNotFoundError):
             found[name] = version(name)
-        except PackageNotFoundError:
-            continue
     return found

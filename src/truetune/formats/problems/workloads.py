@@ -15,12 +15,13 @@ from truetune.formats.problems.definition import Definition
 from truetune.formats.problems.members import Members
 
 _INPUT_MEMBERS = {"random": [], "custom": [], "scalar": ["value"], "safetensors": ["path", "tensor_key"]}  # by type
-_TOLERANCE_MEMBERS = "max_atol", "max_rtol", "required_matched_ratio", "max_error_cap", "allow_negative_inf"
+# In the order of the fields of `Limits`.
+TOLERANCE_MEMBERS = "max_atol", "max_rtol", "required_matched_ratio", "max_error_cap", "allow_negative_inf"
 _ROOT_VARIABLE = "FLASHINFER_TRACE_DIR"
 
 
 class Project(Enum):
-    """The two differ in their tolerances, their random inputs and how they build a solution."""
+    """Whose files these are. The two differ in their tolerances, their random inputs and how they build a solution."""
 
     SOL = "SOL-ExecBench"
     FLASHINFER = "FlashInfer"
@@ -32,7 +33,7 @@ class Limits:
 
     atol: float = 1e-2
     rtol: float = 1e-2
-    matched_share: float = 0.99  # of the elements, which must be within those
+    matched_share: float = 0.99  # of the elements, which must be within `atol` and `rtol`
     cap: float | None = None  # on the error of every element
     allows_negative_infinity: bool = False
 
@@ -70,7 +71,8 @@ def usual_workloads(definition: Path, name: str) -> Path:
 
 def read_workloads(path: Path, definition: Definition) -> list[ProblemWorkload]:
     with placed(path):
-        lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+        text = read_text(path, whole=True)
+        lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
         if not lines:
             raise InputError("it holds no workloads.")
         if len(lines) > MAX_WORKLOADS:
@@ -99,7 +101,7 @@ def _parsed(line: str) -> Any:
 
 
 def workload_from(document: Any, definition: Definition, folder: Path) -> ProblemWorkload:
-    """Files of tensors are sought from `folder`."""
+    """Return the workload on one parsed line. Its files of tensors are sought from `folder`."""
     project = Project.SOL
     if isinstance(document, dict) and "workload" in document:
         trace = Members(document, "the trace", ("definition", "workload", "solution", "evaluation"))
@@ -135,7 +137,10 @@ def _input(name: str, value: Any, definition: Definition) -> tuple[str, Members]
 
 
 def _located(text: str, folder: Path) -> Path:
-    """A path starts from the root of its trace set, which may lie above the workloads. It may also name that root."""
+    """Return the file that a workload names.
+
+    Its path starts at the root of the trace set, which may lie above `folder`. The path may also include that root.
+    """
     parts = PurePosixPath(text).parts
     places = [root / text for root in (folder, *folder.parents)]
     if root := os.environ.get(_ROOT_VARIABLE):
@@ -146,7 +151,7 @@ def _located(text: str, folder: Path) -> Path:
 
 
 def _limits(tolerance: Any) -> Limits:
-    found, usual = Members(tolerance, "the tolerance", _TOLERANCE_MEMBERS), Limits()
+    found, usual = Members(tolerance, "the tolerance", TOLERANCE_MEMBERS), Limits()
     return Limits(
         found.number("max_atol", usual.atol),
         found.number("max_rtol", usual.rtol),
