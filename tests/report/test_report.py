@@ -16,6 +16,7 @@ from stores import HOSTILE, add_job, run
 
 import truetune as tt
 from truetune.core.backend import Device
+from truetune.core.result import WorkloadPick
 from truetune.core.timer import Launch
 from truetune.engine.explain import kernels_of
 from truetune.formats.records import read_records
@@ -175,3 +176,11 @@ def test_an_explanation_is_drawn_as_a_roofline_and_a_timeline(tmp_path):
     (tmp_path / "r.html").write_text(html)
     assert "operations for each byte" in html and "default: softmax" in html and HOSTILE not in html
     assert "At 69% of the bfloat16 rate, at most 1.4 times is left" in html and "<td>40 µs</td>" in html
+
+
+def test_picks_for_workloads_with_different_axes_are_drawn():
+    from truetune.report import charts
+
+    picks = [WorkloadPick(each, None, "faster", time=1e-3) for each in ({"n": 1, "k": 2}, {"n": 2})]
+
+    assert "k=2" in charts.sizes(picks)

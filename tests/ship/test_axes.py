@@ -126,3 +126,12 @@ def test_text_that_is_no_macro_body_becomes_a_string(tmp_path, text):
     export(tmp_path, "picks.h", [1, 2], winners=(text, "0"))
 
     assert printed(tmp_path, "sizeof V", "-DK_CONFIG=1") == len(text) + 1
+
+
+@pytest.mark.parametrize("other", [{"n": 1, "k": 2}, {"m": 1}])
+def test_a_table_of_workloads_with_different_axes_is_refused(tmp_path, other):
+    db = add_job(tmp_path / "t.db", [({"V": 0}, [1.0, 2.0]), ({"V": 1}, [2.0, 1.0])], [{"n": 1}, other])
+
+    done = run("export", db, "--format", "table", "-o", tmp_path / "table.json")
+
+    assert (done.exit_code, "differ in their axes" in done.stderr) == (2, True)

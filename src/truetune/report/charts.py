@@ -38,7 +38,7 @@ _STYLE = {
     **dict.fromkeys(("xtick.color", "ytick.color"), "#cbd5e1"),
 }
 _HALF, _WHOLE, _HEIGHT = 5.6, 11.6, 3.0  # inches
-_MOST_MARKS = 1500  # more are drawn as one picture
+_MOST_MARKS = 1500  # more marks than this are drawn as a bitmap, to keep the page small
 _MOST_LABELS = 16
 _TIMES = FuncFormatter(lambda value, _: f"{value:.4g}x")
 _SECONDS = FuncFormatter(lambda value, _: duration(value))
@@ -129,7 +129,7 @@ def workloads(picked: Mapping[str, float], best: Mapping[str, float]) -> str:
 
 def sizes(picks: Sequence[WorkloadPick]) -> str:
     """Plot times along the numeric axis with the most values, with a line for each value of the other axes."""
-    numeric = [name for name in picks[0].workload if all(type(each.workload[name]) in (int, float) for each in picks)]
+    numeric = [name for name in picks[0].workload if all(type(e.workload.get(name)) in (int, float) for e in picks)]
     axis = max(numeric, key=lambda name: len({each.workload[name] for each in picks}), default=None)
     lines: dict[str, list[tuple[float, WorkloadPick]]] = {}
     for place, pick in enumerate(picks):
@@ -177,7 +177,8 @@ def energy_front(trials: Sequence[Trial], pick: Config | None, default: Config |
 
 def importance(shares: Mapping[str, float]) -> str:
     figure, axes = _bars(shares, _PICK, "{:.0%}")
-    figure.set_figheight(max(_HEIGHT, figure.get_figheight()) if len(shares) > 1 else figure.get_figheight())
+    if len(shares) > 1:  # as high as the heat map beside it
+        figure.set_figheight(max(_HEIGHT, figure.get_figheight()))
     axes.set_xlabel("share of the variance explained")
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
@@ -192,6 +193,7 @@ def failures(counts: Mapping[str, int]) -> str:
 
 
 def _ordered(trials: Sequence[Trial], name: str) -> dict[Any, int]:
+    """Return the place of each value of a parameter along an axis: numbers first, and then the others by their text."""
     values = {trial.config.get(name) for trial in trials}
     ordered = sorted(values, key=lambda value: (0, value, "") if isinstance(value, int | float) else (1, 0, str(value)))
     return {value: place for place, value in enumerate(ordered)}

@@ -17,6 +17,7 @@ from truetune.report.wording import (
     failures_by_cause,
     figure_columns,
     further_figures,
+    labelled,
     launch_rows,
     pick_rows,
     shared_by_picks,
@@ -27,7 +28,8 @@ from truetune.stats.insight import importance, score_interval
 from truetune.stats.score import rank, ranker
 from truetune.stats.summary import summarize
 
-_FEW_JOBS, _DETAILED_OF_MANY = 10, 4  # a job's charts take about half a second
+# A job's charts take about half a second. So if there are more than a few jobs, only some get charts.
+_FEW_JOBS, _DETAILED_OF_MANY = 10, 4
 _FINALISTS = 8
 _MOST_BARS = 40
 _MOST_PANELS = 4
@@ -98,14 +100,15 @@ def _overview(titles: Sequence[str], results: Sequence[Result], detailed: Sequen
 def _title(record: Record) -> str:
     info = record.info
     only = next(iter(info.weights)) if len(info.weights) == 1 else ""
-    return f"{info.name} on {info.device}{only and ', '}{only}"
+    return f"{info.name} on {info.device}, {only}" if only else f"{info.name} on {info.device}"
 
 
 def _header(title: str, result: Result) -> str:
     facts: list[tuple[str, str]] = []
-    if result.best is not None:
-        own = [("pick", result.best.label), ("time", _times(result)), *further_figures(result)]
-        facts += [("for all", result.best.label)] if result.picks else own
+    if result.best is not None and result.picks:
+        facts.append(("for all", result.best.label))
+    elif result.best is not None:
+        facts += [("pick", result.best.label), ("time", _times(result)), *further_figures(result)]
     if gains := [each.speedup for each in result.picks if each.speedup]:
         facts.append(("for each", f"{min(gains):.2f}x to {max(gains):.2f}x the default: {shared_by_picks(result)}"))
     if result.best is not None or result.checked:
@@ -127,7 +130,8 @@ def _times(result: Result) -> str:
     parts = []
     for label, seconds in list(result.times.items())[:_FINALISTS]:
         default = result.default_times.get(label) if result.verdict != "keep_default" else None
-        parts.append(f"{label}{label and ': '}{duration(seconds)}" + (f", from {duration(default)}" if default else ""))
+        before = f", from {duration(default)}" if default else ""
+        parts.append(labelled(label, f"{duration(seconds)}{before}"))
     if len(result.times) > _FINALISTS:
         parts.append("…")
     return "\n".join(parts)
@@ -163,7 +167,8 @@ def _sections(record: Record, result: Result) -> Iterator[str]:
         yield _workloads(result, ranked, record.info.weights)
     chart, table = _failures(result)
     yield chart
-    yield from [_usage(result, ranked)] if ranked else []
+    if ranked:
+        yield _usage(result, ranked)
     yield table
 
 
@@ -200,6 +205,7 @@ def _energy(result: Result, measured: Sequence[Trial], default: Config | None) -
 
 
 def _finalists(record: Record, result: Result, ranked: Sequence[Trial]) -> tuple[str, str]:
+    """Return two sections: the chart of the best configs, and their table."""
     distinct = {trial.variant: trial for trial in reversed(ranked)}
     distinct |= {trial.variant: trial for trial in ranked if trial.config == result.best}
     ordered = sorted(distinct.values(), key=ranker(result.joules))
@@ -210,7 +216,7 @@ def _finalists(record: Record, result: Result, ranked: Sequence[Trial]) -> tuple
     further = figure_columns(shown)
     rows = [
         [
-            f"#{row + 1} {'pick' if row == picked else 'tie' if trial.config in result.ties else ''}",
+            f"#{row + 1} {_standing(trial, result)}",
             *(trial.config.get(name, "") for name in names),
             f"{each.value:.3f}x",
             f"{each.low:.3f} to {each.high:.3f}" if round(each.low, 3) < round(each.high, 3) else "",
@@ -229,6 +235,12 @@ def _finalists(record: Record, result: Result, ranked: Sequence[Trial]) -> tuple
         _section("Finalists", note, charts.finalists(scores, picked)),
         _section("The finalists' configs", listing, table, wide=True),
     )
+
+
+def _standing(trial: Trial, result: Result) -> str:
+    if trial.config == result.best:
+        return "pick"
+    return "tie" if trial.config in result.ties else ""
 
 
 def _parameters(result: Result) -> Iterator[str]:
@@ -251,7 +263,12 @@ def _workloads(result: Result, ranked: Sequence[Trial], in_order: Iterable[str])
         label: max(each.speedups.get(label, 0.0) for each in result.trials) / shown.speedups[label] for label in labels
     }
     best = {label: picked[label] * lead[label] for label in labels}
-    whose = "leader" if shown.config != result.best else "best config for all" if result.picks else "pick"
+    if shown.config != result.best:
+        whose = "leader"
+    elif result.picks:
+        whose = "best config for all"
+    else:
+        whose = "pick"
     note = f"Bars: the {whose}. Diamonds: the fastest config for each."
     if len(shown.speedups) > _MOST_BARS:
         note += f" The first {_MOST_BARS} are shown."
@@ -264,22 +281,23 @@ def _usage(result: Result, ranked: Sequence[Trial]) -> str:
     if not names:
         return ""
     workload = max(ranked[0].times, key=ranked[0].times.__getitem__)
-    note = f"The time of each config{workload and ' on '}{workload}. The large dot is the pick."
+    place = f" on {workload}" if workload else ""
+    note = f"The time of each config{place}. The large dot is the pick."
     return _section("Resources against time", note, charts.usage(ranked, names, workload, result.best), wide=True)
 
 
 def _failures(result: Result) -> tuple[str, str]:
+    """Return two sections: the chart of the failures, and their table."""
     if not (found := failures_by_cause(result.trials)):
         return _section("Failures by cause", "No config failed."), ""
     chart = charts.failures({status: sum(map(len, causes)) for status, causes in found.items()})
-    rows = [
-        [status, f"{len(each):,}", each[0][0].label, each[0][1]]
-        for status, causes in found.items()
-        for each in causes[:_FINALISTS]
-    ]
+    rows = []
+    for status, causes in found.items():
+        for alike in causes[:_FINALISTS]:
+            config, detail = alike[0]
+            rows.append([status, f"{len(alike):,}", config.label, detail])
+    table = _table(["cause", "configs", "first", "why"], rows)
     return (
         _section("Failures by cause", "None can be picked where it failed.", chart),
-        _section(
-            "Why they failed", "The first of each kind.", _table(["cause", "configs", "first", "why"], rows), True
-        ),
+        _section("Why they failed", "The first of each kind.", table, wide=True),
     )

@@ -16,7 +16,7 @@ from truetune.core.config import Config
 from truetune.core.record import JobInfo, Record
 from truetune.core.result import Result
 from truetune.core.trial import Status, Trial
-from truetune.report.terminal import picks_table
+from truetune.report.terminal import facts_table, picks_table
 from truetune.report.wording import figure_columns, name_of, named_ties, verdict_sentence
 from truetune.space.ranges import variant_name
 from truetune.stats.score import loses_too_much, rank, ranker
@@ -25,8 +25,8 @@ from truetune.stats.summary import summarize
 UNCONFIRMED = "unconfirmed"
 DEFAULT_TOP = 7
 _TIES_SHOWN = 10
-_BASE = Config()
-_PIECE = 200  # trials
+_BASE = Config()  # CCCL's name for the variant that sets no parameter
+_TRIALS_PER_PIECE = 200
 _encode = json.JSONEncoder(check_circular=False).encode
 
 
@@ -61,8 +61,8 @@ def json_pieces(result: Result, info: JobInfo, top: int | None, superseded: bool
     yield _encode(head)[:-1] + ', "trials": ['
     trials = sorted(result.trials, key=ranker(result.joules))[:top]
     name = _namer(info.short_names) if info.short_names else None
-    for start in range(0, len(trials), _PIECE):
-        shown = [trial.to_dict() for trial in trials[start : start + _PIECE]]
+    for start in range(0, len(trials), _TRIALS_PER_PIECE):
+        shown = [trial.to_dict() for trial in trials[start : start + _TRIALS_PER_PIECE]]
         if name:
             for fields in shown:
                 fields["variant"] = name(fields["config"])
@@ -72,16 +72,12 @@ def json_pieces(result: Result, info: JobInfo, top: int | None, superseded: bool
 
 def ranking(result: Result, info: JobInfo, top: int, superseded: bool) -> RenderableType:
     """Return a job's table, with its verdict and coverage."""
-    notes = Table.grid(padding=(0, 2))
-    notes.add_column(style="dim", no_wrap=True)
-    notes.add_column(overflow="fold")
-    for name, text in _notes(result, info):
-        notes.add_row(Text(name), Text(text))
+    notes = _notes(result, info)
     if superseded:
-        notes.add_row("superseded", "by a later tuning, shown above")
+        notes.append(("superseded", "by a later tuning, shown above"))
     ranked = table(result, info.short_names, top, info.default)
     picks = [picks_table(result)] if result.picks else []
-    return Group(Text(f"{result.job}:", style="bold"), ranked, notes, *picks)
+    return Group(Text(f"{result.job}:", style="bold"), ranked, facts_table(notes), *picks)
 
 
 def table(

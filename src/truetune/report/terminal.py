@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Mapping
-from functools import partial
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -16,6 +15,7 @@ from truetune.report.wording import (
     VERIFIED,
     failures_by_cause,
     further_figures,
+    labelled,
     launch_rows,
     name_of,
     named_ties,
@@ -28,7 +28,7 @@ from truetune.report.wording import (
 
 _TIES_SHOWN = 4
 _CAUSES_SHOWN = 3  # for each status
-_NARROW = 8
+_NARROW = 8  # characters of a column's name that need no wrapping
 _DETAIL_WIDTH = 160
 _STAGES = {
     "prepare": "preparing",
@@ -55,7 +55,9 @@ def explanation(result: Result, sides: Mapping[str, str]) -> list[RenderableType
             table.add_column(name, justify="right" if place > 1 else "left", overflow="fold")
         for row in rows:
             table.add_row(*map(Text, row))
-        parts += [Text(f"\n{label}" if label else "", style="bold"), *([table] if rows else [])]
+        parts.append(Text(f"\n{label}" if label else "", style="bold"))
+        if rows:
+            parts.append(table)
         if figures := work_and_limits(result.roofline[label]):
             parts.append(Text(figures, style="dim"))
         parts.append(Text(" ".join(sentences)))
@@ -81,9 +83,7 @@ def comparison(result: Result) -> RenderableType:
     for pick in result.picks:
         label = pick.label
         times = [each[label] for each in (result.times, result.default_times) if label in each]
-        parts = ["new {}, old {}".format(*map(duration, times))] if times else []
-        if times and result.timer not in ("", HOST_CLOCK):
-            parts[0] += f", by {result.timer}"
+        parts = ["new {}, old {}".format(*map(duration, times)) + _by_timer(result)] if times else []
         if len(result.picks) > 1:
             detail = textwrap.shorten(pick.detail, _DETAIL_WIDTH)  # the verdict has given one in full
             parts.insert(0, _compared(pick.verdict, pick.speedup, pick.interval, detail))
@@ -105,19 +105,29 @@ def _compared(verdict: str, speedup: float | None, interval: tuple[float, float]
     return f"{verdict}: {speedup:.3f}x the speed of old (interval {interval[0]:.3f} to {interval[1]:.3f})"
 
 
-def _table(result: Result, rows: list[tuple[str, str]]) -> RenderableType:
+def _by_timer(result: Result) -> str:
+    return "" if result.timer in ("", HOST_CLOCK) else f", by {result.timer}"
+
+
+def facts_table(rows: list[tuple[str, str]]) -> Table:
+    """Return a table of names and their texts."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
     for name, text in rows:
         table.add_row(Text(name), Text(text, style="bold" if name == "pick" else ""))
-    return Group(Text(f"{result.job} on {result.device}", style="bold"), table)
+    return table
+
+
+def _table(result: Result, rows: list[tuple[str, str]]) -> RenderableType:
+    return Group(Text(f"{result.job} on {result.device}", style="bold"), facts_table(rows))
 
 
 def _rows(result: Result) -> list[tuple[str, str]]:
-    rows, name = [("verdict", verdict_sentence(result))], partial(name_of, short_names=result.short_names)
+    rows = [("verdict", verdict_sentence(result))]
     if result.best is not None:
-        rows += [("for all", name(result.best))] if result.picks else [("pick", name(result.best)), *_times(result)]
+        best = name_of(result.best, result.short_names)
+        rows += [("for all", best)] if result.picks else [("pick", best), *_times(result)]
     if result.best is not None or any(each.best is not None for each in result.picks):
         error = f"; worst error {result.error:.0%} of the tolerance" if result.verified != "none" else ""
         rows.append(("verified", VERIFIED[result.verified] + error))
@@ -138,11 +148,12 @@ def _rows(result: Result) -> list[tuple[str, str]]:
 def _times(result: Result) -> list[tuple[str, str]]:
     lines = []
     for workload, seconds in result.times.items():
-        timer = f", by {result.timer}" if result.timer not in ("", HOST_CLOCK) else ""
-        ticks = f" ({seconds / result.tick:,.0f} ticks of {duration(result.tick)}{timer})" if result.tick else ""
-        default = result.default_times.get(workload) if result.verdict == "faster" else None
-        against = f", default {duration(default)}" if default else ""
-        lines.append(f"{workload + ': ' if workload else ''}{duration(seconds)}{ticks}{against}")
+        line = labelled(workload, duration(seconds))
+        if result.tick:
+            line += f" ({seconds / result.tick:,.0f} ticks of {duration(result.tick)}{_by_timer(result)})"
+        if result.verdict == "faster" and (default := result.default_times.get(workload)):
+            line += f", default {duration(default)}"
+        lines.append(line)
     return [("time", "\n".join(lines)), *further_figures(result)]
 
 
@@ -150,9 +161,10 @@ def _failures(result: Result) -> list[tuple[str, str]]:
     rows = []
     for status, causes in failures_by_cause(result.trials).items():
         lines = []
-        for each in causes[:_CAUSES_SHOWN]:
-            line = f"{name_of(each[0][0], result.short_names)}: {each[0][1]}"
-            lines.append(f"{len(each):,} like {line}" if len(causes) > 1 and len(each) > 1 else line)
+        for alike in causes[:_CAUSES_SHOWN]:
+            config, detail = alike[0]
+            line = f"{name_of(config, result.short_names)}: {detail}"
+            lines.append(f"{len(alike):,} like {line}" if len(causes) > 1 and len(alike) > 1 else line)
         if unshown := causes[_CAUSES_SHOWN:]:
             lines.append(f"and {sum(map(len, unshown)):,} others")
         rows.append((f"{sum(map(len, causes)):,} {status}", "\n".join(lines)))

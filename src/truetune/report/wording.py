@@ -8,12 +8,13 @@ from typing import Any
 from truetune.core.config import Config
 from truetune.core.energy import ENERGY
 from truetune.core.explanation import Kernel, Roofline
-from truetune.core.result import Result
+from truetune.core.result import Result, WorkloadPick
 from truetune.core.trial import Status, Trial
 from truetune.core.units import counted, duration, energy, figure, many, sized
 from truetune.space.ranges import variant_name
 
 _KERNELS_SHOWN, _NAME_WIDTH = 10, 40
+_NUMBER = re.compile(r"[-+]?\d[\d,.e+-]*|\b(nan|inf)\b")
 
 VERIFIED = {
     "reference": "against the reference",
@@ -47,12 +48,17 @@ def verdict_sentence(result: Result) -> str:
     }.get(result.verdict, "none: no config passed")
 
 
+def labelled(workload: str, text: str) -> str:
+    """Return a text after its workload's label. A job without workloads has none."""
+    return f"{workload}: {text}" if workload else text
+
+
 def name_of(config: Mapping[str, Any], short_names: Mapping[str, str]) -> str:
     """Return a config as CCCL names it, if `%RANGE%` lines declared its parameters."""
     return variant_name(config, short_names) if config.keys() <= short_names.keys() else Config(config).label
 
 
-def named_ties(result: Result, short_names: Mapping[str, str], most: int = 24) -> list[str]:
+def named_ties(result: Result, short_names: Mapping[str, str], most: int) -> list[str]:
     names = [name_of(tie, short_names) for tie in result.ties[:most]]
     if len(result.ties) > most:
         names.append(f"and {len(result.ties) - most:,} more")
@@ -62,7 +68,8 @@ def named_ties(result: Result, short_names: Mapping[str, str], most: int = 24) -
 def pick_rows(result: Result) -> tuple[list[str], list[list[str]]]:
     """Return the header and rows of a table of each workload's pick. Values that all picks share get no column."""
     configs = [each.best for each in result.picks if each.best]
-    names = [name for config in configs[:1] for name in config if len({each.get(name) for each in configs}) > 1]
+    first = configs[0] if configs else Config()
+    names = [name for name in first if len({each.get(name) for each in configs}) > 1]
     metrics = list(dict.fromkeys(name for each in result.picks for name in each.metrics))
     rows = [
         [
@@ -70,9 +77,7 @@ def pick_rows(result: Result) -> tuple[list[str], list[list[str]]]:
             *(str(pick.best.get(name)) if pick.best else "" for name in names),
             duration(pick.time) if pick.time else "",
             duration(pick.default_time) if pick.default_time else "",
-            f"{pick.speedup:.2f}x ({pick.interval[0]:.2f} to {pick.interval[1]:.2f})"
-            if pick.verdict == "faster" and pick.interval
-            else pick.verdict,
+            _speedup_cell(pick),
             *(figure(pick.metrics[name]) if name in pick.metrics else "" for name in metrics),
         ]
         for pick in result.picks
@@ -81,12 +86,17 @@ def pick_rows(result: Result) -> tuple[list[str], list[list[str]]]:
     return ["workload", *parameters, "time", "default", "speedup", *metrics], rows
 
 
+def _speedup_cell(pick: WorkloadPick) -> str:
+    if pick.verdict == "faster" and pick.interval:
+        return f"{pick.speedup:.2f}x ({pick.interval[0]:.2f} to {pick.interval[1]:.2f})"
+    return pick.verdict
+
+
 def shared_by_picks(result: Result) -> str:
     """Return a line that counts the picks, and gives the values that they share."""
     configs = list(dict.fromkeys(each.best for each in result.picks if each.best is not None))
-    shared = Config(
-        item for config in configs[:1] for item in config.items() if all(item in e.items() for e in configs)
-    )
+    first = configs[0] if configs else Config()
+    shared = Config(item for item in first.items() if all(item in each.items() for each in configs))
     counts = f"{counted(len(configs), 'config')} for {counted(len(result.picks), 'workload')}"
     return f"{counts}, with {shared.label}" if shared else counts
 
@@ -100,7 +110,7 @@ def further_figures(result: Result) -> list[tuple[str, str]]:
     }
     metrics = [(name, {label: figure(each[label]) for label in each}) for name, each in result.metrics.items()]
     return [
-        (name, "\n".join(f"{label}{label and ': '}{text}" for label, text in texts.items()))
+        (name, "\n".join(labelled(label, text) for label, text in texts.items()))
         for name, texts in [("energy", joules), *metrics]
         if texts
     ]
@@ -123,9 +133,13 @@ def failures_by_cause(trials: Iterable[Trial]) -> dict[str, list[list[tuple[Conf
     """Return configs and details by status, grouped by their message without its numbers. The commonest come first."""
     found: dict[str, dict[str, list[tuple[Config, str]]]] = defaultdict(lambda: defaultdict(list))
     for trial in trials:
-        causes = {f"{each.status} on some workloads": each.detail for each in reversed(list(trial.failures.values()))}
-        for status, detail in causes.items() if trial.status is Status.OK else [(trial.status.value, trial.detail)]:
-            found[status][re.sub(r"[-+]?\d[\d,.e+-]*|\b(nan|inf)\b", "", detail)].append((trial.config, detail))
+        if trial.status is Status.OK:  # the first detail of each status counts
+            failures = reversed(list(trial.failures.values()))
+            details = {f"{each.status} on some workloads": each.detail for each in failures}
+        else:
+            details = {trial.status.value: trial.detail}
+        for status, detail in details.items():
+            found[status][_NUMBER.sub("", detail)].append((trial.config, detail))
     grouped = {status: sorted(causes.values(), key=len, reverse=True) for status, causes in found.items()}
     return dict(sorted(grouped.items(), key=lambda each: -sum(map(len, each[1]))))
 

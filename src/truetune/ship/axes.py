@@ -35,7 +35,7 @@ class Input:
 
     @property
     def label(self) -> str:
-        """Names it as a rule would. Unlike `name`, no other input can have it."""
+        """Its name as a rule would write it, such as `shape[0]`. Unlike `name`, this is unique among the inputs."""
         return self.parameter if self.element is None else f"{self.parameter}[{self.element}]"
 
 
@@ -61,7 +61,10 @@ def family_of(workload: Mapping[str, Any]) -> str:
 
 
 def points_of(workloads: Sequence[Mapping[str, Any]]) -> tuple[list[Input], list[tuple[Any, ...]]]:
-    """Return the inputs, and each workload's values of them. Workloads come as the store keeps them."""
+    """Return the inputs, and each workload's values of them: None for an axis that it lacks.
+
+    The workloads must be in the form that the store keeps, which `canonical` gives.
+    """
     inputs, columns = [], []
     for axis in dict.fromkeys(axis for workload in workloads for axis in workload):
         whole = {i: workload[axis] for i, workload in enumerate(workloads) if axis in workload}

@@ -1,4 +1,8 @@
-"""Dividing all values of the axes into cells, each of which a dispatch function treats as one."""
+"""Dividing all possible workloads into cells. A dispatch function treats the workloads of one cell alike.
+
+A cell is a tuned workload, a range of sizes between tuned ones, or all values that were not tuned. Distances between
+sizes are counted in doublings.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,12 @@ from truetune.ship.axes import Input
 
 L = TypeVar("L")
 
-_FALL_OFF = 3  # a tuned workload counts by this inverse power of its distance, in doublings
+_DISTANCE_POWER = 3  # a tuned workload's weight in a cell is 1 / distance ** this
 
 
 @dataclass(frozen=True)
 class Branch(Generic[L]):
-    """Takes the first case whose value the input equals or, if it is ordered, is below."""
+    """A test of one input. The first case is taken whose value the input equals or, if it is ordered, is below."""
 
     input: int
     cases: Sequence[tuple[Any, Branch[L] | L]]
@@ -34,27 +38,28 @@ class Span(NamedTuple):
 
     @property
     def middle(self) -> float:
-        """Its middle in doublings or, if it has only one end, that."""
+        """Its middle, in doublings. A span with only one end has its middle there."""
         ends = [_doublings(each) for each in self if each is not None]
         return sum(ends) / len(ends)
 
 
 @dataclass(frozen=True)
 class Cell:
-    """`bounds` holds a value or a `Span` by the input's number. Tuned workloads go by their numbers too."""
+    """Workloads that get the same configs. Inputs and tuned workloads go by their numbers."""
 
-    bounds: Mapping[int, Any]
-    own: int | None = None  # the tuned workload that it is or, where sizes go to the nearest, that serves it
-    near: Mapping[int, float] | None = None  # otherwise those around it, with their weights; None if there are none
-    loose: frozenset[int] = frozenset()  # the inputs on which it also holds the sizes that are nearest to its bound
+    bounds: Mapping[int, Any]  # for each input: a value, or a `Span` of sizes
+    own: int | None = None  # the tuned workload that lies in the cell, if there is one
+    near: Mapping[int, float] | None = None  # otherwise the tuned workloads around it, with their weights, if any
+    loose: frozenset[int] = frozenset()  # the inputs on which the cell also holds all sizes nearest to its bound
 
     def key(self, inputs: Sequence[Input]) -> str:
-        """Return what names it in a stored pick."""
+        """Return the cell's key in `Pick.between`."""
         named = {inputs[index].name: each for index, each in self.bounds.items() if inputs[index].axis is not None}
         return json.dumps(named, sort_keys=True)
 
     @property
     def nearest(self) -> list[int]:
+        """The tuned workloads that have at least half the weight of the closest."""
         assert self.near
         return [index for index, weight in self.near.items() if 2 * weight >= max(self.near.values())]
 
@@ -75,12 +80,13 @@ class Cell:
             for config, share in shares[index].items():
                 merits[config] = merits.get(config, 0.0) + weight * share
         nearest, total = [shares[index] for index in self.nearest], sum(self.near.values())
-        sound = {  # one that failed or was barred on a farther workload is judged by the others
+        sound = {  # a config that failed or was barred on a farther workload is judged by the other workloads
             config: merit / sum(weight for index, weight in self.near.items() if config in shares[index])
             for config, merit in merits.items()
             if all(config in each for each in nearest)
         }
         top = max(sound.values(), default=1.0)
+        # The others get losses from 1 to 2, which puts them last and keeps them in order.
         losses = {each: (1 - sound[each] / top) if each in sound else 2 - merits[each] / total for each in merits}
         return {each: min(losses[each], 1.0) for each in sorted(losses, key=losses.__getitem__)}
 
@@ -99,26 +105,31 @@ def partition(
     def split(
         members: Sequence[int], order: Sequence[int], bounds: Mapping[int, Any], loose: frozenset[int]
     ) -> Branch[Cell] | Cell:
+        """Divide the points `members`, which lie within `bounds`, by each of the inputs in `order`."""
         if not order:
             return replace(_cell(bounds, {member: points[member] for member in members}), loose=loose)
-        index, groups = order[0], dict[Any, list[int]]()
+        index, input = order[0], inputs[order[0]]
+        groups: dict[Any, list[int]] = {}
         for member in members:
             groups.setdefault(points[member][index], []).append(member)
         lacking = groups.pop(None, [])  # the benchmarks of one executable can have different axes
         rest = split(lacking, order[1:], bounds, loose) if lacking else Cell(bounds)
-        if not (values := sorted(groups)):
+        values = sorted(groups)
+        if not values:
             return rest
-        if inputs[index].ordered and inputs[index].kind is int and all(member in spanned for member in members):
+        if not input.ordered:
+            parts = [(value, value, [value]) for value in values]
+        elif input.kind is int and all(member in spanned for member in members):
             parts = list(_with_spans(values))
         else:
-            ends = [*map(_between, values, values[1:]), None] if inputs[index].ordered else values
+            ends = [*map(_boundary, values, values[1:]), None]
             parts = [(end, value, [value]) for end, value in zip(ends, values, strict=True)]
-            loose |= {index} if inputs[index].ordered else set()
+            loose |= {index}
         cases = [
             (end, split([each for value in near for each in groups[value]], order[1:], {**bounds, index: bound}, loose))
             for end, bound, near in parts
         ]
-        return Branch(index, cases[:-1], cases[-1][1]) if inputs[index].ordered else Branch(index, cases, rest)
+        return Branch(index, cases[:-1], cases[-1][1]) if input.ordered else Branch(index, cases, rest)
 
     return split(range(len(points)), order, {}, frozenset())
 
@@ -131,7 +142,7 @@ def leaves(tree: Branch[Cell] | Cell) -> Iterator[Cell]:
         yield tree
 
 
-def _with_spans(values: Sequence[int]) -> Iterator[tuple[Any, Any, Sequence[int]]]:
+def _with_spans(values: list[int]) -> Iterator[tuple[Any, Any, list[int]]]:
     """Yield each part of an axis: the least size above it, its bound, and the tuned sizes that are near it."""
     yield values[0], Span(None, values[0]), values[:1]
     for place, (value, following) in enumerate(pairwise([*values, None])):
@@ -142,6 +153,7 @@ def _with_spans(values: Sequence[int]) -> Iterator[tuple[Any, Any, Sequence[int]
 
 
 def _cell(bounds: Mapping[int, Any], points: Mapping[int, tuple[Any, ...]]) -> Cell:
+    """Return the cell with these bounds, given the tuned points in and around it."""
     distances = {}
     for member, point in points.items():
         others = {index: bound for index, bound in bounds.items() if point[index] not in (bound, None)}
@@ -151,17 +163,17 @@ def _cell(bounds: Mapping[int, Any], points: Mapping[int, tuple[Any, ...]]) -> C
         distances[member] = math.dist(middles, [_doublings(point[index]) for index in others])
     if ends := [member for member, distance in distances.items() if not distance]:
         return Cell(bounds, near=dict.fromkeys(ends, 1.0))
-    return Cell(bounds, near={member: distance**-_FALL_OFF for member, distance in distances.items()})
+    return Cell(bounds, near={member: distance**-_DISTANCE_POWER for member, distance in distances.items()})
 
 
 def _doublings(size: int) -> float:
     return math.log2(size) if size > 0 else -math.log2(2 - size)
 
 
-def _between(low: Any, high: Any) -> Any:
-    """Return the least value that belongs with `high`.
+def _boundary(low: Any, high: Any) -> Any:
+    """Return the least value that is nearer to `high` than to `low`: in doublings, if both are positive.
 
-    >>> _between(100, 10_000), _between(1, 2), _between(0, 10), _between(0.5, 2.0)
+    >>> _boundary(100, 10_000), _boundary(1, 2), _boundary(0, 10), _boundary(0.5, 2.0)
     (1001, 2, 6, 1.0)
     """
     if isinstance(low, int):

@@ -2,7 +2,7 @@
 
 import keyword
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,14 +12,17 @@ from truetune.ship.axes import Input, points_of
 from truetune.ship.cells import Branch, Cell, Span, leaves, partition
 from truetune.ship.cover import fewest
 from truetune.ship.guards import all_of, guard, reach_guard
-from truetune.ship.shipment import Evidence, Shipment
+from truetune.ship.shipment import Shipment, WorkloadEvidence
 
 _OBJECT = re.compile(r"<[^<>]* at 0x[0-9a-f]+>")  # how Python prints an object that has no name
 _NEAR_TIE = 0.005  # between tuned sizes, a config this far behind the best will do, if that saves one
 
 
-class Choice(NamedTuple):
-    """The first config whose guard holds. Configs go by their numbers; None means that none is fit."""
+class Leaf(NamedTuple):
+    """What a dispatch function returns in one cell: the first config whose guard holds, or else `otherwise`.
+
+    Configs go by their numbers. None means that no config is fit.
+    """
 
     guarded: tuple[tuple[str, int], ...]
     otherwise: int | None
@@ -30,20 +33,15 @@ class Dispatch:
     name: str
     configs: Sequence[Config]  # the first is the fallback
     inputs: Sequence[Input]
-    tree: Branch[Choice] | Choice
+    tree: Branch[Leaf] | Leaf
     devices: Sequence[str]
 
 
 def dispatch(shipment: Shipment) -> Dispatch:
-    """Send any value that was not tuned, and is no size, to the fallback."""
+    """Return a shipment's dispatch. A value that is not a size, and was not tuned, gets the fallback."""
     shipment.require_written_rules()
+    _require_named_values(shipment)
     picks = shipment.picks
-    for axis, value in (each for pick in picks for each in pick.workload.items()):
-        if found := _OBJECT.search(str(value)):
-            raise InputError(
-                f"the axis {axis} of {shipment.name} has the value {found[0]}, which no other process can match. "
-                "Use numbers, text, types or tuples of them, and tune again."
-            )
     tuned = [*((pick.arch, pick.workload) for pick in picks), *shipment.refused]
     inputs, points = points_of([workload for _, workload in tuned])
     if any(pick.arch for pick in picks):
@@ -51,28 +49,41 @@ def dispatch(shipment: Shipment) -> Dispatch:
         points = [(arch_number(arch), *point) for (arch, _), point in zip(tuned, points, strict=True)]
     unspanned = {index for index, each in enumerate(shipment.evidence) if each.between is None}
     tree = partition(inputs, points, set(range(len(points))) - unspanned)
-    chains = _chains(shipment, list(leaves(tree)), inputs)
+    candidates = _candidates(shipment, list(leaves(tree)), inputs)
     numbers = {config: number for number, config in enumerate(dict.fromkeys([shipment.fallback, *shipment.configs]))}
 
-    def choice(cell: Cell) -> Choice:
+    def leaf(cell: Cell) -> Leaf:
         guarded: list[tuple[str, int]] = []
         known = {index: each for index, each in cell.bounds.items() if not inputs[index].ordered}
         closest = _closest(cell, len(picks))
         rules = shipment.rules if closest is None else shipment.evidence[closest].rules
-        for config in dict.fromkeys(chains[id(cell)]):
+        for config in dict.fromkeys(candidates[id(cell)]):
             if closest is None:
                 sizes = _clear_of_failures(shipment, config, inputs)
             else:
                 sizes = _within_reach(shipment.evidence[closest], config, cell, points[closest], inputs)
-            if test := sizes and all_of([guard(rules, config, inputs, known), sizes]):
-                number = numbers.setdefault(config, len(numbers))
-                if test is True:
-                    return Choice(tuple(guarded), number)
-                guarded.append((test, number))
-        return Choice(tuple(guarded), None)
+            test = sizes and all_of([guard(rules, config, inputs, known), sizes])
+            if test is False:
+                continue
+            number = numbers.setdefault(config, len(numbers))
+            if test is True:
+                return Leaf(tuple(guarded), number)
+            guarded.append((test, number))
+        return Leaf(tuple(guarded), None)
 
-    chosen = _simplified(tree, choice, inputs)
+    chosen = _simplified(tree, leaf, inputs)
     return Dispatch(shipment.name, list(numbers), inputs, chosen, list(dict.fromkeys(pick.device for pick in picks)))
+
+
+def _require_named_values(shipment: Shipment) -> None:
+    """Refuse a workload that holds an object which is known only by its address."""
+    for pick in shipment.picks:
+        for axis, value in pick.workload.items():
+            if found := _OBJECT.search(str(value)):
+                raise InputError(
+                    f"the axis {axis} of {shipment.name} has the value {found[0]}, which no other process can match. "
+                    "Use numbers, text, types or tuples of them, and tune again."
+                )
 
 
 def _closest(cell: Cell, picked: int) -> int | None:
@@ -82,9 +93,9 @@ def _closest(cell: Cell, picked: int) -> int | None:
 
 
 def _within_reach(
-    evidence: Evidence, config: Config, cell: Cell, tuned: Sequence[Any], inputs: Sequence[Input]
+    evidence: WorkloadEvidence, config: Config, cell: Cell, tuned: Sequence[Any], inputs: Sequence[Input]
 ) -> str | bool:
-    """Return what must hold for each size to be that of the `tuned` point, or one that the config may serve."""
+    """Return a guard that each size is that of the `tuned` point, or an untuned one that the config may serve."""
     tests = []
     for index, bound in cell.bounds.items():
         if not inputs[index].ordered or (limit := evidence.limit(config, inputs[index].label)) is None:
@@ -100,16 +111,16 @@ def _within_reach(
 
 
 def _clear_of_failures(shipment: Shipment, fallback: Config, inputs: Sequence[Input]) -> str | bool:
-    """Return what keeps the fallback, on a device or a type that was not tuned, from sizes like those it failed on."""
+    """Return a guard that keeps the fallback from sizes like those it failed on, for an untuned device or type."""
     numbers = {each.label: index for index, each in enumerate(inputs) if each.ordered}
     failures = [each for each in shipment.failures if each.config == fallback and each.axis in numbers]
     return all_of([reach_guard(each, numbers[each.axis]) for each in failures])
 
 
-def _chains(shipment: Shipment, cells: Sequence[Cell], inputs: Sequence[Input]) -> dict[int, Sequence[Config]]:
-    """Return each cell's configs by the cell's identity. Those after the first serve where a guard bars it."""
+def _candidates(shipment: Shipment, cells: Sequence[Cell], inputs: Sequence[Input]) -> dict[int, Sequence[Config]]:
+    """Return each cell's configs in order of preference, by the cell's `id`. The first whose guard holds is used."""
     chains: dict[int, Sequence[Config]] = {}
-    unplanned = {}
+    unplanned = {}  # the cells for which the tuning stored no choice, each with its configs' losses
     shares = [*(each.shares for each in shipment.evidence), *({} for _ in shipment.refused)]
     for cell in cells:
         if cell.own is None and cell.near is None:
@@ -130,22 +141,32 @@ def _chains(shipment: Shipment, cells: Sequence[Cell], inputs: Sequence[Input]) 
             if ranking := {config: losses.get(config, 1.0) for config in own.for_untuned_sizes(losses)}:
                 unplanned[id(cell)] = ranking
             chains[id(cell)] = []
-    near_ties = [
-        {config: loss for config, loss in ranking.items() if loss <= _NEAR_TIE} or dict([next(iter(ranking.items()))])
-        for ranking in unplanned.values()
-    ]
-    chosen = fewest([*near_ties, *({config: 0.0} for config in shipment.configs)]) if unplanned else []
-    return chains | {cell: [first, *unplanned[cell]] for cell, first in zip(unplanned, chosen, strict=False)}
+    return chains | _sharing_configs(unplanned, shipment.configs)
+
+
+def _sharing_configs(
+    rankings: Mapping[int, Mapping[Config, float]], shipped: Sequence[Config]
+) -> dict[int, Sequence[Config]]:
+    """Return each cell's ranking, led by a near tie that adds as few configs as possible to those `shipped`."""
+    if not rankings:
+        return {}
+    choices = []
+    for ranking in rankings.values():
+        first = next(iter(ranking))
+        near_ties = {config: loss for config, loss in ranking.items() if loss <= _NEAR_TIE}
+        choices.append(near_ties or {first: ranking[first]})
+    chosen = fewest([*choices, *({config: 0.0} for config in shipped)])
+    return {cell: [first, *rankings[cell]] for cell, first in zip(rankings, chosen, strict=False)}
 
 
 def _simplified(
-    tree: Branch[Cell] | Cell, choice: Callable[[Cell], Choice], inputs: Sequence[Input]
-) -> Branch[Choice] | Choice:
-    """Return the tree with choices for cells, and without the tests that decide nothing."""
+    tree: Branch[Cell] | Cell, leaf: Callable[[Cell], Leaf], inputs: Sequence[Input]
+) -> Branch[Leaf] | Leaf:
+    """Return the tree with a leaf in place of each cell, and without the tests that decide nothing."""
     if isinstance(tree, Cell):
-        return choice(tree)
-    cases = [(value, _simplified(below, choice, inputs)) for value, below in tree.cases]
-    otherwise = _simplified(tree.otherwise, choice, inputs)
+        return leaf(tree)
+    cases = [(value, _simplified(below, leaf, inputs)) for value, below in tree.cases]
+    otherwise = _simplified(tree.otherwise, leaf, inputs)
     if inputs[tree.input].ordered:
         following = [*(below for _, below in cases[1:]), otherwise]
         cases = [case for case, above in zip(cases, following, strict=False) if case[1] != above]

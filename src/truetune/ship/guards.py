@@ -1,4 +1,7 @@
-"""A job's rules on axes, as tests that an exported dispatch function makes before it returns a config."""
+"""A job's rules on axes, as tests that an exported dispatch function makes before it returns a config.
+
+Such a test is a guard. It is Python text in which input number i is called `_i`, or True or False if it is decided.
+"""
 
 import ast
 from collections.abc import Mapping, Sequence
@@ -35,9 +38,7 @@ _C_OPERATORS: dict[type, str] = {
 
 
 def guard(rules: Sequence[str], config: Config, inputs: Sequence[Input], known: Mapping[int, Any]) -> str | bool:
-    """Return what must hold for a config to keep the rules, or the answer itself if no size has a say.
-
-    `known` holds the values of inputs that are no sizes. The test is Python, in which input number i is called `_i`.
+    """Return the guard under which a config keeps the rules. `known` holds the values of the inputs that are not sizes.
 
     >>> guard(["n % TILE == 0", "TILE > 1"], Config(TILE=8), [Input("n", int, True)], {})
     '_0 % 8 == 0'
@@ -45,7 +46,7 @@ def guard(rules: Sequence[str], config: Config, inputs: Sequence[Input], known: 
     tests: list[str | bool] = []
     for rule in rules:
         names = Expression(rule).names
-        if any(config.get(name, True) is None for name in names):
+        if any(config.get(name, True) is None for name in names):  # a rule on an unset parameter does not apply
             continue
         values = {name: ast.Constant(config[name]) if name in config else _axis(name, inputs, known) for name in names}
         if None in values.values():
@@ -87,6 +88,7 @@ def all_of(guards: Sequence[str | bool]) -> str | bool:
 
 
 def _axis(name: str, inputs: Sequence[Input], known: Mapping[int, Any]) -> ast.expr | None:
+    """Return what stands for an axis in a guard, or None if it has a value that was not tuned and is not a size."""
     own = {index: each for index, each in enumerate(inputs) if each.axis == name}
     if not own or any(not each.ordered and index not in known for index, each in own.items()):
         return None

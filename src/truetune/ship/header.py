@@ -9,7 +9,7 @@ from truetune.formats.marks import NOTE
 from truetune.keys.digest import digest
 from truetune.ship.axes import kind_of
 from truetune.ship.cells import Branch
-from truetune.ship.dispatch import Choice, Dispatch, identifiers
+from truetune.ship.dispatch import Dispatch, Leaf, identifiers
 from truetune.ship.guards import in_c
 
 _TYPES = {bool: "int", int: "long long", float: "double", str: "const char *"}
@@ -44,13 +44,7 @@ def _job(job: Dispatch, name: str) -> Iterator[str]:
     upper = name.upper()
     yield f"\n/* {_string(job.name)} on {', '.join(map(_string, job.devices))}. Config 0 is the fallback. */"
     yield f"#define {upper}_CONFIGS {len(job.configs)}"
-    parameters = list(dict.fromkeys(parameter for config in job.configs for parameter in config))
-    for parameter, spelt in zip(parameters, identifiers(parameters, ["pick", "config", "configs"]), strict=True):
-        values = [config.get(parameter) for config in job.configs]
-        values = [as_macro(value) if isinstance(value, tuple) else value for value in values]
-        kind = kind_of([value for value in values if value is not None])
-        listed = ", ".join("0 /* not set */" if value is None else _literal(kind(value)) for value in values)
-        yield f"TRUETUNE_CONSTANT {'truetune_text' if kind is str else _TYPES[kind]} {name}_{spelt}[] = {{{listed}}};"
+    yield from _arrays(job, name)
     # The prefix keeps an axis clear of keywords and of macros.
     inputs = [f"tt_{each}" for each in identifiers(each.name for each in job.inputs)]
     declared = [
@@ -68,16 +62,29 @@ def _job(job: Dispatch, name: str) -> Iterator[str]:
     yield f'#else\n#error "{upper}_CONFIG must be from 0 to {len(job.configs) - 1}"\n#endif\n#endif'
 
 
-def _statements(job: Dispatch, tree: Branch[Choice] | Choice, inputs: Sequence[str], indent: str) -> Iterator[str]:
-    if isinstance(tree, Choice):
+def _arrays(job: Dispatch, name: str) -> Iterator[str]:
+    """Yield an array for each parameter, with its value in each config."""
+    parameters = list(dict.fromkeys(parameter for config in job.configs for parameter in config))
+    for parameter, spelt in zip(parameters, identifiers(parameters, ["pick", "config", "configs"]), strict=True):
+        values = [config.get(parameter) for config in job.configs]
+        values = [as_macro(value) if isinstance(value, tuple) else value for value in values]
+        kind = kind_of([value for value in values if value is not None])
+        listed = ", ".join("0 /* not set */" if value is None else _literal(kind(value)) for value in values)
+        yield f"TRUETUNE_CONSTANT {'truetune_text' if kind is str else _TYPES[kind]} {name}_{spelt}[] = {{{listed}}};"
+
+
+def _statements(job: Dispatch, tree: Branch[Leaf] | Leaf, inputs: Sequence[str], indent: str) -> Iterator[str]:
+    if isinstance(tree, Leaf):
         yield from (f"{indent}if ({in_c(test, inputs, job.inputs)} != 0) return {n};" for test, n in tree.guarded)
         yield f"{indent}return {-1 if tree.otherwise is None else tree.otherwise};"
         return
     name, input = inputs[tree.input], job.inputs[tree.input]
     for value, below in tree.cases:
-        test = f"{name} {'<' if input.ordered else '=='} {_literal(value)}"
-        test = f"truetune_same({name}, {_literal(value)})" if input.kind is str else test
-        if isinstance(below, Choice) and not below.guarded:
+        if input.kind is str:
+            test = f"truetune_same({name}, {_literal(value)})"
+        else:
+            test = f"{name} {'<' if input.ordered else '=='} {_literal(value)}"
+        if isinstance(below, Leaf) and not below.guarded:
             yield f"{indent}if ({test}) {next(_statements(job, below, inputs, ''))}"
         else:
             yield from (f"{indent}if ({test}) {{", *_statements(job, below, inputs, f"{indent}    "), f"{indent}}}")
@@ -95,7 +102,9 @@ def _macros(config: Config) -> Iterator[str]:
 
 
 def _literal(value: Any) -> str:
-    return _string(value) if isinstance(value, str) else repr(int(value) if isinstance(value, bool) else value)
+    if isinstance(value, str):
+        return _string(value)
+    return repr(int(value) if isinstance(value, bool) else value)
 
 
 def _string(text: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from truetune.formats.marks import NOTE
 from truetune.ship.cells import Branch
-from truetune.ship.dispatch import Choice, Dispatch, identifiers
+from truetune.ship.dispatch import Dispatch, Leaf, identifiers
 from truetune.ship.guards import in_python
 
 # Written into the module. `_stored` follows `core.workload.canonical`. The Triton decorator stores `str(value)`.
@@ -58,22 +58,26 @@ def _job(job: Dispatch, name: str) -> Iterator[str]:
         if parts := [by_element[each] for each in elements if each.axis == axis]:
             yield f"    [{', '.join(parts)}] = {parameter}"
     for each, input in zip(inputs, job.inputs, strict=True):
-        if input.kind is str or input.from_text:
-            yield f"    {each} = {'_names' if input.kind is str else '_size'}({each})"
+        if input.kind is str:
+            yield f"    {each} = _names({each})"
+        elif input.from_text:
+            yield f"    {each} = _size({each})"
     yield from _statements(job, job.tree, inputs, table, "    ")
 
 
 def _statements(
-    job: Dispatch, tree: Branch[Choice] | Choice, inputs: Sequence[str], table: str, indent: str
+    job: Dispatch, tree: Branch[Leaf] | Leaf, inputs: Sequence[str], table: str, indent: str
 ) -> Iterator[str]:
-    if isinstance(tree, Choice):
+    if isinstance(tree, Leaf):
         for test, number in tree.guarded:
             yield from (f"{indent}if {in_python(test, inputs)}:", f"{indent}    return {table}[{number}].copy()")
         yield indent + (_REFUSAL if tree.otherwise is None else f"return {table}[{tree.otherwise}].copy()")
         return
     name, input = inputs[tree.input], job.inputs[tree.input]
     for value, below in tree.cases:
-        test = f"{value!a} in {name}" if input.kind is str else f"{name} {'<' if input.ordered else '=='} {value!a}"
-        yield f"{indent}if {test}:"
+        if input.kind is str:
+            yield f"{indent}if {value!a} in {name}:"
+        else:
+            yield f"{indent}if {name} {'<' if input.ordered else '=='} {value!a}:"
         yield from _statements(job, below, inputs, table, f"{indent}    ")
     yield from _statements(job, tree.otherwise, inputs, table, indent)

@@ -28,11 +28,19 @@ def write_picks(shipments: Sequence[Shipment]) -> str:
                 "default": shipment.defaults[pick.device],
             }
             picks = jobs.setdefault((pick.name, pick.device), job | {"picks": []})["picks"]
-            doubt = {} if pick.is_verified else {"verified": False}
-            source = {"source": pick.source} if pick.source else {}
-            wrong = {"wrong": pick.wrong} if pick.wrong else {}
-            picks.append({"workload": pick.workload, "config": pick.config, **source, **doubt, **wrong})
+            picks.append(_entry(pick))
     return json.dumps({"format": PICKS_FORMAT, "version": _VERSION, "jobs": list(jobs.values())}, indent=2) + "\n"
+
+
+def _entry(pick: ShippedPick) -> dict[str, Any]:
+    entry: dict[str, Any] = {"workload": pick.workload, "config": pick.config}
+    if pick.source:
+        entry["source"] = pick.source
+    if not pick.is_verified:
+        entry["verified"] = False
+    if pick.wrong:
+        entry["wrong"] = pick.wrong
+    return entry
 
 
 def read_picks(path: str | os.PathLike[str]) -> list[ShippedPick]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError
@@ -14,7 +14,7 @@ from truetune.ship.cover import fewest
 from truetune.stats.samples import regret
 from truetune.stats.score import scored_trials
 
-_MOST_WRONG = 16
+_MOST_WRONG = 16  # configs in `ShippedPick.wrong`
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class ShippedPick:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class WorkloadEvidence:
     """What a tuning found on one workload, besides its pick."""
 
     label: str
-    shares: Mapping[Config, float]  # of each config that may be shipped near it: the best time over its own
+    shares: Mapping[Config, float]  # for each config that may be shipped: the best time divided by its own
     between: Mapping[str, Sequence[Config]] | None  # as in `Pick`; None where sizes go to the nearest tuned one
     rules: Sequence[str] = ()  # those of the job, and those under which its untuned sizes were checked
     is_checked: bool = False  # its outputs were compared, so an untuned size needs a config that was checked too
@@ -75,7 +75,7 @@ class Shipment:
     defaults: Mapping[str, Config | None]  # by device; None where it is missing or failed
     worst_loss: float  # the most that a pick is behind its workload's best, as a share
     untimed: int = 0  # how many configs passed but were dropped before some workload, where they might have won
-    evidence: Sequence[Evidence] = ()  # for each pick
+    evidence: Sequence[WorkloadEvidence] = ()  # for each pick
     rules: Sequence[str] = ()
     function_rules: Sequence[str] = ()  # as in `JobInfo`
     refused: Sequence[tuple[str, Mapping[str, Any]]] = ()  # each architecture and workload on which no config was right
@@ -91,7 +91,8 @@ class Shipment:
     @property
     def failures(self) -> list[Reach]:
         """The reaches that a failure on an untuned size has cut short."""
-        return list(dict.fromkeys(e for each in self.evidence for e in each.reaches.values() if e.failure))
+        reaches = (reach for each in self.evidence for reach in each.reaches.values())
+        return list(dict.fromkeys(reach for reach in reaches if reach.failure))
 
     @property
     def configs(self) -> list[Config]:
@@ -135,52 +136,67 @@ def shipments(records: Sequence[Record], within: float) -> list[Shipment]:
     return [shipment for name, group in by_name.items() if (shipment := _shipment(name, group, within)).picks]
 
 
+class _Slot(NamedTuple):
+    """One tuned workload of a shipment, before the configs that it ships are chosen."""
+
+    pick: ShippedPick  # with the tuning's own pick as its config
+    evidence: WorkloadEvidence
+    losses: Mapping[Config, float]
+    choices: Mapping[Config, float]  # the configs that would do, as `fewest` takes them
+
+
 def _shipment(name: str, records: Sequence[Record], within: float) -> Shipment:
-    places, losses, choices, evidence = [], [], [], []
-    refused: list[tuple[str, Mapping[str, Any]]] = []
-    for record in records:
-        assert record.pick and record.baseline
-        is_checked, reaches = record.has_outputs, _reaches(record, records)
-        is_verified = record.baseline.verified != "none" and not record.pick.is_blind
-        wrong = [
-            trial.config for trial in record.trials if not (trial.status is Status.OK or trial.status.never_finished)
-        ]
-        rules = list(dict.fromkeys([*records[0].info.rules, *(record.pick.probed_under or ())]))
-        refused += [(record.info.arch, each) for each in _failed_workloads(record) if is_checked]
-        for label, loss in _losses(record).items():
-            pick = record.pick.each.get(label, record.pick)
-            if pick.best is None:
-                continue
-            usable = _among(loss, pick.validated)
-            least = min(usable.values())
-            # The pick was raced and confirmed, so it wins a tie, and is always shipped for a job's only workload.
-            fit = {
-                config: (1 + each / (1 + each + within)) / 2
-                for config, each in usable.items()
-                if each <= max(within, least)
-            }
-            if pick.best in fit or ((record.info.each or len(record.info.weights) == 1) and pick.best in loss):
-                fit[pick.best] = 0.0
-            shares = {config: 1 / (1 + each) for config, each in _among(loss, record.pick.validated).items()}
-            between = record.pick.between if record.info.each else None
-            default = record.info.default if record.info.default in loss else None
-            own = reaches.get(family_of(record.info.workloads[label]), {})
-            evidence.append(Evidence(label, shares, between, rules, is_checked, default, own))
-            places.append((record.info, label, (is_verified, record.info.source, tuple(wrong[:_MOST_WRONG]))))
-            losses.append(loss)
-            choices.append(fit)
-    chosen = fewest(choices)
-    picks = [
-        ShippedPick(name, info.device, info.arch, dict(info.workloads[label]), config, *facts)
-        for (info, label, facts), config in zip(places, chosen, strict=True)
-    ]
-    defaults = {record.info.device: _working_default(record) for record in reversed(records)}
-    worst = max((loss[config] for loss, config in zip(losses, chosen, strict=True)), default=0.0)
-    untimed = sum(trial.partial for record in records if not record.info.each for trial in scored_trials(record))
-    fallback, latest = _fallback(records[0]), records[0].info
+    slots = [slot for record in records for slot in _slots(record, records, within)]
+    chosen = list(zip(slots, fewest([slot.choices for slot in slots]), strict=True))
+    with_outputs = [record for record in records if record.has_outputs]
     return Shipment(
-        name, picks, fallback, defaults, worst, untimed, evidence, latest.rules, latest.function_rules, refused
+        name,
+        picks=[replace(slot.pick, config=config) for slot, config in chosen],
+        fallback=_fallback(records[0]),
+        defaults={record.info.device: _working_default(record) for record in reversed(records)},
+        worst_loss=max((slot.losses[config] for slot, config in chosen), default=0.0),
+        untimed=sum(trial.partial for record in records if not record.info.each for trial in scored_trials(record)),
+        evidence=[slot.evidence for slot in slots],
+        rules=records[0].info.rules,
+        function_rules=records[0].info.function_rules,
+        refused=[(record.info.arch, each) for record in with_outputs for each in _failed_workloads(record)],
     )
+
+
+def _slots(record: Record, records: Sequence[Record], within: float) -> Iterator[_Slot]:
+    """Yield each workload of a record that has a pick. `records` are all those of its name, the latest first."""
+    assert record.pick and record.baseline
+    info, is_checked, reaches = record.info, record.has_outputs, _reaches(record, records)
+    is_verified = record.baseline.verified != "none" and not record.pick.is_blind
+    failed = (trial for trial in record.trials if not (trial.status is Status.OK or trial.status.never_finished))
+    wrong = tuple(trial.config for trial in failed)[:_MOST_WRONG]
+    rules = list(dict.fromkeys([*records[0].info.rules, *(record.pick.probed_under or ())]))
+    for label, losses in _losses(record).items():
+        pick = record.pick.each.get(label, record.pick)
+        if pick.best is None:
+            continue
+        choices = _choices(_among(losses, pick.validated), within)
+        # The pick was raced and confirmed, so it wins a tie. If made for this workload alone, it is always a choice.
+        if pick.best in choices or ((info.each or len(info.weights) == 1) and pick.best in losses):
+            choices[pick.best] = 0.0
+        evidence = WorkloadEvidence(
+            label,
+            shares={config: 1 / (1 + loss) for config, loss in _among(losses, record.pick.validated).items()},
+            between=record.pick.between if info.each else None,
+            rules=rules,
+            is_checked=is_checked,
+            default=info.default if info.default in losses else None,
+            reaches=reaches.get(family_of(info.workloads[label]), {}),
+        )
+        workload = dict(info.workloads[label])
+        shipped = ShippedPick(info.name, info.device, info.arch, workload, pick.best, is_verified, info.source, wrong)
+        yield _Slot(shipped, evidence, losses, choices)
+
+
+def _choices(losses: Mapping[Config, float], within: float) -> dict[Config, float]:
+    """Return the configs that lose at most `within`, or else the best. Their costs keep their order, from 0.5 to 1."""
+    most = max(within, min(losses.values()))
+    return {config: (1 + loss / (1 + loss + within)) / 2 for config, loss in losses.items() if loss <= most}
 
 
 def _failed_workloads(record: Record) -> list[Mapping[str, Any]]:
@@ -219,6 +235,7 @@ def _fallback(record: Record) -> Config:
 
 
 def _among(losses: dict[Config, float], validated: Sequence[Config] | None) -> dict[Config, float]:
+    """Return the losses of the configs that may be shipped."""
     return losses if validated is None else {config: losses[config] for config in validated if config in losses}
 
 
@@ -229,15 +246,13 @@ def _working_default(record: Record) -> Config | None:
 def _losses(record: Record) -> dict[str, dict[Config, float]]:
     """Return, for each workload, the share by which each config that passed is behind the best, forgiving a tick."""
     assert record.baseline
-    trials = [trial for trial in scored_trials(record) if trial.score is not None]
+    trials, tick = [trial for trial in scored_trials(record) if trial.score is not None], record.baseline.tick
     found = {}
     for label in record.info.workloads:
         if timed := [trial for trial in trials if label in trial.speedups]:
             top = max(timed, key=lambda trial: trial.speedups[label])
             best = top.times[label]
-            found[label] = {  # speedups, unlike times, are free of drift
-                trial.config: regret(best * (top.speedups[label] / trial.speedups[label]), best, record.baseline.tick)
-                - 1
-                for trial in timed
-            }
+            # Speedups, unlike times, are free of drift, so each config's time is worked out from its speedup.
+            times = {trial.config: best * (top.speedups[label] / trial.speedups[label]) for trial in timed}
+            found[label] = {config: regret(time, best, tick) - 1 for config, time in times.items()}
     return found

@@ -1,4 +1,4 @@
-"""Sizes that stand for all those of a cell, when it is checked or its rules are tested."""
+"""Samples of the sizes in a cell or a range, on which configs are checked and rules are tested."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,8 +9,8 @@ from truetune.core.workload import Workload
 from truetune.ship.axes import Input
 from truetune.ship.cells import Cell, Span
 
-_RUN = 128  # of neighbouring sizes, which meets every remainder that a rule is likely to ask for
-_SMALL_FACTORS = 3**3 * 5**2 * 7  # the less that a size shares with this, the fewer tiles divide it
+_RUN = 128  # this many consecutive sizes include every remainder that a rule is likely to ask for
+_SMALL_FACTORS = 3**3 * 5**2 * 7  # the smaller a size's common divisor with this, the fewer tiles divide the size
 _FEWEST_WHOLE = 8  # on an axis of floats, a narrower range is not taken for one of whole numbers
 
 
@@ -51,7 +51,7 @@ def awkward_between(low: float, high: float, step: int = 1) -> list[float]:
     counts = {(middle // unit + offset) * unit for unit in units for offset in range(-3, 4)}
     counts.update(range(middle - _RUN // 2, middle + _RUN // 2))
 
-    def roundness(count: int) -> tuple[int, ...]:
+    def roundness(count: int) -> tuple[int, ...]:  # `count & -count` is the largest power of two that divides it
         return count & -count, math.gcd(count, _SMALL_FACTORS), abs(count - middle), count
 
     return [count * step for count in sorted(counts, key=roundness) if first <= count <= last and count]

@@ -8,7 +8,7 @@ from truetune.core.config import Config, from_json
 from truetune.core.errors import InputError, suggest
 from truetune.formats.marks import TABLE_END
 from truetune.ship.cells import Span, around
-from truetune.ship.shipment import Evidence, Shipment, ShippedPick
+from truetune.ship.shipment import Shipment, ShippedPick, WorkloadEvidence
 from truetune.ship.sizes import is_nearest, sizes_in
 from truetune.space.expression import Expression
 
@@ -18,7 +18,10 @@ def write_table(table: Mapping[str, Config]) -> str:
 
 
 def table_of(shipments: Sequence[Shipment], axis: str | None) -> dict[str, Config]:
-    """Each entry serves the sizes around it too, so it holds a config that was checked on those, or the default."""
+    """Return a config for each tuned size.
+
+    An entry serves the sizes around it too, so it holds a config that was checked on those, or else the default.
+    """
     if len(shipments) > 1:
         raise InputError(f"a table holds one job. Choose with --job: {', '.join(each.name for each in shipments)}.")
     (shipment,) = shipments
@@ -43,7 +46,7 @@ def table_of(shipments: Sequence[Shipment], axis: str | None) -> dict[str, Confi
     return table
 
 
-def _entry(pick: ShippedPick, evidence: Evidence, axis: str, served: Sequence[int]) -> Config:
+def _entry(pick: ShippedPick, evidence: WorkloadEvidence, axis: str, served: Sequence[int]) -> Config:
     """Return the best config that is fit for a tuned size and for `served`, a sample of the sizes around it."""
     if not served:
         return pick.config
@@ -52,6 +55,7 @@ def _entry(pick: ShippedPick, evidence: Evidence, axis: str, served: Sequence[in
     candidates = evidence.for_untuned_sizes([*planned, *ranking])
     rules = [Expression(each) for each in evidence.rules]
     sized = {size: pick.workload | {axis: size} for size in (*served, pick.workload[axis])}
+    # A size on which no config keeps the rules is not one that the op takes.
     taken = [size for size in served if any(_keeps(rules, config, sized[size]) for config in [*ranking, *candidates])]
     for config in candidates:
         limit = evidence.limit(config, axis)
@@ -74,11 +78,18 @@ def _keeps(rules: Iterable[Expression], config: Config, workload: Mapping[str, A
 
 def _axis(shipment: Shipment, given: str | None) -> str:
     workloads = [pick.workload for pick in shipment.picks]
-    if not (axes := list(workloads[0])):
+    axes = list(workloads[0])
+    if unlike := [each for each in workloads if each.keys() != workloads[0].keys()]:
+        first, other = (", ".join(each) or "none" for each in (workloads[0], unlike[0]))
+        raise InputError(
+            f"the workloads of {shipment.name} differ in their axes ({first}, but also {other}), and a table has one. "
+            "Export a Python module or a header."
+        )
+    if not axes:
         raise InputError(f"{shipment.name} has no workload axis to make a table of. Tune it with workloads.")
     if given is not None and given not in axes:
         raise InputError(f"--axis names {given}, which is not a workload axis. {suggest(given, axes)}")
-    varied = [name for name in axes if any(each.get(name) != workloads[0][name] for each in workloads)]
+    varied = [name for name in axes if any(each[name] != workloads[0][name] for each in workloads)]
     axis = given or (varied or axes)[0]
     if others := [name for name in varied if name != axis]:
         raise InputError(
