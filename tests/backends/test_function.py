@@ -81,6 +81,16 @@ def test_a_narrow_type_does_not_pass_for_being_first():
     assert statuses(result, "TYPE") == {"float16": "wrong", "float32": "ok"}
 
 
+def test_an_integer_type_that_overflows_does_not_pass_for_being_first():
+    def count(x, TYPE):
+        return np.isfinite(x).sum(axis=0).astype(TYPE)
+
+    space = tt.Space({"TYPE": ["int8", "bool", "int16"]})
+    result = tt.tune(job_of(count, space, reference=lambda x: np.isfinite(x).sum(axis=0)))
+
+    assert statuses(result, "TYPE") == {"int8": "wrong", "bool": "wrong", "int16": "ok"}
+
+
 def test_arrays_keep_their_strides_and_marked_ones_are_written():
     def arguments():
         x = normal()["x"]

@@ -136,6 +136,15 @@ def test_a_reference_overrules_the_defaults_value():
     assert statuses(result, "V") == {2: "wrong", 0: "ok"}
 
 
+@pytest.mark.parametrize(("kind", "right"), [("int", 2.5), ("float", 2 + 1j)])
+def test_the_reference_is_not_cut_down_to_the_type_that_is_returned(kind, right):
+    source = f"V k(int n) {{ return {right.real} + n * {right.imag}i; }}" if right.imag else "V k(int n) { return 2.5; }"
+
+    result = tuned(source, (kind, "float _Complex" if right.imag else "float"), arguments={"n": 1}, reference=lambda: right)
+
+    assert [each.status for each in result.trials] == ["wrong", "ok"]
+
+
 @pytest.mark.parametrize("options", [{"tolerance": 0.01}, {"tolerance": {"return": 0.01}}])
 def test_the_jobs_tolerance_covers_the_value(options):
     result = tuned(returning("float", "x[0] * (1 + V * V * V * 0.005f)"), **options)

@@ -155,6 +155,8 @@ class ReturningRunner(RefittedRunner):
         """Compare values of the type of `model`, or none."""
         spec = None
         if model is not None:
+            if self._given is not None:
+                model = _wide_enough_for(self._given, model)
             layout = Layout(model.dtype.name, model.itemsize, model.shape, (1,) * model.ndim)
             right = None if self._given is None else self._as_returned(self._given, model)
             spec = Spec(RETURN, Role.OUT, layout, None, right, self._tolerance_of(model), shown="the returned value")
@@ -173,6 +175,15 @@ class ReturningRunner(RefittedRunner):
         specs = [*specs_of(self._case), *([self._spec] if self._spec else [])]
         checker = Checker(memory, specs, _also_for_numbers(compare) if compare and self._spec else compare)
         self._runner = DeviceRunner(memory, self._timer, self._launcher, checker)
+
+
+def _wide_enough_for(right: NDArray[Any], model: NDArray[Any]) -> NDArray[Any]:
+    """Return the model in a type that keeps the reference's fraction or imaginary part. Else 2 would pass for 2.5."""
+    if right.dtype.kind == "c":
+        return model.astype(np.result_type(model.dtype, np.complex64))
+    if right.dtype.kind == "f" and model.dtype.kind in "iu" and not all(float(x).is_integer() for x in right.flat):
+        return model.astype(np.float64)
+    return model
 
 
 def _is_close(actual: NDArray[Any], expected: NDArray[Any], tolerance: Tolerance | None = None) -> bool:

@@ -21,14 +21,15 @@ from truetune.cases.conversion import returned_as
 from truetune.cases.gradients import reference_name
 from truetune.cases.libraries import Returned
 from truetune.cases.settings import Settings
+from truetune.cases.storage import on_host
 from truetune.core.arguments import GRADIENT, Array, Case, Layout, Role, Tolerance
 from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
-from truetune.core.dtypes import dtype_named
+from truetune.core.dtypes import DTYPES, dtype_named
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
 from truetune.core.explanation import Profile
-from truetune.core.memory import LARGE, Memory, Region
+from truetune.core.memory import LARGE, Memory, Parts, Region
 from truetune.core.notices import Kind, Notice
 from truetune.core.patching import replaced
 from truetune.core.trial import CandidateError, Failure, Status
@@ -39,6 +40,7 @@ from truetune.toolchain.triton.precision import MATRIX_ROUNDING
 from truetune.verify.checker import Checker
 from truetune.verify.spec import Spec, specs_of
 from truetune.verify.tolerance import tolerances
+from truetune.verify.values import as_array
 from truetune.verify.yardsticks import Widened
 
 _STARTING_S = 3.0  # what a first call may spend on starting libraries such as cuBLAS
@@ -347,15 +349,21 @@ class FunctionRunner(RefittedRunner):
         """Return the reference's values in the type that the function returns, unless that type loses too much."""
         if right is None:
             return None
-        ours, theirs = dtype_named(got.layout.dtype), dtype_named(right.layout.dtype)
-        inputs = [dtype_named(each.layout.dtype) for each in self._case.arrays if each.role.is_input]
-        coarsest = max(each.epsilon for each in (theirs, *inputs))
-        loses = (ours.kind != "f" and theirs.kind == "f") or (coarsest and ours.epsilon > coarsest)
-        loses = loses or ("complex" in right.layout.dtype) > ("complex" in got.layout.dtype)
-        if loses or _extents(right.layout) != _extents(got.layout):
+        if not self._can_hold(got.layout.dtype, right) or _extents(right.layout) != _extents(got.layout):
             said = f"it returns {right.name} as {shown(got.layout)}, but the reference gives {shown(right.layout)}."
             raise CandidateError(Failure(Status.WRONG, said))
         return returned_as(right, got.layout.dtype)
+
+    def _can_hold(self, dtype: str, right: Array) -> bool:
+        """Return whether a type suits the reference's values. A float may be as coarse as the coarsest input."""
+        ours, theirs = dtype_named(dtype), dtype_named(right.layout.dtype)
+        if "complex" in right.layout.dtype and "complex" not in dtype:
+            return False
+        if ours.kind != "f":
+            return theirs.kind != "f" and not _overflows(right, dtype)
+        inputs = [dtype_named(each.layout.dtype) for each in self._case.arrays if each.role.is_input]
+        coarsest = max(each.epsilon for each in (theirs, *inputs))
+        return not coarsest or ours.epsilon <= coarsest
 
     def _with_rtol(self, runnable: Runnable) -> Runnable:
         """Another implementation may not be coarser than the baseline, beyond using the matrix units."""
@@ -365,6 +373,19 @@ class FunctionRunner(RefittedRunner):
         if runnable.config.get(PARAMETER) != baseline.get(PARAMETER):
             own = min(own, MATRIX_ROUNDING)
         return replace(runnable, rtol=max(own, base.rounding, base.narrowing), drift=base.drift)
+
+
+def _overflows(right: Array, dtype: str) -> bool:
+    """Return whether whole numbers do not fit a narrower type. Converting them would hide the function's overflow.
+
+    A type of the same size keeps every bit, as where int32 stands in for uint32.
+    """
+    ours, theirs = DTYPES.get(dtype), DTYPES.get(right.layout.dtype)
+    if not ours or not theirs or ours == theirs or (ours.size >= theirs.size and ours.kind != "b"):
+        return False
+    assert right.expected is not None and not isinstance(right.expected, Parts)
+    values = as_array(on_host(right.expected), right.layout)
+    return bool((values.astype(dtype) != values).any())
 
 
 def _extents(layout: Layout) -> list[int]:
