@@ -57,6 +57,21 @@ def test_a_reference_overrules_the_defaults_backward():
     assert found["right"] == "ok" and "the gradient of x" in found["wrong"]
 
 
+def test_an_argument_that_the_baseline_detaches_must_get_no_gradient():
+    functions = {
+        "detaches": lambda x, target: (x - target.detach()) ** 2,
+        "leaks": lambda x, target: (x - target) ** 2,
+        "also_detaches": lambda x, target: (x - target.detach()).square(),
+    }
+    given = arguments() | {"target": torch.rand(8, 16, requires_grad=True)}
+
+    result = tt.tune(tt.Job(tt.Function(functions), arguments=given))
+
+    assert [each.status for each in result.trials] == ["ok", "wrong", "ok"]
+    assert "the gradient of target" in result.trials[1].detail
+    assert result.verified == "default" and not [each for each in result.warnings if "target" in each]
+
+
 def test_the_weights_that_a_function_holds_get_their_gradients():
     layer = torch.nn.Linear(16, 4)
     twin, halved = copy.deepcopy(layer), copy.deepcopy(layer)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from truetune.cases.gradients import cotangent, dense, held_tensors, requiring_grad, run_backward, seeds_of
 from truetune.core.arguments import GRADIENT
@@ -12,6 +12,20 @@ from truetune.core.config import Config
 from truetune.core.trial import CandidateError, Failure, Status
 
 _TO_SKIP = "If no caller needs gradients, turn off requires_grad, or run under torch.no_grad()."
+
+
+class _Zeros(NamedTuple):
+    """Stands for a gradient that a backward rightly left out, so that making the zeros is not timed with it."""
+
+    like: Any
+
+
+def as_tensors(gradients: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what `Backward.gradients` gave, with zeros for each gradient that was left out."""
+    return {
+        name: sys.modules["torch"].zeros_like(each.like) if isinstance(each, _Zeros) else each
+        for name, each in gradients.items()
+    }
 
 
 @dataclass
@@ -48,6 +62,9 @@ class Backward:
             gradients = {k: v for k, v in gradients.items() if not any(_same(v, e) for e in returned.values())}
         if not gradients:
             return Backward(is_inside=is_inside), {}
+        if seeds:  # a rewrite must give no gradient to an argument that the baseline detaches
+            zeros_like = sys.modules["torch"].zeros_like
+            gradients |= {name: zeros_like(each) for name, each in arguments.items() if name not in gradients}
         found.arguments = [name for name in gradients if name in arguments]
         found.weights = {name: leaves[name] for name in gradients if name not in arguments}
         found.zero = {name for name, each in gradients.items() if not each.count_nonzero()}
@@ -67,7 +84,7 @@ class Backward:
         arrays: Mapping[str, Any],
         cotangents: list[Any],
     ) -> dict[str, Any]:
-        """Run a call's backward, and return the gradients as outputs. It does not wait for the device.
+        """Run a call's backward, and return the gradients for `as_tensors`. It does not wait for the device.
 
         The first time for a config, this pairs its weights with the baseline's. Those without a pair are left out.
         """
@@ -85,7 +102,7 @@ class Backward:
         for name in leaves.keys() - gradients.keys():
             if name not in self.zero:
                 raise _wrong(f"it gives no gradient for {name}, where the baseline gives one. {_TO_SKIP}")
-            gradients[name] = sys.modules["torch"].zeros_like(leaves[name])
+            gradients[name] = _Zeros(leaves[name])
         return {GRADIENT + name: gradients[name] for name in leaves}
 
     def unpaired(self, config: Config) -> list[str]:

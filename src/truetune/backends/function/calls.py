@@ -10,7 +10,7 @@ from dataclasses import replace
 from traceback import extract_tb
 from typing import Any
 
-from truetune.backends.function.backward import Backward, backwards_to
+from truetune.backends.function.backward import Backward, as_tensors, backwards_to
 from truetune.backends.function.given import Given
 from truetune.backends.function.implementations import PARAMETER, Implementations
 from truetune.cases import libraries, sides
@@ -194,7 +194,7 @@ class FunctionCall(HostCall):
 
     def values(self) -> dict[str, Any]:
         """Return `own_returns` with the gradients."""
-        return self.own_returns() | (self._gradients or {})
+        return self.own_returns() | as_tensors(self._gradients or {})
 
     def returned(self) -> dict[str, libraries.Returned]:
         """Return `values` as arrays, with the arrays that the call has put into its arguments."""
