@@ -25,6 +25,9 @@ from truetune.capture.case import Stated, case_of
 from truetune.core.backend import Device
 from truetune.core.config import Config
 from truetune.devices.torch.memory import TorchMemory
+from truetune.engine.explore.preview import _Assumed
+from truetune.engine.session.options import Options
+from truetune.engine.session.prepare import prepare
 from truetune.toolchain.triton import internals
 from truetune.toolchain.triton.precision import read_errors
 
@@ -109,6 +112,20 @@ def test_a_builder_compiles_a_captured_case_as_the_call_itself_does():
     built = backend.build(Config(), case.workload, Device("H100", "9.0"))
 
     assert pickle.loads(built.code)[0] == kernels.add.run(*args, grid=(1,), warmup=True, BLOCK=16).hash
+
+
+@compiles
+@pytest.mark.parametrize("name", ["n", "BLOCK"], ids=["directly", "through_a_heuristic"])
+def test_configs_that_differ_only_at_run_time_are_not_taken_for_one(name):
+    kernel = kernels.increment
+    if name == "BLOCK":
+        kernel = triton.heuristics({"n": lambda given: given["BLOCK"] - 1})(kernel)
+    space = tt.Space({"BLOCK": [16]} | ({"n": [7, 9]} if name == "n" else {}))
+    job = tt.Job(tt.TritonKernel(kernel, grid=1), space, arguments={"x": tt.InOut(FLOATS)})
+
+    backend = prepare(job, Options(), _Assumed("sm_90"))[0].backend
+
+    assert list(backend.set_up_by()) == [name]
 
 
 @compiles

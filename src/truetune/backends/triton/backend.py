@@ -27,16 +27,20 @@ _GPU_IMPORTS = *_IMPORTS, "truetune.devices.torch.cuda", "truetune.toolchain.tri
 
 
 class TritonBackend(Backend):
-    """`source` is the kernel's hash. A captured case has a grid of its own, which replaces `grid`."""
+    """`source` is the kernel's hash. A captured case has a grid of its own, which replaces `grid`.
+
+    `run_time_parameters` may change a launch's arguments without changing its binary.
+    """
 
     kind = "TritonBackend"
 
     def __init__(
-        self, op: TritonOp, source: str, cases: Sequence[Case], grid: Shape = 1, setup: Setup | None = None
+        self, op: TritonOp, source: str, cases: Sequence[Case], grid: Shape = 1, setup: Setup | None = None, run_time_parameters: Sequence[str] = (),
     ) -> None:
         from truetune.toolchain.triton.internals import interpreting
 
         self._packed, self._shapes, self._grid, self._setup = Packed(op, []), Shapes(cases), grid, setup
+        self._run_time_parameters = run_time_parameters
         self._fingerprint = digest(source, setup.fingerprint) if setup else source
         self._interpreted = interpreting()
         verifies = any(array.role.is_output for case in cases for array in case.arrays)
@@ -63,7 +67,7 @@ class TritonBackend(Backend):
         return self._fingerprint
 
     def set_up_by(self) -> Sequence[str]:
-        return self._setup.names if self._setup else ()
+        return [*(self._setup.names if self._setup else ()), *self._run_time_parameters]
 
     def devices(self) -> list[Device]:
         return [Device("Triton's interpreter")] if self._interpreted else require_gpus()

@@ -22,7 +22,7 @@ from truetune.core.config import Config
 from truetune.core.errors import InputError, suggest
 from truetune.core.paths import locate
 from truetune.space.space import Space
-from truetune.toolchain.triton.kernels import heuristics_of, innermost
+from truetune.toolchain.triton.kernels import constexpr_names, heuristics_of, innermost
 
 
 class TritonKernel:
@@ -59,7 +59,8 @@ class TritonKernel:
         setup = None if self.setup is None else Setup(self.setup, job, cases[0], adds=True)
         _check_names(self, job, cases[0], setup)
         op = TritonOp(self.kernel, functools.partial(as_tritons, self.kernel.arg_names), has_setup=bool(setup))
-        return TritonBackend(op, kernel_fingerprint(self.kernel), cases, self.grid, setup)
+        at_run_time = _run_time_parameters(self.kernel, job.space)
+        return TritonBackend(op, kernel_fingerprint(self.kernel), cases, self.grid, setup, at_run_time)
 
 
 def defined_in(path: str | os.PathLike[str], name: str | None) -> Any:
@@ -80,6 +81,13 @@ def as_tritons(names: Container[str], config: Config) -> Any:
     """Return a job's config as a `triton.Config`. Options that it leaves out are left to the compiler."""
     settings = {name: value for name, value in config.items() if name in names or name in LAUNCH_OPTIONS}
     return import_module("triton").Config(settings, num_warps=None, num_stages=None, num_ctas=None)
+
+
+def _run_time_parameters(kernel: Any, space: Space) -> list[str]:
+    """Return the parameters that may reach an argument that is no `constexpr`. A heuristic may pass on any of them."""
+    variables = set(kernel.arg_names) - constexpr_names(kernel)
+    has_heuristic = any(name in variables for name, _ in heuristics_of(kernel))
+    return [name for name in space.parameters if has_heuristic or name in variables]
 
 
 def _check_names(kernel: TritonKernel, job: Job, case: Case, setup: Setup | None) -> None:
