@@ -12,10 +12,12 @@ import truetune as tt
 from truetune.backends import gpus
 from truetune.backends.cuda.arguments import kernel_arguments
 from truetune.cases.arrays import to_host
+from truetune.cases.conversion import kernel_argument
 from truetune.cli import app
 from truetune.core.arguments import Scalar
 from truetune.core.backend import Artifact, Device, Runnable
 from truetune.core.config import Config
+from truetune.core.memory import Region
 from truetune.devices.cuda import nvrtc, versions
 from truetune.devices.cuda.support import support_code
 from truetune.engine.explore.preview import _Assumed
@@ -134,6 +136,36 @@ def test_a_number_takes_the_kind_that_a_typedef_hides_or_is_refused(tmp_path):
     assert passed(2, 3) == passed(2.0, np.int32(3)) == [np.float32(2).tobytes(), np.int32(3).tobytes()]
     with pytest.raises(Misfit, match="the argument n is a float"):
         passed(2, 3.0)
+
+
+def passed_as(tmp_path, cc, before, use, argument):
+    """Return the bytes that a kernel gets for a parameter `x`, whose type `T` is defined in `before`."""
+    source = f"{before}; __global__ void twice(float *y, T x) {{ *y = V * {use}; }}"
+    kernel = tt.CudaKernel(written(tmp_path / "k.cu", source), "twice", grid=1, block=1)
+    job = tt.Job(kernel, tt.Space({"V": [2]}), arguments={"y": tt.Out(np.zeros(1, "f")), "x": argument})
+    backend = prepare(job, Options(), _Assumed("sm_90"))[0].backend
+    artifact = backend.build(Config(V=2), job.workloads[0], Device("GPU", cc))
+    given = [Scalar("y", None), kernel_argument("x", argument, None)]
+    return kernel_arguments(artifact, given, {}, {"x": Region(256, 8)})[1]
+
+
+@pytest.mark.parametrize("cc", ["9.0", "10.0"])
+def test_an_array_goes_into_a_struct_only_if_that_may_hold_a_pointer(tmp_path, cc):
+    array = np.ones(2, "f")
+
+    assert passed_as(tmp_path, cc, "typedef struct { float *p; } T", "*x.p", array) == (256).to_bytes(8, "little")
+    with pytest.raises(Misfit, match="takes a struct by value"):
+        passed_as(tmp_path, cc, "typedef struct { float a, b; } T", "x.a * x.b", array)
+    with pytest.raises(Misfit, match="takes a struct by value"):
+        passed_as(tmp_path, cc, "typedef float2 T", "x.x * x.y", array)
+
+
+@pytest.mark.parametrize(("header", "kind", "bits"), [("fp16", "__half", 0x3C00), ("bf16", "__nv_bfloat16", 0x3F80)])
+def test_a_number_becomes_the_short_float_that_a_typedef_hides(tmp_path, header, kind, bits):
+    for one in (1, 1.0):
+        found = passed_as(tmp_path, "9.0", f"#include <cuda_{header}.h>\ntypedef {kind} T", "float(x)", one)
+
+        assert found == bits.to_bytes(2, "little")
 
 
 @pytest.mark.parametrize("rest", ["void run() { twice<<<1, 1>>>(0, 0, 0); }", "int main() {}"])

@@ -15,7 +15,7 @@ from truetune.core.paths import cache_folder
 _DEFAULT_LIMIT_MB = 2048
 _SHARDS = 16  # each holds its share of the limit, so that pruning looks at few files
 _CHECKSUM = 32  # bytes of SHA-256 at the start of each file
-_VERSION = b"4"  # part of each checksum. Raise it when the same key starts to build different code.
+_VERSION = b"5"  # part of each checksum. Raise it when the same key starts to build different code.
 
 
 class BuildCache:

@@ -20,7 +20,7 @@ from truetune.toolchain.sources import Sources
 _PRECOMPILES = 12, 8  # the first NVRTC that can
 _LINKER_CACHES = 12, 5  # the first nvJitLink that knows -no-cache
 _CCCL = re.compile(rb"<(?:cub|cuda|thrust)/")
-_PARAMETER = re.compile(r"\.param\b[^,]*?\.([a-z])(\d+)\s[^,\[]*(?:\[(\d+)\])?")
+_PARAMETER = re.compile(r"\.param\b[^,]*?\.([a-z])(\d+)\s[^,\[]*?([\w$]+)\s*(?:\[(\d+)\]\s*)?(?:,|$)")
 
 
 def compile_variant(
@@ -63,21 +63,32 @@ def artifact_of(compiled: nvrtc.Compiled, entry: str) -> Artifact:
     symbol = compiled.symbols[entry]
     report = compiled.log.partition(f"Compiling entry function '{symbol}'")[2].partition("Compiling entry")[0]
     details = {"symbol": symbol, "symbols": dict(compiled.symbols), "cubin_bytes": len(compiled.cubin)}
-    parameters = _parameters(compiled.ptx.decode(errors="replace"), symbol)
-    details |= {"kinds": [kind for kind, _ in parameters], "sizes": [size for _, size in parameters]}
+    ptx = compiled.ptx.decode(errors="replace")
+    parameters = _parameters(ptx, symbol)
+    details["kinds"] = [kind for _, kind, _ in parameters]
+    details["sizes"] = [size for _, _, size in parameters]
+    details["by_value"] = [kind == "b" and _holds_no_address(ptx, name) for name, kind, _ in parameters]
     return Artifact(
         digest(compiled.cubin, symbol), compiled.cubin + zlib.compress(compiled.ptx, 1), usage_in(report), details
     )
 
 
-def _parameters(ptx: str, symbol: str) -> list[tuple[str, int]]:
-    """Return the letter of each parameter's PTX type, and its bytes. Drivers before CUDA 12.4 cannot be asked.
+def _parameters(ptx: str, symbol: str) -> list[tuple[str, str, int]]:
+    """Return each parameter's name, the letter of its PTX type, and its bytes. Drivers before CUDA 12.4 cannot say.
 
     >>> _parameters(".entry k(.param .u64 .ptr .align 1 a, .param .align 8 .b8 b[24], .param .f32 c)", "k")
-    [('u', 8), ('b', 24), ('f', 4)]
+    [('a', 'u', 8), ('b', 'b', 24), ('c', 'f', 4)]
     """
     listed = ptx.partition(f".entry {symbol}(")[2].partition(")")[0]
-    return [(kind, int(bits) // 8 * int(count or 1)) for kind, bits, count in _PARAMETER.findall(listed)]
+    return [(name, kind, int(bits) // 8 * int(count or 1)) for kind, bits, name, count in _PARAMETER.findall(listed)]
+
+
+def _holds_no_address(ptx: str, struct: str) -> bool:
+    """Return whether a parameter plainly holds no pointer: it is aligned for none, or read only as other things."""
+    name = re.escape(struct)
+    loads = re.findall(rf"ld\.param\S*\.([a-z]\d+)\s[^;]*\[{name}[+\]]", ptx)
+    is_read_as_values = bool(loads) and {"u64", "b64"}.isdisjoint(loads)
+    return is_read_as_values or bool(re.search(rf"\.align [124] \.b8 {name}\[", ptx))
 
 
 def build_twin(artifact: Artifact, threads: int) -> Artifact | None:
