@@ -53,11 +53,11 @@ def test_each_fault_gets_its_status_and_reason_and_is_not_picked(device):
 
 def build_here(kernel, device, **config):
     """Build in this process, as for a GPU."""
-    from truetune.backends.opencl.compiler import Compiler
+    from truetune.backends.opencl.compiler import OpenCLCompiler
 
     job = doubling_job(kernel, {name: [value] for name, value in config.items()})
     problem = prepare(job, Options(), LocalCluster())[0]
-    return Compiler(problem.backend._unit, device).build(
+    return OpenCLCompiler(problem.backend._unit, device).build(
         Config(config), problem.backend._shapes[job.workloads[0]], None
     )
 

@@ -13,7 +13,7 @@ import pytest
 from jobs import EXAMPLES, KERNELS, written
 from typer.testing import CliRunner
 
-from truetune.backends.nvbench.inputs import Inputs
+from truetune.backends.nvbench.inputs import BuildInputs
 from truetune.backends.nvbench.priority import keeps_types
 from truetune.backends.nvbench.sources import SourceFolder
 from truetune.backends.nvbench.suite import find_benchmarks
@@ -247,7 +247,7 @@ def test_a_base_that_is_up_to_date_is_not_built_again_for_the_machines_own_gpu(t
 
 def test_a_source_that_is_broken_or_edited_in_mid_run_is_named(sources):
     source = sources / "reduce/sum.cu"
-    inputs = Inputs(*(SourceFolder(sources).recipe("reduce.sum", kind) for kind in ("variant", "base")))
+    inputs = BuildInputs(*(SourceFolder(sources).recipe("reduce.sum", kind) for kind in ("variant", "base")))
     source.write_text(source.read_text() + "#error broken\n")
     os.utime(source, (1, 1))
 

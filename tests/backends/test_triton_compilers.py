@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 from ray_nodes import wait_until
 
-from truetune.backends.triton.turns import Turns
+from truetune.backends.triton.slots import CompilerSlots
 from truetune.workers.forks import Forks
 
 
 @pytest.mark.parametrize("width", [1, 3, 6])
 def test_real_builds_run_side_by_side_up_to_the_width(width):
-    turns, together, inside, counts = Turns(width), threading.Barrier(width, timeout=10), [], []
+    turns, together, inside, counts = CompilerSlots(width), threading.Barrier(width, timeout=10), [], []
 
     def build(_):
         with turns.take():

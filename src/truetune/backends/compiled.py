@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from truetune.backends.entry import PLACE
 from truetune.cases.job import Job
 from truetune.core.arguments import Case, Role
 from truetune.core.calls import call, names_taken, resolve
@@ -22,7 +23,7 @@ from truetune.space.ranges import parse_ranges
 from truetune.space.reach import sample_of
 from truetune.space.space import Space
 from truetune.toolchain.flags import Flag, folders_in, parse_flags, paths
-from truetune.toolchain.outside import Build
+from truetune.toolchain.outside import CompilerInputs
 from truetune.toolchain.parameter_use import IDENTIFIER, assigned, hidden_macros, idle_parameters, template_parameters
 from truetune.toolchain.prototype import Declared, check_arguments, find_prototype
 from truetune.toolchain.sources import Sources, read_source
@@ -37,9 +38,12 @@ VALUES_TRIED = 256  # of each parameter, by checks that come before any build
 
 
 class SourceKernel:
-    """Source from a `generator` function goes by a `path` beside the job, where no file is written."""
+    """A kernel whose source is a file, or the text that a `generator` function returns.
 
-    suffix = ".cu"  # of that path
+    Generated source gets a `path` beside the job, for includes and messages. No file is written there.
+    """
+
+    suffix = ".cu"  # of the path of generated source
 
     def __init__(self, path: Source, name: Name, flags: Flags, include: PathLike | Iterable[PathLike]) -> None:
         self.generator: Callable[..., str] | None = None
@@ -59,7 +63,7 @@ class SourceKernel:
         self.entry, self.flags = name, flags
         self.name = name if isinstance(name, str) else self.path.stem
         self.include = locate_all(include, "include")
-        self._text()
+        self._text()  # refuses a file that cannot be read
         for folder in self.include:
             if not os.path.isdir(folder):
                 raise InputError(f"the include folder {folder} does not exist. Paths are relative to the job's file.")
@@ -85,6 +89,16 @@ class SourceKernel:
         return text.encode(errors="replace") + b"\n"
 
 
+def _require_macros(space: Space) -> None:
+    """Refuse a parameter whose name or value no macro can have."""
+    for name, values in space.parameters.items():
+        if not IDENTIFIER.fullmatch(name):
+            raise InputError(f"the parameter {name!r} cannot be a macro. Use letters, digits and underscores.")
+        for value in values[:VALUES_TRIED]:
+            if isinstance(value, str) and "\0" in value:
+                raise InputError(f"the parameter {name} has the value {value!r}, but a macro cannot hold a NUL.")
+
+
 class Unit:
     """A kernel's sources as they were when the job began, and how each config is spelt to the compiler."""
 
@@ -100,15 +114,11 @@ class Unit:
         self.flag_lists = list(dict.fromkeys(map(tuple, sampled)))  # the sample's come first
         flags = list(dict.fromkeys(flag for each in self.flag_lists for flag in each))
         self.search_paths = {name: folders for name in _SEARCH_PATHS if (folders := folders_in(name))}
-        self.sources = self._snapshot(flags, kernel.generator and kernel.generated(self.sample, cases[0].workload))
+        generated = kernel.generated(self.sample, cases[0].workload) if kernel.generator else None
+        self.sources = self._snapshot(flags, generated)
         self._latest = self.sources
         code = self.sources.code()
-        for name, values in job.space.parameters.items():
-            if not IDENTIFIER.fullmatch(name):
-                raise InputError(f"the parameter {name!r} cannot be a macro. Use letters, digits and underscores.")
-            for value in values[:VALUES_TRIED]:
-                if isinstance(value, str) and "\0" in value:
-                    raise InputError(f"the parameter {name} has the value {value!r}, but a macro cannot hold a NUL.")
+        _require_macros(job.space)
         taken = names_taken(kernel.generator, self.sample | cases[0].workload.values, "") if kernel.generator else []
         self._no_macros = template_parameters(self.sources.own_code()) | assigned(taken, code)
         others = [name for name in job.space.parameters if name not in taken]
@@ -132,8 +142,10 @@ class Unit:
     def sources_for(self, config: Config, workload: Workload) -> Sources:
         """Return what a config is built from. That is `sources`, unless a function gives the text."""
         latest = self._latest
-        if self.kernel.generator and (text := self.kernel.generated(config, workload)) != latest.files[latest.main]:
-            latest = self._latest = self.sources.with_main(text)
+        if self.kernel.generator:
+            text = self.kernel.generated(config, workload)
+            if text != latest.files[latest.main]:
+                latest = self._latest = self.sources.with_main(text)
         return latest
 
     def declared_for(self, case: Case) -> dict[str, str]:
@@ -151,8 +163,8 @@ class Unit:
         ]
         return digest(self.sources.fingerprint(), order)
 
-    def as_build(self) -> Build:
-        return Build(self.sources, self.flag_lists, self.macros(self.sample), self.search_paths)
+    def compiler_inputs(self) -> CompilerInputs:
+        return CompilerInputs(self.sources, self.flag_lists, self.macros(self.sample), self.search_paths)
 
     def flags(self, config: Config, workload: Workload) -> list[Flag]:
         given = resolve(self.kernel.flags, config | workload.values, "flags")
@@ -184,6 +196,10 @@ class Unit:
         spelt = re.sub(r"\{(\w+)\}|(\w+)", lambda word: as_macro(values.get(word[1] or word[2], word[0])), arguments)
         return name.strip() + bracket + spelt
 
+    def bare_name(self, config: Config, workload: Workload) -> str:
+        """Return the kernel's name without its namespace and its template arguments."""
+        return self.entry(config, workload).partition("<")[0].rpartition("::")[2]
+
     def macros(self, config: Config) -> dict[str, str]:
         return {name: as_macro(value) for name, value in config.items() if name not in self._no_macros}
 
@@ -206,11 +222,17 @@ class Unit:
         first = (errors or lines or ["the compiler failed without a message"])[0].replace(f"{root}/", "/")
         return Failure(Status.BUILD_FAILED, first[:500])
 
+    def refuse_if_uncallable(self, failure: Failure, config: Config, workload: Workload) -> None:
+        """Raise if the sample's build failed in the call that we generate, since the job's arguments are at fault."""
+        if config == self.sample and failure.detail.startswith(PLACE):
+            entry, cause = self.entry(config, workload), failure.detail.partition("error: ")[2]
+            raise InputError(f"{entry} in {self.sources.main.name} cannot be called with the job's arguments: {cause}.")
+
     def _check(self, code: str, case: Case) -> dict[str, str]:
         """Refuse a missing kernel or a misfit argument list. Return the scalar types that the source declares."""
-        name = self.entry(self.sample, case.workload).partition("<")[0].rpartition("::")[2]
+        name = self.bare_name(self.sample, case.workload)
         code = self.sources_for(self.sample, case.workload).code() if self.kernel.generator else code
-        if not re.search(rf"(?<!\w){re.escape(name)}(?!\w)", code) and "##" not in code:
+        if not re.search(rf"(?<!\w){re.escape(name)}(?!\w)", code) and "##" not in code:  # a macro may build the name
             defined = re.findall(r"\bvoid\s+(?:__\w+\([^)]*\)\s*)*(\w+)\s*\(", code)
             raise InputError(f"{self.kernel.path} has no kernel named {name}. {suggest(name, defined)}")
         given = [each for each in case.parameters if each.role is not Role.CONSTANT]

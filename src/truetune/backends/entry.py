@@ -4,7 +4,7 @@ from truetune.core.arguments import Parameter, Role
 from truetune.core.errors import InputError
 
 ENTRY = "truetune_entry"
-PLACE = "<the job's arguments>"
+PLACE = "<the job's arguments>"  # the file name that a compiler reports for errors in the generated call
 
 _SCALARS = {"float32": "float", "float64": "double", "float": "double", "int": "long long", "bool": "unsigned char"}
 _SCALARS |= {f"{sign}int{bits}": f"__{sign.upper()}INT{bits}_TYPE__" for sign in ("", "u") for bits in (8, 16, 32, 64)}

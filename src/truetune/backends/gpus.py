@@ -11,7 +11,7 @@ from truetune.resources.devices import limits
 
 
 def require_gpus() -> list[Device]:
-    """Return the visible GPUs. One whose architecture `resources` does not know carries the driver's limits."""
+    """Return the visible GPUs. Where `resources` does not know an architecture, its limits come from the driver."""
     if not (found := find_gpus()):
         raise InputError("no NVIDIA GPU was found. Check the driver and CUDA_VISIBLE_DEVICES, or try --dry-run.")
     return [each if limits(each.arch) else replace(each, limits=limits_from_driver(each)) for each in found]
@@ -20,7 +20,8 @@ def require_gpus() -> list[Device]:
 def usable_gpus() -> list[Device]:
     """Return the GPUs, or say why the installed CUDA cannot use any of them."""
     found = require_gpus()
-    if all(reasons := [why_unusable(each.arch) for each in found]):
+    reasons = [why_unusable(each.arch) for each in found]
+    if all(reasons):
         raise InputError(reasons[0])
     return found
 

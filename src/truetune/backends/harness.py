@@ -18,7 +18,7 @@ def load_harness(compiler: Compiler) -> ctypes.CDLL:
 
 @functools.cache
 def load_helper(compiler: Compiler, source: str) -> ctypes.CDLL:
-    """Build and load some C of our own."""
+    """Build some C, or take it from the cache, and load it."""
     source = f'extern "C" {{\n{source}}}\n' if compiler.cplusplus else source
     key, cache = digest(source, compiler.fingerprint), BuildCache()
     if (harness := cache.get(key)) is None:

@@ -51,7 +51,7 @@ class Library:
             self._settings.pop("cores", None)  # OpenMP may bind the thread, once for all its users
             self._settings |= _openmp_settings(self.code)
             self._note_untouched()
-        self.__exit__()
+        self.__exit__()  # loading may have changed a setting
 
     def _note_untouched(self) -> None:
         for name, (read, _) in self._settings.items():
@@ -62,16 +62,16 @@ class Library:
             self._settings[name][1](value)
 
     def __exit__(self, *error: object) -> None:
-        self._own: dict[Any, Any] = {
-            name: value for name, (read, _) in self._settings.items() if (value := read()) != _untouched[name]
-        }
-        for name in self._own:
-            self._settings[name][1](_untouched[name])
+        self._own: dict[Any, Any] = {}  # the settings that this variant has changed
+        for name, (read, write) in self._settings.items():
+            if (value := read()) != _untouched[name]:
+                self._own[name] = value
+                write(_untouched[name])
 
 
 def _float_environment() -> bytes:
     environment = ctypes.create_string_buffer(64)
-    _process.feclearexcept(0xFF)  # flags record what happened, and set nothing
+    _process.feclearexcept(0xFF)  # the exception flags are no setting, so leave them out of the comparison
     _process.fegetenv(environment)
     return environment.raw
 

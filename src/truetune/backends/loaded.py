@@ -10,8 +10,8 @@ T = TypeVar("T")
 _KEPT = 256
 
 
-class Loaded(Generic[T]):
-    """What `load` returns must unload itself when the last reference to it goes."""
+class LoadedCode(Generic[T]):
+    """The artifacts that were used most recently. What `load` returns must unload itself when it is dropped."""
 
     def __init__(self, load: Callable[..., T]) -> None:
         self._load = load
@@ -19,7 +19,7 @@ class Loaded(Generic[T]):
         self._retired: deque[T] = deque(maxlen=_KEPT)
 
     def get(self, artifact: Artifact, *more: Any) -> T:
-        """`more` goes to `load`."""
+        """Return the loaded artifact. If it must be loaded, `more` are further arguments for `load`."""
         if artifact.digest not in self._held:
             self._held[artifact.digest] = self._load(artifact, *more)
             if len(self._held) > _KEPT:

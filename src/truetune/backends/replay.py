@@ -58,7 +58,7 @@ class Replay(Backend):
         self.name, self._device, self._outcomes = name, device, outcomes
         self._simulation = simulation = simulation or Simulation()
         self._fingerprint = digest([(config.key, each) for config, each in outcomes.items()], simulation.noise)
-        instant = not (simulation.build_s or simulation.trial_s)  # and then exactly repeatable
+        instant = not (simulation.build_s or simulation.trial_s)  # such a run is exactly repeatable
         self.traits = Traits(
             # When instant, a batch is asked for, tried and told before the next.
             Building(cached=False, disturbs_timing=instant, instant=instant),
@@ -75,7 +75,7 @@ class Replay(Backend):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """Each simulated device gets a copy, and packing thousands of outcomes for each would hold up the start."""
+        """Pickle the outcomes only once. Each simulated device gets a copy, and there may be thousands of outcomes."""
         return vars(self) | {"_outcomes": None, "_packed": self._packed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

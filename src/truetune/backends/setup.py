@@ -27,7 +27,11 @@ from truetune.workers.packed import Packed
 
 
 class Setup:
-    """With `adds`, it may give names that the job's arguments lack. Else those fix the order, and it replaces some."""
+    """The user's `setup` function.
+
+    With `adds`, it may return names that the job's arguments lack. Otherwise it can only replace arguments, since the
+    kernel takes them in the job's order.
+    """
 
     def __init__(self, function: Callable[..., Any], job: Job, case: Case, adds: bool) -> None:
         known = [*job.space.parameters, *case.workload.values, *(each.name for each in case.arguments)]
@@ -38,8 +42,9 @@ class Setup:
     def made(
         self, config: Config, case: Case, read: Callable[[Array], Any], gpu: int | None = None
     ) -> dict[str, Array | Scalar]:
-        """Return the arguments that it makes. `read` gives an array's bytes on the host, or its region on the `gpu`."""
-        values, lent = {**case.workload.values, **config}, []
+        """Call `setup`, and return its arguments. `read` gives an array's host bytes, or its region on the `gpu`."""
+        values = {**case.workload.values, **config}
+        lent = []  # keeps alive the memory under the arrays that `setup` is given
         for each in (each for each in case.arguments if each.name in self.names):
             if isinstance(each, Scalar):
                 values[each.name] = each.value
@@ -60,7 +65,7 @@ class Setup:
         return {name: self._argument(name, value, case, gpu) for name, value in made.items()}
 
     def made_of_zeros(self, config: Config, case: Case, gpu: int) -> dict[str, Array | Scalar]:
-        """Call it for the types of what it makes. The host comes first, since opening a GPU costs each builder time."""
+        """Call `setup` on zeros, to learn the types that it makes. Try the host first, since opening a GPU is slow."""
         try:
             return self.made(config, case, lambda each: 0)
         except CandidateError:
@@ -78,7 +83,7 @@ class Setup:
         return made
 
     def runner(self, memory: Memory, timer: Timer, launcher: Callable[[Case], Launcher], case: Case) -> DeviceRunner:
-        """`launcher` makes the backend's own, for a case with the set-up arguments in it."""
+        """Return a runner that calls `setup`. `launcher` makes the backend's launcher for a case with its arguments."""
         return DeviceRunner.for_case(memory, timer, _SetupLauncher(self, launcher, case, memory), case)
 
 
@@ -87,7 +92,9 @@ def _is_lent_on_gpu(array: Array) -> bool:
 
 
 def with_arguments(case: Case, made: Mapping[str, Array | Scalar]) -> Case:
-    return replace(case, arguments=tuple(({each.name: each for each in case.arguments} | dict(made)).values()))
+    """Return a case in which the `made` arguments replace those of the same name, or follow the others."""
+    arguments = {each.name: each for each in case.arguments} | dict(made)
+    return replace(case, arguments=tuple(arguments.values()))
 
 
 class _SetupLauncher(Launcher):
@@ -97,8 +104,8 @@ class _SetupLauncher(Launcher):
         self.alignment = self._plain.alignment
         self.gpu: int | None = getattr(memory, "gpu_index", None)
 
-    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> "_Launch":
-        return _Launch(self, runnable, arrays)
+    def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> "_SetupOp":
+        return _SetupOp(self, runnable, arrays)
 
     def errors(self) -> AbstractContextManager[None]:
         return self._plain.errors()
@@ -107,8 +114,8 @@ class _SetupLauncher(Launcher):
         self._plain.reload()
 
 
-class _Launch(Op):
-    """Its own arrays last only for one series of launches, since they follow the inputs, which checks change."""
+class _SetupOp(Op):
+    """Calls `setup` again for each series of launches, since its arrays depend on the inputs, which checks change."""
 
     def __init__(self, owner: _SetupLauncher, runnable: Runnable, arrays: Mapping[str, Region]) -> None:
         self._owner, self._runnable, self._arrays = owner, runnable, arrays

@@ -17,9 +17,10 @@ _KINDS_OF_PATH = {  # the flags that name a path, each with the `Flag.kind` of t
     **dict.fromkeys(("-include", "-imacros", "--pre-include="), "source"),
     "-L": "input",
 }
-_OTHER_SPELLING = re.compile(r"^(--include-path|--pre-include)\Z|^-include=")  # of those, which NVRTC takes too
+_OTHER_SPELLING = re.compile(r"^(--include-path|--pre-include)\Z|^-include=")  # of those flags, as NVRTC allows
 _LIBRARY_SUFFIXES = (".a", ".o", ".so")
-_WITH_VALUE = ("-D", "-U", "-l")  # the next word, which is no path
+_WITH_VALUE = ("-D", "-U", "-l")  # these take the next word, which is no path
+# Options whose next word is no input, even if a file has that name.
 _BEFORE_NO_INPUT = re.compile(r"-[xzueho]|-M[FTQ]|--?(param|Map|soname|wrap|defsym|target)")
 # An input of the compiler or linker that is no source, alone or after its option.
 _INPUT = re.compile(
@@ -27,7 +28,7 @@ _INPUT = re.compile(
     r"|-f(?:plugin|auto-profile|profile(?:-instr|-sample)?-use)=|)([^-].*)"
 )
 _SYSTEM_HEADERS = Path("/usr/include")  # the compiler keeps it last in its search, which it would not do for a copy
-_DEEPEST = 32  # files of flags that name one another
+_DEEPEST = 32  # how far files of flags may name one another before that counts as a circle
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ _EXPORTS = "{ global: truetune_*; local: *; };"
 
 
 @dataclass(frozen=True)
-class Library:
+class CompiledLibrary:
     log: str
     code: bytes = b""  # empty if the source did not compile
     stack_bytes: int = 0  # the largest frame
@@ -40,7 +40,7 @@ class Library:
 
 
 class Compiler:
-    """`given` is a command such as "gcc" or "sh wrapper.sh", whose relative paths start from `base`."""
+    """A host compiler. `given` is a command such as "gcc" or "sh wrap.sh", whose relative paths start from `base`."""
 
     def __init__(self, given: str | os.PathLike[str] | None, language: str, base: Path | None = None) -> None:
         variable, *usual = _USUAL[language]
@@ -71,7 +71,7 @@ class Compiler:
 
     def build(
         self, source: str, flags: Sequence[str], folder: Path | None = None, env: Mapping[str, str] = {}
-    ) -> Library:
+    ) -> CompiledLibrary:
         """Compile a text, working in `folder`, into a shared library that exports only names like `truetune_*`."""
         with tempfile.TemporaryDirectory() as scratch:
             file = Path(scratch, "variant.cpp" if self.cplusplus else "variant.c")
@@ -81,12 +81,12 @@ class Compiler:
                 flags = [*flags, "-Xlinker", f"--version-script={scratch}/exports"]
             return self._run(scratch, ["-pipe", str(file), *flags], folder, env)
 
-    def build_fortran(self, words: Sequence[str], folder: Path, env: Mapping[str, str]) -> Library:
+    def build_fortran(self, words: Sequence[str], folder: Path, env: Mapping[str, str]) -> CompiledLibrary:
         """Compile the files among `words` into a shared library. The files of their modules are thrown away."""
         with scratch_folder() as scratch:
             return self._run(scratch, [f"-J{scratch}", f"-I{scratch}", *words], folder, env)
 
-    def _run(self, scratch: str, words: Sequence[str], folder: Path | None, env: Mapping[str, str]) -> Library:
+    def _run(self, scratch: str, words: Sequence[str], folder: Path | None, env: Mapping[str, str]) -> CompiledLibrary:
         library, env = Path(scratch, "variant.so"), {**os.environ, **env, "LC_ALL": "C", "TMPDIR": scratch}
         command = [*self.command, "-O3", *_SHARED, "-o", str(library), *words, "-lm"]
         with Printed(MOST_OUTPUT) as output, Printed(MOST_LOG) as errors:
@@ -94,17 +94,20 @@ class Compiler:
         stdout, stderr = output.finish(), errors.finish()
         log, report = (each.decode(errors="replace") for each in (stderr or stdout[-MOST_LOG:], stdout))
         if not done.returncode and "-fsyntax-only" in words and not library.exists():
-            return Library(log, report=report)
+            return CompiledLibrary(log, report=report)
         if done.returncode or not library.exists():
             stop_if_machine_failed(self.command[0], done.returncode, stderr or stdout)
             crash = compiler_crash(done.returncode, log)
-            return Library(
+            return CompiledLibrary(
                 log or crash or f"the compiler ended with status {done.returncode}", crash=crash, failed=True
             )
-        rows = [
-            row.split("\t") for each in Path(scratch).glob("*.su") for row in each.read_text("latin-1").splitlines()
-        ]
-        return Library(log, library.read_bytes(), max((int(row[-2]) for row in rows), default=0), report=report)
+        return CompiledLibrary(log, library.read_bytes(), _largest_frame(Path(scratch)), report=report)
+
+
+def _largest_frame(folder: Path) -> int:
+    """Return the most bytes of stack that one function takes, from the files that -fstack-usage wrote."""
+    rows = (row for file in folder.glob("*.su") for row in file.read_text("latin-1").splitlines())
+    return max((int(row.split("\t")[-2]) for row in rows), default=0)
 
 
 def _split(command: object, what: str) -> list[str]:

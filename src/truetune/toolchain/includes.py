@@ -34,13 +34,15 @@ def with_skipped_includes(listed: Iterable[Path], folders: Sequence[str]) -> lis
     pending = [os.fspath(path) for path in listed]  # as texts, since a library has thousands of includes
     known, searched = set(pending), set[str]()
     while pending:
-        with open(path := pending.pop(), "rb") as file:
+        path = pending.pop()
+        with open(path, "rb") as file:
             includes = includes_in(os.fsdecode(file.read()))
         names = {each.name for each in includes}
         places = [(os.path.dirname(path), each.name) for each in includes if each.is_quoted]
         places += [(folder, name) for name in names - searched for folder in folders]
         searched |= names
-        found = {each for place in places if os.path.isfile(each := os.path.normpath(os.path.join(*place)))} - known
+        candidates = {os.path.normpath(os.path.join(*place)) for place in places}
+        found = set(filter(os.path.isfile, candidates - known))
         known |= found
         pending += found
     return [Path(each) for each in known]

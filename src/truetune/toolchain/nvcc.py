@@ -18,7 +18,7 @@ _CUDA_12_WHEELS = "cublas", "cufft", "curand", "cusolver", "cusparse"  # from CU
 
 
 def find_nvcc(given: str | os.PathLike[str] | None = None) -> str:
-    """Return the one that is given or that $CUDACXX names, else the first in the usual places."""
+    """Return the path of the nvcc that is given or that $CUDACXX names, else of the first in the usual places."""
     if chosen := given or os.environ.get("CUDACXX"):
         if found := shutil.which(chosen):
             return os.path.abspath(found)
@@ -53,6 +53,11 @@ def code_for(target: str) -> str:
     return f"-gencode=arch={target.replace('sm_', 'compute_')},code={target}"
 
 
+def report_on(kernel: str, log: str) -> str:
+    """Return the part of the assembler's log that is about one kernel."""
+    return log.partition(f"Compiling entry function '{kernel}'")[2].partition("Compiling entry")[0]
+
+
 def usage_in(report: str) -> dict[str, int]:
     """Return the figures in what the assembler printed of one kernel."""
     figures = {
@@ -64,7 +69,7 @@ def usage_in(report: str) -> dict[str, int]:
 
 
 class Nvcc:
-    """`includes` and `libraries` are its own folders, then those of NVIDIA's wheels for the same major version."""
+    """An installed nvcc. `includes` and `libraries` are its folders, then those of NVIDIA's wheels of that version."""
 
     cplusplus = True
 
@@ -95,7 +100,7 @@ class Nvcc:
         return f"-l{name}"
 
     def _plan(self) -> str:
-        """Return the settings and the commands with which it would compile a file."""
+        """Return the settings and the commands with which nvcc would compile a file."""
         ending = run_program([self.command[0], "--dryrun", "-c", "-x", "cu", os.devnull], limit_s=_LIMIT_S)
         if ending.failure or "__CUDACC_VER_MAJOR__=" not in ending.log:
             cause = ending.failure.detail if ending.failure else "it does not answer as nvcc does."

@@ -42,7 +42,7 @@ _NAMES_NO_FILE = re.compile(r"-[DUOgm].*|-std=.*|-W(?![lpa],).*|-f(?!use-ld).*|-
 _LIMIT_S = 20.0
 
 
-class Build(NamedTuple):
+class CompilerInputs(NamedTuple):
     """What a job gives its compiler."""
 
     sources: Sources
@@ -59,11 +59,11 @@ class Outside:
     `compiler` is a `host_compiler.Compiler`. A subclass may say how to ask another kind.
     """
 
-    def __init__(self, compiler: Any, build: Build) -> None:
+    def __init__(self, compiler: Any, build: CompilerInputs) -> None:
         self._compiler, self._build = compiler, build
         self._library_path = folders_in("LIBRARY_PATH")
         self.notices: list[Notice] = []
-        self._unlisted: list[str] = []
+        self._unlisted: list[str] = []  # a random word for the key, if the compiler could not list the files
         distinct: dict[tuple[Flag, ...], Sequence[Flag]] = {}
         for flags in build.flag_lists:
             distinct.setdefault(tuple(f for f in flags if f.path or not _NAMES_NO_FILE.fullmatch(f.text)), flags)
@@ -133,7 +133,7 @@ class Outside:
         file.write_text(text, errors="surrogateescape")
         command = [*self._compiler.command, file.name, *words]
         variables = self.variables("") | {"LC_ALL": "C", "TMPDIR": scratch}  # a killed compiler leaves its files there
-        for _ in range(2):
+        for _ in range(2):  # a compiler that crashed gets a second try
             ending = run_program(command, Path(scratch), _LIMIT_S, variables)
             if ending.failure and ending.failure.status is Status.TIMEOUT:
                 break

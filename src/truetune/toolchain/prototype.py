@@ -37,7 +37,7 @@ _VECTOR = re.compile(r"\b(dim3|(u?(char|short|int|long|longlong)|(__)?half|float
 
 @dataclass(frozen=True)
 class Declared:
-    """`dtype` is None for a type that only the compiler knows."""
+    """A parameter as the source declares it. `dtype` is None for a type that only the compiler knows."""
 
     text: str
     name: str
@@ -82,7 +82,8 @@ def check_arguments(given: Sequence[Parameter], declared: Sequence[Declared], pl
             f"{place} takes {len(declared)} arguments ({listing}), but the job gives {len(given)} "
             f"({', '.join(names) or 'none'}). Give one for each, in the kernel's order."
         )
-    if sorted(names) == sorted(wanted := [each.name for each in declared]) and names != wanted:
+    wanted = [each.name for each in declared]
+    if sorted(names) == sorted(wanted) and names != wanted:
         raise InputError(f"{place} takes ({listing}), but the job gives ({', '.join(names)}). Use the kernel's order.")
     notices = []
     for argument, parameter in zip(given, declared, strict=True):

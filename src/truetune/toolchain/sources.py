@@ -47,13 +47,13 @@ def _read(path: Path) -> bytes:
 
 
 class Sources:
-    """`files` holds each file by the path that includes it.
+    """The snapshot. `files` holds each file's bytes under the path by which it is included.
 
     `elsewhere` names the includes that `folders` lack, and `quoted` those in double quotes that were found.
     """
 
     def __init__(self, main: Path, others: Iterable[Path], folders: Sequence[Path], text: bytes | None = None) -> None:
-        """`text` stands for a main file that is not on disk."""
+        """`text` is generated source, which stands for a `main` that is not on disk."""
         self.main, self.folders, self._text = main, folders, text
         self.is_generated = text is not None
         self.files: dict[Path, bytes] = {}
@@ -75,12 +75,12 @@ class Sources:
         while pending:
             spelt = pending.pop()
             path = tidy(spelt)
-            is_new = path not in self.files
-            given = self._text if path == self.main else None
-            self._keep(spelt, (given or read_source(path)) if is_new else self.files[path])
-            if is_new:
-                self._code[path] = self._without_comments(os.fsdecode(self.files[path]))
-                pending += self._included(self._code[path], path.parent)
+            if path in self.files:
+                self._keep(spelt, self.files[path])  # this spelling may lead through other links
+                continue
+            self._keep(spelt, self._text if self._text and path == self.main else read_source(path))
+            self._code[path] = self._without_comments(os.fsdecode(self.files[path]))
+            pending += self._included(self._code[path], path.parent)
 
     def with_main(self, text: bytes) -> "Sources":
         """Return a snapshot with another text in place of the one that was given, and with what that includes."""
@@ -162,17 +162,18 @@ class Sources:
 
     def write_to(self, root: Path) -> None:
         def copy_of(path: Path) -> Path:
-            copy = Path(root, *path.parts[1:])
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            return copy
+            inside = Path(root, *path.parts[1:])
+            inside.parent.mkdir(parents=True, exist_ok=True)
+            return inside
 
         for folder in self._real_folders:
             copy_of(folder).mkdir(exist_ok=True)
         for link, target in self._links.items():
             copy_of(link).symlink_to(os.path.relpath(target, link.parent))
         for path, (data, changed_ns) in self._real_files.items():
-            (copy := copy_of(path)).write_bytes(data)
-            os.utime(copy, ns=(changed_ns, changed_ns))  # for `#pragma once`, gcc tells equal files apart by this
+            file = copy_of(path)
+            file.write_bytes(data)
+            os.utime(file, ns=(changed_ns, changed_ns))  # for `#pragma once`, gcc tells equal files apart by this
 
 
 def without_comments(text: str) -> str:
@@ -184,8 +185,6 @@ def _sources_in(folder: Path) -> Iterator[Path]:
         for parent, children, names in os.walk(folder):
             deep = len(Path(parent).parts) - len(folder.parts) >= _DEEPEST
             children[:] = [] if deep else sorted(child for child in children if not child.startswith("."))
-            yield from (
-                path for name in sorted(names) if name.endswith(SUFFIXES) and (path := Path(parent, name)).is_file()
-            )
+            yield from filter(Path.is_file, (Path(parent, name) for name in sorted(names) if name.endswith(SUFFIXES)))
 
     return islice(walk(), _MOST_NEARBY)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from truetune.backends.c.caller import caller
 from truetune.backends.c.returned import is_plainly_void
 from truetune.backends.compiled import SourceKernel, Unit
-from truetune.backends.entry import PLACE
 from truetune.backends.scalars import scalar_bytes
 from truetune.cases.job import Job
 from truetune.core.arguments import Case, Scalar, Shapes
@@ -43,7 +42,7 @@ def _openmp_settings() -> object:
 
 class _CUnit(Unit):
     def _may_return(self, code: str, case: Case) -> bool:
-        return not is_plainly_void(code, self.entry(self.sample, case.workload).partition("<")[0].rpartition("::")[2])
+        return not is_plainly_void(code, self.bare_name(self.sample, case.workload))
 
 
 class CBackend(Backend):
@@ -59,7 +58,7 @@ class CBackend(Backend):
             self._refuse_misfits(case)
         threaded = any("openmp" in flag.text for flag in self._unit.flags(self._unit.sample, cases[0].workload))
         self._threading = _openmp_settings() if threaded else None
-        self._outside = self._outside_type(self._compiler, self._unit.as_build())
+        self._outside = self._outside_type(self._compiler, self._unit.compiler_inputs())
         self.notices, self.short_names = [*self._unit.notices, *self._outside.notices], kernel.short_names()
         self.traits = Traits(
             Building(disturbs_timing=True, beside_checks=True),
@@ -70,7 +69,7 @@ class CBackend(Backend):
         )
 
     def _refuse_misfits(self, case: Case) -> None:
-        caller("", "", case.parameters)
+        caller("", "", case.parameters)  # refuses an argument that C cannot be passed
         for each in case.arguments:
             if isinstance(each, Scalar):
                 scalar_bytes(each, self._unit.declared_for(case).get(each.name))  # refuses an overflow
@@ -86,7 +85,8 @@ class CBackend(Backend):
 
     def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
         stack, _ = resource.getrlimit(resource.RLIMIT_STACK)
-        if built and 0 < stack < (frame := built.usage["stack_bytes"]):
+        frame = built.usage["stack_bytes"] if built else 0
+        if 0 < stack < frame:
             return Failure(Status.SCREENED, f"it needs {frame:,} bytes of stack, and the system allows {stack:,}.")
         return None
 
@@ -108,9 +108,7 @@ class CBackend(Backend):
         if library.code:
             return Artifact(digest(library.code), library.code, {"stack_bytes": library.stack_bytes})
         failure = unit.failure(library.log, ".")
-        if config == unit.sample and failure.detail.startswith(PLACE):
-            cause = failure.detail.partition("error: ")[2]
-            raise InputError(f"{entry} in {main.name} cannot be called with the job's arguments: {cause}.")
+        unit.refuse_if_uncallable(failure, config, workload)
         return failure
 
     def warm(self, device: Device) -> None:
@@ -126,7 +124,7 @@ class CBackend(Backend):
     def _open(
         self, compiler: Compiler, case: Case, launcher_for: Callable[[Case, "NativeTimer"], "CLauncher"]
     ) -> AbstractContextManager[Runner]:
-        """`compiler` is a C or C++ compiler."""
+        """Open a runner. `compiler` builds the timer, so it is for C or C++ whatever the kernel's language."""
         from truetune.backends.c.launcher import timer_for
         from truetune.backends.c.runner import ReturningRunner
         from truetune.devices.host.memory import HostMemory

@@ -19,14 +19,15 @@ from truetune.core.trial import Failure, Status
 from truetune.core.workload import Workload
 from truetune.keys.digest import digest
 from truetune.toolchain.flags import Flag, definitions
-from truetune.toolchain.host_compiler import FORTRAN_SUFFIXES, Compiler, Library
+from truetune.toolchain.host_compiler import FORTRAN_SUFFIXES, CompiledLibrary, Compiler
 from truetune.toolchain.outside import Outside
 from truetune.toolchain.sources import Sources
 from truetune.workers.reaper import scratch_folder
 
 _INCLUDE = re.compile(r"""(?im)^\s*include\s*["']([^"'\n]+)["']""")
 _USE = re.compile(r"(?im)(?:^|;)\s*use\b\s*(?:,\s*\w+\s*)?(?:::)?\s*(\w+)")
-_ERROR = re.compile(r"(?m)^(\S.*:\d+:\d+:)\n(?:.*\n)*?((?:Fatal )?Error: .*)")
+# gfortran prints an error's place and its text some lines apart. The groups are those two.
+_ERROR = re.compile(r"(?m)^(\S.*:\d+:\d+:)\n(?:.*\n)*?(?:Fatal )?Error: (.*)")
 # The group is code that may hold a "!": a preprocessor line, a string, fixed form's continuation mark, or a directive.
 _COMMENT = re.compile(r"""(?m)(^[ \t]*#(?:.*\\\r?\n)*.*|"[^"\n]*"|'[^'\n]*'|^ {5}!|!\w*\$)|!.*""")
 
@@ -45,7 +46,7 @@ class FortranUnit(Unit):
         return {}
 
     def _may_return(self, code: str, case: Case) -> bool:
-        name = self.entry(self.sample, case.workload).rpartition("::")[2]
+        name = self.bare_name(self.sample, case.workload)
         is_subroutine = re.search(rf"(?i)\bsubroutine\s+{re.escape(name)}\b", code)
         return not is_subroutine and bool(re.search(r"(?i)function", code))
 
@@ -87,7 +88,8 @@ class FortranBackend(CBackend):
         distinct = {unit.build_key(unit.sample, case.workload): case.workload for case in cases}
         parsed = {key: self._parse(each) for key, each in distinct.items()}
         for case in cases:
-            if not (checked := parsed[unit.build_key(unit.sample, case.workload)]).failed:
+            checked = parsed[unit.build_key(unit.sample, case.workload)]
+            if not checked.failed:
                 entry, file = unit.entry(unit.sample, case.workload), unit.sources.main.name
                 doubts = check_arguments(
                     case, find_interface(checked.report, entry, file).dummies, f"{entry} in {file}"
@@ -111,7 +113,7 @@ class FortranBackend(CBackend):
         if library.crash:
             return Failure(Status.BUILD_FAILED, library.crash, may_be_outside=True)
         if library.failed:
-            return unit.failure(_ERROR.sub(lambda found: f"{found[1]} e{found[2].partition('E')[2]}", library.log), ".")
+            return unit.failure(_ERROR.sub(r"\1 error: \2", library.log), ".")
         try:
             interface = find_interface(library.report, unit.entry(config, workload), unit.sources.main.name)
         except InputError as error:
@@ -119,13 +121,13 @@ class FortranBackend(CBackend):
         usage = {"stack_bytes": library.stack_bytes}
         return Artifact(digest(library.code, interface.symbol), library.code, usage, {"interface": interface})
 
-    def _parse(self, workload: Workload) -> Library:
-        """This runs in the tuner, whose files must not outlive a kill."""
+    def _parse(self, workload: Workload) -> CompiledLibrary:
+        """Have gfortran report on the sample. This runs in the tuner, so it uses a folder that a kill cannot leave."""
         with scratch_folder() as root:
             self._unit.sources_for(self._unit.sample, workload).write_to(Path(root))
             return self._compile(self._unit.sample, workload, ["-fsyntax-only"], Path(root))
 
-    def _compile(self, config: Config, workload: Workload, more: Sequence[str], root: Path) -> Library:
+    def _compile(self, config: Config, workload: Workload, more: Sequence[str], root: Path) -> CompiledLibrary:
         """Other Fortran files among the flags come first, since the kernel may use their modules."""
         unit, sources = self._unit, self._unit.sources_for(config, workload)
         flags = unit.flags(config, workload)

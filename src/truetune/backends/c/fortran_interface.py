@@ -170,8 +170,8 @@ def _against_array(given: Array, dummy: Dummy) -> str:
         return (
             "" if is_raw else f"is an array of {layout.dtype}. NumPy lacks that type, so give its bytes, of type V16."
         )
-    whole = f"int{8 * layout.itemsize}" if dtype_named(layout.dtype).kind != "f" else ""
-    fits = dummy.dtype in ("", layout.dtype, whole)
+    as_signed = f"int{8 * layout.itemsize}" if dtype_named(layout.dtype).kind != "f" else ""
+    fits = dummy.dtype in ("", layout.dtype, as_signed)
     return "" if fits else f"is an array of {layout.dtype}. Convert it with .astype(np.{dummy.dtype})."
 
 

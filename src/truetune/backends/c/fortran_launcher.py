@@ -28,7 +28,7 @@ _TYPE_CODES = {"INTEGER": 1, "LOGICAL": 2, "REAL": 3, "COMPLEX": 4, "DERIVED": 5
 
 
 class FortranLauncher(CLauncher):
-    """`compiler` is a C compiler."""
+    """`compiler` is a C compiler, which builds the function that calls the procedure."""
 
     def __init__(self, case: Case, timer: NativeTimer, compiler: Compiler) -> None:
         super().__init__(case, timer)
@@ -106,7 +106,8 @@ def _descriptor(address: int, layout: Layout, dummy: Dummy, is_bound: bool) -> b
     code, stride, axes = _TYPE_CODES[kind], 1, []
     order = sorted(range(dummy.rank), key=lambda axis: layout.strides[axis])
     spread = iter(axis for axis in order if layout.shape[axis] > 1)  # the stride of an axis of one element says nothing
-    for extent in (layout.shape[next(spread)] if each > 1 else each for each in layout.shape):
+    for length in layout.shape:
+        extent = layout.shape[next(spread)] if length > 1 else length
         axes.append((0, extent, stride * layout.itemsize) if is_bound else (stride, 1, extent))
         stride *= extent
     if is_bound:

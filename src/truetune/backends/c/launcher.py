@@ -12,7 +12,7 @@ from truetune.backends.c.slot import NOTHING, Slot
 from truetune.backends.entry import ENTRY
 from truetune.backends.harness import load_harness
 from truetune.backends.library import Library
-from truetune.backends.loaded import Loaded
+from truetune.backends.loaded import LoadedCode
 from truetune.backends.scalars import scalar_bytes
 from truetune.core.arguments import RETURN, Case, Scalar
 from truetune.core.backend import Runnable
@@ -24,9 +24,7 @@ from truetune.devices.host.timer import NativeTimer
 from truetune.measure.runner import Launcher
 from truetune.toolchain.host_compiler import Compiler
 
-libraries = Loaded(Library)  # shared by all cases
-
-
+libraries = LoadedCode(Library)  # shared by all cases
 _timer = functools.cache(NativeTimer)
 
 

@@ -30,7 +30,7 @@ from truetune.verify.values import as_array
 _CLOCKS = re.compile(rb"\0\w*(clock|time|getrusage|_second|chrono)\w*\0")  # among the names in a library
 _LAUNCHES = 4  # that are compared to see whether the value varies
 _SLOW_LAUNCH_S = 0.1  # of launches that take longer, only two are compared
-_HOLD_UPS = (0.5, 0.25, 0.75)  # when a launch is paused, as shares of its time
+_PAUSES_AT = (0.5, 0.25, 0.75)  # the moments at which a launch is paused, as shares of its time
 
 
 class ReturningRunner(RefittedRunner):
@@ -38,12 +38,12 @@ class ReturningRunner(RefittedRunner):
 
     def __init__(self, launcher: CLauncher, timer: NativeTimer, case: Case, tolerance: Any) -> None:
         self._launcher, self._timer, self._case, self._tolerance = launcher, timer, case, tolerance
-        self._given = next(
+        self._given = next(  # the reference's value
             (as_array(e.expected, e.layout) for e in case.returned if isinstance(e.expected, np.ndarray)), None
         )
         self._adopted: Runnable | None = None
-        self._spec: Spec | None = None
-        self._is_unknown = False
+        self._spec: Spec | None = None  # of the returned value, while that is compared
+        self._is_unreadable = False  # the function returns something that cannot be compared, such as a struct
         self._varying: set[str] = set()  # the digests of the baselines whose value varies
         self._refit()
 
@@ -80,7 +80,7 @@ class ReturningRunner(RefittedRunner):
 
     def blind_spots(self) -> list[Notice] | None:
         found, outputs = self._runner.blind_spots(), self._runner.checker.outputs
-        if self._is_unknown:
+        if self._is_unreadable:
             return [*(found or ()), Notice(Kind.RETURN_UNREADABLE)]
         is_lone_value = self._given is None and [each.spec for each in outputs] == [self._spec]
         if is_lone_value and not outputs[0].download(outputs[0].expected[0]).any():
@@ -91,7 +91,7 @@ class ReturningRunner(RefittedRunner):
         """Take the value's type from a config, and see whether it can be compared. Return its first launch's time."""
         self._launcher.slot.kind = NOTHING
         first, seconds = self._launch(runnable, limit_s + runnable.setup_s, 0)
-        self._is_unknown = first is None and self._launcher.slot.kind != NOTHING
+        self._is_unreadable = first is None and self._launcher.slot.kind != NOTHING
         if self._given is not None and first is None:
             raise CandidateError(Failure(Status.WRONG, "the reference gives a value to return, but it returns none."))
         is_compared = first is not None and (self._given is not None or not self._varies(runnable, limit_s))
@@ -101,7 +101,7 @@ class ReturningRunner(RefittedRunner):
     def _varies_after_all(self, runnable: Runnable, limit_s: float) -> bool:
         """Return whether a baseline that has failed its check did so only because its value varies.
 
-        The value that it was compared with may have come from another config, whose own did not vary.
+        The expected value may have been adopted from another config, whose value does not vary.
         """
         is_baseline = runnable.baseline in (None, runnable.config)
         return is_baseline and self._spec is not None and self._given is None and self._varies(runnable, limit_s)
@@ -118,8 +118,10 @@ class ReturningRunner(RefittedRunner):
         if first is None:
             return False
         tolerance = None if has_clock else self._tolerance_of(first)  # a loose one would hide a time's changes
-        plain = [0.0] * (_LAUNCHES - 1 if seconds < _SLOW_LAUNCH_S else 1)
-        for turn, share in enumerate([*plain, *(_HOLD_UPS if has_clock else ())], 1):
+        pauses = [0.0] * (_LAUNCHES - 1 if seconds < _SLOW_LAUNCH_S else 1)  # 0 is a launch without a pause
+        if has_clock:
+            pauses += _PAUSES_AT
+        for turn, share in enumerate(pauses, 1):
             value, taken = self._launch(runnable, 4 * limit_s + 1, turn % len(PASSES), share * seconds)
             seconds = min(seconds, taken)
             if value is None or not _is_close(value, first, tolerance):
@@ -152,7 +154,7 @@ class ReturningRunner(RefittedRunner):
         return tolerances(self._tolerance, outputs | {RETURN: value.dtype.name}).get(RETURN)
 
     def _use(self, model: NDArray[Any] | None) -> None:
-        """Compare values of the type of `model`, or none."""
+        """From now on, compare returned values in the type of `model`. With None, do not compare them."""
         spec = None
         if model is not None:
             if self._given is not None:
@@ -170,7 +172,7 @@ class ReturningRunner(RefittedRunner):
         return np.reshape(right.astype(model.dtype), 1).view(np.uint8)
 
     def _refit(self) -> None:
-        vars(self).pop("_runner", None)  # its memory goes first
+        vars(self).pop("_runner", None)  # free the old arrays before making new ones
         memory, compare = HostMemory(), self._case.compare
         specs = [*specs_of(self._case), *([self._spec] if self._spec else [])]
         checker = Checker(memory, specs, _also_for_numbers(compare) if compare and self._spec else compare)

@@ -31,7 +31,7 @@ class Slot(ctypes.Structure):
         Addresses change from launch to launch, so a pointer is read as a number for its array and a byte offset.
         """
         if _INTEGER <= self.kind < _POINTER:
-            high = round((self.real - self.bits) / 2**64)  # -1 for a negative number
+            high = round((self.real - self.bits) / 2**64)  # the upper 64 bits; -1 for a small negative number
             if self.size > 8:
                 return np.array([self.bits, high % 2**64], np.uint64)
             return np.array(self.bits, np.uint64).view(np.int64)

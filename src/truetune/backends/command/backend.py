@@ -6,7 +6,7 @@ import os
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,8 @@ class CommandBackend(Backend):
     kind = "CommandBackend"
 
     def __init__(self, command: Program, job: Job) -> None:
-        self._command, self._tolerance = command, None if job.tolerance is None else tolerance_from(job.tolerance)
+        self._command = command
+        self._tolerance = None if job.tolerance is None else tolerance_from(job.tolerance)
         self._hashes: dict[Path, str] = {}
         self.notices: list[Notice] = [] if command.output else [Notice(Kind.NO_COMMAND_OUTPUT)]
         self._check_placeholders(job)
@@ -54,7 +55,8 @@ class CommandBackend(Backend):
     def _check_placeholders(self, job: Job) -> None:
         command, given = self._command, [*job.space.parameters, *job.workloads[0].values]
         used = names_in([*command.run, *command.build, *command.env.values()])
-        if name := min(_FOLDERS.keys() & given, default=None):
+        if clashes := _FOLDERS.keys() & given:
+            name = min(clashes)
             raise InputError(
                 f"{{{name}}} stands for a folder, so no parameter or axis can be called {name}. Rename it."
             )
@@ -134,13 +136,14 @@ class CommandBackend(Backend):
         return nullcontext(CommandRunner(self._command, case, self._tolerance))
 
 
-def _files_under(source: Path) -> Iterable[Path]:
-    def walk() -> Iterator[Path]:
-        for parent, folders, names in os.walk(source):
-            folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
-            yield from (Path(parent, name) for name in names if not name.startswith("."))
-
-    return sorted(walk()) if source.is_dir() else [source]
+def _files_under(source: Path) -> list[Path]:
+    if not source.is_dir():
+        return [source]
+    files = []
+    for parent, folders, names in os.walk(source):
+        folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
+        files += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(files)
 
 
 def _packed(folder: Path) -> bytes:

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from truetune.core.errors import InputError
 from truetune.core.faults import stop_if_raised
 
-# `read` ends once the worker and the program have both closed its pipe. If they were killed, the file is still away.
+# A shell that puts the file back if it is still set aside, as after a kill. Its `read` ends once the worker and the
+# program have both closed the pipe.
 _RESTORER = 'read -r _; if [ -e "$0" ] || [ -L "$0" ]; then mv -f -- "$0" "$1"; fi'
 
 
@@ -28,7 +29,7 @@ def cleared(file: Path) -> Iterator[Cleared]:
         yield Cleared(None, [])
         return
     with ExitStack() as stack:
-        lock = stack.enter_context(_turn(file.parent))
+        lock = stack.enter_context(_folder_locked(file.parent))
         _recover(file)
         target, old, holding = Path(os.path.realpath(file)), None, [*lock]
         _recover(target)
@@ -48,7 +49,7 @@ def _hidden(file: Path) -> Path:
 
 
 @contextmanager
-def _turn(folder: Path) -> Iterator[list[int]]:
+def _folder_locked(folder: Path) -> Iterator[list[int]]:
     """Wait for any other tuner whose output is in this folder. Gives the lock's descriptor, if there can be one."""
     descriptors = []
     with suppress(OSError):  # the program may make the folder, and not every file system has locks
@@ -62,7 +63,7 @@ def _turn(folder: Path) -> Iterator[list[int]]:
 
 
 def _recover(file: Path) -> None:
-    """Put back a file that was away when the machine went down."""
+    """Put back a file that was still set aside when the machine went down."""
     if not os.path.lexists(hidden := _hidden(file)):
         return
     if os.path.lexists(file):
@@ -75,7 +76,7 @@ def _recover(file: Path) -> None:
 
 @contextmanager
 def _set_aside(file: Path, lock: list[int]) -> Iterator[int]:
-    """Gives the descriptor whose closing has the file put back."""
+    """Hide a file during the block. Gives a descriptor: after a kill, the file is put back once no process holds it."""
     hidden, quiet = _hidden(file), subprocess.DEVNULL
     command = ["/bin/sh", "-c", _RESTORER, str(hidden), str(file)]
     with subprocess.Popen(

@@ -30,7 +30,8 @@ class Program:
         name: str | None = None,
     ) -> None:
         self.folder = locate(".")
-        self.run, self.build = split(run, "run"), [] if build is None else split(build, "build")
+        self.run = split(run, "run")
+        self.build = [] if build is None else split(build, "build")
         self.env = _environment({} if env is None else env)
         self.pattern = None if time is None else _pattern(time)
         if not isinstance(unit, str) or unit not in _UNITS:

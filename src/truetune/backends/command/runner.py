@@ -65,7 +65,10 @@ class CommandRunner(Runner):
         return [self._timed(runnable, limit_s) for runnable in order]
 
     def _timed(self, runnable: Runnable, limit_s: float) -> float:
-        """A wrong output is remembered, since the engine asks again to learn which config spoilt a round."""
+        """Time one run, and compare its output too.
+
+        A wrong output is remembered, since the engine asks again to learn which config spoilt a round.
+        """
         config, run = runnable.config, self._run(runnable, limit_s)
         if self._expected and config in self._passed and (detail := self._mismatch(run, self._expected)):
             self._unstable[config] = Failure(Status.UNSTABLE, f"its output varies between runs: {detail}")
@@ -91,7 +94,10 @@ class CommandRunner(Runner):
         return []
 
     def _mismatch(self, run: _Run, expected: _Run) -> str | None:
-        """A script may go on after a step of it has met a fault of the machine, and still exit with 0."""
+        """Describe how two outputs differ, but stop if either run printed a fault of the machine.
+
+        A script may go on after such a fault, and still exit with 0.
+        """
         if detail := self._difference(run.output, expected.output):
             stop_if_printed(f"{expected.ending.complaints}\n{run.ending.complaints}", self._command.name)
         return detail
@@ -103,7 +109,7 @@ class CommandRunner(Runner):
         return difference(actual, expected, self._tolerance)
 
     def _run(self, runnable: Runnable, limit_s: float) -> _Run:
-        """The first run shows whether the program can do without an output file that is already there."""
+        """Run a config. The first run also finds out whether the program needs the output file to exist already."""
         if self._has_run:
             return self._run_from(self._start, runnable, limit_s)
         self._start = self._old = None
@@ -117,7 +123,10 @@ class CommandRunner(Runner):
         return run
 
     def _run_in_place(self, old: bytes, runnable: Runnable, limit_s: float) -> _Run:
-        """Give the program a copy of the file that it needs. If its contents do not matter, later runs get garbage."""
+        """Run a program that updates its output file, on a copy of the user's.
+
+        If the file's contents make no difference, later runs start from garbage, so that unwritten parts show.
+        """
         run, garbage = self._run_from(old, runnable, limit_s), old.translate(_INVERTED)
         self._start = old
         with suppress(CandidateError):

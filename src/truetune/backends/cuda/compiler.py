@@ -13,7 +13,7 @@ from truetune.core.backend import Artifact
 from truetune.devices.cuda import nvrtc
 from truetune.keys.digest import digest
 from truetune.toolchain.flags import definitions
-from truetune.toolchain.nvcc import usage_in
+from truetune.toolchain.nvcc import report_on, usage_in
 from truetune.toolchain.opening import opening_of, split_macros
 from truetune.toolchain.sources import Sources
 
@@ -33,7 +33,7 @@ def compile_variant(
 ) -> nvrtc.Compiled:
     """Compile with `declarations` and the parameters after NVRTC's own header and the source's opening includes.
 
-    So a parameter such as T cannot clash with a name inside those, and CCCL's headers can be precompiled.
+    That way a parameter such as T cannot clash with a name in those headers, and CCCL's can be precompiled.
     """
     early, late = split_macros(macros, flags)
     options = (*flags, *definitions(early), *(f"-I{folder}" for folder in header_folders()), "--ptxas-options=-v")
@@ -61,16 +61,14 @@ def _precompiled(
 def artifact_of(compiled: nvrtc.Compiled, entry: str) -> Artifact:
     """Return the cubin with its PTX packed behind it, and the figures that the assembler printed."""
     symbol = compiled.symbols[entry]
-    report = compiled.log.partition(f"Compiling entry function '{symbol}'")[2].partition("Compiling entry")[0]
+    usage = usage_in(report_on(symbol, compiled.log))
     details = {"symbol": symbol, "symbols": dict(compiled.symbols), "cubin_bytes": len(compiled.cubin)}
     ptx = compiled.ptx.decode(errors="replace")
     parameters = _parameters(ptx, symbol)
     details["kinds"] = [kind for _, kind, _ in parameters]
     details["sizes"] = [size for _, _, size in parameters]
     details["by_value"] = [kind == "b" and _holds_no_address(ptx, name) for name, kind, _ in parameters]
-    return Artifact(
-        digest(compiled.cubin, symbol), compiled.cubin + zlib.compress(compiled.ptx, 1), usage_in(report), details
-    )
+    return Artifact(digest(compiled.cubin, symbol), compiled.cubin + zlib.compress(compiled.ptx, 1), usage, details)
 
 
 def _parameters(ptx: str, symbol: str) -> list[tuple[str, str, int]]:
@@ -92,6 +90,7 @@ def _holds_no_address(ptx: str, struct: str) -> bool:
 
 
 def build_twin(artifact: Artifact, threads: int) -> Artifact | None:
+    """Return a variant with a deadline inside, for blocks of `threads`. None if it cannot have one."""
     from truetune.backends.cuda.twin import instrument, uses_variables
 
     ptx = zlib.decompress(artifact.code[artifact.details["cubin_bytes"] :]).decode()
@@ -112,7 +111,7 @@ def _assemble(ptx: bytes, target: str) -> bytes | None:
         if nvjitlink.version() >= _LINKER_CACHES:
             options.append("-no-cache")
         handle = nvjitlink.create(len(options), options)
-    except Exception:  # without the library there are no twins, and killing the worker remains
+    except Exception:  # without the library there are no twins, and a slow kernel is stopped by killing its worker
         return None
     try:
         nvjitlink.add_data(handle, nvjitlink.InputType.PTX, ptx + b"\0", len(ptx) + 1, "twin.ptx")

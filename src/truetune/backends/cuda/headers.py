@@ -114,7 +114,7 @@ def _release_of(folder: Path) -> int | None:
 def _toolkit_elsewhere(major: int) -> Path | None:
     """Return the headers of a conda environment, or those beside the system's CUDA libraries.
 
-    cuda.pathfinder cannot find the wheels' too: it prefers CUDA 13's, also for an NVRTC of CUDA 12.
+    cuda.pathfinder is not asked for the wheels' headers, since it prefers CUDA 13's even for an NVRTC of CUDA 12.
     """
     from cuda.pathfinder import find_nvidia_header_directory
 
@@ -138,5 +138,8 @@ def header_folders() -> list[Path]:
 def header_versions() -> list[bytes]:
     """Return the files that change with a release of these headers."""
     markers = ("cuda/std/__cccl/version.h", "cuda_runtime_api.h")
-    found = (next((path for folder in header_folders() if (path := folder / name).is_file()), None) for name in markers)
-    return [path.read_bytes() for path in found if path]
+    versions = []
+    for name in markers:
+        if found := [folder / name for folder in header_folders() if (folder / name).is_file()]:
+            versions.append(found[0].read_bytes())
+    return versions

@@ -82,8 +82,21 @@ class Geometry(NamedTuple):
     cooperative: bool = False
 
 
-def _is_about_host_code(log: str, has_some: bool) -> bool:
-    return "not allowed in JIT mode" in log or (has_some and "static assertion failed" not in log)
+def _nvrtc_options(code: str, is_generated: bool) -> list[str]:
+    """Return the options that a source needs, or that speed up its build."""
+    options = []
+    # NVRTC can skip its declarations of textures and the runtime, which are much of a small kernel's build.
+    is_plain = not is_generated and not re.search(r"#\s*include\s*<|cuda[A-Z]|\b(?:tex|surf)\w*\s*[<(]|<<<", code)
+    if is_plain and nvrtc.version() >= (12, 4):
+        options.append("-minimal")
+    # The driver's header declares host functions, which NVRTC refuses unless it may take them for the device's.
+    if re.search(r'#\s*include\s*[<"]cuda(?:Typedefs)?\.h', code):
+        options.append("-default-device")
+    return options
+
+
+def _is_about_host_code(log: str, has_host_code: bool) -> bool:
+    return "not allowed in JIT mode" in log or (has_host_code and "static assertion failed" not in log)
 
 
 def _needs_working_folder(sources: Sources) -> bool:
@@ -114,12 +127,7 @@ class CudaBackend(GpuBackend, StopsItself):
         builds = job.space.size or math.inf
         self._precompile = builds >= _BUILDS_TO_PRECOMPILE * (os.cpu_count() or 1) and not callable(kernel.flags)
         code = self._unit.sources.code()
-        # NVRTC can skip its declarations of textures and the runtime, which are much of a small kernel's build.
-        plain = not kernel.generator and not re.search(r"#\s*include\s*<|cuda[A-Z]|\b(?:tex|surf)\w*\s*[<(]|<<<", code)
-        self._options = ["-minimal"] if plain and nvrtc.version() >= (12, 4) else []
-        # The driver's header declares host functions, which NVRTC refuses unless it may take them for the device's.
-        if re.search(r'#\s*include\s*[<"]cuda(?:Typedefs)?\.h', code):
-            self._options.append("-default-device")
+        self._options = _nvrtc_options(code, bool(kernel.generator))
         self._declarations = implicit_types(code, job.space.parameters)
         self._has_host_code = bool(re.search(r"<<<|\bint\s+main\s*\(", self._unit.sources.own_code()))
         self.notices, self.short_names = self._unit.notices, kernel.short_names()
@@ -129,7 +137,7 @@ class CudaBackend(GpuBackend, StopsItself):
             sampling=Sampling(placements=16),
             cutoff=Cutoff(setup_s=0.25),
         )
-        self.launch(self._unit.sample, cases[0].workload)
+        self.launch(self._unit.sample, cases[0].workload)  # refuses a bad grid or block before any build
 
     def fingerprint(self) -> str:
         setup = [self._setup.fingerprint] if self._setup else []

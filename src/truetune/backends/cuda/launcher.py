@@ -10,7 +10,7 @@ import numpy as np
 
 from truetune.backends.cuda.arguments import kernel_arguments
 from truetune.backends.cuda.twin import DEADLINE_SYMBOL
-from truetune.backends.loaded import Loaded
+from truetune.backends.loaded import LoadedCode
 from truetune.core.arguments import Case, Role
 from truetune.core.backend import Artifact, Device, Runnable, Runner
 from truetune.core.memory import Region
@@ -62,7 +62,7 @@ class _Module:
         return Region(int(address), size)
 
 
-_modules = Loaded(_Module)  # shared by all cases that have no constants
+_modules = LoadedCode(_Module)  # shared by all cases that have no constants
 
 
 class _CudaLauncher(Launcher):
@@ -71,7 +71,7 @@ class _CudaLauncher(Launcher):
         self._passed = [each for each in case.arguments if each.parameter.role is not Role.CONSTANT]
         self._constants = {each.name: each.data for each in case.arrays if each.role is Role.CONSTANT}
         self._has_scratch = any(each.role is Role.SCRATCH for each in case.arrays)
-        self._modules = Loaded(self._load) if self._constants else _modules
+        self._modules = LoadedCode(self._load) if self._constants else _modules
 
     def errors(self) -> AbstractContextManager[None]:
         return as_candidate_failure()
@@ -87,7 +87,7 @@ class _CudaLauncher(Launcher):
         if runnable.twin is None:
             return None
         if runnable.setup_s and (self._has_scratch or runnable.twin.details["has_variables"]):
-            return None  # it was given time to set itself up, and has a place to keep the result
+            return None  # the kernel may be slow only at first, while it fills scratch memory or a global
         module = self._load(runnable.twin)
         launch = self._launch(module, runnable, checker.arrays())
         deadline = module.variable(DEADLINE_SYMBOL)

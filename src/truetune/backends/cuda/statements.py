@@ -47,7 +47,7 @@ class Statement:
 
 
 @dataclass(frozen=True)
-class Function:
+class PtxFunction:
     """A kernel or a device function."""
 
     name: str
@@ -63,10 +63,12 @@ def blank_noise(ptx: str) -> str:
     return _NOISE.sub(lambda match: " " * len(match[0]), ptx)
 
 
-def functions(code: str) -> dict[str, Function]:
+def functions(code: str) -> dict[str, PtxFunction]:
     """Return the functions that have a body in `code`, which went through `blank_noise`."""
     return {
-        header[2]: Function(header[2], header[1] == "entry", header.start(), header.start(3), _body(code, header.end()))
+        header[2]: PtxFunction(
+            header[2], header[1] == "entry", header.start(), header.start(3), _body(code, header.end())
+        )
         for header in _HEADER.finditer(code)
         if header[3] == "{"
     }
@@ -114,7 +116,8 @@ def counter(loop: Sequence[Statement]) -> Counter | None:
     if len(loop[0].labels) != 1 or any(s.labels for s in loop[1:]) or any(s.loop_head is not None for s in body):
         return None
     users = [s for s in body if branch.predicate in re.findall(_NAME, " ".join((s.predicate, *s.operands)))]
-    if len(users) != 1 or not (test := _COUNTER_TEST.fullmatch(_text(users[0]))) or test["result"] != branch.predicate:
+    test = _COUNTER_TEST.fullmatch(_text(users[0])) if len(users) == 1 else None
+    if not test or test["result"] != branch.predicate:
         return None
     writers = [s for s in body if test["register"] in s.results or test["bound"] in s.results]
     if len(writers) != 1 or writers[0].start > users[0].start:

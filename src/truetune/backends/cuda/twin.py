@@ -14,11 +14,12 @@ Threads leave at three kinds of place:
   with values that nobody wrote, perhaps as addresses. Only their own block matters, so this read stays in L1.
 """
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from truetune.backends.cuda.statements import Counter, Function, Statement, blank_noise, counter, functions
+from truetune.backends.cuda.statements import Counter, PtxFunction, Statement, blank_noise, counter, functions
 from truetune.core.errors import InputError, suggest
 
 DEADLINE_SYMBOL = "truetune_deadline"
@@ -32,9 +33,9 @@ _WARP_COLLECTIVES = {"shfl", "vote", "match", "redux", "elect"}
 _WHOLE_WARP = "-1"
 
 _FUEL = 4096  # about this many simple instructions run between two readings of the timer
-_MOST_BURN = _FUEL // 8  # a large loop may skip most of its text, so its size must not force a reading each turn
-_MEMORY_BURN = 16  # the fuel that a load or a store off the chip costs
-_SLOW_BURN = 256  # likewise for a call or an atomic
+_MOST_COST = _FUEL // 8  # a large loop may skip most of its text, so its size must not force a reading each turn
+_MEMORY_COST = 16  # the fuel that a load or a store off the chip costs
+_SLOW_COST = 256  # likewise for a call or an atomic
 
 _REGISTERS = """
 .reg .pred %truetune_p, %truetune_late;
@@ -132,7 +133,7 @@ def uses_variables(ptx: str) -> bool:
     return any(code.count(name) > 1 for name in _VARIABLE.findall(code))
 
 
-def _callees(function: Function, module: Mapping[str, Function]) -> Iterator[str]:
+def _callees(function: PtxFunction, module: Mapping[str, PtxFunction]) -> Iterator[str]:
     for statement in function.statements:
         if statement.verb == "call":
             target = re.sub(r"\([^)]*\)|,", " ", ",".join(statement.operands)).split()
@@ -157,6 +158,7 @@ def _is_block_barrier(statement: Statement) -> bool:
 
 
 def _is_unsafe(statement: Statement) -> bool:
+    """Return whether other threads could wait here for ever, once one has exited."""
     if _UNSAFE_OPCODE.search(statement.opcode) or any(map(_UNSAFE_REGISTER.match, statement.operands)):
         return True
     if not _is_block_barrier(statement):
@@ -172,7 +174,7 @@ class _Checks:
     copies: bool
     """Whether asynchronous copies may be on their way to shared memory that an exit would give up."""
 
-    def edits(self, function: Function, recursive: bool) -> Iterator[_Edit]:
+    def edits(self, function: PtxFunction, recursive: bool) -> Iterator[_Edit]:
         first = ""
         if function.is_kernel:
             first = _ENTRY
@@ -185,23 +187,23 @@ class _Checks:
             elif statement.verb == "brx":
                 yield _Edit(statement.start, statement.start, self._before_jump(statement))
         if self.guarded:
-            yield from (_Edit(s.end, s.end, self._guard(s)) for s in _meetings(function.statements))
+            yield from (_Edit(s.end, s.end, self._guard(s)) for s in _sync_points(function.statements))
 
-    def _guard(self, meeting: Statement) -> str:
-        read = f"\n{_READ_FLAG}" if _is_block_barrier(meeting) else _READ_FLAG_IF_LANES_ARE_MISSING
+    def _guard(self, sync_point: Statement) -> str:
+        read = f"\n{_READ_FLAG}" if _is_block_barrier(sync_point) else _READ_FLAG_IF_LANES_ARE_MISSING
         return f"{read}setp.ne.u32 %truetune_late, %truetune_a, 0;\n{self._leave('@%truetune_late ')}"
 
     def _loop(self, loop: Sequence[Statement]) -> Iterator[_Edit]:
-        branch, burn = loop[-1], _burn(loop)
-        if burn >= _MOST_BURN or not (count := counter(loop)):
-            yield _Edit(branch.start, branch.end, self._back_edge(branch, burn))
+        branch, cost = loop[-1], _fuel_cost(loop)
+        if cost >= _MOST_COST or not (count := counter(loop)):
+            yield _Edit(branch.start, branch.end, self._back_edge(branch, cost))
             return
         stretch = f"$truetune_stretch_{branch.start}"
         test = f"{count.test.opcode} {branch.predicate}, {count.register}"
         again = f"@{branch.predicate} bra {stretch};\n{test}, {count.bound};\n"
-        yield _Edit(loop[0].labels[0], loop[0].labels[0], f"{_open_stretch(count, burn)}{stretch}:\n")
+        yield _Edit(loop[0].labels[0], loop[0].labels[0], f"{_open_stretch(count, cost)}{stretch}:\n")
         yield _Edit(count.test.start, count.test.end, f"{test}, %truetune_stop{count.kind[1:]};")
-        yield _Edit(branch.start, branch.end, again + self._back_edge(branch, burn))
+        yield _Edit(branch.start, branch.end, again + self._back_edge(branch, cost))
 
     def _leave(self, condition: str = "") -> str:
         wait = f"{condition}cp.async.wait_all;\n" if self.copies else ""
@@ -216,13 +218,13 @@ vote.sync.any.pred %truetune_late, %truetune_late, %truetune_a;
 {self._leave()}$truetune_early_{tag}:
 {_REFUEL}"""
 
-    def _back_edge(self, branch: Statement, burn: int) -> str:
+    def _back_edge(self, branch: Statement, cost: int) -> str:
         """Fold the test of the fuel into the loop's own branch, so that a turn gains no second one."""
         taken = branch.predicate
         test = f"and.s32 %truetune_p, %truetune_fuel, 0, {taken}" if taken else "s32 %truetune_p, %truetune_fuel, 0"
         not_taken = taken[1:] if taken.startswith("!") else f"!{taken}"
         fall_through = f"@{not_taken} bra $truetune_done_{branch.start};" if taken else ""
-        return f"""sub.s32 %truetune_fuel, %truetune_fuel, {burn};
+        return f"""sub.s32 %truetune_fuel, %truetune_fuel, {cost};
 setp.gt.{test};
 @%truetune_p bra {branch.operands[0]};
 {fall_through}{self._poll(branch.start)}bra {branch.operands[0]};
@@ -231,18 +233,18 @@ $truetune_done_{branch.start}:
 
     def _before_jump(self, jump: Statement) -> str:
         """Check before a jump through a table, which may lead backwards."""
-        return f"""sub.s32 %truetune_fuel, %truetune_fuel, {_MEMORY_BURN};
+        return f"""sub.s32 %truetune_fuel, %truetune_fuel, {_MEMORY_COST};
 setp.gt.s32 %truetune_p, %truetune_fuel, 0;
 @%truetune_p bra $truetune_done_{jump.start};
 {self._poll(jump.start)}$truetune_done_{jump.start}:
 """
 
 
-def _open_stretch(count: Counter, burn: int) -> str:
+def _open_stretch(count: Counter, cost: int) -> str:
     """Return code that sets where the counter next stops, never past its bound, and pays for the turns until then."""
     bits = count.kind[1:]
     stop, rising = f"%truetune_stop{bits}", count.step > 0
-    turns = 1 << ((_FUEL // burn).bit_length() - 1)
+    turns = 1 << ((_FUEL // cost).bit_length() - 1)
     low, high = (count.register, count.bound) if rising else (count.bound, count.register)
     clamp = f"{'min' if rising else 'max'}.{count.kind} {stop}, {stop}, {count.bound};"
     return f"""
@@ -250,27 +252,27 @@ sub.s{bits} {stop}, {high}, {low};
 min.u{bits} {stop}, {stop}, {turns * abs(count.step)};
 cvt.u32.u{bits} %truetune_a, {stop};
 shr.u32 %truetune_a, %truetune_a, {abs(count.step).bit_length() - 1};
-mad.lo.s32 %truetune_fuel, %truetune_a, {-burn}, %truetune_fuel;
+mad.lo.s32 %truetune_fuel, %truetune_a, {-cost}, %truetune_fuel;
 {"add" if rising else "sub"}.s{bits} {stop}, {count.register}, {stop};
 {"" if count.relation == "ne" else clamp}
 """
 
 
-def _burn(loop: Sequence[Statement]) -> int:
+def _fuel_cost(loop: Sequence[Statement]) -> int:
     """Return the fuel that one turn of a loop costs. Loops within it lower the same count."""
-    burn = 0
-    for statement in loop[-_MOST_BURN:]:
+    cost = 0
+    for statement in loop[-_MOST_COST:]:
         off_chip = not re.search(r"\.(shared|param|const)", statement.opcode)
         if statement.verb == "call" or (off_chip and statement.verb in ("atom", "red")):
-            burn += _SLOW_BURN
+            cost += _SLOW_COST
         elif off_chip and statement.verb in ("ld", "ldu", "st", "cp", "tex", "tld4", "suld", "sust", "membar", "fence"):
-            burn += _MEMORY_BURN
+            cost += _MEMORY_COST
         else:
-            burn += 1
-    return _FUEL if any(statement.verb == "nanosleep" for statement in loop) else min(burn, _MOST_BURN)
+            cost += 1
+    return _FUEL if any(statement.verb == "nanosleep" for statement in loop) else min(cost, _MOST_COST)
 
 
-def _meetings(statements: Sequence[Statement]) -> Iterator[Statement]:
+def _sync_points(statements: Sequence[Statement]) -> Iterator[Statement]:
     """Yield each block barrier, and each warp collective whose lanes may have lost one since they last met."""
     whole = {s.operands[0] for s in statements if s.verb == "mov" and s.operands[1:] == (_WHOLE_WARP,)}
     met = None  # the mask of the lanes that are known to be all here
@@ -290,14 +292,14 @@ def _meetings(statements: Sequence[Statement]) -> Iterator[Statement]:
         yield statement
 
 
-def _bounds(code: str, kernel: Function, threads: int | None) -> Iterator[_Edit]:
+def _bounds(code: str, kernel: PtxFunction, threads: int | None) -> Iterator[_Edit]:
     """Yield the directives that hold the twin's registers down. A kernel's own launch bounds do that already."""
     header = code[kernel.start : kernel.brace]
     if own := re.search(r"\.maxnreg\s+(\d+)", header):
         caps = [int(own[1])]
         yield _Edit(kernel.start + own.start(), kernel.start + own.end(), "")
         if threads:  # .maxnreg overrules .maxntid. A warp's registers come from a quarter of the SM's, in eights
-            caps.append(512 // -(-threads // 128) // 8 * 8)
+            caps.append(512 // math.ceil(threads / 128) // 8 * 8)
         yield _Edit(kernel.brace, kernel.brace, f".maxnreg {min(*caps, 255)}\n")
     elif threads and not re.search(r"\.(maxntid|reqntid)\b", header):
         yield _Edit(kernel.brace, kernel.brace, f".maxntid {threads}, 1, 1\n")

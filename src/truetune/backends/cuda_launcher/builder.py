@@ -9,7 +9,6 @@ from importlib.resources import files
 from pathlib import Path
 
 from truetune.backends.cuda_launcher.call import LauncherUnit
-from truetune.backends.entry import PLACE
 from truetune.core.backend import Artifact
 from truetune.core.config import Config
 from truetune.core.errors import InputError
@@ -86,7 +85,7 @@ class _NvccOutside(Outside):
 class LibraryBuilder:
     def __init__(self, nvcc: Nvcc, unit: LauncherUnit) -> None:
         self._nvcc, self._unit = nvcc, unit
-        self.outside = _NvccOutside(nvcc, unit.as_build())
+        self.outside = _NvccOutside(nvcc, unit.compiler_inputs())
         self._fingerprint = digest(unit.fingerprint(), nvcc.fingerprint, self.outside.identity())
         self._further = {}  # each further source file's opening, and the words in it and in its includes
         for flags in unit.flag_lists:
@@ -105,11 +104,7 @@ class LibraryBuilder:
             outcome = self._build(config, workload, flags, words, Path(folder))
         self.outside.files.refuse_if_edited()
         if isinstance(outcome, Failure) and config == unit.sample:
-            if outcome.detail.startswith(PLACE):
-                cause, entry = outcome.detail.partition("error: ")[2], unit.entry(config, workload)
-                raise InputError(
-                    f"{entry} in {unit.sources.main.name} cannot be called with the job's arguments: {cause}."
-                )
+            unit.refuse_if_uncallable(outcome, config, workload)
             if outcome.detail.startswith(("nvcc fatal", "init(")):
                 raise InputError(f"{unit.sources.main.name} cannot be built: {' '.join(outcome.detail.split())}")
         return outcome
@@ -119,16 +114,8 @@ class LibraryBuilder:
     ) -> Artifact | Failure:
         macros = self._unit.macros(config)
         early, late = split_macros(macros, words)
-        parts = [("guard.cpp", GUARD, ["-O1", _HOST, *_host_compiler(words)])]
-        for path in paths(filter(_is_source, flags), "source"):
-            opening, mentioned = self._further.get(path, (b"", macros.keys()))
-            first, then = split_macros(
-                {name: macros[name] for name in macros if name in early or name in mentioned}, words
-            )
-            text = f'{opening.decode(errors="surrogateescape")}\n{then}#include ".{path}"\n'
-            parts.append((f"part{len(parts)}{path.suffix}", text, ["-I.", *_compiling(words), *definitions(first)]))
         objects = []
-        for name, text, own_words in parts:
+        for name, text, own_words in self._parts(macros, flags, words):
             if isinstance(built := self._object(folder / name, text, own_words), Failure):
                 return built
             objects.append(folder / f"{name}.o")
@@ -137,16 +124,8 @@ class LibraryBuilder:
         source.write_text(self._unit.source(config, workload, late), errors="surrogateescape")
         (folder / "exports").write_text(_EXPORTS)
         linker = [*_LINKER, *(f"--wrap={name}" for name in _WRAPPED), f"--version-script={folder}/exports"]
-        command: list[str | Path] = [
-            source,
-            *objects,
-            *words,
-            *definitions(early),
-            "-Xptxas=-v",
-            "-shared",
-            "-o",
-            library,
-        ]
+        command: list[str | Path] = [source, *objects, *words, *definitions(early)]
+        command += ["-Xptxas=-v", "-shared", "-o", library]
         if not any(map(_RELOCATABLE.fullmatch, words)):
             command.append("-nodlink")
         ending = self._run([*command, *self.outside.run_paths, "-Xlinker", ",".join(linker)])
@@ -154,6 +133,22 @@ class LibraryBuilder:
             return failure
         code, reports = library.read_bytes(), ending.log.split("Compiling entry function")[1:]
         return Artifact(digest(code), code, usage_in(reports[0]) if len(reports) == 1 else {})
+
+    def _parts(
+        self, macros: Mapping[str, str], flags: Sequence[Flag], words: Sequence[str]
+    ) -> Iterator[tuple[str, str, list[str]]]:
+        """Yield the name, text and flags of each file that is compiled apart: the guard, and the further sources.
+
+        A source gets only the macros that it may see, so that configs which differ in others share its object file.
+        """
+        yield "guard.cpp", GUARD, ["-O1", _HOST, *_host_compiler(words)]
+        always, _ = split_macros(macros, words)
+        for number, path in enumerate(paths(filter(_is_source, flags), "source"), 1):
+            opening, mentioned = self._further.get(path, (b"", macros.keys()))
+            seen = {name: value for name, value in macros.items() if name in always or name in mentioned}
+            early, late = split_macros(seen, words)
+            text = f'{opening.decode(errors="surrogateescape")}\n{late}#include ".{path}"\n'
+            yield f"part{number}{path.suffix}", text, ["-I.", *_compiling(words), *definitions(early)]
 
     def _object(self, source: Path, text: str, words: Sequence[str]) -> Artifact | Failure:
         """Compile a file, or take it from the cache. Of builders that want the same one, all but the first wait."""
@@ -178,7 +173,8 @@ class LibraryBuilder:
             return Failure(
                 Status.BUILD_FAILED, f"{missing[0][:400]}. Name each library and further source file in flags."
             )
-        if (failure := ending.build_failure()) is None or compiler_crash(ending.status or 0, ending.log):
+        failure = ending.build_failure()
+        if failure is None or compiler_crash(ending.status or 0, ending.log):
             return failure
         return self._unit.failure(ending.log, ".")
 
@@ -195,7 +191,8 @@ def _locked(key: str) -> Iterator[None]:
     """Hold one of a few locks that all processes share. Where the cache cannot be written, hold none."""
     file = None
     with suppress(OSError):
-        (folder := cache_folder() / "locks").mkdir(parents=True, exist_ok=True)
+        folder = cache_folder() / "locks"
+        folder.mkdir(parents=True, exist_ok=True)
         file = (folder / key[:2]).open("a")
         fcntl.flock(file, fcntl.LOCK_EX)
     try:

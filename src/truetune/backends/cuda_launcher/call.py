@@ -25,12 +25,12 @@ inline void operator,(cudaError_t truetune_error, truetune_result) { truetune_no
 """
 
 
-Slot = Parameter | str  # what is passed in one place of the call, or the C++ that stands there
+_Passed = Parameter | str  # what goes in one place of the call: an argument or a parameter, or some C++
 
 
 def _filled(
     declared: Sequence[Declared], given: Sequence[Parameter], parameters: Collection[str]
-) -> tuple[list[Slot], list[Declared]]:
+) -> tuple[list[_Passed], list[Declared]]:
     """Return what goes in each of a function's places, and the places that the job's arguments take.
 
     A place that is named like a parameter gets its value. A stream or a default that the job leaves out is supplied.
@@ -38,7 +38,7 @@ def _filled(
     rest = [each for each in given if each.name not in parameters]
     names = {each.name for each in rest}
     lacking = sum(each.name not in parameters for each in declared) - len(rest)
-    slots: list[Slot] = []
+    slots: list[_Passed] = []
     taken = []
     for each in declared:
         if each.name in parameters:
@@ -51,13 +51,14 @@ def _filled(
             taken.append(each)
         else:
             slots.append(each.default)
-    while slots and slots[-1] == declared[len(slots) - 1].default:  # what it names may not be in scope at our call
+    # Leave the last defaults to the compiler, since the names in them may not be in scope at our call.
+    while slots and slots[-1] == declared[len(slots) - 1].default:
         slots.pop()
     return slots, taken
 
 
 class LauncherUnit(Unit):
-    """Its function may take parameters as arguments. Configs that differ only in such numbers share a build."""
+    """A launcher's sources. It may take parameters as arguments, and configs that differ only there share a build."""
 
     def __init__(self, kernel: SourceKernel, job: Job, cases: Sequence[Case], init: str) -> None:
         self._space, self._init, self._shapes = job.space.parameters, init, Shapes(cases)
@@ -91,12 +92,13 @@ class LauncherUnit(Unit):
 
     def _declared(self, config: Config, workload: Workload) -> list[Declared] | None:
         """Return the function's parameters, unless the source hides them or the job's arguments give their order."""
-        if (name := self.entry(config, workload).partition("<")[0].rpartition("::")[2]) not in self._found:
+        name = self.bare_name(config, workload)
+        if name not in self._found:
             self._found[name] = find_prototype(self.sources.code(), name, defaults=True)
         kept_places = {each.name for each in self._shapes[workload].arguments if each.name in self._space}
         return self._found[name] if kept_places <= {each.name for each in self._found[name] or ()} else None
 
-    def _slots(self, config: Config, workload: Workload) -> Sequence[Slot]:
+    def _slots(self, config: Config, workload: Workload) -> Sequence[_Passed]:
         given, declared = self._shapes[workload].parameters, self._declared(config, workload)
         return given if declared is None else _filled(declared, given, self._space)[0]
 
@@ -110,7 +112,7 @@ class LauncherUnit(Unit):
     def places(self, config: Config, workload: Workload) -> list[tuple[str, Real | None]]:
         """Return the name in each place of the call, with its value if it is a parameter that is passed as a number."""
         names = [each.name if isinstance(each, Parameter) else "" for each in self._slots(config, workload)]
-        return [(name, value if isinstance(value := config.get(name), Real) else None) for name in names]
+        return [(name, config[name] if isinstance(config.get(name), Real) else None) for name in names]
 
     def call(self, config: Config, workload: Workload) -> str:
         """Return the functions that `guard.cpp` calls."""
@@ -121,11 +123,12 @@ class LauncherUnit(Unit):
             f'#line 1 "init"\nextern "C" void truetune_init(void **) {{ {self._init}\n; }}\n'
         )
 
-    def _spelled(self, slot: Slot, index: int, config: Config) -> str:
+    def _spelled(self, slot: _Passed, index: int, config: Config) -> str:
         if isinstance(slot, str):
             return slot
         if slot.name in config:
-            if not isinstance(value := config[slot.name], Real):
+            value = config[slot.name]
+            if not isinstance(value, Real):
                 text = "nullptr" if value is None else as_macro(value)
                 return f"{{{text}}}" if isinstance(value, tuple) else text
             slot = Parameter(slot.name, "float" if isinstance(value, float) else "int")

@@ -91,9 +91,8 @@ class LauncherBackend(GpuBackend):
     def _address_notices(self) -> list[Notice]:
         if self._keeps_addresses:
             return [Notice(Kind.KEEPS_ADDRESSES)]
-        return [
-            Notice(Kind.MAY_KEEP_ADDRESSES, kept=kept) for kept in _KEPT_OBJECT.findall(self._unit.sources.code())[:1]
-        ]
+        kept = _KEPT_OBJECT.search(self._unit.sources.code())
+        return [Notice(Kind.MAY_KEEP_ADDRESSES, kept=kept[1])] if kept else []
 
     def fingerprint(self) -> str:
         tools = self._nvcc.identify(), self._builder.outside.identity(), GUARD

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from truetune.backends.library import Library
-from truetune.backends.loaded import Loaded
+from truetune.backends.loaded import LoadedCode
 from truetune.backends.scalars import scalar_bytes
 from truetune.core.arguments import Case, Scalar
 from truetune.core.backend import Artifact, Device, Runnable, Runner
@@ -23,7 +23,7 @@ from truetune.measure.runner import DeviceRunner, Launcher
 from truetune.workers.alarm import alarm
 
 _INIT_LIMIT_S = 30
-_OUT_OF_MEMORY = 2
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 def warm(device: Device) -> None:
@@ -53,7 +53,8 @@ class _Variant:
     def call(self, arguments: Any) -> None:
         if not (error := self._run(arguments, self._message, len(self._message))):
             return
-        who, message = "it" if arguments else "its init", self._message.value.decode(errors="replace").rstrip(".")
+        who = "it" if arguments else "its init"
+        message = self._message.value.decode(errors="replace").rstrip(".")
         self.refuse_another_device()
         ok(cu.cuCtxSynchronize())  # raises if the device has faulted
         detail = f"{who} threw an exception: {message}." if error < 0 else f"{who} met a CUDA error: {message}."
@@ -68,7 +69,7 @@ class _Variant:
             raise CandidateError(Failure(Status.LAUNCH_FAILED, detail))
 
 
-_variants = Loaded(_Variant)  # shared by all cases
+_variants = LoadedCode(_Variant)  # shared by all cases
 
 
 class _HostLauncher(Launcher):

@@ -34,11 +34,11 @@ class Backward:
 
     seeds: dict[str, int] = field(default_factory=dict)  # by output. Empty if the function runs its own backward
     kinds: dict[str, tuple[Any, Any, Any]] = field(default_factory=dict)  # each such output's shape, type and device
-    arguments: list[str] = field(default_factory=list)  # that get a gradient
-    weights: dict[str, Any] = field(default_factory=dict)  # that the baseline holds, and that get one
+    arguments: list[str] = field(default_factory=list)  # those that the baseline gives a gradient, or detaches
+    weights: dict[str, Any] = field(default_factory=dict)  # the baseline's own tensors that get a gradient
     zero: set[str] = field(default_factory=set)  # those whose gradient is all zeros, which is as good as none
-    is_inside: bool = False  # the function runs its own
-    _held: dict[Config, dict[str, Any]] = field(default_factory=dict)  # each config's tensors that may get one
+    is_inside: bool = False  # the function runs its own backward
+    _held: dict[Config, dict[str, Any]] = field(default_factory=dict)  # the tensors that each config holds
     _paired: dict[Config, dict[str, Any]] = field(default_factory=dict)  # each config's counterparts of `weights`
 
     @staticmethod
@@ -58,7 +58,7 @@ class Backward:
                     raise
                 return Backward(), {}
         gradients = _taken(leaves)
-        if is_inside:  # one that it also returns is compared there, and a rewrite need not leave it in `.grad`
+        if is_inside:  # a gradient that is also returned is compared as an output, so it need not be in `.grad`
             gradients = {k: v for k, v in gradients.items() if not any(_same(v, e) for e in returned.values())}
         if not gradients:
             return Backward(is_inside=is_inside), {}
@@ -98,14 +98,15 @@ class Backward:
             self._paired[config] = self._pair(self._held[config])
         leaves |= self._paired[config]
         gradients = _taken(leaves)
-        _taken(held)
+        _taken(held)  # or the next backward would add to them
         for name in leaves.keys() - gradients.keys():
             if name not in self.zero:
-                raise _wrong(f"it gives no gradient for {name}, where the baseline gives one. {_TO_SKIP}")
+                raise wrong(f"it gives no gradient for {name}, where the baseline gives one. {_TO_SKIP}")
             gradients[name] = _Zeros(leaves[name])
         return {GRADIENT + name: gradients[name] for name in leaves}
 
     def unpaired(self, config: Config) -> list[str]:
+        """Return the baseline's weights for which a config has no counterpart."""
         return [name for name in self.weights if name not in self._paired.get(config, self.weights)]
 
     def leave_out(self, weights: list[str]) -> None:
@@ -118,9 +119,9 @@ class Backward:
         torch = sys.modules["torch"]
         for name, (shape, *_) in self.kinds.items():
             if not isinstance(returned.get(name), torch.Tensor) or returned[name].shape != shape:
-                raise _wrong(f"it does not return {name} as a tensor of shape {list(shape)}.")
+                raise wrong(f"it does not return {name} as a tensor of shape {list(shape)}.")
             if not returned[name].requires_grad:
-                raise _wrong(f"it cuts off the gradient: {name} has no backward, as the baseline's has. {_TO_SKIP}")
+                raise wrong(f"it cuts off the gradient: {name} has no backward, as the baseline's has. {_TO_SKIP}")
         _taken(leaves)
         run_backward([returned[name] for name in self.kinds], cotangents)
 
@@ -136,18 +137,25 @@ class Backward:
                 continue
             equal = {path: each for path, each in held.items() if _same(each, weight)}
             equal = {path: each for path, each in equal.items() if each.grad is not None} or equal
-            namesakes = [path for path in equal if path == name]
-            namesakes = namesakes or [path for path in equal if path.partition(".")[2] == name.partition(".")[2]]
             is_unique = sum(_same(each, weight) for each in self.weights.values()) == 1
-            if len(chosen := list(equal) if is_unique and len(equal) == 1 else namesakes) == 1:
-                paired[name] = equal[chosen[0]]
+            if is_unique and len(equal) == 1:
+                matches = list(equal)
+            elif name in equal:
+                matches = [name]
+            else:  # the same path within another object, as `new.bias` for `old.bias`
+                matches = [path for path in equal if path.partition(".")[2] == name.partition(".")[2]]
+            if len(matches) == 1:
+                paired[name] = equal[matches[0]]
         trains_others = any(each.grad is not None for each in _apart(held, paired).values())
         return paired if trains_others else self.weights | paired
 
 
 @contextmanager
 def backwards_to(arrays: Mapping[str, Any]) -> Iterator[list[bool]]:
-    """Give a list that is empty unless the block runs a backward to one of some arrays, and keeps no graph of that."""
+    """Give a list that gets an entry if the block runs a backward to any of the arrays.
+
+    A backward that keeps its graph does not count, since it is part of the forward.
+    """
     seen: list[bool] = []
 
     def note(gradient: Any) -> None:
@@ -181,5 +189,5 @@ def _same(one: Any, other: Any) -> bool:
     return is_alike and bool(one.equal(other))
 
 
-def _wrong(detail: str) -> CandidateError:
+def wrong(detail: str) -> CandidateError:
     return CandidateError(Failure(Status.WRONG, detail))

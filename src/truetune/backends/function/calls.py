@@ -10,7 +10,7 @@ from dataclasses import replace
 from traceback import extract_tb
 from typing import Any
 
-from truetune.backends.function.backward import Backward, as_tensors, backwards_to
+from truetune.backends.function.backward import Backward, as_tensors, backwards_to, wrong
 from truetune.backends.function.given import Given
 from truetune.backends.function.implementations import PARAMETER, Implementations
 from truetune.cases import libraries, sides
@@ -34,11 +34,13 @@ from truetune.verify.chunks import copy_of
 from truetune.workers.alarm import alarm
 
 _UNTIMED_S = 30.0  # the least limit for set-up, and for reading the outputs
-_MANY_FILES = 1000
-_FEW_ELEMENTS = 2**20  # which take no time to copy
+_MANY_FILES = 1000  # just under the usual limit of 1,024 open files
+_FEW_ELEMENTS = 2**20  # a returned array of this size is cheap to copy, even if its shape is wrong
 
 
 class FunctionLauncher(Launcher):
+    """Makes the calls on one case, and holds what they share: above all, what was learnt from the baseline."""
+
     def __init__(
         self,
         implementations: Implementations,
@@ -49,14 +51,14 @@ class FunctionLauncher(Launcher):
         times_backward: bool = False,
     ) -> None:
         self.times_backward = times_backward
-        self.backward: Backward | None = None  # the baseline's. Until that is known, each call runs its own
+        self.backward: Backward | None = None  # the baseline's. While that is None, each call finds its own
         self.implementations, self.settings, self.memory, self.timer = implementations, settings, memory, timer
         self.case = case.without_data()
         self.outputs: dict[str, libraries.Returned] = {}  # what the baseline returns; the regions are of no use
         self.baseline: Config | None = None
-        self.following: Config | None = None  # while its outputs are being learnt
+        self.following: Config | None = None  # the config whose outputs are being learnt, if any
         self.waiting: set[Config] = set()  # the configs that wait for the device
-        self.latest: FunctionCall | None = None
+        self.latest: FunctionCall | None = None  # the only call that holds on to its arguments and outputs
         self.poison: Callable[[], int] = lambda: 0xFF  # gives the byte that new memory holds in a checked call
         self.limit_s = 0.0  # of the present request's calls
 
@@ -90,8 +92,8 @@ class FunctionCall(HostCall):
         self._returned: dict[str, Any] = {}
         self._cotangents: list[Any] = []  # made ahead for a backward that is timed
         self._gradients: dict[str, Any] | None = None  # None until the latest call's backward has run
-        self.includes_backward = launcher.times_backward  # or else that runs when the outputs are collected
-        self.backward = Backward()  # the one that `run_whole` found
+        self.includes_backward = launcher.times_backward  # otherwise the backward runs untimed, in `collect`
+        self.backward = Backward()  # as found by `run_whole`
 
     @property
     def waits(self) -> bool:
@@ -106,11 +108,12 @@ class FunctionCall(HostCall):
         return Notice(Kind.CONFIG_WAITS, config=self._label)
 
     def prepare(self, given: Given | None = None) -> None:
-        """With `given`, the next call gets those objects again, and not new ones."""
+        """Make the arguments for the next call. With `given`, it gets those objects and not new ones."""
         launcher, implementations = self._launcher, self._launcher.implementations
         if launcher.latest:
             launcher.latest.release()
-        launcher.latest, hidden = self, PARAMETER if implementations.is_choice else None
+        launcher.latest = self
+        hidden = PARAMETER if implementations.is_choice else None
         with launcher.untimed(), self._user_errors():
             launcher.timer.finish()  # a library may read its arguments on a stream of its own
             # This comes first, or JAX could take float64 arguments as float32.
@@ -126,12 +129,9 @@ class FunctionCall(HostCall):
             self._in_order = [self._by_name.pop(name) for name in in_order if name in self._taken]
             if self.includes_backward and launcher.backward:
                 self._cotangents = launcher.backward.cotangents()
-            # `empty` could hand back the memory of an earlier call's right answer.
-            _ = [
-                block
-                for each in launcher.outputs.values()
-                for block in libraries.poisoned_blocks(each, launcher.poison())
-            ]
+            # `empty` could hand back the memory of an earlier call's right answer. The blocks are all held at once, so
+            # that they are different ones, and freed on return.
+            _ = [libraries.poisoned_blocks(each, launcher.poison()) for each in launcher.outputs.values()]
             launcher.timer.finish()
 
     def checked(self) -> AbstractContextManager[None]:
@@ -152,7 +152,7 @@ class FunctionCall(HostCall):
             self._run_backward()
 
     def run_whole(self) -> None:
-        """Call it, and run its backward: the baseline's if that is known, or else whichever it has."""
+        """Run the forward and the backward. While the baseline's backward is unknown, find this function's own."""
         if self._launcher.backward is not None:
             self._forward()
             self._run_backward()
@@ -180,7 +180,7 @@ class FunctionCall(HostCall):
                 awaited = [libraries.wait_until_queued(each, self._gpu) for each in self._returned.values()]
                 self.is_all_jax = bool(awaited) and all(awaited)
         except BaseException:
-            with self._user_errors():
+            with self._user_errors():  # entered only now, since this method is timed
                 raise
 
     def release(self) -> None:
@@ -205,7 +205,7 @@ class FunctionCall(HostCall):
         return found | {name: each for name, each in left.items() if is_baseline or name in wanted}
 
     def _take(self, value: Any, name: str) -> libraries.Returned:
-        """Small arrays of a wrong shape are let through, since `collect` can say more about what was expected."""
+        """Return a value as an array, unless it is far too large. `collect` reports a smaller wrong shape."""
         launcher = self._launcher
         outputs = [each.layout for each in launcher.outputs.values()] + [each.layout for each in launcher.case.returned]
         sets_the_shapes = self._config == launcher.following or not outputs
@@ -220,7 +220,7 @@ class FunctionCall(HostCall):
             sides.leave()
             wanted, found = self._launcher.outputs, self.returned()
             if wanted and found.keys() != wanted.keys():
-                raise _wrong(f"it returns {', '.join(found) or 'nothing'}, where {', '.join(wanted)} is expected.")
+                raise wrong(f"it returns {', '.join(found) or 'nothing'}, where {', '.join(wanted)} is expected.")
             regions = {name: self._on_device(name, found[name], model) for name, model in wanted.items()}
             self._launcher.timer.finish()
         self._returned, self._gradients = {}, None
@@ -240,7 +240,7 @@ class FunctionCall(HostCall):
     def _left_in_arguments(self) -> dict[str, libraries.Returned]:
         """Return the arrays that the call has put into its containers.
 
-        One that takes the place of another of its shape is copied over that, so that it counts as an update in place.
+        An array that replaces one of the same layout is copied over it instead, and so counts as an update in place.
         """
         launcher, memory = self._launcher, self._launcher.memory
         left = {path: self._take(array, path) for path, array in self.given.put_in().items()}
@@ -270,7 +270,7 @@ class FunctionCall(HostCall):
         try:
             yield
         except TooManyReturned as error:
-            raise _wrong(str(error)) from None
+            raise wrong(str(error)) from None
         except (CandidateError, InputError):
             raise
         except BaseException as error:
@@ -290,10 +290,6 @@ def _has_leaked_files(error: BaseException) -> bool:
     with suppress(OSError):
         return bool(os.fstat(_MANY_FILES))  # descriptors are given out from the lowest up
     return False
-
-
-def _wrong(detail: str) -> CandidateError:
-    return CandidateError(Failure(Status.WRONG, detail))
 
 
 def shown(layout: Layout) -> str:

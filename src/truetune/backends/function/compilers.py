@@ -12,14 +12,12 @@ from truetune.core.imports import when_imported
 from truetune.workers.pausing import Pause
 
 _PROGRAMS = re.compile(r"(\S*/)?(ninja|c?make|nvcc|gcc|g\+\+|cc|c\+\+|clang|clang\+\+)(\s|$)")
-
-
 _may_pause = ContextVar("may_pause", default=False)  # another thread starts without it
 
 
 @contextmanager
 def pausing_allowed(is_allowed: bool = True) -> Iterator[None]:
-    """A pause may last long, so it is allowed only where time in a compiler does not count towards a limit."""
+    """Allow pauses in a block. They may be long, so use it only where time in a compiler counts towards no limit."""
     token = _may_pause.set(is_allowed)
     try:
         yield
@@ -28,7 +26,7 @@ def pausing_allowed(is_allowed: bool = True) -> Iterator[None]:
 
 
 def pause_in_compilers(pause: Pause, finish: Callable[[], None]) -> None:
-    """It holds for the rest of the process. `finish` waits for the work that the device has been given."""
+    """Patch this process to give up the device while it compiles. `finish` waits for the device's queued work."""
 
     def pausing(function: Callable[..., Any], compiles: Callable[..., bool]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -50,7 +48,7 @@ def pause_in_compilers(pause: Pause, finish: Callable[[], None]) -> None:
 
 
 def _is_a_compiler(args: Any = "", *_: Any, **__: Any) -> bool:
-    """Takes what `subprocess.run` does.
+    """Return whether these arguments of `subprocess.run` start a compiler.
 
     >>> _is_a_compiler(["/usr/bin/ninja", "-v"]), _is_a_compiler("nvcc k.cu", shell=True), _is_a_compiler(["./bench"])
     (True, True, False)

@@ -46,7 +46,7 @@ class CriterionOnDevice(JointComparison):
         self._figures: Mapping[str, float] = {}
 
     def take_figures(self) -> Mapping[str, float]:
-        """Return those of the latest judgement, once."""
+        """Return the figures of the latest judgement, and forget them."""
         figures, self._figures = self._figures, {}
         return figures
 
@@ -64,7 +64,7 @@ class CriterionOnDevice(JointComparison):
         return (pairs[0][0], objection) if objection and pairs else None
 
     def _between_launches(self, pairs: _Pairs) -> Difference | None:
-        """The checker also asks whether two launches agree. A criterion knows only whether one is right."""
+        """Compare two launches by the usual tolerance, since a criterion can only say whether a launch is right."""
         tallies = self._launcher.memory.scan([buffer.error_probe(got, want) for buffer, got, want in pairs])
         for (buffer, got, want), tally in zip(pairs, tallies, strict=True):
             if tally.count:

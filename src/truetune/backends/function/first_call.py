@@ -33,7 +33,8 @@ def limited_unless_compiling(limit_s: float) -> Iterator[None]:
         compiling, then = False, time.monotonic()
         waits_since = then
         while not done.wait(_POLL_S):
-            left[compiling] -= (now := time.monotonic()) - then
+            now = time.monotonic()
+            left[compiling] -= now - then
             codes = [frame.f_code for frame, _ in walk_stack(sys._current_frames()[caller])]
             compiling, then = any(_COMPILERS.search(each.co_filename) for each in codes), now
             if codes[0].co_name not in _WAITS:

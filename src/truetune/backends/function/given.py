@@ -22,7 +22,10 @@ class Given:
     def on(
         regions: Mapping[str, Region], case: Case, gpu: int | None, convert: Callable[[Any], Any] = lambda array: array
     ) -> "Given":
-        """Arrays that are alike in memory, layout and kind are one object, as they may well be for the caller."""
+        """Return a case's arguments over `regions`.
+
+        Arrays with the same memory, layout and library become one object, as they may well be for the caller.
+        """
         given, alike = Given(), dict[Any, Any]()
         for array in case.arrays:
             key = array.within or array.name, array.layout, array.origin

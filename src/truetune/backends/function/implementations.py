@@ -27,10 +27,10 @@ class Deferred(ABC):
 
     @abstractmethod
     def loaded(self) -> Callable[..., Any]:
-        """It is called with that side in place."""
+        """Return the function. The side from `new_side` is in place while this runs."""
 
     def __call__(self, **values: Any) -> Any:
-        """Its signature says that it may take any name."""
+        """Call the function. This signature accepts any name, since the real one is unknown until it is loaded."""
         return call(self.loaded(), values, "the function")
 
 
@@ -82,9 +82,12 @@ class Implementations:
         return str(config[PARAMETER]) if self.is_choice else ""
 
     def _load(self, config: Config) -> _Loaded:
-        if (name := self._name_in(config)) not in self._loaded:
-            if isinstance(function := self.by_name[name], Deferred):
-                with sides.loading(side := function.new_side()):
+        name = self._name_in(config)
+        if name not in self._loaded:
+            function = self.by_name[name]
+            if isinstance(function, Deferred):
+                side = function.new_side()
+                with sides.loading(side):
                     function = function.loaded()
             else:
                 side = sides.side_of(function)
@@ -105,7 +108,7 @@ class Implementations:
         return {*taken, PARAMETER} if self.is_choice else set(taken)
 
     def widened(self, space: Space, given: Callable[[], Collection[str]]) -> Space:
-        """Add the choice of implementation. A parameter that one does not take is None in its configs."""
+        """Add the choice of implementation. A parameter is None in the configs of a function that does not take it."""
         if not self.is_choice:
             return space
         if unknown := set(space.parameters.get(PARAMETER, ())) - self.by_name.keys():
@@ -138,9 +141,10 @@ class Implementations:
         known = list(chain(arguments, space.parameters, case.workload.values))
         known = [name for name in known if not (self.is_choice and name == PARAMETER)]
         if self.setup:
-            names_taken(self.setup, known, "setup")
-        for name, function in () if self.setup else self.by_name.items():
-            names_taken(function, known, name or self.name)
+            names_taken(self.setup, known, "setup")  # the functions may also take whatever names it returns
+        else:
+            for name, function in self.by_name.items():
+                names_taken(function, known, name or self.name)
         taken = self.parameters_taken(space)
         idle = [name for name in space.parameters if name not in taken]
         return [Notice(Kind.UNUSED_BY_FUNCTIONS, name=name) for name in idle]

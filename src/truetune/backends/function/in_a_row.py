@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -42,7 +42,7 @@ class _Calls:
     def __init__(self, launcher: FunctionLauncher, checker: Checker, config: Config, limit_s: float) -> None:
         self._launcher, self._checker, self._config, self._limit_s = launcher, checker, config, limit_s
         self._earlier: list[Mapping[str, Any]] = []  # what calls have returned
-        self._misplaced: dict[str, None] = {}
+        self._misplaced: list[str] = []  # faults in where the outputs lie
         self._digests: list[list[str]] = []  # of each call's outputs, where they are asked for
         self._changes = _other_values(checker)
 
@@ -57,9 +57,10 @@ class _Calls:
             yield "its gradients are wrong if another call comes between the forward and the backward."
 
     def _is_stale(self) -> bool:
-        """What follows from some inputs, such as repacked weights, may be kept while torch's versions are the same.
+        """Return whether the function misses new values in the arrays that it was given before.
 
-        A whole answer may not, since a kernel or a write through `.data` leaves the version as it is.
+        It may keep what it derives from some inputs, such as repacked weights, until torch's version counters change.
+        It may not keep its whole answer, since a kernel or a write through `.data` leaves those counters as they are.
         """
         if self._follows_refill():
             return False
@@ -69,16 +70,13 @@ class _Calls:
         return len(self._digests) > 1 and self._digests[0] == self._digests[1]
 
     def _follows_refill(self, new_versions: bool = False, with_digests: bool = False) -> bool:
-        """Call it on other values, and then check it on the case's own, in the same objects."""
+        """Call the function on other values, and return whether it then passes on the case's, in the same objects."""
         call = self._new_call()
 
         def launch(limit_s: float) -> float:
             given = call.given if call.given.can_be_refilled() else None
-            for each in given.arrays.values() if given else ():
-                if library_of(each) == "torch":
-                    each.grad = None
-                    if new_versions:
-                        sys.modules["torch"].autograd.graph.increment_version(each)
+            if given:
+                _reset_tensors(given.arrays.values(), new_versions)
             call.prepare(given)
             seconds = self._launcher.timer.once(call, limit_s)
             self._note_places(call)
@@ -118,7 +116,7 @@ class _Calls:
         return FunctionCall(self._launcher, self._config, self._checker.arrays())
 
     def _on_other_values(self, launch: Callable[[float], float]) -> bool:
-        """Return whether it ran. Those values may break what the function assumes."""
+        """Launch on changed inputs, and return whether that ran. They may break what the function assumes."""
         if not self._changes:
             return False
         try:
@@ -141,7 +139,7 @@ class _Calls:
         return [digest_of(memory, each) for each in regions]
 
     def _note_places(self, call: FunctionCall) -> None:
-        """A caller has no more use for working memory, so an output may lie there."""
+        """Note each output that shares memory with an argument or another output. Scratch memory is fair to use."""
         outputs, arguments = call.own_returns(), call.given.arrays
         scratch = {each.name for each in self._launcher.case.arrays if each.role is Role.SCRATCH}
         own = {}
@@ -150,23 +148,31 @@ class _Calls:
             if not viewed:
                 own[name] = value
             elif not scratch.issuperset(viewed):
-                self._misplaced[f"it returns {name} as a view of {viewed[0]}, where the baseline does not."] = None
+                self._misplaced.append(f"it returns {name} as a view of {viewed[0]}, where the baseline does not.")
         for one, other in itertools.combinations(sorted(own), 2):
             if _share_memory(own[one], own[other]):
-                self._misplaced[f"it returns {one} and {other} in the same memory, where the baseline does not."] = None
+                self._misplaced.append(f"it returns {one} and {other} in the same memory, where the baseline does not.")
         for earlier in self._earlier:
             for name, value in earlier.items():
                 if any(_share_memory(value, each) for each in own.values()):
-                    self._misplaced[
-                        f"it returns {name} in memory that a later call returns again, and so overwrites."
-                    ] = None
+                    fault = f"it returns {name} in memory that a later call returns again, and so overwrites."
+                    self._misplaced.append(fault)
         size = sum(each.layout.nbytes for each in self._launcher.outputs.values())
         if size < LARGE or (not self._earlier and size < _KEPT_SHARE * self._launcher.memory.room()):
             self._earlier.append(own)
 
 
+def _reset_tensors(arrays: Iterable[Any], new_versions: bool) -> None:
+    """Drop the gradients of torch's tensors and, if asked, tell torch that their values have changed."""
+    for each in arrays:
+        if library_of(each) == "torch":
+            each.grad = None
+            if new_versions:
+                sys.modules["torch"].autograd.graph.increment_version(each)
+
+
 def _other_values(checker: Checker) -> dict[Input, Change]:
-    """Both rescale and shuffle the inputs, since a norm does not feel the one, nor a sum the other."""
+    """Both rescale and shuffle the inputs, since normalizing hides a rescaling, and summing hides a shuffle."""
     inputs = checker.changeable_inputs()
     shuffled = changes_for(Extra.SHUFFLED, inputs, may_fault=False)
     rescaled = changes_for(Extra.RESCALED, inputs, may_fault=True)

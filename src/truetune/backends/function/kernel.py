@@ -95,7 +95,7 @@ class FunctionBackend(Backend):
         self._source = digest(own.fingerprint, origins, self._settings.key(), times_backward)
         self._fingerprint = digest(self._source, reach.fingerprint, job.tolerance)
         builders = _affordable_builders(cases) if self._on_gpu else None
-        # With two configs, no builder would get ahead.
+        # With only two configs, a builder would not finish before the measuring worker had compiled them itself.
         compiles = reach.may_compile and (job.space.size or 3) > 2 and builders != 0
         self._settings.job = self._fingerprint if compiles else ""
         imports = _preloaded(libraries, {each.layout.dtype for case in cases for each in case.arrays}, self._on_gpu)
@@ -146,7 +146,7 @@ class FunctionBackend(Backend):
         return _BUILD_LIMIT_S
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact:
-        """Call it once on zeros, which leaves what it compiles in its libraries' caches on disk."""
+        """Call the function once on zeros, which leaves what it compiles in its libraries' caches on disk."""
         from truetune.backends.function.runner import call_on_zeros
 
         try:
@@ -157,7 +157,7 @@ class FunctionBackend(Backend):
         return NO_CODE
 
     def warm(self, device: Device) -> None:
-        """Do what would otherwise hold up the first call. Of late imports, it makes those that the caller has made."""
+        """Do what would hold up the first call, such as the function's own imports that the caller has made too."""
         timer = _open_device(device)
         if pausing.own:
             pause_in_compilers(pausing.own, timer.finish)
@@ -202,7 +202,7 @@ def _preloaded(libraries: set[str], types: set[str], on_gpu: bool) -> tuple[str,
 
 
 def _hash_triton() -> None:
-    """Spare each worker that work, if the server was told of Triton by a file that only workers run."""
+    """Have the server hash Triton once for all workers, if it has imported Triton for a file that only they run."""
     if "triton" in sys.modules:
         from truetune.toolchain.triton.internals import compiler_identity
 
@@ -236,8 +236,10 @@ def _start_libraries(device: Device) -> None:
 
 
 def _affordable_builders(cases: Sequence[Case]) -> int:
-    """Return how many builders fit in a third of the GPU's free memory. One may take half."""
-    free, largest = next((free_memory(each) for each in find_gpus()), None), max(case.nbytes for case in cases)
+    """Return how many builders fit in a third of the GPU's free memory. A single builder may take half."""
+    free = next((free_memory(each) for each in find_gpus()), None)
     if free is None:
         return 1
-    return max(free // 3 // (_CONTEXT_BYTES + 3 * largest), int(2 * largest < free // 2))
+    largest = max(case.nbytes for case in cases)
+    fewest = 1 if 2 * largest < free // 2 else 0
+    return max(fewest, free // 3 // (_CONTEXT_BYTES + 3 * largest))

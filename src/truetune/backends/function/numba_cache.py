@@ -13,13 +13,17 @@ _DISPATCHERS = {"numba.core.dispatcher": "Dispatcher", "numba.cuda.dispatcher": 
 
 @contextmanager
 def numba_cached_in(folder: Path | None) -> Iterator[None]:
-    """Numba's index is not safe for two writers and misses edits to callees, so each build has a folder of its own."""
+    """Have Numba cache in `folder` during a block.
+
+    Each build needs a folder of its own, since Numba's index is not safe for two writers and misses edits to callees.
+    """
     if folder is None:
         yield
         return
     with ExitStack() as stack:
         for module, name in _DISPATCHERS.items():
-            if (kind := getattr(sys.modules.get(module), name, None)) and hasattr(kind, "enable_caching"):
+            kind = getattr(sys.modules.get(module), name, None)
+            if kind and hasattr(kind, "enable_caching"):
                 stack.enter_context(replaced(kind, "compile", _caching(kind.compile)))
         for module in ("numba.core.config", "numba.cuda.core.config"):
             if module in sys.modules:

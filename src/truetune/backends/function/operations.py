@@ -19,7 +19,8 @@ def operations_of(call: FunctionCall) -> float | None:
 
     class Counting(TorchDispatchMode):  # type: ignore[misc]
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = op(*args, **(kwargs := kwargs or {}))
+            kwargs = kwargs or {}
+            result = op(*args, **kwargs)
             if formula := flop_registry.get(op.overloadpacket):
                 named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
                 # torch's formula counts the half of a causal attention that is masked out too.

@@ -26,7 +26,7 @@ _ROUNDED_LIKE = {"ieee": "float32", "tf32": "float16", "bf16": "bfloat16"}  # TF
 
 @dataclass
 class Precision:
-    """The first fields are as in `Artifact`."""
+    """The relative errors that a function's arithmetic may cause. `Artifact` explains the first three."""
 
     rounding: float = 0.0
     narrowing: float = 0.0
@@ -37,12 +37,13 @@ class Precision:
 
 @contextmanager
 def observed(in_torch: bool) -> Iterator[Precision]:
-    """Watching torch's operators changes how a call runs, so that is done only where asked."""
+    """Give the precision of the block's calls. Torch is watched only with `in_torch`, as that changes how they run."""
     found = Precision()
     with ExitStack() as stack:
         if "triton.runtime.jit" in sys.modules:
             stack.enter_context(_watching_triton(found))
-        if in_torch and (torch := sys.modules.get("torch")):
+        torch = sys.modules.get("torch")
+        if in_torch and torch:
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(_watching_torch(torch, found))
@@ -53,7 +54,8 @@ def _watching_triton(found: Precision) -> AbstractContextManager[None]:
     from truetune.toolchain.triton.internals import ir_of, watching_compiled
 
     def read(compiled: Any) -> None:
-        kernel, found.has_own_kernels = read_errors(ir_of(compiled)), True
+        found.has_own_kernels = True
+        kernel = read_errors(ir_of(compiled))
         found.rounding, found.narrowing = max(found.rounding, kernel.rounding), max(found.narrowing, kernel.narrowing)
         found.drift, found.quantizing = max(found.drift, kernel.drift), max(found.quantizing, kernel.stored)
 
@@ -82,7 +84,9 @@ def _rounds(function: str, arguments: Any, result: Any) -> bool:
     if function in _CASTS:
         given = arguments[-1 if function == "copy" else 0] if arguments else None
         source, target = (DTYPES.get(str(getattr(e, "dtype", "")).removeprefix("torch.")) for e in (given, result))
-        return bool(target) and not (source and target and 0 < source.fraction <= target.fraction)
+        if not target:
+            return False
+        return not (source and 0 < source.fraction <= target.fraction)
     return function not in _EXACT and not function.endswith("_like") and not function.startswith("new_")
 
 

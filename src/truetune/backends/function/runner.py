@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from truetune.backends.function.backward import Backward
+from truetune.backends.function.backward import Backward, wrong
 from truetune.backends.function.calls import FunctionCall, FunctionLauncher, shown
 from truetune.backends.function.criterion import Criterion, CriterionOnDevice
 from truetune.backends.function.first_call import limited_unless_compiling
@@ -111,9 +111,11 @@ class FunctionRunner(RefittedRunner):
         self._has_reference = has_reference
         self._is_referenced = has_reference and all(each.expected is not None for each in marked)
         self._precisions: dict[Config, Precision] = {}  # of each config that has made its first call
-        self._fitted: tuple[list[tuple[str, Any]], list[str]] | None = None
+        # What the checker's arrays were made for: the layout of each returned array, and the inputs updated in place.
+        self._layouts: list[tuple[str, Layout]] | None = None
+        self._updated: list[str] = []
         self._adopted: Runnable | None = None  # the config whose outputs were last taken as the right ones
-        # The baseline may update these in place. With a reference, that must do so too.
+        # The inputs that the baseline may update in place. If there is a reference, only those that it updates too.
         self._updatable = {
             each.name: each.expected
             for each in case.held
@@ -133,7 +135,7 @@ class FunctionRunner(RefittedRunner):
             outcome = replace(outcome, figures=self._criterion.take_figures())
         if adopt:
             self._adopted = runnable
-        updated = self._fitted[1] if self._fitted else []
+        updated = self._updated
         if isinstance(outcome, Failure) and outcome.status is Status.WRONG and updated:
             advice = f"The baseline updates {updated[0]} in place. If no caller needs that, pass it as tt.Scratch."
             return replace(outcome, detail=f"{outcome.detail} {advice}")
@@ -195,10 +197,10 @@ class FunctionRunner(RefittedRunner):
 
     def _use(self, specs: Sequence[Spec]) -> None:
         launcher = self._launcher
-        for name in ("_runner", "_checker"):  # their memory goes first
+        for name in ("_runner", "_checker"):  # free the old arrays before making new ones
             vars(self).pop(name, None)
-        # Where the arrays that may move lay at a config's first call. One that keeps those addresses, as a CUDA graph
-        # does, would fault at random if they were freed. So they stay, and the check on new addresses finds it wrong.
+        # The memory of the movable arrays at each config's first call. A function that keeps those addresses, as a CUDA
+        # graph does, would fault at random if it were freed. So it is held, and poisoned for the check on new addresses.
         self._first_places: dict[int, Region] = {}
         with launcher.errors():
             self._checker = Checker(launcher.memory, specs, self._criterion or self._case.compare)
@@ -232,7 +234,8 @@ class FunctionRunner(RefittedRunner):
         baseline, limit_s = runnable.baseline or runnable.config, limit_s + runnable.setup_s
         self._launcher.limit_s = limit_s
         with self._launcher.errors():
-            if is_refitted := baseline != self._launcher.baseline:
+            is_refitted = baseline != self._launcher.baseline
+            if is_refitted:
                 try:
                     self._follow(baseline, limit_s)
                 except CandidateError as error:  # with a reference, a case may be one that the baseline cannot run
@@ -260,11 +263,11 @@ class FunctionRunner(RefittedRunner):
         for name in unpaired:
             del launcher.outputs[GRADIENT + name]
             launcher.timer.notices.append(Notice(Kind.WEIGHT_UNMATCHED, name=name, config=label))
-        self._fit(launcher.outputs, self._fitted[1] if self._fitted else [], launcher.backward)
+        self._fit(launcher.outputs, self._updated, launcher.backward)
         return True
 
     def _adopt_gradients(self, runnable: Runnable, limit_s: float) -> None:
-        """Take right outputs from the baseline where no request will: after a refit, or beside a reference."""
+        """Adopt the baseline's outputs if the engine will not ask: after a refit, or where a reference lacks some."""
         launcher = self._launcher
         assert launcher.baseline is not None
         lacking = [each.name for each in self._checker.outputs if each.spec.expected is None]
@@ -285,17 +288,20 @@ class FunctionRunner(RefittedRunner):
         self._fit(outputs, updated, backward)
         self._precisions[baseline] = precision
         launcher.outputs, launcher.baseline, launcher.backward = outputs, baseline, backward
-        # Rounding to 8 bits widens the tolerance only where it affects other outputs, and its error cannot be measured.
+        # A cast to 8 bits widens the tolerance only if no output has such a type, and no wider run measures its error.
         is_an_output = any(each.dtype.kind == "f" and each.dtype.size == 1 for each in self._checker.outputs)
         if precision.quantizing and not is_an_output and not self._widened(baseline, limit_s):
             precision.narrowing = max(precision.narrowing, precision.quantizing)
 
     def _fit(self, outputs: Mapping[str, Returned], updated: list[str], backward: Backward) -> None:
-        if (fitted := ([(name, each.layout) for name, each in outputs.items()], updated)) != self._fitted:
+        """Make a new checker, unless the present one already has these outputs."""
+        layouts = [(name, each.layout) for name, each in outputs.items()]
+        if (layouts, updated) != (self._layouts, self._updated):
             self._use(self._specs(outputs, updated, backward))
-        self._fitted = fitted
+        self._layouts, self._updated = layouts, updated
 
     def _observe(self, baseline: Config, limit_s: float) -> tuple[dict[str, Returned], list[str], Precision, Backward]:
+        """Call the baseline. Return its outputs, the inputs that it updates, its precision and its backward."""
         checker = self._checker
         writable = [*self._updatable, *(each.spec.name for each in checker.outputs)]
         with checker.backed_up([checker.buffers[name] for name in writable]):
@@ -327,7 +333,7 @@ class FunctionRunner(RefittedRunner):
             for name, each in outputs.items()
         ]
         allowed = tolerances(self._tolerance, {each.name: each.layout.dtype for each in specs if each.role.is_output})
-        if self._inputs_rtol():
+        if self._inputs_rtol():  # a Python float is a double, but no more exact than the inputs that it came from
             allowed = {name: Tolerance(self._inputs_rtol()) for name in outputs if outputs[name].is_pythons} | allowed
         return [replace(each, tolerance=allowed.get(each.name)) for each in specs]
 
@@ -338,7 +344,7 @@ class FunctionRunner(RefittedRunner):
             right = dict(zip(names, right.values(), strict=True))
         if (right or self._is_referenced) and right.keys() != set(names):
             said = f"it returns {', '.join(names) or 'nothing'}, but the reference gives {', '.join(right) or 'none'}."
-            raise CandidateError(Failure(Status.WRONG, said))
+            raise wrong(said)
         return right
 
     def _inputs_rtol(self) -> float:
@@ -350,8 +356,9 @@ class FunctionRunner(RefittedRunner):
         if right is None:
             return None
         if not self._can_hold(got.layout.dtype, right) or _extents(right.layout) != _extents(got.layout):
-            said = f"it returns {right.name} as {shown(got.layout)}, but the reference gives {shown(right.layout)}."
-            raise CandidateError(Failure(Status.WRONG, said))
+            raise wrong(
+                f"it returns {right.name} as {shown(got.layout)}, but the reference gives {shown(right.layout)}."
+            )
         return returned_as(right, got.layout.dtype)
 
     def _can_hold(self, dtype: str, right: Array) -> bool:
@@ -366,7 +373,10 @@ class FunctionRunner(RefittedRunner):
         return not coarsest or ours.epsilon <= coarsest
 
     def _with_rtol(self, runnable: Runnable) -> Runnable:
-        """Another implementation may not be coarser than the baseline, beyond using the matrix units."""
+        """Return a candidate with the tolerance that its own sums and the baseline's precision call for.
+
+        Another implementation may not be coarser than the baseline, beyond using the matrix units.
+        """
         assert self._launcher.baseline is not None
         baseline = self._launcher.baseline
         own, base = self._precisions[runnable.config].rounding, self._precisions[baseline]

@@ -16,7 +16,7 @@ from truetune.devices.torch.timer import FLUSH_BYTES
 
 
 def torch_gpus() -> list[Device]:
-    """Torch calls AMD's GPUs "cuda" too."""
+    """Return the GPUs that torch sees. It calls AMD's "cuda" too."""
     return [describe(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
 
 

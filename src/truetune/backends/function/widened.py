@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from truetune.backends.function.calls import FunctionCall, FunctionLauncher
@@ -21,8 +21,10 @@ from truetune.verify.checker import Checker
 from truetune.verify.chunks import in_memory
 from truetune.verify.yardsticks import Widened
 
-_LIMIT_S, _SLOWER = 30.0, 64  # float64 takes this many times as long on most GPUs
+_LIMIT_S = 30.0
+_SLOWER = 64  # float64 takes this many times as long on most GPUs
 _CASTS = {"half", "bfloat16", "float"}
+# Torch's functions that must see the tensor itself, and not a wider copy.
 _AS_GIVEN = {"__get__", "__set__", "grad", "backward", "register_hook", "data_ptr", "untyped_storage", "is_contiguous"}
 
 
@@ -45,13 +47,12 @@ def widened_outputs(launcher: FunctionLauncher, checker: Checker, config: Config
             with _torch_in(wide):
                 call.run_whole()
             values = call.given.arrays | call.values()
-            found = {
-                name: in_memory(
-                    launcher.memory, expected_bytes(values[name], Array(name, each.role, each.layout, None), gpu)
-                )
-                for each in outputs
-                if (name := each.spec.name) in values
-            }
+            found = {}
+            for each in outputs:
+                name = each.spec.name
+                if name in values:
+                    data = expected_bytes(values[name], Array(name, each.role, each.layout, None), gpu)
+                    found[name] = in_memory(launcher.memory, data)
     except CandidateError as error:
         if error.fatal:
             raise
@@ -75,12 +76,15 @@ def _as_wide(array: Any, wide: str) -> Any:
 
 def _jax_in(wide: str) -> AbstractContextManager[object]:
     enable = getattr(sys.modules.get("jax"), "enable_x64", None)
-    return enable(True) if enable and wide == "float64" else ExitStack()
+    return enable(True) if enable and wide == "float64" else nullcontext()
 
 
 @contextmanager
 def _torch_in(wide: str) -> Iterator[None]:
-    """Widen all that torch's operators are given, and ignore casts to narrower types. Random draws would differ."""
+    """Widen all that torch's operators are given, and ignore casts to narrower types.
+
+    Raises `_NotWidened` if the block draws random numbers, since those would differ in the wider type.
+    """
     if not (torch := sys.modules.get("torch")):
         yield
         return
@@ -120,9 +124,14 @@ def _widening(torch: Any, wide: Any) -> Any:
             if name == "view" and any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values())):
                 raise _NotWidened
             on_gpu = any(getattr(each, "is_cuda", False) for each in args)
-            is_cut = (operator := switch_for(name)) and float32_precision(on_gpu, operator) != "ieee"
+            operator = switch_for(name)
+            is_cut = (
+                operator and float32_precision(on_gpu, operator) != "ieee"
+            )  # float32 would be cut short, as to TF32
             to = torch.float64 if is_cut else wide
-            is_in_place = name == "__setitem__" or name.startswith("__i") or (name[-1:] == "_" != name[-2:-1])
+            is_in_place = (
+                name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+            )
             kept = args[:1] if is_in_place else ()
             named = {key: each if key == "out" else widened(each, to) for key, each in kwargs.items()}
             with torch.autocast("cuda" if on_gpu else "cpu", enabled=False):

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
-from truetune.backends.nvbench.inputs import Inputs
+from truetune.backends.nvbench.inputs import BuildInputs
 from truetune.backends.nvbench.protocol import list_devices
-from truetune.backends.nvbench.recipe import Recipe
+from truetune.backends.nvbench.recipe import BuildRecipe
 from truetune.backends.nvbench.runner import DeviceRuns, StateRunner
 from truetune.cases.job import Job
 from truetune.core.arguments import Case
@@ -32,8 +32,8 @@ class NvbenchBackend(Backend):
 
     name: str
     ranges: Sequence[Range]
-    recipe: Recipe
-    inputs: Inputs
+    recipe: BuildRecipe
+    inputs: BuildInputs
     base: Artifact
     macros: Mapping[str, str]
     states: Mapping[str, Sequence[str]]  # the arguments that select each workload, by label

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from truetune.backends.nvbench.recipe import Recipe, Step, executable_artifact, existing
+from truetune.backends.nvbench.recipe import BuildRecipe, BuildStep, executable_artifact, existing
 from truetune.backends.nvbench.sources import ranges_in
 from truetune.core.backend import Artifact
 from truetune.core.errors import InputError
@@ -64,7 +64,7 @@ class BuildFolder:
         is_whole = listing.count("(VALID)") == len(objects)
         return existing(self._folder, re.findall(r"(?m)^    (.+)", listing)) if is_whole else []
 
-    def recipe(self, name: str, kind: str) -> Recipe:
+    def recipe(self, name: str, kind: str) -> BuildRecipe:
         recipe = self._recipe(name, kind)
         if recipe is None:
             raise InputError(f"{self._folder} has no target {name}.{kind}. Configure it with CUB_ENABLE_TUNING=ON.")
@@ -72,14 +72,14 @@ class BuildFolder:
             raise InputError(f"{name}.variant does not take its parameters from -include {recipe.header}. Add that.")
         return recipe
 
-    def _recipe(self, name: str, kind: str) -> Recipe | None:
+    def _recipe(self, name: str, kind: str) -> BuildRecipe | None:
         target = f"{name}.{kind}"
         steps = [
             step
             for step in self._steps(self._commands(target), self._folder)
             if any(f"/{target}.dir/" in word or Path(word).name == target for word in step.after("-o"))
         ]
-        recipe = Recipe(steps, f"{target}.h")
+        recipe = BuildRecipe(steps, f"{target}.h")
         return recipe if recipe.sources() else None
 
     def _commands(self, target: str) -> list[str]:
@@ -93,7 +93,7 @@ class BuildFolder:
                 return run_program(command, self._folder).stdout.decode(errors="replace").splitlines()
         return []
 
-    def _steps(self, lines: Iterable[str], start: Path) -> Iterator[Step]:
+    def _steps(self, lines: Iterable[str], start: Path) -> Iterator[BuildStep]:
         for line in lines:
             folder = start
             for words in _chain(line):
@@ -102,7 +102,7 @@ class BuildFolder:
                 elif words[1:3] == ["-E", "cmake_link_script"]:
                     yield from self._steps(self._text(folder / words[3]).splitlines(), folder)
                 else:
-                    yield Step(folder, list(self._without_response_files(words, folder)))
+                    yield BuildStep(folder, list(self._without_response_files(words, folder)))
 
     def _without_response_files(self, words: Iterable[str], folder: Path) -> Iterator[str]:
         """Replace each `@file` by its words, so that the paths in it can be redirected for each variant."""

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from truetune.backends.nvbench.recipe import BASE_MACROS, Recipe
+from truetune.backends.nvbench.recipe import BASE_MACROS, BuildRecipe
 from truetune.core.errors import InputError
 from truetune.core.trial import Failure
 from truetune.keys.digest import digest
@@ -14,13 +14,13 @@ from truetune.toolchain.watched import WatchedFiles
 from truetune.workers.programs import run_program
 
 
-class Inputs(WatchedFiles):
+class BuildInputs(WatchedFiles):
     """The files and tools of a variant's recipe and of base's, as they were when the tuning began.
 
     `read_by_base` is what the build tool recorded. Where it recorded nothing, the preprocessor is asked.
     """
 
-    def __init__(self, recipe: Recipe, base: Recipe, read_by_base: Sequence[Path] = ()) -> None:
+    def __init__(self, recipe: BuildRecipe, base: BuildRecipe, read_by_base: Sequence[Path] = ()) -> None:
         listed = read_by_base or recipe.files_read(BASE_MACROS)
         if isinstance(listed, Failure):
             raise InputError(f"base does not build: {listed.detail}")

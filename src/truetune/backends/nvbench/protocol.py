@@ -24,7 +24,8 @@ _RESULTS = "results.json"
 _SAMPLES_TAG = "nv/json/bin:nv/cold/sample_times"
 _LISTING_LIMIT_S = 300
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OSError, struct.error)
-# Under either criterion --min-samples decides when to stop. Every release has the second, which may take five at least.
+# Two stopping criteria under which --min-samples decides when to stop. Only the second is in every release of NVBench,
+# but it may take five samples where fewer are asked for.
 _BY_COUNT = ["sample-count", "--target-samples", "1"]
 _BY_ANY_NOISE = ["stdrel", "--min-time", "0", "--max-noise", "1000"]
 

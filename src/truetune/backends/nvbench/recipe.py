@@ -31,7 +31,7 @@ def existing(folder: Path, names: Iterable[str]) -> list[Path]:
 
 
 @dataclass(frozen=True)
-class Step:
+class BuildStep:
     folder: Path
     words: Sequence[str]
 
@@ -57,13 +57,13 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BuildRecipe:
     """The commands that build a benchmark. The last one writes the executable.
 
     The file named `header` holds a variant's macros, so each build gets its own copy.
     """
 
-    steps: Sequence[Step]
+    steps: Sequence[BuildStep]
     header: str
 
     def sources(self) -> list[Path]:
@@ -79,7 +79,7 @@ class Recipe:
         """Return the headers of a build, by running only the preprocessor."""
         found: list[Path] = []
         with self._own_header(macros) as folder:
-            for step in (each for each in self.steps if Recipe([each], self.header).sources()):
+            for step in (each for each in self.steps if BuildRecipe([each], self.header).sources()):
                 words = [self._redirected(word, folder) for word in step.without_outputs()]
                 ending = run_program([*words, "-M", "-MP"], step.folder)
                 if failure := ending.build_failure():
@@ -92,7 +92,8 @@ class Recipe:
 
         A build that an #error stops is screened. The preprocessor ends at that line, so it costs little.
         """
-        start, target = time.perf_counter(), {NATIVE: code_for("sm_" + cc.replace(".", ""))} if cc else {}
+        start = time.perf_counter()
+        target = {NATIVE: code_for("sm_" + cc.replace(".", ""))} if cc else {}
         stops_early = {"NVCC_APPEND_FLAGS": f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -Xcompiler=-Wfatal-errors"}
         with self._own_header(macros) as folder:
             written = [word for step in self.steps for word in step.after(*_WRITES)]

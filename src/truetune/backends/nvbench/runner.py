@@ -16,7 +16,8 @@ from truetune.core.trial import CandidateError, Failure
 _FEWEST, _MOST = 5, 100  # launches behind one reading
 _STEADY_S = 0.02  # fewer launches will do if they take this long together, since a short delay then matters little
 _UNKNOWN = 12  # launches, while their time is not known
-_SAMPLING_S, _ALL_SAMPLING_S = 0.02, 0.25  # for one workload, and for all: a score over many averages out their noise
+# The time to sample one workload, and all together. Each of many gets less, since their score averages out the noise.
+_SAMPLING_S, _ALL_SAMPLING_S = 0.02, 0.25
 _LAUNCH_S = 2e-4  # NVBench's own work around a launch
 # The most sampling in one run, which is about the time of CUDA's start-up. Further workloads get a run of their own,
 # which is skipped for a variant that has already lost.
@@ -30,7 +31,7 @@ class DeviceRuns:
         self._device, self._states = device, states
         self._executables = Unpacked(unpack)
         self._waiting: dict[tuple[str, str], deque[Reading]] = defaultdict(deque)
-        self._seconds: dict[str, float] = {}  # as first read, by base; so bundles stay the same
+        self._seconds: dict[str, float] = {}  # each workload's first reading, kept so that bundles stay the same
         self._untried = dict.fromkeys(states)
         self._flags: list[str] = []
 
@@ -56,7 +57,7 @@ class DeviceRuns:
         return samples
 
     def _run(self, runnable: Runnable, workload: str, limit_s: float) -> None:
-        exploring = not runnable.config and workload in self._untried
+        exploring = not runnable.config and workload in self._untried  # base's first run takes every workload
         bundle = list(self._untried) if exploring else self._bundle_of(workload)
         # A CUDA error spoils the states after it, so the one that is asked for goes first.
         bundle = [workload, *(each for each in bundle if each != workload)]
@@ -89,7 +90,8 @@ class DeviceRuns:
             return _UNKNOWN
         sampling_s = min(_SAMPLING_S, _ALL_SAMPLING_S / len(self._states))
         launch_s = self._seconds[workload] + _LAUNCH_S
-        return max(1, min(_FEWEST, int(_STEADY_S / launch_s)), min(_MOST, int(sampling_s / launch_s)))
+        fewest = max(1, min(_FEWEST, int(_STEADY_S / launch_s)))
+        return max(fewest, min(_MOST, int(sampling_s / launch_s)))
 
     def _bundle_of(self, workload: str) -> list[str]:
         """Return the workloads that run together with this one: those that base has run, packed cheapest first."""

@@ -6,7 +6,7 @@ from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 
-from truetune.backends.nvbench.recipe import NATIVE, Recipe, Step
+from truetune.backends.nvbench.recipe import NATIVE, BuildRecipe, BuildStep
 from truetune.core.errors import InputError
 from truetune.devices.cuda.devices import find_gpus
 from truetune.space.ranges import Range, parse_ranges
@@ -46,14 +46,14 @@ class SourceFolder:
     def read_by_base(self, name: str) -> list[Path]:
         return []
 
-    def recipe(self, name: str, kind: str) -> Recipe:
+    def recipe(self, name: str, kind: str) -> BuildRecipe:
         nvcc, nvbench = self._toolchain
         words = [nvcc, "-std=c++17", "-O3", "--extended-lambda", *self._architectures, "-include", _HEADER]
         words += [f"-I{self._folder}", f"-I{nvbench}/include", str(self._files[name]), "-o", name]
         words += [f"{nvbench}/lib/libnvbench_main.a", f"-L{nvbench}/lib", "-lnvbench"]
         # NVBench needs a library of the driver's, which a machine that only builds may lack.
         words += ["-Xlinker", f"-rpath={nvbench}/lib", "-Xlinker", "--allow-shlib-undefined"]
-        return Recipe([Step(self._folder, words)], _HEADER)
+        return BuildRecipe([BuildStep(self._folder, words)], _HEADER)
 
     @cached_property
     def _architectures(self) -> list[str]:

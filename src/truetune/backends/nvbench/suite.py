@@ -8,9 +8,9 @@ from typing import Protocol
 from truetune.backends.nvbench import axes, priority
 from truetune.backends.nvbench.backend import NvbenchBackend
 from truetune.backends.nvbench.cmake import CACHE, BuildFolder
-from truetune.backends.nvbench.inputs import Inputs
+from truetune.backends.nvbench.inputs import BuildInputs
 from truetune.backends.nvbench.protocol import list_subbenches
-from truetune.backends.nvbench.recipe import BASE_MACROS, NATIVE, Recipe
+from truetune.backends.nvbench.recipe import BASE_MACROS, NATIVE, BuildRecipe
 from truetune.backends.nvbench.sources import SourceFolder
 from truetune.cases.job import Job
 from truetune.core.backend import Artifact
@@ -35,7 +35,7 @@ class Project(Protocol):
     def read_by_base(self, name: str) -> list[Path]:
         """Return the sources and headers that the build tool recorded in `prepare`, if it keeps such a record."""
 
-    def recipe(self, name: str, kind: str) -> Recipe:
+    def recipe(self, name: str, kind: str) -> BuildRecipe:
         """Return the commands that build a benchmark. `kind` is "base" or "variant"."""
 
 
@@ -56,20 +56,20 @@ class Benchmark:
         return self._project.prepare(self.name)
 
     @cached_property
-    def _inputs(self) -> Inputs:
+    def _inputs(self) -> BuildInputs:
         _ = self._prepared  # the libraries must be up to date before they are hashed
         variant, base = (self._project.recipe(self.name, kind) for kind in ("variant", "base"))
-        return Inputs(variant, base, self._project.read_by_base(self.name))
+        return BuildInputs(variant, base, self._project.read_by_base(self.name))
 
     def _built_base(self) -> Artifact:
         recipe = self._project.recipe(self.name, "base")
         cache, key = BuildCache(), digest("base", self._inputs.fingerprint)
-        keeps = not any(NATIVE in step.words for step in recipe.steps)  # the cache may serve another GPU too
-        outcome = (keeps and cache.get(key)) or recipe.build(BASE_MACROS)
+        may_cache = not any(NATIVE in step.words for step in recipe.steps)  # the cache may serve another GPU too
+        outcome = (may_cache and cache.get(key)) or recipe.build(BASE_MACROS)
         if isinstance(outcome, Failure):
             raise InputError(f"base does not build: {outcome.detail}")
         self._inputs.refuse_if_edited()
-        if keeps:
+        if may_cache:
             cache.put(key, outcome)
         return outcome
 
@@ -115,7 +115,8 @@ def find_benchmarks(
     if not (names := sorted(project.names())):
         raise InputError(f"{folder} has no benchmarks: no .cu file, and no entry in a {REGISTRY}.")
     names = matching(pattern, names, "benchmark")
-    if priority_only and not (names := list(filter(priority.has_priority, names))):
+    names = [name for name in names if not priority_only or priority.has_priority(name)]
+    if priority_only and not names:
         raise InputError("-P0 keeps only CCCL's priority benchmarks, and none of those chosen is one. Leave it out.")
     return [Benchmark(project, name, announce) for name in _shard(names, shards, shard)]
 

@@ -14,6 +14,7 @@ from truetune.core.errors import InputError, suggest
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.workload import Workload
 from truetune.keys.digest import digest
+from truetune.toolchain.nvcc import report_on
 from truetune.toolchain.sources import Sources
 from truetune.workers.process import ProcessWorker
 
@@ -22,8 +23,8 @@ _SMALL_GRID = 65536  # work-items along an axis, below which PoCL compiles anoth
 _REHEARSAL_S = 0.5
 
 
-class Compiler:
-    """An artifact holds the driver's binary. pyopencl is imported only by the methods that need it."""
+class OpenCLCompiler:
+    """Builds artifacts that hold the driver's binary. pyopencl is imported only by the methods that need it."""
 
     def __init__(self, unit: OpenCLUnit, device: Device) -> None:
         self._unit, self._device = unit, device
@@ -51,9 +52,7 @@ class Compiler:
             return Failure(Status.BUILD_FAILED, missing)
         kernel, info = cl.Kernel(program, entry), cl.kernel_work_group_info
         usage = {"shared_bytes": kernel.get_work_group_info(info.LOCAL_MEM_SIZE, context.handle)}
-        report = (
-            context.log(program).partition(f"Compiling entry function '{entry}'")[2].partition("Compiling entry")[0]
-        )
+        report = report_on(entry, context.log(program))
         usage |= {name: int(found[1]) for name, each in _NVIDIA_FIGURES.items() if (found := re.search(each, report))}
         details = {
             "entry": entry,
@@ -79,7 +78,7 @@ class Compiler:
         return bytes(binary)
 
     def _compile(self, config: Config, workload: Workload) -> Any:
-        """Work in the snapshot's root: drivers search the working folder, and their caches want the same paths."""
+        """Compile in the snapshot's root. Drivers search the working folder, and cache a build under its paths."""
         from truetune.devices.opencl.context import context_for
 
         sources = self._unit.sources_for(config, workload)
@@ -99,8 +98,8 @@ class Compiler:
 
     def _options(self, config: Config, workload: Workload) -> list[str]:
         sources = self._unit.sources_for(config, workload)
-        flags = [(flag.text, f".{flag.path}" if flag.path else "") for flag in self._unit.flags(config, workload)]
-        flags[:0] = [("-I", f".{sources.main.parent}")]
+        flags = [("-I", f".{sources.main.parent}")]
+        flags += [(flag.text, f".{flag.path}" if flag.path else "") for flag in self._unit.flags(config, workload)]
         options = [
             text + (f'"{path}"' if " " in path else path)
             for text, path in flags
@@ -112,7 +111,7 @@ class Compiler:
         return options
 
 
-class _PoclCompiler(Compiler):
+class _PoclCompiler(OpenCLCompiler):
     """For PoCL on a CPU, which makes the machine code at a kernel's first launch, for that shape of work-group.
 
     That takes far longer than the build, and asking for a binary would do it all once more for any shape. So an
@@ -123,13 +122,14 @@ class _PoclCompiler(Compiler):
 
     def build(self, config: Config, case: Case, launch: Any) -> Artifact | Failure:
         self._helper = self._helper or ProcessWorker(_PoclCompiler(self._unit, self._device))
-        built = self._helper.submit(Compiler.build, config, case, launch).result()
+        built = self._helper.submit(OpenCLCompiler.build, config, case, launch).result()
         if isinstance(built, Artifact):
-            with suppress(CandidateError, InputError):  # the worker finds the same, and says what it means
+            with suppress(CandidateError, InputError):  # the check meets the same error, and reports it
                 self._helper.submit(_PoclCompiler.rehearse, built, config, case, launch).result()
         return built
 
     def rehearse(self, built: Artifact, config: Config, case: Case, launch: Any) -> None:
+        """Launch the fewest work-groups for which PoCL makes the same machine code as for the real grid."""
         from truetune.devices.opencl.context import context_for
         from truetune.devices.opencl.driver import as_candidate_failure
         from truetune.devices.opencl.memory import SharedMemory
@@ -156,9 +156,9 @@ class _PoclCompiler(Compiler):
         return digest(self._unit.fingerprint(), self._unit.build_key(config, workload)).encode()
 
 
-def compiler_for(unit: OpenCLUnit, device: Device) -> Compiler:
+def compiler_for(unit: OpenCLUnit, device: Device) -> OpenCLCompiler:
     limits = dict(device.limits)
-    return (_PoclCompiler if limits.get("is_pocl") and limits.get("is_cpu") else Compiler)(unit, device)
+    return (_PoclCompiler if limits.get("is_pocl") and limits.get("is_cpu") else OpenCLCompiler)(unit, device)
 
 
 def ready(program: Any, built: Artifact, case: Case, local_bytes: Sequence[int], buffers: dict[str, Any]) -> Any:
@@ -207,8 +207,6 @@ def _declaration(kernel: Any, index: int) -> str:
     from truetune.devices.opencl.driver import cl
 
     info = cl.kernel_arg_info
-    space, type_name, name = (
-        kernel.get_arg_info(index, e) for e in (info.ADDRESS_QUALIFIER, info.TYPE_NAME, info.NAME)
-    )
-    space = cl.kernel_arg_address_qualifier.to_string(space).lower()
+    space = cl.kernel_arg_address_qualifier.to_string(kernel.get_arg_info(index, info.ADDRESS_QUALIFIER)).lower()
+    type_name, name = kernel.get_arg_info(index, info.TYPE_NAME), kernel.get_arg_info(index, info.NAME)
     return f"__{space} {type_name} {name}".removeprefix("__private ")

@@ -22,7 +22,7 @@ from truetune.core.workload import Workload
 from truetune.keys.digest import digest
 
 if TYPE_CHECKING:
-    from truetune.backends.opencl.compiler import Compiler
+    from truetune.backends.opencl.compiler import OpenCLCompiler
 
 
 class OpenCLKernel(SourceKernel):
@@ -90,9 +90,9 @@ class OpenCLBackend(Backend):
 
             self._setup = Setup(kernel.setup, job, cases[0], adds=False)
         self._unit = OpenCLUnit(kernel, job, cases, [kernel.grid, kernel.block, kernel.shared_bytes, kernel.setup])
-        self._compiler: Compiler | None = None
+        self._compiler: OpenCLCompiler | None = None
         self.notices, self.short_names = self._unit.notices, kernel.short_names()
-        self.launch(self._unit.sample, cases[0].workload)
+        self.launch(self._unit.sample, cases[0].workload)  # refuses a bad grid or block before any build
         on_cpu = False
         with suppress(InputError):  # the head of a cluster need have no device
             on_cpu = bool(dict(self.devices()[0].limits)["is_cpu"])
@@ -108,7 +108,7 @@ class OpenCLBackend(Backend):
         return digest(self._unit.fingerprint(), self.toolchain(), self._setup and self._setup.fingerprint)
 
     def toolchain(self) -> str:
-        """The driver's version is part of the device. These variables change what it builds, or how it runs."""
+        """Hash the variables that change how the driver builds or runs. Its version is already part of the device."""
         prefixes = "POCL_", "PYOPENCL_BUILD_OPTIONS", "AMD_OCL_BUILD_OPTIONS"
         chosen = [item for item in os.environ.items() if item[0].startswith(prefixes) and "CACHE" not in item[0]]
         return digest(sorted(chosen))
@@ -129,7 +129,9 @@ class OpenCLBackend(Backend):
         sizes = list(given) if isinstance(given, list | tuple) else [given]
         if not all(hasattr(size, "__index__") and size >= 0 for size in sizes):
             raise InputError(f"shared_bytes must be a whole number of bytes, or a list of them, not {given!r}.")
-        return Launch(grid, block, tuple(map(int, sizes)) if callable(kernel.shared_bytes) or sizes != [0] else ())
+        if sizes == [0] and not callable(kernel.shared_bytes):  # the default: the kernel has no `__local` argument
+            sizes = []
+        return Launch(grid, block, tuple(map(int, sizes)))
 
     def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
         (grid, block, local_bytes), limits = self.launch(config, workload), dict(device.limits)
@@ -180,7 +182,7 @@ class OpenCLBackend(Backend):
 
         return open_runner(device, self._compiler_for(device), case, self._setup)
 
-    def _compiler_for(self, device: Device) -> "Compiler":
+    def _compiler_for(self, device: Device) -> "OpenCLCompiler":
         """Only workers call this, so the backend holds none when it is pickled."""
         from truetune.backends.opencl.compiler import compiler_for
 

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING, Any
 
 from truetune.backends.harness import load_harness
-from truetune.backends.loaded import Loaded
-from truetune.backends.opencl.compiler import Compiler, ready
+from truetune.backends.loaded import LoadedCode
+from truetune.backends.opencl.compiler import OpenCLCompiler, ready
 from truetune.core.arguments import Case
 from truetune.core.backend import Device, Runnable, Runner
 from truetune.core.errors import InputError
@@ -21,7 +21,7 @@ from truetune.devices.opencl.driver import as_candidate_failure, cl, name_of
 from truetune.devices.opencl.memory import DeviceMemory, SharedMemory, memory_for
 from truetune.devices.opencl.timer import EventTimer, Flush, flush_by_filling
 from truetune.measure.runner import DeviceRunner, Launcher, Misfit
-from truetune.toolchain.host_compiler import Compiler as CCompiler
+from truetune.toolchain.host_compiler import Compiler
 
 if TYPE_CHECKING:
     from truetune.backends.setup import Setup
@@ -39,22 +39,22 @@ def instruments(device: Device) -> tuple[_Memory, EventTimer, EventTimer]:
 
 
 def _flush(context: Context, memory: _Memory) -> Flush:
-    """Evicting just the arrays is far quicker than filling a CPU's cache, but takes a C compiler."""
+    """Return what empties the caches. On a CPU, evicting just the arrays is far quicker, but needs a C compiler."""
     if memory.on_host:
         try:
-            return NativeTimer(load_harness(CCompiler(None, "c")), hot=False).flush
+            return NativeTimer(load_harness(Compiler(None, "c")), hot=False).flush
         except InputError as error:
             stop_if_raised(error)
     return flush_by_filling(context, memory)
 
 
 @functools.cache
-def _programs(compiler: Compiler) -> Loaded[Any]:
-    return Loaded(compiler.load)
+def _programs(compiler: OpenCLCompiler) -> LoadedCode[Any]:
+    return LoadedCode(compiler.load)
 
 
 def open_runner(
-    device: Device, compiler: Compiler, case: Case, setup: "Setup | None"
+    device: Device, compiler: OpenCLCompiler, case: Case, setup: "Setup | None"
 ) -> AbstractContextManager[Runner]:
     memory, cold, hot = instruments(device)
     timer = hot if case.hot else cold
@@ -65,7 +65,7 @@ def open_runner(
 
 
 class _OpenCLLauncher(Launcher):
-    def __init__(self, case: Case, programs: Loaded[Any], memory: _Memory, timer: EventTimer) -> None:
+    def __init__(self, case: Case, programs: LoadedCode[Any], memory: _Memory, timer: EventTimer) -> None:
         self._case, self._programs, self._memory, self._timer = case, programs, memory, timer
         self.alignment = memory.alignment
 
@@ -91,7 +91,7 @@ class _OpenCLLauncher(Launcher):
 
 
 class _Launch:
-    """`memory` is held because a kernel does not keep its arguments alive."""
+    """A kernel with its arguments set. `memory` is held because a kernel does not keep its arguments alive."""
 
     def __init__(
         self, timer: EventTimer, kernel: Any, grid: Sequence[int], block: Sequence[int], memory: object

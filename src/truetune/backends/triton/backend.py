@@ -35,7 +35,13 @@ class TritonBackend(Backend):
     kind = "TritonBackend"
 
     def __init__(
-        self, op: TritonOp, source: str, cases: Sequence[Case], grid: Shape = 1, setup: Setup | None = None, run_time_parameters: Sequence[str] = (),
+        self,
+        op: TritonOp,
+        source: str,
+        cases: Sequence[Case],
+        grid: Shape = 1,
+        setup: Setup | None = None,
+        run_time_parameters: Sequence[str] = (),
     ) -> None:
         from truetune.toolchain.triton.internals import interpreting
 
@@ -56,7 +62,7 @@ class TritonBackend(Backend):
 
     @cached_property
     def _op(self) -> TritonOp:
-        """Loaded only where it is needed, since that imports Triton."""
+        """The op is unpickled only where it is needed, since that imports Triton."""
         op: TritonOp = self._packed.value
         return op
 

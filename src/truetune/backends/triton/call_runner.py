@@ -39,14 +39,15 @@ class Findings:
 
 
 class CallRunner(RefittedRunner):
-    """A user's `do_bench` may hold a collective, so it is asked as Triton asks: once for each config, in their order.
+    """Checks and times the configs of a live call.
 
-    That goes for configs that fail their check too, since another rank's inputs may not show the fault.
+    A user's `do_bench` may hold a collective, so it is called as Triton calls it: once for each config, in their order.
+    That includes configs that fail their check, since another rank's inputs may not show the fault.
     """
 
     def __init__(self, request: Request, memory: Memory, timer: Timer, findings: Findings) -> None:
         self._request, self._memory, self._timer, self._findings = request, memory, timer, findings
-        self._filled: set[str] = set()
+        self._filled: set[str] = set()  # the spans that a grid function or a hook has written
         self._use(NO_CASE)
 
     @abstractmethod
@@ -101,6 +102,7 @@ class CallRunner(RefittedRunner):
                     self._runner.checker.repair()
 
     def _answer(self, runnable: Runnable, limit_s: float) -> float:
+        """Return the time that the user's `do_bench` gave a config, or raise the failure that it met."""
         self._ask(runnable, limit_s)
         if (answer := self._findings.answers.get(runnable.config)) is None:
             return self._time([runnable], limit_s)[0]

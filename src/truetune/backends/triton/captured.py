@@ -50,7 +50,8 @@ class CapturedBackend(TritonBackend):
         return super().screen(config, workload, device, built)
 
     def build(self, config: Config, workload: Workload, device: Device) -> Artifact | Failure:
-        built, traced = super().build(config, workload, device), launch_of(self._shapes[workload]).narrowing
+        built = super().build(config, workload, device)
+        traced = launch_of(self._shapes[workload]).narrowing
         return replace(built, narrowing=traced) if traced and isinstance(built, Artifact) else built
 
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]:
@@ -63,7 +64,7 @@ class CapturedBackend(TritonBackend):
 
 
 class _OwnSettingRunner(DeviceRunner):
-    """The program counts on what its own setting writes, and on what that leaves alone. So no config may stand in."""
+    """Accepts only the program's own setting as the baseline. The program relies on what it writes and leaves alone."""
 
     own: Config
 

@@ -47,5 +47,5 @@ def involves_peers(kernel: Any, call: LiveCall, hooks: Iterable[Any]) -> bool:
 
 
 def _is_shared(storage: Any) -> bool:
-    """Memory that torch did not allocate by itself, such as a peer's or a symmetric buffer, cannot be resized."""
+    """Return whether another process may write a storage. A peer's memory or a symmetric buffer is not resizable."""
     return not storage.resizable() or (storage.device.type == "cpu" and storage.is_shared())

@@ -12,7 +12,7 @@ from truetune.backends.triton.compiling import AbsentDriver
 from truetune.backends.triton.op import HookedLaunch
 from truetune.backends.triton.pace import Pace
 from truetune.backends.triton.request import Request
-from truetune.backends.triton.turns import Turns
+from truetune.backends.triton.slots import CompilerSlots
 from truetune.capture.redirect import Redirection
 from truetune.core.config import Config
 from truetune.core.memory import Region
@@ -28,20 +28,20 @@ _BACKGROUND_NICENESS = 10
 
 
 class Compilers:
-    """`width` configs compile at once. In the background they do so only in forks, which cannot hold the caller up."""
+    """Compiles `width` configs at once. In the background only forks run at once, as threads would slow the caller."""
 
     def __init__(self, request: Request, width: int, pace: Pace) -> None:
         self._request, self.width, self._pace = request, width, pace
         self._stream = torch.get_device_module(request.device).current_stream()
-        self._turns = Turns(1 if pace.in_background else width)
+        self._slots = CompilerSlots(1 if pace.in_background else width)
         self._forks: Forks | None = None
         self._may_fork = (width >= _FEWEST_FORKS or pace.in_background) and not internals.always_compiles()
-        self._throwaway: dict[str, Region] | None = None
+        self._throwaway: dict[str, Region] | None = None  # copies of the tensors, for hooks to write to
         self._copying, self._launcher = threading.Lock(), threading.Lock()
         self._has_launcher = False
 
     def start(self, configs: Iterable[Config]) -> None:
-        """Fork if one of these configs is not in Triton's cache. No thread of ours is in the compiler yet."""
+        """Fork if any of these configs is not in Triton's cache. Call it before any thread enters the compiler."""
         internals.prepare_backend(innermost(self._request.kernel))
         if self._may_fork and may_fork() and any(map(self._is_missing, configs)):
             driver = internals.active_driver()
@@ -54,7 +54,7 @@ class Compilers:
         torch.get_device_module(self._request.device).set_device(self._request.device)
         if forks := self._forks:
             forks.run(config)
-        with self._turns.take():
+        with self._slots.take():
             compiler = self._hooked(config)
             with self._pace.compiling():
                 compiled = compiler.compile()

@@ -39,7 +39,8 @@ class AbsentDriver:
 
 def artifact_of(compiled: Any, code: bytes = b"") -> Artifact:
     identity, usage = digest(*internals.identity_of(compiled)), internals.usage_of(compiled)
-    return Artifact(identity, code, usage, {}, *read_errors(internals.ir_of(compiled))[:3])
+    errors = read_errors(internals.ir_of(compiled))
+    return Artifact(identity, code, usage, rounding=errors.rounding, narrowing=errors.narrowing, drift=errors.drift)
 
 
 def compile_for(device: Device, op: TritonOp, config: Config, case: Case) -> Artifact | Failure:

@@ -69,9 +69,10 @@ def _require_room(request: Request, case: Case) -> None:
 
 
 def _on_host(storage: Array, memory: Memory) -> Array:
-    """The worker compares nothing, so an output is mere scratch memory there, and its type does not matter."""
+    """Return a storage as bytes on the host. The worker compares nothing, so an output is scratch memory there."""
     assert isinstance(storage.data, Region)
-    role, layout = Role.IN if storage.role is Role.IN else Role.SCRATCH, Layout("uint8", 1, (storage.data.size,), (1,))
+    role = Role.IN if storage.role is Role.IN else Role.SCRATCH
+    layout = Layout("uint8", 1, (storage.data.size,), (1,))
     return replace(storage, role=role, layout=layout, data=memory.download(storage.data), borrowed=False)
 
 

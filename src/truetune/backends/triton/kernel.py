@@ -64,6 +64,7 @@ class TritonKernel:
 
 
 def defined_in(path: str | os.PathLike[str], name: str | None) -> Any:
+    """Run a Python file, and return its Triton kernel of this name."""
     file = locate(path)
     if str(file.parent) not in sys.path:  # for good, as the workers import what it imports
         sys.path.append(str(file.parent))

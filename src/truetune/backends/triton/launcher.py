@@ -81,7 +81,7 @@ class LiveLauncher(TritonLauncher):
         self._latest = Config()
         self._addresses: list[int] | None = None
         self._values: dict[str, Any] = {}  # the case's, on the arrays at those addresses
-        self._unsettled: Step | None = None
+        self._unsettled: Step | None = None  # the latest launch's `post_hook`, until `settle` runs it
 
     @contextmanager
     def errors(self) -> Iterator[None]:
@@ -94,7 +94,8 @@ class LiveLauncher(TritonLauncher):
     def op(self, runnable: Runnable, arrays: Mapping[str, Region]) -> Op:
         call, is_on_live = self._request.call, self._request.on_live_tensors
         arrays = with_views(self._case, call.in_place()) if is_on_live else arrays
-        if self._addresses != (addresses := [each.address for each in arrays.values()]):
+        addresses = [each.address for each in arrays.values()]
+        if addresses != self._addresses:
             self._addresses, self._values = addresses, values_of(self._case, arrays)
         launch = self._op.launch(runnable.config, self._values)
         launch.wrap_functions(Redirection(call, arrays, self._filled, is_on_live).wrap)

@@ -61,17 +61,22 @@ class LiveKernel(Backend):
         self.findings = Findings()
         self._lock, self._opened = threading.Lock(), False
         asked, checked = request.is_timed_alike, not request.on_live_tensors
-        # A waiting caller wants a pick more than a narrow interval.
+        # These counts are below the usual ones for finals, since the caller is waiting for a pick.
         sampling = Sampling(Counts(2, 6, 16, 16), batch=128, placements=1 if asked or interpreting() else 8)
         if asked:
             sampling = replace(sampling, counts=Counts(1, 1, 1, 1), beside_leader=False, costly=True)
         elif interpreting():
             sampling = replace(sampling, counts=Counts(2, 2, 3, 5), beside_leader=False, costly=True, resolution=0.02)
         self.traits = Traits(
-            # Compilers on threads would keep the interpreter's lock from the launches.
+            # Builds disturb timing, since compilers on threads compete with the launches for Python's global lock.
             Building(cached=False, disturbs_timing=True, instant=interpreting()),
             Hosting(in_process=True),
-            Checking(checked, checked, request.checks.reference is None, launch_options(request.kernel, space)),
+            Checking(
+                verifies=checked,
+                validates=checked,
+                partial_writes=request.checks.reference is None,
+                launch_options=launch_options(request.kernel, space),
+            ),
             sampling,
             Cutoff(None),
         )
@@ -142,7 +147,7 @@ class LiveKernel(Backend):
 
     @contextmanager
     def open(self, device: Device, case: Case) -> Iterator[Runner]:
-        if self._opened:
+        if self._opened:  # the engine asks for a second runner only after a fatal failure
             raise DeviceLost
         request, pace = self.request, self._pace
         with ExitStack() as stack:

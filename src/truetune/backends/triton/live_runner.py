@@ -66,7 +66,7 @@ class LiveRunner(CallRunner):
         request = self._request
         referenced = request.checks.reference is not None
         outcome = self._runner.check(runnable, limit_s, adopt and not referenced)
-        if self._fitted and self._fitted[1] != self._filled:
+        if self._fitted and self._fitted[1] != self._filled:  # a grid or a hook has just written another span
             self._fit(limit_s)
             return self._judge(runnable, limit_s, adopt)
         if isinstance(outcome, Passed):
@@ -74,7 +74,8 @@ class LiveRunner(CallRunner):
             return outcome
         has_hooks = request.hooked or request.pre_hook or request.post_hook
         hook_may_write = has_hooks and outcome.status is Status.MODIFIED_INPUT
-        if hook_may_write and not (copied := self._copied()) <= self._forced.writes:
+        copied = self._copied() if hook_may_write else frozenset()
+        if copied - self._forced.writes:
             self._forced |= Access(copied, copied)  # a hook may have written any of them
             self._fit(limit_s)
             return self._judge(runnable, limit_s, adopt)
@@ -134,7 +135,7 @@ class LiveRunner(CallRunner):
 
     def _adopt(self, checker: Checker, expected: dict[str, Any], limit_s: float) -> Passed | Failure:
         while True:
-            with suppress(Moved):
+            with suppress(Moved):  # an array has moved, so check again
                 return checker.check(lambda limit_s: self._write(expected), limit_s, adopt=True)
 
     def _adopt_on_derived(self, derived: Checker, limit_s: float) -> bool:
@@ -147,7 +148,10 @@ class LiveRunner(CallRunner):
         return isinstance(self._adopt(derived, expected, limit_s), Passed)
 
     def _require_copies(self, access: Access) -> None:
-        """A trial that runs later, or in another process, may not even read through an address that has no copy."""
+        """Raise `Uncopied` if a trial would write the caller's memory.
+
+        A trial that runs later, or in another process, may not even read through an address that has no copy.
+        """
         live, is_detached = self._request.call, self._pace.in_background or self._request.checks.isolate
         used = access.writes | (access.reads & {FOREIGN} if is_detached else set())
         if FOREIGN in used:
@@ -161,7 +165,8 @@ class LiveRunner(CallRunner):
         outputs = [names[i] for i in sorted(self._access.writes) if names[i] not in request.checks.scratch]
         returned = self._call_reference(changed)
         expected = dict(named_outputs(returned, names if isinstance(returned, dict) else outputs))
-        if (missing := [name for name in outputs if name not in expected]) and not self._access.hides_code:
+        missing = [name for name in outputs if name not in expected]
+        if missing and not self._access.hides_code:
             raise InputError(
                 f"the kernel writes {missing[0]}, but reference does not return it. Return it, or list it in scratch=."
             )
@@ -170,7 +175,7 @@ class LiveRunner(CallRunner):
         return expected
 
     def _call_reference(self, changed: Mapping[str, Region]) -> Any:
-        """It gets copies, with the `changed` values. A tensor that is only read stays in place if no copy fits."""
+        """Call the reference on copies that hold the `changed` values. An input stays in place if no copy fits."""
         request, live = self._request, self._request.call
         assert request.checks.reference is not None
         written = self._access.writes | {i for i, (name, _) in enumerate(live.pointers) if name in request.zeroed}
@@ -191,6 +196,7 @@ class LiveRunner(CallRunner):
             raise
 
     def _write(self, expected: dict[str, Any]) -> float:
+        """Stand in for a launch: write the reference's values into the checker's arrays, and take no time."""
         named = self._request.call.named(self._request.call.on(self._runner.checker.arrays()))
         for name, values in expected.items():
             target = named[name] if isinstance(named[name], torch.Tensor) else named[name].base

@@ -27,7 +27,7 @@ class TritonOp:
         return case.without_data()
 
     def launch(self, config: Config, values: Mapping[str, Any]) -> "HookedLaunch":
-        """`values` are the case's by name, with the grid."""
+        """Return a config's launch. `values` holds the case's arguments by name, and the grid."""
         kwargs = dict(values)
         args = [kwargs.pop(name) for name in self.by_position]
         if self.rest:

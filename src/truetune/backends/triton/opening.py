@@ -28,7 +28,8 @@ def use_device(device: Device) -> Any:
         if not torch.accelerator.is_available():
             raise InputError("torch cannot use the GPU. Install a CUDA build of torch.")
         torch.get_device_module().set_device(device.index)
-    synchronize(found := current_device())
+    found = current_device()
+    synchronize(found)
     triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=found))
     return found
 
@@ -42,7 +43,8 @@ def free_bytes() -> int | None:
 def open_runner(
     device: Device, op: TritonOp, case: Case, setup: Setup | None, kind: type[DeviceRunner] = DeviceRunner
 ) -> DeviceRunner:
-    with as_candidate_failure(torch_device := use_device(device)):
+    torch_device = use_device(device)
+    with as_candidate_failure(torch_device):
         memory, timer = new_instruments(torch_device, case.hot)
     timer = _timers.setdefault((device, case.hot), timer)
     launcher = functools.partial(TritonLauncher, op, device=torch_device)

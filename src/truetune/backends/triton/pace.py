@@ -11,11 +11,11 @@ from truetune.core.timer import Timer
 
 THREAD_NAME = "truetune-background"  # of every thread of a tuning in the background
 _GAP_S = 0.002  # how long a caller waits for the next piece of work
-_BATCH_S, _FIRST_BATCH = 0.005, 2
+_BATCH_S, _FIRST_BATCH = 0.005, 2  # the time that a batch of samples should take, and the size of the first
 
 
 class Pace:
-    """The caller waits for the whole tuning."""
+    """The pace of a tuning that the caller waits for. It always has the device, so these methods do nothing."""
 
     in_background = False
 
@@ -36,7 +36,10 @@ class Pace:
 
 
 class BorrowedTime(Pace):
-    """Threads of a tuning get turns only inside `lend`. The caller is then not capturing a graph, nor launching."""
+    """The pace of a tuning in the background.
+
+    Its threads get turns only while the caller is inside `lend`, and so is neither launching nor capturing a graph.
+    """
 
     in_background = True
 
@@ -82,7 +85,7 @@ class BorrowedTime(Pace):
         self._compiler.acquire(timeout=patience_s)
 
     def lend(self, seconds: float) -> None:
-        """Let turns begin for so long, and return once none is under way."""
+        """Let turns begin for `seconds`, and return once none is under way."""
         with self._changed:
             self._until = time.monotonic() + seconds
             self._changed.notify_all()

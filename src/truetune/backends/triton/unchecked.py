@@ -24,7 +24,7 @@ _HOST_SHARE = 0.25  # of its memory, for saved tensors that do not fit on the de
 
 
 class UncheckedRunner(CallRunner):
-    """Saves each tensor that it knows a trial may change, and puts it back before each launch and at the end.
+    """Saves each tensor that a trial is known to change, and puts it back before each launch and at the end.
 
     Where other processes take part, it puts back only those in `restore_value`: the rest may hold their signals.
     """
@@ -76,14 +76,18 @@ class UncheckedRunner(CallRunner):
                 self._saved.setdefault((tensor.data_ptr(), tensor.nbytes), (tensor.data, tensor.clone()))
 
     def _save_span(self, span: Span, is_read: bool) -> None:
-        """Without room, a tensor that is only written goes unsaved: the caller's own launch writes it again."""
+        """Save a span on the device, or else on the host.
+
+        If the device is full, a span that is only written is not saved, since the caller's own launch writes it again.
+        """
         live, key = as_tensor(span.live), span.live[:2]
         if key in self._saved:
             return
         try:
             self._saved[key] = live, as_tensor(self._memory.allocate(span.live.size)).copy_(live)
         except torch.OutOfMemoryError:
-            if is_read and sum(size for _, size in [key, *self._saved]) > _HOST_SHARE * usable_bytes():
+            if not is_read:
+                return
+            if sum(size for _, size in [key, *self._saved]) > _HOST_SHARE * usable_bytes():
                 raise MemoryError from None
-            if is_read:
-                self._saved[key] = live, live.to("cpu", copy=True)
+            self._saved[key] = live, live.to("cpu", copy=True)

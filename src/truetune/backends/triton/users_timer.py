@@ -35,7 +35,10 @@ def same_on_every_rank(timer: Timer) -> Callable[..., float]:
 
 
 class UsersTimer:
-    """Libraries often pass one that only wraps the driver's default. Inside it, that default is our timer."""
+    """Times with the user's `do_bench`.
+
+    Libraries often pass a `do_bench` that only wraps the driver's default. So while it runs, that default is our timer.
+    """
 
     clock = Clock("do_bench")
 
@@ -63,6 +66,7 @@ class UsersTimer:
 
     @contextmanager
     def _as_default(self, restore: Step, limit_s: float) -> Iterator[None]:
+        """Make our timer the driver's default benchmarker, for this thread and during this block."""
         if interpreting():
             yield
             return

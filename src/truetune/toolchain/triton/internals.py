@@ -47,6 +47,7 @@ def version() -> tuple[int, ...]:
 
 
 def _own_hash() -> str:
+    """Return the name of the function with which Triton hashes its own files."""
     return f"triton.{'compiler.compiler' if version() < (3, 5) else 'runtime.cache'}:triton_key"
 
 
@@ -98,9 +99,11 @@ def compiler_identity() -> tuple[str, list[Any]]:
     return resolve_name(_own_hash())(), sorted(variables.items())
 
 
-def load(compiled: Any) -> None:
-    """Load a compiled kernel onto the current device."""
-    (compiled.result() if hasattr(compiled, "future") else compiled)._init_handles()  # under `AsyncCompileMode`
+def load(compiled: Any) -> Any:
+    """Load a compiled kernel onto the current device, and return it."""
+    kernel = compiled.result() if hasattr(compiled, "future") else compiled  # a future under `AsyncCompileMode`
+    kernel._init_handles()
+    return kernel
 
 
 def prepare_backend(function: Any) -> None:
@@ -119,7 +122,7 @@ def constant_names(function: Any) -> set[str]:
     return {each.name for each in function.params if each.is_constexpr}
 
 
-class _Forgetful(dict[Any, Any]):
+class _AlwaysEmpty(dict[Any, Any]):
     def __setitem__(self, key: Any, value: Any) -> None:
         pass
 
@@ -128,7 +131,7 @@ def tell_equal_values_apart(function: Any) -> None:
     """Drop the shortcut by which Triton, from 3.5 on, runs the kernel compiled for a constant 1.0 when given 1."""
     device = active_driver().get_current_device()
     kernels, *shortcuts, target, backend, bind = function.device_caches[device]
-    function.device_caches[device] = kernels, *(_Forgetful() for _ in shortcuts), target, backend, bind
+    function.device_caches[device] = kernels, *(_AlwaysEmpty() for _ in shortcuts), target, backend, bind
 
 
 def start_compiler() -> None:
@@ -226,13 +229,13 @@ def given_timer(tuner: Any) -> Any:
 
 
 def wrapped_timing(wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
-    """Wrap the method with which `triton.autotune` times one config."""
+    """Wrap, during a block, the method with which `triton.autotune` times one config."""
     tuner = resolve_name("triton.runtime.autotuner:Autotuner")
     return replaced(tuner, "_bench", wrap(tuner._bench))
 
 
 def wrap_timing(wrap: Callable[[Any], Any]) -> None:
-    """Do the same for good."""
+    """Wrap, for good, the method with which `triton.autotune` times one config."""
     tuner = resolve_name("triton.runtime.autotuner:Autotuner")
     tuner._bench = wrap(tuner._bench)
 
@@ -250,10 +253,8 @@ def wrap_launches(wrap: Callable[[Any], Any]) -> None:
 
 def loaded(function: Any, values: Mapping[str, Any]) -> Any:
     """Return the kernel that a launch with these arguments and options would run. The interpreter has none."""
-    if (compiled := function.run(grid=(1,), warmup=True, **values)) is None:
-        return None
-    load(compiled)
-    return compiled.result() if hasattr(compiled, "future") else compiled
+    compiled = function.run(grid=(1,), warmup=True, **values)
+    return None if compiled is None else load(compiled)
 
 
 def has_hooks(function: Any) -> bool:

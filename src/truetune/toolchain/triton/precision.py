@@ -18,7 +18,7 @@ SUM_SLACK = 4  # a long sum in few bits rounds at every step
 
 
 class Coarseness(NamedTuple):
-    """The first three are as in `Artifact`."""
+    """The relative errors that a kernel's arithmetic may cause. `Artifact` explains the first three."""
 
     rounding: float
     narrowing: float
@@ -38,7 +38,10 @@ def _is_only_stored(value: str, ir: str) -> bool:
 
 @functools.lru_cache(maxsize=32)  # configs that differ only in warps or stages share their IR
 def read_errors(ir: str) -> Coarseness:
-    """A cast to 8 bits whose values are only stored costs the kernel's other outputs no precision."""
+    """Return the errors that a kernel's sums, products and casts may cause.
+
+    A cast to 8 bits whose values are only stored is counted apart, since it costs the other outputs no precision.
+    """
 
     def coarsest(pattern: str) -> float:
         return max((DTYPES[_FLOATS[name]].tolerance for name in re.findall(pattern + _NARROW, ir)), default=0.0)

@@ -10,8 +10,8 @@ _FROM_CACHE = 3  # threads that load cached builds; more only contend for the in
 _HEAD_START_S = 0.05  # for the first real build, so that the launcher is built while the others compile
 
 
-class Turns:
-    """A few at a time while builds come from Triton's cache, and `width` once one does not."""
+class CompilerSlots:
+    """Admits a few threads at a time while builds come from Triton's cache, and `width` after the first real build."""
 
     def __init__(self, width: int) -> None:
         self._free, self._widened = threading.Semaphore(min(width, _FROM_CACHE)), threading.Lock()
