@@ -75,6 +75,19 @@ def test_an_error_names_the_users_line_though_the_compiler_ignores_line_directiv
     assert re.search(FAULTS[1][1], build_here(faulty(), device, MODE=1, OTHER=5).detail)
 
 
+def test_a_job_for_the_cpu_asks_for_no_gpu_where_the_tuner_has_no_device(monkeypatch):
+    opencl_device("cpu")
+    job = doubling_job(faulty(device="cpu"), {"MODE": [0]})
+    cases = prepare(job, Options(), LocalCluster())[0].backend._shapes
+
+    def none(platform, device):
+        raise tt.InputError("no OpenCL device was found.")
+
+    monkeypatch.setattr("truetune.devices.opencl.devices.find_devices", none)
+
+    assert job.kernel.backend(job, [cases[job.workloads[0]]]).traits.hosting.gpus == 0
+
+
 def test_a_header_in_the_working_folder_is_not_read_unwatched(tmp_path, monkeypatch):
     monkeypatch.chdir(written(tmp_path / "stray.h", "#error it was read").parent)
     path = written(tmp_path / "own/k.cl", '#include "stray.h"\n__kernel void twice(ARGUMENTS) {}')

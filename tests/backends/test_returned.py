@@ -136,15 +136,11 @@ def test_a_reference_overrules_the_defaults_value():
     assert statuses(result, "V") == {2: "wrong", 0: "ok"}
 
 
-@pytest.mark.parametrize(("kind", "right"), [("int", 2.5), ("float", 2 + 1j)])
-def test_the_reference_is_not_cut_down_to_the_type_that_is_returned(kind, right):
-    source = (
-        f"V k(int n) {{ return {right.real} + n * {right.imag}i; }}" if right.imag else "V k(int n) { return 2.5; }"
-    )
+@pytest.mark.parametrize("right", [2.5, 2 + 1j])
+def test_the_reference_is_not_cut_down_to_the_type_that_is_returned(right):
+    source = f"V k(int n) {{ return {right.real} + n * {right.imag}i; }}"
 
-    result = tuned(
-        source, (kind, "float _Complex" if right.imag else "float"), arguments={"n": 1}, reference=lambda: right
-    )
+    result = tuned(source, ("int", "float _Complex"), arguments={"n": 1}, reference=lambda: right)
 
     assert [each.status for each in result.trials] == ["wrong", "ok"]
 

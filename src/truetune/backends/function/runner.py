@@ -200,7 +200,7 @@ class FunctionRunner(RefittedRunner):
         for name in ("_runner", "_checker"):  # free the old arrays before making new ones
             vars(self).pop(name, None)
         # The memory of the movable arrays at each config's first call. A function that keeps those addresses, as a CUDA
-        # graph does, would fault at random if it were freed. So it is held, and poisoned for the check on new addresses.
+        # graph does, would fault at random if it were freed. So it is kept. The check on new addresses poisons it.
         self._first_places: dict[int, Region] = {}
         with launcher.errors():
             self._checker = Checker(launcher.memory, specs, self._criterion or self._case.compare)

@@ -93,7 +93,7 @@ class OpenCLBackend(Backend):
         self._compiler: OpenCLCompiler | None = None
         self.notices, self.short_names = self._unit.notices, kernel.short_names()
         self.launch(self._unit.sample, cases[0].workload)  # refuses a bad grid or block before any build
-        on_cpu = False
+        on_cpu = str(kernel.device).lower() == "cpu"
         with suppress(InputError):  # the head of a cluster need have no device
             on_cpu = bool(dict(self.devices()[0].limits)["is_cpu"])
         self.traits = Traits(
