@@ -125,13 +125,9 @@ def _widening(torch: Any, wide: Any) -> Any:
                 raise _NotWidened
             on_gpu = any(getattr(each, "is_cuda", False) for each in args)
             operator = switch_for(name)
-            is_cut = (
-                operator and float32_precision(on_gpu, operator) != "ieee"
-            )  # float32 would be cut short, as to TF32
+            is_cut = operator and float32_precision(on_gpu, operator) != "ieee"  # as float32 is to TF32
             to = torch.float64 if is_cut else wide
-            is_in_place = (
-                name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
-            )
+            is_in_place = name.startswith(("__setitem__", "__i")) or (name.endswith("_") and not name.endswith("__"))
             kept = args[:1] if is_in_place else ()
             named = {key: each if key == "out" else widened(each, to) for key, each in kwargs.items()}
             with torch.autocast("cuda" if on_gpu else "cpu", enabled=False):
