@@ -171,3 +171,9 @@ asked = strategy_named("auto")(SearchContext(tt.Space({"A": range(20), "B": rang
 print(len(asked), "scipy" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "210 False\n"
+
+
+def test_a_set_in_a_rule_holds_each_value_once():
+    space = tt.Space({"A": [1, 2], "B": [1, 2]}, where="len({A, B}) == 2")
+
+    assert list(space) == [{"A": 1, "B": 2}, {"A": 2, "B": 1}]

@@ -7,11 +7,15 @@ from truetune.core.energy import Draw, Meter
 from truetune.core.op import Step
 
 _BATCH_S = 0.01  # between waits for the device
-_LEAST_SHARE = 0.25  # of the overhead's power, for a launch that noise would give none
+# A launch is given at least this share of the overhead's power, since noise could leave it none.
+_LEAST_SHARE = 0.25
 
 
 def repeated(step: Step, finish: Step) -> Callable[[], int]:
-    """Return a meter's work. Its batches grow until the pause after each is negligible."""
+    """Return a function for a meter to call, which runs one batch of steps and returns their count.
+
+    The batches grow until the wait for the device after each is negligible.
+    """
     count = 1
 
     def batch() -> int:

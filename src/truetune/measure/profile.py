@@ -10,13 +10,14 @@ from truetune.core.memory import Memory, Region
 from truetune.core.timer import Clock, Launch
 from truetune.verify.checker import Checker
 
-_BYTES_TIMED, _MOST_REPEATS, _TRIES = 1 << 28, 256, 3
+_BYTES_TIMED, _MOST_REPEATS = 1 << 28, 256  # a timing repeats its copy up to so many bytes, but no more often than this
+_TRIES = 3  # timings, of which the fastest counts
 _GPU_FACTOR = 32  # a GPU moves so many times more, so that waiting for it is a small part of the time
 _CALLS, _CALLS_S = 5, 0.1  # so many calls are recorded, as far as they fit in this time
 
 
 def typical_launches(clock: Clock, time: Callable[[int], list[float]]) -> list[Launch] | None:
-    """Return the launches of the call of median length. `time` takes so many samples."""
+    """Return the launches of the call of median length. `time(count)` must time that many calls."""
 
     def some_calls() -> None:
         (first_s,) = time(1)
@@ -49,7 +50,7 @@ def arithmetic_of(checker: Checker, rtol: float) -> str:
 
 
 def bandwidth(memory: Memory, size: int) -> float:
-    """Copy back and forth within `size` bytes, and count what is read and what is written. A CPU uses all its cores."""
+    """Return the bytes read and written in a second, by copying within `size` bytes. A CPU may use all its cores."""
     whole, cores = memory.allocate(size), len(os.sched_getaffinity(0)) if memory.on_host else 1
     memory.fill(whole, 1)
     repeats = min(max(_BYTES_TIMED * (1 if memory.on_host else _GPU_FACTOR) // size, 1), _MOST_REPEATS)

@@ -17,7 +17,7 @@ _FEWEST_FOR_NOISE = 4  # differences between neighbouring samples
 
 
 class Stage(Enum):
-    """A kind of round. A slow candidate gets as few as `fewest` samples, so that it takes about `seconds`."""
+    """A kind of round. Its value is the seconds that a slow candidate's samples may take, and the fewest it gets."""
 
     GLANCE = 0.0, 1
     FIRST = 0.01, 1
@@ -63,12 +63,12 @@ class Race(Generic[K]):
     def plan(self, seconds: Callable[[K], float], best_s: float = math.inf) -> dict[K, int]:
         """Return how many samples each candidate gets in the next round, given rough times."""
         stage, hopeless_s = self._stages[0], _FAR_BEHIND * best_s + 1e-4
-        return {
-            key: 1
-            if stage is Stage.FIRST and key is not self._anchor and seconds(key) > hopeless_s
-            else stage.depth(self._counts, seconds(key))
-            for key in self.running
-        }
+
+        def count(key: K) -> int:
+            is_far_behind = stage is Stage.FIRST and key is not self._anchor and seconds(key) > hopeless_s
+            return 1 if is_far_behind else stage.depth(self._counts, seconds(key))
+
+        return {key: count(key) for key in self.running}
 
     def record(self, round: Mapping[K, Sequence[float]], best_s: float = math.inf) -> None:
         """Take a round's samples, in which a candidate that failed is missing. `best_s` is a time from outside."""
@@ -78,9 +78,10 @@ class Race(Generic[K]):
         best = min([best_s, *map(center, timed.values())])
         seen = noise(timed.values()) if sum(len(each) - 1 for each in timed.values()) >= _FEWEST_FOR_NOISE else None
         spread = max(seen or 0.0, self._known_noise)
-        leeway = max(self._leeway, _LEEWAY_AT_A_GLANCE if self._stages.pop(0) is Stage.GLANCE else 0.0)
+        ended = self._stages.pop(0)
+        leeway = max(self._leeway, _LEEWAY_AT_A_GLANCE if ended is Stage.GLANCE else 0.0)
         close = [key for key in timed if not clearly_slower(timed[key], best * (1 + leeway), spread, self.tick)]
-        won = len(close) == 1 < len(self.samples) and not self._leeway
+        won = len(close) == 1 and len(self.samples) > 1 and not self._leeway
         precise = seen is not None and all(spread < self._precision * math.sqrt(len(timed[key])) for key in close)
         self._stages = [
             stage
@@ -104,6 +105,7 @@ def interleave(counts: Mapping[K, int], random: Random) -> list[K]:
     passes = max(counts.values())
     order: list[K] = []
     for index in range(passes):
+        # A candidate with fewer samples than there are passes has them spread evenly.
         present = [key for key, count in counts.items() if index * count % passes < count]
         order += random.sample(present, len(present))
     return order

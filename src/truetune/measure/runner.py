@@ -38,11 +38,14 @@ from truetune.verify.yardsticks import Baseline, Widened
 T = TypeVar("T")
 
 _OPS_KEPT = 256
-_TIMED_CHECKS, _TIMED_CHECK_S = 4, 0.02  # a launch that takes longer is judged only once
-_UNSEEN_CASES, _UNSEEN_SLOWDOWN, _UNSEEN_SLACK_S = 12, 2, 5e-6  # it must be this much slower on every one of them
+_TIMED_CHECKS, _TIMED_CHECK_S = 4, 0.02  # so many timed launches are judged, or fewer once they have taken this long
+# An op remembers its answers if, on every one of so many new inputs, its first launch takes longer than a repeat by
+# this factor and this slack.
+_UNSEEN_CASES, _UNSEEN_SLOWDOWN, _UNSEEN_SLACK_S = 12, 2, 5e-6
 _UNSEEN_REPEATS = 3  # so that their median ignores one that was held up
-_BRANCH_S, _ALL_BRANCHES_S = 1e-8, 1.5e-4  # what a CPU gains by learning the branches of an input: each, and at most
-_RETIMED, _RETIMED_S = 5, 0.01  # samples after a window of energy, of a launch that is quicker than this
+# A CPU learns an input's branches, which also makes a repeat quicker: by so much for each element, and at most.
+_BRANCH_S, _ALL_BRANCHES_S = 1e-8, 1.5e-4
+_RETIMED, _RETIMED_S = 5, 0.01  # after a window of energy, a launch quicker than this is timed so many times again
 _MOST_SINGLY = 4  # inputs that are changed one at a time, where the baseline cannot take them all changed
 _BASELINE_LIMIT_S = 30.0  # for a launch of the baseline within a check of a candidate, whose own limit may be short
 _NO_GAP = 0.01  # a pause between launches below this share of one counts as part of it
@@ -96,7 +99,7 @@ class DeviceRunner(Runner):
         self.write_right_outputs: Callable[[Checker], bool] | None = None
         # Runs a config on the checker's inputs in a wider type, within a limit, if that can be done.
         self.widened: Callable[[Config, float], Widened | None] | None = None
-        self._adopted: Config | None = None
+        self._adopted: Config | None = None  # whose outputs the checker holds as the right ones
 
     @classmethod
     def for_case(cls, memory: Memory, timer: Timer, launcher: Launcher, case: Case) -> Self:
@@ -113,23 +116,23 @@ class DeviceRunner(Runner):
         vars(self).clear()
 
     def check(self, runnable: Runnable, limit_s: float, adopt: bool = False) -> Passed | Failure:
-        self._adopted = runnable.config if adopt else self._adopted
-        self._follow(runnable, runnable.base or runnable, limit_s)
+        if adopt:
+            self._adopted = runnable.config
+        self._set_baseline(runnable, runnable.base or runnable, limit_s)
         try:
             with self._launcher.errors():
                 failure = self._launcher.rehearse(runnable, self.checker, limit_s)
-                return failure or self._wherever_arrays_move(
-                    lambda: self._judge(self.checker, runnable, limit_s, adopt)
-                )
+                return failure or self._repeated_if_moved(lambda: self._judge(self.checker, runnable, limit_s, adopt))
         except Misfit as misfit:
             if adopt:
                 raise InputError(str(misfit)) from None
             return Failure(Status.LAUNCH_FAILED, str(misfit))
 
-    def _follow(self, runnable: Runnable, baseline: Runnable, limit_s: float) -> None:
+    def _set_baseline(self, runnable: Runnable, baseline: Runnable, limit_s: float) -> None:
         """Tell the checker what a candidate is allowed, and how to run its baseline."""
         self.checker.allow(runnable.rtol, runnable.drift)
         self.checker.has_adopted_a_reference = self.write_right_outputs is not None
+        # The baseline may itself be checked against outputs that were adopted from the candidate.
         is_swapped = runnable.config == runnable.baseline and self._adopted not in (None, runnable.config)
 
         # A cycle through the checker would keep its arrays until Python collects it.
@@ -150,13 +153,14 @@ class DeviceRunner(Runner):
             return self.clock.finely([steps[each.config] for each in order], lambda some: self._time(some, limit_s))
 
     def energy(self, runnable: Runnable, meter: Meter, span_s: float, limit_s: float) -> float:
-        """The launches follow each other with warm caches. As for a timed one, the arrays are restored before each."""
+        """Return the joules of one launch, among many with warm caches. The arrays are restored before each."""
         restore = self.checker.restore
         with self._launcher.errors():
             # A download waits for all before it, unless the op has streams of its own. Then its timer can wait.
             finish = getattr(self._timer, "finish", functools.partial(self._memory.download, self._memory.allocate(1)))
             step = self._warm_step(runnable, limit_s)
-            span_s = max(span_s, runnable_s := center(self._time([step], limit_s)))
+            launch_s = center(self._time([step], limit_s))
+            span_s = max(span_s, launch_s)
 
             def launch() -> None:
                 restore()
@@ -165,14 +169,14 @@ class DeviceRunner(Runner):
             with step.set_up():
                 draw = meter.window(repeated(launch, finish), span_s, limit_s)
             self.checker.collect()
-            if runnable_s < _RETIMED_S:  # while the clocks are as the window left them
-                runnable_s = center(self._time([step] * _RETIMED, limit_s))
+            if launch_s < _RETIMED_S:  # while the clocks are as the window left them
+                launch_s = center(self._time([step] * _RETIMED, limit_s))
             self.checker.settle()
-            if self._overhead_watts is None and draw.period_s > (1 + _NO_GAP) * runnable_s:
+            if self._overhead_watts is None and draw.period_s > (1 + _NO_GAP) * launch_s:
                 self._overhead_watts = meter.window(repeated(restore, finish), 0.1, limit_s).watts
-        if 2 * runnable_s < draw.period_s:
+        if 2 * launch_s < draw.period_s:
             self._timer.notices.append(Notice(Kind.MOSTLY_IDLE))
-        return launch_joules(draw, runnable_s, self._overhead_watts or 0.0)
+        return launch_joules(draw, launch_s, self._overhead_watts or 0.0)
 
     def profile(self, runnable: Runnable, limit_s: float, counts_bytes: bool, untimed: Container[str] = ()) -> Profile:
         with self._launcher.errors():
@@ -211,9 +215,9 @@ class DeviceRunner(Runner):
     def check_extra(
         self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
     ) -> Passed | Failure | Disagreement | None:
-        self._follow(runnable, baseline, limit_s)
+        self._set_baseline(runnable, baseline, limit_s)
         with self._launcher.errors():
-            return self._wherever_arrays_move(lambda: self._check_extra(extra, runnable, baseline, limit_s))
+            return self._repeated_if_moved(lambda: self._check_extra(extra, runnable, baseline, limit_s))
 
     def _check_extra(
         self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
@@ -236,7 +240,8 @@ class DeviceRunner(Runner):
                 return self._launch_on_other_inputs(runnable, limit_s)
         return self._check_derived(extra, runnable, baseline, limit_s)
 
-    def _wherever_arrays_move(self, check: Callable[[], T]) -> T:
+    def _repeated_if_moved(self, check: Callable[[], T]) -> T:
+        """Run a check, and run it again with new ops whenever it finds that an array has moved."""
         while True:
             try:
                 return check()
@@ -244,6 +249,7 @@ class DeviceRunner(Runner):
                 self._ops.clear()
 
     def _step(self, runnable: Runnable, moved: Mapping[str, Region] = {}) -> Op:
+        """Return a candidate's op: the one that is kept, or a new one. `moved` names arrays to run on instead."""
         if not moved and runnable.config in self._ops:
             return self._ops[runnable.config]
         step = self._launcher.op(runnable, self.checker.arrays(moved))
@@ -263,6 +269,7 @@ class DeviceRunner(Runner):
         return step
 
     def _unjudged(self, checker: Checker, step: Op, limit_s: float) -> float:
+        """Launch once without judging the outputs, and return the seconds."""
         checker.restore()
         seconds = self._once(step, limit_s)
         checker.collect()
@@ -295,6 +302,7 @@ class DeviceRunner(Runner):
         return outcome
 
     def _check_timed(self, runnable: Runnable, limit_s: float) -> Passed | Failure:
+        """Judge the outputs of launches that go through the timer, in case the op skips work when it is timed."""
         step, samples = self._warm_step(runnable, limit_s), list[float]()
         while len(samples) < _TIMED_CHECKS and sum(samples) < _TIMED_CHECK_S:
             timed, plain = lambda: samples.extend(self._time([step], limit_s)), lambda: self._once(step, limit_s)
@@ -303,6 +311,7 @@ class DeviceRunner(Runner):
         return Passed(min(samples))
 
     def _check_at_edges(self, runnable: Runnable, limit_s: float) -> Passed | Failure | None:
+        """Check with the arrays just before unmapped memory, and then just after it."""
         outcome = None
         for at_end in (True, False):
             allocate = functools.partial(self._memory.allocate_at_edge, at_end=at_end)
@@ -363,7 +372,9 @@ class DeviceRunner(Runner):
         # The first launch after a pause may read slow, so the baseline takes that place.
         lead_in = [self._warm_step(baseline, limit_s)] * 2 if baseline.config != runnable.config else []
         elements = sum(each.count for each in changes)
-        slack_s = _UNSEEN_SLACK_S + min(elements * _BRANCH_S, _ALL_BRANCHES_S) * self._memory.on_host
+        slack_s = _UNSEEN_SLACK_S
+        if self._memory.on_host:
+            slack_s += min(elements * _BRANCH_S, _ALL_BRANCHES_S)
         repeats: list[float] = []
         for _ in range(_UNSEEN_CASES):
             factor = self._random.uniform(0.5, 0.95)
@@ -384,10 +395,8 @@ class DeviceRunner(Runner):
         self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
     ) -> Passed | Failure | Disagreement | None:
         """Compare with the baseline on changed inputs. A case that the baseline cannot run well is dropped."""
-        launcher = self._launcher
-        if extra in (Extra.SIGNS, Extra.LARGER, Extra.SCRAMBLED) and not (
-            launcher.may_fault or launcher.stays_in_bounds
-        ):
+        is_safe = self._launcher.may_fault or self._launcher.stays_in_bounds
+        if extra in (Extra.SIGNS, Extra.LARGER, Extra.SCRAMBLED) and not is_safe:
             return None
         if not (changes := self._changes(extra)):
             return None
@@ -413,7 +422,8 @@ class DeviceRunner(Runner):
                 outcome = self._judge(derived, runnable, limit_s)
             if isinstance(outcome, Passed):
                 changed = {each.buffer for each in changes}
-                unchanged = (e.spec.name for e in given.passed if e.role.is_input and e.spec.size and e not in changed)
+                inputs = (each for each in given.passed if each.role.is_input and each.spec.size)
+                unchanged = (each.spec.name for each in inputs if each not in changed)
                 return replace(outcome, tells_apart=derived.differs_from(given), unchanged=frozenset(unchanged))
             if outcome.status not in (Status.WRONG, Status.UNWRITTEN):
                 return outcome

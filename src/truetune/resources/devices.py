@@ -74,7 +74,7 @@ def limits(cc: str) -> Limits | None:
 
 
 def limits_of(device: Device | str) -> Limits | None:
-    """Return the limits of a device or a compute capability. Where the table has none, the driver's serve."""
+    """Return the limits of a device or a compute capability. For a device that the table lacks, use its driver's."""
     if isinstance(device, str):
         return limits(device)
     told: dict[str, Any] = dict(device.limits) if device.arch else {}  # an OpenCL device's limits are of another kind
@@ -100,6 +100,7 @@ def blocks_per_sm(cc: str, threads: int, registers: int, shared_bytes: int) -> i
 
 
 def resident_blocks(device: Limits, threads: int, registers: int, shared_bytes: int) -> int:
+    """Do as `blocks_per_sm` does, for a device with these limits."""
     warps = ceil_div(whole("threads", threads, 1), WARP_THREADS)
     registers = round_up(whole("registers", registers, 0), _REGISTER_STEP)
     shared_bytes = whole("shared_bytes", shared_bytes, 0)

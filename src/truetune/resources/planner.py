@@ -88,6 +88,8 @@ def plan(operations: Iterable[Operation], cc: str, *, reuse: bool = True, static
 
 @dataclass(frozen=True)
 class _Room:
+    """The shared memory that a kernel may take. `kind` names it in messages."""
+
     limit_bytes: int
     kind: str
     reuse: bool
@@ -119,8 +121,10 @@ def _split(sequence: Sequence[Operation], room: _Room) -> Plan:
     """Split the operations into the fewest kernels that fit, by making each kernel as long as it can be."""
     splits, reasons, start = [], [], 0
     for index in range(1, len(sequence)):
-        if not room.fitting(run := sequence[start : index + 1]):
-            splits.append(start := index)
+        run = sequence[start : index + 1]
+        if not room.fitting(run):
+            start = index
+            splits.append(index)
             reasons.append(f"Start a new kernel at {_name(sequence, index)}. {room.why(run)}")
     return Plan((), tuple(splits), "\n".join(reasons))
 

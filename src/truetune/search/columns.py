@@ -69,6 +69,7 @@ def _configs(columns: Columns) -> "map[dict[str, Any]]":
 
 
 def _quick_test(clause: Clause, numeric: bool) -> _Step:
+    """Return the quickest way to test a clause on columns. Unlike `Clause.verdict`, it may raise."""
     test = clause.test
     if isinstance(test, Expression):
         tree = ast.parse(test.text.strip(), mode="eval").body
@@ -99,7 +100,7 @@ def _translate(node: ast.expr) -> _Step:
 
 
 def _numeric(node: ast.expr, op: ast.AST) -> bool:
-    """`Expression` refuses to repeat a string or a list, which could fill the memory. So must this."""
+    """Return whether an operation reads only numbers. Repeating a string or a list could fill the memory."""
     return type(op) in PLAIN_OPERATORS and not any(
         isinstance(part, ast.List | ast.Tuple | ast.Set | ast.ListComp) or isinstance(getattr(part, "value", 0), str)
         for part in ast.walk(node)

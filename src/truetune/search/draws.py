@@ -17,7 +17,7 @@ _LOOSE = 1 / 32  # at this share of valid rows, throwing the rest away is cheap
 _WALKERS = 256  # random walks that go on side by side
 _BURN_IN = 100  # steps after which a walk no longer depends much on its start
 _HUNT = 2**14  # random rows in one attempt to find valid ones
-_CHANGES = 32  # that `guessed` tries of each random row. More would make its tries too alike
+_CHANGES = 32  # how many changes of each random row `guessed` tries. More would make its tries too alike
 
 
 class Source(Protocol):
@@ -25,7 +25,7 @@ class Source(Protocol):
         """Return `count` valid rows, perhaps with repeats; or none, if none is known."""
 
 
-class Table:
+class RowTable:
     """Draws from a list of all the valid rows."""
 
     def __init__(self, rows: Rows, rng: np.random.Generator) -> None:
@@ -53,7 +53,7 @@ class Group:
             return Sieve(self, share)
         rows, whole = self.grow()
         if whole:
-            return Table(rows, self.rng)
+            return RowTable(rows, self.rng)
         is_in_group = np.isin(range(len(self.sizes)), self.columns)
         return Walkers(self, rows, np.where(is_in_group, known, 0))
 
@@ -168,6 +168,7 @@ class Walkers:
                 self._step()
 
     def _step(self) -> Rows:
+        """Propose a change of one to four values for each walk, and take it where the rules allow."""
         group, moved = self._group, self._rows.copy()
         for chance in (1, 0.6, 0.3, 0.1):
             who = np.flatnonzero(group.rng.random(_WALKERS) < chance)

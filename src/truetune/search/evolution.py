@@ -6,7 +6,7 @@ from truetune.core.config import Config
 from truetune.search.grid import Rows
 from truetune.search.history import History, borrow
 from truetune.search.moves import cross, mutate, openers, viable
-from truetune.search.pool import Pool
+from truetune.search.pool import ConfigPool
 from truetune.search.strategy import SearchContext
 
 _POPULATION = 16
@@ -17,12 +17,12 @@ _NICHE = 1  # a config this few changes from two better ones is left out of the 
 
 
 class Evolution:
-    """Has no generations: a config joins the population as soon as it has a score, so builders never wait."""
+    """Breeds new configs from the best. Each joins the population as soon as it has a score, so builders never wait."""
 
     reason = "evolution, as asked"
 
     def __init__(self, context: SearchContext) -> None:
-        self._pool = pool = Pool(context.space, context.seed)
+        self._pool = pool = ConfigPool(context.space, context.seed)
         self._history = History(pool.grid)
         borrowed = [borrow(pool.grid, hint).best(_POPULATION // 2) for hint in context.hints[:2]]
         founders = np.vstack([pool.grid.rows([]), *borrowed])

@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.search.grid import Axis, Floats, Grid, Rows
+from truetune.search.grid import Floats, Grid, GridAxis, Rows
 
 Singles = NDArray[np.float32]
 
 # The prior weight of each kind of feature: as an inverse squared length in `shape`, as a variance in `trend`.
+# In `shape`: a number's place in its range, a parameter of two values, a number's rank or identity, its being a power
+# of two, an unordered value, and a column from the caller. In `trend`: most features, a number's identity, and a pair.
 _PLACE, _FLAG, _IDENTITY, _ROUNDNESS, _CHOICE, _SIDE = 0.7, 0.35, 0.05, 0.1, 0.3, 0.1
 _TREND, _VALUE_TREND, _PAIR_TREND = 0.1, 0.03, 0.3
 _POWER_OF_TWO_BONUS = 0.5  # in standard deviations of the score
@@ -52,7 +54,7 @@ _Blocks = list[tuple[float, Floats]]  # columns that share a weight, with its pr
 class _AxisFeatures:
     """One parameter's features."""
 
-    def __init__(self, axis: Axis, column: int) -> None:
+    def __init__(self, axis: GridAxis, column: int) -> None:
         self.axis, self.column, self.size = axis, column, len(axis.values)
         self.ordered = axis.numeric and self.size > 2
         self._tables = self._compute(np.arange(self.size)) if self.size <= _TABULATED else None

@@ -116,16 +116,16 @@ class Posterior:
         mean = covariance @ self._weights.astype(np.float32) + _like(self._weights, points.guess)
         return Prediction(self._process, points, mean, covariance @ self._whitener)
 
-    def gains(self, candidates: Points, doubt: float) -> Iterator[Floats]:
+    def gains(self, candidates: Points, exploration: float) -> Iterator[Floats]:
         """Yield each candidate's expected improvement, once for each config of a batch.
 
-        After each yield, the best candidate is treated as running, so the next best lies elsewhere. `doubt` multiplies
-        the predicted standard deviation.
+        After each yield, the best candidate is treated as running, so the next best lies elsewhere. `exploration`
+        multiplies the predicted standard deviation.
         """
         found = self.predict(candidates)
         lead = found.mean - (found.mean.max() if self._best is None else self._best)
         while not found.taken.all():
-            gain = np.where(found.taken, -np.inf, improvement(lead, doubt * found.spread))
+            gain = np.where(found.taken, -np.inf, improvement(lead, exploration * found.spread))
             yield gain
             found.take(int(gain.argmax()))
 
@@ -157,4 +157,5 @@ def improvement(lead: Floats, spread: Floats) -> Floats:
 
 
 def _like(targets: Floats, guess: Floats) -> Floats:
+    """Return the guesses in a shape that fits the targets, which may have a column for each workload."""
     return guess if targets.ndim == 1 else guess[:, None]

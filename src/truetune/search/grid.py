@@ -1,4 +1,4 @@
-"""A space as arrays. A config is a row of ranks: the index of each of its values in that parameter's `Axis`."""
+"""A space as arrays. A config is a row of ranks: the index of each of its values in that parameter's `GridAxis`."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,8 +22,8 @@ _REMEMBERED = 2**18  # up to this many combinations of values, a clause's answer
 _POWERS_OF_TWO = (0, *(2**exponent for exponent in range(62)))  # 0 counts too, as it often means "off"
 
 
-class Axis:
-    """One parameter's values, with numbers in rising order."""
+class GridAxis:
+    """One parameter's values, with numbers in rising order. A huge range is never written out."""
 
     def __init__(self, name: str, values: Sequence[Any]) -> None:
         self.name = name
@@ -36,8 +36,8 @@ class Axis:
         self._ranks = {} if self._huge else {value: rank for rank, value in enumerate(self.values)}
         self._column = np.fromiter(self._ranks, object, len(self._ranks))  # a tuple stays one element
         self.whole = isinstance(values, range) or all(isinstance(value, int) for value in values)
-        counts = self.whole and 0 <= self.values[0] <= self.values[-1] < 2**62
-        ranks = (self.rank(value) for value in _POWERS_OF_TWO if counts and value <= self.values[-1])
+        are_counts = self.whole and 0 <= self.values[0] <= self.values[-1] < 2**62
+        ranks = (self.rank(value) for value in _POWERS_OF_TWO if are_counts and value <= self.values[-1])
         self.powers_of_two: Rows = np.array([rank for rank in ranks if rank is not None], np.int64)  # their ranks
         # True only where some values are powers of two and others are not.
         self.has_powers_of_two = len(values) > 2 and 0 < len(self.powers_of_two) < len(values)
@@ -59,7 +59,7 @@ class Axis:
 class Check:
     """A clause, as a test of rows. It reads only `columns`."""
 
-    def __init__(self, clause: Clause, axes: Sequence[Axis]) -> None:
+    def __init__(self, clause: Clause, axes: Sequence[GridAxis]) -> None:
         names = [axis.name for axis in axes]
         self.columns = [names.index(name) for name in clause.names]
         self._axes = [axes[column] for column in self.columns]
@@ -67,6 +67,7 @@ class Check:
         self._pair_test = pair_test(clause)
         self._shape = [len(axis.values) for axis in self._axes]
         small = math.prod(self._shape) <= _REMEMBERED and len(self._shape) < 32
+        # The answer for each combination of values: 1 or 0, or -1 until it is first asked for.
         self._known = np.full(math.prod(self._shape), -1, np.int8) if small else None
 
     def __call__(self, rows: Rows) -> Mask:
@@ -125,7 +126,7 @@ class Grid:
 
     def __init__(self, space: Space) -> None:
         self.space = space
-        self.axes = [Axis(name, values) for name, values in space.parameters.items()]
+        self.axes = [GridAxis(name, values) for name, values in space.parameters.items()]
         self.sizes: Rows = np.array([len(axis.values) for axis in self.axes], np.int64)
         self.checks = [Check(clause, self.axes) for clause in space._clauses if clause.names]
         self.listed = self.rows(space) if isinstance(space, ListedSpace) else None

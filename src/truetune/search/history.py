@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from truetune.core.config import Config
-from truetune.search.grid import Axis, Floats, Grid, Rows
+from truetune.search.grid import Floats, Grid, GridAxis, Rows
 
 
 def merit(score: float | None) -> float:
@@ -57,7 +57,7 @@ def borrow(grid: Grid, hint: Mapping[Config, float | None]) -> History:
     return history
 
 
-def _nearest(axis: Axis, value: Any) -> int:
+def _nearest(axis: GridAxis, value: Any) -> int:
     if (rank := axis.rank(value)) is not None:
         return rank
     if not (axis.numeric and isinstance(value, int | float)):

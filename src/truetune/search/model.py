@@ -12,26 +12,27 @@ from truetune.core.config import Config
 from truetune.search.grid import Rows
 from truetune.search.history import History, borrow, merit
 from truetune.search.moves import cross, mutate, openers, viable
-from truetune.search.pool import Pool
+from truetune.search.pool import ConfigPool
 from truetune.search.strategy import SearchContext
 
 if TYPE_CHECKING:
     from truetune.search.surrogate import Surrogate
 
-_OPENERS = 4  # trials before the model takes over
+OPENERS = 4  # trials before the model takes over
 _HINTS = 3  # related jobs that are learned from
-_MUTANTS, _CROSSES, _STRANGERS, _CARRIED = 600, 100, 300, 50  # mutated, crossed, random, and from the last plan
+# How many candidates of a plan are mutated, crossed, random, and carried over from the last plan.
+_MUTANTS, _CROSSES, _RANDOM, _CARRIED = 600, 100, 300, 50
 _PARENTS = 6  # on average, the sixth best trial is the one that is mutated
 _BATCH = 64  # the most configs in one plan
 
 
-class Model:
+class ModelSearch:
     """Proposes the candidates with the most expected improvement, given all that has ended or is running."""
 
     reason = "model-guided search, as asked"
 
     def __init__(self, context: SearchContext) -> None:
-        self._pool = Pool(context.space, context.seed)
+        self._pool = ConfigPool(context.space, context.seed)
         grid = self._pool.grid
         borrowed = (borrow(grid, hint) for hint in context.hints[: 2 * _HINTS])
         self._hints = [hint for hint in borrowed if len(hint) > 1 and hint.merits.any()][:_HINTS]
@@ -62,7 +63,7 @@ class Model:
 
     def tell(self, config: Config, score: float | None) -> None:
         row = self._pool.grid.rows([config])[0]
-        if merit(score) > self._history.merits.max(initial=0):
+        if merit(score) > self._history.merits.max(initial=0):  # a new best makes the plan out of date
             self._planned = self._planned[:0]
         self._pool.take(row)
         self._running.pop(row.tobytes(), None)
@@ -80,7 +81,7 @@ class Model:
 
     def _plan(self, count: int) -> Rows:
         """Return the next `count` rows to try."""
-        if not self._hints and (len(self._history) < _OPENERS or not self._history.merits.any()):
+        if not self._hints and (len(self._history) < OPENERS or not self._history.merits.any()):
             return openers(self._pool, count)
         candidates = self._candidates(self._history.best(100))
         if len(candidates) <= 1:
@@ -93,7 +94,7 @@ class Model:
     def _candidates(self, leaders: Rows) -> Rows:
         """Return untried rows to choose from: changes of the leaders and of recent runners-up, and random ones."""
         pool, rng = self._pool, self._pool.rng
-        if pool.table is not None and pool.free.sum() <= _MUTANTS + _STRANGERS:
+        if pool.table is not None and pool.free.sum() <= _MUTANTS + _RANDOM:
             return pool.table[pool.free]
         borrowed = np.vstack([self._carried[:0], *(hint.best(_CARRIED // 2) for hint in self._hints)])
         best = np.vstack([leaders, borrowed])
@@ -105,4 +106,4 @@ class Model:
             [mutate(pool, parents), cross(pool, mothers, rng.permutation(parents)[:_CROSSES]), borrowed]
         )
         near = np.vstack([viable(pool, children, np.vstack([parents, mothers, borrowed])), pool.fresh(self._carried)])
-        return pool.fresh(np.vstack([near, pool.sample(_STRANGERS, insist=not len(near))]))
+        return pool.fresh(np.vstack([near, pool.sample(_RANDOM, insist=not len(near))]))

@@ -8,22 +8,22 @@ import numpy as np
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError
-from truetune.search.draws import Group, Source, Table, Walkers
+from truetune.search.draws import Group, RowTable, Source, Walkers
 from truetune.search.grid import Grid, Mask, Rows, keeps, keys_of
 from truetune.space.space import Space
 
 _ENUMERATED = 100_000  # up to so many configs, all are listed in a table
-_HUNTS = 600  # about ten million rows
+_HUNTS = 600  # attempts to find a valid row by chance: about ten million rows in all
 
 
-class Pool:
+class ConfigPool:
     """Hands out each config of a space once. `table` lists all rows of a small space, and is None for a large one."""
 
     def __init__(self, space: Space, seed: int) -> None:
         self.grid = grid = Grid(space)
         self.rng = np.random.default_rng([abs(seed), seed < 0])
         self._taken: set[bytes] = set()
-        self._sources = [Table(grid.listed, self.rng)] if grid.listed is not None else self._group_sources()
+        self._sources = [RowTable(grid.listed, self.rng)] if grid.listed is not None else self._group_sources()
         self.table = self._enumerate()
         self._places = {} if self.table is None else {key: place for place, key in enumerate(keys_of(self.table))}
         self.free = np.ones(len(self._places), bool)  # which rows of the table are not taken
@@ -74,9 +74,10 @@ class Pool:
         return [group.source(known) for group in groups]
 
     def _enumerate(self) -> Rows | None:
+        """Return all the rows of the space, or None if they are too many."""
         if self.grid.listed is not None:
             return self.grid.listed
-        tables = [source.rows for source in self._sources if isinstance(source, Table)]
+        tables = [source.rows for source in self._sources if isinstance(source, RowTable)]
         if len(tables) < len(self._sources) or math.prod(map(len, tables)) > _ENUMERATED:
             return None
         rows = np.zeros((1, len(self.grid.axes)), np.int64)
@@ -87,11 +88,13 @@ class Pool:
         return rows
 
     def _draw(self, count: int) -> Rows:
+        """Draw each group's values, and join them by adding, since a group's rows are zero outside it."""
         parts = [source.draw(count) for source in self._sources]
         found = min(map(len, parts))
         return self.fresh(sum((part[:found] for part in parts[1:]), parts[0][:found]))
 
     def _search_hard(self) -> Rows:
+        """Find some row that is not taken, after ordinary draws have found none."""
         walkers = [source for source in self._sources if isinstance(source, Walkers)]
         if not walkers or self.grid.space.size is not None:  # the space is nearly used up
             unseen = (self.fresh(self.grid.rows([config])) for config in self._in_order)

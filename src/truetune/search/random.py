@@ -1,7 +1,7 @@
 """Configs drawn at random, each once."""
 
 from truetune.core.config import Config
-from truetune.search.pool import Pool
+from truetune.search.pool import ConfigPool
 from truetune.search.strategy import SearchContext
 
 _DRAW = 256  # configs at a time, whatever is asked for, so that the order depends on the seed alone
@@ -12,7 +12,7 @@ class Random:
     reason = "random, as asked"
 
     def __init__(self, context: SearchContext) -> None:
-        self._pool = Pool(context.space, context.seed)
+        self._pool = ConfigPool(context.space, context.seed)
         self._drawn = self._pool.grid.rows([])
 
     def ask(self, count: int) -> list[Config]:

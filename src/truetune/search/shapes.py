@@ -11,24 +11,24 @@ import numpy as np
 
 from truetune.core.config import Config
 from truetune.search.grid import Floats, Rows
-from truetune.search.model import Model
+from truetune.search.model import OPENERS, ModelSearch
 from truetune.search.moves import openers
 from truetune.search.strategy import SearchContext
 
 if TYPE_CHECKING:
     from truetune.search.shapes_surrogate import ShapesSurrogate
 
-_OPENERS = 4  # trials before the model takes over
 _LISTED = 4096  # with no more configs left than this, all are candidates
-_MEAN_SHARE, _LEAST_SHARE = 0.995, 0.97  # of the best so far: reaching both counts as having found it
+# Little is left to gain once the workloads have these shares of their best speed: on average, and at the least.
+_MEAN_SHARE, _LEAST_SHARE = 0.995, 0.97
 
 
-def guided(context: SearchContext) -> Model:
+def guided(context: SearchContext) -> ModelSearch:
     """Return the model-guided search that suits a job."""
-    return ShapesModel(context) if context.each else Model(context)
+    return ShapesSearch(context) if context.each else ModelSearch(context)
 
 
-class ShapesModel(Model):
+class ShapesSearch(ModelSearch):
     """Proposes the configs with the most expected improvement, summed over the workloads."""
 
     def __init__(self, context: SearchContext) -> None:
@@ -50,7 +50,7 @@ class ShapesModel(Model):
         return 1 + int(((so_far.mean(axis=1) >= _MEAN_SHARE) & (so_far.min(axis=1) >= _LEAST_SHARE)).argmax())
 
     def _shares(self) -> Floats:
-        """Return, for each trial and workload, the best time over its own."""
+        """Return each trial's speed on each workload, as a share of the best there."""
         table = np.zeros((len(self._speedups), len(self._columns)))
         for place, row in enumerate(self._speedups.values()):
             table[place, : len(row)] = row
@@ -65,9 +65,9 @@ class ShapesModel(Model):
 
     def _plan(self, count: int) -> Rows:
         pool, rows = self._pool, self._history.rows
-        if len(rows) < _OPENERS or np.count_nonzero(self._history.merits) < 2:
+        if len(rows) < OPENERS or np.count_nonzero(self._history.merits) < 2:
             # Openers favour extreme values, which teach much but seldom win, so a large first batch has only a few.
-            extreme = max(0, _OPENERS - len(rows) - len(self._running))
+            extreme = max(0, OPENERS - len(rows) - len(self._running))
             return openers(pool, min(count, extreme)) if extreme else pool.sample(count, insist=True)[:count]
         shares = self._shares()
         if pool.table is not None and pool.free.sum() <= _LISTED:

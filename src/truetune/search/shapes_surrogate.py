@@ -6,15 +6,13 @@ from scipy.special import expit
 from truetune.search.features import Encoder
 from truetune.search.gaussian import Posterior, Process, improvement
 from truetune.search.grid import Floats, Grid, Mask, Rows
-from truetune.search.surrogate import one_thread, targets_of
+from truetune.search.surrogate import EXPLORATION, REFIT, TRAINED_ON, best_and_a_sample, one_thread, targets_of
 
-_TRAINED_ON, _MOST_OUTPUTS = 300, 64  # at most, which bounds the cost of a proposal
-_REFIT = 1.15  # the weights are learned again when the trials have grown by this factor
+_MOST_OUTPUTS = 64  # workloads that are learned from, which bounds the cost of a proposal
 _WORTH = 3.0  # workloads resemble each other, so together they count as only so many
-_DOUBT = 1.4  # multiplies the predicted standard deviation, so that the search explores more
 # A fast config often stands between slow ones, such as a tile that spills with fewer warps, and the model then rules it
 # out. So every third proposal is one step from one of a workload's best configs, with extra weight on uncertainty.
-_NEARBY_EVERY, _NEARBY_AFTER, _NEARBY_DOUBT, _LEADERS = 3, 16, 6.0, 3
+_NEARBY_EVERY, _NEARBY_AFTER, _NEARBY_EXPLORATION, _LEADERS = 3, 16, 6.0, 3
 _LEAST_STAKE = 0.03  # the weight of a workload on which little seems left to gain
 _SLOPE_VARIANCE, _NEWTON_STEPS = 5.0, 8  # of the model of failure
 
@@ -34,7 +32,7 @@ class ShapesSurrogate:
             known, shares = self._training(rows[passed], shares[passed])
             targets = np.column_stack([targets_of(column) for column in shares.T])
             points = self._encode(np.vstack([known, running]))
-            if len(rows) > self._fitted_at * _REFIT:
+            if len(rows) > self._fitted_at * REFIT:
                 self._process.fit(points.take(slice(len(known))), targets, _WORTH)
                 self._fitted_at = len(rows)
             posterior = Posterior(self._process, points, targets)
@@ -43,11 +41,13 @@ class ShapesSurrogate:
             # Where the best quarter of the trials are nearly alike, little is left to win.
             stakes = _LEAST_STAKE + shares.max(axis=0) - np.quantile(shares, 0.75, axis=0)
             chosen, near = [], _next_to_leaders(candidates, known, shares)
-            for number in range(first := len(rows) + len(running), first + min(count, len(candidates))):
+            first = len(rows) + len(running)
+            for number in range(first, first + min(count, len(candidates))):
                 stays_near = number > _NEARBY_AFTER and number % _NEARBY_EVERY == 0 and near[~found.taken].any()
-                doubt, among = (_NEARBY_DOUBT, near) if stays_near else (_DOUBT, True)
-                gains = (improvement(found.mean - best, doubt * found.spread[:, None]) * among) @ stakes
-                chosen.append(place := int(np.where(found.taken, -np.inf, gains * odds).argmax()))
+                exploration, among = (_NEARBY_EXPLORATION, near) if stays_near else (EXPLORATION, True)
+                gains = (improvement(found.mean - best, exploration * found.spread[:, None]) * among) @ stakes
+                place = int(np.where(found.taken, -np.inf, gains * odds).argmax())
+                chosen.append(place)
                 found.take(place)
                 best = np.maximum(best, found.mean[place])
             return chosen
@@ -56,10 +56,7 @@ class ShapesSurrogate:
         """Return the trials that come near the best somewhere and a sample of the rest, on a sample of workloads."""
         if shares.shape[1] > _MOST_OUTPUTS:
             shares = shares[:, self._rng.choice(shares.shape[1], _MOST_OUTPUTS, replace=False)]
-        if len(rows) <= _TRAINED_ON:
-            return rows, shares
-        best, rest = np.split(np.argsort(-shares.max(axis=1), kind="stable"), [_TRAINED_ON // 2])
-        kept = np.concatenate([best, self._rng.choice(rest, _TRAINED_ON - len(best), replace=False)])
+        kept = best_and_a_sample(shares.max(axis=1), TRAINED_ON // 2, self._rng)
         return rows[kept], shares[kept]
 
 

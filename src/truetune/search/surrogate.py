@@ -13,14 +13,14 @@ from truetune.search.gaussian import Posterior, Process
 from truetune.search.grid import Floats, Grid, Rows, keys_of
 from truetune.search.history import History
 
-_TRAINED_ON = 300  # at most, which bounds the cost of a proposal
-_REFIT = 1.15  # the weights are learned again when the trials have grown by this factor
+TRAINED_ON = 300  # the most trials that are learned from, which bounds the cost of a proposal
+REFIT = 1.15  # the weights are learned again when the trials have grown by this factor
 _RANK_POWER = 1.5  # spreads out the best ranks, whose order matters most
 _BY_VALUE = 0.5  # the share of the score itself in what is learned. The rest is its rank
 _TRUST = 0.7  # how much of a related job's ranking is expected to carry over
 # The predicted standard deviation is multiplied by the first, rising to the second after so many trials with no gain.
-_DOUBT, _MOST_DOUBT, _STALL = 1.4, 3.0, 40
-_FIGURES = 3  # of the compiler's, such as registers, that become features
+EXPLORATION, _MOST_EXPLORATION, _STALL = 1.4, 3.0, 40
+_FIGURES = 3  # how many of the compiler's figures, such as registers, become features
 _LEAST_FIGURES = 8  # builds that must have reported them first
 
 
@@ -40,12 +40,12 @@ class Surrogate:
         with one_thread():
             rows, targets = self._training(history)
             points = self._points(np.vstack([rows, running, candidates]), usage)
-            if len(history) > max(self._fitted_at * _REFIT, 2):
+            if len(history) > max(self._fitted_at * REFIT, 2):
                 self._process.fit(points.take(slice(len(rows))), targets)
                 self._fitted_at = len(history)
             known = len(rows) + len(running)
             posterior = Posterior(self._process, points.take(slice(known)), targets)
-            gains: Iterator[Floats] = posterior.gains(points.take(slice(known, None)), _doubt(history))
+            gains: Iterator[Floats] = posterior.gains(points.take(slice(known, None)), _exploration(history))
             return [gain for _, gain in zip(range(count), gains, strict=False)]
 
     def _learn(self, hint: History) -> Posterior:
@@ -56,21 +56,17 @@ class Surrogate:
 
     def _training(self, history: History) -> tuple[Rows, Floats]:
         """Return the best trials and a sample of the rest, with the scores to learn."""
-        rows, merits = history.rows, history.merits
-        if len(rows) > _TRAINED_ON:
-            best, rest = np.split(np.argsort(-merits, kind="stable"), [_TRAINED_ON // 3])
-            kept = np.concatenate([best, self._rng.choice(rest, _TRAINED_ON - len(best), replace=False)])
-            rows, merits = rows[kept], merits[kept]
-        return rows, targets_of(merits)
+        kept = best_and_a_sample(history.merits, TRAINED_ON // 3, self._rng)
+        return history.rows[kept], targets_of(history.merits[kept])
 
     def _points(self, rows: Rows, usage: Mapping[bytes, Mapping[str, float]]) -> Points:
         if not self._related:
             return self._encode(rows, self._figures(rows, usage))
         bare = self._encode(rows)
-        opinions = np.column_stack([related.mean(bare) for related in self._related])
-        points = self._encode(rows, np.hstack([opinions, self._figures(rows, usage)]))
+        predictions = np.column_stack([related.mean(bare) for related in self._related])
+        points = self._encode(rows, np.hstack([predictions, self._figures(rows, usage)]))
         shares = 0.5 ** np.arange(len(self._related))
-        return points._replace(guess=(1 - _TRUST) * points.guess + _TRUST * opinions @ (shares / shares.sum()))
+        return points._replace(guess=(1 - _TRUST) * points.guess + _TRUST * predictions @ (shares / shares.sum()))
 
     def _figures(self, rows: Rows, usage: Mapping[bytes, Mapping[str, float]]) -> Floats:
         """Predict the compiler's figures, such as registers, by ridge regression on their logarithms.
@@ -93,11 +89,19 @@ class Surrogate:
         return figures
 
 
-def _doubt(history: History) -> float:
+def _exploration(history: History) -> float:
     """Return a factor for the model's uncertainty. It grows while nothing improves, so the search explores more."""
     merits = history.merits
     stalled = len(merits) - int((merits >= 0.98 * merits.max()).argmax()) if len(merits) else 0
-    return _DOUBT + (_MOST_DOUBT - _DOUBT) * min(stalled / _STALL, 1) ** 2
+    return EXPLORATION + (_MOST_EXPLORATION - EXPLORATION) * min(stalled / _STALL, 1) ** 2
+
+
+def best_and_a_sample(merits: Floats, best_count: int, rng: np.random.Generator) -> Rows | slice:
+    """Return an index of the trials to learn from: all if they are few, else the best and a sample of the rest."""
+    if len(merits) <= TRAINED_ON:
+        return slice(None)
+    best, rest = np.split(np.argsort(-merits, kind="stable"), [best_count])
+    return np.concatenate([best, rng.choice(rest, TRAINED_ON - best_count, replace=False)])
 
 
 def targets_of(merits: Floats) -> Floats:

@@ -13,7 +13,7 @@ Values = Mapping[str, Any]
 
 
 class AxisRules:
-    """A clause does not apply to a config in which one of its parameters is None.
+    """A space's clauses that read a workload axis. One does not apply to a config in which a parameter of it is None.
 
     An expression sees an axis as an export does: a type such as `np.float32` is its name.
     """
@@ -47,7 +47,7 @@ class AxisRules:
             return None
         stored = {name: from_json(canonical(workload[name])) for name in self._axes}
         written = first_broken(self._applying(self._written, config), {**config, **stored})
-        if written:  # it may guard a function against a division by zero
+        if written:  # expressions go first, since one may guard a function against a division by zero
             return written
         return first_broken(self._applying(self._functions, config), {**config, **workload})
 

@@ -12,7 +12,7 @@ MAX_LENGTH = 10_000
 MAX_DEPTH = 100
 MAX_BITS = 4096
 MAX_WORK = 2_000_000  # values made or read, in one run of an expression that builds lists
-_WORK = "work left"  # its key in a scope. The space keeps it apart from every user's name.
+_WORK = "work left"  # the key of the remaining work in a scope. With a space in it, it is no name of a user's
 
 Scope = Mapping[str, Any]
 _Step = Callable[[Scope], Any]
@@ -59,6 +59,8 @@ def _words(value: Any) -> int:
 
 
 def _metered(step: _Step) -> _Step:
+    """Return a step that also counts its result against the work that is left."""
+
     def run(scope: Scope) -> Any:
         value, left = step(scope), scope[_WORK]
         left[0] -= _words(value)
@@ -200,9 +202,12 @@ class Expression:
             case ast.Name(id=name):
                 self.names.update({name} - bound)
                 return operator.itemgetter(name)
-            case ast.Tuple(elts=items) | ast.List(elts=items) | ast.Set(elts=items):
+            case ast.Tuple(elts=items) | ast.List(elts=items):
                 steps = [inner(item) for item in items]
                 return lambda scope: tuple(step(scope) for step in steps)
+            case ast.Set(elts=items):
+                steps = [inner(item) for item in items]
+                return lambda scope: tuple(dict.fromkeys(step(scope) for step in steps))
             case ast.UnaryOp(op=op) if type(op) in _OPERATORS:
                 unary, operand = _OPERATORS[type(op)], inner(node.operand)
                 return lambda scope: unary(operand(scope))

@@ -5,9 +5,7 @@ from itertools import islice
 
 from truetune.core.config import Config
 from truetune.space.rules import TooMuchWorkError, Walk
-from truetune.space.space import Space
-
-_WORK = 600_000  # about a fifth of a second
+from truetune.space.space import QUICK_WORK, Space
 
 
 def sample_of(space: Space) -> Config:
@@ -24,6 +22,6 @@ def first_configs(space: Space, count: int) -> list[Config]:
         return list(islice(space, count))
     found: list[Config] = []
     with suppress(TooMuchWorkError):
-        for config in islice(Walk(space.parameters, space._clauses, _WORK), count):
+        for config in islice(Walk(space.parameters, space._clauses, QUICK_WORK), count):
             found.append(Config(config))
     return found

@@ -58,7 +58,10 @@ def _is_required(parameter: Parameter) -> bool:
 
 
 def _possible_axes(names: Iterable[str], parameters: Parameters, label: str) -> list[str]:
-    """Return the names that are no parameters. The job checks them, but a parameter cut short is refused at once."""
+    """Return the names that are no parameters, and so may be workload axes. The job checks them later.
+
+    A name that is a parameter without its last letter is taken for a typing error, and refused at once.
+    """
     others = sorted(set(names) - set(parameters))
     for name in others:
         if len(name) > 2 and (meant := [each for each in parameters if each[:-1] == name and each[-1].isalpha()]):
@@ -141,16 +144,18 @@ class Walk:
 
     def __iter__(self) -> Generator[dict[str, Any], None, Any]:
         """Yield each valid config. It is always the same dictionary, so copy it to keep it."""
-        return self._extend({}, 0, doubted=False)
+        return self._extend({}, 0, has_raised=False)
 
-    def _extend(self, config: dict[str, Any], level: int, doubted: bool) -> Generator[dict[str, Any], None, set[str]]:
+    def _extend(
+        self, config: dict[str, Any], level: int, has_raised: bool
+    ) -> Generator[dict[str, Any], None, set[str]]:
         """Yield each valid config that starts with the first `level` values of `config`.
 
-        Return the parameters for which another value could give more configs. `doubted` says that a clause has raised
-        on these values.
+        Return the parameters for which another value could give more configs. `has_raised` says that a clause has
+        raised on these values.
         """
         if level == len(self._parameters):
-            if not doubted or first_broken(self._clauses, config) is None:
+            if not has_raised or first_broken(self._clauses, config) is None:
                 yield config
             return set(config)
         name, values = self._parameters[level]
@@ -159,7 +164,7 @@ class Walk:
             self.work -= 3
             if self.work < 0:
                 raise TooMuchWorkError
-            raised = doubted
+            raised = has_raised
             for clause in self._due[name]:
                 self.work -= 2 + len(clause.names)
                 verdict = clause.verdict(config)

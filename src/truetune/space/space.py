@@ -21,9 +21,9 @@ MAX_RULES = 10_000
 # The next three count combinations of values.
 _ALWAYS_COUNTED = 100_000  # up to so many, the configs are counted however long the rules take
 _CHECKED_AT_ONCE = 2_000  # up to so many, all are tried when the space is made, so that a rule which raises shows then
-_SAMPLED = 500  # for the fingerprint of a rule that is a function
-_SHOWN = 12  # values, in a message
-_WORK = 600_000  # about a fifth of a second
+_SAMPLED = 500  # so many are tested for the fingerprint of a rule that is a function
+_SHOWN = 12  # the most values that a message lists
+QUICK_WORK = 600_000  # what a `Walk` does in about a fifth of a second
 
 
 class Space:
@@ -89,7 +89,7 @@ class Space:
     @cached_property
     def size(self) -> int | None:
         """How many configs there are, or None if there are too many to count quickly."""
-        size, work = 1, float(_WORK)
+        size, work = 1, float(QUICK_WORK)
         for parameters, clauses in sorted(self._groups, key=lambda group: -_combinations(group[0])):
             if not clauses:
                 size *= _combinations(parameters)
@@ -144,7 +144,7 @@ class Space:
             raise _empty([constant])
         for parameters, clauses in self._groups:
             combinations = _combinations(parameters)
-            walk = Walk(parameters, clauses, math.inf if combinations <= _ALWAYS_COUNTED else _WORK / 4)
+            walk = Walk(parameters, clauses, math.inf if combinations <= _ALWAYS_COUNTED else QUICK_WORK / 4)
             with suppress(TooMuchWorkError):
                 if clauses and not list(islice(walk, None if combinations <= _CHECKED_AT_ONCE else 1)):
                     raise _empty(clauses)
