@@ -1,11 +1,14 @@
 """What a pick must pass beyond the quick check. V=0 is the default, and the slowest."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
-from jobs import cli_json, first_is_default, job_file, statuses, written
+from jobs import KERNELS, cli_json, doubling_job, first_is_default, job_file, statuses, written
 from scripted import ScriptedKernel
 
 import truetune as tt
+from truetune.backends.c.backend import CBackend
 from truetune.report.terminal import _rows
 from truetune.store import Store
 
@@ -118,6 +121,31 @@ def test_a_default_that_the_reference_finds_wrong_on_negative_inputs_is_not_kept
     result = tuned(body, arguments=positive, reference=lambda x: np.maximum(x, 0))
 
     assert result.best == {"V": 1}
+
+
+@pytest.mark.parametrize("shown_by", ["a runner-up", "another workload's pick", "a config for untuned sizes"])
+def test_a_fault_of_the_default_that_the_reference_has_shown_is_in_no_pick(tuned, tmp_path, shown_by):
+    """V=0 and V=1 drop the ReLU, and V=2 is right."""
+    tail, options = "", {"variants": (0, 1, 2), "workloads": {"n": [64]}}
+    if shown_by == "a runner-up":
+        micros = "V == 2 ? 3000 : V ? 100 : 1000"
+    elif shown_by == "another workload's pick":
+        micros = "V ? (n == 64 ? 2000 : 100) : 1000"
+        options = {"variants": (0, 2), "workloads": {"n": [64, 128]}, "each": True}
+    else:  # the others drop a tail, which no tuned size has
+        micros, tail = "1000 * (1 + V)", "if (V < 2) n &= ~3;"
+        options["db"] = tmp_path / "t.db"
+    body = f'char text[9]; sprintf(text, "%d", {micros}); setenv("SCRIPTED_MICROS", text, 1);'
+
+    result = tuned(
+        body + tail + each("V == 2 && x[i] < 0 ? 0 : x[i]"),
+        "#include <stdio.h>\n#include <stdlib.h>",
+        arguments=lambda n: normal(n) | {"x": np.abs(normal(n)["x"]) + 1},
+        reference=lambda x: np.maximum(x, 0),
+        **options,
+    )
+
+    assert [pick.best for pick in result.picks or [result]] == [{"V": 2}] * len(options["workloads"]["n"])
 
 
 def test_a_config_that_only_an_export_ships_is_refused_too(tuned):
@@ -238,6 +266,35 @@ def test_a_check_that_would_accept_a_corrupted_output_verifies_nothing(tuned, op
     assert [warning for warning in result.warnings if words in warning]
 
 
+def test_a_blind_check_is_found_though_memory_runs_short_once(tmp_path):
+    once = written(tmp_path / "once", "")
+
+    class Backend(CBackend):
+        @contextmanager
+        def open(self, device, case):
+            def run_short():
+                once.unlink()
+                raise MemoryError
+
+            with super().open(device, case) as runner:
+                if once.exists() and case.workload.label == "n=64":
+                    runner.blind_spots = run_short
+                yield runner
+
+    class Kernel(tt.CKernel):
+        def backend(self, job, cases):
+            return Backend(self, job, cases)
+
+    def compare(actual, expected):
+        return len(actual) == 64 or np.allclose(actual, expected)
+
+    kernel = Kernel(KERNELS / "wait.c", "twice")
+
+    result = tt.tune(doubling_job(kernel, {"MICROS": [1]}, workloads={"n": [64, 128]}, compare=compare))
+
+    assert (once.exists(), result.verified) == (False, "none")
+
+
 def test_a_relative_tolerance_that_lets_zeros_win_verifies_nothing(tuned):
     arguments = normal() | {"x": normal()["x"] / 100 + 1}
 
@@ -286,6 +343,18 @@ def test_a_variant_that_changes_the_process_fails_no_other(tuned, head, body, fl
     found = statuses(tuned(body, head + "\nint tag = V;", range(4), flags=flags), "V")
 
     assert [found[0], found[2], found[3]] == ["ok"] * 3
+
+
+@pytest.mark.parametrize("fastest", [0, 2])
+def test_a_variant_that_makes_the_default_go_wrong_does_not_refute_it(tuned, fastest):
+    """V=1 is right, and spoils the others only once it has met a negative input."""
+    body = f'setenv("SCRIPTED_MICROS", V == {fastest} ? "100" : V == 1 ? "200" : "300", 1);'
+    body += 'for (int i = 0; i < n; i++) if (V == 1 && x[i] < 0) setenv("Z", "", 1);'
+    body += 'int spoilt = V != 1 && getenv("Z");' + each("spoilt && x[i] > 9 ? 0 : 2 * x[i]")
+
+    result = tuned(body, "#include <stdlib.h>", range(3), arguments=positive)
+
+    assert result.best == {"V": fastest}
 
 
 def test_fast_math_and_a_number_of_threads_stay_with_their_variant(tuned, monkeypatch):

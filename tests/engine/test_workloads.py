@@ -8,6 +8,8 @@ from random import Random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jobs import first_is_default, written
+from scripted_sizes import Scripted
 from tables import Tabled
 from typer.testing import CliRunner
 
@@ -166,3 +168,17 @@ def test_a_variant_that_is_hopeless_on_the_cheap_workloads_never_runs_the_dear_o
     assert by_value(result)[2].score == pytest.approx(0.1)
     assert analyzed(tmp_path / "db")["trials"][-1]["partial"]
     assert "1 more were pruned early" in CliRunner().invoke(app, ["export", str(tmp_path / "db")]).stderr
+
+
+def test_a_config_for_untuned_sizes_is_checked_on_all_of_check_on(tmp_path):
+    """V=32 stands in for the pick on odd sizes, and so meets n=1 before it is validated."""
+    diary = written(tmp_path / "diary", "")
+    kernel = Scripted("V < 64 or n < 100 or n % 2 == 0", diary)
+    sizes = {"workloads": {"n": [4096, 16384]}, "check_on": {"n": [1, 63]}}
+
+    result = tt.tune(
+        tt.Job(kernel, first_is_default({"V": [1, 32, 64]}), reference=dict, **sizes), db=tmp_path / "t.db"
+    )
+
+    assert result.best == {"V": 64}
+    assert "V=32 n=63" in diary.read_text().splitlines()

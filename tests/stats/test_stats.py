@@ -68,3 +68,7 @@ def test_interleaving_gives_each_its_count_spread_over_the_round(counts):
     assert Counter(order) == counts
     early = Counter(order[: len(order) // 2])
     assert all(abs(early[key] - count / 2) <= 1 + len(counts) for key, count in counts.items())
+
+
+def test_a_median_of_many_values_has_an_interval():
+    assert median_interval(range(2000)) == (941, 1058)

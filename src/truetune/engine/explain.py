@@ -20,10 +20,12 @@ from truetune.resources.devices import limits_of, resident_blocks
 from truetune.toolchain.cache import BuildCache
 from truetune.workers.local import usable_cores
 
-_BEYOND_CACHES = 1 << 29  # bytes
-_LEAST_COPIED = {False: 1 << 18, True: 1 << 25}  # by whether on a GPU. Less would measure the cost of asking for it
-_MOST_SHARE = 1.15  # reading alone is a little quicker than a copy. Beyond this, the op does less than was counted
-_MOST_SPANS = 200
+_BEYOND_CACHES = 1 << 29  # bytes to copy when the bandwidth of main memory is measured
+_LEAST_COPIED_ON_CPU, _LEAST_COPIED_ON_GPU = 1 << 18, 1 << 25  # bytes. A smaller copy would measure only its overhead
+# An op may seem to beat the device's limit by this factor, since reading alone is a little quicker than a copy.
+# Beyond it, the op must do less work than was counted.
+_MOST_SHARE = 1.15
+_MOST_SPANS = 200  # launches of one kernel whose start and end are kept
 
 
 class Explainer:
@@ -36,11 +38,13 @@ class Explainer:
         kernels: dict[str, list[Kernel]] = {"pick": [], "baseline": []}
         roofline, notices = {}, [*pick.notices]
         for label, candidate in chosen.items():
-            ours = await self._profile(candidate, label, True) or await self._profile(candidate, label, False)
+            ours = await self._profile(candidate, label, counts_bytes=True) or await self._profile(candidate, label)
             if ours is None:
                 notices.append(Notice(Kind.NOT_EXPLAINED))
                 continue
-            theirs = ours if candidate.variant == base.variant else await self._profile(base, label, False) or ours
+            theirs = ours
+            if candidate.variant != base.variant:
+                theirs = await self._profile(base, label) or ours
             if ours.multiprocessors and ours.launches is None:
                 notices.append(Notice(Kind.NO_LAUNCHES))
             kernels["pick"] += kernels_of(ours.launches or (), label, self._worker.device)
@@ -51,7 +55,7 @@ class Explainer:
             )
         return replace(pick, kernels=kernels, roofline=roofline, notices=list(dict.fromkeys(notices)))
 
-    async def _profile(self, candidate: Candidate, label: str, counts_bytes: bool) -> Profile | None:
+    async def _profile(self, candidate: Candidate, label: str, counts_bytes: bool = False) -> Profile | None:
         limit_s = self._engine.hang_limit([candidate], label)
         return await self._worker.profile(candidate, label, limit_s, counts_bytes)
 
@@ -60,8 +64,10 @@ class Explainer:
     ) -> Roofline:
         job, (least_bytes, partly_read) = self._problem.job, ours.traffic
         size = _BEYOND_CACHES
-        if least_bytes and (ours.is_warm or job.cache == "hot"):  # the limit is that of the cache which holds them
-            size = min(size, max(1 << least_bytes.bit_length() - 1, _LEAST_COPIED[bool(self._worker.device.arch)]))
+        if least_bytes and (ours.is_warm or job.cache == "hot"):  # the limit is that of the cache which holds the data
+            rounded_down = 1 << (least_bytes.bit_length() - 1)
+            least = _LEAST_COPIED_ON_GPU if self._worker.device.arch else _LEAST_COPIED_ON_CPU
+            size = min(size, max(rounded_down, least))
         bandwidth = await self._peak(label, MEMORY, size, (least_bytes or 0) / time) or math.inf
         counts = [each.operations for each in (ours, theirs) if each.operations]
         operations = job.operations_on(self._problem.cases.workload(label)) or min(counts, default=None)
@@ -89,12 +95,19 @@ class Explainer:
         )
 
     async def _peak(self, label: str, what: str, size: int, reached: float) -> float | None:
-        """Return a limit of the device. One that an op has beaten may be from a busy moment, and is measured again."""
+        """Return the device's bandwidth or its rate of arithmetic, which is cached.
+
+        If the op has `reached` the cached figure, that may be from a busy moment, so it is measured again.
+        """
         cache, key = BuildCache(), digest("peak", self._worker.device.model, usable_cores(), what, size)
-        known: float = found.details["peak"] if (found := cache.get(key)) else 0.0
-        if known <= reached and (measured := await self._worker.peak(label, what, size) or 0.0) > known:
-            cache.put(key, Artifact(key, details={"peak": (known := measured)}))
-        return known or None
+        cached = cache.get(key)
+        peak: float = cached.details["peak"] if cached else 0.0
+        if peak <= reached:
+            measured = await self._worker.peak(label, what, size)
+            if measured and measured > peak:
+                peak = measured
+                cache.put(key, Artifact(key, details={"peak": peak}))
+        return peak or None
 
 
 def kernels_of(launches: Sequence[Launch], workload: str, device: Device) -> list[Kernel]:
@@ -103,7 +116,7 @@ def kernels_of(launches: Sequence[Launch], workload: str, device: Device) -> lis
     began = busy_until = launches[0].start_ns if launches else 0
     for each in launches:
         key = each.name, each.grid, each.block, each.registers, each.shared_bytes
-        kernel = found[key] = found.get(key) or _unlaunched(each, workload, device)
+        kernel = found[key] = found.get(key) or _empty_summary(each, workload, device)
         kernel["count"] += 1
         kernel["time"] += (each.end_ns - each.start_ns) / 1e9
         kernel["gaps"] += max(each.start_ns - busy_until, 0) / 1e9
@@ -113,7 +126,7 @@ def kernels_of(launches: Sequence[Launch], workload: str, device: Device) -> lis
     return list(found.values())
 
 
-def _unlaunched(launch: Launch, workload: str, device: Device) -> Kernel:
+def _empty_summary(launch: Launch, workload: str, device: Device) -> Kernel:
     limits, threads, occupancy = limits_of(device), math.prod(launch.block), None
     if limits and launch.grid:
         blocks = resident_blocks(limits, threads, launch.registers, launch.shared_bytes)

@@ -47,7 +47,8 @@ _PROGRESS_S = 0.1
 
 def run_job(problem: Problem, store: Store, cluster: Cluster, started: float) -> Result:
     """Tune a job, going on from whatever the store holds for it. `started` is a `time.monotonic()`."""
-    # A variant in a worker can end the run only by taking the machine down. One in this process needs no such help.
+    # If a run dies during a launch in a worker, the config is blamed only if the machine restarted or lacked memory.
+    # A launch in this process can end the run by itself, so there the machine's state is not needed.
     machine = "" if problem.backend.traits.hosting.in_process else machine_state()
     notes = why_not_reused(problem, store)
     problem = _starting_with(problem, picks_of_older_releases(problem, store))
@@ -59,7 +60,7 @@ def run_job(problem: Problem, store: Store, cluster: Cluster, started: float) ->
             log = TrialLog(problem, stored, started)
             with closing(Engine(problem, log, cluster, started)) as engine:
                 run = Run(problem, engine, log, Hints(store, problem.info, stored.id), started)
-                if run.doubts_the_baseline():
+                if run.must_start_over():
                     log.start_over()
                     continue
                 try:
@@ -86,6 +87,7 @@ def _lacks_a_pick(pick: Pick) -> bool:
 
 
 def _starting_with(problem: Problem, configs: Sequence[Config]) -> Problem:
+    """Return the problem with configs to try right after the default."""
     return replace(problem, options=replace(problem.options, first=[*configs, *problem.options.first]))
 
 
@@ -103,6 +105,8 @@ def _forget_failures(problem: Problem, stored: StoredJob) -> list[Config]:
 
 
 class Run:
+    """One attempt at a tuning. `run_job` makes another if the baseline or the stored pick turns out to be unfit."""
+
     def __init__(self, problem: Problem, engine: Engine, log: TrialLog, hints: Hints, started: float) -> None:
         self._problem, self._engine, self._log, self._hints = problem, engine, log, hints
         self._queue, self._builds, self._deadlines = engine.queue, engine.builds, engine.deadlines
@@ -114,12 +118,14 @@ class Run:
         self._splits = Splits(problem, engine, log)
 
     def execute(self, is_kept: bool) -> Pick:
+        """Tune, and return the pick. `is_kept` says that the store is a file, from which the pick can be exported."""
         try:
             return self._engine.run(self._tune_and_explain(is_kept), self._report)
-        finally:  # so that a run that is interrupted has them too
+        finally:  # so that an interrupted run stores its metrics too
             self._log.work_out_metrics()
 
     def _stored_answer(self) -> Pick | None:
+        """Return the stored pick, if it answers this same request and no trial has changed since."""
         stored = self._stored_pick
         return stored if stored and stored.request == self._request() and stored.basis == self._basis() else None
 
@@ -128,8 +134,8 @@ class Run:
         statuses = {trial.status for trial in self._log.trials.values()} - {Status.SCREENED}
         return bool(self._stored_pick and self._stored_pick.request) and statuses == {Status.BUILD_FAILED}
 
-    def doubts_the_baseline(self) -> bool:
-        """Return whether to tune again from the start.
+    def must_start_over(self) -> bool:
+        """Return whether the stored baseline is in doubt, so that the job must be tuned again from the start.
 
         That is so if the default timed out and would now get longer. It is also so if the job had one config, whose
         output was compared with nothing, and may now have a second; or if its configs were split, and have changed.
@@ -146,9 +152,11 @@ class Run:
         is_unsettled = problem.adopts and (
             baseline.verified == "none" or (lacks_a_pick and has_disputes(problem, self._log))
         )
-        return (baseline.dropped_at_s or longest_s) < longest_s or (is_unsettled and not self._stored_answer())
+        dropped_too_soon = (baseline.dropped_at_s or longest_s) < longest_s  # a workload on which the default timed out
+        return dropped_too_soon or (is_unsettled and not self._stored_answer())
 
     def _request(self) -> str:
+        """Return a hash of the space and of the options that decide which configs are tried."""
         options = self._problem.options
         strategy = options.strategy
         name = strategy if isinstance(strategy, str) else getattr(strategy, "__name__", type(strategy).__name__)
@@ -156,6 +164,7 @@ class Run:
         return digest(self._problem.job.space.fingerprint(), settings)
 
     def _basis(self) -> str:
+        """Return a hash of all that a pick rests on: the trials' outcomes, and the way that they are scored."""
         trials = sorted(
             (each.config.key, each.variant, each.status.value, *sorted(each.failures))
             for each in self._log.trials.values()
@@ -199,13 +208,20 @@ class Run:
         )
 
     async def _tune_for_export(self, is_kept: bool) -> Pick:
-        problem, pick = self._problem, await self._tune()
-        if not needs_untuned_sizes(problem, pick, is_kept):
-            return pick
-        pick = await self._on_a_device(
-            lambda worker: BetweenStage(problem, self._engine, self._log, worker, pick).run()
+        """Tune, and then check the untuned sizes that an export of the pick would serve."""
+        pick = await self._tune()
+        while needs_untuned_sizes(self._problem, pick, is_kept):
+            refutations = self._refutations()
+            pick = await self._with_untuned_sizes(pick)
+            if self._refutations() > refutations:
+                pick = replace(await self._final(), search=pick.search)
+            pick = replace(pick, basis=self._basis())
+        return pick
+
+    async def _with_untuned_sizes(self, pick: Pick) -> Pick:
+        return await self._on_a_device(
+            lambda worker: BetweenStage(self._problem, self._engine, self._log, worker, pick).run()
         )
-        return replace(pick, basis=self._basis())
 
     async def _tune(self) -> Pick:
         problem, log, queue = self._problem, self._log, self._queue
@@ -216,14 +232,7 @@ class Run:
             )
         if (answer := self._stored_answer()) and not self._nothing_built():
             return answer
-        again = [*self._forget_the_disputed(), *self._forget_the_unfairly_stopped()]
-        log.inform(self._strategy)
-        first = [*([] if problem.default is None else [problem.default]), *problem.options.first, *again]
-        if problem.job.each:
-            first[:0] = log.baseline.configs if log.baseline else ()
-            first += filter(problem.offers, self._hints.picks())
-        walkable = problem.info.size is not None  # in a vast, tight space the first config may be out of reach
-        queue.open(self._strategy, first, in_order=problem.adopts and problem.default is None and walkable)
+        self._open_queue()
         if self._by_energy:
             await self._on_a_device(DeviceWorker.require_meter)
         if not queue.is_over:
@@ -242,7 +251,21 @@ class Run:
         search = getattr(self._strategy, "reason", type(self._strategy).__name__)
         return replace(pick, search=search, basis=self._basis(), request="" if cut_short else self._request())
 
+    def _open_queue(self) -> None:
+        """Tell the strategy of the stored trials, and queue the configs that go before its own."""
+        problem, log = self._problem, self._log
+        again = [*self._forget_the_disputed(), *self._forget_the_unfairly_stopped()]
+        log.inform(self._strategy)
+        default = [] if problem.default is None else [problem.default]
+        first = [*default, *problem.options.first, *again]
+        if problem.job.each:
+            baselines = log.baseline.configs if log.baseline else []
+            first = [*baselines, *first, *filter(problem.offers, self._hints.picks())]
+        walkable = problem.info.size is not None  # in a vast, tight space the first config may take too long to find
+        self._queue.open(self._strategy, first, in_order=problem.adopts and problem.default is None and walkable)
+
     async def _give_second_chances(self) -> bool:
+        """Search again among the configs that would no longer be ruled out. Return whether there were any."""
         again = [] if self._queue.expired else self._forget_the_unfairly_stopped()
         for config in again:
             self._queue.admit(config)
@@ -251,15 +274,19 @@ class Run:
         return bool(again)
 
     def _forget_the_disputed(self) -> list[Config]:
-        """Return the configs to try again because no two agreed, or because no build at all worked."""
-        log, undecided = self._log, self._problem.adopts and self._log.baseline is None
-        doubtful = Status.BUILD_FAILED if self._nothing_built() else Status.WRONG if undecided else None
-        again = [trial.config for trial in log.trials.values() if trial.status is doubtful]
-        log.forget(again)
+        """Return the configs to try again because no build at all worked, or because no two configs agreed."""
+        if self._nothing_built():
+            status = Status.BUILD_FAILED
+        elif self._problem.adopts and self._log.baseline is None:
+            status = Status.WRONG
+        else:
+            return []
+        again = [trial.config for trial in self._log.trials.values() if trial.status is status]
+        self._log.forget(again)
         return again
 
     def _forget_the_unfairly_stopped(self) -> list[Config]:
-        """Return the configs that a limit or a cheap workload ruled out, and would not rule out now."""
+        """Return the configs that timed out or were pruned after a few workloads, and would not be now."""
         log, again = self._log, []
         for trial in log.trials.values():
             partial = trial.status is Status.OK and not log.standings.board.is_complete(trial.variant)
@@ -270,6 +297,7 @@ class Run:
         return again
 
     async def _search(self) -> None:
+        """Find a baseline if there is none, and then search on every device until the queue is over."""
         problem, engine, log = self._problem, self._engine, self._log
         for worker in engine.live_workers():
             worker.begin_opening((log.baseline.workloads if log.baseline else problem.workloads)[0])
@@ -287,15 +315,26 @@ class Run:
                 await wait(search)
 
     async def _final(self) -> Pick:
+        """Decide on the pick, and decide again for as long as that uncovers faults in it."""
         self._stage = "measuring energy" if self._by_energy else "confirming"
         problem, log = self._problem, self._log
         await self._on_a_device(self._splits.fail)
-        pick = await self._decided()
-        while await self._on_a_device(self._splits.fail):  # validation has found more configs that differ
+        while True:
+            refutations = self._refutations()
             pick = await self._decided()
+            is_split = await self._on_a_device(self._splits.fail)  # validation may have found more configs that differ
+            if not is_split and self._refutations() == refutations:
+                break
         if _lacks_a_pick(pick) and has_disputes(problem, log):
             return replace(pick, notices=[*pick.notices, Notice(Kind.SPLIT)])
         return pick
+
+    def _refutations(self) -> int:
+        """Count the derived cases on which the reference has found the baseline wrong.
+
+        A new one voids the validations before it, in which agreeing with the baseline was enough to pass.
+        """
+        return sum(len(worker.baseline.refuted) for worker in self._engine.workers if worker.baseline)
 
     async def _decided(self) -> Pick:
         if (self._log.baseline if self._problem.job.each else self._log.best) is None:
@@ -318,9 +357,7 @@ class Run:
         if listener is None or now < self._reported + _PROGRESS_S:
             return
         self._reported, best, done = now, log.best, len(log.trials)
-        total = min((each for each in (self._problem.info.size, self._queue.capacity()) if each), default=None)
-        rate, limit_s = len(log.measured) / (now - self._prepared), self._problem.options.time_limit
-        left_s = max(0, total - self._queue.spent) / rate if total and rate and self._queue.has_a_rate else None
+        total = min(filter(None, (self._problem.info.size, self._queue.capacity())), default=None)
         progress = Progress(
             job=self._problem.job.name,
             done=done,
@@ -329,12 +366,20 @@ class Run:
             best=log.configs_of(best)[0] if best else None,
             score=log.standings.scores[best] if best else None,
             elapsed_s=now - self._started,
-            remaining_s=left_s and min(left_s, max(0.0, (limit_s or math.inf) - (now - self._started))),
+            remaining_s=self._remaining_s(total, now),
             status=self._stage or getattr(self._strategy, "status", ""),
             devices={device.label: log.by_device[device.label] for device in self._problem.devices},
             workloads=log.leading_speedups(),
         )
         listener(progress)
+
+    def _remaining_s(self, total: int | None, now: float) -> float | None:
+        """Guess how long the rest of `total` trials will take at the rate so far, within the time limit."""
+        rate = len(self._log.measured) / (now - self._prepared)
+        if not (total and rate and self._queue.has_a_rate):
+            return None
+        allowed_s = (self._problem.options.time_limit or math.inf) - (now - self._started)
+        return max(0.0, min((total - self._queue.spent) / rate, allowed_s))
 
     def result(self, pick: Pick, measured_before: set[Config], notes: Sequence[Notice]) -> Result:
         log = self._log

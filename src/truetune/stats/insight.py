@@ -40,7 +40,7 @@ def score_interval(record: Record, trial: Trial) -> Gain:
     """Return a trial's score, with the interval of its median time and one tick, from its latest samples."""
     assert record.baseline and trial.score
     tick, low, high = record.baseline.tick, dict(trial.speedups), dict(trial.speedups)
-    for round in sorted(record.rounds, key=lambda round: not round.confirms):  # those that gave the score come last
+    for round in sorted(record.rounds, key=lambda round: not round.confirms):  # confirmations first, so others win
         samples = round.samples.get(trial.variant, ())
         if len(samples) > 1 and round.workload in trial.speedups:
             (fast, slow), time = median_interval(samples), center(samples)

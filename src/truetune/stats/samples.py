@@ -15,7 +15,7 @@ def center(samples: Sequence[float]) -> float:
     (2.0, 4.5)
     """
     count = len(samples)
-    if count == 1:  # most have one or three, and `analyze` may read a million
+    if count == 1:  # these two sizes are the commonest, and `analyze` may read a million rounds
         value = samples[0]
     elif count == 3:
         value = sorted(samples)[1]

@@ -57,10 +57,12 @@ class Scoreboard:
         self.weights = {name: weight for name, weight in weights.items() if name in baseline.workloads}
         self.speedups: dict[str, dict[str, float]] = defaultdict(dict)
         self.times: dict[str, dict[str, float]] = defaultdict(dict)
-        self._greatest: dict[str, float] = {}
+        self._greatest: dict[str, float] = {}  # the best speedup seen on each workload
+        # By device and workload, and then by variant: its latest speedup and time there.
         self._on_device: dict[tuple[str, str], dict[str, tuple[float, float]]] = defaultdict(dict)
 
     def add(self, round: Round) -> None:
+        """Score a round's variants: each gets the anchor's speedup, times its own gain over the anchor."""
         if round.confirms or round.metric != SECONDS or round.workload not in self.weights:
             return
         workload, anchor, here = round.workload, round.anchor, self._on_device[round.device, round.workload]
@@ -88,19 +90,20 @@ class Scoreboard:
     def is_complete(self, variant: str) -> bool:
         return len(self.speedups.get(variant, ())) == len(self.weights)
 
-    def hope(self, variant: str) -> float:
+    def best_possible(self, variant: str) -> float:
         """Return the most that a variant can plausibly score once it has run the remaining workloads."""
         unrun = {name: _HEADROOM * self._greatest.get(name, 1.0) for name in self.weights}
         return score(unrun | self.speedups.get(variant, {}), self.weights)
 
     def scored(self, trial: Trial) -> Trial:
-        """Return the trial with its score, and with the board's own speedups and times: add no round after this."""
+        """Return the trial with its score. Its speedups and times are not copies, so a later round changes them."""
         speedups = self.speedups.get(trial.variant)
         if trial.status is not Status.OK or not speedups:
             return trial
         times = self.times[trial.variant]
         if trial.failures:  # it may have been timed before it failed
-            speedups, times = ({k: v for k, v in each.items() if k not in trial.failures} for each in (speedups, times))
+            speedups = {label: each for label, each in speedups.items() if label not in trial.failures}
+            times = {label: times[label] for label in speedups}
             if not speedups:
                 return trial
         partial = len(speedups) < len(self.weights)
@@ -134,7 +137,10 @@ def latest_joules(rounds: Iterable[Round]) -> dict[str, dict[str, float]]:
 
 
 def with_joules(trials: Iterable[Trial], joules: Mapping[str, Mapping[str, float]]) -> list[Trial]:
-    return [altered(e, joules=joules[e.variant]) if e.variant in joules and e.times else e for e in trials]
+    return [
+        altered(trial, joules=joules[trial.variant]) if trial.variant in joules and trial.times else trial
+        for trial in trials
+    ]
 
 
 def ranker(joules: Mapping[str, float]) -> Callable[[Trial], tuple[float, ...]]:
@@ -142,7 +148,8 @@ def ranker(joules: Mapping[str, float]) -> Callable[[Trial], tuple[float, ...]]:
 
     def by_energy(trial: Trial) -> tuple[float, ...]:
         is_known = trial.joules.keys() >= joules.keys()
-        return sum(trial.joules[name] / each for name, each in joules.items()) if is_known else math.inf, *rank(trial)
+        energy = sum(trial.joules[name] / each for name, each in joules.items()) if is_known else math.inf
+        return energy, *rank(trial)
 
     return by_energy if joules else rank
 

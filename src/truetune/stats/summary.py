@@ -12,11 +12,10 @@ from truetune.core.trial import Trial
 from truetune.core.units import counted
 from truetune.stats.score import geometric_mean, loses_too_much, rank, scored_trials
 
-_FEWEST_MEASURED = 5
+_FEWEST_MEASURED = 5  # with fewer measured configs, a verdict may say little about the space
 _SIZES_NAMED = 3
 _FEWEST_TICKS = 50  # below this, one tick is over 2% of the time
-
-_NO_GAIN = 1.01
+_NO_GAIN = 1.01  # a speedup up to this counts as none
 
 
 def summarize(record: Record, trials: Sequence[Trial] | None = None) -> Result:
@@ -25,9 +24,11 @@ def summarize(record: Record, trials: Sequence[Trial] | None = None) -> Result:
     tick = baseline.tick if baseline else 0.0
     trials = scored_trials(record) if trials is None else list(trials)
     notices = [*(baseline.notices if baseline else ()), *pick.notices, *_too_short(pick.times, tick)]
-    notices += _barred(record.info, pick, trials) if pick.objective == TIME else []
+    if pick.objective == TIME:
+        notices += _barred(record.info, pick, trials)
     notices += [*_few_measured(record.info, pick, trials), *unserved(pick)]
-    notices += [] if pick.each else _at_an_edge(record.info, pick, trials)
+    if not pick.each:
+        notices += _at_an_edge(record.info, pick, trials)
     return Result(
         job=record.info.name,
         device=record.info.device,
@@ -69,6 +70,7 @@ def _on_workload(info: JobInfo, label: str, pick: Pick) -> WorkloadPick:
 
 
 def unserved(pick: Pick) -> list[Notice]:
+    """Warn of the untuned sizes on which every config that was tried is broken."""
     workloads = " or ".join(pick.unserved[:_SIZES_NAMED])
     return [Notice(Kind.UNSERVED, workloads=workloads)] if pick.unserved else []
 
@@ -113,7 +115,7 @@ def _barred(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[Notice]:
 
 
 def _at_an_edge(info: JobInfo, pick: Pick, trials: Sequence[Trial]) -> list[Notice]:
-    """Warn where the pick has the last of three or more numbers, and the others that were tried do worse."""
+    """Warn where the pick has a parameter's largest or smallest value, so that one beyond it may do better."""
     edges = []
     for name, value in (pick.best or {}).items():
         tried = {trial.config[name] for trial in trials if trial.score is not None and name in trial.config}

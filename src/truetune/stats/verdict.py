@@ -33,9 +33,9 @@ def median_interval(values: Sequence[float]) -> tuple[float, float]:
     (2, 8)
     """
     count, ordered = len(values), sorted(values)
-    allowed = (0.005 if count >= 15 else 0.025) * 2**count
-    skipped, tail = 0, 1 + count
-    while tail <= allowed:
+    one_in = 200 if count >= 15 else 40  # how seldom the median may lie beyond one end
+    skipped, tail = 0, 1 + count  # `tail` of the 2**count outcomes would miss, were one more value skipped
+    while tail * one_in <= 2**count:
         skipped += 1
         tail += math.comb(count, skipped + 1)
     return ordered[skipped], ordered[count - 1 - skipped]

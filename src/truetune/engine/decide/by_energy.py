@@ -1,4 +1,8 @@
-"""A final that is decided by energy. The search has timed every config, and few get windows on the counter."""
+"""A final that is decided by energy.
+
+The search has timed every config. Only those that could win get a window: a spell of repeated launches, during which
+the device's energy counter is read.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,12 +23,15 @@ from truetune.measure.race import Stage, interleave
 from truetune.stats.score import Mean, score
 from truetune.stats.verdict import Gain, Samples, gain
 
-_SHORT_S = 0.1  # the window that screens a config, and each of the confirmation's
-_NEAR, _LOWER = 0.8, 0.9  # configs within this share of the best show what power to expect, and one may draw this of it
+_SHORT_S = 0.1  # a window for screening and for confirming. NVML's counter steps about this often
+_NEAR = 0.8  # the configs with at least this share of the best score show what power to expect
+_LOWER = 0.9  # a config that has had no window may draw as little as this share of that power
 _PROBES = 8  # slower configs that are measured even so, from all over their range
-_FINAL, _FINAL_S = (6, 0.06), 0.2  # the most finalists and how far behind they may be, and their window
+# For each of two rounds: the most finalists, the share by which they may be behind the best, and their window.
+_FINAL, _FINAL_S = (6, 0.06), 0.2
 _RUN_OFF, _RUN_OFF_S = (3, 0.02), 0.4
-_PASSES, _PAIRS = 2, 6  # six pairs are the fewest that give a 95% interval
+_PASSES = 2  # windows for each finalist in a round
+_PAIRS = 6  # of windows in a confirmation. Six are the fewest that give a 95% interval
 
 
 class Joules:
@@ -72,7 +79,7 @@ class Joules:
                 limit_s = engine.hang_limit([field[variant]], label)
                 joules = await worker.energy(field[variant], label, span_s, limit_s, moving=confirms)
                 if isinstance(joules, Failure):
-                    failure = engine.placed(engine.deadlines.explain(joules, label, limit_s), label)
+                    failure = engine.naming_the_case(engine.deadlines.explain(joules, label, limit_s), label)
                     detail = f"when run many times, {failure.detail}"
                     engine.fail(worker, field[variant], replace(failure, detail=detail))
                     del found[variant]
@@ -86,14 +93,14 @@ class Joules:
 
 
 class EnergyFinal(RankedFinal):
-    _left_out: Sequence[Notice] = ()  # one, if some configs got no window
+    _left_out: Sequence[Notice] = ()  # says why, if some configs got no window
 
     @cached_property
     def _metric(self) -> Joules:
         return Joules(self._engine, self._log, self._worker, Random(self._options.seed))
 
     def ranking(self) -> list[str]:
-        """Return the variants that give up no more time than they may, fastest first."""
+        """Return the variants within `max_slowdown` of the fastest on every workload, fastest first."""
         ranking, limit, speedups = super().ranking(), self._options.max_slowdown, self._board.speedups
         if limit is None or not ranking:
             return ranking
@@ -101,7 +108,7 @@ class EnergyFinal(RankedFinal):
         return [each for each in ranking if all(speedups[each][label] * (1 + limit) >= top for label, top in fastest)]
 
     async def race(self) -> Mapping[str, float]:
-        if self._options.max_slowdown is not None:  # the limit must not rest on a config that cheats
+        if self._options.max_slowdown is not None:  # it refers to the fastest config, so that must be validated first
             parts = self._problem, self._engine, self._log, self._worker, self._validator
             await TimeFinal(*parts, self.workloads).race()
             await self.pass_over_failures()
@@ -122,9 +129,9 @@ class EnergyFinal(RankedFinal):
     ) -> Pick:
         joules = confirmed or self._log.joules
         pick = replace(pick, times=self._times(winner), joules=dict(joules[winner]))
-        return (
-            replace(pick, default_times=self._times(default), default_joules={**joules[default]}) if default else pick
-        )
+        if default:
+            return replace(pick, default_times=self._times(default), default_joules=dict(joules[default]))
+        return pick
 
     def _scores(self) -> dict[str, float]:
         """Return the score of each allowed variant that has one, best first."""
@@ -150,7 +157,8 @@ class EnergyFinal(RankedFinal):
             if not likely and not probes:
                 probes = spread_out(possible)[:_PROBES]
             least = min(usual.values())
-            if not (following := likely or [each for each in probes if each in possible]):
+            following = likely or [each for each in probes if each in possible]
+            if not following:
                 return [Notice(Kind.ENERGY_HOPELESS, count=len(possible), needed=_LOWER * least, least=least)]
             if self._engine.queue.expired and len(scores) >= _PROBES:
                 return [Notice(Kind.ENERGY_OUT_OF_TIME, count=len(possible))]
@@ -189,7 +197,7 @@ class EnergyFinal(RankedFinal):
         return [each for each in best if scores[each] * (1 + behind) >= scores[best[0]]]
 
     async def _time_carefully(self, field: Sequence[str]) -> None:
-        """The search may have given a slower config only one sample, which is too few for the limit and the result."""
+        """Time the finalists again. The search may have given some one sample, too few to limit or report a time."""
         variants = self._baseline.variant, *self.ranking()[:1], *field
         base, *others = [await self._engine.recall(each) for each in variants]
         await self._engine.race(self._worker, others, base, self.workloads, [Stage.FINAL])

@@ -17,12 +17,14 @@ from truetune.stats.score import Mean, geometric_mean, loses_too_much, score
 from truetune.stats.verdict import Gain, Samples, blocks, gain
 
 _BRIEF_S = 2e-5  # below this, a launch that starts a microsecond late can hide a large gain
-_AT_EACH_PLACE = 4, 8, 8  # for each attempt: samples of a brief launch, enough that a late one does not count
+# Samples of such a launch at each place in memory, by attempt. With only two, one late sample hid a gain of 0.5 µs.
+_AT_EACH_PLACE = 4, 8, 8
 _FEWEST_FINALISTS = 6
-_FINAL_S = 2.0  # fewer finalists, where one round of them all would take longer
+_FINAL_S = 2.0  # there are fewer finalists where one round of them all would take longer than this
 _HURRIED_FINALISTS = 3  # where samples are costly and time is limited
 _MOST_RACES = 3
-_ALTERNATIVES, _QUICK_S = 4, 0.02  # how many get further checks, if a launch takes less than this
+_ALTERNATIVES = 4  # ties that get further checks
+_QUICK_S = 0.02  # they get those only if a launch takes less than this
 
 
 class Seconds:
@@ -75,14 +77,14 @@ class TimeFinal(RankedFinal):
         if not sampling.costly:
             affordable = int(_FINAL_S / Stage.FINAL.depth(sampling.counts, seconds) / seconds)
             count = max(count, min(self._most_finalists, affordable))
-        doubt = max(margin(standings.noise(label), self._baseline.tick, times[label]) for label in times)
-        least = standings.scores[ranking[0]] / (1 + doubt)
-        close = [each for each in ranking if standings.undisturbed_score(each, doubt) >= least]
+        slack = max(margin(standings.noise(label), self._baseline.tick, times[label]) for label in times)
+        least = standings.scores[ranking[0]] / (1 + slack)
+        close = [each for each in ranking if standings.undisturbed_score(each, slack) >= least]
         underrated = [each for each in standings.underrated() if each not in self._barred]
         return [*close[:count], *underrated[:_FEWEST_FINALISTS]]
 
     async def race(self) -> Mapping[str, float]:
-        """The ranks follow space order, so that noise seldom decides among equals."""
+        """Rank the equally good variants in space order, so that noise seldom decides among them."""
         if self._setbacks is not None and self._log.setbacks > self._setbacks:
             await self.pass_over_failures()
         self._setbacks = self._log.setbacks
@@ -112,7 +114,10 @@ class TimeFinal(RankedFinal):
         return [each for each in timed if self._metric.gain(samples[timed[0]], samples[each]).low <= least]
 
     def _is_settled(self, leader: str) -> bool:
-        """If samples are costly, the race is repeated only if a candidate outside it leads by more than noise."""
+        """Return whether the final can stop, because the race's leader has the best score of all.
+
+        If samples are costly, it also stops unless a candidate that was left out now leads by more than noise.
+        """
         scores, best = self._standings.scores, self.ranking()[0]
         if best == leader:
             return True
@@ -163,7 +168,10 @@ class JobFinal(TimeFinal):
             self._winner = None
 
     def _alternatives(self, winner: str, ties: Sequence[str]) -> list[str]:
-        """Return the first few ties or, without any, the runner-up: as far as they are quick to check."""
+        """Return the variants to check beside the winner: the first few ties, or else the runner-up.
+
+        Slow ones are left out, unless the baseline has won and needs another config to be compared with.
+        """
         if not self._traits.checking.validates:
             return []
         base, first = self._baseline.variant, self.workloads[0]
@@ -175,7 +183,7 @@ class JobFinal(TimeFinal):
 
 
 class WorkloadFinal(TimeFinal):
-    """One of many finals, so it is shorter. A near tie will do, as that can make the shipped configs fewer."""
+    """The final on one workload. There are many, so it is short. It accepts a near tie, to ship fewer configs."""
 
     _most_finalists = 10
     _stages = (Stage.FINAL,)
@@ -186,7 +194,7 @@ class WorkloadFinal(TimeFinal):
 
 
 class OverallFinal(TimeFinal):
-    """The best single config, where each workload has its own pick too. Their races have already ranked it."""
+    """Finds the best single config, where each workload has its own pick too. It reuses the samples of their races."""
 
     def contenders(self) -> list[str]:
         return []

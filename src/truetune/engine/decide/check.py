@@ -29,7 +29,7 @@ from truetune.stats.verdict import Gain, gain
 from truetune.workers.local import usable_cores
 
 _FRESH_RACES = 2  # further races that a pick must lose, each in a new process, since times depend on addresses
-_SLOWER = 1.25  # a pick this much slower than when it was tuned gets a notice. Those times are too far apart to fail it
+_SLOWER = 1.25  # a pick this much slower than when it was tuned gets a notice. Times from two runs cannot fail it
 
 
 def check_tuning(problem: Problem, record: Record, changed: bool, cluster: Cluster) -> Checked:
@@ -130,16 +130,17 @@ class _Rematch(Final):
         self._losses = {each: found for each in rivals if self.winner and (found := self._loss_to(each))}
 
     def _loss_to(self, rival: Config) -> Gain | None:
-        """Return a rival's gain over the pick, if beyond noise, a tick and any lead that the tuning left open."""
+        """Return a rival's gain over the pick, if it exceeds noise, a tick, and any lead that it may once have had."""
         board = self._log.standings.board
         theirs, ours = (self._times.get(self.field[each].variant, {}) for each in (rival, self._pick))
         if self._failure(rival) or not theirs:
             return None
         compared = theirs, ours, board.times[board.baseline], board.weights, self._worker.tick
         found, geometric = gain(*compared), gain(*compared, geometric_mean)
-        rounds = [each for each in self._record.rounds if each.workload in ours][-4 * len(ours) :]
-        then = noise(samples for round in rounds for samples in round.samples.values())
-        spread = max(then or 0.0, noise([*theirs.values(), *ours.values()]) or 0.0)
+        rounds = [each for each in self._record.rounds if each.workload in ours][-4 * len(ours) :]  # the latest
+        noise_then = noise(samples for round in rounds for samples in round.samples.values())
+        noise_now = noise([*theirs.values(), *ours.values()])
+        spread = max(noise_then or 0.0, noise_now or 0.0)
         least = 1 + self._problem.backend.traits.sampling.resolution + spread
         wins_by_score = found.low > least * max(1.0, self._stored.leads[rival])
         return found if wins_by_score and geometric.low > least else None
@@ -165,7 +166,8 @@ class _Rematch(Final):
                     Notice(Kind.RIVAL_FAILS, config=config.label, status=failure.status, detail=failure.detail)
                 )
         for label, now in times.items():
-            if now > _SLOWER * (then := checked.stored_times.get(label, now)) + self._worker.tick:
+            then = checked.stored_times.get(label, now)
+            if now > _SLOWER * then + self._worker.tick:
                 kind = Kind.PICK_SLOWER_ON if label else Kind.PICK_SLOWER
                 notices.append(Notice(kind, workload=label, now=duration(now), then=duration(then)))
         status, detail = self._verdict()

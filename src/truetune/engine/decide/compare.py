@@ -25,7 +25,8 @@ from truetune.measure.race import Stage
 from truetune.stats.summary import summarize
 from truetune.stats.verdict import Gain
 
-_SLOW = 0.01  # of the trial timeout. If old takes more, a rewrite may run out of time only because it shares the device
+# If old takes more than this share of the trial timeout, new may run out of time only because it shares the device.
+_SLOW = 0.01
 _NO_ROOM = Kind.NO_ROOM_FOR_CASE, Kind.NO_ROOM_FOR_CHECK
 
 
@@ -35,6 +36,7 @@ class OldFails(InputError):
 
 @contextmanager
 def blaming_old() -> Iterator[None]:
+    """Turn a plain `InputError` into `OldFails`."""
     try:
         yield
     except InputError as error:
@@ -43,7 +45,7 @@ def blaming_old() -> Iterator[None]:
         raise OldFails(*error.args) from None
 
 
-class Comparison(Final):
+class ComparisonFinal(Final):
     """The final of `new` against `old`. Where `new` is wrong on some workloads, it is still judged on the rest."""
 
     def __init__(self, problem: Problem, engine: Engine, log: TrialLog) -> None:
@@ -54,7 +56,7 @@ class Comparison(Final):
         self._figures: dict[str, Mapping[str, float]] = {}  # by workload, from its first check
         self._is_raced = False
         self._confirmed: Confirmation | None = None
-        self.may_have_lacked_room = False  # so that it might end otherwise with no other process on the device
+        self.may_have_lacked_room = False  # if so, the verdict might differ with no other process on the device
 
     async def run(self) -> Result:
         engine, log, worker = self._engine, self._log, self._worker
@@ -83,7 +85,7 @@ class Comparison(Final):
         return result
 
     async def _check_first(self, new: Candidate) -> None:
-        """A hang ends the comparison, since each further workload could cost the whole limit again."""
+        """Give new its first check on each workload. A hang ends that, as each could cost the whole limit again."""
         limit_s = self._engine.deadlines.longest_s
         for label in self.workloads:
             outcome = await self._engine.check(self._worker, new, label, limit_s)
@@ -97,7 +99,7 @@ class Comparison(Final):
                 return
 
     async def _explained(self) -> Pick | None:
-        """This measures too, so it comes before the check in a fresh process, while the device is still ours alone."""
+        """Return the explanation, if one is asked for. It takes timings, so the device must still be ours alone."""
         if not (self._problem.options.explain and self._confirmed) or self._failures:
             return None
         timed = Pick(self._new, "", times=self._confirmed.costs, default_times=self._confirmed.base_costs)
@@ -126,7 +128,7 @@ class Comparison(Final):
         self._note_failures_in_timing()
 
     def _fail(self, candidate: Candidate, failure: Failure, workload: str | None) -> None:
-        """Without a workload, it fails on all that are left."""
+        """Record that new fails on a workload or, without one, on all that are left."""
         is_late_hang = failure.status is Status.TIMEOUT and self._is_raced  # later limits are tight
         self.may_have_lacked_room |= failure.may_be_outside or is_late_hang
         self._failures |= dict.fromkeys(self.workloads if workload is None else [workload], failure)

@@ -25,7 +25,7 @@ class Metric(Protocol):
 
 
 class Confirmation(NamedTuple):
-    """`gain` is the one to report, and `geometric` must agree with it. The costs and `gains` are by workload."""
+    """`gain` is the one to report. A win also needs `geometric` to show it. The costs and `gains` are by workload."""
 
     gain: Gain
     geometric: Gain
@@ -37,9 +37,10 @@ class Confirmation(NamedTuple):
 async def confirm(
     metric: Metric, pick: Candidate, base: Candidate, workloads: Sequence[str], both_ways: bool = False
 ) -> Confirmation | None:
-    """Return None if either fails. Measure more while a gain, or with `both_ways` a loss, is likely but unproved.
+    """Measure a pick beside the baseline. Return None if either fails.
 
-    With `both_ways` the gain is the geometric mean, since by the score each of the two can beat the other.
+    More is measured while a gain is likely but unproved. With `both_ways` that holds for a loss too, and the gain is
+    the geometric mean, since by the score each of the two can beat the other.
     """
     least = 1 + metric.resolution
     ours, theirs = ({label: list[float]() for label in workloads} for _ in range(2))

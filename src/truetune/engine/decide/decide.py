@@ -34,11 +34,11 @@ class Final(ABC):
 
     @abstractmethod
     async def race(self) -> Mapping[str, float]:
-        """Return the variants that would do equally well, each with a rank from 0 to 1. None, if a finalist failed."""
+        """Return the variants that would do equally well, ranked from 0 (best) to 1. Empty if a finalist failed."""
 
     @abstractmethod
     async def confirm(self, variant: str) -> None:
-        """Measure afresh the variant that was chosen among those."""
+        """Measure afresh the variant that was chosen among those that `race` returned."""
 
 
 async def decide(finals: Sequence[Final], engine: Engine, validator: Validator) -> None:

@@ -18,12 +18,14 @@ from truetune.engine.session.device import DeviceWorker
 from truetune.engine.session.engine import Engine
 from truetune.engine.session.problem import Problem
 
-_NOISY = 0.1
-_SPECIALISTS, _WORTH_SHIPPING = 8, 1.02  # how many are validated for export, and the gain on a workload that earns that
+_NOISY = 0.1  # a sample's relative deviation, from which the user is warned
+# A specialist is a config that beats the pick on some workload, so that an export may ship it for that workload.
+_SPECIALISTS = 8  # the most that are validated
+_WORTH_SHIPPING = 1.02  # the gain that one must have
 
 
 def _of_shipped(notice: Notice, config: str) -> Notice:
-    """Have a caveat name a config other than the pick."""
+    """Return a notice so that, if it is a caveat, it names a shipped config rather than the pick."""
     return Notice(notice.kind, **notice.values, shipped=config) if notice.kind in CAVEATS else notice
 
 

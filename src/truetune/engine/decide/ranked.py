@@ -34,9 +34,9 @@ class RankedFinal(Final):
         self._baseline, self._board = self._standings.baseline, self._standings.board
         self.pick = Pick(None, "none")
         self._winner: Candidate | None = None
-        self._barred: set[str] = set()  # by the limit on slowdown, or by the geometric mean
+        self._barred: set[str] = set()  # variants that break `max_slowdown`, or lose by the geometric mean
         self._close: Sequence[str] = ()  # the leader of the latest race, then those that it did not clearly beat
-        self._setbacks: int | None = None  # the log's count, when that race began
+        self._setbacks: int | None = None  # the log's `setbacks` when that race began
 
     @property
     @abstractmethod
@@ -57,6 +57,10 @@ class RankedFinal(Final):
         return [variant for variant in self._standings.ranking() if variant not in self._barred]
 
     async def confirm(self, variant: str) -> None:
+        """Make a variant the winner if a fresh measurement proves it better than the default. Else the default wins.
+
+        If the variant fails or is barred, there is no winner, and the final stays open.
+        """
         if self._log.has_failed(variant, self.workloads):  # in the race of another final
             return
         chosen, default = await self._engine.recall(variant), await self._default_to_beat()
@@ -85,7 +89,7 @@ class RankedFinal(Final):
         self._winner = chosen
 
     async def pass_over_failures(self) -> None:
-        """Validate from the fastest down until one passes. Where one fails many may, and each would cost a race."""
+        """Validate from the fastest down until one passes. Configs often share a fault, and each would cost a race."""
         while ranking := self.ranking():
             if await self._validator.passes(await self._engine.recall(ranking[0]), self.workloads):
                 return

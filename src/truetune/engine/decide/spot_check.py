@@ -26,5 +26,5 @@ async def passes_spot_check(problem: Problem, engine: Engine, pick: Config, othe
         if isinstance(await engine.check(worker, candidate, workload, engine.deadlines.longest_s, is_first), Failure):
             return False
         worker.baseline = worker.baseline or candidate
-    await worker.blind_spots(workload)
+    await worker.blind_spots(workload)  # in this, a live call's runner notes whether its arrays were blank
     return True

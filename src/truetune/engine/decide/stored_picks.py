@@ -25,7 +25,9 @@ class StoredPick:
 
     checked: Checked
     workload: str | None
-    leads: dict[Config, float]  # the default, the pick and its rivals, each with its greatest possible lead when tuned
+    # The configs to race: the default, the pick and its rivals. Each has the most that it may have led the pick by when
+    # it was tuned. Empty if the pick has left the space.
+    leads: dict[Config, float]
 
 
 def stored_picks(problem: Problem, record: Record, changed: bool) -> list[StoredPick]:
@@ -38,7 +40,7 @@ def stored_picks(problem: Problem, record: Record, changed: bool) -> list[Stored
             continue
         checked = Checked(problem.job.name, problem.info.device, pick.best, "ok", "", changed, stored_times=pick.times)
         if problem.offers(pick.best) and not (label and problem.breaks_a_rule(pick.best, workloads[label])):
-            own = trials if label is None else [_alone(each, label) for each in trials if label in each.speedups]
+            own = trials if label is None else [_scored_on(each, label) for each in trials if label in each.speedups]
             checks.append(StoredPick(checked, label, _leads(problem, record, pick, own)))
         else:
             detail = "the job's space no longer holds it."
@@ -50,7 +52,7 @@ def stored_picks(problem: Problem, record: Record, changed: bool) -> list[Stored
     return checks
 
 
-def _alone(trial: Trial, workload: str) -> Trial:
+def _scored_on(trial: Trial, workload: str) -> Trial:
     speedup = trial.speedups[workload]
     return replace(trial, score=speedup, partial=False, speedups={workload: speedup})
 

@@ -19,10 +19,13 @@ from truetune.engine.session.engine import Engine
 from truetune.engine.session.problem import Problem
 
 _FEWEST_WORKLOADS, _THOROUGH_S = 8, 5.0  # after so many workloads and seconds, the rest get only the quick check
-_REPEATS, _REPEATED_S = 4, 0.02  # a quick candidate is checked this often, since a data race may show only now and then
+_REPEATS = 4  # of the quick check, since a data race may show only now and then
+_REPEATED_S = 0.02  # a launch that takes longer than this is checked only once
 _SIZES_NAMED = 4
+# The checks on derived inputs: those within the range of the given inputs, and those beyond it, with their wording.
 _IN_RANGE = Extra.RESCALED, Extra.SHUFFLED
 _OUT_OF_RANGE = {Extra.SIGNS: "both positive and negative inputs", Extra.LARGER: "inputs 16 times as large"}
+_DERIVED = *_IN_RANGE, *_OUT_OF_RANGE
 _STATE_THE_RANGE = 'If such inputs cannot occur, state their range, as in ranges={"x": (0, 1)} for an input x.'
 # Failing any other check is forgiven if the baseline fails it too.
 _NO_EXCUSE = Extra.TIMED, Extra.MOVED, Extra.IN_A_ROW
@@ -30,6 +33,8 @@ _FRESH = "a fresh process"
 
 
 class _Refused(Exception):
+    """Ends a validation at its first failure."""
+
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
@@ -43,8 +48,8 @@ class Validation:
     thorough: int = 0  # how many of the workloads had every test
     tests: dict[str, None] = field(default_factory=dict)
     notices: list[Notice] = field(default_factory=list)
-    is_blind: bool = False
-    has_outputs: bool = False
+    is_blind: bool = False  # the checks would have passed a wrong output too, so they verify nothing
+    has_outputs: bool = False  # some value was compared
     error: float = 0.0  # the worst on the timed cases, as a share of the tolerance
     accuracy: Mapping[str, Accuracy] = field(default_factory=dict)  # on the first workload
 
@@ -90,9 +95,10 @@ class ValidateStage:
         self.workload: str | None = None  # the timed workload that `run` has reached; after a failure, the one at fault
 
     async def run(self, workloads: Sequence[str], fresh: bool = True, on_all: bool = False) -> Validation | Failure:
-        """`workloads` come cheapest first. Without `fresh`, it stays in the worker's present process.
+        """Give the candidate every check on these workloads, which come cheapest first.
 
-        With `on_all`, every workload gets every test, however long that takes.
+        Without `fresh`, the check in a fresh process is left out. With `on_all`, every workload gets every test,
+        however long that takes.
         """
         checking, found = self._traits.checking, self._found
         if self._traits.sampling.costly and not checking.verifies:
@@ -121,7 +127,7 @@ class ValidateStage:
             for workload, has_time in _while_time_lasts(workloads):
                 await self._check_further_case(workload, required=True)
                 if has_time:
-                    await self._check_the_check(workload)
+                    await self._note_blind_spots(workload)
             await self._check_further_workloads()
         except _Refused as refused:
             return refused.failure
@@ -148,6 +154,7 @@ class ValidateStage:
         return outcome if isinstance(outcome, Failure) else None
 
     def _is_base(self, case: str) -> bool:
+        """Return whether the candidate is itself the baseline on this case."""
         built = self._base.builds.get(self._problem.cases.workload(case).label)
         return (built if isinstance(built, Runnable) else self._base).config == self._candidate.config
 
@@ -160,7 +167,8 @@ class ValidateStage:
             self._found.error = max(self._found.error, outcome.error)
         self._found.cases += 1
 
-    async def _check_the_check(self, workload: str) -> None:
+    async def _note_blind_spots(self, workload: str) -> None:
+        """Note whether the check would accept corrupted outputs on this workload."""
         if self._traits.checking.verifies and (spots := await self._worker.blind_spots(workload)) is not None:
             self._found.has_outputs = True
             self._found.is_blind |= bool(spots)
@@ -168,25 +176,23 @@ class ValidateStage:
 
     async def _check_thoroughly(self, workload: str) -> None:
         found = self._found
-        if self._is_base(workload) and workload in self._base.refuted:
-            raise _Refused(self._base.refuted[workload])
         found.thorough += 1
-        await self._check_the_check(workload)
+        await self._note_blind_spots(workload)
         if not self._traits.checking.validates:
             return
         found.tests["poison and guard zones"] = None
         derived = []
         for extra in (*_NO_EXCUSE, *_IN_RANGE, Extra.UNSEEN, Extra.EDGES, *_OUT_OF_RANGE):
-            if (passed := await self._check_extra(extra, workload)) and (extra in _IN_RANGE or extra in _OUT_OF_RANGE):
+            if (passed := await self._check_extra(extra, workload)) and extra in _DERIVED:
                 derived.append(passed)
-        is_doubted = await self._may_ignore_its_inputs(workload, derived)
-        measured = await self._measured(workload) if is_doubted or not found.accuracy else None
+        may_ignore_inputs = await self._may_ignore_its_inputs(workload, derived)
+        measured = await self._measured(workload) if may_ignore_inputs or not found.accuracy else None
         found.accuracy = found.accuracy or (measured.accuracy if measured else {})
         for case in self._problem.cases.seeded(workload):
             if await self._check_further_case(case):
                 found.tests["other seeds"] = None
-                is_doubted = is_doubted and not _tell_apart(measured, await self._measured(case))
-        if is_doubted:
+                may_ignore_inputs = may_ignore_inputs and not _outputs_differ(measured, await self._measured(case))
+        if may_ignore_inputs:
             found.is_blind = True
             found.notices.append(Notice(Kind.INPUTS_IGNORED))
 
@@ -201,6 +207,7 @@ class ValidateStage:
         return not (isinstance(outcome, Passed) and outcome.tells_apart)
 
     async def _measured(self, case: str) -> Passed | None:
+        """Check the candidate on a case once more, for its errors and a sample of the right outputs."""
         if isinstance(outcome := await self._extra(Extra.ACCURACY, self._candidate, case), Failure):
             raise _Refused(failed_later(outcome))
         return outcome if isinstance(outcome, Passed) else None
@@ -209,8 +216,8 @@ class ValidateStage:
         """Build for the workloads of `check_on`, and check on them."""
         further = self._problem.job.check_on
         for candidate in (self._candidate, self._base):
-            if further and further[0].label not in candidate.builds:
-                candidate.builds |= (await self._engine.builds.runnables(candidate.config, further))[0]
+            if unbuilt := [each for each in further if each.label not in candidate.builds]:
+                candidate.builds |= (await self._engine.builds.runnables(candidate.config, unbuilt))[0]
         for label in (each.label for each in further if not self._problem.breaks_a_rule(self._candidate.config, each)):
             if label not in self._found.workloads and await self._check_further_case(label):
                 self._found.workloads.append(label)
@@ -219,7 +226,10 @@ class ValidateStage:
                     await self._check_extra(Extra.EDGES, label)
 
     async def _check_further_case(self, case: str, required: bool = False) -> bool:
-        """Return whether its values were compared. Unless that is `required`, the baseline may have none to give."""
+        """Give the candidate the quick check on a case, and return whether its values were compared.
+
+        If the case does not fit in memory, or the baseline fails on it, that is a notice unless the case is `required`.
+        """
         try:
             outcome = await self._engine.check(self._worker, self._candidate, case)
         except OutOfMemory:
@@ -240,11 +250,17 @@ class ValidateStage:
         return True
 
     async def _check_extra(self, extra: Extra, case: str) -> Passed | None:
-        derived = extra in _IN_RANGE or extra in _OUT_OF_RANGE
+        """Make one further check, and raise if the candidate fails. Return None if the check settles nothing."""
+        derived = extra in _DERIVED
+        refutation = self._base.refuted.get((case, extra))
+        if refutation and self._is_base(case):
+            raise _Refused(_explained(extra, refutation.failure))
         if (derived or extra is Extra.UNSEEN) and self._is_base(case):  # it would be compared with itself
             return None
         outcome = await self._extra(extra, self._candidate, case)
-        if isinstance(outcome, Disagreement):
+        if refutation and isinstance(outcome, Passed):  # it agrees with the baseline where that is wrong
+            outcome = await self._confirmed(refutation, self._candidate, case) or outcome
+        elif isinstance(outcome, Disagreement):
             outcome = await self._ask_the_reference(extra, outcome, case)
         elif isinstance(outcome, Failure) and extra not in _NO_EXCUSE and await self._base_fails(extra, case):
             if extra is Extra.EDGES:
@@ -260,7 +276,7 @@ class ValidateStage:
 
     async def _extra(self, extra: Extra, candidate: Candidate, case: str) -> Passed | Failure | Disagreement | None:
         limit_s = self._engine.hang_limit([candidate, self._base], case)
-        return await self._engine.judged(
+        return await self._engine.with_retry(
             self._worker, candidate, case, limit_s, lambda: self._worker.check_extra(extra, candidate, case, limit_s)
         )
 
@@ -273,23 +289,45 @@ class ValidateStage:
     async def _ask_the_reference(
         self, extra: Extra, disagreement: Disagreement, workload: str
     ) -> Passed | Failure | None:
-        """Settle who is wrong on a derived case. A shuffle that makes both wrong breaks the kernel's assumptions."""
-        failure = self._engine.placed(disagreement.failure, workload)
+        """Settle who is wrong where the candidate and the baseline differ on a derived case.
+
+        If both are wrong on inputs within the range, the case breaks the kernel's assumptions, and None is returned.
+        """
+        failure = self._engine.naming_the_case(disagreement.failure, workload)
         if not (verdicts := disagreement.verdicts or await self._verdicts_on(disagreement.changes, workload)):
             return failure
         ours, theirs = verdicts
         if isinstance(ours, Failure):
             return failure if isinstance(theirs, Passed) or extra in _OUT_OF_RANGE else None
         if isinstance(theirs, Failure):
-            self._base.refuted[workload] = _explained(extra, self._engine.placed(theirs, workload))
+            suspicion = Disagreement(self._engine.naming_the_case(theirs, workload), disagreement.changes)
+            if (workload, extra) not in self._base.refuted and await self._confirmed(suspicion, self._base, workload):
+                self._base.refuted[workload, extra] = suspicion
         elif self._problem.adopts:  # they differ in an output that the reference does not give
             return failure
         return replace(ours, tells_apart=True)
 
+    async def _confirmed(self, fault: Disagreement, candidate: Candidate, workload: str) -> Failure | None:
+        """Return the failure of a candidate that seems to have a fault on a derived case, unless it passes after all.
+
+        It is checked in a fresh process, since another config may have damaged this one. Where only the runner holds
+        the reference, that cannot be done, and the fault stands.
+        """
+        if not (case := self._changed_case(fault.changes, workload)):
+            return fault.failure
+        await self._worker.restart()
+        limit_s = self._engine.hang_limit([candidate, self._base], workload)
+        outcome = await self._worker.check(candidate, case, limit_s, adopt=self._problem.adopts)
+        return self._engine.naming_the_case(outcome, workload) if isinstance(outcome, Failure) else None
+
+    def _changed_case(self, changes: Mapping[str, Change], workload: str) -> str | None:
+        """Return the name of a case with these changes to its inputs, if the reference gives outputs for it."""
+        return self._problem.cases.changed(workload, changes) if self._problem.job.reference and changes else None
+
     async def _verdicts_on(self, changes: Mapping[str, Change], workload: str) -> list[Passed | Failure]:
         """Check the candidate and the baseline against the reference on other inputs, if it gives outputs for those."""
         problem, pair = self._problem, [self._candidate, self._base]
-        if not (problem.job.reference and changes) or not (case := problem.cases.changed(workload, changes)):
+        if not (case := self._changed_case(changes, workload)):
             return []
         limit_s = self._engine.hang_limit(pair, workload)
         return [await self._worker.check(each, case, limit_s, adopt=problem.adopts) for each in pair]
@@ -310,14 +348,14 @@ class ValidateStage:
                 return await worker.check_against_adopted(self._base, workload, limit_s)
             return outcome
 
-        if isinstance(outcome := await self._engine.judged(worker, candidate, workload, limit_s, check), Failure):
+        if isinstance(outcome := await self._engine.with_retry(worker, candidate, workload, limit_s, check), Failure):
             return replace(outcome, detail=f"in {_FRESH}, after {Extra.OTHER_FIRST}, {outcome.detail}")
         self._found.tests[_FRESH] = None
         return None
 
 
-def _tell_apart(one: Passed | None, other: Passed | None) -> bool:
-    """Return whether the right outputs of two cases clearly differ, or may."""
+def _outputs_differ(one: Passed | None, other: Passed | None) -> bool:
+    """Return whether the right outputs of two cases clearly differ. If either was not measured, they may."""
     if not (one and other):
         return True
     for name, (rtol, values) in one.samples.items():

@@ -16,7 +16,10 @@ from truetune.engine.session.problem import Problem
 
 
 class Validator:
-    """With many picks, the checks in a fresh process wait for `finish`, since a restart closes every case."""
+    """Validates candidates, and fails those that do not pass.
+
+    With many picks, the checks in a fresh process wait for `finish`, since a restart closes every case.
+    """
 
     def __init__(
         self,
@@ -27,7 +30,7 @@ class Validator:
         fresh: bool = True,
         fail: Callable[[Candidate, Failure, str | None], None] | None = None,
     ) -> None:
-        """Without `fresh`, no check starts a process. `fail` takes a failure, and its workload, in place of the log."""
+        """Without `fresh`, no check starts a process. If `fail` is given, failures go to it and not to the log."""
         self._log, self._traits = log, problem.backend.traits
         self._stage, self._check = partial(ValidateStage, problem, engine, worker), partial(engine.check, worker)
         self._fail = fail or partial(engine.fail, worker)
@@ -53,6 +56,7 @@ class Validator:
         return True
 
     async def finish(self) -> None:
+        """Make the checks in a fresh process that were put off."""
         while self._unfinished:
             variant, (candidate, first) = self._unfinished.popitem()
             sound = [label for label in (first, *self.workloads[variant]) if not self._log.has_failed(variant, [label])]

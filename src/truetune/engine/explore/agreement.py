@@ -1,4 +1,4 @@
-"""Where no reference gives the right output, and no default is trusted to, the configs' agreement must show it."""
+"""Judging configs by their agreement, where neither a reference nor a trusted default gives the right output."""
 
 import math
 from collections.abc import Container, Iterable, Sequence
@@ -40,6 +40,7 @@ def witnesses(pick: Config, configs: Sequence[Config], launch_options: Container
 
 
 def rests_on_agreement(problem: Problem, baseline: Baseline, workload: str) -> bool:
+    """Return whether only other configs vouch for the baseline's output on a workload."""
     if baseline.verified == "reference":
         return False
     trusts_the_default = not problem.backend.traits.checking.partial_writes
@@ -56,26 +57,22 @@ def has_disputes(problem: Problem, log: TrialLog) -> bool:
 
 
 class Splits:
-    """Fails the configs that passed, wherever too many others differ from them."""
+    """Finds where the configs are split on the right output. There, even those that passed cannot be trusted."""
 
     def __init__(self, problem: Problem, engine: Engine, log: TrialLog) -> None:
         self._problem, self._engine, self._log = problem, engine, log
-        self._tested: set[tuple[str, str]] = set()  # variants, each with a workload
-        self._refuted: set[str] = set()
+        self._tested: set[tuple[str, str]] = set()  # variants, each with a workload, that `_refute` has checked
+        self._refuted: set[str] = set()  # variants that are wrong by themselves, and so have no vote
 
     async def fail(self, worker: DeviceWorker) -> bool:
-        """Return whether there was such a split."""
+        """Fail the configs that passed wherever there is a split, and return whether any was failed."""
         log, setbacks = self._log, self._log.setbacks
         if not self._find():
             return False
         await self._refute(worker)
         for workload, failure in self._find().items():
-            variants = {trial.variant for trial in log.trials.values()}
-            for variant in [each for each in variants if not log.has_failed(each, [workload])]:
-                if log.goal.has_many_picks:
-                    log.fail_on(variant, workload, failure)
-                else:
-                    log.disqualify(variant, failure)
+            for variant in {trial.variant for trial in log.trials.values()}:
+                log.fail_on(variant, workload, failure)
         return log.setbacks > setbacks
 
     def _find(self) -> dict[str, Failure]:
@@ -92,7 +89,7 @@ class Splits:
         }
 
     async def _refute(self, worker: DeviceWorker) -> None:
-        """Find the variants that are wrong whatever others give: by a partial reference, or by their poison."""
+        """Find the variants that are wrong whatever others give, as a partial reference or their poison shows."""
         if self._problem.backend.traits.checking.partial_writes:  # there is no reference, and old values may show
             return
         for variant, trial in {trial.variant: trial for trial in self._log.trials.values()}.items():
@@ -108,7 +105,11 @@ class Splits:
 
 
 def _split(problem: Problem, outcomes: Sequence[tuple[Trial, Trial | Failure]]) -> Failure | None:
-    """Those that passed must outnumber the rest, of which only one may have other values. Others may write less."""
+    """Return the failure for all configs if they are split, else None. Each family has one vote.
+
+    They are not split if those that passed outnumber the rest, and at most one of the rest gives other values. Any
+    number may write less of the outputs.
+    """
     checking = problem.backend.traits.checking
 
     def votes(trials: Iterable[Trial]) -> int:

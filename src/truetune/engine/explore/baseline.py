@@ -19,7 +19,7 @@ from truetune.keys.digest import digest
 from truetune.stats.samples import center
 
 _MOST_TRIED = 256  # once some workloads have a baseline, the rest are dropped after so many configs have run in vain
-_STRENGTH = "none", "agreement", "default", "reference"  # of the ways to verify
+_STRENGTH = "none", "agreement", "default", "reference"  # the ways to verify, weakest first
 
 
 class BaselineStage:
@@ -41,7 +41,8 @@ class BaselineStage:
                 await self._consider(candidate)
             for search in self._searches:
                 await search.settle()
-            if trusted := {each: one.found for one in self._searches if one.found for each in one.workloads}:
+            trusted = {label: search.found for search in self._searches if search.found for label in search.workloads}
+            if trusted:
                 await self._set_baseline(trusted)
         except WorkerGone as error:
             self._engine.lose(self._worker, error)
@@ -58,8 +59,9 @@ class BaselineStage:
             raise WorkerGone
 
     def _goes_on(self) -> bool:
-        lacking = [each for each in self._searches if not each.found]
-        return bool(lacking) and (len(lacking) == len(self._searches) or any(e.tried < _MOST_TRIED for e in lacking))
+        """Return whether to try another config: always while no group has a baseline, and then only for a while."""
+        lacking = [search for search in self._searches if not search.found]
+        return len(lacking) == len(self._searches) or any(search.tried < _MOST_TRIED for search in lacking)
 
     async def _consider(self, candidate: Candidate) -> None:
         if self._log.has_failed(candidate.variant) and self._log.shares_a_trial(candidate):
@@ -71,7 +73,7 @@ class BaselineStage:
         self._end_the_failed()
 
     def _end_the_failed(self) -> None:
-        """End the trials of the candidates that have failed on every workload, one by one."""
+        """End the trials of the candidates that have by now failed on every workload."""
         log, self._taken = self._log, [each for each in self._taken if each.config not in self._log.trials]
         for each in self._taken:
             if all(log.has_failed(each.variant, [workload]) for workload in self._problem.workloads):
@@ -82,6 +84,7 @@ class BaselineStage:
         times = {label: each.samples[label] for label, each in trusted.items()}
         workloads = sorted(times, key=lambda label: center(times[label]))
         dropped = [failure for search in self._searches for failure in search.dropped.values()]
+        configs = {label: each.candidate.config for label, each in trusted.items()}
         baseline = Baseline(
             candidate.config,
             candidate.variant,
@@ -91,7 +94,7 @@ class BaselineStage:
             {label: trusted[label].candidate.passed[label].first_s for label in workloads},
             candidate.signature,
             dropped_at_s=min((each.limit_s for each in dropped if each.limit_s), default=None),
-            stand_ins={k: e.candidate.config for k, e in trusted.items() if e.candidate.config != candidate.config},
+            stand_ins={label: config for label, config in configs.items() if config != candidate.config},
         )
         candidate.setup_s = engine.deadlines.setup(0.0)
         worker.baseline, device = candidate, worker.device.label

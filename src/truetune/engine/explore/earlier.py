@@ -9,7 +9,7 @@ from truetune.engine.session.problem import Problem
 from truetune.keys.versions import are_comparable
 from truetune.store import Store
 
-_LOOKED_AT = 12
+_LOOKED_AT = 12  # the most stored jobs that are read
 
 
 def difference(old: JobInfo, new: JobInfo) -> tuple[bool, ...]:

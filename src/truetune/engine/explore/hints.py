@@ -10,12 +10,12 @@ from truetune.core.record import JobInfo, Record
 from truetune.stats.score import scored_trials
 from truetune.store import Store
 
-_LOOKED_AT, _USED = 12, 4
-_RANKS = 3
+_LOOKED_AT, _USED = 12, 4  # of the latest jobs of this name, those most like the present one are used
+_RANKS = 3  # how many of each workload's best configs `picks` returns
 
 
 class Hints(Sequence[dict[Config, float | None]]):
-    """Reads the store only if a strategy looks."""
+    """The scores of each related job, nearest first. The store is read only if a strategy looks at them."""
 
     def __init__(self, store: Store, info: JobInfo, own_id: int) -> None:
         self._store, self._info, self._own_id = store, info, own_id

@@ -74,6 +74,8 @@ class Preview:
 
 
 class _Assumed(LocalCluster):
+    """This machine, with an imagined GPU if `arch` names one or if a GPU is needed and there is none."""
+
     def __init__(self, arch: str | None) -> None:
         self._arch = arch
 
@@ -101,7 +103,7 @@ def preview(job: Job, options: Options, arch: str | None) -> Preview:
 
 
 def _preview(job: Job, problem: Problem, cluster: Cluster) -> Preview:
-    """The job's own space still holds the configs that the rules on axes bar, and the problem's does not."""
+    """Count configs in the job's own space, since the problem's lacks those that the rules on axes bar."""
     options, groups = problem.options, goal_of(problem).groups
     configs = strategy_named("random")(SearchContext(job.space)).ask(_MOST_EXAMINED)
     passed: dict[Config, list[Workload]] = {}  # with the workloads that each would run on

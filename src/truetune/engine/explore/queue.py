@@ -18,15 +18,19 @@ from truetune.engine.session.twins import Twins
 from truetune.search.strategy import Strategy
 
 _MOST_WAITING = 128  # built candidates that may wait for a device
-_SEARCH_SHARE, _EACH_SHARE = 0.9, 0.7  # of a time limit; the rest is for the final, or one for each workload
-# Where samples are costly: the runs that race the finalists, those that confirm a gain, and their greatest share.
-_FINAL_RUNS, _CONFIRMING_RUNS, _MOST_FOR_FINAL = 8, 12, 0.4
-_MOST_REPEATS = 1000
-_IN_ORDER = 64  # configs; if none of these can be the baseline, the strategy chooses the next
+# The share of a time limit that the search gets: with one final, and with a final for each workload.
+_SEARCH_SHARE, _EACH_SHARE = 0.9, 0.7
+# Where samples are costly, time is set aside for the runs that race the finalists and for those that confirm a gain.
+_FINAL_RUNS, _CONFIRMING_RUNS = 8, 12
+_MOST_FOR_FINAL = 0.4  # the greatest share of the time limit that is set aside
+_MOST_REPEATS = 1000  # proposals of known configs in one `fill`, so that a strategy that repeats itself cannot hang it
+_IN_ORDER = 64  # configs taken in space order. If none of them can be the baseline, the strategy chooses the next
 _OVERTIME = 16  # configs that may be tried for a baseline whatever the time
 
 
 class CandidateQueue:
+    """Asks the strategy for configs, builds them ahead within the budget, and hands them to the devices."""
+
     def __init__(
         self,
         problem: Problem,
@@ -45,8 +49,8 @@ class CandidateQueue:
         self._first: deque[Config] = deque()
         self._in_order: Iterator[Config] | None = None
         self._strategy: Strategy | None = None
-        self._dry_at = -1  # how many trials had ended when the strategy last had nothing to offer
-        self._nominated = 0
+        self._exhausted_at = -1  # how many trials had ended when the strategy last had nothing to offer
+        self._tried_as_baseline = 0
         self._building = 0
         self.runs, self.runs_s = 0, 0.0  # how many candidates have had a first check, and the wall time of those
         self._racing = 0  # candidates that a device has taken
@@ -61,7 +65,7 @@ class CandidateQueue:
     @property
     def expired(self) -> bool:
         """Whether the time is up. A run goes on until it has one config to offer, or has tried many in vain."""
-        if self._closes is None or (self._log.baseline is None and self._nominated < _OVERTIME):
+        if self._closes is None or (self._log.baseline is None and self._tried_as_baseline < _OVERTIME):
             return False
         return time.monotonic() > self._closes - self._final_s() and not self._owes_a_stand_in()
 
@@ -90,9 +94,10 @@ class CandidateQueue:
 
     @property
     def has_work(self) -> bool:
-        if self.is_disturbing:  # they are taken in the order admitted, so that a seeded search repeats
-            early = self._problem.backend.traits.building.beside_checks and self._log.baseline
-            return bool(early and next(iter(self._queue.values()))) and not self.expired
+        """Whether a device may take a candidate now."""
+        if self.is_disturbing:  # only checks can go on, and in the order admitted, so that a seeded search repeats
+            can_check = self._problem.backend.traits.building.beside_checks and self._log.baseline
+            return bool(can_check and next(iter(self._queue.values()))) and not self.expired
         return len(self._queue) > self._building and not self.expired
 
     async def quiet(self) -> None:
@@ -118,7 +123,8 @@ class CandidateQueue:
 
     def fill(self) -> None:
         """Start as many builds as there is room for."""
-        room, repeats = 0 if self.expired else self._room(), 0
+        room = 0 if self.expired else self._room()
+        repeats = 0
         while room > 0 and repeats < _MOST_REPEATS and (configs := self._propose(room)):
             for config in configs:
                 if self._log.knows(config):
@@ -126,18 +132,23 @@ class CandidateQueue:
                 else:
                     self.admit(config)
                     room -= 1
-        is_dry = self._dry_at == len(self._log.measured) and not getattr(self._strategy, "adaptive", True)
-        if not self._building and (is_dry or self._budget_left <= 0):
+        is_exhausted = self._exhausted_at == len(self._log.measured) and not getattr(self._strategy, "adaptive", True)
+        if not self._building and (is_exhausted or self._budget_left <= 0):
             self._builds.wind_down()
 
     def _room(self) -> int:
+        """Return how many more configs to start building now."""
         size, traits = self._builds.size, self._problem.backend.traits
         adaptive = getattr(self._strategy, "adaptive", True)
         waiting = len(self._queue) - self._building + self._racing
-        if traits.building.disturbs_timing:
-            few = adaptive or (traits.building.beside_checks and self._log.baseline is None)
-            room = 0 if self._queue or self._racing else size if few else max(4 * size, traits.sampling.batch)
-        elif adaptive:  # each result that a proposal has not seen makes it worse
+        if traits.building.disturbs_timing:  # a whole batch is built, and then measured
+            if self._queue or self._racing:
+                room = 0
+            elif adaptive or (traits.building.beside_checks and self._log.baseline is None):
+                room = size
+            else:
+                room = max(4 * size, traits.sampling.batch)
+        elif adaptive:  # run only a little ahead, since the strategy chooses better the more results it has seen
             # With a pick for each workload a batch takes long, and builders would idle meanwhile.
             slow_trials = self._log.goal.has_many_picks and not traits.building.instant
             may_wait = max(size if slow_trials else size // 2, len(self._problem.devices))
@@ -162,7 +173,7 @@ class CandidateQueue:
 
     @property
     def has_a_rate(self) -> bool:
-        """Whether a trial besides the baseline's has been paid for, so that the time left can be guessed."""
+        """Whether a trial besides the baseline's has ended, so that the time left can be guessed."""
         return self.spent > 1
 
     def _propose(self, count: int) -> list[Config]:
@@ -171,17 +182,18 @@ class CandidateQueue:
             return [self._first.popleft()]
         if self._in_order and self._log.baseline is None and (following := list(islice(self._in_order, count))):
             return following
-        if self._dry_at == len(self._log.measured):
+        if self._exhausted_at == len(self._log.measured):
             return []
         asked = [Config(config) for config in self._strategy.ask(count)[:count]]
         if not asked:
-            self._dry_at = len(self._log.measured)
+            self._exhausted_at = len(self._log.measured)
         for config in asked:
             if config not in self._problem.job.space:
                 raise InputError(f"the strategy asked for {config.label}, which is not in the space.")
         return asked
 
     def admit(self, config: Config) -> None:
+        """Put a config in the queue, and start its build."""
         self._log.expect(config)
         self._prepare(config, None)
 
@@ -196,7 +208,8 @@ class CandidateQueue:
             await self._twins.add_all(candidate)
         self._queue[config] = candidate
         self._building -= 1
-        refusals = [e for e in candidate.builds.values() if isinstance(e, Failure) and e.status is Status.SCREENED]
+        failures = (each for each in candidate.builds.values() if isinstance(each, Failure))
+        refusals = [each for each in failures if each.status is Status.SCREENED]
         is_free = self._problem.backend.traits.building.screens_for_free and not self._may_be_awaited(config)
         if is_free and len(refusals) == len(candidate.builds):  # it need not wait for a device
             del self._queue[config]
@@ -236,7 +249,7 @@ class CandidateQueue:
         await until(lambda: (self._queue[config] and self.has_work) or self.expired)
         if self.expired:
             return None
-        self._nominated += 1
+        self._tried_as_baseline += 1
         return self._queue.pop(config)
 
     def put_back(self, candidates: Iterable[Candidate]) -> None:

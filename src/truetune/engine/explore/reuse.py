@@ -51,7 +51,8 @@ def stored_key(problem: Problem, store: Store) -> str:
 
 def why_not_reused(problem: Problem, store: Store) -> list[Notice]:
     """Say, in at most one notice, why the trials of an earlier job of this name do not serve."""
-    new, has_job_per_key = problem.info, problem.backend.traits.hosting.in_process  # as a decorated kernel does
+    new = problem.info
+    has_job_per_key = problem.backend.traits.hosting.in_process  # a decorated kernel has many jobs of one name
     if find_stored(problem, store) or not (old := closest(store, new)):
         return []
     if not are_comparable(old, new):
@@ -60,10 +61,10 @@ def why_not_reused(problem: Problem, store: Store) -> list[Notice]:
         return [Notice(Kind.OTHER_VERSION)]
     changed = {part for part, key in old.parts.items() if new.parts.get(part) != key}
     if has_job_per_key and not changed & {"compiler", "source", "device"}:
-        return []  # so this one is no rerun
-    if "compiler" in changed:  # the hash of the source covers it too
+        return []  # this is another key's job, and no rerun
+    if "compiler" in changed:  # the hash of the source covers the compiler too
         changed.discard("source")
-    if "checks" in changed:  # the hash of the values covers them, and so may that of the source
+    if "checks" in changed:  # the hash of the values covers the checks, and so may that of the source
         changed -= {"values", "source"} if old.source == new.source else {"values"}
     causes = list(dict.fromkeys(cause for part, cause in _CAUSES.items() if part in changed))
     causes = causes or ["the default config" if "default" in changed else "the inputs or the baseline"]
@@ -86,7 +87,7 @@ async def checked_again(problem: Problem, engine: Engine, log: TrialLog, worker:
         own,
         *(log.trials[each].variant for each in (*pick.configs, *(pick.validated or ())) if each in log.trials),
     ]
-    if rests_on_agreement(problem, standings.baseline, workloads[0]):  # the baseline cannot be wrong by itself
+    if rests_on_agreement(problem, standings.baseline, workloads[0]):  # only other configs can show it wrong
         passed = sorted((log.configs_of(each)[0] for each in standings.ranking()), key=problem.job.space.position)
         others = witnesses(pick.configs[0], passed, problem.backend.traits.checking.launch_options)
         variants += [log.trials[each].variant for each in others]

@@ -18,7 +18,7 @@ from truetune.measure.race import Stage
 
 _GATHERING_S = 0.25  # a batch takes no more candidates after this, so that trials end and are stored steadily
 _MOST_DEATHS = 8  # a candidate that crashes or hangs on so many workloads, from all over their range, is tried no more
-_PRUNINGS = 64  # with more workloads than this, hopeless candidates are not looked for before every one
+_PRUNINGS = 64  # about the most times that one batch is searched for hopeless candidates, however many the workloads
 
 
 class Overruled(Exception):
@@ -26,6 +26,11 @@ class Overruled(Exception):
 
     def __init__(self, candidate: Candidate, failure: Failure) -> None:
         self.candidate, self.failure = candidate, failure
+
+
+def _has_run(candidate: Candidate, workload: str) -> bool:
+    """Return whether a run on another workload has measured this one too, so that pruning would save nothing."""
+    return any(workload in passed.also_ran for passed in candidate.passed.values())
 
 
 class SearchStage:
@@ -72,11 +77,12 @@ class SearchStage:
         leader, rivals = self._leaders[standings], []
         leading = scores.get((leader or base).variant, 0.0)
         if best and sampling.beside_leader and scores[best] > leading * (1 + sampling.resolution):
-            rivals = engine.sound([leader, await engine.recall(best)], workloads)
+            rivals = engine.not_failed([leader, await engine.recall(best)], workloads)
         if leader is None or rivals:
             await engine.race(self._worker, rivals, base, workloads, [Stage.SECOND])
-            field = engine.sound([base, *rivals], workloads)
-            leader = self._leaders[standings] = max(field, key=lambda e: scores.get(e.variant, 0.0), default=base)
+            field = engine.not_failed([base, *rivals], workloads)
+            leader = max(field, key=lambda each: scores.get(each.variant, 0.0), default=base)
+            self._leaders[standings] = leader
         return leader
 
     async def _try_batch_on_each(self) -> None:
@@ -86,7 +92,7 @@ class SearchStage:
         batch = await self._gather(None)
         await self._queue.quiet()
         for index, workload in enumerate(workloads):
-            field = [each for each in self._engine.sound(batch, [workload]) if await self._passes(each, workload)]
+            field = [each for each in self._engine.not_failed(batch, [workload]) if await self._passes(each, workload)]
             if field:
                 await self._race(field, await self._update_leader(self._log.standings_on([workload])), workload)
             if index + 1 == _MOST_DEATHS:
@@ -94,10 +100,12 @@ class SearchStage:
         self._log.finish(batch, device=self._worker.device.label)
 
     def _ended_for_dying(self, candidate: Candidate, workloads: Sequence[str]) -> bool:
+        """End a candidate's trial if it crashed or hung on all these workloads, and return whether it did."""
         failures = [self._log.failure(candidate.variant, [each]) for each in workloads]
-        if dies := all(each and each.status in (Status.CRASHED, Status.TIMEOUT) for each in failures):
-            self._log.finish([candidate], failures[0], self._worker.device.label)
-        return dies
+        if not all(each and each.status in (Status.CRASHED, Status.TIMEOUT) for each in failures):
+            return False
+        self._log.finish([candidate], failures[0], self._worker.device.label)
+        return True
 
     async def _try_batch(self) -> None:
         """Take a batch through the workloads, cheapest first, leaving behind those that can no longer win."""
@@ -110,8 +118,9 @@ class SearchStage:
         field = await self._race(field, leader, first)
         for index, workload in enumerate(others):
             if index % (1 + len(others) // _PRUNINGS) == 0:
-                unpaid = [each for each in field if all(workload not in one.also_ran for one in each.passed.values())]
-                hopeless = [each for each in unpaid if standings.is_hopeless(each.variant)]
+                hopeless = [
+                    each for each in field if not _has_run(each, workload) and standings.is_hopeless(each.variant)
+                ]
                 self._log.finish(hopeless, device=device)
                 field = [each for each in field if each not in hopeless]
             field = await self._race([each for each in field if await self._passes(each, workload)], leader, workload)
@@ -127,7 +136,7 @@ class SearchStage:
                 closes = time.monotonic() + _GATHERING_S
             if len(field) >= self._queue.share() or not (candidate := self._queue.take()):
                 break
-            if candidate.workers_lost and field:
+            if candidate.workers_lost and field:  # it must run alone, so that a second loss can be blamed on it
                 self._queue.release(1)
                 self._queue.put_back([candidate])
                 break
@@ -135,23 +144,24 @@ class SearchStage:
             if candidate.workers_lost:  # this worker may have gone with the last, if they shared a machine
                 await self._worker.ping()
                 self._suspect = candidate
-            if await self._is_built(candidate) and not self._log.shares_a_trial(candidate):
-                has_passed = workload is None or await self._passes(candidate, workload)
-                field += [candidate] if has_passed else []
+            is_to_be_measured = self._is_built(candidate) and not self._log.shares_a_trial(candidate)
+            if is_to_be_measured and (workload is None or await self._passes(candidate, workload)):
+                field.append(candidate)
             if candidate.workers_lost or (time.monotonic() > closes and not self._can_linger()):
                 break
         return field
 
-    async def _is_built(self, candidate: Candidate) -> bool:
+    def _is_built(self, candidate: Candidate) -> bool:
         """Fail a candidate wherever it has no build, and return whether its trial goes on."""
         for workload in self._log.standings.baseline.workloads:
             if isinstance(built := candidate.builds[workload], Failure):
-                self._engine.fail(self._worker, candidate, self._engine.placed(built, workload), workload)
+                self._engine.fail(self._worker, candidate, self._engine.naming_the_case(built, workload), workload)
                 if candidate.config in self._log.trials:
                     return False
         return True
 
     def _can_linger(self) -> bool:
+        """Return whether a batch may go on taking candidates after `_GATHERING_S`."""
         return self._traits.building.instant or self._queue.is_disturbing
 
     async def _passes(self, candidate: Candidate, workload: str) -> bool:
@@ -164,10 +174,10 @@ class SearchStage:
         return False
 
     async def _race(self, field: list[Candidate], leader: Candidate, workload: str) -> list[Candidate]:
-        """Return the candidates that have not failed by the end of it."""
+        """Race candidates on one workload, and return those that have not failed by the end."""
         if field:
             # With a pick for each workload, every round is paid on all of them. Their finals settle the rest.
             stages = [Stage.GLANCE, Stage.FIRST] if self._each else [Stage.FIRST, Stage.SECOND]
             beside = self._traits.sampling.beside_leader
             await self._engine.race(self._worker, field, leader, [workload], stages, time_anchor=beside)
-        return self._engine.sound(field)
+        return self._engine.not_failed(field)

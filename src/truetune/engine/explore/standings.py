@@ -60,9 +60,9 @@ class Standings:
         return score(speedups, self.weights)
 
     def underrated(self) -> list[str]:
-        """Return the variants by their own times, fastest first, if some were scored against one that has since failed.
+        """Return the variants by their own times, fastest first, if some were scored against an anchor that failed.
 
-        That one may have got faster by skipping its work, which makes all that were timed beside it look slow.
+        That anchor may have got faster by skipping its work, which makes all that were timed beside it look slow.
         """
         if self._anchors <= self._passed | {self.baseline.variant}:
             return []
@@ -72,16 +72,17 @@ class Standings:
 
     def is_hopeless(self, variant: str) -> bool:
         """Return whether the workloads run so far already rule a variant out."""
-        doubt = 1 + race.margin(max(self._noise.values(), default=0.0), 0, 1)
+        slack = 1 + race.margin(max(self._noise.values(), default=0.0), 0, 1)
         if loses_too_much(
-            {name: each * doubt for name, each in self.board.speedups[variant].items()}, self.max_slowdown
+            {name: each * slack for name, each in self.board.speedups[variant].items()}, self.max_slowdown
         ):
             return True
-        if self.best is None or self.board.hope(variant) >= self.scores[self.best]:
+        if self.best is None or self.board.best_possible(variant) >= self.scores[self.best]:
             return False
         # A leader whose losses cancel its gains will not be picked, so it rules out no other.
         geometric = geometric_mean(self.board.speedups[self.best], self.weights)
-        return not geometric <= 1 + NEAR_TIE < self.scores[self.best] / geometric
+        losses_cancel_gains = geometric <= 1 + NEAR_TIE < self.scores[self.best] / geometric
+        return not losses_cancel_gains
 
     def add(self, rounds: Sequence[Round]) -> list[str]:
         """Take in rounds that the board has, and return the variants that passed earlier and now have new scores."""
@@ -91,7 +92,9 @@ class Standings:
             recent = len(rounds) - index <= _ROUNDS_FOR_NOISE + len(self.board.weights)
             if recent and (seen := noise(round.samples.values())) is not None:
                 self._noise[round.workload] = 0.7 * self._noise.get(round.workload, seen) + 0.3 * seen
-            for variant, samples in () if round.confirms else round.samples.items():
+            if round.confirms:
+                continue
+            for variant, samples in round.samples.items():
                 self._spread[variant, round.workload] = center(samples) / center([min(samples)])
                 if variant != round.anchor and variant in self._passed:
                     rescored[variant] = None
@@ -100,10 +103,15 @@ class Standings:
         return list(rescored)
 
     def enter(self, variant: str, passed: bool) -> None:
-        (self._passed.add if passed else self._passed.discard)(variant)
-        moves_the_limit = variant == self.baseline.variant and self._max_slowdown is not None
-        for each in [variant, *sorted(self._passed if moves_the_limit else ())]:
-            self._rank(each)
+        """Record whether a variant has passed, and rank it."""
+        if passed:
+            self._passed.add(variant)
+        else:
+            self._passed.discard(variant)
+        self._rank(variant)
+        if variant == self.baseline.variant and self._max_slowdown is not None:  # the limit has come or gone
+            for each in sorted(self._passed):
+                self._rank(each)
 
     def _rank(self, variant: str) -> None:
         speedups, merit = self.board.speedups.get(variant, {}), None
@@ -114,7 +122,7 @@ class Standings:
             self.scores.pop(variant, None)
         else:
             self.scores[variant] = merit
-        if variant == self._best:
+        if variant == self._best:  # it may have fallen behind, so `best` must search again
             self._best = None
         elif self._best and merit is not None and merit > self.scores[self._best]:
             self._best = variant

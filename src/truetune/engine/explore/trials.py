@@ -28,6 +28,8 @@ class _Unpruned(Standings):
 
 
 class TrialLog:
+    """What has become of each config, starting with the stored trials that still hold."""
+
     def __init__(self, problem: Problem, stored: StoredJob, started: float) -> None:
         self._problem, self._stored, self.goal = problem, stored, goal_of(problem)
         record = stored.record(with_stale=True)
@@ -35,19 +37,21 @@ class TrialLog:
         self._strategy: Strategy | None = None
         self._standings: Standings | None = None
         self._each: dict[str, Standings] = {}  # by workload, where each has its pick
-        self._failures: dict[str, dict[str, Failure]] = defaultdict(dict)  # there too: by variant and then workload
+        # Where each workload has its pick: the failures on single workloads, by variant and then workload.
+        self._failures: dict[str, dict[str, Failure]] = defaultdict(dict)
         self.baseline = record.baseline
         self.trials: dict[Config, Trial] = {}
         self._positions = dict(zip((trial.config for trial in record.trials), stored.positions(), strict=True))
         self._next_position = max(self._positions.values(), default=-1) + 1
         self._configs: dict[str, list[Config]] = defaultdict(list)  # by variant; the first was the one measured
         self._waiting: dict[str, list[Candidate]] = {}  # by variant; the first is being measured
-        self._expected: set[Config] = set()
+        self._expected: set[Config] = set()  # admitted, and not yet ended
         self._deaths = stored.unfinished_launches()
         self.joules = latest_joules(record.energy)  # by variant and then workload
-        self.measured: set[Config] = set()
-        self.failed = 0  # trials
-        self.setbacks = 0  # grows with every failure, also of a config on one workload
+        self.measured: set[Config] = set()  # the configs whose trials ended in this run
+        self.failed = 0  # how many trials are failures
+        # Grows with every failure, also on one workload. Stages compare it to learn whether anything failed meanwhile.
+        self.setbacks = 0
         self.by_device: Counter[str] = Counter()
         if record.baseline:
             self._begin_standings(record.baseline)
@@ -109,7 +113,9 @@ class TrialLog:
         return self.failure(variant, workloads) is not None
 
     def failure(self, variant: str, workloads: Iterable[str] = ()) -> Failure | None:
-        for trial in (self.trials[config] for config in self._configs[variant][:1]):
+        """Return a variant's failure as a whole, or else on the first of these workloads that has one."""
+        if configs := self._configs[variant]:
+            trial = self.trials[configs[0]]
             if trial.status is not Status.OK:
                 return Failure(trial.status, trial.detail, trial.limit_s, cause=trial.cause)
         own = self._failures.get(variant)
@@ -123,7 +129,9 @@ class TrialLog:
     def work_out_metrics(self) -> None:
         """Bring the user's metrics up to date with the times. They are stored, as `analyze` has no job to ask."""
         metrics, changed = self._problem.job.metrics, []
-        for trial in self.in_order() if metrics or any(each.metrics for each in self.trials.values()) else ():
+        if not metrics and not any(each.metrics for each in self.trials.values()):
+            return
+        for trial in self.in_order():
             if (found := metrics.of(trial.config, trial.times, trial.joules)) != trial.metrics:
                 changed.append(altered(self.trials[trial.config], metrics=found))
                 self.trials[trial.config] = changed[-1]
@@ -161,7 +169,10 @@ class TrialLog:
                     self._rank(trial.variant)
 
     def shares_a_trial(self, candidate: Candidate) -> bool:
-        """Return whether another config with the same binary and launch is, or will be, measured in its place."""
+        """Return whether another config with the same binary and launch is, or will be, measured in its place.
+
+        If so, the candidate's trial ends now, or with the other's. If not, it becomes the one measured for its variant.
+        """
         if self._configs[candidate.variant]:
             self.finish([candidate], self.failure(candidate.variant))
             return True
@@ -186,8 +197,9 @@ class TrialLog:
         for first in candidates:
             outcome, failures = self._outcome(first.variant, failure)
             for candidate in self._waiting.pop(first.variant) if self.is_measuring(first) else [first]:
-                same = self._configs[candidate.variant][:1] if candidate.variant else []
-                detail = outcome.detail or "".join(f"the same binary and launch as {each.label}." for each in same)
+                detail = outcome.detail
+                if not detail and (same := self._configs[candidate.variant]):
+                    detail = f"the same binary and launch as {same[0].label}."
                 trial = Trial(
                     candidate.config,
                     outcome.status,
@@ -209,17 +221,25 @@ class TrialLog:
         self._save(trials)
 
     def fail_on(self, variant: str, workload: str, failure: Failure) -> None:
-        """Put a variant out of the running on one workload, whether or not its trials have ended."""
-        if not self.has_failed(variant, [workload]):
+        """Record a variant's failure on one workload.
+
+        With a pick for each workload, it stays in the running on the others, and its trials need not have ended.
+        """
+        if self.has_failed(variant, [workload]):
+            return
+        if self.goal.has_many_picks:
             self._failures[variant][workload] = failure
             self.setbacks += 1
             self.disqualify(variant)
+        else:
+            self.disqualify(variant, failure)
 
     def disqualify(self, variant: str, failure: Failure | None = None) -> None:
-        """Fail a variant whose trials had ended well, or else bring them up to date with its failures."""
+        """Fail a variant whose trials had ended well. Without `failure`, just add its failures on single workloads."""
         if not (configs := list(self._configs[variant])):
             return
-        (outcome, failures), known = self._outcome(variant, failure), self._failures[variant]
+        outcome, failures = self._outcome(variant, failure)
+        known = self._failures[variant]  # `forget` drops these
         changes = {"status": outcome.status, "detail": outcome.detail, "limit_s": outcome.limit_s, "failures": failures}
         trials = [altered(self.trials[config], **changes, cause=outcome.cause) for config in configs]
         self._stored.clear_pick()
@@ -284,8 +304,9 @@ class TrialLog:
         for round in rounds:
             self.standings.board.add(round)
         rescored = self.standings.add(rounds)
-        for round in rounds if self._each else ():
-            rescored += self._each[round.workload].add([round])
+        if self._each:
+            for round in rounds:
+                rescored += self._each[round.workload].add([round])
         return dict.fromkeys(rescored)
 
     def _begin_standings(self, baseline: Baseline) -> None:
@@ -317,7 +338,8 @@ class TrialLog:
             self._tell(trial)
 
     def _tell(self, trial: Trial) -> None:
-        if self._strategy is None or (not trial.config and trial.config not in self._problem.job.space):
+        is_outside = not trial.config and trial.config not in self._problem.job.space  # a default that sets nothing
+        if self._strategy is None or is_outside:
             return
         if trial.usage and hasattr(self._strategy, "observe"):
             self._strategy.observe(trial.config, trial.usage)

@@ -22,7 +22,10 @@ class Trusted(NamedTuple):
 
 
 class TrustedSearch:
-    """Finds the default if it passes, else the first config that passes, or that one of another family agrees with."""
+    """Finds the default if it passes, else the first config that passes.
+
+    Where no reference gives the outputs, such a config is trusted only once a config of another family agrees with it.
+    """
 
     def __init__(
         self, problem: Problem, engine: Engine, worker: DeviceWorker, workloads: Sequence[str], required: Container[str]
@@ -30,8 +33,8 @@ class TrustedSearch:
         """A workload that the default cannot run is dropped, unless it is `required`. Then the default fails."""
         self._problem, self._engine, self._worker, self._required = problem, engine, worker, required
         self._traits, self._all = problem.backend.traits, workloads
-        self._held: list[Candidate] = []  # sound by themselves, but no other config agrees yet
-        self._disputes: dict[Candidate, str] = {}
+        self._held: list[Candidate] = []  # they pass by themselves, but no other config agrees yet
+        self._disputes: dict[Candidate, str] = {}  # each one's first disagreement, in words
         self.dropped: dict[str, Failure] = {}  # the workloads that the default cannot run
         self.tried = 0  # candidates that could be built for these workloads
         self.found: Trusted | None = None
@@ -41,9 +44,9 @@ class TrustedSearch:
         return [workload for workload in self._all if workload not in self.dropped]
 
     async def consider(self, candidate: Candidate) -> None:
+        """Compare a candidate with those held so far. If none agrees, check it alone, and choose or hold it."""
         problem, checking = self._problem, self._traits.checking
         self.tried += not isinstance(candidate.builds[self._all[0]], Failure)
-        trusted = not problem.adopts or (candidate.config == problem.default and not checking.partial_writes)
         for earlier in [each for each in self._distinct()[:_MOST_COMPARED] if each.variant != candidate.variant]:
             failure = await self._compare(candidate, earlier)
             if failure is None:
@@ -64,14 +67,18 @@ class TrustedSearch:
         unreferenced = any(candidate.passed[each].has_unreferenced_return for each in self.workloads)
         if checking.returns and problem.cases.are_referenced and not unreferenced:  # it returns a time, or nothing
             await self._choose(candidate, "reference")
-        elif trusted:
-            await self._choose(candidate, "default" if problem.adopts else "reference" if checking.verifies else "none")
+        elif not problem.adopts:
+            await self._choose(candidate, "reference" if checking.verifies else "none")
+        elif candidate.config == problem.default and not checking.partial_writes:
+            await self._choose(candidate, "default")
 
     async def settle(self) -> None:
         """Decide without agreement, as no more configs will come."""
         if not self.found and len(distinct := self._distinct()) == 1:
             await self._choose(distinct[0], "none")
-        for candidate in () if self.found else list(self._held):
+        if self.found:
+            return
+        for candidate in list(self._held):
             dispute = self._disputes.get(candidate, "no other config gives the same output.")
             self._reject(candidate, Failure(Status.WRONG, dispute))
 
@@ -80,7 +87,7 @@ class TrustedSearch:
         if family(earlier.config, options) != family(candidate.config, options):
             self._held.append(candidate)
             await self._choose(earlier, "agreement")
-        elif all(name in options or len(values) == 1 for name, values in parameters.items()):  # no other will come
+        elif all(name in options or len(values) == 1 for name, values in parameters.items()):  # the only family
             await self._choose(earlier, "none")
 
     def _distinct(self) -> list[Candidate]:
@@ -95,6 +102,7 @@ class TrustedSearch:
         return None
 
     async def _check_alone(self, candidate: Candidate) -> Failure | None:
+        """Check a candidate with no other to compare with. Drop the workloads that the default cannot run at all."""
         self._worker.baseline = None
         unrun: dict[str, Failure] = {}
         for workload in self.workloads:
@@ -114,6 +122,7 @@ class TrustedSearch:
         self._engine.fail(self._worker, candidate, failure, self._all[0])
 
     async def _choose(self, candidate: Candidate, verified: str) -> None:
+        """Time a candidate on every workload, and make it the one found, unless that fails."""
         engine, times = self._engine, {}
         for workload in self.workloads:
             count = Stage.SECOND.depth(self._traits.sampling.counts, candidate.passed[workload].seconds)

@@ -8,7 +8,7 @@ from typing import Any
 from truetune.core.config import Config
 from truetune.engine.session.tasks import wait
 
-_IN_TURN = 4  # every so many builds go to the longest waiting, which keeps results flowing in space order
+_IN_TURN = 4  # every fourth build is the one that has waited longest, which keeps results flowing in space order
 
 
 class BuildOrder:
@@ -17,10 +17,13 @@ class BuildOrder:
     def __init__(self, places: int) -> None:
         self._free = places
         self._waiting: dict[Future[None], Config] = {}
-        self._logs: dict[tuple[str, Any], list[float]] = defaultdict(lambda: [0.0, 0])  # a sum and a count
-        self._total, self._timed, self._left = 0.0, 0, 0
+        # The sum of the builds' log times, and their count: for each parameter with its value, and for all builds.
+        self._logs: dict[tuple[str, Any], list[float]] = defaultdict(lambda: [0.0, 0])
+        self._total, self._timed = 0.0, 0
+        self._ended = 0
 
     async def enter(self, config: Config) -> None:
+        """Wait until a config's build may start."""
         if self._free:
             self._free -= 1
             return
@@ -30,7 +33,7 @@ class BuildOrder:
 
     def leave(self, config: Config, seconds: float) -> None:
         """Free a place. `seconds` is 0 where nothing was compiled."""
-        self._left += 1
+        self._ended += 1
         if seconds:
             self._total, self._timed = self._total + math.log(seconds), self._timed + 1
             for item in config.items():
@@ -39,11 +42,11 @@ class BuildOrder:
         if not self._waiting:
             self._free += 1
             return
-        turn = next(iter(self._waiting))
-        if seconds and self._left % _IN_TURN:
-            effects = {item: total / count - self._total / self._timed for item, (total, count) in self._logs.items()}
-            turn = max(
-                self._waiting, key=lambda each: sum(effects.get(item, 0.0) for item in self._waiting[each].items())
-            )
+        turn = self._likely_slowest() if seconds and self._ended % _IN_TURN else next(iter(self._waiting))
         del self._waiting[turn]
         turn.set_result(None)
+
+    def _likely_slowest(self) -> Future[None]:
+        mean = self._total / self._timed
+        effects = {item: total / count - mean for item, (total, count) in self._logs.items()}
+        return max(self._waiting, key=lambda turn: sum(effects.get(item, 0.0) for item in self._waiting[turn].items()))

@@ -34,6 +34,8 @@ def _may_be_a_mishap(failure: Failure) -> bool:
 
 
 class Builds:
+    """Builds configs on a pool of workers, which `start` gives. Configs with the same build key share one build."""
+
     def __init__(self, problem: Problem, scheduler: Scheduler, start: Callable[[], Worker], cached: bool) -> None:
         self._cache = BuildCache() if cached else None  # a hit here saves starting a builder
         self._problem, self._scheduler, self._start = problem, scheduler, start
@@ -41,13 +43,13 @@ class Builds:
         self._artifacts: OrderedDict[str, Future[_Built]] = OrderedDict()
         self._slowest_s: float | None = None
         self._running = 0
-        self._first: Config | None = None
-        self.size = self._worker.size
+        self._first: Config | None = None  # see `_is_left_to_the_measurer`
+        self.size = self._worker.size  # how many builds run at once
         enough = (problem.info.size or self.size) >= self.size  # configs to keep every builder busy
         self._whole_config = problem.backend.traits.building.whole_config and enough
         self._order = self._new_order()
-        self.count = 0
-        self.seconds = 0.0
+        self.count = 0  # builds so far, cached ones included
+        self.seconds = 0.0  # spent compiling, summed over the builders
         self.least_limit_s = problem.backend.build_limit_s(problem.options.trial_timeout)
 
     @property
@@ -56,7 +58,8 @@ class Builds:
         return self._running > 0 and self._problem.backend.traits.building.gives == "a warm cache"
 
     def _new_order(self) -> BuildOrder:
-        # In this process, the caller's thread may be too busy to hand out turns. Checks beside builds go in order.
+        # Builds are not reordered if launches keep the caller's thread too busy to start the next, nor if checks run
+        # beside them, since those take the candidates in order.
         traits = self._problem.backend.traits
         as_asked = traits.hosting.in_process or traits.building.beside_checks
         return BuildOrder(sys.maxsize if as_asked else self.size + self.size // 2 + 1)
@@ -74,7 +77,10 @@ class Builds:
         problem = self._problem
         screened = {each.label: problem.screen(config, each) for each in workloads}
         keys = {each: problem.build_key(config, each) for each in workloads if not screened[each.label]}
-        started = self._started(config, {key: each for each, key in reversed(keys.items())})
+        wanted: dict[str, Workload] = {}  # the first workload with each build key
+        for workload, key in keys.items():
+            wanted.setdefault(key, workload)
+        started = self._started(config, wanted)
         builds: dict[str, Runnable | Failure] = {label: failure for label, failure in screened.items() if failure}
         identity = []
         for workload, key in keys.items():
@@ -96,8 +102,10 @@ class Builds:
         return None
 
     def _started(self, config: Config, wanted: Mapping[str, Workload]) -> dict[str, Future[_Built]]:
-        new = {key: wanted[key] for key in reversed(list(wanted)) if key not in self._artifacts}
-        for group in [new] if self._whole_config and new else [{key: each} for key, each in new.items()]:
+        """Start the builds that have not been started before, and return the futures of all, by build key."""
+        new = {key: workload for key, workload in wanted.items() if key not in self._artifacts}
+        groups = [new] if self._whole_config and new else [{key: workload} for key, workload in new.items()]
+        for group in groups:
             self._artifacts.update(dict.fromkeys(group, self._scheduler.spawn(self._build(config, group))))
         started = {key: self._artifacts[key] for key in wanted}
         while len(self._artifacts) > _KEPT:
@@ -108,31 +116,38 @@ class Builds:
         return max(self.least_limit_s, _PATIENCE * (self._slowest_s or 0.0))
 
     async def _build(self, config: Config, wanted: Mapping[str, Workload]) -> _Built:
+        """Take what the cache has, and build the rest. A build that timed out or was killed gets a second try."""
         gives = self._problem.backend.traits.building.gives
-        if gives == "a warm cache" and self._is_left_to_the_measurer(config):
-            gives = "nothing"
-        stored = {key: NO_CODE if gives == "nothing" else self._cache and self._cache.get(key) for key in wanted}
-        if found := {key: each for key, each in stored.items() if each}:
-            self.count, self._slowest_s = self.count + len(found), self._slowest_s or 0.0
-        if not (missing := {key: each for key, each in wanted.items() if key not in found}):
-            return {**found}
+        if gives == "nothing" or (gives == "a warm cache" and self._is_left_to_the_measurer(config)):
+            found: _Built = dict.fromkeys(wanted, NO_CODE)
+        else:
+            found = {key: cached for key in wanted if self._cache and (cached := self._cache.get(key))}
+        if found:
+            self.count += len(found)
+            self._slowest_s = self._slowest_s or 0.0
+        missing = {key: workload for key, workload in wanted.items() if key not in found}
+        if not missing:
+            return found
         worker, limit_s = self._worker, self._limit_s()
         built = await self._attempt(config, missing, limit_s * len(missing))
         if gives != "code":
             return dict.fromkeys(wanted, NO_CODE)
         for key, outcome in built.items():
-            if isinstance(outcome, Failure) and outcome.status is Status.TIMEOUT:
+            if not (isinstance(outcome, Failure) and _may_be_a_mishap(outcome)):
+                continue
+            if outcome.status is Status.TIMEOUT:
                 # The limit may have been set before any build had shown how long they take.
                 await until(lambda: self._slowest_s is not None or not self._running)
                 limit_s = max(limit_s, _PATIENCE * self.least_limit_s if self._slowest_s is None else self._limit_s())
-            if isinstance(outcome, Failure) and worker is self._worker and _may_be_a_mishap(outcome):
+            if worker is self._worker:  # else the builds were abandoned
                 built |= await self._attempt(config, {key: wanted[key]}, limit_s)
         return found | built
 
     def _is_left_to_the_measurer(self, config: Config) -> bool:
         """Return whether to skip a build that would run on the device, and only fill a library's cache.
 
-        The measuring worker would idle during the first. Making it there also starts the library's compiler in it.
+        The first config's is skipped: the measuring worker would idle meanwhile, and compiling there also starts the
+        library's compiler in it. On a device that takes one process at a time, all are skipped.
         """
         self._first = config if self._first is None else self._first
         is_first = self._problem.backend.traits.building.opens_gpu and config == self._first
@@ -160,7 +175,7 @@ class Builds:
         return built
 
     def wind_down(self) -> None:
-        """Few builds are still to come, if any."""
+        """Let idle builders end now, if that is slow. Call this once few builds are still to come."""
         if self._problem.backend.traits.building.opens_gpu and isinstance(self._worker, Shrinks):
             self._worker.shrink()
 

@@ -12,10 +12,11 @@ from truetune.engine.session.builds import Builds
 from truetune.engine.session.problem import Problem
 
 DEFAULT_TIMEOUT_S = 30.0
-_OVER_BEST = 3  # leaves room for a cold first launch, and for a twin's checks
+# A first launch may take so many times the best config's time, or the default's.
+_OVER_BEST = 3  # leaves room for a cold first launch, and for a twin's looks at the clock
 _OVER_BEST_FOR_ENERGY = 8  # a GPU at work draws at most about so many times its least power
 _OVER_DEFAULT = 20  # with several workloads, a candidate may lose much on one and still win
-_MOST_SETUP_S = 10.0  # where the user gave a trial timeout
+_MOST_SETUP_S = 10.0  # a trial timeout from the user raises the time for set-up, up to this
 
 
 class Deadlines:
@@ -70,10 +71,11 @@ class Deadlines:
             return True
         if trial.status is not Status.TIMEOUT or trial.limit_s is None:
             return False
-        if not trial.variant:
+        if not trial.variant:  # it was the build that timed out
             return trial.limit_s < self._builds.least_limit_s
         return self._is_too_tight(trial.limit_s, self._log.baseline.workloads if self._log.baseline else [""])
 
     def _is_too_tight(self, limit_s: float, workloads: Sequence[str]) -> bool:
+        """Return whether an old limit would now be doubled, or raised to the whole trial timeout."""
         now = min(map(self.first_launch, workloads))
         return limit_s < (now if now == self.longest_s else now / 2)

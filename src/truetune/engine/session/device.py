@@ -27,8 +27,8 @@ from truetune.engine.session.remote import DeviceState, NoRoom, Reply
 from truetune.engine.session.tasks import wait
 from truetune.engine.session.turns import Turn
 
-_ADOPTIONS = 5  # attempts
-_LAUNCHES_IN_A_CHECK = 60  # at most, counted in first-launch limits
+_ADOPTION_ATTEMPTS = 5  # to get the right outputs from the baseline, with a new process after each failure
+_LAUNCHES_IN_A_CHECK = 60  # a whole check may take this many times the limit of one launch
 _OVERHEAD_S = 120  # a request's own limit is a last resort: launches have theirs inside the worker
 _MAKING_S = 86_400  # the job's own functions may take as long as they like
 _MOVING_S = 1.0  # what a confirmation may spend on moving code and data
@@ -61,7 +61,10 @@ def no_longer_runs(candidate: Candidate, failure: Failure) -> MachineError:
 
 
 class DeviceWorker:
-    """Opens each case, and gives it its right outputs, whenever the process lacks them. Cases go by name."""
+    """Sends checks and timings to a device's process. Each request names its case.
+
+    Whenever the process lacks that case, as after a crash, the case is first opened and given its right outputs.
+    """
 
     def __init__(
         self, problem: Problem, device: Device, cluster: Cluster, longest_s: float, builds: Builds, turn: Turn
@@ -77,11 +80,11 @@ class DeviceWorker:
         self.baseline: Candidate | None = None  # its outputs stand in for those that no reference gives
         self._first_tick = 0.0
         self._clocks: dict[str, tuple[str, float]] = {}  # by case: the name and the tick in its latest round
-        self.deaths = 0
-        self.gone = False
+        self.deaths = 0  # how many of its processes have ended
+        self.gone = False  # the device itself is lost, as when its node leaves a cluster
         self.notices: dict[Notice, None] = {}
         self.seconds: dict[str, float] = defaultdict(float)
-        self._binding: Future[None] | None = None  # of the first worker to this device
+        self._binding: Future[None] | None = None  # the request that gives the job's first worker this device
         self._worker = self._start(cluster)
 
     def _start(self, cluster: Cluster) -> Worker:
@@ -97,7 +100,7 @@ class DeviceWorker:
         return worker
 
     def _report(self, name: str, recipe: Recipe, room: int, repeats: bool | None) -> Report:
-        """Have a further case made. This waits, as its shape is needed before anything else can be done with it."""
+        """Have the worker make a further case. This blocks, since nothing can be done without the case's shapes."""
         start = time.perf_counter()
         try:
             request = self._submit(DeviceState.report, name, recipe, room, repeats, limit_s=_MAKING_S)
@@ -125,12 +128,13 @@ class DeviceWorker:
         """Start the worker and fill its buffers, while the first candidates build."""
         if case not in self._open and not self._opening:
             recipe, unsent = self._problem.cases.recipe(case), {}
-            if kept := recipe.kept:
+            if kept := recipe.kept:  # leave out the bytes that the process has from the last case
                 unsent = {name: None for name, data in kept.data.items() if data is self._sent.get(name)}
                 recipe, self._sent = replace(recipe, kept=kept.with_data(unsent)), kept.data
             self._opening[case] = self._submit(DeviceState.open, case, recipe, list(unsent), limit_s=_MAKING_S)
 
     async def open(self, case: str) -> Failure | None:
+        """Open a case, after any other that has begun opening. Return the failure if its own request fails."""
         while case not in self._open:
             start = time.perf_counter()
             self.begin_opening(case)
@@ -196,7 +200,12 @@ class DeviceWorker:
         return outcome  # type: ignore[no-any-return]
 
     async def blind_spots(self, case: str) -> list[Notice] | None:
+        """Say which outputs would pass the check even if corrupted. None means that nothing is compared."""
         found = await self._prepare(case) or await self._ask("check", [], 0, DeviceState.blind_spots, case)
+        if isinstance(found, NoRoom):
+            if not found.alone:
+                return await self.blind_spots(case)
+            self.notices[Notice(Kind.NO_ROOM_FOR_CHECK, check="corrupted outputs")] = None
         return [] if isinstance(found, Failure | NoRoom) else found
 
     async def time(self, orders: Sequence[Sequence[Candidate]], case: str, limit_s: float) -> list[float] | Failure:
@@ -242,7 +251,7 @@ class DeviceWorker:
         return joules  # type: ignore[no-any-return]
 
     async def profile(self, candidate: Candidate, case: str, limit_s: float, counts_bytes: bool) -> Profile | None:
-        """Return None if it fails, which is no fault: counting bytes gives it inputs that no user would."""
+        """Return None if profiling fails. That is not held against the candidate, as it runs on artificial inputs."""
         if await self._prepare(case):
             return None
         arguments = self._runnable(candidate, case), limit_s, counts_bytes
@@ -255,7 +264,7 @@ class DeviceWorker:
         return found if isinstance(found, float) else None
 
     async def idle_watts(self) -> float:
-        """Return the least power that a launch can draw; none if the worker died before it could tell."""
+        """Return the least power that a launch can draw, or 0 if the worker died before it could tell."""
         return await self._call("energy", DeviceState.idle_watts) or 0.0
 
     async def require_meter(self) -> None:
@@ -268,14 +277,19 @@ class DeviceWorker:
             self._problem.cases.ask_worker = first.report
 
     def _runnable(self, candidate: Candidate, case: str) -> Runnable | Failure:
-        """Widen the tolerance for the candidate's summation, and for the baseline's casts only."""
+        """Return a candidate's build for a case, with the baseline that it is held to and its tolerance.
+
+        The tolerance is widened for either one's way of summing, but only for the baseline's casts to narrower types.
+        """
         label = self._problem.cases.workload(case).label
         own, base = candidate.builds[label], (self.baseline or candidate).builds.get(label)
         if isinstance(own, Failure):
             return own
         model = base.artifact if isinstance(base, Runnable) else own.artifact
         rtol = max(own.artifact.rounding, model.rounding, model.narrowing)
-        baseline = None if self.baseline is None else (base if isinstance(base, Runnable) else self.baseline).config
+        baseline = None
+        if self.baseline:  # on this workload, a stand-in may take the place of the baseline's own config
+            baseline = base.config if isinstance(base, Runnable) else self.baseline.config
         drift = max(own.artifact.drift, model.drift)
         if (own.rtol, own.drift, own.setup_s, own.baseline) == (rtol, drift, candidate.setup_s, baseline):
             return own
@@ -286,7 +300,7 @@ class DeviceWorker:
         baseline, outcome = self.baseline, None
         if not self._problem.adopts or baseline is None or self._adopted.get(case) == baseline.variant:
             return await self.open(case)
-        for _ in range(_ADOPTIONS):
+        for _ in range(_ADOPTION_ATTEMPTS):
             if isinstance(outcome := await self.check(baseline, case, self._longest_s, adopt=True), Passed):
                 return None
             await self.restart()
@@ -296,6 +310,7 @@ class DeviceWorker:
         raise BaselineFails(baseline.config, outcome)
 
     def _refuse_if_alone(self, lack: NoRoom, case: str) -> None:
+        """Raise if a case ran out of memory with no other open. Otherwise the caller may try again."""
         if lack.alone:
             raise OutOfMemory(
                 f"the device has too little free memory for copies of the job's arrays{case and ' on '}{case}. "
@@ -321,6 +336,7 @@ class DeviceWorker:
         case: str,
         *arguments: Any,
     ) -> Any:
+        """Open a case, and make a request on it. Return the answer, a `Failure` or `NoRoom`."""
         if failure := await self.open(case):
             return failure
         self.launched.update(each.variant for each in launched)
@@ -340,6 +356,7 @@ class DeviceWorker:
         return self._read(reply, may_be_ours=stage != "time" or was_building or self._builds.use_the_device)
 
     def _read(self, reply: Reply, may_be_ours: bool = True) -> Any:
+        """Take in a reply's notices and closed cases, and return its value."""
         self.notices |= dict.fromkeys(each for each in reply.notices if not (each.kind is Kind.SHARED and may_be_ours))
         for case in reply.closed:
             self._open.discard(case)
@@ -352,6 +369,7 @@ class DeviceWorker:
             each.clear()
 
     async def _wait(self, stage: str, start: float, request: Future[Any]) -> Any:
+        """Wait for a request, and count the time since `start` towards a stage."""
         try:
             if self._binding:
                 binding, self._binding = self._binding, None

@@ -35,14 +35,17 @@ from truetune.workers.local import usable_cores
 T = TypeVar("T")
 Times = dict[Candidate, dict[str, list[float]]]  # samples, by candidate and then by workload
 
-_DEATHS_TO_BLAME = 2  # once may be a power cut
+_DEATHS_TO_BLAME = 2  # runs in a row that must die in a config's launch. One death may be a power cut
 _ROUND_ATTEMPTS = 5
 _RECALLED = 128  # candidates kept in memory
 _SLOWED_BY_BUILDS = 2  # how many times too slow a check may read, where builds run beside it
 
 
 class Engine:
-    """Its workers start when first needed, and end with `close`. What it measures goes into the log."""
+    """Owns a job's builders, device workers and queue. What it measures goes into the log.
+
+    The devices' workers start when first needed, and all workers end with `close`.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class Engine:
         scheduler: Scheduler | None = None,
         turn: Turn | None = None,
     ) -> None:
-        """Engines that run at the same time have one `scheduler`, and each its `turn` on its one device."""
+        """Engines that run at the same time share one `scheduler`, and each has its own `turn` on its one device."""
         self._problem, self._log, self._cluster, self._turn = problem, log, cluster, turn
         self._closing = ExitStack()
         self._sampling, self._random = problem.backend.traits.sampling, Random(problem.options.seed)
@@ -135,9 +138,10 @@ class Engine:
     async def first_check(
         self, worker: DeviceWorker, candidate: Candidate, workload: str, adopt: bool = False
     ) -> Passed | Failure:
-        """Check a candidate that has never run on this workload. The store notes it, in case the machine dies."""
+        """Check a candidate that has never run on this workload. The store notes the launch, in case the run dies."""
         deaths = self._log.deaths(candidate.config)
-        if deaths >= _DEATHS_TO_BLAME + (candidate.config == self._problem.default):
+        allowed = _DEATHS_TO_BLAME + 1 if candidate.config == self._problem.default else _DEATHS_TO_BLAME
+        if deaths >= allowed:
             return Failure(
                 Status.CRASHED, f"{deaths} runs in a row died while launching it, so it was not tried again."
             )
@@ -146,17 +150,20 @@ class Engine:
         with self._log.launching(candidate.config):
             start, is_new = time.monotonic(), not candidate.passed
             outcome = await self.check(worker, candidate, workload, self.deadlines.first_launch(workload), adopt)
-        self.queue.runs, self.queue.runs_s = self.queue.runs + is_new, self.queue.runs_s + time.monotonic() - start
+        self.queue.runs += is_new
+        self.queue.runs_s += time.monotonic() - start
         return outcome
 
     async def check(
         self, worker: DeviceWorker, candidate: Candidate, case: str, limit_s: float | None = None, adopt: bool = False
     ) -> Passed | Failure:
-        """Without `limit_s`, the candidate is one that has run before, and only a hang is stopped."""
+        """Check a candidate on a case. Without `limit_s`, it must have run before, and only a hang is stopped."""
         limit = limit_s or self.hang_limit([candidate], case)
-        return await self.judged(worker, candidate, case, limit, lambda: worker.check(candidate, case, limit, adopt))
+        return await self.with_retry(
+            worker, candidate, case, limit, lambda: worker.check(candidate, case, limit, adopt)
+        )
 
-    async def judged(
+    async def with_retry(
         self,
         worker: DeviceWorker,
         candidate: Candidate,
@@ -170,22 +177,26 @@ class Engine:
             return outcome
         label = self._problem.cases.workload(case).label
         self._keep_stored_trial(candidate, outcome, label)
-        return self.placed(
-            outcome if outcome is candidate.builds[label] else self.deadlines.explain(outcome, label, limit_s), case
-        )
+        if outcome is candidate.builds[label]:  # a build's timeout has a limit of its own
+            return self.naming_the_case(outcome, case)
+        return self.naming_the_case(self.deadlines.explain(outcome, label, limit_s), case)
 
     def _keep_stored_trial(self, candidate: Candidate, failure: Failure, workload: str) -> None:
-        """End the run rather than undo what an earlier one found, if the machine may be why a config now fails."""
+        """Raise if a config that passed in an earlier run now fails, and the machine may be to blame.
+
+        Ending the run keeps the stored trial, which recording the failure would replace.
+        """
         log = self._log
         is_stored = log.baseline and candidate.config in log.trials and candidate.config not in log.measured
         if failure.may_be_outside and is_stored and workload in log.standings.board.times.get(candidate.variant, ()):
             raise no_longer_runs(candidate, failure)
 
     def hang_limit(self, candidates: Iterable[Candidate], case: str) -> float:
+        """Return a limit for one launch of any of these candidates, which only a hang should reach."""
         label = self._problem.cases.workload(case).label
         return self.deadlines.later_launch(label, max((self.seconds(each, label) for each in candidates), default=0.0))
 
-    def placed(self, failure: Failure, case: str) -> Failure:
+    def naming_the_case(self, failure: Failure, case: str) -> Failure:
         """Name the case in a failure, unless it is the job's only one."""
         return failure if self._problem.workloads == [case] else replace(failure, detail=f"on {case}, {failure.detail}")
 
@@ -198,9 +209,10 @@ class Engine:
         else:
             self._log.finish([candidate], failure, worker.device.label)
 
-    def sound(self, candidates: Iterable[Candidate | None], workloads: Sequence[str] = ()) -> list[Candidate]:
+    def not_failed(self, candidates: Iterable[Candidate | None], workloads: Sequence[str] = ()) -> list[Candidate]:
         """Return the candidates that have failed neither as a whole nor on these workloads, one for each variant."""
-        return list({e.variant: e for e in candidates if e and not self._log.has_failed(e.variant, workloads)}.values())
+        by_variant = {each.variant: each for each in candidates if each}
+        return [each for variant, each in by_variant.items() if not self._log.has_failed(variant, workloads)]
 
     def seconds(self, candidate: Candidate, workload: str) -> float:
         """Return a candidate's time, or a rough one if it has only been checked."""
@@ -219,11 +231,11 @@ class Engine:
         """Race candidates beside the `anchor` that they are scored against, and return the last round's samples."""
         standings, sampling = self._log.standings_on(workloads), self._sampling
         timed = anchor if time_anchor and not self._log.has_failed(anchor.variant, workloads) else None
-        field = self.sound((each for each in candidates if not timed or each.variant != timed.variant), workloads)
+        field = self.not_failed((each for each in candidates if not timed or each.variant != timed.variant), workloads)
         noise = max(map(standings.noise, workloads))
         race = Race(field, stages, sampling.counts, worker.tick, sampling.resolution, anchor=timed, known_noise=noise)
+        # Without the anchor in the race, the best time so far shows who is too slow.
         outside_s = standings.best_seconds(workloads[0]) if timed is None and len(workloads) == 1 else float("inf")
-
         slack = _SLOWED_BY_BUILDS if self._problem.backend.traits.building.beside_checks else 1
 
         def plan(workload: str) -> dict[Candidate, int]:
@@ -262,7 +274,7 @@ class Engine:
     async def sample(
         self, worker: DeviceWorker, counts: Mapping[Candidate, int], workload: str, limit_s: float, moving: bool = False
     ) -> tuple[dict[Candidate, list[float]], dict[Candidate, Failure]]:
-        """Time one round. If it dies, find the culprits singly and run it again without them.
+        """Time one round. If it fails, time each candidate alone to find the culprits, and repeat it without them.
 
         With `moving`, the samples are spread evenly over several places in memory.
         """
@@ -279,12 +291,14 @@ class Engine:
         failures = {each: built for each in counts if isinstance(built := each.builds[workload], Failure)}
         for attempt in range(_ROUND_ATTEMPTS):
             field = {each: count for each, count in counts.items() if each not in failures}
-            if not isinstance(outcome := await round(field) if field else {}, Failure):
+            outcome = await round(field) if field else {}
+            if not isinstance(outcome, Failure):
                 for each, failure in failures.items():
                     self._keep_stored_trial(each, failure, workload)
-                return outcome, {each: self.placed(failure, workload) for each, failure in failures.items()}
+                return outcome, {each: self.naming_the_case(failure, workload) for each, failure in failures.items()}
             for candidate, count in field.items():
-                if isinstance(alone := await round({candidate: count << attempt}), Failure):
+                alone = await round({candidate: count * 2**attempt})  # a rare fault takes more launches to show
+                if isinstance(alone, Failure):
                     failures[candidate] = alone
         raise InputError(
             f"timing keeps failing on {worker.device.name}, though no variant fails alone: {outcome.detail} "  # type: ignore[union-attr]

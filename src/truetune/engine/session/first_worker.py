@@ -54,13 +54,17 @@ class FirstWorker:
         return self._worker
 
     def report(self, name: str, recipe: Recipe, room: int, repeats: bool | None) -> Report:
+        """Make a case, and return its shapes and keys."""
         try:
             return self._started().submit(DeviceState.report, name, recipe, room, repeats).result()
         except CandidateError as error:
             raise died_making(recipe, error.failure) from None
 
     def hand_to(self, measurer: Worker, imports: tuple[str, ...]) -> bool:
-        """Have a measuring worker go on in this one's process, if that is a fork of the same server. Else end it."""
+        """Give this worker's process to a measuring worker, or else end it. Return whether it was taken.
+
+        It can be taken only if both workers would be forks of the same server.
+        """
         is_alike = bool(self.maker.frameworks) == any(each in FRAMEWORKS for each in imports)
         is_taken = bool(
             self._worker and is_alike and isinstance(measurer, ProcessWorker) and measurer.take_over(self._worker)

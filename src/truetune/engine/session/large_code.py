@@ -6,7 +6,8 @@ from typing import Any
 
 from truetune.core.backend import Runnable
 
-_LARGE, _KEPT = 2**18, 2**27  # bytes: of one binary, and of all that a worker holds between requests
+_LARGE = 2**18  # bytes. A smaller binary is simply sent each time
+_KEPT = 2**27  # the most bytes of binaries that a worker holds between requests
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Sender:
     """Knows which binaries one worker process holds. That process must open every parcel, in order."""
 
     def __init__(self) -> None:
-        self._held: dict[int, bytes] = {}  # by `id`, which is theirs while they are kept here; the latest used last
+        self._held: dict[int, bytes] = {}  # by `id`, least recently used first. Holding them keeps each id unique
 
     def parcel(self, arguments: Sequence[Any]) -> Parcel:
         added, dropped = {}, []
@@ -60,7 +61,7 @@ class Sender:
         return Parcel(arguments, added, dropped)
 
     def clear(self) -> None:
-        """The process has ended."""
+        """Forget what the process held, since it has ended."""
         self._held.clear()
 
 

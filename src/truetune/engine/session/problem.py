@@ -19,7 +19,7 @@ from truetune.keys.versions import KEYS_VERSION
 from truetune.resources.screen import over_limit
 from truetune.ship.axes import size_axes
 
-_LONGEST_AXIS = 1000
+_MOST_VALUES_STORED = 1000  # of a parameter with more values, only the first and the last are stored
 _BUILD_VERSION = 3  # raise it when a change to our own way of building makes cached artifacts unfit
 
 
@@ -55,7 +55,7 @@ class Problem:
 
     @cached_property
     def workloads(self) -> list[str]:
-        """The labels of those that are timed."""
+        """The labels of the workloads that are timed."""
         return [workload.label for workload in self.job.workloads]
 
     @cached_property
@@ -68,7 +68,10 @@ class Problem:
 
     @cached_property
     def key(self) -> str:
-        """Equal only where stored trials still hold. The space is no part of it, so a space can grow."""
+        """The job's key in the store, which changes when stored trials no longer hold.
+
+        The space is no part of it, so a space can grow.
+        """
         cases = sorted(self.cases.keys[each] for each in self.workloads)
         return digest(KEYS_VERSION, self.job.name, self.fingerprint, self._default_key, cases, self.job.each)
 
@@ -81,17 +84,14 @@ class Problem:
 
     def signature(self, config: Config) -> str:
         """Return a hash of how one config is screened, built and launched."""
-        steps = [
-            "barred"
-            if self.breaks_a_rule(config, each)
-            else (
-                self.backend.build_key(config, each, self.devices[0]),
-                self.backend.launch(config, each),
-                self._needs(config, each),
-            )
-            for each in sorted(self.job.workloads, key=lambda workload: workload.label)
-        ]
-        return digest(steps)
+
+        def on(workload: Workload) -> object:
+            if self.breaks_a_rule(config, workload):
+                return "barred"
+            build = self.backend.build_key(config, workload, self.devices[0])
+            return build, self.backend.launch(config, workload), self._needs(config, workload)
+
+        return digest([on(each) for each in sorted(self.job.workloads, key=lambda workload: workload.label)])
 
     def untimed_identity(self, config: Config) -> list[object]:
         """Return how a config runs on the workloads of `check_on`, as far as that is known without building for them.
@@ -115,11 +115,11 @@ class Problem:
         return Failure(Status.SCREENED, f"it breaks {clause.label}.") if clause else None
 
     def screen(self, config: Config, workload: Workload, built: Artifact | None = None) -> Failure | None:
-        device = self.devices[0]
-        if not built and (barred := self.breaks_a_rule(config, workload)):
-            return barred
-        declared = None if built else over_limit(device, self._needs(config, workload))
-        return declared or self.backend.screen(config, workload, device, built)
+        """Return why a config cannot run on a workload, if so. Ask before its build, and again once it is `built`."""
+        device, failure = self.devices[0], None
+        if not built:
+            failure = self.breaks_a_rule(config, workload) or over_limit(device, self._needs(config, workload))
+        return failure or self.backend.screen(config, workload, device, built)
 
     def _needs(self, config: Config, workload: Workload) -> Mapping[str, int]:
         return call(self.job.needs, config | workload.values, "needs") if self.job.needs else {}
@@ -132,7 +132,7 @@ class Problem:
             device=self.devices[0].name,
             arch=self.devices[0].arch,
             parameters={
-                name: [values[0], values[-1]] if values[_LONGEST_AXIS:] else list(values)
+                name: [values[0], values[-1]] if values[_MOST_VALUES_STORED:] else list(values)
                 for name, values in space.parameters.items()
             },
             size=space.size,

@@ -21,11 +21,12 @@ from truetune.space.space import Space
 from truetune.workers.process import ProcessWorker
 from truetune.workers.server import Launch
 
-_LIMIT_S, _START_S = 30.0, 300.0  # for one launch, and for the build and the copies
+_LIMIT_S = 30.0  # the least that one launch is allowed
+_START_S = 300.0  # allowed for the build and for copying the arrays
 
 
 class ReferenceRun(KernelReference):
-    """The kernel takes the job's arguments. Its macros and launch see the default's values of the parameters."""
+    """Runs a kernel on the job's arguments, to get the right outputs. It is built with the default config's values."""
 
     def __init__(self, job: Job, kernel: Kernel, options: Options) -> None:
         self._worker: ProcessWorker | None = None

@@ -33,10 +33,10 @@ from truetune.workers.blame import stop_if_machines_fault
 
 T = TypeVar("T")
 
-_OPEN_ALONE = 128 << 20  # bytes of a case
+_OPEN_ALONE = 128 << 20  # bytes. A case this large is closed before another of its workload is made
 _HANDOVER_S = 5.0  # how long a GPU may take to free the memory of a worker that has ended
-_COPIES = 4  # of an array that the checker holds, at most
-_MOST_ARRAYS = 2048  # each takes some of the memory mappings that a process may have
+_COPIES = 4  # the most copies of an array that the checker holds
+_MOST_ARRAYS = 2048  # in all open cases. Each takes some of the memory mappings that a process may have
 
 
 class Builder:
@@ -105,9 +105,9 @@ class DeviceState:
     def __init__(self, maker: Maker | None, host_bytes: int) -> None:
         self._shelf, self._host_bytes, self._is_bound = Shelf(maker, host_bytes), host_bytes, False
         self._open: dict[str, _Open] = {}
-        self._closed: list[str] = []
-        self._room = 1.0
-        self._code: dict[int, bytes] = {}
+        self._closed: list[str] = []  # since the last reply
+        self._room = 1.0  # the most that the open cases' loads may add up to. It falls when memory runs out
+        self._code: dict[int, bytes] = {}  # the large binaries that have been sent
         self._received: dict[str, Any] = {}  # the inputs' bytes in the kept case that came last, by name
 
     def bind(self, backend: Backend, device: Device, pause: pausing.Pause | None = None) -> None:
@@ -130,6 +130,7 @@ class DeviceState:
         raise Retired(Failure(Status.CRASHED, "it was retired."), fatal=True)
 
     def answer(self, action: Callable[..., Any], name: str, parcel: Parcel) -> Reply:
+        """Call one of the methods below on the case `name`. If memory runs out, close all cases and reply `NoRoom`."""
         arguments = parcel.opened(self._code)
         try:
             value = action(self, name, *arguments)
@@ -139,7 +140,8 @@ class DeviceState:
                 raise
             value = error.failure
         except MemoryError:
-            value, self._room = NoRoom(self._open.keys() <= {name}), self._load() / 2
+            value = NoRoom(alone=self._open.keys() <= {name})
+            self._room = self._load() / 2
         if isinstance(value, Failure | Disagreement):
             stop_if_machines_fault(value if isinstance(value, Failure) else value.failure)
         if isinstance(value, NoRoom):
@@ -155,13 +157,16 @@ class DeviceState:
         return self._making(recipe, lambda: self._shelf.report(name, recipe, room, repeats), 0.0)
 
     def open(self, name: str, recipe: Recipe, unsent: Collection[str] = ()) -> float:
-        """Cases are used in turn, so the newest makes way. Closing the oldest would close each just before its turn.
+        """Open a case, and return the timer's tick.
+
+        If there is no room, the newest cases are closed. Cases are used in turn, so closing the oldest would close each
+        just before its turn.
 
         The `unsent` inputs of a kept case have the same bytes as in the one before.
         """
         if kept := recipe.kept:
-            recipe = replace(recipe, kept=(kept := kept.with_data({each: self._received[each] for each in unsent})))
-            self._received = kept.data
+            kept = kept.with_data({each: self._received[each] for each in unsent})
+            recipe, self._received = replace(recipe, kept=kept), kept.data
         made = self._making(recipe, lambda: self._shelf.take(name, recipe), _HANDOVER_S)
         case = usable_on(made.case, self._gpu)
         load = self._load_of(case)
@@ -173,7 +178,7 @@ class DeviceState:
         return runner.clock.tick
 
     def _making(self, recipe: Recipe, make: Callable[[], T], patience_s: float) -> T:
-        """Make way for a case, and make it. Of a workload with large cases, only one is open at a time."""
+        """Make room for a case, and make it. If memory is short with no case open, keep trying for `patience_s`."""
         for name in [name for name, each in self._open.items() if each.made.case.workload == recipe.workload]:
             if self._open[name].made.case.nbytes >= _OPEN_ALONE and self._unshared_bytes(name) >= _OPEN_ALONE:
                 self._close(name)
@@ -203,21 +208,26 @@ class DeviceState:
         return case.nbytes - sum(size_of(data) for data in case.data.values() if _place(data) in others)
 
     def _load_of(self, case: Case) -> float:
+        """Return the share of the worker's room that a case takes: of device memory, host memory or mappings.
+
+        An array that it shares with the newest open case counts for less.
+        """
         latest = next(reversed(self._open.values()), None)
         held = set(map(_place, latest.made.case.data.values())) if latest else set()
         own = copies = 0
         for array in (*case.held, *case.returned):
             size, is_shared = array.layout.nbytes, array.data is not None and _place(array.data) in held
-            own += 0 if is_shared else size
-            if size >= LARGE and array.role is Role.IN:
-                copies += 0 if is_shared else size
-            else:
-                copies += size if is_shared else _COPIES * size
-        on_device = copies / self._device_bytes if self._device_bytes else 0.0
-        if not self._device_bytes:
-            on_host = copies
-        else:
+            is_read_in_place = size >= LARGE and array.role is Role.IN
+            if not is_shared:
+                own += size
+                copies += size if is_read_in_place else _COPIES * size
+            elif not is_read_in_place:
+                copies += size
+        if self._device_bytes:
+            on_device = copies / self._device_bytes
             on_host = 0 if any(isinstance(each, Region) for each in case.data.values()) else 2 * own
+        else:
+            on_device, on_host = 0.0, copies
         return max(on_device, on_host / self._host_bytes, len(case.arrays) / _MOST_ARRAYS)
 
     def check(
@@ -238,7 +248,8 @@ class DeviceState:
             start = time.perf_counter()
             if len(orders) > 1 and moving_s > 0:
                 runner.relocate()
-            samples += (taken := runner.time(order, limit_s))
+            taken = runner.time(order, limit_s)
+            samples += taken
             moving_s -= time.perf_counter() - start - sum(taken)
         return Timed(samples, runner.clock.name, runner.clock.tick)
 

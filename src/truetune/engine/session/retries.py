@@ -15,14 +15,14 @@ from truetune.engine.session.twins import Twins
 
 T = TypeVar("T")
 
-_DOUBTS = 3  # stop retrying in a fresh process if the first so many retries all fail again
+_VAIN_RETRIES = 3  # stop retrying in a fresh process if the first three retries all fail again
 
 
 class Retries:
     def __init__(self, problem: Problem, twins: Twins, deadlines: Deadlines, queue: CandidateQueue) -> None:
         self._problem, self._deadlines, self._traits = problem, deadlines, problem.backend.traits
         self._twins, self._queue = twins, queue
-        self._doubts: float = _DOUBTS
+        self._retries_left: float = _VAIN_RETRIES  # without limit, once a retry has passed
         self._controls: dict[str, list[Candidate]] = {}  # by case: the last two candidates that passed on it
 
     async def attempt(
@@ -33,6 +33,7 @@ class Retries:
         limit_s: float,
         check: Callable[[], Coroutine[Any, Any, T]],
     ) -> T:
+        """Run a check. If it fails, and the candidate may not be to blame, run it once more."""
         workload = self._problem.cases.workload(case).label
         build = candidate.builds[workload]
         is_newcomer = bool(worker.launched) and candidate.variant not in worker.launched
@@ -50,13 +51,14 @@ class Retries:
             elif self._traits.checking.validates and outcome.status is not Status.TIMEOUT:
                 # An earlier candidate may have damaged the process. On a GPU, where a restart costs more, see first
                 # whether a candidate that passed now fails too.
-                doubted = is_newcomer and self._doubts > 0 and (died or not self._traits.hosting.gpus)
-                doubted &= outcome.status is not Status.UNSTABLE
-                if doubted or (not died and await self._control_fails(worker, candidate, case)):
+                is_restart_cheap = died or not self._traits.hosting.gpus
+                may_be_a_victim = is_newcomer and outcome.status is not Status.UNSTABLE
+                retries_at_once = may_be_a_victim and is_restart_cheap and self._retries_left > 0
+                if retries_at_once or (not died and await self._control_fails(worker, candidate, case)):
                     candidate.setup_s = self._deadlines.setup(limit_s)
                     await worker.restart()
                     outcome = await check()
-                    self._doubts = self._doubts - 1 if isinstance(outcome, Failure) else float("inf")
+                    self._retries_left = self._retries_left - 1 if isinstance(outcome, Failure) else float("inf")
             if isinstance(outcome, Failure) and outcome.status is Status.TIMEOUT:
                 self._twins.count_overrun(time.perf_counter() - start - limit_s, build)
         if isinstance(outcome, Passed):
@@ -65,7 +67,10 @@ class Retries:
         return outcome
 
     def _is_mishap(self, failure: Failure, died: bool, limit_s: float) -> bool:
-        """Return whether to try again. A kernel that was slow but not killed has had two launches already."""
+        """Return whether a timeout or a kill may be the machine's doing, and is worth a second try.
+
+        A kernel that was slow but not killed has had two launches already.
+        """
         if failure.status is Status.TIMEOUT:
             if limit_s >= self._deadlines.longest_s and not self._problem.options.retries_hangs:
                 return False

@@ -37,7 +37,7 @@ class Session:
 
     @contextmanager
     def prepared(self, job: Job, options: Options) -> Iterator[list[Problem]]:
-        """Give the job once for each model of device. Whatever holds its cases ends with the block."""
+        """Yield the job as a problem for each model of device. The workers that hold its cases end with the block."""
         problems = prepare(job, options, self.cluster)
         try:
             yield problems
@@ -100,7 +100,7 @@ class Session:
     def _write(self, problem: Problem, record: Record) -> None:
         with self.store.tuning(self.key(problem), record.info) as job, job.together():
             job.start_over(enumerate(record.trials))
-            job.add_rounds(record.rounds)
+            job.add_rounds([*record.rounds, *record.energy])
             if record.baseline:
                 job.set_baseline(record.baseline)
             if record.pick:
@@ -118,7 +118,7 @@ class Session:
         return results[0]
 
     def comparisons(self, options: Options, repeats: bool) -> AbstractContextManager[Comparisons]:
-        """Give what runs any number of comparisons. `repeats` says that there may be more than one."""
+        """Return a runner for any number of comparisons. `repeats` says that there may be more than one."""
         return closing(Comparisons(self.cluster, options, repeats))
 
     def check(self, job: Job, options: Options) -> list[Checked]:

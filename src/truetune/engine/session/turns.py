@@ -7,7 +7,7 @@ from truetune.engine.session.tasks import until
 from truetune.workers.pausing import Pause
 
 
-class Turns:
+class DeviceUsers:
     """Who is using a device. Those that want it alone go before those that want to share it."""
 
     def __init__(self) -> None:
@@ -19,8 +19,8 @@ class Turns:
 class Turn:
     """One comparison's use of a device. With a `pause`, others can be timed while its worker compiles."""
 
-    def __init__(self, turns: Turns | None = None, pause: Pause | None = None) -> None:
-        self._turns, self.pause = turns or Turns(), pause
+    def __init__(self, users: DeviceUsers | None = None, pause: Pause | None = None) -> None:
+        self._users, self.pause = users or DeviceUsers(), pause
         self.died_in_a_pause = False  # perhaps of a time limit, because it was held for too long
         self._held = ExitStack()  # the other workers, which must not leave their compilers
 
@@ -31,41 +31,42 @@ class Turn:
 
     async def have_alone(self) -> None:
         """Wait until nobody else uses the device. That lasts until `share` or `end`."""
-        if self._turns.owner is not self:
+        if self._users.owner is not self:
             self.end()
-            self._turns.waiting.add(self)
+            self._users.waiting.add(self)
             await _when(self._try_to_own)
 
     async def after_death(self) -> None:
-        """A worker may die in a compiler while another is timed. Its successor must then wait to open the device."""
-        if self.pause and self.pause.reset() and self in self._turns.sharing:
+        """If the worker died in a compiler, another may be being timed. Wait, so that no new worker disturbs that."""
+        if self.pause and self.pause.reset() and self in self._users.sharing:
             self.died_in_a_pause = True
             await self.share()
 
     def end(self) -> None:
-        turns = self._turns
-        turns.sharing.discard(self)
-        turns.waiting.discard(self)
-        if turns.owner is self:
-            turns.owner = None
+        users = self._users
+        users.sharing.discard(self)
+        users.waiting.discard(self)
+        if users.owner is self:
+            users.owner = None
             self._held.close()
 
     def _try_to_share(self) -> bool:
-        if self._turns.owner or self._turns.waiting:
+        if self._users.owner or self._users.waiting:
             return False
-        self._turns.sharing.add(self)
+        self._users.sharing.add(self)
         return True
 
     def _try_to_own(self) -> bool:
-        turns = self._turns
-        if turns.owner:
+        """Take the device if every worker that shares it is in a compiler, and can be held there."""
+        users = self._users
+        if users.owner:
             return False
         with ExitStack() as held:
-            if not all(each.pause and held.enter_context(each.pause.held()) for each in turns.sharing):
+            if not all(each.pause and held.enter_context(each.pause.held()) for each in users.sharing):
                 return False
             self._held = held.pop_all()
-        turns.waiting.discard(self)
-        turns.owner = self
+        users.waiting.discard(self)
+        users.owner = self
         return True
 
 

@@ -17,13 +17,13 @@ from truetune.engine.session.device import DeviceWorker
 from truetune.engine.session.engine import Engine
 from truetune.engine.session.problem import Problem
 from truetune.engine.sizes.probes import Probes
-from truetune.engine.sizes.reach import Axis, Probe, Reaches, axes_of
+from truetune.engine.sizes.reach import Reaches, SizeAxis, SizeProbe, axes_of
 from truetune.ship.axes import points_of, size_axes
 from truetune.ship.cells import Cell, Span, around, leaves, partition
 from truetune.ship.sizes import is_nearest, size_of, workloads_in
 
-_FEWEST_CELLS = 32  # that get a check of their own; with more tuned workloads, as many as those
-_RUNNERS_UP = 8  # that are tried for a job with one pick, where that fails on an untuned size
+_FEWEST_CELLS = 32  # so many cells of sizes get a check of their own, or one for each tuned workload if that is more
+_RUNNERS_UP = 8  # configs that are tried in place of a job's one pick, where that fails on an untuned size
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ class BetweenStage:
         self._plan: dict[str, list[Config]] = {}
 
     async def run(self) -> Pick:
+        """Plan and check, and plan again for as long as the checks make a config fail."""
         pick, log = self._pick, self._log
         await self._engine.baseline_on(self._worker)
         ranges = list(self._ranges()) if pick.each else []
@@ -82,19 +83,20 @@ class BetweenStage:
         further = [each for variant in self._validator.found for each in log.configs_of(variant)]
         return replace(
             pick,
-            ties=self._sound(pick.ties),
-            validated=None if pick.validated is None else self._sound([*pick.validated, *further]),
+            ties=self._not_failed(pick.ties),
+            validated=None if pick.validated is None else self._not_failed([*pick.validated, *further]),
             between=self._plan,
             reaches=list(self._reaches.found.values()),
             probed_under=self._problem.info.rules,
             unserved=self._probes.unserved,
         )
 
-    def _sound(self, configs: Iterable[Config]) -> list[Config]:
+    def _not_failed(self, configs: Iterable[Config]) -> list[Config]:
         trials = self._log.trials
         return [each for each in configs if each in trials and trials[each].status is Status.OK]
 
     def _likely(self, ranges: Sequence[_Range]) -> Iterator[tuple[Config, Workload, Workload]]:
+        """Yield the checks that are likely to be made: each a config, a size and the tuned workload near it."""
         wanted = {(config, axis): None for axis in self._axes for config in self._leaders(axis)}
         for each in ranges:
             config = self._in_order(each)[0]
@@ -103,28 +105,28 @@ class BetweenStage:
                 yield from ((config, size, each.near) for size in islice(self._probes.allowed(config, sizes), 1))
         yield from ((config, *probe) for config, axis in wanted for probe in self._reaches.likely(config, axis))
 
-    def _leaders(self, axis: Axis) -> list[Config]:
+    def _leaders(self, axis: SizeAxis) -> list[Config]:
         """Return the configs that an export is likely to pick on an axis, but for those that the ranges choose."""
         pick, log = self._pick, self._log
         if pick.each:  # an axis of whole numbers is divided into ranges
             own = [] if axis.input.kind is int else [self._picks[each.label] for each in axis.workloads]
             return list(dict.fromkeys(own))
         speedups = log.standings.board.speedups
-        shippable = self._sound(log.trials if pick.validated is None else pick.validated)
+        shippable = self._not_failed(log.trials if pick.validated is None else pick.validated)
         leaders = [
             max(shippable, key=lambda each: speedups.get(log.trials[each].variant, {}).get(workload.label, 0.0))
             for workload in axis.workloads
         ]
         return list(dict.fromkeys([pick.configs[0], *leaders]))[: 1 + _RUNNERS_UP]
 
-    async def _cover(self, axis: Axis) -> None:
+    async def _cover(self, axis: SizeAxis) -> None:
         """Find the reach of an axis's leaders. Where they fall short, try the default and the runners-up."""
         leaders, default = self._leaders(axis), self._problem.default
         reaches = [await self._reaches.of(config, axis) for config in leaders]
         is_covered = any(each.is_whole for each in reaches)
         if is_covered and not self._problem.info.rules:
             return
-        if default is not None and self._sound([default]):
+        if default is not None and self._not_failed([default]):
             reaches.append(await self._reaches.of(default, axis))
         if is_covered or self._pick.each or self._pick.objective != TIME:
             return
@@ -147,10 +149,13 @@ class BetweenStage:
         def speedup(config: Config) -> float:
             return fmean(speedups.get(log.trials[config].variant, {}).values() or [0.0])
 
-        others = sorted((each for each in self._sound(log.trials) if each not in leaders), key=speedup, reverse=True)
-        return [*others[:_RUNNERS_UP], *self._sound([log.standings.baseline.config])]
+        others = sorted(
+            (each for each in self._not_failed(log.trials) if each not in leaders), key=speedup, reverse=True
+        )
+        return [*others[:_RUNNERS_UP], *self._not_failed([log.standings.baseline.config])]
 
     def _ranges(self) -> Iterator[_Range]:
+        """Divide the untuned sizes into cells, and yield a range for each. With one axis, also yield a table's."""
         picks = self._picks
         tuned = [each for each in self._problem.job.workloads if each.label in picks]
         inputs, points = points_of([canonical(each.values) for each in tuned])
@@ -166,7 +171,7 @@ class BetweenStage:
             yield _Range(cell.key(inputs), cell.ranking(shares), sizes[id(cell)], probes, tuned[cell.closest])
         varied = [index for index in range(len(inputs)) if len({point[index] for point in points}) > 1]
         if len(varied) != 1 or (axis := inputs[varied[0]]).kind is not int or axis.element is not None:
-            return
+            return  # a table needs exactly one varied size, a whole number
         sides: dict[int, list[Cell]] = {index: [] for index in range(len(tuned))}
         for cell in (each for each in cells if _spans(each).keys() == {varied[0]}):
             for index in cell.near or ():
@@ -196,13 +201,13 @@ class BetweenStage:
         return list(dict.fromkeys([*ties, *range_.losses]))
 
     async def _configs_for(self, range_: _Range) -> list[Config]:
-        """Return the best config that is fit for the range, then those for the sizes that the earlier ones leave."""
+        """Return the best config that is fit for the range, then further ones for the sizes that it cannot serve."""
         probes, near, left = self._probes, range_.near, list(range_.sizes)
         ranking, axes = self._in_order(range_), self._reaches.moved(left, near)
-        chosen, failed_by_faster = list[Config](), list[Probe]()
+        chosen, failed_by_faster = list[Config](), list[SizeProbe]()
         for config in ranking:
             own = list(probes.allowed(config, left))
-            if (left and not own) or not self._sound([config]):
+            if (left and not own) or not self._not_failed([config]):
                 continue
             if not range_.is_guarded and self._needs_a_guard(own, left, ranking):
                 continue
@@ -219,16 +224,17 @@ class BetweenStage:
                 chosen.append(config)
                 settled.update(served)
             left = [size for size in left if size not in settled]
-            if (chosen and not range_.is_guarded) or ((chosen or settled) and not left):
+            has_its_only_config = chosen and not range_.is_guarded
+            if has_its_only_config or ((chosen or settled) and not left):
                 break
         return chosen
 
-    def _failed_probes(self, configs: Sequence[Config], axes: Sequence[Axis]) -> list[Probe]:
+    def _failed_probes(self, configs: Sequence[Config], axes: Sequence[SizeAxis]) -> list[SizeProbe]:
         """Return the first probe on which each of these configs failed, for each axis."""
         found = (self._reaches.failed_probes.get((config, axis)) for config in configs for axis in axes)
         return list(dict.fromkeys(filter(None, found)))
 
-    async def _passes_one(self, config: Config, failed_by_faster: Sequence[Probe]) -> bool:
+    async def _passes_one(self, config: Config, failed_by_faster: Sequence[SizeProbe]) -> bool:
         """Return whether a config passes on some probe that a faster one failed.
 
         Configs tend to share a fault, so this one check rules most of them out without finding their whole reach.
@@ -240,7 +246,8 @@ class BetweenStage:
                 return True
         return not failed_by_faster
 
-    async def _fails_in(self, config: Config, range_: _Range, reaches: Mapping[Axis, Reach]) -> bool:
+    async def _fails_in(self, config: Config, range_: _Range, reaches: Mapping[SizeAxis, Reach]) -> bool:
+        """Check a config on the range's own probes, and return whether it fails on one."""
         for sizes in range_.probes:
             for size in _within(reaches, self._probes.allowed(config, sizes))[:1]:
                 await self._probes.passes(config, size, range_.near)
@@ -254,7 +261,10 @@ class BetweenStage:
         return any(any(self._probes.allowed(other, barred)) for other in others)
 
     async def _is_valid(self, config: Config, near: Workload | None = None) -> bool:
-        """Validate a config, unless that has been done: on all tuned workloads, or on one as `near` as it can run."""
+        """Validate a config, unless that has been done, and return whether it passes.
+
+        It is validated on all tuned workloads or, given `near`, on just one: `near` itself, if the config can run that.
+        """
         validated, variant = self._pick.validated, self._log.trials[config].variant
         if validated is None or config in validated or variant in self._validator.found:
             return True
@@ -264,8 +274,9 @@ class BetweenStage:
         return await self._validator.passes(await self._engine.recall(variant), workloads)
 
 
-def _within(reaches: Mapping[Axis, Reach], sizes: Iterable[Workload]) -> list[Workload]:
-    return [e for e in sizes if all(reach.covers(size_of(e, axis.input)) for axis, reach in reaches.items())]
+def _within(reaches: Mapping[SizeAxis, Reach], sizes: Iterable[Workload]) -> list[Workload]:
+    """Return the sizes that a config's reach covers on every axis."""
+    return [size for size in sizes if all(reach.covers(size_of(size, axis.input)) for axis, reach in reaches.items())]
 
 
 def _spans(cell: Cell) -> dict[int, Span]:
@@ -273,5 +284,5 @@ def _spans(cell: Cell) -> dict[int, Span]:
 
 
 def _is_open(cell: Cell) -> bool:
-    """Return whether it lies beyond the tuned sizes, where a case may be too large to make."""
+    """Return whether a cell lies beyond the tuned sizes, where a case may be too large to make."""
     return any(None in span for span in _spans(cell).values())

@@ -50,6 +50,7 @@ class Probes:
         self.failures: dict[tuple[Config, Workload], tuple[Failure, Workload]] = {}  # each with its `near`
 
     def allowed(self, config: Config, sizes: Iterable[Workload]) -> Iterator[Workload]:
+        """Yield the sizes on which a config keeps the rules."""
         for size in sizes:
             is_allowed = False
             with _job_may_refuse():
@@ -92,6 +93,7 @@ class Probes:
         return (config, size) in self.passed
 
     def is_hopeless(self, config: Config, size: Workload) -> bool:
+        """Return whether so many configs have failed on a size that this one is not worth trying."""
         return self._failed[size] >= _MOST_FAILURES and (config, size) not in self.passed
 
     def _make(self, size: Workload) -> Workload | None:
