@@ -77,6 +77,21 @@ KERNELS = {
         ANY,
         ANY,
     ),
+    "a masked load, and a store that fills whole blocks": (
+        "for s in range(0, m, B):\n    i = s + tl.arange(0, B)\n    tl.store(x + i, tl.load(t + i, i < m, 0))",
+        ONLY_THIS_CALL,
+        ONLY_THIS_CALL,
+    ),
+    "each program also clears a counter": (
+        "p = tl.program_id(0)\ni = p * B + tl.arange(0, B)\ntl.store(x + i, 1, i < m)\ntl.store(t + p, 0, p < n)",
+        ONLY_THIS_CALL,
+        ONLY_THIS_CALL,
+    ),
+    "a scatter that its indices mask": (
+        "i = tl.program_id(0) * B + tl.arange(0, B)\nj = tl.load(t + i, i < m, -1)\ntl.store(x + j, 1, mask=j >= 0)",
+        ANY,
+        ANY,
+    ),
     "a block pointer": (
         "p = tl.make_block_ptr(x, (m,), (1,), (tl.program_id(0) * B,), (B,), (0,))\n"
         "tl.store(p, 1, boundary_check=(0,))",
@@ -86,10 +101,10 @@ KERNELS = {
 }
 
 
-def tiles_in(body, grid=(2, 1, 1)):
+def tiles_in(body, grid=(2, 1, 1), values=VALUES):
     source = "def fill(x, end, SIZE):\n    i = tl.arange(0, SIZE)\n    tl.store(x + i, 1, i < end)\n"
     source += f"def kernel(x, t, m, n, B, PAGE, RAGGED):\n{textwrap.indent(body, '    ')}"
-    return tiles_of(usage_of(source, tuple((name, VALUES[name]) for name in ("B", "PAGE", "RAGGED"))), VALUES, grid)
+    return tiles_of(usage_of(source, tuple((name, VALUES[name]) for name in ("B", "PAGE", "RAGGED"))), values, grid)
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -104,6 +119,20 @@ def test_a_tile_serves_only_what_its_source_allows(name):
         return ANY if holds_for_a_kind(["B"], tiles) else ONLY_THIS_CALL
 
     assert list(tiles) == ["B"] and [serves(32), serves(128)] == expected
+
+
+@pytest.mark.parametrize("mask", ["i < n", "i < m + 50", "i - 50 < m", "i // 3 < n", "i < tl.load(t)"])
+def test_a_smaller_block_covers_all_that_the_kernel_stores_though_it_loads_less(mask):
+    values = VALUES | {"m": 70, "n": 40 if "//" in mask else 120}
+    body = f"i = tl.program_id(0) * B + tl.arange(0, B)\ntl.store(x + i, tl.load(t + i, i < m, 0), {mask})"
+
+    assert grid_for({"B": 32}, tiles_in(body, values=values), values, (2, 1, 1)) == (4, 1, 1)
+
+
+def test_a_smaller_block_adds_no_program_beyond_a_plain_bound():
+    tiles = tiles_in(KERNELS["masked blocks of the grid"][0])
+
+    assert grid_for({"B": 16}, tiles, VALUES, (2, 1, 1)) == (7, 1, 1)
 
 
 def test_an_axis_that_holds_rows_and_blocks_keeps_its_rows():

@@ -32,11 +32,8 @@ def tiles_of(usage: Mapping[str, Usage], values: Mapping[str, Any], grid: Grid) 
 
 def _tile(usage: Usage, size: int, values: Mapping[str, Any], grid: Grid) -> Tile:
     extents = {name: values[name] for name in usage.extents if type(values.get(name)) is int and values[name] > 0}
-    axis, extent = min(usage.axes) if len(usage.axes) == 1 else None, None
-    if axis is not None:
-        blocks = {name: _blocks(length, size) for name, length in extents.items()}
-        fitting = (e for e, n in blocks.items() if n == grid[axis] or (usage.shares_its_axis and grid[axis] % n == 0))
-        extent = next(fitting, None)
+    axis = min(usage.axes) if len(usage.axes) == 1 else None
+    extent = None if axis is None else _extent(usage, size, extents, grid[axis])
     moves = bool(usage.counters) and len(usage.axes) < 2
     may_shrink = not (usage.is_in_data or usage.must_cover_data) and (moves or not usage.follows_data or bool(extents))
     may_grow = moves and not usage.is_in_data and (usage.is_masked or not usage.follows_data)
@@ -44,10 +41,24 @@ def _tile(usage: Usage, size: int, values: Mapping[str, Any], grid: Grid) -> Til
     most = max(size, 2 * extents[extent] - 1) if extent else math.inf
     near = (int(size * factor) for factor in _FACTORS if least <= size * factor <= most)
     sizes = tuple(each for each in near if (may_shrink or each >= size) and (may_grow or each <= size))
-    is_plain = moves and usage.is_masked and not usage.must_cover
-    holds = is_plain and bool(extent or not usage.shares_its_axis)
+    is_always_masked = usage.is_masked and not (usage.must_cover or usage.has_unmasked_store)
+    holds = moves and is_always_masked and bool(extent or not usage.shares_its_axis)
     tensors = sorted(name for name in usage.lengths if not isinstance(values.get(name), int | float | None))
     return Tile(sizes, may_shrink, may_grow, holds, axis, extent, tuple(tensors))
+
+
+def _extent(usage: Usage, size: int, extents: Mapping[str, int], programs: int) -> str | None:
+    """Return the argument from which the number of programs on the tile's axis follows, or None if that is unsure.
+
+    Without one, `grid_for` covers as many elements as the program's own grid does.
+    """
+    if usage.shares_its_axis:
+        return next((name for name, length in extents.items() if programs % _blocks(length, size) == 0), None)
+    if usage.has_computed_bound or not extents:
+        return None
+    # A kernel that pads loads less than it stores. Both lengths may fill the same number of the program's own blocks.
+    longest = max(extents, key=extents.__getitem__)
+    return longest if _blocks(extents[longest], size) == programs else None
 
 
 def _blocks(length: int, size: int) -> int:

@@ -35,13 +35,17 @@ class _Fact(NamedTuple):
     """Something that a value was computed from.
 
     The kinds are `size` (a tile's value), `blocks` (a length over that), `lanes` (its `arange`), `count` (a counter),
-    `step` (a counter times the tile), `argument` (any other) and `loaded` (memory, at an address with these facts).
+    `step` (a counter times the tile), `argument` (any other), `loaded` (memory, at an address with these facts) and
+    `lowered` (a subtraction or division, after which an index may be below a bound that its position is beyond).
     """
 
     kind: str
     name: str = ""  # of the tile or the argument
     counter: _Counter | None = None
     address: frozenset["_Fact"] = frozenset()
+
+
+_LOWERED = _Fact("lowered")
 
 
 class _Value(NamedTuple):
@@ -67,6 +71,8 @@ class Usage:
     counters: set[_Counter] = field(default_factory=set)  # by which it moves from one block to the next
     extents: list[str] = field(default_factory=list)  # the arguments that it may divide up, the likeliest first
     is_masked: bool = False  # as it moves, its indices are compared with something
+    has_computed_bound: bool = False  # one of those comparisons is not simply of its indices with an argument
+    has_unmasked_store: bool = False  # some store moves with the tile, and its mask does not depend on the indices
     must_cover: bool = False  # somewhere they are compared without having moved, so one block may have to hold all
     must_cover_data: bool = False  # and with a value from memory
     is_in_data: bool = False  # a table in memory has an entry for each block, or holds numbers of blocks
@@ -107,6 +113,7 @@ class _Walk:
         self._found: dict[str, Usage] = defaultdict(Usage)
         self._steering: set[_Fact] = set()  # the loads that addresses, masks, bounds and branches are computed from
         self._addresses: set[frozenset[_Fact]] = set()  # of all loads and stores
+        self._stores: set[tuple[frozenset[_Fact], frozenset[_Fact]]] = set()  # the address and the mask of each
         self._loops: list[_Counter] = []
         self._returned: list[_Value] = []
         kernel = list(functions.values())[-1]
@@ -118,11 +125,12 @@ class _Walk:
     def usage(self) -> dict[str, Usage]:
         found = {name: self._found[name] for name in self._order if name in self.ranged}
         for name, usage in found.items():
+            lanes = _Fact("lanes", name)
             # A check shows a wrong size for a block's own scale or sum, unless the captured lengths were too short.
             unchecked = self._addresses if usage.lengths else {each.address for each in self._steering}
-            per_block = (address for address in unchecked if _Fact("lanes", name) not in address)
-            counters = {fact.counter for address in per_block for fact in address if fact.counter}
-            usage.is_in_data |= any(one.overlaps(other) for one in counters for other in usage.counters)
+            usage.is_in_data |= any(lanes not in address and _follows_blocks(address, usage) for address in unchecked)
+            unmasked = (address for address, mask in self._stores if lanes not in mask)
+            usage.has_unmasked_store = any(lanes in address or _follows_blocks(address, usage) for address in unmasked)
             usage.follows_data = bool(self._steering)
             usage.extents = list(dict.fromkeys(usage.extents))
         return found
@@ -240,6 +248,8 @@ class _Walk:
                 return self._quotient(parts[0], parts[1], "q")
             case ast.BinOp(op=ast.Mod()):
                 return self._quotient(parts[0], parts[1], "r")
+            case ast.BinOp(op=ast.Sub() | ast.RShift()):
+                return _joined(parts, [_LOWERED])
         return _joined(parts)
 
     def _constant(self, node: ast.expr) -> Any:
@@ -267,6 +277,7 @@ class _Walk:
             usage.extents += [each.argument for each in sides if each.argument]
             if tile in both.names("step"):
                 usage.is_masked = True
+                usage.has_computed_bound |= len(sides) > 1 and not all(map(_is_plain_side, sides))
                 self._note_bounds([tile], both)
             else:
                 usage.must_cover = True
@@ -290,6 +301,8 @@ class _Walk:
         for tile in tiles if left.argument else ():
             self._found[tile].extents.insert(0, str(left.argument))
         facts = {*map(divided, left.facts), *right.facts} - {_Fact("size", each) for each in tiles}
+        if left.of("lanes"):
+            facts.add(_LOWERED)
         return _Value(frozenset(facts).union(_Fact("blocks", each) for each in tiles))
 
     def _call(self, node: ast.Call) -> _Value:
@@ -312,16 +325,22 @@ class _Walk:
         if name == "cdiv" and len(values) == 2:
             return self._quotient(values[0], values[1], "q")
         if name in ("load", "store") or name.startswith("atomic_"):
-            return self._access(owner, values, is_checked="boundary_check" in named)
+            mask = values[2] if len(node.args) > 2 else named.get("mask", _Value())
+            return self._access(name, owner, values, mask, is_checked="boundary_check" in named)
         return _Value() if name in _ON_FLOATS else _joined([owner, *values])
 
-    def _access(self, descriptor: _Value, values: Sequence[_Value], is_checked: bool) -> _Value:
+    def _access(
+        self, name: str, descriptor: _Value, values: Sequence[_Value], mask: _Value, is_checked: bool
+    ) -> _Value:
+        """Note a load, a store or an atomic. A descriptor or a `boundary_check` masks it by its own address."""
         address = self._steers(_joined([descriptor, *values[:1]]))
         if is_checked or descriptor.facts:
             self._compare([address])
-        loads = address.of("loaded")  # an index from memory has as many lanes as its own address had
-        facts = address.facts.difference(loads).union(e for load in loads for e in load.address if e.kind == "lanes")
+            mask = address
+        facts = _without_loads(address)
         self._addresses.add(facts)
+        if name != "load":
+            self._stores.add((facts, _without_loads(mask)))
         return _Value(frozenset([_Fact("loaded", address=facts)]))
 
     def _block_pointer(self, node: ast.Call, has_offsets: bool) -> _Value:
@@ -329,8 +348,11 @@ class _Walk:
         given = dict(zip(names, node.args, strict=False)) | {each.arg: each.value for each in node.keywords if each.arg}
         shape, block = (getattr(given.get(name), "elts", ()) for name in ("shape", "block_shape"))
         for extent, size in zip(map(self._value, shape), map(self._value, block), strict=False):
-            for tile in size.names("size") if extent.argument else ():
-                self._found[tile].extents.append(str(extent.argument))
+            for tile in size.names("size"):
+                if extent.argument:
+                    self._found[tile].extents.append(extent.argument)
+                else:
+                    self._found[tile].has_computed_bound = True
         tiles = self._value(given.pop("block_shape", ast.Constant(None))).names("size")
         self.ranged |= tiles
         return _joined(map(self._value, given.values()), [_Fact("lanes", each) for each in tiles])
@@ -343,6 +365,24 @@ class _Walk:
         returned = _joined(self._returned)
         (self._names, self._returned, self._loops), self._depth = outer, self._depth - 1
         return returned
+
+
+def _follows_blocks(address: Iterable[_Fact], usage: Usage) -> bool:
+    """Return whether an address may change when a tile moves to its next block."""
+    return any(fact.counter.overlaps(counter) for fact in address if fact.counter for counter in usage.counters)
+
+
+def _without_loads(value: _Value) -> frozenset[_Fact]:
+    """Return a value's facts with each load replaced by its lanes: an index from memory has those of its address."""
+    loads = value.of("loaded")
+    return value.facts.difference(loads).union(fact for load in loads for fact in load.address if fact.kind == "lanes")
+
+
+def _is_plain_side(side: _Value) -> bool:
+    """Return whether one side of a comparison is a tile's own indices, an argument as it was passed, or zero."""
+    if side.of("lanes"):
+        return all(each.kind in ("lanes", "step", "count") for each in side.facts)
+    return bool(side.argument) or side.constant == 0
 
 
 def _called(node: ast.Call) -> str:
