@@ -30,6 +30,16 @@ JUDGES = {
     "property": "class A:\n  @property\n  def most(self): return EDIT\ndef judge(x): return x < A().most",
     "installed decorator": "import numpy\n@numpy.errstate(all='ignore')\ndef judge(x): return x < EDIT",
     "own repr": "class A:\n  def __repr__(self): return 'A'\n  def __call__(self): return EDIT\njudge = A()",
+    "function attribute": "def judge(x): return x < judge.most\njudge.most = EDIT",
+    "named partial": "from functools import *\ndef f(x, most): return x < most\n"
+    "judge = update_wrapper(partial(f, most=EDIT), f)",
+    "partial under an installed decorator": "import functools, numpy\ndef f(x, most): return x < most\n"
+    "judge = numpy.errstate(all='ignore')(functools.partial(f, most=EDIT))",
+    "method under an installed decorator": "import numpy\nclass A:\n  def f(self, x): return x < EDIT\n"
+    "judge = numpy.errstate(all='ignore')(A().f)",
+    "own decorator class": "import functools\nclass Most:\n  def __call__(self, x): return x < self.most\n"
+    "judge = functools.update_wrapper(Most(), abs)\njudge.most = EDIT",
+    "own cache key": "class A:\n  def cache_key(self): pass\njudge = A()\njudge.most = EDIT",
 }
 
 

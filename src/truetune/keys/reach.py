@@ -17,7 +17,7 @@ from typing import Any
 
 from truetune.core.config import Config
 from truetune.core.faults import faults_explained
-from truetune.core.users_code import is_users, users_file
+from truetune.core.users_code import is_users, is_users_class, users_file
 from truetune.keys.arrays import contents_of
 from truetune.keys.records import fields_of
 
@@ -108,12 +108,17 @@ class Reach:
     def _function(self, function: FunctionType) -> Iterator[Any]:
         code = function.__code__
         self.names.update(vars(function))
-        held = [*(_contents(cell) for cell in function.__closure__ or ()), vars(function).get("__wrapped__")]
+        wrapped = vars(function).get("__wrapped__")
+        held = [*(_contents(cell) for cell in function.__closure__ or ()), wrapped]
         if not is_users(code.co_filename):
             self._note(function.__qualname__)
             self._installed(function.__globals__.get("__name__"))
             yield from (each for each in held if isinstance(each, FunctionType | int | float | str))
+            if isinstance(wrapped, MethodType | functools.partial) or is_users_class(type(wrapped)):
+                yield wrapped
             return
+        if self._with_state:
+            held += [each for name, each in vars(function).items() if not name.startswith("_")]
         self._folders[Path(code.co_filename).absolute().parent] = None
         codes = list(_nested(code))
         names = sorted({name for each in codes for name in each.co_names} - {"__file__"})
@@ -143,13 +148,14 @@ class Reach:
         if contents := fields_of(value) or contents_of(value):
             return contents
         kind = type(value)
-        if hasattr(kind, "cache_key") or (_is_tritons(kind) and hasattr(value, "fn")):
-            # Triton's kernels and their wrappers also hold what earlier calls compiled and timed.
-            return kind, *(getattr(value, name, None) for name in ("fn", "configs", "values"))
-        if wrapped := getattr(value, "__dict__", {}).get("__wrapped__") or getattr(value, "__func__", None):
-            return kind, wrapped, getattr(value, "targetoptions", None)
         if isinstance(value, functools.partial):
             return value.func, value.args, value.keywords
+        # A library's wrapper also holds what earlier calls compiled and timed. The user's own may hold its settings.
+        if not (self._with_state and is_users_class(kind)) or _is_tritons(kind):
+            if hasattr(kind, "cache_key") or (_is_tritons(kind) and hasattr(value, "fn")):
+                return kind, *(getattr(value, name, None) for name in ("fn", "configs", "values"))
+            if wrapped := getattr(value, "__dict__", {}).get("__wrapped__") or getattr(value, "__func__", None):
+                return kind, wrapped, getattr(value, "targetoptions", None)
         if not self._with_state:
             return (kind,)
         try:
