@@ -289,10 +289,19 @@ class Buffer:
             return False
         before, unsigned = self.before(pass_), f"u{self.dtype.size}"
         old = self.memory.download(before) if isinstance(before, Region) else np.full(want.size, before, np.uint8)
-        sides = (self.memory.download(side).view(unsigned) for side in (self.data, want))
-        got, right = (decode(bits[bits != old.view(unsigned)], self.dtype).astype(np.float64) for bits in sides)
+        sides = [self.memory.download(side).view(unsigned) for side in (self.data, want)]
+        in_got, in_right = (bits != old.view(unsigned) for bits in sides)  # which elements each side wrote
         with np.errstate(all="ignore"):
-            return len(got) != len(right) and bool(abs(got.sum() - right.sum()) <= self.rtol * np.abs(right).sum())
+            got, right = (decode(bits, self.dtype).astype(np.float64) for bits in sides)
+            gap = abs(got[in_got].sum() - right[in_right].sum())
+            if in_got.sum() == in_right.sum() or not gap <= self.rtol * np.abs(right[in_right]).sum():
+                return False
+            # A few values that one side simply leaves out also change the total little. Parts that were really
+            # regrouped differ where both sides wrote, or at least make up for the values that only one side has.
+            both = in_got & in_right
+            differ = np.abs(got - right)[both].sum() > self.rtol * np.abs(right[both]).sum()
+            unmatched = np.where(in_got, got, right)[in_got != in_right]
+            return bool(differ or not unmatched.any() or gap < abs(unmatched.sum()) / 2)
 
     def guard_probes(self, pass_: int) -> list[Probe]:
         byte = self._guard_bytes[pass_]

@@ -3,16 +3,16 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from truetune.core.accuracy import Accuracy
 from truetune.core.arguments import Role
-from truetune.core.dtypes import is_known
+from truetune.core.dtypes import dtype_named, is_known
 from truetune.core.errors import InputError
-from truetune.core.memory import Limit, Memory, Operand, Region, Tally
+from truetune.core.memory import Limit, Memory, Operand, Probe, Region, Tally, Test
 from truetune.verify import findings, records
 from truetune.verify.accuracy import accuracy_of, explained
 from truetune.verify.buffer import Buffer
@@ -61,11 +61,27 @@ class Comparison:
             return next(((pair[0], said) for pair in pairs if (said := self._objection(*pair, pairs))), None)
         probes = [buffer.error_probe(got, want, buffer.left_out(got, self.pass_)) for buffer, got, want in pairs]
         for pair, tally in zip(pairs, self._memory.scan(probes), strict=True):
+            if said := self._integer_views_differ(*pair):
+                return pair[0], said
             said = self._beyond(*pair, tally, pairs) if tally.count else self._bias(*pair, tally)
             if said and not self._is_as_accurate(*pair):
                 return pair[0], said
             if not (said or tally.count):
                 self.worst = max(self.worst, tally.value)
+        return None
+
+    def _integer_views_differ(self, buffer: Buffer, got: Region, want: Region) -> str | None:
+        """Say how the indices in a storage of floats differ. Read as floats, they are so small that any would pass."""
+        if not buffer.spec.mixed or buffer.dtype.kind != "f" or buffer.pool or self._lenient:
+            return None
+        for view in _index_views(buffer.spec.views):
+            dtype, span = dtype_named(view.layout.dtype), view.span
+            ours, theirs = got.part(span.start, len(span)), want.part(span.start, len(span))
+            if ours.address % dtype.size or theirs.address % dtype.size:  # a GPU cannot read these
+                continue
+            (tally,) = self._memory.scan([Probe(Test.CHANGED, dtype, ours, theirs)])
+            if tally.count:
+                return findings.view_difference(view, tally)
         return None
 
     def _beyond(self, buffer: Buffer, got: Region, want: Region, tally: Tally, pairs: Sequence[_Pair]) -> str | None:
@@ -193,3 +209,14 @@ class Comparison:
 
     def _view(self, buffer: Buffer, view: View) -> NDArray[Any]:
         return as_array(self._memory.download(buffer.first_values.part(view.start, view.layout.nbytes)), view.layout)
+
+
+def _index_views(views: Sequence[View]) -> Iterator[View]:
+    """Yield the views whose bytes are surely all integers. One of single bytes may hold rounded floats."""
+    floats = [view.span for view in views if dtype_named(view.layout.dtype).kind == "f"]
+    for view in views:
+        dtype, span = dtype_named(view.layout.dtype), view.span
+        has_gaps = len(span) != math.prod(view.layout.shape) * dtype.size
+        overlaps_floats = any(other.start < span.stop and span.start < other.stop for other in floats)
+        if dtype.kind != "f" and dtype.size > 1 and not (has_gaps or overlaps_floats):
+            yield view

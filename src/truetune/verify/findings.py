@@ -13,6 +13,7 @@ from truetune.core.trial import Failure, Status
 from truetune.verify.buffer import Buffer
 from truetune.verify.chunks import Chunks
 from truetune.verify.limits import allowed
+from truetune.verify.spec import View
 from truetune.verify.values import decode
 
 _TIPPED = 0.01  # where fewer integers than this share differ, rounding may have tipped them
@@ -84,6 +85,12 @@ def difference(buffer: Buffer, tally: Tally, got: Region, want: Region) -> str:
     with np.errstate(all="ignore"):
         error, limit = abs(seen - right), allowed(np.array([right]), buffer.limit, move)[0]
     return f"{text} (error {error:.2g}, limit {limit:.2g})." if error < float("inf") else f"{text}."
+
+
+def view_difference(view: View, tally: Tally) -> str:
+    layout = view.layout
+    first = view.name + layout.index_at((layout.offset + tally.first) * layout.itemsize)
+    return f"{tally.count:,} of {math.prod(layout.shape):,} elements of {view.name} differ, starting at {first}."
 
 
 def biased(buffer: Buffer, gain: float, offset: float) -> str:

@@ -15,6 +15,11 @@ class View(NamedTuple):
     start: int
     layout: Layout
 
+    @property
+    def span(self) -> range:
+        """The storage's bytes from the view's first element to the end of its last."""
+        return range(self.start + self.layout.offset * self.layout.itemsize, self.start + self.layout.nbytes)
+
 
 @dataclass(frozen=True, eq=False)
 class Spec:

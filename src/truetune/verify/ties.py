@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _FEWEST_VALUES = 4  # an input with fewer may be a mask, which tells nothing of which index is right
+_MOST_CHANCE = 1e-3  # that integers which are no indices, such as counts, all point to extremes of such an input
 
 
 def tie_in_input(got: NDArray[Any], want: NDArray[Any], inputs: Sequence[NDArray[Any]]) -> bool:
@@ -17,13 +18,17 @@ def tie_in_input(got: NDArray[Any], want: NDArray[Any], inputs: Sequence[NDArray
     (True, False)
     """
     for values in inputs:
-        if len(inputs) > 1 and len(np.unique(values.ravel()[: 1 << 16])) < _FEWEST_VALUES:
+        may_be_a_mask = len(np.unique(values.ravel()[: 1 << 16])) < _FEWEST_VALUES
+        if may_be_a_mask and len(inputs) > 1:
             continue
         for rows, ours, theirs in _as_rows(values, got, want):
-            if _are_distinct_places(ours, rows.shape[1]) and _are_distinct_places(theirs, rows.shape[1]):
-                picked = np.take_along_axis(rows, theirs, 1)
-                if np.array_equal(np.take_along_axis(rows, ours, 1), picked) and _are_extreme(picked, rows):
-                    return True
+            if not (_are_distinct_places(ours, rows.shape[1]) and _are_distinct_places(theirs, rows.shape[1])):
+                continue
+            picked = np.take_along_axis(rows, theirs, 1)
+            if may_be_a_mask and picked.shape[1] == 1 and (rows == picked).mean(1).prod() > _MOST_CHANCE:
+                continue
+            if np.array_equal(np.take_along_axis(rows, ours, 1), picked) and _are_extreme(picked, rows):
+                return True
     return False
 
 
