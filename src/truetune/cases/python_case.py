@@ -90,8 +90,10 @@ def _taken(inputs: Inputs, case: Case, plain: Mapping[str, Any], copies: Referen
 
 
 def _differs(array: Any, original: Any) -> bool:
-    """Return whether an array of the same shape has other values."""
+    """Return whether an array of the same shape has other values. NaN counts as equal to NaN."""
     try:
-        return array.shape == original.shape and bool(((array != original) & (original == original)).any())
+        if array.shape != original.shape:
+            return False
+        return bool(((array != original) & ((array == array) | (original == original))).any())
     except (TypeError, ValueError, RuntimeError):  # its library cannot compare this type
         return False
