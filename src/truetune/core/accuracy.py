@@ -4,9 +4,9 @@ from typing import TypedDict
 
 
 class Errors(TypedDict):
-    """Each element's error counts as a share of its size plus its scale. None stands for a wrong NaN or infinity."""
+    """An output's errors, each as a share of the element's size plus its scale."""
 
-    worst: float | None
+    worst: float | None  # None for a wrong NaN or infinity
     worst_at: str
     rms: float
     bias: float  # the share by which the output as a whole is too large
@@ -14,8 +14,8 @@ class Errors(TypedDict):
 
 class Accuracy(Errors):
     against: str  # what stood for the right values
-    baseline: Errors | None  # its own errors, where something more exact than it was to be had
+    baseline: Errors | None  # the baseline's own errors, if there are more exact values to measure them against
     limit: float  # on the worst error
     reason: str
-    tolerance: float | None  # the least `tolerance=` that a refused output would pass, if that would mean anything
+    tolerance: float | None  # a `tolerance=` that a refused output would pass, unless it would be uselessly wide
     cause: str  # of a refusal, where the evidence shows one

@@ -116,10 +116,10 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Array:
-    """`data` and `expected` are bytes in memory order, on the host or on the GPU that the user made them on.
+    """An array of a case. `data` and `expected` are bytes in memory order, on the host or on the user's GPU.
 
-    An `Out` has no data, and a view of a storage has neither.
-    An array that is only read has `expected` if the reference updates it, in case the baseline does so too.
+    An `Out` has no `data`, and a view of a storage has neither. An input has `expected` if the reference updates it in
+    place, since the baseline may do so too.
     """
 
     name: str
@@ -182,7 +182,7 @@ class Case:
 
     @property
     def held(self) -> list[Array]:
-        """What takes memory: the arrays that share none, and the storages of the rest."""
+        """The arrays that own memory: those that share none, and the storages of those that do."""
         return [*(array for array in self.arrays if array.within is None), *self.storages]
 
     def changed(self, change: Callable[[Array], Array]) -> Case:
@@ -214,7 +214,7 @@ class Case:
 
 
 class Shapes:
-    """The cases without their data, by workload. A workload that was added later brings its own."""
+    """The cases without their data, by workload. A workload that was added later carries its own case."""
 
     def __init__(self, cases: Iterable[Case]) -> None:
         self._cases = {case.workload.label: case.without_data() for case in cases}

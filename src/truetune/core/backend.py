@@ -69,12 +69,12 @@ class Runnable:
     config: Config
     artifact: Artifact
     launch: Any = None
-    twin: Artifact | None = None  # the same kernel with a deadline inside, for the first launch only
+    twin: Artifact | None = None  # a build of the kernel that stops itself at a deadline, for the first launch only
     setup_s: float = 0.0  # what its first launch may spend on one-time set-up, on top of the limit
     rtol: float = 0.0  # the least relative tolerance of its float outputs, unless the user gave one
-    baseline: Config | None = None  # whose types and precision it must keep to; None while it is its own
+    baseline: Config | None = None  # the config whose types and precision it must keep; None if it is the baseline
     drift: float = 0.0  # the least bias that its float outputs are allowed
-    base: Runnable | None = None  # the baseline itself, which a check may launch to measure that one's error
+    base: Runnable | None = None  # the baseline, which a check may launch to measure the baseline's own error
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Passed:
     # On a derived case: whether the right outputs differed from the given case's, and the inputs that did not.
     tells_apart: bool = False
     unchanged: frozenset[str] = frozenset()
-    # From `Extra.ACCURACY`, by output. A sample is its tolerance and a few of its right values.
+    # Both are from `Extra.ACCURACY`, by output. A sample is the output's tolerance and a few of its right values.
     accuracy: Mapping[str, Accuracy] = field(default_factory=dict)
     samples: Mapping[str, tuple[float, Sequence[float]]] = field(default_factory=dict)
     figures: Mapping[str, float] = field(default_factory=dict)  # what a problem's own check measured
@@ -116,7 +116,8 @@ class Extra(StrEnum):
 class Disagreement:
     """A candidate's output differs from the baseline's on a derived case.
 
-    A runner that holds the reference gives its `verdicts` on the two. Any other says how the inputs were changed.
+    A runner that can run the reference fills `verdicts`, for the candidate and then the baseline. Any other runner
+    fills `changes`, so that the case can be made again with the reference's outputs.
     """
 
     failure: Failure
@@ -127,7 +128,7 @@ class Disagreement:
 class Overwritten(CandidateError):
     """A launch changed a large array of which no copy was kept, so the case must be made again in a new process.
 
-    `chunks` names, by array, those to keep a copy of then. Without any, the launch was simply wrong.
+    `chunks` names, by array, the chunks to keep a copy of next time. If it is empty, the launch was simply wrong.
     """
 
     def __init__(self, failure: Failure, chunks: Mapping[str, Any]) -> None:
@@ -210,7 +211,7 @@ class Backend(ABC):
     def open(self, device: Device, case: Case) -> AbstractContextManager[Runner]: ...
 
     def source_fingerprint(self) -> str | None:
-        """Return a hash of the source alone, if `fingerprint` is not that."""
+        """Return a hash of the source alone, or None if `fingerprint` covers nothing else."""
         return None
 
     def toolchain(self) -> str:
@@ -262,4 +263,4 @@ class StopsItself(Backend):
 
     @abstractmethod
     def twin(self, runnable: Runnable, device: Device) -> Artifact | None:
-        """Build the candidate's deadline twin, or return None if it cannot exit safely."""
+        """Build the candidate with a deadline inside, or return None if the kernel cannot exit early safely."""

@@ -30,7 +30,9 @@ def _parameters(function: Callable[..., Any]) -> tuple[inspect.Parameter, ...]:
 
 
 def parameters_of(function: Callable[..., Any]) -> tuple[inspect.Parameter, ...]:
-    return (_parameters if isinstance(function, FunctionType) else _parameters.__wrapped__)(function)
+    if isinstance(function, FunctionType):
+        return _parameters(function)
+    return _parameters.__wrapped__(function)  # without the cache, since another callable may not be hashable
 
 
 def names_taken(function: Callable[..., Any], known: Iterable[str], what: str) -> list[str]:

@@ -26,7 +26,7 @@ class Checked:
     picks: Mapping[str, "Checked"] = field(default_factory=dict)  # by workload, where each has its pick
 
     def to_dict(self) -> dict[str, Any]:
-        """Return it as `--json` prints it."""
+        """Return the outcome as `--json` prints it."""
         fields: dict[str, Any] = {
             "ok": self.status == "ok",
             "job": self.job,
@@ -48,13 +48,13 @@ class Checked:
 
 
 def together(picks: Mapping[str, Checked]) -> Checked:
-    """Return the outcomes of all workloads as one, which is that of the first to fail."""
+    """Return the outcomes of all workloads as one, with the status of the first that failed."""
     found = picks.values()
     label, first = min(picks.items(), key=lambda each: each[1].status == "ok")
-    lacks_its_place = first.status in ("lost", "not_in_space")  # the failure of a check names its own case
+    needs_workload = first.status in ("lost", "not_in_space")  # a failed check already names its case
     return replace(
         first,
-        detail=f"on {label}, {first.detail}" if lacks_its_place else first.detail,
+        detail=f"on {label}, {first.detail}" if needs_workload else first.detail,
         verified="none" if any(each.verified == "none" for each in found) else first.verified,
         times={name: time for each in found for name, time in each.times.items()},
         stored_times={name: time for each in found for name, time in each.stored_times.items()},

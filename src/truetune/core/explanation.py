@@ -11,15 +11,15 @@ from truetune.core.units import counted, duration, many, sized
 MEMORY = "memory"
 
 _NAME_WIDTH = 40
-_MANY_SPILLS = 64  # bytes for a thread. A few words cost little
-_MAJOR = 0.25  # a kernel, or the gaps, stand out from this share of the op's time
+_MANY_SPILLS = 64  # bytes for each thread; a few spilled words cost little
+_MAJOR = 0.25  # the share of the op's time from which a kernel, or the gaps between kernels, are worth a remark
 _LOW_OCCUPANCY = 0.25
 _NEAR = 0.7  # from this share of the limit, a small grid or a low occupancy does no harm
 
 
 class Traffic(NamedTuple):
     least_bytes: int | None = None  # None if that cannot be told
-    partly_read: Sequence[str] = ()  # the arrays that are the reason
+    partly_read: Sequence[str] = ()  # the arrays that keep it from being told, since only some of each is read
 
 
 @dataclass(frozen=True)
@@ -80,11 +80,12 @@ def explained(kernels: Mapping[str, Sequence[Kernel]], roofline: Mapping[str, Ro
 
 
 def _standing_out(kernels: Sequence[Kernel], roofline: Roofline) -> list[str]:
-    """The graver come first."""
+    """Return a sentence for each likely cause of lost time, the most serious first."""
     gaps = sum(each["gaps"] for each in kernels)
-    total, is_near = gaps + sum(each["time"] for each in kernels), (roofline["share"] or 0) >= _NEAR
-    major = sorted((e for e in kernels if e["grid"] and e["time"] >= _MAJOR * total), key=lambda e: -e["time"])
-    launches, sms = sum(each["count"] for each in kernels if each["grid"]), roofline["multiprocessors"]
+    total = gaps + sum(each["time"] for each in kernels)
+    launched = [each for each in kernels if each["grid"]]  # not the copies and fills
+    major = sorted((each for each in launched if each["time"] >= _MAJOR * total), key=lambda each: -each["time"])
+    launches, sms = sum(each["count"] for each in launched), roofline["multiprocessors"]
     said = [
         f"{_short(each)} spills {sized(each['spills'])} a thread."
         for each in major
@@ -92,7 +93,7 @@ def _standing_out(kernels: Sequence[Kernel], roofline: Roofline) -> list[str]:
     ]
     if launches > 1 and gaps >= _MAJOR * total:
         said.append(f"The device stands idle for {duration(gaps)} of {duration(total)}, between {launches:,} launches.")
-    if is_near:
+    if (roofline["share"] or 0) >= _NEAR:
         return said
     said += [
         f"{_short(each)} has {counted(prod(each['grid']), 'block')} for {sms} multiprocessors."
@@ -106,9 +107,8 @@ def _standing_out(kernels: Sequence[Kernel], roofline: Roofline) -> list[str]:
         if each["occupancy"] and each["occupancy"] < _LOW_OCCUPANCY and roofline["bound"] != "compute"
     ]
     if launches > 1 and major:
-        said.append(
-            f"{_short(major[0])} takes {major[0]['time'] / total:.0%} of the time, among {launches:,} launches."
-        )
+        share = major[0]["time"] / total
+        said.append(f"{_short(major[0])} takes {share:.0%} of the time, among {launches:,} launches.")
     return said
 
 
@@ -129,5 +129,6 @@ def _what_is_left(roofline: Roofline) -> str:
     if roofline["bound"] == "compute":
         work = f"{many(roofline['operations'] or 0)} operations"
         return f"At {reached} of the {roofline['arithmetic']} rate, {left} for these {work}."
-    doubt = " Its arithmetic was not counted." if roofline["multiprocessors"] and not roofline["rate"] else ""
-    return f"At {reached} of the memory's bandwidth, {left}.{doubt if share < _NEAR else ''}"
+    may_be_compute_bound = roofline["multiprocessors"] and not roofline["rate"] and share < _NEAR
+    doubt = " Its arithmetic was not counted." if may_be_compute_bound else ""
+    return f"At {reached} of the memory's bandwidth, {left}.{doubt}"

@@ -1,6 +1,6 @@
 """Recognising a fault of the machine, such as a full disk. It stops the run, so that no config is blamed for it.
 
-There are three kinds of evidence: an exception, the system's words in what a program printed, and trying the thing.
+There are three kinds of evidence: an exception, a system error message in a program's output, and a trial write.
 """
 
 import errno
@@ -25,7 +25,7 @@ _FAULTS = {  # each with its cause and the way out
     errno.EAGAIN: ("no further process or thread can start", "Raise `ulimit -u` or lower --jobs"),
 }
 _OF_DISKS = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG
-_STARTING = r"(fork|spawn|exec\w*)\b.*"  # a lack of memory for anything else may be the variant's own greed
+_STARTING = r"(fork|spawn|exec\w*)\b.*"  # starting a process; any other lack of memory may be the config's own fault
 _WORDS = {
     errno.ENOSPC: r"No space left on device|\d+ requested and \d+ written",  # the second is NumPy's
     errno.EDQUOT: r"Dis[ck] quota exceeded|Quota exceeded$",
@@ -59,7 +59,7 @@ def _temporary_folder() -> str:
 
 
 def stop_if_printed(log: str, place: object = "") -> None:
-    """Raise `MachineError` if the last words of something that failed tell of a fault of the machine.
+    """Raise `MachineError` if the end of a failed program's output shows a fault of the machine.
 
     >>> stop_if_printed("k.c:1:2: error: #error No space left on device")
     >>> stop_if_printed("open: Too many open files", "./bench")  # doctest: +ELLIPSIS

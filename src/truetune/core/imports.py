@@ -20,7 +20,8 @@ def import_ahead(modules: Iterable[str]) -> None:
 
     A framework makes so many objects that searching them takes a second during the import, and another at exit.
     """
-    if not (modules := [name for name in modules if name not in sys.modules]):
+    modules = [name for name in modules if name not in sys.modules]
+    if not modules:
         return
     was_enabled = gc.isenabled()
     gc.disable()
@@ -39,11 +40,11 @@ def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
     if module := sys.modules.get(name):
         action(module)
     else:
-        sys.meta_path.insert(0, _Waiting(name, action))
+        sys.meta_path.insert(0, _ImportHook(name, action))
 
 
-class _Waiting:
-    """A finder that leaves the work to the others, and only adds a step to the loader that they give."""
+class _ImportHook:
+    """Has the other finders find a module, and makes their loader call `action` once the module has run."""
 
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
         self._name, self._action, self._is_asking = name, action, False

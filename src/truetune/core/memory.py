@@ -28,7 +28,7 @@ Operand = Region | int  # memory, or one byte repeated
 Bytes = Union["NDArray[Any]", Region]  # on the host, or already on the device
 
 CHUNK = 4096  # bytes that share a digest. Of a large array, only the chunks that a launch changes are kept
-LARGE = 32 << 20  # bytes from which an array is copied only if it must be
+LARGE = 32 << 20  # bytes. An array of this size or more is copied only if it must be
 
 
 class Parts(NamedTuple):
@@ -59,6 +59,8 @@ class Limit(NamedTuple):
 
 
 class Probe(NamedTuple):
+    """One count for `Memory.scan` to make over the elements of a region."""
+
     test: Test
     dtype: DType
     region: Region
@@ -71,8 +73,8 @@ class Change(NamedTuple):
     """How to make one array from another. Element `i` starts as element `i * step` of the source, wrapping round.
 
     Its distance from `pivot` is then multiplied by `factor + jiggle` or `factor - jiggle`, as a hash of `i` and `seed`
-    decides. It stays as it was if that would take it further outside the range from `low` to `high`, or if it is not
-    finite.
+    decides. An element is not multiplied if it is not finite, or if that would take it further outside the range from
+    `low` to `high`.
     """
 
     step: int = 1
@@ -86,6 +88,8 @@ class Change(NamedTuple):
 
 
 class Tally(NamedTuple):
+    """What a probe found. `Test` says what `value` is."""
+
     count: int  # type: ignore[assignment]
     first: int  # the first element counted, if any
     value: float = 0.0

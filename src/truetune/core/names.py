@@ -7,7 +7,7 @@ from truetune.core.errors import InputError, suggest
 
 
 def matching(pattern: str, names: Sequence[str], what: str) -> list[str]:
-    """Return the names that start with a match. None is an error.
+    """Return the names that start with a match. Raise `InputError` if there are none.
 
     >>> matching("cub.*sum", ["cub.reduce.sum", "thrust.cub.sum"], "benchmark")
     ['cub.reduce.sum']

@@ -37,16 +37,18 @@ def locate_all(given: object, what: str) -> list[Path]:
 
 def locate(path: str | os.PathLike[str]) -> Path:
     """Return an absolute path: beside the user's file that names it or, failing that, in the working folder."""
-    path = checked_path(path, "a path")
-    frame = inspect.currentframe()
-    folders: list[Path] = []
-    while frame and not folders:
-        file = frame.f_globals.get("__file__")
-        if not frame.f_globals.get("__name__", "").startswith(f"{_PACKAGE.name}."):
-            folders.append(Path(file).absolute().parent if file else Path.cwd())
-        frame = frame.f_back
-    candidates = [tidy(folder / os.path.expanduser(path)) for folder in (*folders, Path.cwd())]
+    path = os.path.expanduser(checked_path(path, "a path"))
+    candidates = [tidy(folder / path) for folder in (_callers_folder(), Path.cwd())]
     return next((candidate for candidate in candidates if os.path.exists(candidate)), candidates[0])
+
+
+def _callers_folder() -> Path:
+    """Return the folder of the nearest caller outside truetune. Without a file, that is the working folder."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(f"{_PACKAGE.name}."):
+        frame = frame.f_back
+    file = frame.f_globals.get("__file__") if frame else None
+    return Path(file).absolute().parent if file else Path.cwd()
 
 
 def tidy(path: Path) -> Path:
@@ -55,8 +57,10 @@ def tidy(path: Path) -> Path:
     for part in path.parts[1:]:
         if part != "..":
             tidied /= part
+        elif os.path.islink(tidied):
+            tidied = Path(os.path.realpath(tidied)).parent
         else:
-            tidied = (Path(os.path.realpath(tidied)) if os.path.islink(tidied) else tidied).parent
+            tidied = tidied.parent
     return tidied
 
 

@@ -39,8 +39,8 @@ class JobInfo:
 class Baseline:
     """The config that scores 1: the default or, where that is missing or fails, a stand-in.
 
-    With a pick for each workload, some may have `stand_ins` of their own. Then `variant` names the mixture, which has
-    no trial, and each of its configs is tried like any other.
+    With a pick for each workload, some workloads may have `stand_ins` of their own. Then `variant` names that mixture
+    of configs. The mixture has no trial, and each config in it is tried like any other.
     """
 
     config: Config
@@ -140,7 +140,7 @@ class Record:
 
     @property
     def has_outputs(self) -> bool:
-        """Whether its configs' outputs were judged, if only by one another's. A recorded table has none."""
+        """Whether the configs' outputs were checked, if only against each other. Those of a recorded table were not."""
         is_verified = self.baseline is not None and self.baseline.verified != "none"
         passed = {trial.variant for trial in self.trials if trial.status is Status.OK}
         return is_verified or bool(self.pick and self.pick.checked and len(passed) > 1)

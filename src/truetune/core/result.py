@@ -153,16 +153,16 @@ class Result:
             *(sentence for said in self.explanation.values() for sentence in said),
             *(f"warning: {warning}" for warning in self.warnings),
         ]
-        rows = [["config", "score", *(label or "time" for label in self.times)]] if passed else []
+        table = _html_row("th", ["config", "score", *(label or "time" for label in self.times)]) if passed else ""
         for trial in passed[:_TRIALS_SHOWN]:
             times = [duration(trial.times[label]) if label in trial.times else "" for label in self.times]
-            rows.append([trial.config.label, f"{trial.score:.3f}", *times])
-        table = "".join(
-            "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
-            for tag, row in zip(["th", *["td"] * _TRIALS_SHOWN], rows, strict=False)
-        )
+            table += _html_row("td", [trial.config.label, f"{trial.score:.3f}", *times])
         title = escape(f"{self.job} on {self.device}")
         return f"<div><p><b>{title}</b><br>{'<br>'.join(map(escape, lines))}</p><table>{table}</table></div>"
+
+
+def _html_row(tag: str, cells: Sequence[str]) -> str:
+    return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
 def with_notices(result: Result, notices: Sequence[Notice]) -> Result:
@@ -171,6 +171,7 @@ def with_notices(result: Result, notices: Sequence[Notice]) -> Result:
 
 
 def _row(trial: Trial) -> dict[str, Any]:
+    """Return a trial's columns. A metric or a parameter gets a prefix if another column has its name."""
     own = {"status": trial.status.value, "score": trial.score, "partial": trial.partial, "detail": trial.detail}
     own |= {f"seconds {label}".strip(): seconds for label, seconds in trial.times.items()} | dict(trial.usage)
     for name, values in {"joules": trial.joules, **trial.metrics}.items():

@@ -28,7 +28,7 @@ class Launch(NamedTuple):
 
 
 class Clock:
-    """What a timer reads. A GPU's can do more than this one, and changes its `name` and `tick` with what it does."""
+    """The clock that a timer reads. A GPU's can do more, and its `name` and `tick` follow the method in use."""
 
     multiprocessors = 0
 
@@ -36,7 +36,7 @@ class Clock:
         self.name, self.tick = name, tick  # the tick is its step, in seconds
 
     def finely(self, launches: Sequence[S], time: Callable[[Sequence[S]], list[float]]) -> list[float]:
-        """Return the seconds of each launch, as finely as can be. For that, `time` may be asked more than once."""
+        """Return the seconds of each launch at the finest resolution available. That may call `time` more than once."""
         return time(launches)
 
     def launches_during(self, time: Callable[[], object]) -> list[list[Launch]] | None:

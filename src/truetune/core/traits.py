@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 @dataclass(frozen=True)
 class Building:
-    # A build gives the code that runs; or it only fills a library's own cache, so that its failure decides nothing.
+    # A build that only warms a library's own cache may fail without failing the config.
     gives: Literal["code", "a warm cache", "nothing"] = "code"
     most: int | None = None  # builds at a time, where each takes memory on the device
-    opens_gpu: bool = False  # so a builder is slow to end, and should do so while the search goes on
+    opens_gpu: bool = False  # such a builder is slow to exit, so it should exit while the search goes on
     cached: bool = True  # artifacts go in the build cache
     disturbs_timing: bool = False  # so building and measuring take turns
     beside_checks: bool = False  # even so, checks go on during builds, since their times are only rough

@@ -135,7 +135,7 @@ class Round:
 
 
 def altered(trial: Trial, **changes: Any) -> Trial:
-    """Do as `dataclasses.replace` does, in a fraction of its time, which counts on a million trials."""
+    """Like `dataclasses.replace`, but much faster, which matters for a million trials."""
     copy = object.__new__(Trial)
     object.__setattr__(copy, "__dict__", vars(trial) | changes)
     return copy

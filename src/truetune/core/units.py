@@ -14,7 +14,8 @@ def duration(seconds: float) -> str:
 
 
 def energy(joules: float) -> str:
-    """
+    """Return an energy with three digits and the unit that suits it.
+
     >>> energy(0.2513), energy(1234)
     ('251 mJ', '1234 J')
     """
@@ -22,7 +23,8 @@ def energy(joules: float) -> str:
 
 
 def sized(size: float) -> str:
-    """
+    """Return a number of bytes with three digits and a decimal unit.
+
     >>> sized(96), sized(24_160), sized(4.3e12)
     ('96 B', '24.2 KB', '4.3 TB')
     """
@@ -33,7 +35,8 @@ def sized(size: float) -> str:
 
 
 def many(count: float) -> str:
-    """
+    """Return a count, in words from a million on.
+
     >>> many(1234), many(1.374e11)
     ('1,234', '137 billion')
     """
@@ -44,7 +47,8 @@ def many(count: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    """
+    """Return a number with its noun, in the plural if need be.
+
     >>> counted(1, "config"), counted(1200, "config")
     ('1 config', '1,200 configs')
     """

@@ -14,12 +14,17 @@ _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "pla
 
 
 def is_users(file: str | None) -> bool:
+    """Return whether a file is the user's own, rather than Python's, truetune's or an installed package's."""
     if not file or file.startswith((*_INSTALLED, _OURS, "<frozen", "built-in", "frozen")):
         return False
     if "/site-packages/" in file or "/dist-packages/" in file:
         return False
-    inside = [(e, file[len(e) + 1 :]) for e in sys.path if isinstance(e, str) and e and file.startswith(e + os.sep)]
-    return not any(rest.partition(os.sep)[0] in _installed_in(folder) for folder, rest in inside)
+    for folder in sys.path:
+        if isinstance(folder, str) and folder and file.startswith(folder + os.sep):
+            top_level = file[len(folder) + 1 :].partition(os.sep)[0]
+            if top_level in _installed_in(folder):
+                return False
+    return True
 
 
 @functools.cache
@@ -44,12 +49,13 @@ def is_device_function(value: Any) -> bool:
 
 def users_modules() -> dict[str, ModuleType]:
     """Return the imported modules that are the user's own, apart from the program itself."""
-    found = {
-        name: each for name, each in list(sys.modules.items()) if isinstance(each, ModuleType) and users_file(each)
+    return {
+        name: each
+        for name, each in list(sys.modules.items())
+        if isinstance(each, ModuleType) and users_file(each) and not name.startswith("__")
     }
-    return {name: each for name, each in found.items() if not name.startswith("__")}
 
 
 def is_users_class(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)  # a job file's is gone once the file has run
+    module = sys.modules.get(kind.__module__)  # a job file's module is gone once the file has run
     return module is None or kind.__module__ == "__main__" or bool(users_file(module))

@@ -15,8 +15,10 @@ Choice = Sequence[int] | Literal["all"] | None  # of devices; None leaves it to 
 
 def select(found: list[Device], wanted: Choice) -> list[Device]:
     """Return the wanted devices, by their place in a list. None means the first."""
-    if wanted is None or (isinstance(wanted, str) and wanted == "all"):
-        return found if wanted else found[:1]
+    if wanted is None:
+        return found[:1]
+    if isinstance(wanted, str) and wanted == "all":
+        return found
     if not isinstance(wanted, Sequence) or not wanted or any(index not in range(len(found)) for index in wanted):
         names = (f"{each.name}, {each.alias}" if each.alias else each.name for each in found)
         known = ", ".join(f"{index} ({name})" for index, name in enumerate(names))

@@ -28,7 +28,8 @@ class Workload:
 
     values: Config = field(default_factory=Config)
     weight: float = 1.0
-    case: Any = field(default=None, compare=False, repr=False)  # without data; only where the backend has not seen it
+    # Its case without data, if the workload was added after the backend was made.
+    case: Any = field(default=None, compare=False, repr=False)
 
     def __hash__(self) -> int:
         return hash(self.label)  # a value may be a list
@@ -55,12 +56,12 @@ def canonical(value: Any) -> Any:
 
 
 def spread_out(items: Sequence[T]) -> list[T]:
-    """Return the ends first, and then those between, ever finer.
+    """Return the items so that any first few cover the whole range: the two ends, and then ever finer steps between.
 
     >>> spread_out("abcdefg")
     ['a', 'g', 'e', 'c', 'b', 'd', 'f']
     """
-    last = len(items) - 1
+    last = len(items) - 1  # below, `i & -i` is the largest power of two that divides `i`
     return [items[i] for i in sorted(range(last + 1), key=lambda i: (i not in (0, last), i != 0, -(i & -i)))]
 
 
@@ -93,7 +94,7 @@ def suite_workload(subbench: str | None, values: Mapping[str, str], declared: Ma
 
 
 def _declared_weight(value: str, declared: Sequence[str]) -> float:
-    """A value that is not declared weighs as the nearest number that is or, failing that, as the last value."""
+    """Return a value's weight. An undeclared value weighs as the nearest declared number, or else as the last value."""
     index = len(declared) - 1
     if value in declared:
         index = declared.index(value)
@@ -113,8 +114,7 @@ def expand(axes: Mapping[str, Iterable[Any]], weights: Weights | None = None) ->
         raise InputError(f"the workload axes make more than {MAX_WORKLOADS:,} combinations. Keep the ones that matter.")
     names = [name.replace(ORDERED, "") for name in declared]
     if repeated := [name for name in names if names.count(name) > 1]:
-        name = repeated[0]
-        raise InputError(f"{name} is a workload axis twice, with and without {ORDERED}. Keep one.")
+        raise InputError(f"{repeated[0]} is a workload axis twice, with and without {ORDERED}. Keep one.")
     points = [Config(zip(names, values, strict=True)) for values in itertools.product(*declared.values())]
     if weights is None or isinstance(weights, Mapping):
         weights = [math.prod(each) for each in itertools.product(*_axis_weights(declared, weights or {}))]
@@ -155,7 +155,7 @@ def _values(name: str, values: Iterable[Any]) -> list[Any]:
             f"the workload axis {name} has a value of more than {MAX_AXIS_ITEMS:,} items, or nested more than "
             f"{MAX_AXIS_DEPTH} deep. Give it a name, and use that as the value."
         )
-    return [
+    return [  # a scalar of NumPy's or torch's becomes a Python number
         value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value for value in given
     ]
 
@@ -165,8 +165,10 @@ def _is_too_large(value: Any) -> bool:
     for _ in range(MAX_AXIS_DEPTH + 1):
         containers = [e.values() if isinstance(e, dict) else e for e in level if isinstance(e, tuple | list | dict)]
         items += sum(map(len, containers))
-        if not containers or items > MAX_AXIS_ITEMS:
-            return bool(containers)
+        if not containers:
+            return False
+        if items > MAX_AXIS_ITEMS:
+            return True
         level = [item for each in containers for item in each]
     return True
 
