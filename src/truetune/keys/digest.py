@@ -34,7 +34,10 @@ def digest(*parts: Any) -> str:
 
 
 def code_of(function: Any) -> Any:
-    """Return what stands for a function whose variables change from call to call: its code alone."""
+    """Return a function's code alone, to hash one whose variables change from call to call.
+
+    A callable without code gives the name of its class, and None gives None.
+    """
     inner = getattr(function, "func", function)
     return getattr(inner, "__code__", None) or (inner and type(inner).__qualname__)
 

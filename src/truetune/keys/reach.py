@@ -24,20 +24,21 @@ from truetune.keys.records import fields_of
 _COMPILE_NOTHING = {"numpy", "scipy", "ml_dtypes", "torch", "truetune", *sys.stdlib_module_names} - {"subprocess"}
 _COMPILING_NAMES = {"compile", "load_inline", "cpp_extension", "_dynamo", "_inductor", "_torchdynamo_orig_callable"}
 _SOURCES, _HEADERS = (".c", ".cc", ".cpp", ".cu"), (".h", ".hpp", ".cuh")  # a source may include those beside it
+_CLASS_BOOKKEEPING = "_abc", "__firstlineno__", "__slotnames__"  # Python sets these; they do not change what it does
 _LARGEST_HASHED = 2**25  # bytes. A larger file counts by its size and time
 
 
 class Reach:
-    """The one walk over Python code. `fingerprint` is the hash of all that it found.
+    """Walks all that `root` can reach. `fingerprint` is the hash of what was found.
 
-    Without `with_state`, containers that can change, arrays and other objects count only by their class. That suits a
-    function in a running program, which may reach a whole model.
+    Without `with_state`, mutable containers, arrays and other objects count only by their class. That suits a function
+    in a running program, which may reach a whole model.
     """
 
     def __init__(self, root: Any, with_state: bool = True) -> None:
         self._with_state = with_state
         self._hasher = hashlib.sha256()
-        self._seen: dict[int, tuple[int, Any]] = {}  # by id: its number, and itself, so that the id stays its own
+        self._seen: dict[int, tuple[int, Any]] = {}  # by id: a serial number, and the object so that it lives on
         self.files: set[Path] = set()  # that it names or imports
         self._folders = {Path.cwd(): None}  # where a relative path may start
         self.packages: set[str] = set()  # the installed ones
@@ -72,9 +73,8 @@ class Reach:
             self._note("again", self._seen[id(value)][0])
             return ()
         self._seen[id(value)] = len(self._seen), value
-        if not (
-            self._with_state or callable(value) or isinstance(value, CodeType | ModuleType | property | classmethod)
-        ):
+        is_code = callable(value) or isinstance(value, CodeType | ModuleType | property | classmethod)
+        if not (is_code or self._with_state):
             return (type(value),)
         if type(value) is list:
             return value
@@ -127,7 +127,7 @@ class Reach:
             self.imports.add(name)
             self._import(name)
         modules = [each for each in held if isinstance(each, ModuleType) and users_file(each)]
-        for module in modules:  # it grows, for `package.module.function`
+        for module in modules:  # the list grows as it is read, to follow `package.module.function`
             found = [vars(module)[name] for name in names if name in vars(module)]
             held += found
             modules += [e for e in found if isinstance(e, ModuleType) and e not in modules and users_file(e)]
@@ -140,9 +140,7 @@ class Reach:
             self._installed(kind.__module__)
             return
         yield kind.__bases__
-        yield from (
-            (name, each) for name, each in vars(kind).items() if not name.startswith(("_abc", "__firstl", "__slotn"))
-        )
+        yield from ((name, each) for name, each in vars(kind).items() if not name.startswith(_CLASS_BOOKKEEPING))
 
     def _object(self, value: Any) -> Iterable[Any]:
         if contents := fields_of(value) or contents_of(value):
@@ -172,6 +170,7 @@ class Reach:
         self.names.update(_COMPILING_NAMES.intersection((module or "").split(".")))
 
     def _module(self, name: str, file: str | None) -> None:
+        """Hash a module. Of the user's own, that is its whole file and all that the file imports."""
         if not (file and is_users(file)):
             self._installed(name)
         elif self._file(Path(file)) and file.endswith(".py"):
@@ -194,6 +193,7 @@ class Reach:
                 self._module(name, found.origin)
 
     def _text(self, text: str) -> None:
+        """Hash a string, with the environment variable or the file that it may name."""
         self._note(text, os.environ.get(text) if text.isidentifier() and text.isupper() else None)
         if "." in text and len(text) < 4096 and text.isprintable():
             for path in (folder / text for folder in list(self._folders)):
