@@ -7,7 +7,7 @@ from truetune.core.arguments import Layout, Role
 from truetune.core.backend import Passed
 from truetune.devices.host.memory import HostMemory
 from truetune.verify.checker import Checker
-from truetune.verify.spec import Spec, View
+from truetune.verify.spec import SharedView, Spec
 
 HOST = HostMemory()
 
@@ -68,7 +68,7 @@ def test_a_small_last_part_may_be_added_to_the_one_before():
 def test_indices_beside_floats_in_one_storage_must_be_equal(word, is_right):
     scores, indices = np.linspace(1, 2, 64, dtype=np.float32), np.arange(64, dtype=np.int32)
     right = np.concatenate([scores.view(np.int32), indices])
-    views = View("scores", 0, layout_of(scores)), View("indices", 256, layout_of(indices))
+    views = SharedView("scores", 0, layout_of(scores)), SharedView("indices", 256, layout_of(indices))
     spec = Spec("out", Role.OUT, layout_of(right.view(np.float32)), None, mixed=True, views=views)
     found = right.copy()
     found[word] += 1

@@ -8,18 +8,18 @@ from truetune.verify.buffer import Buffer
 from truetune.verify.errors import Measured, Yardstick, bias_limit, is_biased
 
 _MOST_USEFUL = 0.25  # a tolerance that is wider would pass most wrong outputs
-_EXPLAINED = 0.8  # the share of the squared errors that a factor must explain
-_LIKE_TF32 = DTYPES["float16"].epsilon / 32, DTYPES["float16"].epsilon  # root mean squares
-_TAIL = 0.25  # of an axis, at most
+_EXPLAINED = 0.8  # the share of the squared errors that a constant factor must explain to be named as the cause
+_LIKE_TF32 = DTYPES["float16"].epsilon / 32, DTYPES["float16"].epsilon  # rms errors; TF32 has float16's precision
+_TAIL = 0.25  # the largest share of an axis that counts as its tail
 
 
 def accuracy_of(
     buffer: Buffer, ours: Measured, yardstick: Yardstick | None, against: str, is_refused: bool
 ) -> Accuracy:
-    """`against` names the right values, where there is no yardstick."""
+    """Return the accuracy of an output with these errors. Without a yardstick, `against` names the right values."""
     limit, reason = _limit(buffer, yardstick)
     is_useful = is_refused and buffer.dtype.kind == "f" and ours.worst < _MOST_USEFUL and not buffer.has_own_atol
-    # A tolerance holds against the baseline's own output, unless there is a reference.
+    # Without a reference, a tolerance applies to the distance from the baseline, which has its own error.
     apart = ours.worst + (yardstick.baseline.worst if yardstick and buffer.spec.expected is None else 0)
     return Accuracy(
         **_errors(buffer, ours),

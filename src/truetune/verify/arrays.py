@@ -20,7 +20,7 @@ from truetune.verify.pool import Pool
 from truetune.verify.spec import Spec
 
 _SPARE_SHARE = 0.5  # of the free memory, that one check's copies may take. The op itself may need the rest
-_MOST_GROWTHS = 8  # of a case's pools. After that, launches evidently write other chunks each time
+_MOST_GROWTHS = 8  # times that a case's pools may grow. After that, launches evidently write new chunks each time
 
 
 class Moved(Exception):
@@ -44,7 +44,7 @@ def afterwards_unless_fatal(action: Callable[[], None]) -> Iterator[None]:
 
 
 class Arrays:
-    """Those that they were made from hold their first values between launches."""
+    """A case's arrays on a device. A large array that is used where the user made it is put back after each launch."""
 
     def __init__(
         self, memory: Memory, specs: Sequence[Spec], original: "Arrays | None", changes: Mapping[str, Change]
@@ -61,8 +61,8 @@ class Arrays:
         self._read_only = [buffer for buffer in self.buffers.values() if buffer.role is Role.IN]
         self._changing = [buffer for buffer in self.buffers.values() if buffer.role is not Role.IN]
         self._growths = 0
-        self._trusted: list[str] = []  # the outputs that the launches of the present check may write as they like
-        self.poison = POISON[0]  # the byte that memory should hold which an op allocates in the present pass
+        self._trusted: list[str] = []  # the outputs that launches may write anywhere, since they are being adopted
+        self.poison = POISON[0]  # the present pass's byte, for memory that an op allocates itself
         self.settle: Callable[[], object] = lambda: None  # runs once the outputs of a launch are no longer needed
         self.notices: list[Notice] = []
 
@@ -76,7 +76,7 @@ class Arrays:
         return [each for each in self._inputs if each.buffer.backup or each.buffer in copied]
 
     def copiable(self, buffers: Sequence[Buffer]) -> list[Buffer]:
-        """Return those of some buffers for whose copies there is room, and name the others in a notice."""
+        """Return the buffers that there is room to copy, and name the others in a notice."""
         fitting = self._fitting(buffers)
         self.notices += [Notice(Kind.NO_ROOM_FOR_COPY, name=each.name) for each in buffers if each not in fitting]
         return fitting
@@ -96,7 +96,7 @@ class Arrays:
 
     @contextmanager
     def backed_up(self, buffers: Sequence[Buffer]) -> Iterator[None]:
-        """Inside the block, the pools among some buffers can be put back whatever happens to them, if copies fit."""
+        """Inside the block, each pool among these buffers has a copy to be restored from, if one fits."""
         with ExitStack() as stack:
             for buffer in self._fitting([each for each in buffers if each.pool and not each.pool.source]):
                 stack.enter_context(buffer.backed_up())
@@ -117,7 +117,7 @@ class Arrays:
             self.buffers[name].place.region = region
 
     def collect(self) -> None:
-        """End a series of launches."""
+        """End a series of launches: take what they wrote to each pool, and put the pool's first values back."""
         for buffer in self.passed:
             buffer.collect()
 
@@ -164,31 +164,36 @@ class Arrays:
             buffer.prepare(pass_)
 
     def _run(self, launch: Callable[[], float], pass_: int) -> float:
+        """Launch once on prepared arrays, and return the seconds. Raise `CandidateError` for a stray write."""
         self._prepare(pass_)
         seconds = launch()
         self.collect()
         guarded = [buffer for buffer in self.passed if buffer.place.guards]
         probes = [probe for buffer in guarded for probe in buffer.guard_probes(pass_)]
         tallies = self._memory.scan(probes + [buffer.change_probe() for buffer in self._read_only])
-        for index, tally in enumerate(tallies):
-            if tally.count and index < len(probes):
-                raise CandidateError(findings.out_of_bounds(guarded[index // 2], bool(index % 2), tally))
+        for index, tally in enumerate(tallies[: len(probes)]):  # two for each buffer: before it, and after it
             if tally.count:
-                raise CandidateError(findings.modified_input(self._read_only[index - len(probes)], tally))
+                raise CandidateError(findings.out_of_bounds(guarded[index // 2], bool(index % 2), tally))
+        for buffer, tally in zip(self._read_only, tallies[len(probes) :], strict=True):
+            if tally.count:
+                raise CandidateError(findings.modified_input(buffer, tally))
         for buffer in self.passed:
-            # Digests read all of a large array. An input's are taken once in a check, and finalists take several.
-            if buffer.pool and not (pass_ and buffer.role is Role.IN) and len(strays := buffer.pool.strays()):
-                self._follow_strays(buffer, buffer.pool, strays)
+            # Digests read all of a large array, so an input gets them only in the first pass.
+            if buffer.pool and (pass_ == 0 or buffer.role is not Role.IN):
+                strays = buffer.pool.strays()
+                if len(strays):
+                    self._follow_strays(buffer, buffer.pool, strays)
         return seconds
 
     def _follow_strays(self, buffer: Buffer, pool: Pool, strays: Chunks) -> NoReturn:
-        """Deal with a launch that changed chunks of a pool that are not compared."""
+        """Fail a launch that changed chunks of a pool which are not compared, or compare those from now on."""
         is_few = are_few(np.union1d(pool.written.chunks, strays), buffer.spec.size) and self._growths < _MOST_GROWTHS
         if buffer.role is Role.IN or (self._original and not is_few):
             raise CandidateError(findings.strayed(buffer, strays))
         if not pool.source:
             self.repair(self._trusted)
-        self._growths += is_few
+        if is_few:
+            self._growths += 1
         self.settle()
         buffer.grow(strays, may_stay_a_pool=is_few)
         self.repair(self._trusted)

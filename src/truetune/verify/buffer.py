@@ -25,9 +25,10 @@ _BORROWED_SHARE = 1 / 3  # of the free memory. A running program's input that is
 
 
 class Buffer:
-    """`data`, `initial` and `expected` are what the checker compares. For a `pool`, they are the written chunks alone.
+    """`data`, `initial` and `expected` are what the checker compares. For a `pool`, they hold only the written chunks.
 
-    The buffer of a derived case has its `original`'s place, and that one's first values after a `change`.
+    The buffer of a derived case shares the place of its `original`, and starts from the original's first values with a
+    `change` applied.
     """
 
     def __init__(
@@ -43,21 +44,23 @@ class Buffer:
         tolerance = None if spec.layout.dtype.startswith("void") else spec.tolerance  # raw bytes match exactly
         self.has_own_atol = tolerance is not None and tolerance.atol is not None
         self.rtol = tolerance.rtol if tolerance else self.dtype.tolerance
-        self.atol = (tolerance and tolerance.atol) or (
-            self.dtype.smallest if self.rtol and not self.has_own_atol else 0.0
-        )
+        self.atol = self.dtype.smallest if self.rtol else 0.0
+        if tolerance and tolerance.atol is not None:
+            self.atol = tolerance.atol
         self.scale = Limit()  # as measured; its `atol` is the scale that every element gets
-        # Larger inputs saturate a softmax or the like. Its gradient is then the small difference of large terms.
+        # Whether the largest element sets the scale of all. That is for a gradient on enlarged inputs, which saturate
+        # a softmax or the like, so that each element is the small difference of large terms.
         self.is_judged_by_its_largest = False
         self.drift = 0.0  # the least bias that is allowed
         self.exact: Region | None = None  # what the baseline gives in a wider type, once that has been asked for
         self.exact_type = ""
-        self.unwritten: Literal["in expected", "in data"] | None = None  # where poison marks what is no right answer
+        # If the baseline leaves part of a returned array unwritten: the side that is the baseline's, and keeps poison.
+        self.unwritten: Literal["in expected", "in data"] | None = None
         self.place: Place
         self.pool: Pool | None = None
         self.initial: Region | None = None
         self.backup: Region | None = None  # all of a pool's first values, where there is a copy on the device
-        self._has_own_place = False  # a pool's, which is then neither the job's array nor shared with other cases
+        self._has_own_place = False  # the pool's place is neither the job's array nor shared with other cases
         self.is_fixed: bool = original.is_fixed if original else False  # the place is a running program's own
         if original:
             self._derive(original, change)
@@ -67,32 +70,33 @@ class Buffer:
             self.expected = (self._right_values(spec.expected, 0),) * 2
 
     def _open(self) -> None:
+        """Give the array its place. It becomes a pool if it is large, and launches write little of it."""
         memory, spec = self.memory, self.spec
         if spec.initial is None:
             self.place = Place(_NOTHING) if spec.returned else guarded_place(memory, spec, self._shift)
             return
-        first, chunks = memory.over(spec.initial), spec.written
+        on_device, chunks = memory.over(spec.initial), spec.written
         if isinstance(spec.expected, Parts):
             chunks = np.union1d(chunks, spec.expected.chunks)
-        is_known_to_be_written = self.role is Role.SCRATCH or not isinstance(spec.expected, Parts | None)
-        if spec.size < LARGE or is_known_to_be_written or not are_few(chunks, spec.size):
-            self._copy = Place(first) if first else uploaded(memory, spec, 0)
+        is_written_whole = self.role is Role.SCRATCH or not isinstance(spec.expected, Parts | None)
+        if spec.size < LARGE or is_written_whole or not are_few(chunks, spec.size):
+            self._copy = Place(on_device) if on_device else uploaded(memory, spec, 0)
             self.initial = self._copy.region
             self.move(self._shift)
             return
         self.is_fixed = spec.borrowed and self.role is Role.IN and spec.size > _BORROWED_SHARE * memory.room()
-        is_ours = not spec.borrowed and self.role is not Role.OUT
-        source = None
-        if first and (self.is_fixed or (is_ours and first.address % 256 == spec.misalignment)):
-            self.place = Place(first)
+        may_run_on_it = not spec.borrowed and self.role is not Role.OUT
+        if on_device and (self.is_fixed or (may_run_on_it and on_device.address % 256 == spec.misalignment)):
+            self.place = Place(on_device)
+            self._use_pool(None, chunks)
+            return
+        if may_run_on_it and not on_device:
+            self.place = uploaded(memory, spec, self._shift)
         else:
-            is_shared = is_ours and not first
-            self.place = (uploaded if is_shared else guarded_place)(memory, spec, self._shift)
-            self._has_own_place = not is_shared
-            self.backup, source = first, functools.partial(write, memory, self.place.region, spec.initial)
-            if not is_shared:
-                source()
-        self._use_pool(source, chunks)
+            self.place, self._has_own_place = guarded_place(memory, spec, self._shift), True
+            write(memory, self.place.region, spec.initial)
+        self.backup = on_device
+        self._use_pool(functools.partial(write, memory, self.place.region, spec.initial), chunks)
 
     def _derive(self, original: "Buffer", change: Change | None) -> None:
         self.place, memory = original.place, self.memory
@@ -120,9 +124,11 @@ class Buffer:
         self.initial, self._parts = pool.initial, copy_of(self.memory, pool.initial)
 
     def _right_values(self, right: Bytes | Parts, pass_: int) -> Region:
+        """Return the right values of the part that is compared. `Parts` are laid over what a pass starts from."""
         if not isinstance(right, Parts):
             return in_memory(self.memory, right)
-        write(self.memory, region := self.memory.allocate(self.size), self.before(pass_))
+        region = self.memory.allocate(self.size)
+        write(self.memory, region, self.before(pass_))
         positions = np.searchsorted(self.pool.written.chunks, right.chunks) if self.pool else right.chunks
         Selection(self.memory, positions, self.size).scatter(region, in_memory(self.memory, right.data))
         return region
@@ -137,7 +143,7 @@ class Buffer:
 
     @property
     def first_values(self) -> Region:
-        """All of an input's."""
+        """All the first values of an input, also where only some chunks are compared."""
         found = self.place.region if self.pool else self.initial
         assert found
         return found
@@ -150,7 +156,7 @@ class Buffer:
 
     @functools.cached_property
     def earlier(self) -> Region:
-        """Room for another launch's output."""
+        """Room to keep the output of an earlier launch."""
         if self._original and not self.pool and self.size < LARGE:
             return self._original.earlier
         return self.memory.allocate(self.size)
@@ -170,7 +176,8 @@ class Buffer:
     @contextmanager
     def backed_up(self) -> Iterator[None]:
         """Inside the block, a pool has a copy of its first values on the device."""
-        if not (pool := self.pool) or self.backup:
+        pool = self.pool
+        if not pool or self.backup:
             yield
             return
         old_source, self.backup = pool.source, copy_of(self.memory, pool.whole)
@@ -264,8 +271,9 @@ class Buffer:
 
     @property
     def limit(self) -> Limit:
-        fine = min(1.0, dtype_named("float32").tolerance / self.rtol) if self.rtol else 0.0
-        return self.scale._replace(rtol=self.rtol, atol=self.atol + self.rtol * self.scale.atol, uncapped=fine)
+        """The tolerance with the measured scales. A scale above the ceiling counts only at float32's tolerance."""
+        uncapped = min(1.0, dtype_named("float32").tolerance / self.rtol) if self.rtol else 0.0
+        return self.scale._replace(rtol=self.rtol, atol=self.atol + self.rtol * self.scale.atol, uncapped=uncapped)
 
     def finite_squares(self) -> Tally:
         """Count the finite values that the right output writes, and sum their squares."""
@@ -315,7 +323,7 @@ class Buffer:
         return Probe(Test.KEPT, self.dtype, self.data, self._poison[1], same=(self.earlier, self._poison[0]))
 
     def kept_records(self) -> Tally:
-        """Count the bytes of the structs with a field that kept its poison in both passes. Padding may."""
+        """Count the bytes of the structs that have a field which kept its poison in both passes. Padding is ignored."""
         first, second = self.memory.download(self.earlier), self.memory.download(self.data)
         kept = with_whole_field((first == self._poison[0]) & (second == self._poison[1]), self.layout.record)
         return Tally(int(kept.sum()) * self.layout.itemsize, int(kept.argmax()) * self.layout.itemsize, 0.0)

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from truetune.core.backend import Extra
 from truetune.core.dtypes import is_known
@@ -12,7 +14,8 @@ from truetune.verify.buffer import Buffer
 from truetune.verify.samples import SAMPLE, sample_of, scattering_step
 from truetune.verify.values import decode
 
-_SHRINK, _GROWTH, _SCRAMBLING = 0.7, 16.0, 0.5
+_SHRINK, _GROWTH = 0.7, 16.0  # the factors of rescaled and of larger inputs
+_SCRAMBLING = 0.5  # the share by which each scrambled value grows or shrinks
 _FEWEST_TO_JUDGE = 32  # elements; in fewer, order cannot be told from chance
 
 
@@ -40,15 +43,16 @@ class Input:
         start = self._read(0, min(count, SAMPLE))
         ranks = np.unique(start, return_inverse=True)[1].astype(np.float64)
         steps, chance = np.diff(ranks), 0.05 + 3 / math.sqrt(len(ranks))
-        if not steps.any() or abs(np.sign(steps).mean()) > chance:
+        if not steps.any() or abs(np.sign(steps).mean()) > chance:  # constant, or mostly rising or falling
             return False
         if np.square(steps).mean() < 2 * ranks.var() * (1 - chance):  # neighbours are alike
             return False
         side = layout.shape[-1]
-        square = len(layout.shape) > 1 and layout.shape[-2] == side > 2
-        return not (square and all(self._read(at * side, 1)[0] == self._read(at, 1)[0] for at in (1, 2)))
+        is_square = len(layout.shape) > 1 and layout.shape[-2] == side > 2
+        is_symmetric = is_square and all(self._read(at * side, 1)[0] == self._read(at, 1)[0] for at in (1, 2))
+        return not is_symmetric
 
-    def _read(self, first: int, count: int) -> "np.ndarray[tuple[int, ...], np.dtype[np.generic]]":
+    def _read(self, first: int, count: int) -> NDArray[Any]:
         buffer, size = self.buffer, self.buffer.dtype.size
         return decode(buffer.memory.download(buffer.first_values.part(first * size, count * size)), buffer.dtype)
 
@@ -73,7 +77,8 @@ def changes_for(extra: Extra, inputs: Sequence[Input], may_fault: bool) -> dict[
     """Return how each input changes. Unless a launch `may_fault`, whatever may be an index stays as it is."""
     floats = [each for each in changeable_floats(inputs) if may_fault or not each.is_whole]
     if extra is Extra.RESCALED:
-        return {each: _rescaled(each) for each in floats or (inputs if may_fault else ()) if each.low < each.high}
+        varied = inputs if may_fault and not floats else floats
+        return {each: _rescaled(each) for each in varied if each.low < each.high}
     if extra is Extra.SHUFFLED:
         chosen = [each for each in (inputs if may_fault else floats) if each.looks_random()]
         return {each: Change(scattering_step(each.count)) for each in chosen}

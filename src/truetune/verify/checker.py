@@ -26,10 +26,13 @@ from truetune.verify.yardsticks import Baseline, can_have_yardstick, find_yardst
 TimedLaunch = Callable[[float], float]  # runs the candidate to its end within a limit, and returns its seconds
 
 _DERIVED_SLACK = 4  # a derived case may be worse conditioned than the user's, and is there to show gross errors
+_MOST_DERIVED_RTOL = 0.25  # the slack widens no tolerance beyond this
 _MOST_FOR_ACCURACY = 64 << 20  # bytes of a case whose baseline is widened only to report both sides' errors
 
 
 class Checker(Arrays):
+    """Checks launches on one case. It keeps the right outputs, and what it has learnt of their scales and errors."""
+
     def __init__(
         self,
         memory: Memory,
@@ -42,7 +45,7 @@ class Checker(Arrays):
         self._compare = compare
         self._comparison = Comparison(memory, list(self.buffers.values()), compare, lenient=original is not None)
         self._is_scaled = self._has_yardsticks = False
-        self._digests: list[tuple[Region, str]] = []  # of the copies that judge a launch, which a stray write could hit
+        self._digests: list[tuple[Region, str]] = []  # of first and right values, which a stray write could damage
         self._wrong_pass = 0
         self.has_adopted_a_reference = False
         self.baseline: Baseline | None = original.baseline if original else None  # of the candidate being checked
@@ -68,10 +71,11 @@ class Checker(Arrays):
             checker.settle = self.settle
             are_larger = any(change.factor > 1 for change in changes.values())
             for ours, theirs in zip(self.outputs, checker.outputs, strict=True):
-                if ours.dtype.kind == "f" and (ours.rtol or ours.atol):  # a demand for the very bits stays
+                if ours.dtype.kind == "f" and (ours.rtol or ours.atol):  # an exact comparison stays exact
+                    slack = min(_DERIVED_SLACK * max(ours.rtol, ours.dtype.tolerance), _MOST_DERIVED_RTOL)
                     theirs.has_own_atol = False
                     theirs.is_judged_by_its_largest = are_larger and ours.name.startswith(GRADIENT)
-                    theirs.rtol = max(ours.rtol, min(_DERIVED_SLACK * max(ours.rtol, ours.dtype.tolerance), 0.25))
+                    theirs.rtol = max(ours.rtol, slack)
             yield checker
 
     def differs_from(self, other: "Checker") -> bool:
@@ -89,26 +93,19 @@ class Checker(Arrays):
     def check(
         self, launch: TimedLaunch, limit_s: float, adopt: bool = False, setup_s: float = 0, measures: bool = False
     ) -> Passed | Failure:
-        """A candidate times out if its first two launches take over `limit_s`. Later hiccups do not count.
+        """Launch a candidate and judge it. With `adopt`, its outputs become the right ones where no reference gave any.
 
-        A check that `measures` gives the accuracy of a candidate that passes, too.
+        With `measures`, a candidate that passes also gets its accuracy measured.
         """
         if adopt and any(buffer.spec.expected is None for buffer in self.outputs):
             self._forget_scales()
             for buffer in self.outputs:
                 buffer.exact = None  # it may be of another baseline
         for buffer in self.outputs:
-            buffer.unwritten = None if adopt or buffer.unwritten == "in data" else buffer.unwritten
+            if adopt or buffer.unwritten == "in data":
+                buffer.unwritten = None
         self._comparison.is_swapped = bool(self.baseline and self.baseline.is_swapped and not adopt)
-        taken, was_scaled = list[float](), self._is_scaled
-
-        def bounded() -> float:
-            last_chance = len(taken) == 1 and taken[0] > limit_s
-            taken.append(launch(limit_s if last_chance else 4 * limit_s + 1 if taken else limit_s + setup_s))
-            if last_chance and taken[1] > limit_s:
-                raise CandidateError(OVERDUE)
-            return taken[-1]
-
+        bounded, was_scaled = _with_time_limits(launch, limit_s, setup_s), self._is_scaled
         with self.backed_up(self.outputs if adopt else ()):
             outcome = self._outcome(bounded, adopt)
         if measures and isinstance(outcome, Passed):
@@ -142,7 +139,7 @@ class Checker(Arrays):
                 return error.failure
 
     def _judge(self, launch: Callable[[], float], adopt: bool) -> Passed | Failure:
-        # Telling one kind of fault from another takes the outputs of two launches at once.
+        # Telling one kind of fault from another needs room to keep the outputs of an earlier launch.
         can_keep = self.has_room(sum(each.size for each in self.outputs))
         seconds, wrong = self._two_passes(launch, adopt, can_keep)
         if can_keep and wrong and self._leave_out_unwritten(adopt):
@@ -163,9 +160,10 @@ class Checker(Arrays):
     def _judged_again(
         self, launch: Callable[[], float], adopt: bool, can_keep: bool, wrong: Difference
     ) -> tuple[Difference | None, bool]:
-        """Learn the scales, and then the baseline's errors. Return what is still wrong, and whether it is so each time.
+        """Judge a wrong output again after measuring the scales, and once more after measuring the baseline's errors.
 
-        A fault may not show again, so the very output that was wrong must pass too.
+        Return what is still wrong, and whether it was wrong in the latest launches. An intermittent fault may not show
+        again, so the output that was wrong at first is kept, and must pass too.
         """
         buffer, pass_, suspect = wrong[0], self._wrong_pass, None
         if can_keep and not (self._is_scaled and self._has_yardsticks) and buffer.dtype.kind == "f":
@@ -173,13 +171,15 @@ class Checker(Arrays):
         found: Difference | None = wrong
         has_recurred = True
         for refine in (self._measure_scales, self._find_yardsticks):
-            if found and refine(launch):
-                _, found = self._two_passes(launch, adopt, can_keep)
-                if not (has_recurred := found is not None) and suspect:
-                    self._comparison.pass_ = pass_
-                    found = self._comparison.first_difference([(buffer, suspect, buffer.expected[pass_])])
-                elif not has_recurred and buffer.dtype.kind != "f":
-                    found = wrong
+            if not (found and refine(launch)):
+                continue
+            _, found = self._two_passes(launch, adopt, can_keep)
+            has_recurred = found is not None
+            if not has_recurred and suspect:
+                self._comparison.pass_ = pass_
+                found = self._comparison.first_difference([(buffer, suspect, buffer.expected[pass_])])
+            elif not has_recurred and buffer.dtype.kind != "f":  # no refinement excuses integers
+                found = wrong
         return found, has_recurred
 
     def _refusal(self, wrong: Difference) -> Failure:
@@ -221,18 +221,25 @@ class Checker(Arrays):
     def _two_passes(
         self, launch: Callable[[], float], adopt: bool, can_keep: bool
     ) -> tuple[list[float], Difference | None]:
-        """If either is wrong and it `can_keep` them, the first pass's outputs end up in `earlier`."""
+        """Launch once on each poison, and return the seconds and the first difference.
+
+        If there is a difference and `can_keep` is set, the first pass's outputs end up in each buffer's `earlier`.
+        """
 
         def run(pass_: int) -> float:
             seconds = self._run(launch, pass_)
-            for buffer in self.outputs if adopt else ():
-                buffer.adopt(pass_)
+            if adopt:
+                for buffer in self.outputs:
+                    buffer.adopt(pass_)
             return seconds
 
-        self._comparison.worst, seconds = 0.0, [run(0)]
-        wrong, first_bits = self._difference([(each, each.expected[0]) for each in self.outputs]), self._bits()
+        seconds = [run(0)]
+        self._comparison.worst = 0.0
+        wrong = self._difference([(each, each.expected[0]) for each in self.outputs])
+        first_bits = self._bits()
         self._wrong_pass = 0 if wrong else 1
-        if is_kept := can_keep and bool(wrong or self._compare):
+        is_kept = can_keep and bool(wrong or self._compare)
+        if is_kept:
             self._keep_outputs()
         seconds.append(run(1))
         if not wrong and (first_bits is None or first_bits != self._bits()):
@@ -243,13 +250,16 @@ class Checker(Arrays):
         return seconds, wrong
 
     def _bits(self) -> list[str] | None:
-        """Return the outputs' digests where a CPU holds them. The same bits then need no second, slower judgement."""
+        """Return the outputs' digests if they are on the host. A second pass with equal ones needs no comparing."""
         if not self._memory.on_host or any(each.expected[0] is not each.expected[1] for each in self.outputs):
             return None
         return [digest_of(self._memory, each.data) for each in self.outputs]
 
     def _measure_scales(self, launch: Callable[[], float]) -> bool:
-        """Measure the scales if they may yet change a verdict. Many kernels pass on relative error alone."""
+        """Measure the scales if they may yet change a verdict, and return whether that was done.
+
+        This waits until an output is wrong, since many kernels pass on relative error alone.
+        """
         scaled = [each for each in self.outputs if each.dtype.kind == "f" and each.size and not each.has_own_atol]
         if self._is_scaled or not scaled or self._comparison.is_users:
             return False
@@ -260,7 +270,8 @@ class Checker(Arrays):
             launch()
             self.collect()
 
-        self._is_scaled, self._has_yardsticks, self._comparison.yardsticks = True, False, {}
+        self._is_scaled = True
+        self._has_yardsticks, self._comparison.yardsticks = False, {}  # those were measured with other scales
         inputs = self._inputs if self.has_room(bytes_for_scales(scaled)) else []
         with self.backed_up([each.buffer for each in inputs if each.is_float]):
             measure_scales([each for each in inputs if not each.buffer.pool or each.buffer.pool.source], scaled, run)
@@ -272,7 +283,8 @@ class Checker(Arrays):
         """Measure the baseline's own errors, if they may yet change a verdict. Return whether that was tried."""
         if self._has_yardsticks or not self.baseline or self._compare:
             return False
-        if not (outputs := [each for each in self.outputs if can_have_yardstick(each, self.baseline)]):
+        outputs = [each for each in self.outputs if can_have_yardstick(each, self.baseline)]
+        if not outputs:
             return False
         self._has_yardsticks = True
         try:
@@ -325,6 +337,7 @@ class Checker(Arrays):
         return [spot for buffer in doubted if (spot := blind_spot(buffer, self._comparison))]
 
     def _unwritten(self) -> Failure | None:
+        """Recognise an output that must be written whole, and has elements that kept their poison in both passes."""
         whole = [
             buffer
             for buffer in self.outputs
@@ -352,6 +365,7 @@ class Checker(Arrays):
         if not tally.count:  # only the output as a whole is off
             return None
         for by_adopted in (False, True):
+            # Skip what the candidate left unwritten, and in the second turn what the adopted config did.
             probes = [b.error_probe(got, want, (want if by_adopted else got, old)) for b, got, want, old in sides]
             if not any(each.count for each in self._memory.scan(probes)):
                 return findings.covers_less(side[0], tally, by_adopted)
@@ -377,6 +391,7 @@ class Checker(Arrays):
         return findings.reads_poison(between_passes[0], wrong[1]) if between_passes else self._refusal(wrong)
 
     def _note_right_outputs(self, outputs: Sequence[Buffer]) -> None:
+        """Warn of right outputs that are constant, and take the digests that `_are_copies_damaged` compares."""
         if self._original:
             return
         self.notices += [Notice(Kind.CONSTANT_OUTPUT, name=each.name) for each in outputs if is_constant(each)]
@@ -386,6 +401,23 @@ class Checker(Arrays):
 
     def _are_copies_damaged(self) -> bool:
         return any(digest_of(self._memory, region) != digest for region, digest in self._digests)
+
+
+def _with_time_limits(launch: TimedLaunch, limit_s: float, setup_s: float) -> Callable[[], float]:
+    """Return a launch that times out if its first two runs both take over `limit_s`. Later hiccups do not count."""
+    taken: list[float] = []
+
+    def bounded() -> float:
+        is_last_chance = len(taken) == 1 and taken[0] > limit_s
+        if not taken:
+            taken.append(launch(limit_s + setup_s))
+        else:
+            taken.append(launch(limit_s if is_last_chance else 4 * limit_s + 1))
+        if is_last_chance and taken[1] > limit_s:
+            raise CandidateError(OVERDUE)
+        return taken[-1]
+
+    return bounded
 
 
 def _is_all_unwritten(buffer: Buffer) -> bool:

@@ -13,7 +13,7 @@ Chunks = NDArray[np.int64]  # their numbers, in rising order
 
 NO_CHUNKS: Chunks = np.empty(0, np.int64)
 _MOST_SHARE = 1 / 8  # of an array. If more of it changes, whole copies are simpler and cost little more
-_MOST_DOWNLOADED = 1 << 16  # bytes of digests
+_MOST_DOWNLOADED = 1 << 16  # bytes. `digest_of` first reduces anything larger on its device
 
 
 def are_few(chunks: Chunks, size: int) -> bool:
@@ -36,7 +36,8 @@ def write(memory: Memory, target: Region, data: Bytes | int) -> None:
 
 
 def copy_of(memory: Memory, data: Bytes) -> Region:
-    write(memory, region := memory.allocate(size_of(data)), data)
+    region = memory.allocate(size_of(data))
+    write(memory, region, data)
     return region
 
 

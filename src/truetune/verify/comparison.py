@@ -17,7 +17,7 @@ from truetune.verify import findings, records
 from truetune.verify.accuracy import accuracy_of, explained
 from truetune.verify.buffer import Buffer
 from truetune.verify.errors import Yardstick, bias_of, can_hide_bias, is_biased, measure
-from truetune.verify.spec import View
+from truetune.verify.spec import SharedView
 from truetune.verify.ties import tie_in_input, tie_in_output
 from truetune.verify.tolerance import further_names, objection
 from truetune.verify.values import as_array
@@ -25,9 +25,9 @@ from truetune.verify.values import as_array
 Difference = tuple[Buffer, str]  # an output, and what is wrong with it
 _Pair = tuple[Buffer, Region, Region]  # an output, the values found, and the right ones
 
-_FLIPPED = 1e-3  # the share of an integer output that may differ in a lenient comparison
+_MOST_UNEQUAL_INTEGERS = 1e-3  # the share of an integer output that may differ in a lenient comparison
 _MOST_SEARCHED_FOR_TIES = 1 << 28  # bytes of an input, which is read on the host for that
-_TIPPED = 0.02  # the share of an output of coarse floats that may be one step off
+_MOST_ONE_STEP_OFF = 0.02  # the share of an output of coarse floats that may be one step off
 
 
 class JointComparison(ABC):
@@ -38,7 +38,7 @@ class JointComparison(ABC):
 
 
 class Comparison:
-    """A `lenient` one is for inputs that the user never saw.
+    """Finds the first wrong output. A `lenient` comparison is for derived inputs, which the user never saw.
 
     It lets a few integers differ, as rounding can tip a float over a threshold. It asks the user's function only about
     outputs that are outside the tolerance, since that function may count on the size of the user's own inputs.
@@ -48,7 +48,7 @@ class Comparison:
         self, memory: Memory, buffers: Sequence[Buffer], compare: Callable[..., Any] | None, lenient: bool
     ) -> None:
         self._memory, self._buffers, self._compare, self._lenient = memory, buffers, compare, lenient
-        self.is_users = compare is not None and not lenient
+        self.is_users = compare is not None and not lenient  # the user's function alone decides
         self.worst = 0.0  # the greatest error that passed, as a share of its limit
         self.pass_ = 0  # whose poison the outputs started from
         self.yardsticks: dict[Buffer, Yardstick] = {}
@@ -58,7 +58,10 @@ class Comparison:
         if self.is_users and isinstance(self._compare, JointComparison):
             return self._compare(self._buffers, pairs)
         if self.is_users:
-            return next(((pair[0], said) for pair in pairs if (said := self._objection(*pair, pairs))), None)
+            for pair in pairs:
+                if said := self._objection(*pair, pairs):
+                    return pair[0], said
+            return None
         probes = [buffer.error_probe(got, want, buffer.left_out(got, self.pass_)) for buffer, got, want in pairs]
         for pair, tally in zip(pairs, self._memory.scan(probes), strict=True):
             if said := self._integer_views_differ(*pair):
@@ -90,47 +93,50 @@ class Comparison:
             return self._objection(buffer, got, want, pairs)
         if buffer.layout.record is not None:
             return self._field_difference(buffer, got, want)
-        if self._are_tipped(buffer, tally.count, got, want) or self._are_few(buffer, tally.count):
+        if self._are_one_step_off(buffer, tally.count, got, want) or self._are_few_integers(buffer, tally.count):
             return None
         if buffer.splits_same_total(want, self.pass_) or self._are_tied(buffer, got, want, pairs):
             return None
         return findings.difference(buffer, tally, got, want)
 
     def _bias(self, buffer: Buffer, got: Region, want: Region, tally: Tally) -> str | None:
-        """A derived case is spared this, and so is the second pass, which gives the same."""
+        """Say how an output within its tolerance is off as a whole. Derived cases and second passes skip this."""
         if self._lenient or self.pass_ or not (tally.value and want is buffer.expected[0] and can_hide_bias(buffer)):
             return None
         errors = bias_of(buffer, got, want, self._skipped(buffer, got))
         return findings.biased(buffer, errors.gain.value, errors.offset.value) if is_biased(buffer, errors) else None
 
     def _is_as_accurate(self, buffer: Buffer, got: Region, want: Region) -> bool:
+        """Return whether an output that missed its tolerance is about as close to the exact one as the baseline."""
         yardstick = self.yardsticks.get(buffer)
         if not (yardstick and any(want is each for each in buffer.expected)):
             return False
-        errors = measure(buffer, self._candidates(buffer, got), yardstick.exact, self._skipped(buffer, got))
-        if passes := yardstick.passes(buffer, errors):
+        errors = measure(buffer, self._candidates_side(buffer, got), yardstick.exact, self._skipped(buffer, got))
+        passes = yardstick.passes(buffer, errors)
+        if passes:
             self.worst = max(self.worst, errors.worst / max(buffer.rtol, yardstick.factor * yardstick.baseline.worst))
         return passes
 
-    def _candidates(self, buffer: Buffer, got: Region) -> Region:
+    def _candidates_side(self, buffer: Buffer, got: Region) -> Region:
         """Return whichever of the two sides is the candidate's."""
         return buffer.expected[self.pass_] if self.is_swapped and buffer.spec.expected is None else got
 
     def _skipped(self, buffer: Buffer, got: Region) -> tuple[Region, Operand] | None:
-        """Return the elements that would only thin out a measure of the errors, as no right launch writes them."""
+        """Return a pair that is equal where no right launch writes. Those elements would dilute the errors."""
         return buffer.left_out(got, self.pass_) or buffer.untouched(self.pass_)
 
     def accuracy(self, buffer: Buffer, got: Region, against: str, is_refused: bool) -> tuple[Accuracy, str]:
         """Return an output's accuracy, and the same in sentences."""
         yardstick = self.yardsticks.get(buffer)
         if yardstick:
-            errors = measure(buffer, self._candidates(buffer, got), yardstick.exact, self._skipped(buffer, got))
+            errors = measure(buffer, self._candidates_side(buffer, got), yardstick.exact, self._skipped(buffer, got))
         else:
             errors = measure(buffer, got, buffer.expected[self.pass_], self._skipped(buffer, got))
         found = accuracy_of(buffer, errors, yardstick, against, is_refused)
         return found, explained(buffer, errors, found)
 
     def _are_tied(self, buffer: Buffer, got: Region, want: Region, pairs: Sequence[_Pair]) -> bool:
+        """Return whether an integer output looks like indices that differ only among equal values."""
         if buffer.dtype.kind not in "iu" or buffer.spec.tolerance or buffer.pool:
             return False
         count = buffer.size // buffer.dtype.size
@@ -153,13 +159,14 @@ class Comparison:
     def _first_values(self, buffer: Buffer) -> NDArray[Any]:
         return as_array(self._memory.download(buffer.first_values), buffer.layout)
 
-    def _are_few(self, buffer: Buffer, count: int) -> bool:
-        return self._lenient and buffer.dtype.kind != "f" and count * buffer.dtype.size <= _FLIPPED * buffer.size
+    def _are_few_integers(self, buffer: Buffer, count: int) -> bool:
+        are_few = count * buffer.dtype.size <= _MOST_UNEQUAL_INTEGERS * buffer.size
+        return self._lenient and buffer.dtype.kind != "f" and are_few
 
-    def _are_tipped(self, buffer: Buffer, count: int, got: Region, want: Region) -> bool:
-        """Return whether coarse floats, such as MX scales, differ only as a few that were rounded the other way do."""
+    def _are_one_step_off(self, buffer: Buffer, count: int, got: Region, want: Region) -> bool:
+        """Return whether only a few coarse floats differ, such as MX scales, each as if rounded the other way."""
         dtype = buffer.dtype
-        if not dtype.is_coarse or buffer.spec.tolerance or count > _TIPPED * buffer.finite_squares().count:
+        if not dtype.is_coarse or buffer.spec.tolerance or count > _MOST_ONE_STEP_OFF * buffer.finite_squares().count:
             return False
         step = Limit(dtype.epsilon, dtype.smallest)
         both_ways = [buffer.error_probe(*sides)._replace(limit=step) for sides in ((got, want), (want, got))]
@@ -202,16 +209,17 @@ class Comparison:
             "expected_outputs": lambda: {each.name: output(each, 1) for each in sides},
         }
         known |= {each.name: functools.partial(output, each, 0) for each in sides}
-        for each in (each for each in self._buffers if each.role.is_input):
-            known[each.name] = functools.partial(self._first_values, each)
-            known |= {view.name: functools.partial(self._view, each, view) for view in each.spec.views}
+        for each in self._buffers:
+            if each.role.is_input:
+                known[each.name] = functools.partial(self._first_values, each)
+                known |= {view.name: functools.partial(self._view, each, view) for view in each.spec.views}
         return {name: known[name]() for name in further_names(self._compare, known)}
 
-    def _view(self, buffer: Buffer, view: View) -> NDArray[Any]:
+    def _view(self, buffer: Buffer, view: SharedView) -> NDArray[Any]:
         return as_array(self._memory.download(buffer.first_values.part(view.start, view.layout.nbytes)), view.layout)
 
 
-def _index_views(views: Sequence[View]) -> Iterator[View]:
+def _index_views(views: Sequence[SharedView]) -> Iterator[SharedView]:
     """Yield the views whose bytes are surely all integers. One of single bytes may hold rounded floats."""
     floats = [view.span for view in views if dtype_named(view.layout.dtype).kind == "f"]
     for view in views:

@@ -10,10 +10,11 @@ from truetune.verify import findings
 from truetune.verify.buffer import Buffer
 
 MOST_BIAS = DTYPES["bfloat16"].epsilon  # one constant that is rounded to bfloat16 causes half of this
-_LARGEST_SHARE = 1e30
-_STANDARD_ERRORS = 6
+_LARGEST_SHARE = 1e30  # stands for an infinite error in the search for the worst element
+_STANDARD_ERRORS = 6  # a bias within so many of these may be chance
+# A candidate may have this many times the baseline's errors. In a trial of 19 rewrites, right ones had up to 1.0 times.
 _TIMES_THE_BASELINE = 2
-_FEW_ELEMENTS = 4  # over the root of their number, this widens that: the ratio of two small samples' errors varies
+_FEW_ELEMENTS = 4  # among n elements that factor grows by this over sqrt(n), since small samples' errors vary more
 _MOST_BASELINE_RMS = 0.15  # a larger error is more than rounding, even to eight bits, and so is no yardstick
 
 
@@ -24,7 +25,7 @@ class Bias(NamedTuple):
 
 @dataclass(frozen=True)
 class Measured:
-    """Errors are relative: the tolerance allows `unit` of each element's size plus its scale."""
+    """An output's errors. `unit` is its tolerance, which turns shares of the allowed error into relative errors."""
 
     probe: Probe
     unit: float
@@ -59,13 +60,14 @@ class Measured:
         return Bias(self.unit * mean, self._noise(self.unit * scatter / count))
 
     def _noise(self, standard_error: float) -> float:
-        """Among few elements, each may also have been rounded the other way."""
+        """Return how large a bias chance could cause. Among few elements, each may also be rounded the other way."""
         return _STANDARD_ERRORS * standard_error + self.probe.dtype.epsilon / math.sqrt(max(self.sums.count, 1))
 
 
 def measure(buffer: Buffer, got: Region, want: Region, skip: tuple[Region, Operand] | None) -> Measured:
     probe, memory, worst_at = buffer.error_probe(got, want, skip), buffer.memory, ""
     if share := memory.scan([probe])[0].value:
+        # A scan reports the first element beyond its limit, so a limit just under the worst error finds that element.
         just_under = 0.999 * min(share, _LARGEST_SHARE)
         limit = probe.limit._replace(rtol=probe.limit.rtol * just_under, atol=probe.limit.atol * just_under)
         worst_at = findings.place(buffer, memory.scan([probe._replace(limit=limit)])[0])
@@ -80,9 +82,9 @@ def bias_of(buffer: Buffer, got: Region, want: Region, skip: tuple[Region, Opera
 
 
 def can_hide_bias(buffer: Buffer) -> bool:
-    """Return whether an output's tolerance is ours, and so wide that a bias over the whole of it could pass."""
-    is_ours = buffer.dtype.kind == "f" and not buffer.spec.tolerance and not buffer.dtype.is_coarse
-    return is_ours and buffer.rtol > MOST_BIAS
+    """Return whether an output has a default tolerance so wide that a bias over all of it could pass."""
+    is_default = buffer.dtype.kind == "f" and not buffer.spec.tolerance and not buffer.dtype.is_coarse
+    return is_default and buffer.rtol > MOST_BIAS
 
 
 def bias_limit(buffer: Buffer) -> float:
@@ -90,7 +92,7 @@ def bias_limit(buffer: Buffer) -> float:
 
 
 def is_biased(buffer: Buffer, ours: Measured, baseline: Measured | None = None) -> bool:
-    """A bias passes if it is small, or no further from none than the baseline's own."""
+    """Return whether an output is off as a whole. A bias passes if it is near zero, the baseline's own, or between."""
     pairs = (ours.gain, baseline and baseline.gain), (ours.offset, baseline and baseline.offset)
     for bias, theirs in pairs:
         low, high = sorted((0.0, theirs.value if theirs else 0.0))
@@ -111,7 +113,7 @@ class Yardstick:
 
     @property
     def factor(self) -> float:
-        """How many times the baseline's errors a candidate may have. Zero if they are no measure."""
+        """How many times the baseline's errors a candidate may have. Zero if those errors may be more than rounding."""
         own = self.baseline
         if not (self.is_rounding and math.isfinite(own.worst) and (self.is_lenient or own.rms <= _MOST_BASELINE_RMS)):
             return 0.0

@@ -13,10 +13,10 @@ from truetune.core.trial import Failure, Status
 from truetune.verify.buffer import Buffer
 from truetune.verify.chunks import Chunks
 from truetune.verify.limits import allowed
-from truetune.verify.spec import View
+from truetune.verify.spec import SharedView
 from truetune.verify.values import decode
 
-_TIPPED = 0.01  # where fewer integers than this share differ, rounding may have tipped them
+_FEW_INTEGERS = 0.01  # where a smaller share than this differs, they may be floats that were rounded the other way
 
 
 def _extent(buffer: Buffer, tally: Tally) -> str:
@@ -79,7 +79,8 @@ def difference(buffer: Buffer, tally: Tally, got: Region, want: Region) -> str:
         text = f"{buffer.name} differs: "
     if buffer.dtype.kind != "f":
         return f"{text}{seen} instead of {right}.{_advice_on_rounding(buffer, tally, abs(seen - right))}"
-    text += f"{seen:.{15 if size == 8 else 8}g} instead of {right:.{15 if size == 8 else 8}g}"
+    digits = 15 if size == 8 else 8
+    text += f"{seen:.{digits}g} instead of {right:.{digits}g}"
     wide, moves = buffer.dtype.wide, buffer.scale.moves
     move = moves and decode(buffer.memory.download(moves.part(tally.first * wide.size, wide.size)), wide)
     with np.errstate(all="ignore"):
@@ -87,7 +88,7 @@ def difference(buffer: Buffer, tally: Tally, got: Region, want: Region) -> str:
     return f"{text} (error {error:.2g}, limit {limit:.2g})." if error < float("inf") else f"{text}."
 
 
-def view_difference(view: View, tally: Tally) -> str:
+def view_difference(view: SharedView, tally: Tally) -> str:
     layout = view.layout
     first = view.name + layout.index_at((layout.offset + tally.first) * layout.itemsize)
     return f"{tally.count:,} of {math.prod(layout.shape):,} elements of {view.name} differ, starting at {first}."
@@ -102,14 +103,15 @@ def biased(buffer: Buffer, gain: float, offset: float) -> str:
 def _advice_on_rounding(buffer: Buffer, tally: Tally, error: int) -> str:
     """Return advice where an output of small integers looks like floats that were rounded the other way."""
     size = buffer.dtype.size
-    is_small_integer, are_few = size <= 2 and buffer.dtype.kind != "b", tally.count < _TIPPED * buffer.spec.size / size
+    is_small_integer = size <= 2 and buffer.dtype.kind != "b"
+    are_few = tally.count < _FEW_INTEGERS * buffer.spec.size / size
     if is_small_integer and are_few and error == 1 and not buffer.limit.atol:
         return f" If they are rounded floats, tolerance={{{buffer.name!r}: (0, 1)}} lets them differ by one."
     return ""
 
 
 def field_difference(buffer: Buffer, field: str, got: NDArray[Any], want: NDArray[Any], wrong: NDArray[Any]) -> str:
-    """Each array has a row for each struct, and a column for each of the field's values."""
+    """Describe the first wrong field. Each array has a row for each struct, and a column for each value in it."""
     size, rows, first = buffer.layout.itemsize, wrong.any(axis=1), wrong.argmax()
     tally = Tally(int(rows.sum()) * size, int(rows.argmax()) * size, 0.0)
     first_place = buffer.name + buffer.layout.index_at(tally.first)

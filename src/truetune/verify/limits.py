@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from truetune.core.memory import Limit
 
 _MARGIN = 2  # an element's scale is twice its measured move
-_MOST_LIFT = 64  # a few random jiggles can cancel, so a move below the median is raised towards it, by up to this
+_MOST_LIFT = 64  # random jiggles can cancel, so a move below the median is raised towards it, by up to this factor
 
 
 def allowed(want: NDArray[Any], limit: Limit, moves: NDArray[Any] | None = None) -> NDArray[Any]:
@@ -47,8 +47,9 @@ def magnitude(values: NDArray[Any], share: float = 0.5) -> float:
 
 
 def guessed_scale(want: NDArray[Any]) -> float:
-    """Return one scale for values whose moves cannot be measured.
+    """Return one scale for all of an output whose elements' scales cannot be measured.
 
-    For normal values it is their standard deviation. It comes from the small ones, so that large ones excuse nothing.
+    For normally distributed values it is about their standard deviation. It is worked out from the small values, so
+    that a few large ones excuse no errors in the rest.
     """
     return min(8 * magnitude(want, 0.1), 1.5 * magnitude(want))

@@ -7,14 +7,14 @@ from weakref import WeakValueDictionary
 from truetune.core.memory import Memory, Region
 from truetune.verify.spec import Spec
 
-GUARD = 65536
+GUARD = 65536  # bytes of poison on each side of an array
 
 
 @dataclass(eq=False)
 class Place:
     region: Region
     guards: tuple[Region, ...] = ()  # before and after it. An array that is used where it lies has none
-    holds: Any = None
+    keeps_alive: Any = None
 
 
 def guarded_place(memory: Memory, spec: Spec, shift: int) -> Place:
@@ -32,6 +32,6 @@ def uploaded(memory: Memory, spec: Spec, shift: int) -> Place:
     key = id(spec.initial), id(memory)
     if (place := _uploaded.get(key)) is None:
         place = _uploaded[key] = guarded_place(memory, spec, shift)
-        place.holds = spec.initial, memory  # so that no other objects take their identities
-        memory.upload(place.region, place.holds[0])
+        place.keeps_alive = spec.initial, memory  # so that no other objects get their ids
+        memory.upload(place.region, place.keeps_alive[0])
     return place

@@ -7,9 +7,10 @@ from truetune.verify.chunks import NO_CHUNKS, Chunks, Selection, chunk_digests, 
 
 
 class Pool:
-    """It exists once, and holds its first values between launches. Digests show where it no longer does.
+    """The only copy of the array on the device. Between launches it holds its first values, as digests can confirm.
 
-    Of the chunks that launches are known to write, it keeps the first values. For the rest it needs `source`.
+    The first values of the chunks that launches are known to write are kept apart. Any other chunk can be put back only
+    through `source`.
     """
 
     def __init__(self, memory: Memory, whole: Region, source: Callable[[], None] | None) -> None:
@@ -20,6 +21,7 @@ class Pool:
         self.keep(NO_CHUNKS)
 
     def keep(self, chunks: Chunks) -> None:
+        """Take these as the chunks that launches write, and copy their first values."""
         self.written = Selection(self._memory, chunks, self.whole.size)
         self.initial = self.written.gather(self.whole)
 
@@ -34,7 +36,7 @@ class Pool:
         self.written.scatter(self.whole, self.initial)
 
     def strays(self) -> Chunks:
-        """Return the other chunks that have changed."""
+        """Restore the chunks that launches are known to write, and return any others that have changed."""
         self.restore()
         self._memory.digest_chunks(self._latest, self.whole)
         return differing(self._memory, self._latest, self._digests)

@@ -14,7 +14,7 @@ SAMPLE = 4096  # elements
 
 def scattering_step(count: int) -> int:
     """Return a step that visits each of `count` elements once, and far from the one before."""
-    step = int(0.618 * count) or 1
+    step = int(0.618 * count) or 1  # the golden ratio spreads any first few steps evenly
     while math.gcd(step, count) > 1:
         step += 1
     return step

@@ -1,14 +1,16 @@
 """Measuring the scale of each output element: the size of the terms that were summed to make it.
 
 Rounding errors grow with those terms, however much they cancel. So the float inputs are each jiggled by a small share,
-the kernel runs again, and an element's move divided by that share is its scale. The kernel under test does the
-running, which needs no reference. It cannot excuse itself that way: the error allowed is a small part of a move.
+the kernel runs again, and an element's move divided by that share is its scale. The kernel under test is what runs, so
+no reference is needed. A wrong kernel gains little from that, since the error allowed is a small part of a move.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from truetune.core.memory import Change, Limit, Probe, Region, Test
 from truetune.verify.buffer import POISON, Buffer
@@ -17,9 +19,9 @@ from truetune.verify.limits import guessed_scale, magnitude
 from truetune.verify.samples import sample_of
 from truetune.verify.values import decode
 
-_JIGGLES = 4
+_JIGGLES = 4  # in a trial, one alone gave false alarms
 _LEAST_JIGGLE, _MOST_JIGGLE = 2.0**-8, 0.25
-_EPSILONS = 8  # a jiggle must stand out from the rounding of inputs and outputs
+_EPSILONS = 8  # of the coarsest type in a jiggle, which must stand out from the rounding of inputs and outputs
 _FLOOR = 0.25  # of a typical value. It allows for terms that no input moves, such as the 1 in 1 + erf(x)
 
 
@@ -74,7 +76,8 @@ def _moves(
     return moves
 
 
-def _written_sample(buffer: Buffer) -> "np.ndarray[tuple[int, ...], np.dtype[np.floating]]":
+def _written_sample(buffer: Buffer) -> NDArray[Any]:
+    """Return a sample of the right values, without the elements that were left as they were."""
     right, before = sample_of(buffer.memory, buffer.expected[0], buffer.dtype), buffer.before(0)
     if buffer.unwritten == "in expected":
         before = POISON[1]

@@ -8,7 +8,7 @@ from truetune.core.memory import Bytes, Parts
 from truetune.verify.chunks import NO_CHUNKS, Chunks, size_of
 
 
-class View(NamedTuple):
+class SharedView(NamedTuple):
     """An array that shares a storage, from the byte `start` on."""
 
     name: str
@@ -23,7 +23,7 @@ class View(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Spec:
-    """An array to check. If it is large, the kernel may run on `initial` itself, whose values are then put back."""
+    """An array to check. If it is large, the kernel may run on `initial` itself, which is restored afterwards."""
 
     name: str
     role: Role
@@ -37,7 +37,7 @@ class Spec:
     slots: bool = False  # each block writes single values, so configs may split one total in different ways
     mixed: bool = False  # its memory also holds values of other types
     alignment: int = 256  # of its place within an allocation
-    views: tuple[View, ...] = ()
+    views: tuple[SharedView, ...] = ()
     range: Range | None = None  # which the values of a derived case keep to
     borrowed: bool = False  # `initial` belongs to a running program, so it is never written
     returned: bool = False  # the op makes this output itself
@@ -67,7 +67,7 @@ def _spec(array: Array, case: Case) -> Spec:
         shown=array.shown,
         slots=array.slots,
         mixed=any(each.layout.dtype != array.layout.dtype for each in sharing),
-        views=tuple(View(each.name, each.within[1], each.layout) for each in sharing if each.within),
+        views=tuple(SharedView(each.name, each.within[1], each.layout) for each in sharing if each.within),
         range=next(stated, None),
         borrowed=array.borrowed,
         written=NO_CHUNKS if array.written is None else array.written,

@@ -13,21 +13,24 @@ from truetune.verify.checker import Checker
 from truetune.verify.chunks import copy_of
 
 _MINOR = 0.05  # an array that is less than this share of all bytes counts whole, since it changes little
-_MOSTLY = 0.9
+_MOSTLY = 0.9  # an input that is also written, but less than this share of it, may be read only in part
 _SPOT = 1024  # bytes of an input that are overwritten, to see whether the outputs depend on them
-_SPOILERS = 0xFF, 0x7B  # NaN and a huge number in every float type. A maximum may ignore one, but not both
-_FEWEST_SPOTS, _MOST_SPOTS, _SPOTS_S = 4, 24, 0.25
+_GARBAGE = 0xFF, 0x7B  # NaN and a huge number in every float type. A maximum may ignore one, but not both
+_FEWEST_SPOTS, _MOST_SPOTS, _SPOTS_S = 4, 24, 0.25  # for each input, as many as fit in about so many seconds in all
 
 
 def traffic_of(memory: Memory, checker: Checker, launch: Callable[[], object], untimed: Container[str] = ()) -> Traffic:
-    """`untimed` names outputs that are no part of the op's time. The checker must hold the right outputs."""
+    """Count the bytes, after testing that the op reads each large input all over.
+
+    `untimed` names outputs that are no part of the op's time. The checker must hold the right outputs.
+    """
     outputs = [each for each in checker.outputs if each.name not in untimed]
 
-    def run(spoil: Callable[[], object] = lambda: None) -> int:
+    def run(corrupt: Callable[[], object] = lambda: None) -> int:
         """Return how many elements come out wrong."""
         for buffer in checker.buffers.values():
             buffer.prepare(0)
-        spoil()
+        corrupt()
         launch()
         checker.collect()
         probes = [each.error_probe(each.data, each.expected[0]) for each in outputs]
@@ -43,12 +46,12 @@ def traffic_of(memory: Memory, checker: Checker, launch: Callable[[], object], u
     partly_read = []
     for buffer in large:
         if buffer in written and written[buffer] < _MOSTLY * read[buffer]:
-            partly_read.append(buffer.name)  # a spoilt spot would stay in the output, whether it is read or not
+            partly_read.append(buffer.name)  # garbage in a spot would stay in the output, whether it is read or not
         elif buffer.dtype.kind == "f" or buffer.dtype.size == 1:  # a wider integer may be an index, which would fault
-            felt = {_is_felt(memory, buffer, at, run, usually_wrong) for at in _spots(buffer, spots)}
-            if felt == {False} and buffer in written:
+            are_read = [_affects_outputs(memory, buffer, at, run, usually_wrong) for at in _spots(buffer, spots)]
+            if not any(are_read) and buffer in written:
                 read[buffer] = 0  # it is only overwritten
-            elif False in felt:
+            elif not all(are_read):
                 partly_read.append(buffer.name)
     checker.settle()
     checker.repair()
@@ -76,12 +79,12 @@ def _spots(buffer: Buffer, count: int) -> list[int]:
     return [int((part + random.random()) / count * last) // 16 * 16 for part in range(count)]
 
 
-def _is_felt(memory: Memory, buffer: Buffer, at: int, run: Callable[..., int], usually_wrong: int) -> bool:
+def _affects_outputs(memory: Memory, buffer: Buffer, at: int, run: Callable[..., int], usually_wrong: int) -> bool:
     spot = buffer.place.region.part(at, min(_SPOT, buffer.spec.size))
     if buffer.role is not Role.IN:
         buffer.restore()
     kept = copy_of(memory, spot)
     try:
-        return any(run(lambda byte=byte: memory.fill(spot, byte)) > usually_wrong for byte in _SPOILERS)
+        return any(run(lambda byte=byte: memory.fill(spot, byte)) > usually_wrong for byte in _GARBAGE)
     finally:
         memory.copy(spot, kept)

@@ -9,7 +9,7 @@ from truetune.verify import findings
 from truetune.verify.buffer import Buffer
 from truetune.verify.comparison import Comparison
 
-_FIRST_LOOK = 64  # elements, which settle it for most outputs
+_FIRST_LOOK = 64  # elements. Most outputs vary among so few, and need no scan of the whole
 
 
 def blind_spot(buffer: Buffer, comparison: Comparison) -> Notice | None:

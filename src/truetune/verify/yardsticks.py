@@ -22,16 +22,19 @@ class Baseline:
 
 
 def can_have_yardstick(buffer: Buffer, baseline: Baseline) -> bool:
-    """Return whether an output may be judged by one. A tolerance that the user gave is followed to the letter."""
-    is_ours = buffer.dtype.kind == "f" and not buffer.spec.tolerance
+    """Return whether an output may be judged by the baseline's errors. Not if the user gave a tolerance for it."""
+    has_default_tolerance = buffer.dtype.kind == "f" and not buffer.spec.tolerance
     has_exact = buffer.spec.expected is not None or baseline.widened is not None
-    return is_ours and has_exact and bool(buffer.size and buffer.rtol) and not buffer.spec.partial
+    return has_default_tolerance and has_exact and bool(buffer.size and buffer.rtol) and not buffer.spec.partial
 
 
 def find_yardsticks(
     outputs: Sequence[Buffer], baseline: Baseline, prepare: Callable[[], None], collect: Callable[[], None]
 ) -> dict[Buffer, Yardstick]:
-    """`prepare` makes the arrays ready for a launch, and `collect` ends one."""
+    """Run the baseline, and measure its errors against the reference or against itself in a wider type.
+
+    `prepare` makes the arrays ready for a launch, and `collect` ends one.
+    """
 
     def is_referenced(buffer: Buffer) -> bool:
         return buffer.spec.expected is not None
@@ -42,12 +45,15 @@ def find_yardsticks(
         return baseline.widened() if baseline.widened else None
 
     def exact(buffer: Buffer) -> Region | None:
-        if buffer.exact is None and (found := widened()) and (whole := found[1].get(buffer.spec.name)):
-            buffer.exact = buffer.pool.written.gather(whole) if buffer.pool else whole
-            buffer.exact_type = found[0]
+        if buffer.exact is None and (found := widened()):
+            wider_type, wide_outputs = found
+            if whole := wide_outputs.get(buffer.spec.name):
+                buffer.exact = buffer.pool.written.gather(whole) if buffer.pool else whole
+                buffer.exact_type = wider_type
         return buffer.exact
 
-    if not (outputs := [each for each in outputs if is_referenced(each) or exact(each)]):
+    outputs = [each for each in outputs if is_referenced(each) or exact(each)]
+    if not outputs:
         return {}
     prepare()
     baseline.launch()
