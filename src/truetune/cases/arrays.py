@@ -125,7 +125,7 @@ def why_unreadable(value: Any) -> str | None:
 
 
 def torch_bits(itemsize: int) -> str:
-    """Return the integer type that stands in for a foreign one, since torch can copy and export only some of those."""
+    """Return the integer type that stands in for a type that NumPy lacks. torch cannot copy or export all of those."""
     return "uint8" if itemsize == 1 else f"int{8 * itemsize}"
 
 
@@ -178,7 +178,7 @@ def exported(capsule: Any, what: str) -> tuple[Region, Layout, bool]:
 
 
 def _as_torchs(region: Region, gpu: int) -> Region:
-    """Return the same memory with a tensor of its bytes for an owner, which is what `TorchMemory` works on."""
+    """Return the same memory, owned by a torch tensor of its bytes, as `TorchMemory` needs."""
     torch = import_module("torch")
     if not region.size:
         return Region(0, 0, torch.empty(0, dtype=torch.uint8))
@@ -208,7 +208,7 @@ class Lent:
         return _new_capsule(ctypes.addressof(described), _CAPSULE_NAME, None)
 
 
-@functools.cache  # for good, since a borrower reads it again when it lets go
+@functools.cache  # never freed, since the library that borrows the memory reads this again when it lets go
 def _described(address: int, layout: Layout, device: tuple[int, int]) -> _DLManagedTensor:
     bits, numbers = 8 * layout.itemsize, ctypes.c_int64 * len(layout.shape)
     code = next(code for code, name in _DLPACK_KINDS.items() if name.format(bits) == layout.dtype)
@@ -299,6 +299,7 @@ def like(model: Any, values: NDArray[Any]) -> Any:
 
 
 def has_gaps(values: NDArray[Any]) -> bool:
+    """Return whether an array's elements leave out some memory, share some, or run backwards."""
     dense = np.empty_like(values)
     moving = [axis for axis, extent in enumerate(values.shape) if extent > 1]
     return bool(values.size) and any(values.strides[axis] != dense.strides[axis] for axis in moving)

@@ -25,11 +25,11 @@ from truetune.verify.chunks import NO_CHUNKS, Chunks, size_of
 
 AskWorker = Callable[[str, Recipe, int, bool | None], Report]  # has a worker run `Shelf.report`
 
-_FURTHER_SEEDS = 2
-_MOST_AHEAD = 8  # workloads. With more, validation may not reach them all
+_FURTHER_SEEDS = 2  # cases of each workload beside the timed one, where `arguments` takes a seed
+_MOST_AHEAD = 8  # workloads whose further cases are made in advance. Validation may not reach the later ones
 _MOST_FROM_WORKERS = 256 << 20  # bytes of cases that are kept only to save time
 _SMALL = 4 << 20  # bytes. A further case is seldom opened twice, so a larger one is not worth sending
-_MOST_NOTES = 3  # of chunks that launches write. After that, they evidently write others each time
+_MOST_GROWTHS = 3  # times that a case's written chunks may grow. After that, all chunks count as written
 
 
 def host_budget() -> int:
@@ -38,9 +38,9 @@ def host_budget() -> int:
 
 
 class Cases:
-    """A workload's first case goes by the workload's label, and further ones by longer names.
+    """A job's cases by name. A workload's timed case has the workload's label, and further cases have longer names.
 
-    With `ask_worker`, they are made in a worker. Without, they are made here, and kept as far as they fit in memory.
+    With `ask_worker`, cases are made in a worker. Without it, they are made here, and kept as far as memory allows.
     """
 
     def __init__(self, job: Job, ask_worker: AskWorker | None = None) -> None:
@@ -48,12 +48,11 @@ class Cases:
         self._room = min(host_budget(), _MOST_FROM_WORKERS) if ask_worker else host_budget()
         self._most_kept = self._room  # of one case
         self._repeats: bool | None = None  # whether a recipe gives the same inputs each time
-        self._recipes: dict[str, Recipe] = {}
+        self._recipes = {each.label: Recipe(each) for each in (*job.workloads, *job.check_on)}
         self._outlines: dict[str, Outline] = {}
         self._latest: Kept | None = None  # the next case may share arrays with it
-        self._notes: Counter[str] = Counter()
+        self._growths: Counter[str] = Counter()
         labels = [each.label for each in (*job.workloads, *job.check_on)]
-        self._recipes |= {each.label: Recipe(each) for each in (*job.workloads, *job.check_on)}
         compare = digest(job.compare)
         self.keys = {label: digest(self._key(self._outline(label)), compare) for label in labels}
         self._most_kept = _SMALL
@@ -62,17 +61,19 @@ class Cases:
         self.are_referenced = job.reference is not None and all(self._outline(each).is_referenced for each in labels)
 
     def copy(self) -> "Cases":
-        """Return cases that start as these are. What is made or learnt through them stays with them."""
+        """Return a copy. What is later made or learnt through it does not reach the original."""
         other = copy.copy(self)
-        other._recipes, other._outlines, other._notes = dict(self._recipes), dict(self._outlines), Counter(self._notes)
+        other._recipes, other._outlines = dict(self._recipes), dict(self._outlines)
+        other._growths = Counter(self._growths)
         return other
 
     def make_ahead(self) -> None:
-        """Make the cases of further seeds now, for as long as they are kept, so that no copy need make them."""
+        """Make the cases of further seeds now, while they can be kept, so that no `copy` needs to make them."""
         with replaced(self, "_most_kept", self._room), suppress(InputError):  # a check meets the same error
-            for name in (name for each in self._job.workloads[:_MOST_AHEAD] for name in self.seeded(each.label)):
-                if self.are_all_kept:
-                    self._outline(name)
+            for workload in self._job.workloads[:_MOST_AHEAD]:
+                for name in self.seeded(workload.label):
+                    if self.are_all_kept:
+                        self._outline(name)
 
     def __getitem__(self, name: str) -> Case:
         """Return a case without its data."""
@@ -111,7 +112,8 @@ class Cases:
 
     def _make_here(self, name: str) -> tuple[Outline, Kept]:
         made = Maker(self._inputs).make(self._recipes[name])
-        kept = self._sharing(own := Kept.of(made, packs=False))
+        own = Kept.of(made, packs=False)
+        kept = self._sharing(own)
         size = made.case.nbytes - sum(size_of(data) for key, data in kept.data.items() if data is not own.data[key])
         if size <= self._room:
             self._room -= size
@@ -119,7 +121,7 @@ class Cases:
         return outline_of(made), kept
 
     def _sharing(self, kept: Kept) -> Kept:
-        """Return a case that has the latest one's bytes wherever they are equal, as a layer's weights may be."""
+        """Return a case that reuses the latest case's arrays wherever they are equal, as a layer's weights may be."""
         if not (latest := self._latest):
             return kept
         same = (name for name in kept.data if name in latest.data and kept.digests[name][0] == latest.digests[name][0])
@@ -171,8 +173,8 @@ class Cases:
     def note_written(self, name: str, chunks: Mapping[str, Chunks]) -> None:
         """Have a case keep a copy of these chunks of its large arrays, whenever it is next opened."""
         recipe, sizes = self._recipes[name], {each.name: each.layout.nbytes for each in self[name].held}
-        self._notes[name] += 1
-        if self._notes[name] > _MOST_NOTES:
+        self._growths[name] += 1
+        if self._growths[name] > _MOST_GROWTHS:
             chunks = {array: np.arange(-(-sizes[array] // CHUNK)) for array in chunks}
         more = {array: np.union1d(each, recipe.written.get(array, NO_CHUNKS)) for array, each in chunks.items()}
         self._recipes[name] = replace(recipe, written={**recipe.written, **more})
@@ -183,5 +185,6 @@ class Cases:
     def are_unseeded(self) -> bool:
         """Return whether `arguments` gives other values each time that it is called."""
         workload = self._job.workloads[0]
-        self._recipes[again := f"{workload.label} again"] = Recipe(workload, draw=1)
+        again = f"{workload.label} again"
+        self._recipes[again] = Recipe(workload, draw=1)
         return self._outline(again).keys.inputs != self._outline(workload.label).keys.inputs

@@ -71,7 +71,7 @@ def python_array(name: str, value: Any, gpu: int | None) -> Array:
 
 
 def _array(name: str, value: Any, gpu: int | None, allow_gaps: bool) -> Array:
-    """An output with gaps must leave those as they are. So it counts as read, and its elements start as poison."""
+    """Convert an array. An output must leave its gaps alone, so one with gaps becomes in-out, and starts as poison."""
     role, plain = (value.role, value.array) if isinstance(value, Marked) else (Role.IN, value)
     what, data = f"the argument {name}", None
     if there := on_gpu(plain, what, gpu):
@@ -94,7 +94,7 @@ def _array(name: str, value: Any, gpu: int | None, allow_gaps: bool) -> Array:
 
 
 def _kept_on_gpu(array: GpuArray) -> Bytes:
-    """A small array is copied, since `arguments` may fill it again for the next case. A large one exists once."""
+    """Return an array's bytes. A small one is copied, since `arguments` may fill it again for the next case."""
     if array.region.size >= LARGE:
         return array.region
     if not array.has_gaps:
@@ -104,7 +104,7 @@ def _kept_on_gpu(array: GpuArray) -> Bytes:
 
 
 def with_misalignment(array: Array) -> Array:
-    """An array that is used where the user made it keeps its place within 256 bytes, also in copies."""
+    """Note the address modulo 256 of an array on a GPU, so that its copies are aligned as it is."""
     return replace(array, misalignment=array.data.address % 256 if isinstance(array.data, Region) else 0)
 
 
@@ -126,7 +126,8 @@ def returned_as(right: Array, dtype: str) -> Bytes:
     assert data is not None and not isinstance(data, Parts)
     if dtype == layout.dtype:
         return data
-    gpu, itemsize = gpu_holding(data), 2 if dtype == "bfloat16" else np.dtype(numpy_type(dtype)).itemsize
+    gpu = gpu_holding(data)
+    itemsize = 2 if dtype == "bfloat16" else np.dtype(numpy_type(dtype)).itemsize
     values = lend(data, layout, right.origin, gpu) if isinstance(data, Region) else as_array(data, layout)
     return expected_bytes(values, replace(right, layout=replace(layout, dtype=dtype, itemsize=itemsize)), gpu)
 
@@ -150,7 +151,7 @@ def expected_bytes(value: Any, output: Array, gpu: int | None) -> Bytes:
         if cast := given.cast(layout.dtype):
             return _laid_out(cast, layout, output.data or 0)
         given = to_host(value, what)
-    holder = layout.record or (f"u{layout.itemsize}" if layout.dtype in FOREIGN else _holder(layout))
+    holder = layout.record or _holder(layout)
     values = given.converted(layout.dtype, holder).reshape(layout.shape)
     if isinstance(output.data, Region):
         assert gpu is not None
@@ -162,6 +163,9 @@ def expected_bytes(value: Any, output: Array, gpu: int | None) -> Bytes:
 
 
 def _holder(layout: Layout) -> str:
+    """Return the NumPy type that holds an array's elements."""
+    if layout.dtype in FOREIGN:
+        return f"u{layout.itemsize}"
     return f"V{layout.itemsize}" if layout.dtype.startswith("void") else layout.dtype
 
 

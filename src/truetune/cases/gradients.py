@@ -16,7 +16,7 @@ from truetune.core.errors import InputError
 from truetune.core.users_code import is_users
 
 _PERIOD = 65_521  # of a cotangent's values. It is a prime, so that no two rows or blocks get the same
-_DEEPEST = 5  # functions that refer to functions
+_DEEPEST = 5  # how far functions that refer to other functions are followed
 
 
 def requiring_grad(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def cotangent(seed: int, shape: Any, dtype: Any, device: Any) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _pattern(seed: int, dtype: Any, device: Any) -> Any:
-    """The values are exact in bfloat16, so that each precision gets the same. None is 0 or 1, which hide faults."""
+    """Return a cotangent's values. All are exact in bfloat16, so each type gets the same. 0 and 1 hide faults."""
     random = np.random.default_rng(seed)
     values = random.choice([*range(-96, -16), *range(17, 64), *range(65, 97)], (2, _PERIOD)) / 64
     tensor = sys.modules["torch"].from_numpy(values[0] + 1j * values[1] if dtype.is_complex else values[0])
@@ -89,7 +89,7 @@ def dense(gradient: Any) -> Any:
 def reference_gradients(
     reference: Callable[..., Any], returned: Mapping[str, Any], arguments: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return those that a reference has. This leaves nothing in `.grad`, since the weights may be the caller's own."""
+    """Return the gradients of a reference's outputs. `.grad` is left alone, as the weights may be the caller's."""
     if not (seeds := seeds_of(returned)):
         return {}
     leaves = requiring_grad({**arguments, **held_tensors(reference)})
@@ -120,6 +120,7 @@ def held_tensors(function: Any) -> dict[str, Any]:
 
 
 def _held(name: str, value: Any, seen: dict[int, Any], depth: int) -> Iterator[tuple[str, Any]]:
+    """Yield a value and all that it refers to, if it is callable, each with its name."""
     if id(value) in seen:
         return
     seen[id(value)] = value

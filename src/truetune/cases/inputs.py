@@ -14,7 +14,7 @@ from truetune.core.workload import Workload
 
 @dataclass(frozen=True)
 class Inputs:
-    """`Job` describes most of these."""
+    """The settings of a `Job` that its cases are made from. `Job` describes them."""
 
     arguments: Any
     reference: Any
@@ -27,8 +27,16 @@ class Inputs:
 
     @staticmethod
     def of(job: Job) -> "Inputs":
-        kind = isinstance(job.kernel, PythonKernel), getattr(job.kernel, "may_return", False)
-        return Inputs(job.arguments, job.reference, job.tolerance, job.ranges, job.compare, job.cache == "hot", *kind)
+        return Inputs(
+            job.arguments,
+            job.reference,
+            job.tolerance,
+            job.ranges,
+            job.compare,
+            hot=job.cache == "hot",
+            is_python=isinstance(job.kernel, PythonKernel),
+            may_return=getattr(job.kernel, "may_return", False),
+        )
 
     def seed_parameter(self, workload: Workload) -> inspect.Parameter | None:
         """Return the parameter through which `arguments` gives further cases, if it has one."""
@@ -50,7 +58,7 @@ class Inputs:
 
 
 class WholeCase(dict[str, Any]):
-    """What `arguments` gives for a captured launch, which has more to say of its arrays than a user can mark."""
+    """What `arguments` gives for a captured launch. It makes the case itself, as markers cannot describe its arrays."""
 
     def __init__(self, case: Callable[[Inputs, Workload, int | None], Case]) -> None:
         """`case` takes the GPU to make the arrays on, or None for the host."""

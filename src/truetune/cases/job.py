@@ -51,7 +51,7 @@ class KernelReference(ABC):
 
     @abstractmethod
     def key(self, case: Case) -> str:
-        """Return a hash of the kernel. Its outputs will not do, since atomics may round differently in each run."""
+        """Return a hash of the kernel. Its outputs would not serve, as atomics may round differently in each run."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -141,11 +141,10 @@ class Job:
         if isinstance(kernel, PythonKernel):
             self.space = kernel.widened(self)
         if clashes := self.space.parameters.keys() & self.workloads[0].values.keys():
-            clash = min(clashes)
-            raise InputError(f"{clash} is both a parameter and a workload axis. Rename one.")
+            raise InputError(f"{min(clashes)} is both a parameter and a workload axis. Rename one.")
         self.metrics = Metrics(metrics, self.space.parameters, self.workloads)
         self.operations = operations
-        self.operations_on(self.workloads[0])
+        self.operations_on(self.workloads[0])  # refuses a bad value now
 
     def operations_on(self, workload: Workload) -> float | None:
         if self.operations is None:
@@ -156,15 +155,16 @@ class Job:
         return float(count)
 
     def _settled(self, each: bool) -> "Job":
-        """Return the job as it is tuned. Its space holds only configs that the rules on axes leave a chance."""
+        """Return the job as it is tuned: without the configs that the rules on workload axes bar."""
         job, rules, default = copy.copy(self), self.space._on_axes, self.space.default
         job.each = self.each or each
         if not rules:
             return job
         broken = [(one.label, rules.broken(default, one.values)) for one in self.workloads if default is not None]
         barred = [(label, clause) for label, clause in broken if clause]
-        if default and barred and not (job.each and len(barred) < len(broken)):
-            way = "Change one of them, or give each=True" if len(barred) < len(broken) else "Change one of them"
+        is_allowed_on_some = len(barred) < len(broken)
+        if default and barred and not (job.each and is_allowed_on_some):
+            way = "Change one of them, or give each=True" if is_allowed_on_some else "Change one of them"
             raise InputError(f"the default ({default.label}) breaks {barred[0][1].label} on {barred[0][0]}. {way}.")
         job.space = self.space._narrowed(rules.over((one.values for one in self.workloads), on_all=not job.each))
         return job
@@ -182,7 +182,7 @@ class Job:
 
 
 def _checked_only(axes: Any, timed: Sequence[Workload]) -> tuple[Workload, ...]:
-    """Return the timed workloads with these values in place of their own. Whole workloads stay as they are."""
+    """Return the workloads of `check_on`: the timed ones, with these axes' values in place of their own."""
     if isinstance(axes, tuple) and all(isinstance(each, Workload) for each in axes):
         return axes
     if not isinstance(axes, Mapping):

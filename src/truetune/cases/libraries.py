@@ -76,9 +76,9 @@ def _tensor_at(address: int, layout: Layout, gpu: int | None) -> Any:
 
 
 def wait_until_queued(value: Any, gpu: int | None) -> bool:
-    """JAX hands work to a thread of its own. Wait for it or, on a GPU, have the default stream wait for it.
+    """Return whether a value is a JAX array and, if so, wait for the work that JAX has handed to its own thread.
 
-    Return whether the value is JAX's.
+    On a GPU, the default stream does the waiting instead.
     """
     if not (library_of(value) == "jax" and _is_plain(value, "jax")):
         return False
@@ -91,16 +91,17 @@ def wait_until_queued(value: Any, gpu: int | None) -> bool:
 
 
 def take(value: Any, name: str, most_elements: float = math.inf) -> Returned:
-    """Refuses a subclass, which could put its work off until it is read.
+    """Return the memory of an array that a function returned. A subclass is refused, as it could defer its work.
 
-    A view is copied, and a broadcast one may be far larger than its memory. So its size is looked at first.
+    A view is copied, and a broadcast view may be far larger than its memory, so the size is checked first.
     """
     library = "numpy" if type(value) in (int, float, bool, complex) else library_of(value)
     if not _is_plain(value, library):
         raise CandidateError(Failure(Status.WRONG, f"it returns {name} as {kind_of(value)}, not as a plain array."))
     if reason := why_unreadable(value):
         raise CandidateError(Failure(Status.WRONG, f"it returns {name} as {reason}."))
-    if math.prod(shape := getattr(value, "shape", ())) > most_elements or _repeats(value, library) > MAX_REPEATS:
+    shape = getattr(value, "shape", ())
+    if math.prod(shape) > most_elements or _repeats(value, library) > MAX_REPEATS:
         detail = f"it returns {name} with shape {list(shape)}, which is larger than any output that is expected."
         raise CandidateError(Failure(Status.WRONG, detail))
     if library == "numpy" or is_packed_by_jax(value):
@@ -111,9 +112,7 @@ def take(value: Any, name: str, most_elements: float = math.inf) -> Returned:
     if library == "cupy":
         value = sys.modules["cupy"].asarray(value, order="C")
     region, layout, on_gpu = memory_of(value, name, dense=True)
-    return Returned(
-        region, Layout(layout.dtype, layout.itemsize, layout.shape, row_major(layout.shape)), on_gpu, library
-    )
+    return Returned(region, replace(layout, strides=row_major(layout.shape)), on_gpu, library)
 
 
 def _repeats(value: Any, library: str) -> int:

@@ -22,7 +22,8 @@ class Metrics:
         self._functions: dict[str, Callable[..., Any]] = dict(given or {})
         self._workloads = {each.label: each.values for each in workloads}
         known = [*parameters, *workloads[0].values]
-        if given and (clash := next((each for each in (SECONDS, JOULES) if each in known), None)):
+        clash = next((each for each in (SECONDS, JOULES) if each in known), None)
+        if given and clash:
             raise InputError(
                 f"metrics are given the measured {clash}, but a parameter or axis has that name. Rename it."
             )
@@ -45,12 +46,17 @@ class Metrics:
                     raise
 
     def of(self, config: Config, times: Mapping[str, float], joules: Mapping[str, float]) -> Figures:
-        """Return each metric on each workload that has what it takes."""
+        """Return each metric on each workload. One that needs joules is left out where none were measured."""
+        if not self._functions:
+            return {}
         found: dict[str, dict[str, float]] = {}
-        for label, seconds in times.items() if self else ():
+        for label, seconds in times.items():
             values = {**config, **self._workloads[label], SECONDS: seconds}
-            values |= {JOULES: joules[label]} if label in joules else {}
-            for name in (name for name in self._functions if JOULES in values or not self._needs_joules(name)):
+            if label in joules:
+                values[JOULES] = joules[label]
+            for name in self._functions:
+                if label not in joules and self._needs_joules(name):
+                    continue
                 try:
                     if math.isfinite(value := self._value(name, values)):
                         found.setdefault(name, {})[label] = value

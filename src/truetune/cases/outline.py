@@ -9,7 +9,7 @@ from truetune.keys.cases import case_key, inputs_key, shape_key
 _CHEAP_TO_KEEP = 64 << 20  # bytes
 
 
-class Keys(NamedTuple):
+class CaseKeys(NamedTuple):
     shape: str
     inputs: str
     case: str
@@ -18,13 +18,13 @@ class Keys(NamedTuple):
 
 class Outline(NamedTuple):
     shape: Case  # without its data
-    keys: Keys
+    keys: CaseKeys
     is_referenced: bool  # the reference gives every output that is an argument
 
 
 def outline_of(made: Made) -> Outline:
     case, digests = made
-    keys = Keys(shape_key(case), inputs_key(case, digests), case_key(case, digests), case_key(case, digests, False))
+    keys = CaseKeys(shape_key(case), inputs_key(case, digests), case_key(case, digests), case_key(case, digests, False))
     is_referenced = all(each.expected is not None for each in case.held if each.role.is_output)
     return Outline(case.without_data(), keys, is_referenced)
 

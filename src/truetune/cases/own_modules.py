@@ -1,4 +1,4 @@
-"""The modules beside a user's file, which that file gets though another folder has modules of the same names."""
+"""Importing the modules beside a user's file, even if another folder has modules of the same names."""
 
 import inspect
 import os
@@ -17,14 +17,17 @@ _LIBRARIES = {"truetune", "numpy", "torch", "triton", "jax", "cupy", "cuda"}  # 
 
 @dataclass(frozen=True)
 class Folders:
-    """On `sys.meta_path`, it has `names` imported from `paths`, wherever else they may be."""
+    """A finder for `sys.meta_path` that imports `names` from `paths`, whatever else has those names."""
 
     paths: tuple[str, ...] = ()
     names: frozenset[str] = frozenset()
 
     @staticmethod
     def of(file: Path) -> "Folders":
-        """Return a file's folder, and that of the package which it is in. A loose file hides nothing installed."""
+        """Return a finder for the modules in a file's folder, and in the folder that holds the file's package.
+
+        A package there hides an installed one of its name, as a checkout should. A single file does not.
+        """
         paths = tuple(dict.fromkeys([str(file.parents[len(package_of(file))]), str(file.parent)]))
         installed = [each for each in sys.path if not is_users(os.path.join(each, ""))]
         names = set()

@@ -16,15 +16,16 @@ from truetune.core.users_code import is_users, users_file, users_modules
 
 ABSENT = object()
 
-_STANDARD = {"builtins", "copy", "functools", "itertools", "math", "operator", "random", "time"}  # that are watched
-_CONFIGS = {"torch._dynamo.config", "torch._functorch.config", "torch._inductor.config"}  # their values are elsewhere
+_STANDARD = {"builtins", "copy", "functools", "itertools", "math", "operator", "random", "time"}  # stdlib to watch
+# These modules keep their settings outside their `__dict__`.
+_CONFIGS = {"torch._dynamo.config", "torch._functorch.config", "torch._inductor.config"}
 _OFTEN_PATCHED = {  # modules, each with some of its classes
     **dict.fromkeys(("builtins", "math", "time", "numpy", "numpy.fft", "numpy.linalg", "cupy", "jax.numpy"), ()),
     **dict.fromkeys(("torch.nn.functional", "torch.linalg", "torch._C._nn"), ()),
     "torch": ("Tensor",),
     "torch.nn": ("Module", "Linear", "Conv2d", "LayerNorm"),
 }
-_IMMUTABLE = 1 << 8  # among the flags of a class
+_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _USERS = "the user"
 
 
@@ -35,7 +36,9 @@ class Patch(NamedTuple):
     after: Any
 
 
-class _Watched:
+class _Snapshot:
+    """A module or a class, with a copy of its attributes as they were last seen."""
+
     def __init__(self, owner: Any) -> None:
         self.owner = owner
         self.is_config = type(owner) is not ModuleType and getattr(owner, "__name__", "") in _CONFIGS
@@ -62,12 +65,15 @@ class _Watched:
         ]
 
 
-class Watcher:
-    """Looking at everything takes milliseconds, so a quick look covers only what is often patched, or once was."""
+class PatchWatcher:
+    """Finds changed attributes. A full look takes milliseconds, so a quick one covers only the likely owners.
+
+    Those are the ones that are often patched, and the ones that have been patched before.
+    """
 
     def __init__(self) -> None:
-        self._all: dict[int, _Watched] = {}  # by the owner's id
-        self._quick: dict[int, _Watched] = {}
+        self._all: dict[int, _Snapshot] = {}  # by the owner's id
+        self._quick: dict[int, _Snapshot] = {}
 
     def watch(self, names: Iterable[str]) -> None:
         """Start to watch these modules, and the classes in them."""
@@ -79,7 +85,7 @@ class Watcher:
             classes = [each for each in variables.values() if issubclass(type(each), type)]
             for owner in (module, *(each for each in classes if not each.__flags__ & _IMMUTABLE)):
                 if id(owner) not in self._all:
-                    self._all[id(owner)] = _Watched(owner)
+                    self._all[id(owner)] = _Snapshot(owner)
             if name in _OFTEN_PATCHED:
                 owners = module, *(variables.get(each) for each in _OFTEN_PATCHED[name])
                 self._quick |= {id(each): self._all[id(each)] for each in owners if id(each) in self._all}
@@ -103,7 +109,7 @@ class Watcher:
 
 
 def made_by_the_user(changes: list[Patch], files: Iterable[str]) -> list[Patch]:
-    """Return the changes that are no library's own. `files` hold the user's code, besides the imported modules."""
+    """Return the changes that the user's code made. `files` hold such code, besides the user's imported modules."""
     changes = [each for each in changes if "truetune" not in (_author(each.before), _author(each.after))]
     if not changes:
         return []

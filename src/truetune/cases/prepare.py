@@ -15,7 +15,7 @@ from truetune.cases.job import KernelReference
 from truetune.cases.libraries import lend
 from truetune.cases.python_case import python_arguments, with_python_reference
 from truetune.cases.reference_copies import ReferenceCopies
-from truetune.cases.sharing import Place, places_of, with_storages
+from truetune.cases.sharing import Address, places_of, with_storages
 from truetune.cases.storage import as_parts, gpu_holding, located, rewritten
 from truetune.cases.trees import Tree, with_nested
 from truetune.core.arguments import RETURN, Array, Case, Marked, Scalar
@@ -28,14 +28,15 @@ from truetune.verify.chunks import chunk_digests, size_of
 from truetune.verify.tolerance import named_outputs, ranges, tolerances, with_values
 from truetune.verify.values import as_array
 
-Given = tuple[Mapping[str, Any], Mapping[str, Place]]  # the arguments, and where some lie if they do not show that
+# The arguments, and the addresses of any that were rebuilt as separate arrays but must still share memory.
+Given = tuple[Mapping[str, Any], Mapping[str, Address]]
 
 # A range that no value may move out of, so that a module's weights grow no larger, nor change sign.
 _AS_GIVEN = (0.0, 0.0)
 
 
 def prepare_case(inputs: Inputs, workload: Workload, give: Callable[[], Given], gpu: int | None) -> Case:
-    """Arrays that are made on this `gpu` stay there, and all others are copied to the host.
+    """Make a case from what `give` returns. Arrays on this `gpu` stay there, and all others are copied to the host.
 
     `give` is called again if the reference overwrites an array of which no copy fits.
     """
@@ -54,8 +55,9 @@ def prepare_case(inputs: Inputs, workload: Workload, give: Callable[[], Given], 
 def changed_inputs(case: Case, given: Mapping[str, Any], changes: Mapping[str, Change]) -> Given:
     """Return the arguments of a case after changes to its inputs, as arrays of the kinds that were `given`."""
     found, data = with_nested(given), case.data
-    for array in (each for each in case.held if each.name in changes):
-        data[array.name] = rewritten(data[array.name], dtype_named(array.layout.dtype), changes[array.name])
+    for array in case.held:
+        if array.name in changes:
+            data[array.name] = rewritten(data[array.name], dtype_named(array.layout.dtype), changes[array.name])
     places = {}
 
     def varied(array: Array) -> Any:
@@ -63,10 +65,11 @@ def changed_inputs(case: Case, given: Mapping[str, Any], changes: Mapping[str, C
         old, held = found[array.name].value, data[storage]
         if isinstance(held, Region):
             new = lend(held.part(start, array.layout.nbytes), array.layout, array.origin, gpu_holding(held))
-            weakref.finalize(new, lambda kept: None, held)  # it owns no memory
+            weakref.finalize(new, lambda kept: None, held)  # keeps the memory alive for as long as the new array
         else:
-            new = like(unmarked({"": old})[""], as_array(held[start:][: array.layout.nbytes], array.layout))
-            places[array.name] = Place(storage, start)
+            model = old.array if isinstance(old, Marked) else old
+            new = like(model, as_array(held[start:][: array.layout.nbytes], array.layout))
+            places[array.name] = Address(storage, start)
         return type(old)(new) if isinstance(old, Marked) else new
 
     made = {each.name: varied(each) for each in case.arrays if each.within or each.data is not None}
@@ -78,7 +81,7 @@ def changed_inputs(case: Case, given: Mapping[str, Any], changes: Mapping[str, C
 
 
 def _case(
-    inputs: Inputs, workload: Workload, given: Mapping[str, Any], places: Mapping[str, Place], gpu: int | None
+    inputs: Inputs, workload: Workload, given: Mapping[str, Any], places: Mapping[str, Address], gpu: int | None
 ) -> tuple[Case, dict[str, Parts]]:
     """Return the case, and what the reference has overwritten of its arrays."""
     if isinstance(given, WholeCase):
@@ -105,7 +108,7 @@ def _case(
 
 
 def _tolerances(inputs: Inputs, case: Case) -> Mapping[str, Any]:
-    """Those of what a function returns are settled in the worker, once it has run."""
+    """Return a compiled kernel's tolerances. A function gets its own in the worker, once its outputs are known."""
     if inputs.is_python:
         return {}
     compared = {each.name: each.layout.dtype for each in case.arrays if each.role.is_output}

@@ -20,7 +20,7 @@ from truetune.core.errors import InputError
 def python_arguments(
     given: Mapping[str, Any], found: Mapping[str, Found], gpu: int | None
 ) -> tuple[Array | Scalar, ...]:
-    """If any array is on a GPU, those on the host are passed on like any other object."""
+    """Return a function's arguments. If any array is on a GPU, arrays on the host are passed on like other objects."""
     values = {name: each.value for name, each in found.items()}
     origins = {name: origin_of(value) for name, value in unmarked(values).items() if is_array(value)}
     on_gpu = any(each.on_gpu for each in origins.values())
@@ -31,7 +31,7 @@ def python_arguments(
         elif isinstance(value, Marked) and name in origins:
             raise InputError(f"{name} is written, and is on the host while other arrays are on a GPU. Move it there.")
         elif isinstance(value, Marked):
-            kernel_argument(name, value, None)  # which says what the marker takes
+            kernel_argument(name, value, None)  # raises the error for a marker around something that is no array
     others = {name: Scalar(name, value) for name, value in given.items() if name not in arrays}
     for name in others:
         if nested := {path: values[path] for path in arrays if found[path].argument == name}:
@@ -60,7 +60,7 @@ def with_python_reference(
         if not written:
             raise InputError("reference returns nothing. It must return the right outputs, as the function does.")
         arrays |= {name: replace(arrays[name], role=Role.IN_OUT) for name in written if arrays[name].role is Role.IN}
-    else:  # it may have used a marked one as working memory
+    else:  # the reference returns the outputs, and may have used a marked argument as working memory
         updated = {name: value for name, value in updated.items() if name not in marked}
     for name, value in (updated | {name: right.pop(name) for name in marked if name in right}).items():
         if copies.is_copied(name) or value is not plain[name]:

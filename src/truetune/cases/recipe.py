@@ -36,7 +36,7 @@ class Made(NamedTuple):
         return Made(case, {each.name: (bytes_digest(each.data), bytes_digest(each.expected)) for each in arrays})
 
     def sharing(self, other: "Made | None") -> "Made":
-        """Return it with the other's bytes wherever an array of one name has the same, so that they exist once."""
+        """Return this case with the other's arrays wherever the name and bytes are equal, so that they exist once."""
         if other is None:
             return self
         theirs = {each.name: each for each in other.case.held if each.data is not None}
@@ -51,7 +51,7 @@ class Made(NamedTuple):
 
 @dataclass(frozen=True)
 class Kept:
-    """A case on the host, fit to be sent. Its arrays are apart from the rest, so that they travel uncopied."""
+    """A case on the host, ready to be sent. Its arrays are held apart from the rest, so that sending copies none."""
 
     rest: Packed | Case
     arrays: Mapping[str, tuple[Bytes | None, Bytes | Parts | None]]  # the first values and the right ones
@@ -83,12 +83,12 @@ class Recipe:
     seed: int | None = None  # for `arguments`. Without one, it is the workload's timed case
     draw: int = 0  # each number gives the global generators other seeds
     changes: Mapping[str, Change] = field(default_factory=dict)  # to its inputs, before the reference sees them
-    kept: Kept | None = None  # the case before any changes, where making it again would be slow or give another
-    written: Mapping[str, Chunks] = field(default_factory=dict)  # of its large arrays, as far as launches have shown
+    kept: Kept | None = None  # the case before any changes, if making it again would be slow or give other values
+    written: Mapping[str, Chunks] = field(default_factory=dict)  # what launches were seen to write of large arrays
 
 
 class Maker:
-    """Runs a job's recipes in the process that has the job, with that one's settings and generators as they are."""
+    """Runs a job's recipes in the caller's process, and leaves its settings and random generators as they are."""
 
     gpu: int | None = None  # whose arrays stay where they are made
 
@@ -121,7 +121,7 @@ class Maker:
 
 
 class WorkersMaker(Maker):
-    """Is sent to workers, where it first takes on the caller's settings."""
+    """Runs a job's recipes in a worker, under the caller's settings and with seeded random generators."""
 
     @reads.lasting()
     def __init__(self, inputs: Inputs) -> None:
@@ -139,7 +139,7 @@ class WorkersMaker(Maker):
         self.gpu = 0
 
     def arrived_whole(self) -> bool:
-        """Return whether the functions reach the same values here. The caller may have changed a module's own."""
+        """Return whether the functions reach the same values here as in the caller, which may have changed a global."""
         inputs = self._ready()
         return Reach([inputs.arguments, inputs.reference]).fingerprint == self._fingerprint
 

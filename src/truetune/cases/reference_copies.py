@@ -14,11 +14,11 @@ _SPARE_SHARE = 0.5  # of the GPU's free memory, that the copies may take
 
 
 class ReferenceCopies:
-    """`case` has its storages, and `values` are the user's arrays by name."""
+    """Gives a copy of each array by name. `case` must have its storages, and `values` are the user's arrays."""
 
     def __init__(self, case: Case, values: Mapping[str, Any]) -> None:
         self._values = values
-        self._uncopied: dict[str, tuple[Region, Region]] = {}  # by the name of what is held: its memory and digests
+        self._uncopied: dict[str, tuple[Region, Region]] = {}  # by the name in `Case.held`: memory and digests
         taken = 0
         for array in sorted(case.held, key=lambda each: each.layout.nbytes):
             if isinstance(array.data, Region) and array.data.size >= LARGE:
@@ -43,7 +43,7 @@ class ReferenceCopies:
             return array.clone() if hasattr(array, "clone") else array
 
     def overwritten(self) -> dict[str, Parts]:
-        """Return what the reference has written to arrays that were not copied, by each array in that memory."""
+        """Return what the reference wrote to memory that was not copied, under the name of each array there."""
         found: dict[str, Parts] = {}
         for held, (region, digests) in self._uncopied.items():
             if (parts := as_parts(region, digests)) is None:

@@ -10,7 +10,7 @@ MAX_RETURNED, MAX_DEPTH = 10_000, 100  # values, with the containers that hold t
 
 
 def named_returns(returned: Any, inputs: Collection[str] = ()) -> dict[str, Any]:
-    """Return each value by a name that none of `inputs` has. A subclass of a container gets no say in what it holds.
+    """Return each value under a name that none of `inputs` has. A container subclass's own methods are never called.
 
     >>> named_returns(1), named_returns((1, None, [2])), named_returns({"y": 1, "x": 2}, inputs=["x"])
     ({'output': 1}, {'output[0]': 1, 'output[2][0]': 2}, {'y': 1, 'x (returned)': 2})

@@ -16,7 +16,7 @@ from truetune.core.paths import cache_folder
 from truetune.core.users_code import users_modules
 from truetune.keys.reach import Reach
 
-_JAX_DEFAULTS = {  # of the options that change what JAX computes, or how. The others suit only their own process
+_JAX_DEFAULTS = {  # of the options that change what JAX computes, or how. No others are sent to workers
     "jax_enable_x64": None,  # so that it is always in the key
     "jax_default_matmul_precision": None,
     "jax_allow_f16_reductions": True,
@@ -51,7 +51,7 @@ class Settings:
 
     @staticmethod
     def current(names: Collection[str], libraries: Collection[str]) -> "Settings":
-        """`names` are those that the function's code reads."""
+        """Return this process's settings, for a function whose code reads `names` and uses `libraries`."""
         settings = Settings(libraries=sorted(libraries))
         if "jax" in sys.modules:
             settings.jax = {name: value for name, value in jax_options().items() if name in _JAX_DEFAULTS}
@@ -67,24 +67,17 @@ class Settings:
         """JAX must be ready as soon as the settings arrive, because loading one of its arrays starts it."""
         vars(self).update(state)
         os.environ.update(self._jax_variables(), XLA_PYTHON_CLIENT_PREALLOCATE="false")  # it must share the GPU
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "jax"))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-        if "jax" in sys.modules:  # it read the variables when it was imported
-            set_in_jax(
-                self.jax
-                | {
-                    "jax_compilation_cache_dir": os.environ["JAX_COMPILATION_CACHE_DIR"],
-                    "jax_persistent_cache_min_compile_time_secs": float(
-                        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"]
-                    ),
-                }
-            )
+        folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "jax"))
+        least_s = os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        if "jax" in sys.modules:  # it reads the variables only when it is imported
+            cache = {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": float(least_s)}
+            set_in_jax(self.jax | cache)
 
     def numba_folder(self, build: str) -> Path | None:
         return cache_folder() / "numba" / self.job / build if self.job else None
 
     def key(self) -> object:
-        """Return those that matter to the function."""
+        """Return the settings that matter to the function, for the job's key."""
         of_torch = "torch" in self.libraries and (torch_switches.without_defaults(self.torch), self.operators)
         return of_torch, "jax" in self.libraries and self._jax_variables()
 
@@ -97,10 +90,13 @@ class Settings:
         """Give torch the caller's own operators."""
         for name in self.imports:
             with suppress(Exception):  # the function may not need it
-                import_module("torch").ops.load_library(name) if os.sep in name else import_module(name)
+                if os.sep in name:
+                    import_module("torch").ops.load_library(name)
+                else:
+                    import_module(name)
 
     def apply(self) -> None:
-        """Set them all and seed the generators, also in a framework that the function would import only as it runs."""
+        """Apply the settings and seed the generators. A framework that the function imports late is imported first."""
         for name in ("torch", "jax", "cupy"):
             if name in self.libraries and name not in sys.modules:
                 with suppress(ImportError):  # the function may not need it

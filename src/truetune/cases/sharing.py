@@ -11,34 +11,34 @@ from truetune.core.arguments import Array, Case, InOut, Marked, Role
 from truetune.core.memory import LARGE, Bytes, Parts, Region
 
 
-class Place(NamedTuple):
+class Address(NamedTuple):
     memory: Hashable  # addresses in different memories are unrelated
     address: int
     array: Any = None  # the user's, which keeps the memory alive
 
 
-def places_of(given: Mapping[str, Any]) -> dict[str, Place]:
-    """Return where each input lies. A marker other than `InOut` asks for memory of its own, like the array in it."""
+def places_of(given: Mapping[str, Any]) -> dict[str, Address]:
+    """Return where each input lies. An array in any marker but `InOut` gets its own memory, and is left out."""
     inputs = {name: value.array if isinstance(value, InOut) else value for name, value in given.items()}
     places = {
-        name: _place(value) for name, value in inputs.items() if not isinstance(value, Marked) and is_array(value)
+        name: _address_of(value) for name, value in inputs.items() if not isinstance(value, Marked) and is_array(value)
     }
     return {name: place for name, place in places.items() if place}
 
 
-def _place(array: Any) -> Place | None:
-    """An array whose values are not those in its memory has no place, nor has one that cannot be written."""
+def _address_of(array: Any) -> Address | None:
+    """Return None for an array whose values are not the plain bytes in its memory, and for an immutable one."""
     library = library_of(array)
     if library == "numpy" and array.dtype.isnative:
-        return Place("cpu", array.__array_interface__["data"][0])
+        return Address("cpu", array.__array_interface__["data"][0])
     if library == "torch" and not (array.is_conj() or array.is_neg()):
-        return Place(str(array.device), array.data_ptr(), array)
+        return Address(str(array.device), array.data_ptr(), array)
     if library == "cupy":
-        return Place(f"cuda:{array.device.id}", array.data.ptr, array)
+        return Address(f"cuda:{array.device.id}", array.data.ptr, array)
     return None
 
 
-def with_storages(case: Case, places: Mapping[str, Place]) -> Case:
+def with_storages(case: Case, places: Mapping[str, Address]) -> Case:
     """Return a case in which each set of arrays that overlap has become views of one storage."""
     placed = [each for each in case.arrays if each.name in places and each.layout.nbytes]
     groups: list[list[Array]] = []
@@ -51,7 +51,8 @@ def with_storages(case: Case, places: Mapping[str, Place]) -> Case:
         groups[-1].append(array)
         end = max(end, place.address + array.layout.nbytes)
     storages, views = [], dict[str, Array]()
-    for group in (sorted(each, key=placed.index) for each in groups if len(each) > 1):
+    shared = [sorted(each, key=placed.index) for each in groups if len(each) > 1]  # each in the arguments' order
+    for group in shared:
         storage, starts = _storage(group, [places[each.name] for each in group])
         storages.append(storage)
         for array, start in zip(group, starts, strict=True):
@@ -60,13 +61,13 @@ def with_storages(case: Case, places: Mapping[str, Place]) -> Case:
     return replace(case, arguments=arguments, storages=tuple(sorted(storages, key=lambda each: each.name)))
 
 
-def _storage(group: Sequence[Array], places: Sequence[Place]) -> tuple[Array, list[int]]:
+def _storage(group: Sequence[Array], places: Sequence[Address]) -> tuple[Array, list[int]]:
     """Return the storage and each array's start in it. The first array that is written gives it its name and type."""
     addresses = [each.address for each in places]
     written = [each for each in group if each.role.is_output]
     main = (written or group)[0]
     size, own = main.layout.itemsize, addresses[group.index(main)]
-    low = min(addresses) - (min(addresses) - own) % size
+    low = min(addresses) - (min(addresses) - own) % size  # a whole number of elements before the main array
     starts = [address - low for address in addresses]
     count = -(-max(start + each.layout.nbytes for each, start in zip(group, starts, strict=True)) // size)
     layout = replace(main.layout, offset=(own - low) // size)

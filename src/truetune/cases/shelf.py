@@ -20,7 +20,7 @@ class Report(NamedTuple):
 
 
 class Shelf:
-    """A case that was made to be outlined waits here, so that opening it need not make it again."""
+    """Holds each case that was made for its outline until it is opened, so that it need not be made twice."""
 
     def __init__(self, maker: Maker | None, host_bytes: int) -> None:
         self.maker, self._host_bytes = maker, host_bytes
@@ -28,9 +28,10 @@ class Shelf:
         self._latest: Made | None = None  # the next case may share arrays with it
 
     def report(self, name: str, recipe: Recipe, room: int, repeats: bool | None) -> Report:
-        """Make a case. The tuner keeps it if that is worth it and takes at most `room` bytes, or if it must.
+        """Make a case and return its outline, with its data if the tuner is to keep that.
 
-        It must unless the job's recipes repeat, which is tried if it is not yet known.
+        The tuner keeps a case that is worth keeping and takes at most `room` bytes. It must keep every case of a job
+        whose recipes do not give the same inputs again. If `repeats` is None, the case is made twice to find that out.
         """
         made = self._make(recipe)
         outline = outline_of(made)
@@ -38,7 +39,8 @@ class Shelf:
         if not is_kept and repeats is None:
             del made
             self._latest = None
-            first, outline = outline, outline_of(made := self._make(recipe))
+            made = self._make(recipe)
+            first, outline = outline, outline_of(made)
             repeats = outline.keys.inputs == first.keys.inputs
             is_kept = not repeats
         if not is_kept:
@@ -53,16 +55,19 @@ class Shelf:
         return made._replace(case=made.case.changed(lambda each: replace(each, written=recipe.written.get(each.name))))
 
     def refilled(self, cases: Mapping[str, Made]) -> list[str]:
-        """Return the cases that use a large array where the user made it, and whose values the latest has replaced."""
-        latest = _in_place(self._latest.case).values() if self._latest else ()
+        """Return the cases with a large array that `arguments` has filled again in making the latest case."""
+        latest = list(_in_place(self._latest.case).values()) if self._latest else []
+        if not latest:
+            return []
+
+        def is_refilled(region: Region, first_digest: str) -> bool:
+            is_reused = any(_overlap(region, each) and region is not each for each in latest)
+            return is_reused and bytes_digest(region) != first_digest
+
         return [
             name
-            for name, made in (cases.items() if latest else ())
-            if any(
-                any(_overlap(region, each) and region is not each for each in latest)
-                and bytes_digest(region) != made.digests[array][0]
-                for array, region in _in_place(made.case).items()
-            )
+            for name, made in cases.items()
+            if any(is_refilled(region, made.digests[array][0]) for array, region in _in_place(made.case).items())
         ]
 
     def clear(self) -> None:
@@ -97,6 +102,7 @@ class Shelf:
 
 
 def _in_place(case: Case) -> dict[str, Region]:
+    """Return a case's large arrays on a GPU, which are used where the user made them."""
     return {name: data for name, data in case.data.items() if isinstance(data, Region) and data.size >= LARGE}
 
 

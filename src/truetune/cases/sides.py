@@ -17,11 +17,12 @@ from weakref import WeakValueDictionary
 from truetune.cases import torch_switches
 from truetune.cases.generators import same_draws
 from truetune.cases.own_modules import Folders, Modules, modules_under, place_of, taken_out
-from truetune.cases.patches import Patch, Watcher, made_by_the_user
+from truetune.cases.patches import Patch, PatchWatcher, made_by_the_user
 from truetune.cases.settings import jax_options, set_in_jax
 from truetune.core.patching import replaced
 
-_THOROUGH_STAYS = 2  # a side sets itself up as it loads and in its first calls. Later ones get only a quick look
+# A side sets itself up as it loads and in its first calls, so later entries get only a quick look for changes.
+_THOROUGH_ENTRIES = 2
 
 
 class _Table(NamedTuple):
@@ -69,10 +70,10 @@ class Side:
         self.patches: dict[tuple[int, str], Patch] = {}  # by the owner's id and the attribute
         self.first_paths: list[str] = []  # what it has before and after the others in `sys.path`
         self.last_paths = list(self.folders.paths)
-        self.own_names = set(self.folders.names if is_apart else ())  # of the top-level modules that are its alone
+        self.own_names = set(self.folders.names if is_apart else ())  # top-level modules that no other side shares
         self.modules: Modules = {}  # those of them that it has imported
-        self.claimed: set[str] = set()  # of those names, the ones that it imported first and others must import again
-        self.stays, self.is_loading = 0, False
+        self.claimed: set[str] = set()  # those that it imported first, and that other sides must import again
+        self.entries, self.is_loading = 0, False
         _sides[self._key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,12 +93,12 @@ def _received(folders: Folders, is_apart: bool, variables: Mapping[str, str], ke
     return _sides.get(key) or Side(folders, is_apart, variables, key)
 
 
-class _Stay:
-    """The time from entering a side to leaving it."""
+class _Entry:
+    """Puts a side in place until `end`, which records what the side changed and undoes all of that."""
 
     def __init__(self, side: Side) -> None:
-        side.stays += 1
-        self.side, self._is_thorough = side, side.stays <= _THOROUGH_STAYS or side.is_loading
+        side.entries += 1
+        self.side, self._is_thorough = side, side.entries <= _THOROUGH_ENTRIES or side.is_loading
         self._undo = ExitStack()
         self._unpatched: dict[tuple[int, str], Patch] = {}
         self._plain: dict[str, dict[Any, Any]] = {}  # each table, as it is without the side
@@ -107,8 +108,8 @@ class _Stay:
             _watcher.watch(list(sys.modules))
             self._import = builtins.__import__
             self._undo.enter_context(replaced(builtins, "__import__", self._importing))
-        if side.stays == 1:
-            _watcher.changes(everywhere=True)  # those are not this side's
+        if side.entries == 1:
+            _watcher.changes(everywhere=True)  # discarded, since this side did not make them
         for name in _TABLES.keys() & sys.modules.keys():
             self._put_table(name)
         for key, patch in side.patches.items():
@@ -154,10 +155,12 @@ class _Stay:
         side, has_changed = self.side, False
         for name, seen in self._seen.items():
             if (now := _TABLES[name].read()) != seen:
-                names = seen.keys() | now.keys() if name == "os" else seen.keys()  # an import may define more options
+                # A new environment variable is the side's doing, but a framework defines new options by itself.
+                names = seen.keys() | now.keys() if name == "os" else seen.keys()
                 changed = {each: now.get(each) for each in names if now.get(each) != seen.get(each)}
                 if name == "torch":
-                    self._plain[name] = self._plain[name] | (moved := torch_switches.moved_by_torch(changed))
+                    moved = torch_switches.moved_by_torch(changed)
+                    self._plain[name] = self._plain[name] | moved
                     changed = {each: value for each, value in changed.items() if each not in moved}
                 side.values[name] |= changed
                 self._seen[name], has_changed = now, has_changed or bool(changed)
@@ -173,7 +176,7 @@ class _Stay:
 
     def _importing(self, *arguments: Any, **keywords: Any) -> Any:
         """Stands in for `__import__`, since a module must be seen before the next line can patch it."""
-        if threading.get_ident() != self._thread or self is not _stay:
+        if threading.get_ident() != self._thread or self is not _entry:
             return self._import(*arguments, **keywords)
         count = len(sys.modules)
         self._depth += 1
@@ -191,9 +194,10 @@ class _Stay:
         return module
 
     def _claim_modules(self, new: Collection[str], has_changed: bool) -> None:
-        """Have other sides import for themselves the user's new modules that changed something, or lie on its paths.
+        """Make other sides import their own copies of some of the user's new modules.
 
-        An outside package is always shared, since it may hold compiled code that cannot be loaded twice.
+        Those are the modules on a path that this side added, and those whose import changed something. A package from
+        outside the side's folders is not claimed for a change, since it may hold compiled code that cannot load twice.
         """
         side = self.side
         self._known.update(new)
@@ -207,9 +211,9 @@ class _Stay:
 
 
 _sides: WeakValueDictionary[int, Side] = WeakValueDictionary()
-_watcher = Watcher()
-_stay: _Stay | None = None
-_references: list[tuple[Any, Side]] = []  # the latest one
+_watcher = PatchWatcher()
+_entry: _Entry | None = None
+_references: list[tuple[Any, Side]] = []  # only the latest reference, with its side
 
 
 def watch_ahead() -> None:
@@ -220,12 +224,12 @@ def watch_ahead() -> None:
 
 def enter(side: Side | None) -> None:
     """Put a side in place of the present one. With None, the process is as it was without any."""
-    global _stay
-    if _stay and _stay.side is not side:
-        ending, _stay = _stay, None
+    global _entry
+    if _entry and _entry.side is not side:
+        ending, _entry = _entry, None
         ending.end()
-    if side and not _stay:
-        _stay = _Stay(side)
+    if side and not _entry:
+        _entry = _Entry(side)
 
 
 def leave() -> None:
@@ -234,7 +238,7 @@ def leave() -> None:
 
 @contextmanager
 def entered(side: Side | None) -> Iterator[None]:
-    before = _stay.side if _stay else None
+    before = _entry.side if _entry else None
     enter(side)
     try:
         yield
@@ -244,10 +248,10 @@ def entered(side: Side | None) -> Iterator[None]:
 
 @contextmanager
 def loading(side: Side) -> Iterator[None]:
-    """Enter a side to load its function. That may take several stays, of which none counts as a call."""
+    """Enter a side to load its function. That may take several entries, and none counts as a call."""
     with replaced(side, "is_loading", True), entered(side):
         yield
-    side.stays = 0
+    side.entries = 0
 
 
 def within(side: Side, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ Values = dict[str, Any]  # by the switch's name
 _ORDER = "attention.order"
 _PLAIN_ORDER = (1, 2, 0, 3)  # of the attention backends: flash, memory-efficient, math, cuDNN
 _OWN_ORDERS = _PLAIN_ORDER, (3, 1, 2, 0)  # on some GPUs, torch moves cuDNN to the front at its first attention
-_ALWAYS_IN_KEY = ()  # in place of defaults, for the switches that every stored key has
+_ALWAYS_IN_KEY = ()  # as a switch's `defaults`, so that its value is part of every key
 
 
 class _Switch(NamedTuple):
@@ -29,7 +29,7 @@ def read_switches() -> Values:
 
 
 def chosen_switches() -> Values:
-    """Return the switches to hand to another process. It is left to find its own best order of attention backends."""
+    """Return the switches to hand to another process. The default order of attention backends is left out."""
     values = {name: value for name, value in read_switches().items() if value is not None}
     return {name: value for name, value in values.items() if name != _ORDER or value[:4] != _PLAIN_ORDER}
 
@@ -118,7 +118,7 @@ def _type_name(dtype: Any) -> str:
 
 
 def _first(torch: Any) -> Iterator[_Switch]:
-    """Stored keys depend on the names and the order of those that are always in a key."""
+    """Yield the switches that are in every key, and `matmul_precision`. Stored keys depend on their names and order."""
     yield _Switch(
         "default_dtype",
         _ALWAYS_IN_KEY,
@@ -156,13 +156,13 @@ def _precision(torch: Any) -> Iterator[_Switch]:
 
 
 def _fp32_precision(torch: Any, backend: str, operator: str) -> _Switch:
-    """The public `mkldnn.fp32_precision` sets another switch than it reads, so this uses what lies below."""
+    """Uses torch's private functions, because the public `mkldnn.fp32_precision` reads one switch and sets another."""
 
     def read() -> Any:
         return torch._C._get_fp32_precision_getter(backend, operator)
 
     def write(precision: str) -> None:
-        # With "none" it follows the switch above it, as it must if the function itself then sets that one.
+        # Prefer "none", which inherits from the more general switch. The user's function may yet set that one.
         torch._C._set_fp32_precision_setter(backend, operator, "none")
         if read() != precision:
             torch._C._set_fp32_precision_setter(backend, operator, precision)

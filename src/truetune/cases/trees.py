@@ -51,6 +51,7 @@ class Tree:
         return Tree(substituted(name, value, dict(zip(map(id, arrays.values()), leaves, strict=True))), leaves)
 
     def filled(self, name: str, array: Callable[[Leaf], Any]) -> Any:
+        """Return a copy of the argument, with `array(leaf)` in the place of each leaf."""
         return substituted(name, self.skeleton, {id(leaf): array(leaf) for leaf in self.leaves})
 
 
@@ -87,6 +88,7 @@ def substituted(name: str, value: Any, replacements: Mapping[int, Any]) -> Any:
 def _reached(
     path: str, value: Any, is_weight: bool, seen: dict[int, Any], depth: int
 ) -> Iterator[tuple[str, Any, bool]]:
+    """Yield a value and all that it holds, each once: its path, itself, and whether a torch module holds it."""
     if value is None or isinstance(value, str | int | float) or id(value) in seen:
         return
     if depth > _DEEPEST:
@@ -118,7 +120,7 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_leaf(value: Any) -> bool:
-    """Other kinds of array, such as a sparse one or a library's own subclass, stay in the tree as they are."""
+    """Return whether a value is a plain array. Others, such as sparse ones or subclasses, stay in the tree."""
     if isinstance(value, Marked):
         return True
     if not is_array(value) or (library := library_of(value)) not in LIBRARIES:
