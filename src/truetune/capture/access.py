@@ -64,19 +64,19 @@ def read_access(ir: str, pointers: int) -> Access:
         hides_code="tt.call" in ir or "pure = false" in ir,
     )
     every = frozenset(range(pointers))
-    unsafe = found | Access(every, every, True, tiled=every, hides_code=True, is_guess=True)
+    worst_case = found | Access(every, every, iterates=True, tiled=every, hides_code=True, is_guess=True)
     if "tt.int_to_ptr" in ir:
-        unsafe |= Access(loaded=frozenset([Loaded(every, True, True)]))
+        worst_case |= Access(loaded=frozenset([Loaded(every, True, True)]))
     header, _, body = ir.partition("tt.func public")[2].partition("\n")
     roots = re.findall(r"(%[\w.$-]+): !tt\.(?:ptr|tensordesc)<", header)
     if len(roots) != pointers or not body:
-        return unsafe
+        return worst_case
     flow = _Flow(body.partition("tt.func")[0].partition("\n#loc")[0].splitlines())
     derived = {index: flow.reached_from({root}) for index, root in enumerate(roots)}
     made = flow.from_integers.difference(*derived.values())
     derived[FOREIGN] = flow.reached_from(made)
     if flow.has_unknown or flow.addresses.difference(*derived.values()):
-        return unsafe
+        return worst_case
     reads, writes, tiled = (
         frozenset(index for index, values in derived.items() if values & used)
         for used in (flow.read, flow.written, flow.tiled)
@@ -115,7 +115,7 @@ class _Flow:
         self._regions: list[tuple[str, list[str], list[str]]] = []  # each open operation, its results and arguments
         self._definitions: Counter[str] = Counter()
         for line in lines:
-            self._take(self._renamed(_LOCATION.sub("", _STRING.sub("", _QUOTED_NAME.sub(r"\1", line))).strip()))
+            self._read_line(self._renamed(_LOCATION.sub("", _STRING.sub("", _QUOTED_NAME.sub(r"\1", line))).strip()))
 
     def _renamed(self, line: str) -> str:
         """Give each value a name of its own. Two loops or branches may use the same names for different values."""
@@ -131,15 +131,15 @@ class _Flow:
             pending += new
         return reached
 
-    def _pass(self, sources: list[str], targets: list[str]) -> None:
+    def _connect(self, sources: list[str], targets: list[str]) -> None:
         for source, target in zip(sources, targets, strict=False):
             self._feeds[source].add(target)
 
-    def _take(self, line: str) -> None:
+    def _read_line(self, line: str) -> None:
         if line.startswith("}") and self._regions and not line.endswith("{"):
             self._regions.pop()
         elif line.startswith("^") and self._regions:  # the body of a while loop takes what its condition passes on
-            self._pass(self._regions[-1][1], _VALUE.findall(line))
+            self._connect(self._regions[-1][1], _VALUE.findall(line))
         elif found := _LINE.match(line):
             results = [
                 f"{name}#{index}" if count else name
@@ -155,26 +155,33 @@ class _Flow:
             loop = rest.partition("iter_args")[2] if name == "scf.for" else rest
             carried = re.findall(r"(%[\w.$-]+) = (%[\w.$#-]+)", loop)
             arguments, initial = [each for each, _ in carried], [each for _, each in carried]
-            self._pass(initial, arguments)
-            self._pass(initial if name == "scf.for" else [], results)
+            self._connect(initial, arguments)
+            if name == "scf.for":  # it may run no round
+                self._connect(initial, results)
             self._regions.append((name, results, arguments))
         if name in ("scf.yield", "scf.condition") and self._regions:
             owner, outer_results, arguments = self._regions[-1]
             if name == "scf.condition":
-                self._pass(operands[1:], outer_results)
+                self._connect(operands[1:], outer_results)
             else:
-                self._pass(operands, arguments)
-                self._pass(operands, [] if owner == "scf.while" else outer_results)
+                self._connect(operands, arguments)
+                if owner != "scf.while":
+                    self._connect(operands, outer_results)
         elif name in _READS + _WRITES + _BOTH:
-            self.addresses.add(address := operands[0])
+            address = operands[0]
+            self.addresses.add(address)
             self.loads[address].update(results)
-            self.read.update([address] if name not in _WRITES else ())
-            self.written.update([address] if name not in _READS else ())
-            self.tiled.update([address] if name not in _READS and "tensor<" in rest else ())
+            if name not in _WRITES:
+                self.read.add(address)
+            if name not in _READS:
+                self.written.add(address)
+                if "tensor<" in rest:
+                    self.tiled.add(address)
         elif not name.startswith("scf."):
             if name in _OPAQUE:
                 for used in (self.read, self.written, self.tiled):
                     used.update(operands)
-            self.from_integers.update(results if name == "tt.int_to_ptr" else ())
+            if name == "tt.int_to_ptr":
+                self.from_integers.update(results)
             for operand in operands:
                 self._feeds[operand].update(results)

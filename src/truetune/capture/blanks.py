@@ -29,6 +29,7 @@ def _constant(span: Span, memory: Memory) -> float:
 
 
 def blanks_among(call: LiveCall, names: Container[str], memory: Memory) -> dict[str, float]:
+    """Return the named spans that hold one value throughout, with that value. NaN counts as 0."""
     spans = [span for span in call.spans if span.name in names]
     tallies = memory.scan([Probe(Test.SQUARES, _dtype(span), span.live) for span in spans])
     blanks = {}
@@ -41,10 +42,11 @@ def blanks_among(call: LiveCall, names: Container[str], memory: Memory) -> dict[
 
 
 def blanks_of(call: LiveCall, access: Access, outputs: Sequence[Buffer], memory: Memory) -> Blanks:
-    """`outputs` must hold their right values."""
+    """Judge whether a check on this call could have shown a wrong config. `outputs` must hold their right values."""
     read = [span for span in call.spans if access.reads & span.members.keys()]
     floats = {span.name for span in read if _dtype(span).kind == "f"}
     inputs = {span.name for span in read if span.name in floats and access.writes.isdisjoint(span.members)}
+    # If these spans are all zero, the check proves nothing.
     decisive = inputs or {span.name for span in read}
     # Smaller tensors of integers are taken for indices, and larger ones for data, as in a quantized product.
     largest = max((span.live.size for span in read if span.name in floats), default=0)
@@ -59,5 +61,5 @@ def blanks_of(call: LiveCall, access: Access, outputs: Sequence[Buffer], memory:
     is_mostly_constant = any(blanks.get(span.name) and span.live.size > largest_real for span in read)
     if says_nothing or is_mostly_constant or (read and decisive <= zeros):
         return Blanks(True, blanks)
-    awaited = inputs or floats  # with no other input, those that are updated hold the data
-    return Blanks(False, {name: value for name, value in blanks.items() if name in awaited})
+    watched = inputs or floats  # without a read-only input, the tensors that are updated hold the data
+    return Blanks(False, {name: value for name, value in blanks.items() if name in watched})

@@ -16,8 +16,9 @@ from truetune.toolchain.triton.kernels import variadic_name
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
-_WHOLE_BYTES, _WHOLE_SHARE = 64 << 20, 4  # of a larger storage, only the part in view is copied
-_COPIED_SHARE = 1 / 3  # of the free memory, the most that a copy may take which is not needed
+# A storage is copied whole if it has at most so many bytes, or so many times the bytes in view. Otherwise only those.
+_WHOLE_BYTES, _WHOLE_FACTOR = 64 << 20, 4
+_COPIED_SHARE = 1 / 3  # the most of the free memory that an optional copy may take
 
 
 def map_pointers(value: Any, change: Callable[[Any], Any], kind: Any = torch.Tensor) -> Any:
@@ -31,11 +32,11 @@ def map_pointers(value: Any, change: Callable[[Any], Any], kind: Any = torch.Ten
         items = [map_pointers(item, change, kind) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if isinstance(getattr(value, "base", None), kind):  # a tensor descriptor, or a reinterpreted tensor
-        twin = copy.copy(value)
-        twin.base = change(value.base)
+        clone = copy.copy(value)
+        clone.base = change(value.base)
         if hasattr(value, "block_shape"):
-            twin.block_shape = list(value.block_shape)
-        return twin
+            clone.block_shape = list(value.block_shape)
+        return clone
     return change(value) if hasattr(value, "data_ptr") else value
 
 
@@ -92,7 +93,10 @@ class Table(NamedTuple):
 
 
 class LiveCall:
-    """`names` are the kernel's arguments. One of them may be `rest`, which takes all further positional ones."""
+    """A call's arguments and the memory that they use.
+
+    `names` are the kernel's parameters. One of them may be `rest`, which takes all further positional arguments.
+    """
 
     def __init__(
         self, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any], device: Any, rest: str | None = None
@@ -103,7 +107,7 @@ class LiveCall:
         self.pointers: list[tuple[str, Any]] = []  # in the kernel's order, with the name of each one's argument
         self.tables: dict[int, Table] = {}
         self.mapped(self._note)
-        self.passed = len(self.pointers)  # those after these are reached through tables
+        self.passed = len(self.pointers)  # how many are passed directly; later pointers are reached through tables
         self.spans = self._spans()
 
     @classmethod
@@ -143,7 +147,7 @@ class LiveCall:
         starts = [tensor.storage_offset() * tensor.element_size() for tensor in tensors]
         low = min(starts) // 256 * 256
         high = max(layout_of(tensor, start).nbytes for tensor, start in zip(tensors, starts, strict=True))
-        if storage.nbytes() <= max(_WHOLE_BYTES, _WHOLE_SHARE * (high - low)):  # a kernel may reach beyond its view
+        if storage.nbytes() <= max(_WHOLE_BYTES, _WHOLE_FACTOR * (high - low)):  # a kernel may reach beyond its view
             widest = max(tensor.element_size() for tensor in tensors)
             low, high = 0, max(high, storage.nbytes() // widest * widest)
         name = self.pointers[members[0]][0]
@@ -189,9 +193,9 @@ class LiveCall:
 
     def snapshot(self, memory: Memory) -> Self:
         """Return the same call on copies, which the caller's later work cannot change."""
-        twin, regions = copy.copy(self), self.copies(memory)
+        clone, regions = copy.copy(self), self.copies(memory)
         moved = self._views(regions)
-        twin.args, twin.kwargs = self.on(regions)
-        twin.pointers = [(name, moved.get(index, tensor)) for index, (name, tensor) in enumerate(self.pointers)]
-        twin.spans = [replace(span, live=regions[span.name]) for span in self.spans]
-        return twin
+        clone.args, clone.kwargs = self.on(regions)
+        clone.pointers = [(name, moved.get(index, tensor)) for index, (name, tensor) in enumerate(self.pointers)]
+        clone.spans = [replace(span, live=regions[span.name]) for span in self.spans]
+        return clone

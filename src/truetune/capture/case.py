@@ -89,7 +89,7 @@ def with_views(case: Case, held: Mapping[str, Region]) -> dict[str, Region]:
 
 
 def _view_names(call: LiveCall) -> list[str]:
-    """A tensor that is passed by itself has its argument's name. Others, as in a tuple, are numbered."""
+    """Return a name for each pointer: its argument's name, with a number if it is inside a tuple or the like."""
     named, counts, found = call.named(), Counter[str](), []
     for index, (name, _) in enumerate(call.pointers):
         is_bare = isinstance(named.get(name), torch.Tensor) and index not in call.tables
@@ -103,7 +103,8 @@ def _other_arguments(call: LiveCall, views: Mapping[int, Array]) -> Iterator[Sca
     numbers, leaves = iter(range(call.passed)), dict[str, list[Leaf]]()
 
     def stand_in(name: str, tensor: Any) -> Any:
-        if (index := next(numbers)) not in views:  # it is empty, or has no copy
+        index = next(numbers)
+        if index not in views:  # it is empty, or has no copy
             return tensor
         table = call.tables.get(index)
         own = [Leaf(views[each].name) for each in (index, *(table.targets if table else ()))]
@@ -128,7 +129,7 @@ def _role(span: Span, names: Sequence[str], access: Access, stated: Stated, is_f
 
 
 def tolerance_of(name: str, quantizes: bool) -> Tolerance | None:
-    """Integers must be equal, but for bytes that are rounded floats. A float's tolerance is left to its type."""
+    """Return None for floats, which get their type's default. Bytes that are rounded floats may differ by one."""
     dtype = dtype_named(name)
     if dtype.kind == "f" or name in PACKED:
         return None

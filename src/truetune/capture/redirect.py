@@ -15,7 +15,8 @@ _IN_PLACE = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itru
 class Redirection(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Sends each write to one of a call's tensors to the same place in `regions`. `written` gets those spans' names.
 
-    A span that is its own region had no room for a copy. Writing it is then a lack of memory, unless `may_write_live`.
+    If a span had no room for a copy, its region is the live memory. A write there raises an out-of-memory error, unless
+    `may_write_live` is set.
     """
 
     def __init__(

@@ -38,7 +38,7 @@ class SavedLaunch:
     tiles: Mapping[str, Tile]
     storages: Mapping[str, Storage]
     views: Mapping[str, View]
-    longest: Mapping[str, int]  # for each tile whose lengths are in tensors
+    longest: Mapping[str, int]  # by tile, the greatest of the lengths that tensors hold for it
     values: str  # the name of the file that has its tensors' bytes
     quantizes: bool  # as in `Access`
     narrowing: float = 0.0  # as in `Artifact`, for the interpreter, which makes no IR to read that from
@@ -61,16 +61,16 @@ class SavedLaunch:
             return "only a warm-up was captured, on which a wrong tile may not show."
         if reason := why_unsafe(config, self.tiles, numbers):
             return reason
-        for (
-            name,
-            length,
-        ) in self.longest.items():  # tiles that do not suit each other may show it only in a second block
-            if (size := config.get(name, numbers[name])) >= length:
+        # Tiles that do not suit each other may show that only in a second block.
+        for name, length in self.longest.items():
+            size = config.get(name, numbers[name])
+            if size >= length:
                 return (
                     f"{name}={size} holds all of the longest length that was captured, and a later one may be longer."
                 )
         return None
 
     def sizes_to_try(self, name: str) -> list[int]:
+        """Return the sizes of a tile that a check on this launch could prove right."""
         smallest = {each: min(self.tiles[each].sizes) for each in self.longest}
         return [each for each in self.tiles[name].sizes if not self.why_unprovable(smallest | {name: each})]

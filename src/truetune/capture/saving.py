@@ -30,7 +30,7 @@ from truetune.devices.torch.memory import TorchMemory, as_tensor
 from truetune.devices.torch.timer import synchronize
 from truetune.verify.tolerance import ranges, tolerances, with_values
 
-_LARGEST_POISONED = 256 << 20  # bytes. A larger output is taken for a cache, of which one copy must do
+_LARGEST_POISONED = 256 << 20  # bytes. A larger output is taken for a cache, and so as in-out, to save copies
 
 
 def save(call: LiveCall, access: Access, grid: Grid, tiles: Mapping[str, Tile], path: Path) -> SavedLaunch:
@@ -42,7 +42,8 @@ def save(call: LiveCall, access: Access, grid: Grid, tiles: Mapping[str, Tile], 
         raise NotCapturable("it writes to no tensor, so nothing could be checked")
     if uncopied := call.uncopied():
         raise NotCapturable(f"{call.pointers[min(uncopied)][0]} is not in the device's own memory")
-    case, storages, arrays = case_of(call, access, Stated(), TorchMemory(call.device)), {}, dict[str, Any]()
+    case = case_of(call, access, Stated(), TorchMemory(call.device))
+    storages, arrays = {}, dict[str, Any]()
     views = {each.name: View(each.within[0], each.layout) for each in case.arrays if each.within}
     arguments = {e.name: _encoded(e.name, e.value if isinstance(e, Scalar) else Leaf(e.name)) for e in case.arguments}
     for span, held in zip(call.spans, case.storages, strict=True):
@@ -72,7 +73,7 @@ def was_blank(call: LiveCall, launch: SavedLaunch) -> bool:
 
 
 def has_same_constants(call: LiveCall, launch: SavedLaunch) -> bool:
-    """Return whether each input that was constant in an earlier launch is so in this call."""
+    """Return whether each input that was constant in an earlier launch is constant in this call too."""
     return all(is_constant(span) for span in call.spans if launch.storages[span.name].is_constant)
 
 
@@ -115,9 +116,11 @@ def arguments_of(launch: SavedLaunch, tensors: Mapping[str, Any]) -> dict[str, A
 
 
 def case_from(launch: SavedLaunch, folder: Path, inputs: Inputs, workload: Workload, seed: int, device: Any) -> Case:
-    """A seed gives a further case, in which the lengths in tensors are shorter and constant inputs have many values.
+    """Make a saved launch's case. A `seed` other than 0 gives a further case, with more varied values.
 
-    Round lengths, or one value, could hide a wrong config. After a warm-up, even the first case has no constant inputs.
+    In that, the lengths in tensors are cut short and constant inputs get many values, since round lengths or a single
+    value could hide a wrong config. If only a warm-up was captured, constant inputs get many values in the first case
+    too.
     """
     is_varied = any(len(launch.sizes_to_try(name)) > 1 for name in launch.tiles)
     lengths = {name for tile in launch.tiles.values() for name in tile.lengths} if seed and is_varied else set()
@@ -129,8 +132,8 @@ def case_from(launch: SavedLaunch, folder: Path, inputs: Inputs, workload: Workl
         if storage.is_constant and has_one_type and "sample" in values and (seed or launch.is_blank):
             values = {"sample": values["sample"]}
         region = remade(values, storage.size, storage.misalignment, device, seed + crc32(name.encode()))
-        for each in sorted(lengths & views.keys()) if storage.role is Role.IN else ():
-            if views[each].storage == name:
+        for each in sorted(lengths & views.keys()):
+            if storage.role is Role.IN and views[each].storage == name:
                 shorten(view(region, views[each].layout), seed)
         data: Bytes = region if origin.on_gpu else as_tensor(region).numpy()
         array = Array(name, storage.role, layout, data, origin=origin, partial=True)
@@ -174,6 +177,7 @@ def _read_values(path: Path, launch: SavedLaunch) -> dict[str, dict[str, Any]]:
 
 
 def _fits(values: Mapping[str, Any], size: int) -> bool:
+    """Return whether the arrays read from a file describe a storage of `size` bytes."""
     if any(each.ndim != 1 or each.dtype.kind not in "iu" for each in values.values()):
         return False
     if "bytes" not in values or values["bytes"].dtype != np.uint8 or not len(values.get("sample", [0])):

@@ -36,6 +36,8 @@ def source_hash(source: str) -> str:
 
 
 class _Module:
+    """The text of the module that is being written."""
+
     def __init__(self) -> None:
         self.imports: list[str] = []
         self.constants: list[str] = []
@@ -69,7 +71,7 @@ class _Module:
 
 
 class _Renamer(ast.NodeTransformer):
-    """Has the module define what a function reads from outside itself."""
+    """Has the module define each outer name that a function reads, and renames it as the module does."""
 
     def __init__(self, module: _Module, outer: dict[str, Any]) -> None:
         self._module, self._outer = module, outer

@@ -12,7 +12,7 @@ from truetune.capture.access import FOREIGN, Access, Loaded
 from truetune.capture.call import LiveCall, Table, layout_of
 
 _ADDRESSES = range(1 << 32, 1 << 48)  # a smaller number is a size or an index, and a larger one a hash or a seed
-_LONGEST_TABLE, _MOST_TARGETS = 1 << 16, 512
+_LONGEST_TABLE, _MOST_TARGETS = 1 << 16, 512  # entries of one table; tensors that all of a call's tables point to
 
 
 def is_wide(tensor: Any) -> bool:
@@ -27,14 +27,18 @@ def _entries(tensor: Any) -> list[int]:
 
 def _scalars(values: Iterable[Any]) -> Iterator[int]:
     for value in values:
-        yield from _scalars(value) if isinstance(value, tuple) else [value] if type(value) is int else ()
+        if isinstance(value, tuple):
+            yield from _scalars(value)
+        elif type(value) is int:
+            yield value
 
 
 def passed_addresses(call: LiveCall) -> dict[int, list[int]]:
     """Return the numbers that look like addresses, by the pointer to their table. `FOREIGN` stands for the scalars."""
     numbers = {index: _entries(tensor) for index, (_, tensor) in enumerate(call.pointers[: call.passed])}
     numbers[FOREIGN] = list(_scalars(call.named().values()))
-    return {index: found for index, each in numbers.items() if (found := [n for n in each if n in _ADDRESSES])}
+    addresses = {index: [number for number in each if number in _ADDRESSES] for index, each in numbers.items()}
+    return {index: found for index, found in addresses.items() if found}
 
 
 class _Tensors:
@@ -68,7 +72,9 @@ def followed(call: LiveCall) -> LiveCall:
     addresses = passed_addresses(call)
     if not addresses.keys() - {FOREIGN}:
         return call
-    tensors, reached, targets = _Tensors(call.device), dict[int, tuple[str, Any]](), {}
+    tensors = _Tensors(call.device)
+    reached: dict[int, tuple[str, Any]] = {}  # by id: each tensor that a table points into, with a name for it
+    targets: dict[int, set[int]] = {}  # by table: the ids of its tensors
     for index in addresses.keys() - {FOREIGN}:
         name, table = call.pointers[index]
         owners = [tensors.at(address) for address in addresses[index]]
@@ -78,7 +84,8 @@ def followed(call: LiveCall) -> LiveCall:
             targets[index] = {id(owner) for owner in owners}
     if not 0 < len(reached) <= _MOST_TARGETS:
         return call
-    wider, numbers = call.reaching(list(reached.values())), {key: call.passed + i for i, key in enumerate(reached)}
+    wider = call.reaching(list(reached.values()))
+    numbers = {key: number for number, key in enumerate(reached, call.passed)}  # of the new pointers
     spans = sorted(wider.spans, key=lambda span: span.live.address)
 
     def entry(number: int) -> tuple[str | None, int]:
@@ -89,37 +96,41 @@ def followed(call: LiveCall) -> LiveCall:
     for index, owned in targets.items():
         table = call.pointers[index][1]
         entries = [entry(number) for number in _entries(table)]
-        wider.tables[index] = Table(
-            table.dtype, tuple(table.shape), entries, frozenset(map(numbers.__getitem__, owned))
-        )
+        wider.tables[index] = Table(table.dtype, tuple(table.shape), entries, frozenset(numbers[key] for key in owned))
     return wider
 
 
 def reachable(call: LiveCall) -> list[Any]:
     """Return every known tensor that a number in the call points into, also by way of further tables."""
     pending = [address for each in passed_addresses(call).values() for address in each]
-    tensors, found = _Tensors(call.device) if pending else None, dict[int, Any]()
-    while tensors and pending:
-        if (owner := tensors.at(pending.pop())) is not None and id(owner) not in found:
+    if not pending:
+        return []
+    tensors, found = _Tensors(call.device), dict[int, Any]()
+    while pending:
+        owner = tensors.at(pending.pop())
+        if owner is not None and id(owner) not in found:
             found[id(owner)] = owner
             pending += [number for number in _entries(owner) if number in _ADDRESSES]
     return list(found.values())
 
 
 def through_tables(access: Access, call: LiveCall) -> Access:
-    """Give the tensors that were followed their roles. `FOREIGN` then stands only for memory that was not."""
+    """Add the reads and writes of the tensors behind tables. `FOREIGN` then means only memory that was not found."""
     if not (access.loaded or access.hides_code):
         return access
     holders, loaded = passed_addresses(call).keys(), set(access.loaded)
     if access.hides_code and holders:
         loaded.add(Loaded(frozenset(holders), True, True))
     reads, writes = set(access.reads - {FOREIGN}), set(access.writes - {FOREIGN})
+    known = call.tables.keys()
+    rewritten = frozenset() if access.is_guess else access.writes  # a table that the kernel writes may point anywhere
     for tables, read, written in loaded:
-        known, rewritten = call.tables.keys(), set() if access.is_guess else access.writes
         targets = {target for index in tables & known for target in call.tables[index].targets}
         if not targets or (tables & holders) - known or tables & known & rewritten:
             targets.add(FOREIGN)
-        reads |= targets if read else set()
-        writes |= targets if written else set()
+        if read:
+            reads |= targets
+        if written:
+            writes |= targets
     tiled = access.tiled | {index for index in writes if index >= call.passed}
     return replace(access, reads=frozenset(reads), writes=frozenset(writes), tiled=tiled)

@@ -43,6 +43,8 @@ class _Stray(Exception):
 
 
 class _Trace:
+    """Is told of each memory access, cast and sum that the interpreter makes."""
+
     def __init__(self, call: LiveCall, regions: Mapping[str, Region], tables: list[Region]) -> None:
         self._call, self._regions, self._tables = call, regions, tables
         self._reads, self._writes, self._tiled = set[int](), set[int](), set[int]()
@@ -65,7 +67,8 @@ class _Trace:
                     self.uncopied = span.name
                     raise _Stray
                 self._writes.update(span.members)
-                self._tiled.update(span.members if addresses.size > 1 else ())
+                if addresses.size > 1:
+                    self._tiled.update(span.members)
         for table in self._tables:
             near |= _within(active, table)
         if reads and self._makes_pointers and not near.all():

@@ -102,11 +102,14 @@ def usage_of(source: str, constants: tuple[tuple[str, Any], ...]) -> Mapping[str
     functions = {each.name: each for each in ast.parse(source).body if isinstance(each, ast.FunctionDef)}
     powers = [name for name, value in constants if type(value) is int and value > 0 and value.bit_count() == 1]
     tiles = _Walk(functions, dict(constants), powers).ranged
-    # With the other constants known, the branches that they rule out are left out.
+    # The first walk found which powers of two are tiles. The second knows the rest as constants, and so skips the
+    # branches that they rule out.
     return _Walk(functions, dict(constants), tiles).usage()
 
 
 class _Walk:
+    """Walks the last of `functions`, taking `tiles` for the candidates, and notes how each is used."""
+
     def __init__(self, functions: Mapping[str, ast.FunctionDef], constants: dict[str, Any], tiles: Iterable[str]):
         self.ranged: set[str] = set()  # the tiles that size an `arange` or a block pointer
         self._functions, self._depth = functions, 0
@@ -145,7 +148,7 @@ class _Walk:
                 case ast.AugAssign(ast.Name(name), operator, value):
                     self._assign([node.target], ast.BinOp(ast.Name(name, ast.Load()), operator, value))
                 case ast.If(test, body, otherwise):
-                    self._branch(self._steers(self._value(test)), body, otherwise)
+                    self._branch(self._note_steering(self._value(test)), body, otherwise)
                 case ast.For():
                     self._for(node)
                 case ast.While(test, body):
@@ -190,7 +193,7 @@ class _Walk:
     def _for(self, node: ast.For) -> None:
         is_range = isinstance(node.iter, ast.Call) and _called(node.iter) in _RANGES
         arguments = node.iter.args if is_range and isinstance(node.iter, ast.Call) else [node.iter]
-        values = [self._steers(self._value(each)) for each in arguments]
+        values = [self._note_steering(self._value(each)) for each in arguments]
         start, step = _joined(values[:1] if len(values) > 1 else ()), _joined(values[2:3])
         loop = _Counter(None, node, frozenset(_joined(values[:2]).names("blocks") | step.names("size")))
         self._note_bounds(loop.tiles, _joined(values))
@@ -199,11 +202,12 @@ class _Walk:
         self._repeat(loop, node.body)
 
     def _note_bounds(self, tiles: Iterable[str], bounds: _Value) -> None:
+        """Note the tensors from which the bounds of these tiles were loaded."""
         for tile in tiles:
             self._found[tile].lengths |= _joined(_Value(each.address) for each in bounds.of("loaded")).names("argument")
 
     def _repeat(self, loop: _Counter, body: Sequence[ast.stmt]) -> None:
-        """The first walk only finds what one round hands to the next."""
+        """Walk a loop's body twice. The first walk only finds what one round hands to the next."""
         found, before = self._found, dict(self._names)
         self._loops.append(loop)
         self._found = defaultdict(Usage)
@@ -223,7 +227,7 @@ class _Walk:
             self._found[each.name].counters.add(each.counter)
         return _Value((value.facts - {_Fact("size", each.name) for each in steps}).union(steps))
 
-    def _steers(self, value: _Value) -> _Value:
+    def _note_steering(self, value: _Value) -> _Value:
         self._steering.update(value.of("loaded"))
         return value
 
@@ -271,7 +275,7 @@ class _Walk:
         return _UNKNOWN
 
     def _compare(self, sides: Sequence[_Value]) -> None:
-        both = self._steers(_joined(sides))
+        both = self._note_steering(_joined(sides))
         for tile in both.names("lanes"):
             usage = self._found[tile]
             usage.extents += [each.argument for each in sides if each.argument]
@@ -286,8 +290,9 @@ class _Walk:
     def _product(self, left: _Value, right: _Value) -> _Value:
         for number, size in (left, right), (right, left):
             if size.of("size") and not (size.of("count") or size.of("lanes") or size.of("loaded")):
-                for tile in size.names("size") - number.names("blocks") if number.of("loaded") else ():
-                    self._found[tile].is_in_data = True
+                if number.of("loaded"):  # a number of blocks from memory, unless it was divided by this tile here
+                    for tile in size.names("size") - number.names("blocks"):
+                        self._found[tile].is_in_data = True
                 return _joined([number, self._stepped(size, [e.counter for e in number.of("count") if e.counter])])
         return _joined([left, right])
 
@@ -298,8 +303,9 @@ class _Walk:
             return fact._replace(counter=fact.counter._replace(path=(fact.counter.path + part)[:_LONGEST_PATH]))
 
         tiles = right.names("size")
-        for tile in tiles if left.argument else ():
-            self._found[tile].extents.insert(0, str(left.argument))
+        if left.argument:
+            for tile in tiles:
+                self._found[tile].extents.insert(0, left.argument)
         facts = {*map(divided, left.facts), *right.facts} - {_Fact("size", each) for each in tiles}
         if left.of("lanes"):
             facts.add(_LOWERED)
@@ -320,7 +326,8 @@ class _Walk:
         if name == "program_id" and values and type(values[0].constant) is int:
             return _Value(frozenset([_Fact("count", counter=_Counter(values[0].constant))]))
         if name == "arange":
-            self.ranged |= (tiles := _joined(values).names("size"))
+            tiles = _joined(values).names("size")
+            self.ranged |= tiles
             return _Value(frozenset(_Fact("lanes", each) for each in tiles))
         if name == "cdiv" and len(values) == 2:
             return self._quotient(values[0], values[1], "q")
@@ -333,7 +340,7 @@ class _Walk:
         self, name: str, descriptor: _Value, values: Sequence[_Value], mask: _Value, is_checked: bool
     ) -> _Value:
         """Note a load, a store or an atomic. A descriptor or a `boundary_check` masks it by its own address."""
-        address = self._steers(_joined([descriptor, *values[:1]]))
+        address = self._note_steering(_joined([descriptor, *values[:1]]))
         if is_checked or descriptor.facts:
             self._compare([address])
             mask = address

@@ -16,13 +16,13 @@ from truetune.core.arguments import Layout
 from truetune.core.dtypes import dtype_named
 from truetune.core.memory import CHUNK, LARGE, Region
 from truetune.devices.torch.memory import TorchMemory, allocate, as_tensor
-from truetune.verify.chunks import Selection
+from truetune.verify.chunks import Selection, copy_of
 
 _SAMPLED = 1 << 14  # elements
 _MOST_KEPT = 256 << 20  # bytes of indices in one large storage, not counting the chunks that hold only zeros
 _PERIOD = 1_048_583  # elements after which a filled tensor repeats. It is prime, so that no stride meets equal rows
-_OUTLIER = 1000  # times the median. Memory that was never written may hold anything
-_AT_ONCE = 1 << 14  # chunks
+_OUTLIER = 1000  # times the median. Larger values stay out of a sample, as unwritten memory may hold anything
+_AT_ONCE = 1 << 14  # chunks that are searched for nonzero bytes in one step
 
 
 def _bits(data: Any, itemsize: int) -> Any:
@@ -78,7 +78,7 @@ def _nonzero_chunks(data: Any) -> Any:
 
 
 def _stand_ins(span: Span, layout: Layout) -> Any:
-    """Return the bits of values like a tensor's own, which differ from each other."""
+    """Return the bits of a sample to fill a tensor from. A constant tensor gets similar but varied values."""
     bits, dtype = _sample(span, layout), getattr(torch, layout.dtype)
     generator = torch.Generator("cpu").manual_seed(0)
     if dtype is torch.int8 and bool((bits == bits[0]).all()):
@@ -110,8 +110,7 @@ def remade(saved: Mapping[str, Any], size: int, misalignment: int, device: Any, 
     if "sample" in saved:
         _fill(_bits(as_tensor(region), saved["sample"].itemsize), saved["sample"], seed)
     if len(saved.get("chunks", ())):
-        memory.upload(kept := memory.allocate(len(saved["bytes"])), saved["bytes"])
-        Selection(memory, saved["chunks"], size).scatter(region, kept)
+        Selection(memory, saved["chunks"], size).scatter(region, copy_of(memory, saved["bytes"]))
     return region
 
 
