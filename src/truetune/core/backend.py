@@ -227,7 +227,10 @@ class Backend(ABC):
         return None
 
     def set_up_by(self) -> Sequence[str]:
-        """Return the parameters that shape untimed arguments. Configs that differ in one never share samples."""
+        """Return the parameters that change a launch's arguments but not its binary.
+
+        Configs that differ in such a parameter never share samples.
+        """
         return ()
 
     def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
