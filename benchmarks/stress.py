@@ -23,6 +23,7 @@ from random import Random
 from harness.commands import BENCHMARKS, caches_in, run_parts, scratch
 
 from truetune.devices.cuda.devices import find_gpus
+from truetune.store import Store
 
 KERNEL = BENCHMARKS.parent / "tests" / "kernels" / "wait.c"
 KIND = os.environ.get("STRESS_JOB", "kernel")
@@ -99,6 +100,8 @@ def start(folder, *arguments, program=("-m", "truetune"), file_limit=None, stdou
         if file_limit:
             resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
 
+    if file_limit:
+        variables["PYTHONDONTWRITEBYTECODE"] = "1"  # Python would keep a .pyc file that the limit had cut short
     Path(folder, "tmp").mkdir(exist_ok=True)
     return subprocess.Popen(
         [sys.executable, *program, *map(str, arguments), "--json"],
@@ -201,16 +204,20 @@ def crowded(tags=10):
 
 
 def full_disk(tags=20):
-    """A limit on each file's size stands in for the disk."""
-    for kilobytes in (1, 30, 42, 50):
+    """A limit on each file's size stands in for the disk. Two are met as the store is made, and two as it grows."""
+    with scratch() as folder, Store(path := Path(folder, "empty.db")):
+        empty = path.stat().st_size // 1024
+    for kilobytes in (1, empty // 2, empty + 2, empty + 6):
         with scratch() as folder:
             job = job_in(folder, tags)
             error = one_error(start(folder, "tune", job, file_limit=1024 * kilobytes))
+            assert "damaged" not in error, error
             assert_nothing_left(folder)
             finished, result = stored(folder), result_of(start(folder, "tune", job))
             assert_right(result, tags)
             assert result["reused"] == len(finished)
         print(f"{kilobytes} kB: {len(finished)} trials kept; {error}")
+    assert finished, "the disk was full before any trial ended, so nothing was shown to be kept"
 
 
 def read_only(tags=5):
