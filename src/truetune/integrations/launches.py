@@ -1,4 +1,4 @@
-"""The candidates of another tuner's pick, ready to launch."""
+"""The candidates that another tuner chooses among, as steps that truetune can time."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,9 @@ class Launches:
 
 def on_copies(call: LiveCall, device: Any, changed: Container[str]) -> tuple[Sequence[Any], Mapping[str, Any], Step]:
     """Return a call's arguments with copies in place of those that a launch changes, and a step that renews them."""
-    memory, regions, pairs = TorchMemory(device), {span.name: span.live for span in call.spans}, []
+    memory = TorchMemory(device)
+    regions = {span.name: span.live for span in call.spans}
+    pairs = []  # each copy with its original
     for span in call.spans:
         if any(call.pointers[index][0] in changed for index in span.members):
             regions[span.name] = span.blank(memory)

@@ -60,9 +60,10 @@ def assert_rewrite() -> Callable[..., "Result"]:
 
     def check(old: Any, new: Any, *, faster: bool = False, max_slowdown: float | None = None, **given: Any) -> "Result":
         result = compare(old, new, **given)
-        unproved = faster and result.verdict != "faster" and f"new is not faster: it is {result.verdict}."
-        if reason := objection(result, max_slowdown) or unproved:
+        if reason := objection(result, max_slowdown):
             pytest.fail(reason, pytrace=False)
+        if faster and result.verdict != "faster":
+            pytest.fail(f"new is not faster: it is {result.verdict}.", pytrace=False)
         return result
 
     return check
@@ -74,7 +75,8 @@ def _settings(request: pytest.FixtureRequest) -> dict[str, Any]:
         if marker.args or marker.kwargs.keys() - settings.keys():
             pytest.fail("the tuning_audit marker takes max_regret= and busy=, and nothing else.", pytrace=False)
         settings |= marker.kwargs
-    if not (isinstance(limit := settings["max_regret"], int | float) and limit >= 1):
+    limit = settings["max_regret"]
+    if not (isinstance(limit, int | float) and limit >= 1):
         pytest.fail(f"max_regret is a ratio of 1 or more, such as 1.05, not {limit!r}.", pytrace=False)
     return settings
 

@@ -20,13 +20,13 @@ from truetune.integrations.audit.retiming import examine
 from truetune.integrations.launches import Launches, on_copies
 from truetune.toolchain.triton.internals import current_device, reset_arguments, wrapped_timing
 
-_here = threading.local()
+_thread = threading.local()
 
 
 def enter_pick(
     kind: str, tuner: Any, timings: Mapping[Any, Any], pick: Any, args: Sequence[Any], kwargs: Any, seconds: float
 ) -> None:
-    """Time the configs that ran, on copies of the call's tensors. `timings` is infinite for the others."""
+    """Audit a pick: time the configs again on copies of the call's tensors, except those with infinite `timings`."""
     device = current_device()
     call = followed(LiveCall.of(tuner.fn, args, {**kwargs, "warmup": False}, device))
     copies, keywords, renew = on_copies(call, device, {name for name, _ in call.pointers})
@@ -50,21 +50,21 @@ def _label(config: Any) -> str:
 
 
 def watch_triton() -> ExitStack:
-    """Triton prunes, times each config that is left and takes the least. So the last timing settles the pick."""
+    """Audit Triton's own tuner. It has no hook for its pick, so that is worked out once its last config is timed."""
     prune = Autotuner.prune_configs
 
     def pruning(tuner: Any, kwargs: Any) -> Any:
         configs = prune(tuner, kwargs)
-        _here.left, _here.timings, _here.start = len(configs), {}, perf_counter()
+        _thread.left, _thread.timings, _thread.start = len(configs), {}, perf_counter()
         return configs
 
     def timing(tuner: Any, bench: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
-        timings = getattr(_here, "timings", {})
+        timings = getattr(_thread, "timings", {})
         found = timings[config] = bench(tuner, *args, config=config, **kwargs)
-        _here.left = getattr(_here, "left", 0) - 1
-        if _here.left == 0:
+        _thread.left = getattr(_thread, "left", 0) - 1
+        if _thread.left == 0:
             pick = min(timings, key=timings.__getitem__)
-            enter_pick("triton", tuner, timings, pick, args, kwargs, perf_counter() - _here.start)
+            enter_pick("triton", tuner, timings, pick, args, kwargs, perf_counter() - _thread.start)
         return found
 
     undo = ExitStack()

@@ -20,7 +20,7 @@ from truetune.engine.session.engine import Engine, unstored_engine
 from truetune.engine.session.problem import Problem
 from truetune.engine.session.session import observers
 from truetune.engine.session.tasks import wait
-from truetune.integrations.audit.record import Evidence
+from truetune.integrations.audit.record import Retiming
 from truetune.integrations.audit.rounds import retime
 from truetune.stats.score import loses_too_much, score
 from truetune.workers.inline import InlineWorker
@@ -39,19 +39,13 @@ def watch_jobs() -> Iterator[None]:
 
 
 def _enter(problem: Problem, result: Result) -> None:
-    """Time all that passed. Over several workloads, a time is the baseline's mean time divided by the score."""
+    """Audit a job's pick. Over several workloads, a config's time is the baseline's mean time divided by its score."""
     passed = [each for each in result.trials if each.status is Status.OK and not each.partial]
-    passed.sort(key=lambda each: each.config == result.best)  # the pick stands for all with its binary
+    passed.sort(key=lambda each: each.config == result.best)  # last, so that the pick stands for all with its binary
     configs = list({each.variant: each.config for each in passed}.values())
     if len(configs) < 2 or result.best not in configs:
         return
-    with unstored_engine(problem, _InThisProcess()) as (engine, _):
-        worker, candidates, times = engine.live_workers(1)[0], engine.run(_build(engine, configs)), {}
-        for workload in result.times:
-            built = [each for each in candidates if isinstance(each.builds[workload], Runnable)]
-            measure = functools.partial(_measure, problem, engine, workload)
-            timed = retime(built, measure, problem.backend.traits.sampling.counts)
-            times[workload] = {candidate.config: seconds for candidate, seconds in timed.items()}
+    times, tick = _retimed(problem, configs, list(result.times))
     configs = [config for config in configs if all(config in each for each in times.values())]
     base = problem.default if problem.default in configs else result.best
     speedups = {config: {name: each[base] / each[config] for name, each in times.items()} for config in configs}
@@ -62,7 +56,23 @@ def _enter(problem: Problem, result: Result) -> None:
         if config == result.best or not loses_too_much(each, limit)
     }
     seconds = result.seconds.get("time", 0.0)
-    Evidence(overall, worker.tick, lambda config: config.label).enter("truetune", result.job, result.best, seconds)
+    Retiming(overall, tick, lambda config: config.label).enter("truetune", result.job, result.best, seconds)
+
+
+def _retimed(
+    problem: Problem, configs: Sequence[Config], workloads: Sequence[str]
+) -> tuple[dict[str, dict[Config, float]], float]:
+    """Return each config's seconds by workload, and the timer's tick."""
+    with unstored_engine(problem, _InThisProcess()) as (engine, _):
+        worker = engine.live_workers(1)[0]
+        candidates = engine.run(_build(engine, configs))
+        times = {}
+        for workload in workloads:
+            built = [each for each in candidates if isinstance(each.builds[workload], Runnable)]
+            measure = functools.partial(_measure, problem, engine, workload)
+            timed = retime(built, measure, problem.backend.traits.sampling.counts)
+            times[workload] = {candidate.config: seconds for candidate, seconds in timed.items()}
+    return times, worker.tick
 
 
 class _InThisProcess(LocalCluster):
@@ -94,5 +104,7 @@ def _measure(problem: Problem, engine: Engine, workload: str, order: list[Candid
 
     activity = device_activity(torch.device("cuda", problem.devices[0].index), work)
     kernels = [each for name, each in activity if name not in KERNELS and not name.startswith("Mem")]
-    timed = kernels[::-1][:: 2 if problem.job.cache == "hot" else 1][: len(order)][::-1]  # after any lead-in launches
+    # Count from the end, since other launches may come first. With a hot cache, one also precedes each timed launch.
+    step = 2 if problem.job.cache == "hot" else 1
+    timed = kernels[::-step][: len(order)][::-1]
     return timed if len(timed) == len(order) else samples

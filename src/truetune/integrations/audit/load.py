@@ -13,7 +13,8 @@ _SPIN = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): sum(range(10000
 
 @contextmanager
 def busy_host(per_core: int) -> Iterator[list[subprocess.Popen[bytes]]]:
-    command, spinners = [sys.executable, "-S", "-c", _SPIN, str(os.getpid())], list[subprocess.Popen[bytes]]()
+    command = [sys.executable, "-S", "-c", _SPIN, str(os.getpid())]
+    spinners: list[subprocess.Popen[bytes]] = []
     try:
         spinners.extend(subprocess.Popen(command) for _ in range(per_core * usable_cores()))
         yield spinners

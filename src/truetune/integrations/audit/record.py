@@ -57,7 +57,7 @@ class Audit:
 
     @property
     def fastest_ticks(self) -> float | None:
-        """The fastest kernel's time in ticks. Where that is small, so is what a regret can show."""
+        """The fastest kernel's time in ticks. A regret forgives one tick, so it says little where this is small."""
         return min((each.times[each.best] / each.tick for each in self.picks if each.tick), default=None)
 
     def __str__(self) -> str:
@@ -84,8 +84,8 @@ def is_auditing() -> bool:
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """The seconds of each candidate for one pick."""
+class Retiming:
+    """The audit's own time for each candidate of one pick, in seconds."""
 
     times: Mapping[Any, float]
     tick: float

@@ -13,19 +13,19 @@ from truetune.devices.host.timer import ClockTimer
 from truetune.devices.torch.instruments import instruments
 from truetune.devices.torch.timer import FLUSH_BYTES
 from truetune.integrations.audit.profiler import device_activity
-from truetune.integrations.audit.record import Evidence
+from truetune.integrations.audit.record import Retiming
 from truetune.integrations.audit.rounds import retime
 from truetune.integrations.launches import Launches
 
 _ATTEMPTS = 3  # the profiler now and then drops a record
-_MARK = "FillFunctor<c10::complex<double>"  # the kernel that flushes the cache, which no candidate is taken to run
+_MARK = "FillFunctor<c10::complex<double>"  # the kernel that flushes the cache. No candidate is expected to run it
 
 
-def examine(launches: Launches) -> Evidence:
+def examine(launches: Launches) -> Retiming:
     on_host = launches.device.type == "cpu"
     with instruments(launches.device, hot=True) as (_, timer):  # no tuner of ours measures meanwhile
         times = retime(launches.each, functools.partial(_by_clock if on_host else _by_profiler, launches))
-        return Evidence(times, timer.clock.tick, launches.label)
+        return Retiming(times, timer.clock.tick, launches.label)
 
 
 def _by_clock(launches: Launches, order: Sequence[Any]) -> list[float]:
@@ -33,7 +33,7 @@ def _by_clock(launches: Launches, order: Sequence[Any]) -> list[float]:
 
 
 def _by_profiler(launches: Launches, order: Sequence[Any]) -> list[float]:
-    """Return the time for which each launch keeps the device busy, from a cold cache. Flushes stand on both sides."""
+    """Return how long each launch keeps the device busy, from a cold cache. A fill marks its start and its end."""
     flush = torch.empty(FLUSH_BYTES // 32, dtype=torch.complex128, device=launches.device)
 
     def work() -> None:

@@ -16,13 +16,14 @@ def audit() -> Iterator[Audit]:
     from truetune.integrations.audit.jobs import watch_jobs
 
     with ExitStack() as watching:
-        outermost, found = not is_auditing(), watching.enter_context(recording())
+        outermost = not is_auditing()  # an inner audit hears of picks through the outer one's patches
+        found = watching.enter_context(recording())
         if outermost:
             watching.enter_context(watch_jobs())
         if outermost and find_spec("torch") and find_spec("triton"):
             from truetune.integrations.audit.autotuners import watch_triton
-            from truetune.integrations.inductor.patches import step_in
+            from truetune.integrations.inductor.patches import patch_timing
 
             watching.enter_context(watch_triton())
-            watching.enter_context(step_in("audit", "Inductor's picks are not audited"))
+            watching.enter_context(patch_timing("audit", "Inductor's picks are not audited"))
         yield found

@@ -1,4 +1,8 @@
-"""Getting hold of Inductor's candidates. Its own code prepares each one, and hands it to a timer that only keeps it."""
+"""Collecting Inductor's candidates as launches that truetune can time.
+
+Inductor's own code prepares each candidate and passes it to its timer. While collecting, the patched timer does not
+time that launch, but returns it as a `KeptLaunch`.
+"""
 
 import math
 import re
@@ -14,41 +18,45 @@ from truetune.core.op import Step
 from truetune.core.patching import replaced
 from truetune.integrations.launches import Launches, on_copies
 
-_here = threading.local()
+_thread = threading.local()
 
 
 class NotCollected(Exception):
     """Inductor timed candidates by a way that our patches do not reach, or changed what they gave it."""
 
 
-class Kept(float):
+class KeptLaunch(float):
     """Stands where Inductor expects a time, and carries the launch that was to be timed."""
 
     launch: Step
 
 
 def is_collecting() -> bool:
-    return getattr(_here, "collecting", False)
+    return getattr(_thread, "collecting", False)
 
 
-def keep(launch: Step) -> Kept:
+def keep(launch: Step) -> KeptLaunch:
     with collecting(False):
         launch()  # an error must reach Inductor, which knows those that cost only the candidate
-    kept = Kept(1.0)
+    kept = KeptLaunch(1.0)
     kept.launch = launch
-    _here.kept = getattr(_here, "kept", 0) + 1
+    _thread.kept = getattr(_thread, "kept", 0) + 1
     return kept
 
 
 def collecting(on: bool = True) -> AbstractContextManager[Any]:
-    return replaced(_here, "collecting", on)
+    return replaced(_thread, "collecting", on)
 
 
 def _collected(benchmark: Callable[[], Mapping[Any, float]]) -> tuple[dict[Any, Step], Mapping[Any, float]]:
-    """Return the launches that Inductor hands over, and its timings. No stand-in may pass for a time."""
-    with collecting(), replaced(_here, "kept", 0):
-        timings, handed_over = benchmark(), _here.kept
-    launches = {key: each.launch for key, each in timings.items() if isinstance(each, Kept)}
+    """Return the launches that Inductor hands over, and its timings.
+
+    Raises:
+        NotCollected: a timing is a plain number, which may stem from a `KeptLaunch` or from an unpatched timer.
+    """
+    with collecting(), replaced(_thread, "kept", 0):
+        timings, handed_over = benchmark(), _thread.kept
+    launches = {key: each.launch for key, each in timings.items() if isinstance(each, KeptLaunch)}
     numbers = [each for key, each in timings.items() if key not in launches and 0 < each < math.inf]
     if numbers and (handed_over > len(launches) or not launches):
         raise NotCollected
@@ -73,7 +81,7 @@ def of_kernel(
         for name in zeroed & named.keys():
             named[name].zero_()
 
-    plain = object.__new__(type(tuner))  # one that copies and zeroes nothing between the timer's events
+    plain = object.__new__(type(tuner))  # a copy of the tuner that restores nothing while it is being timed
     vars(plain).update(vars(tuner), mutated_arg_names=[], reset_to_zero_arg_names=[], optimize_mem=False)
 
     def bench(launcher: Any) -> Any:
@@ -95,8 +103,11 @@ def of_template(
             loaded.enter_context(replaced(request, "cleanup_run_fn", lambda: None))
         launches, timings = _collected(benchmark)
         output = tensors.get_benchmark_tensors().unpack()[1]
-        label = lambda choice: f"{choice.name} {choice.description}".strip()  # noqa: E731
-        yield Launches(output.device, launches, label=label), timings
+        yield Launches(output.device, launches, label=_label), timings
+
+
+def _label(choice: Any) -> str:
+    return f"{choice.name} {choice.description}".strip()
 
 
 def operation_name(choices: Sequence[Any], tensors: Any) -> str:

@@ -1,4 +1,4 @@
-"""Where we step into Inductor, to race its candidates or to audit its picks. All these names are private to torch."""
+"""Patching Inductor's timing, to race its candidates or to audit its picks. All these names are private to torch."""
 
 import functools
 import threading
@@ -45,25 +45,22 @@ def patch_inductor() -> AbstractContextManager[Any]:
     It holds from this call on. Used in a `with` statement, it is undone at the end. On a torch whose private names
     have moved, or no longer do what they did, it warns and Inductor keeps its own timer.
     """
-    undo = step_in("race", "Inductor keeps its own timer")
+    undo = patch_timing("race", "Inductor keeps its own timer")
     undo.enter_context(compiled.checking_plain_tuners())
     return undo
 
 
-def step_in(purpose: str, consequence: str) -> ExitStack:
-    """Patch Inductor until the returned stack is closed. One set of patches serves all users, in any order."""
+def patch_timing(purpose: str, consequence: str) -> ExitStack:
+    """Patch Inductor until the returned stack is closed. Races and audits share the patches, and may end in any order.
+
+    `purpose` is "race" or "audit". `consequence` is what a warning says if this release of torch cannot be patched.
+    """
     undo = ExitStack()
     with _lock:
         if not wrappers.users.total():
             if missing := _missing():
-                warn(
-                    Notice(
-                        Kind.INDUCTOR_LACKS,
-                        consequence=consequence,
-                        version=torch.__version__,
-                        names=", ".join(missing),
-                    )
-                )
+                names = ", ".join(missing)
+                warn(Notice(Kind.INDUCTOR_LACKS, consequence=consequence, version=torch.__version__, names=names))
                 return undo
             for (owner, name), wrapper in _WRAPPERS.items():
                 if hasattr(resolve_name(owner), name):
@@ -73,11 +70,11 @@ def step_in(purpose: str, consequence: str) -> ExitStack:
                 warn(Notice(Kind.INDUCTOR_UNPATCHED, consequence=consequence, version=torch.__version__))
                 return undo
         wrappers.users[purpose] += 1
-    undo.callback(_step_out, purpose)
+    undo.callback(_release, purpose)
     return undo
 
 
-def _step_out(purpose: str) -> None:
+def _release(purpose: str) -> None:
     with _lock:
         wrappers.users[purpose] -= 1
         if not wrappers.users.total():
@@ -91,15 +88,17 @@ def _missing() -> list[str]:
             resolve_name(name)
         except (ImportError, AttributeError):
             missing.append(name.replace(":", "."))
-    known = () if missing else resolve_name(_KERNEL).__init__.__code__.co_names
-    return missing or [f"CachingAutotuner.{name}" for name in _KERNEL_FIELDS if name not in known]
+    if missing:
+        return missing
+    known = resolve_name(_KERNEL).__init__.__code__.co_names
+    return [f"CachingAutotuner.{name}" for name in _KERNEL_FIELDS if name not in known]
 
 
 def _timing_reaches_us() -> bool:
-    """Have Inductor time a call, and see that we are handed it. Each pick is later proved in the same way."""
+    """Have Inductor time a trivial call, and return whether that reached the patched timer."""
     with suppress(Exception), candidates.collecting():
         timing = resolve_name(f"{_BENCHMARKING}:benchmarker").benchmark(id, (torch.empty(0, device="cpu"),), {})
-        return isinstance(timing, candidates.Kept)
+        return isinstance(timing, candidates.KeptLaunch)
     return False
 
 

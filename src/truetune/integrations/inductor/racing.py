@@ -1,4 +1,4 @@
-"""Timing Inductor's candidates. It builds, picks and caches by itself, so it takes only the timer and the race."""
+"""Timing Inductor's candidates. Inductor still builds, picks and caches; only the timer and race are ours."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext

@@ -1,10 +1,10 @@
-"""What runs in place of Inductor's timing. Each takes the original first."""
+"""The functions that replace Inductor's timing. Each takes the function that it replaces as its first argument."""
 
 import functools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pkgutil import resolve_name
 from statistics import mean
 from time import perf_counter
@@ -14,7 +14,7 @@ import torch
 
 from truetune.core.notices import Kind, Notice
 from truetune.core.patching import replaced
-from truetune.integrations.audit.record import Evidence, is_auditing
+from truetune.integrations.audit.record import Retiming, is_auditing
 from truetune.integrations.audit.retiming import examine
 from truetune.integrations.inductor import candidates, racing
 from truetune.integrations.launches import Launches
@@ -25,25 +25,22 @@ _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {"all": list, "min": min, 
 _Original = Callable[..., Any]
 
 users: Counter[str] = Counter()  # how many are open for each purpose: "race" or "audit"
-_here = threading.local()
+# For `bench`: `raced` has the times that a race has found, and `tried` gets the seconds spent on each launcher.
+_thread = threading.local()
 
 
-def _by_itself(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark a tuning that may start while we collect: a choice can be a whole graph, with picks of its own."""
+def _not_collecting(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Pause collecting during a tuning. A candidate can be a whole graph, whose kernels are tuned as it is launched."""
 
-    def alone(*args: Any, **kwargs: Any) -> Any:
+    def paused(*args: Any, **kwargs: Any) -> Any:
         with candidates.collecting(False):
             return wrapper(*args, **kwargs)
 
-    return alone
+    return paused
 
 
 def _is_racing() -> bool:
     return bool(users["race"])
-
-
-def _noting(name: str, value: Any) -> AbstractContextManager[Any]:
-    return replaced(_here, name, value)
 
 
 def _warn_unraced() -> None:
@@ -65,7 +62,7 @@ def benchmark_cpu(original: _Original, launch: Any, *args: Any, **options: Any) 
 def benchmark_gpu(original: _Original, launch: Any, *args: Any, **options: Any) -> Any:
     """Time one nameless callable, as for padding and fusion, so that its time compares with those of a race.
 
-    It also stands in for timing by a CUDA graph, whose purpose our gate serves: to leave the host's pace out.
+    It also replaces timing by a CUDA graph. That is meant to leave out the host's delays, and our timer does so too.
     """
     if not (_is_racing() or candidates.is_collecting()):
         return original(launch, *args, **options)
@@ -95,43 +92,46 @@ def _race_launchers(tuner: Any, launchers: Sequence[Any], args: Any, kwargs: Any
 
 
 def bench(original: _Original, tuner: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
+    """Time one launcher. Inside `all_configs`, its time is already known from the race."""
     if candidates.is_collecting() or kwargs.get("with_profiler"):
         return original(tuner, launcher, *args, **kwargs)
-    start, raced = perf_counter(), getattr(_here, "raced", None)
+    start, raced = perf_counter(), getattr(_thread, "raced", None)
     if raced is None:
         raced = _race_launchers(tuner, [launcher], args, kwargs) if _is_racing() else {}
     timing = raced[launcher] if launcher in raced else original(tuner, launcher, *args, **kwargs)
-    getattr(_here, "tried", {})[launcher] = perf_counter() - start
+    getattr(_thread, "tried", {})[launcher] = perf_counter() - start
     return timing
 
 
-@_by_itself
+@_not_collecting
 def all_configs(original: _Original, tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    evidence = _examine_launchers(tuner, tuner.launchers, args, kwargs)  # now, since Inductor unloads the losers
+    """Race all launchers at once. Inductor then asks `bench` for each time, and picks as usual."""
+    retiming = _examine_launchers(tuner, tuner.launchers, args, kwargs)  # now, since Inductor unloads the losers
     start = perf_counter()
     raced = _race_launchers(tuner, tuner.launchers, args, kwargs) if _is_racing() else {}
-    with _noting("raced", raced):
+    with replaced(_thread, "raced", raced):
         timings = original(tuner, *args, **kwargs)
     if any(timings.get(launcher) != time for launcher, time in raced.items()):
         _warn_unraced()
-    if evidence:
+    if retiming:
         kind = "user" if tuner.custom_kernel else "generated"
-        evidence.enter(kind, _kernel_name(tuner), min(timings, key=timings.get), perf_counter() - start)
+        retiming.enter(kind, _kernel_name(tuner), min(timings, key=timings.get), perf_counter() - start)
     return timings
 
 
-@_by_itself
+@_not_collecting
 def descend(original: _Original, tuner: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
+    """Audit a coordinate descent, against the launchers that it has tried."""
     tried = {launcher: 0.0}
-    with _noting("tried", tried):
+    with replaced(_thread, "tried", tried):
         pick = original(tuner, launcher, *args, **kwargs)
     launchers = list({str(each.config): each for each in [*tried, pick]}.values())
-    if evidence := _examine_launchers(tuner, launchers, args, kwargs):
-        evidence.enter("descent", _kernel_name(tuner), pick, sum(tried.values()))
+    if retiming := _examine_launchers(tuner, launchers, args, kwargs):
+        retiming.enter("descent", _kernel_name(tuner), pick, sum(tried.values()))
     return pick
 
 
-def _examine_launchers(tuner: Any, launchers: Sequence[Any], args: Any, kwargs: Any) -> Evidence | None:
+def _examine_launchers(tuner: Any, launchers: Sequence[Any], args: Any, kwargs: Any) -> Retiming | None:
     if not is_auditing() or len(launchers) < 2:
         return None
     with _if_collected():
@@ -144,20 +144,22 @@ def _kernel_name(tuner: Any) -> str:
     return "a trial fusion" if name.startswith("Placeholder.") else name
 
 
-@_by_itself
+@_not_collecting
 def all_choices(original: _Original, choices: Sequence[Any], tensors: Any, *args: Any, **options: Any) -> Any:
+    """Race or audit the implementations of one operation, such as a matrix product."""
     benchmark = functools.partial(original, choices, tensors, *args, **options)
     if options.get("is_collective") or any(args):  # ranks must launch in step
         return benchmark()
-    evidence = None
+    retiming = None
     if is_auditing() and len(choices) > 1:
         with _if_collected(), candidates.of_template(benchmark, choices, tensors) as (launches, _):
-            evidence = examine(launches)
+            retiming = examine(launches)
     start = perf_counter()
-    timings = (_is_racing() and _race_choices(benchmark, choices, tensors)) or benchmark()
-    if evidence:
+    raced = _race_choices(benchmark, choices, tensors) if _is_racing() else {}
+    timings = raced or benchmark()
+    if retiming:
         name = candidates.operation_name(choices, tensors)
-        evidence.enter("template", name, min(timings, key=timings.__getitem__), perf_counter() - start)
+        retiming.enter("template", name, min(timings, key=timings.__getitem__), perf_counter() - start)
     return timings
 
 

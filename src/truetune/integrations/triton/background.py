@@ -1,4 +1,7 @@
-"""`background=True`: a tuning on a thread of its own, which uses the device only in short turns that calls lend it."""
+"""`background=True`: a tuning on a thread of its own.
+
+It uses the device only in short turns, while one of the program's calls waits in `Background.lend`.
+"""
 
 import atexit
 import contextvars
@@ -42,8 +45,9 @@ from truetune.workers.local import LocalCluster
 T = TypeVar("T")
 
 _LENT_S = 0.01  # turns may begin for so long in one call
-_DRAIN_S, _MOST_SKIPPED = 0.015, 64  # how long a call waits for the work queued before it, and how often in vain
-_EXIT_S = 1.0
+_DRAIN_S = 0.015  # a call waits so long for the work that is queued on the device, and then skips its turn
+_MOST_SKIPPED = 64  # turns in a row. The next is given however much is queued
+_EXIT_S = 1.0  # at exit, the longest wait for a thread to leave the compiler
 
 
 class Background:
@@ -54,7 +58,8 @@ class Background:
 
     def __init__(self, choice: Choice, running_now: Any, watch: Watch | None) -> None:
         """`running_now` is the `triton.Config` that serves meanwhile. `watch` is as for a `Tuning`."""
-        self._pace, self._device, self._skipped = BorrowedTime(), choice.request.device, 0
+        self._pace, self._device = BorrowedTime(), choice.request.device
+        self._skipped = 0
         self._outcome: Future[Outcome | None] = Future()
         self._stream = None if self._device.type == "cpu" else torch.get_device_module(self._device).current_stream()
         self._tuning: Tuning | None = None
@@ -91,11 +96,11 @@ class Background:
                 measuring.release()
 
     def _has_drained(self) -> bool:
-        """A turn waits for all work that is queued on the device. So a call that is far ahead of it gives none."""
+        """Return whether the device's queue empties soon. If not, a turn would hold up the call for too long."""
         streams = {self._stream, torch.get_device_module(self._device).current_stream()} if self._stream else ()
-        closes = time.monotonic() + _DRAIN_S
+        deadline = time.monotonic() + _DRAIN_S
         while self._skipped < _MOST_SKIPPED and not all(stream.query() for stream in streams):
-            if time.monotonic() > closes:
+            if time.monotonic() > deadline:
                 self._skipped += 1
                 return False
             time.sleep(2e-4)
@@ -168,7 +173,7 @@ def _may_use_addresses(request: Request, config: Any) -> bool:
 
 
 def _grid(kernel: Any, call: LiveCall, config: Any) -> Any:
-    """LiveCall a grid function as Triton would. If it fails, return one that fails in that config's trial."""
+    """Return a config's grid, as Triton would work it out. On an error, return a function that raises it in a trial."""
     named = call.named() | config.all_kwargs()
     if not callable(grid := named["grid"]):
         return grid
@@ -186,6 +191,8 @@ def _raise(error: Exception, arguments: Any) -> NoReturn:
 
 
 class _Cluster(LocalCluster):
+    """Builds on threads of this process, and measures only during turns."""
+
     def __init__(self, pace: BorrowedTime) -> None:
         super().__init__()
         self._pace = pace

@@ -1,4 +1,4 @@
-"""A call, and the configs that can be had for it without a trial: stored, shipped or first."""
+"""The configs that a call can get without any trial: a stored pick, a shipped one, or the first that fits."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -47,15 +47,18 @@ class _Known(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """A `triton.Config` that may run once it has been checked. `words` say what it is, unless it is the key's pick."""
+    """A `triton.Config` that may run once it has been checked."""
 
     config: Any
-    words: str
+    description: str  # for the warning. It is empty if the config is the key's own pick
     refused: frozenset[Config] = frozenset()
 
 
 class Choice:
-    """`workload` holds the key's values by name. `earlier` are this tuner's picks, and `refused` its failures."""
+    """A call with the configs that are left to choose from after pruning.
+
+    `workload` holds the key's values by name. `earlier` are this tuner's picks, and `refused` its failed configs.
+    """
 
     def __init__(
         self,
@@ -81,8 +84,8 @@ class Choice:
         self._refused = frozenset(refused)
         # Ranks that time together must all do so, and not all may have a stored pick.
         self.is_collective = bool(self.request.in_step or (self.request.do_bench and has_peers()))
-        self.is_alone = not self.is_collective and settings.group is None
-        self.may_reuse = not self.is_collective or bool(tuner.cache_results)
+        self.is_alone = not self.is_collective and settings.group is None  # no other rank has a part in the choice
+        self.may_reuse = not self.is_collective or bool(tuner.cache_results)  # a stored pick
 
     def _request(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Request:
         device = internals.current_device()
@@ -113,14 +116,12 @@ class Choice:
 
     @cached_property
     def call_key(self) -> str:
-        """Equal where a check of one call holds for another, whatever their tensors hold."""
+        """Two calls share this key if a check of one holds for the other, whatever their tensors hold."""
         options, request = self.settings.options, self.request
-        strategy = getattr(options.strategy, "__name__", None) or type(options.strategy).__name__
-        search = (
-            options.strategy if isinstance(options.strategy, str) else strategy,
-            options.budget,
-            options.trial_timeout,
-        )
+        strategy = options.strategy
+        if not isinstance(strategy, str):
+            strategy = getattr(strategy, "__name__", None) or type(strategy).__name__
+        search = strategy, options.budget, options.trial_timeout
         kernel = self.name, self.settings.origin is None, self._request_key
         job = kernel, name_of(request.device), self.workload.key, self.listed.fingerprint(), search
         return digest(_CHECKS, job, call_fingerprint(request.call))
@@ -172,8 +173,9 @@ class Choice:
         return Offer(None, "its first config")
 
     def own_pick(self) -> Any | None:
+        """Return the pick that is known for this very key and source, if there is one."""
         offer = self.nearest()
-        return None if offer.words else offer.config
+        return None if offer.description else offer.config
 
     @cached_property
     def _sources(self) -> list[str]:
@@ -184,8 +186,9 @@ class Choice:
 
     @cached_property
     def _known(self) -> list[_Known]:
-        """Of picks that are equally near, the first counts."""
-        known, device, settings = list[_Known](), self.request.device, self.settings
+        """The stored picks, this process's, and the shipped ones. That order decides among equally near ones."""
+        device, settings = self.request.device, self.settings
+        known: list[_Known] = []
         if settings.store_path.exists():
             try:
                 known += self._stored_picks(name_of(device))
@@ -209,8 +212,9 @@ class Choice:
             for source in self._sources:
                 wanted = Wanted(self.name, device, source, self.workload, self._request_key)
                 for job, workload in store.nearest(wanted, _NEAREST):
-                    if (pick := (record := job.record()).pick) and pick.best is not None:
-                        yield _Known(workload, pick.best, refused_among(record.trials))
+                    record = job.record()
+                    if record.pick and record.pick.best is not None:
+                        yield _Known(workload, record.pick.best, refused_among(record.trials))
 
     def _fits(self, config: Any) -> bool:
         """Return whether a `triton.Config` compiles and loads. Its hook runs, unless other ranks take part in that."""

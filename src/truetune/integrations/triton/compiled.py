@@ -1,6 +1,6 @@
 """Kernels under `torch.compile`, which takes an autotuner's configs and picks among them by time alone.
 
-We step in where Inductor launches, since only there are the tensors real. All names of torch's here are private.
+The patch is where Inductor launches, since only there are the tensors real. All names of torch's here are private.
 """
 
 import functools
@@ -31,24 +31,24 @@ _TRACING = "torch._higher_order_ops.triton_kernel_wrap"
 _patches: list[object] = []  # an entry for each patch in force that covers plain autotuners
 _decorated: list[weakref.ref[Any]] = []
 _kernels: weakref.WeakKeyDictionary[Any, "_Kernel | None"] = weakref.WeakKeyDictionary()  # by Inductor's tuner
-_here = threading.local()
+_thread = threading.local()
 
 
 def note_decorated(tuner: Any) -> None:
     _decorated.append(weakref.ref(tuner, _decorated.remove))
-    _step_in()
+    _patch_torch()
 
 
 def checking_plain_tuners() -> AbstractContextManager[Any]:
     """Have the kernels of `triton.autotune` checked too, from this call until the returned context ends."""
-    _step_in()
+    _patch_torch()
     _patches.append(undo := ExitStack())
     undo.callback(_patches.remove, undo)
     return undo
 
 
 @functools.cache
-def _step_in() -> None:
+def _patch_torch() -> None:
     """Patch torch, whenever the program comes to import its compiler."""
     when_imported(_RUNTIME, _patch_launches)
     when_imported(_TRACING, _patch_tracing)
@@ -70,16 +70,19 @@ def _patch_launches(runtime: ModuleType) -> None:
 
 
 def _patch_tracing(tracing: ModuleType) -> None:
-    """For heuristics and pruning, tracing makes a plain autotuner of ours. Backends other than Inductor launch that."""
+    """To apply heuristics or pruning, tracing copies our tuner into a plain one. Make that copy one of ours again.
+
+    Backends other than Inductor launch the copy, which would then tune without any check.
+    """
     original = tracing.TritonHOPifier.call_triton_kernel
 
     @functools.wraps(original)
     def call_triton_kernel(self: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
-        kernel, outer = variable.kernel, getattr(_here, "tuner", None)
+        kernel, outer = variable.kernel, getattr(_thread, "tuner", None)
         if outer and type(kernel) is Autotuner:
             kernel.__class__, kernel.keys = type(outer), outer.keys
             setattr(kernel, state.STATE, state.State(kernel, replace(_settings_of(outer), space=None)))
-        with replaced(_here, "tuner", kernel if any(each() is kernel for each in _decorated) else outer):
+        with replaced(_thread, "tuner", kernel if any(each() is kernel for each in _decorated) else outer):
             return original(self, variable, *args, **kwargs)
 
     tracing.TritonHOPifier.call_triton_kernel = call_triton_kernel
@@ -125,7 +128,8 @@ class _Kernel:
             theirs.precompile()
         if theirs.fn.fn is None:  # it was compiled in another process
             theirs.fn = theirs._reload_kernel().fn
-        self._origin, self._meta, self._compiled = origin, theirs.inductor_meta, list(theirs.launchers)
+        self._origin = origin  # the user's own autotuner, if it was found
+        self._meta, self._compiled = theirs.inductor_meta, list(theirs.launchers)
         self._names = list(inspect.signature(theirs.launchers[0]).parameters)
         self._launchers: dict[int, Any] = {}  # by the `id` of a config
         self._config: Any = None
@@ -135,6 +139,7 @@ class _Kernel:
         self._tuner = Autotuner(theirs.fn, theirs.fn.arg_names, configs, [], zeroed, None)
 
     def prepare(self, theirs: Any, args: Sequence[Any]) -> None:
+        """Leave Inductor's tuner with one launcher: that of the config which this call is to run."""
         named = dict(zip(self._names, args, strict=False))
         sizes = {name: named.pop(name) for name in self._meta["extra_launcher_args"]}
         kwargs = self._constants | named | {"grid": self._grid(sizes), "warmup": False}
@@ -144,7 +149,8 @@ class _Kernel:
         if self._compiled[0].store_cubin and not _holds_for_an_export(own, kwargs):
             config = next((each for each in tuner.configs if _passed(tuner, each)), config)
         if config is not self._config:
-            self._config, theirs.launchers, theirs._cached_launcher = config, [self._launcher(theirs, config)], None
+            theirs.launchers, theirs._cached_launcher = [self._launcher(theirs, config)], None
+            self._config = config
             if self._origin:
                 self._origin.best_config, self._origin.result = config, getattr(tuner, "result", None)
 
@@ -157,7 +163,8 @@ class _Kernel:
         buckets = {name: functools.partial(_first_of, value) for name, value in firsts.items()}
         # A tuning in the background would keep its copies in the memory pool of Inductor's CUDA graphs.
         settings = replace(settings, buckets=buckets, space=None, background=False, origin=(origin or tuner).fn)
-        setattr(tuner, state.STATE, own := state.State(tuner, settings))
+        own = state.State(tuner, settings)
+        setattr(tuner, state.STATE, own)
         return own
 
     def _grid(self, sizes: Mapping[str, int]) -> Callable[[Mapping[str, Any]], Any]:
@@ -175,7 +182,7 @@ class _Kernel:
         return grid
 
     def _launcher(self, theirs: Any, config: Any) -> Any:
-        """If Inductor's cache holds a pick of its own, it has compiled no other config."""
+        """Compile the config if Inductor has not. When its cache holds a pick, it compiles only that."""
         if id(config) not in self._launchers:
             as_dict = sys.modules[_RUNTIME].config_to_dict
             found = next((each for each in self._compiled if as_dict(each.config) == as_dict(config)), None)
@@ -184,6 +191,7 @@ class _Kernel:
 
 
 def _first_of(first: Any, value: Any) -> Any:
+    """A bucket that puts every value with that of the first call."""
     return first
 
 

@@ -1,4 +1,4 @@
-"""Between `triton.Config` and the configs of a space."""
+"""Converting between `triton.Config` and the configs of a space."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -21,21 +21,19 @@ def to_triton(config: Mapping[str, Any]) -> Any:
 class ConfigList:
     """The configs of one tuning, as a space and as Triton's objects."""
 
-    def __init__(self, configs: Sequence[Any], everyone: Sequence[Any], space: Space | None = None) -> None:
-        """`everyone` is the list before pruning. With a `space`, that is searched instead of the list."""
-        known = [*everyone, *configs]
+    def __init__(self, configs: Sequence[Any], unpruned: Sequence[Any], space: Space | None = None) -> None:
+        """With a `space`, that is searched instead of `configs`."""
+        known = [*unpruned, *configs]
         self._names = list(space.parameters if space else {name: None for each in known for name in each.all_kwargs()})
-        self._hooks = len({code_of(each.pre_hook) for each in known}) > 1
-        alike: dict[tuple[str, Any], set[str]] = defaultdict(set)
-        for name, value in (item for each in known for item in each.kwargs.items() if not space):
-            alike[name, plain(value)].add(identity(value))
-        self._ambiguous = {look for look, values in alike.items() if len(values) > 1}
+        self._hooks_differ = len({code_of(each.pre_hook) for each in known}) > 1
+        self._ambiguous = set() if space else _ambiguous_among(known)
         self._listed = {} if space else {self.describe(config): config for config in configs}
         self.space = space or Space.of(self._listed)
 
     def describe(self, config: Any) -> Config:
+        """Return a `triton.Config` as a config of the space. Calling this object does the reverse."""
         values = config.all_kwargs()
-        hook = {"pre_hook": config.pre_hook and digest(code_of(config.pre_hook))[:8]} if self._hooks else {}
+        hook = {"pre_hook": config.pre_hook and digest(code_of(config.pre_hook))[:8]} if self._hooks_differ else {}
         return Config({name: self._shown(name, values.get(name)) for name in self._names} | hook)
 
     def completed(self, config: Config) -> Config:
@@ -61,3 +59,12 @@ class ConfigList:
     def __getstate__(self) -> dict[str, Any]:
         """A worker only looks configs up, and the space's rules need not be picklable."""
         return {"_listed": self._listed}
+
+
+def _ambiguous_among(configs: Sequence[Any]) -> set[tuple[str, Any]]:
+    """Return each name and plain value that stands for more than one value in the configs."""
+    alike: dict[tuple[str, Any], set[str]] = defaultdict(set)
+    for config in configs:
+        for name, value in config.kwargs.items():
+            alike[name, plain(value)].add(identity(value))
+    return {look for look, values in alike.items() if len(values) > 1}

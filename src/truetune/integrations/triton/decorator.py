@@ -1,4 +1,4 @@
-"""The decorator, and the patch that gives its launch to every autotuner of Triton's."""
+"""`tt.autotune`, and `tt.patch_triton`, which makes Triton's own autotuners launch in the same way."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,7 +25,7 @@ from truetune.space.space import Space
 from truetune.toolchain.triton.internals import wrapped_timing
 from truetune.verify.tolerance import ranges as stated_ranges
 
-_MOST_LISTED = 512  # of a larger space, `configs` holds only so many, for pruning and for torch.compile
+_MOST_LISTED = 512  # configs of a `Space` that go in the tuner's `configs`, which pruning and torch.compile read
 
 
 class Autotuner(TritonsAutotuner):  # type: ignore[misc]
@@ -84,13 +84,11 @@ def autotune(
         background: run a new key at once, and tune it during later calls. By default, `TRUETUNE_BACKGROUND` decides.
         group: the ranks that all take the same pick: "world", a process group, or a function that returns one.
     """
-    names = [bucket] if isinstance(bucket, str) else bucket
-    buckets = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names, next_power_of_two)
-    if unkeyed := [name for name in buckets if name not in key]:
-        raise InputError(f"bucket names {unkeyed[0]}, which is not in key. {suggest(unkeyed[0], key)}")
     checks = Checks(reference, tolerance, (scratch,) if isinstance(scratch, str) else tuple(scratch), isolate, ranges)
+    buckets = _buckets(bucket, key)
     space = configs if isinstance(configs, Space) else None
     listed = _listed(space) if space else configs
+    # Pruning works on the list. So where that holds the whole space, what is left of it is searched instead.
     searched = None if prune_configs_by and space and len(listed) == space.size else space  # type: ignore[arg-type]
     options = Options(budget, time_limit, trial_timeout, strategy, seed)
     settings = Settings(checks, options, strict, buckets, searched, db, picks, background, group)
@@ -106,25 +104,30 @@ def autotune(
         tuner = Autotuner(kernel, kernel.arg_names, listed, [], reset_to_zero, restore_value, *hooks, *timing)
         tuner.keys = key  # only now, since a later Triton refuses a name that 3.6 ignores
         setattr(tuner, state.STATE, state.State(tuner, settings))
-        arguments = f"Its arguments are: {', '.join(kernel.arg_names)}."
-        if unknown := [name for name in checks.scratch if name not in kernel.arg_names]:
-            raise InputError(
-                f"scratch names {unknown[0]}, which is not an argument of {tuner.base_fn.__name__}. {arguments}"
-            )
-        stated_ranges(ranges, kernel.arg_names)
-        if unknown := [name for name in key if name not in kernel.arg_names]:
-            warn(
-                Notice(Kind.UNKNOWN_KEYS, names=", ".join(unknown), kernel=tuner.base_fn.__name__, arguments=arguments)
-            )
+        name, arguments = tuner.base_fn.__name__, f"Its arguments are: {', '.join(kernel.arg_names)}."
+        if unknown := [each for each in checks.scratch if each not in kernel.arg_names]:
+            raise InputError(f"scratch names {unknown[0]}, which is not an argument of {name}. {arguments}")
+        stated_ranges(ranges, kernel.arg_names)  # refuses any that cannot be used
+        if unknown := [each for each in key if each not in kernel.arg_names]:
+            warn(Notice(Kind.UNKNOWN_KEYS, names=", ".join(unknown), kernel=name, arguments=arguments))
         compiled.note_decorated(tuner)
         return tuner
 
     return decorate
 
 
+def _buckets(bucket: Iterable[str] | Mapping[str, Any], key: Sequence[str]) -> dict[str, Callable[[Any], Any]]:
+    names = [bucket] if isinstance(bucket, str) else bucket
+    buckets = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names, next_power_of_two)
+    if unkeyed := [name for name in buckets if name not in key]:
+        raise InputError(f"bucket names {unkeyed[0]}, which is not in key. {suggest(unkeyed[0], key)}")
+    return buckets
+
+
 def _listed(space: Space) -> list[Any]:
+    """Return a space's default and its first configs, each as a `triton.Config`."""
     first = first_configs(space, _MOST_LISTED)
-    if len(first) < 2 and space.size is None:  # Triton tunes only what lists two
+    if len(first) < 2 and space.size is None:  # a tuner with one config is never tuned
         first += strategy_named("random")(SearchContext(space)).ask(2)
     configs = dict.fromkeys([*([] if space.default is None else [space.default]), *first])
     return [to_triton(config) for config in configs]
@@ -168,6 +171,7 @@ def _warning_of_own_runs(time_config: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _launches_reach_us() -> bool:
+    """Launch a stand-in kernel through Triton's autotuner, to see whether the patch has taken effect."""
     kernel = SimpleNamespace(fn=lambda: None, arg_names=[], run=lambda **_: None)
     tuner = TritonsAutotuner(kernel, [], [], [], None, None, do_bench=print)
     tuner[(1,)]()

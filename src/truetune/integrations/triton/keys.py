@@ -1,4 +1,4 @@
-"""The key of a call. It is made on every launch, so it does little."""
+"""The key under which a tuner keeps a call's pick. It may be made on every launch, so it must be quick."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _DTYPE_NAMES: dict[Any, str] = {}
 
 
 def _types(value: Any) -> str:
-    """Return the type of a tensor or a descriptor, or those in a tuple; or nothing."""
+    """Return the name of a tensor's or a descriptor's dtype, or of each in a tuple. It is empty for other values."""
     if (dtype := getattr(value, "dtype", None)) is not None:
         return _DTYPE_NAMES.get(dtype) or _DTYPE_NAMES.setdefault(dtype, str(dtype))
     if isinstance(value, tuple):
@@ -34,13 +34,13 @@ def _is_numbers(value: Any) -> bool:
     return all(map(_is_numbers, value)) if isinstance(value, tuple) else isinstance(value, int | float)
 
 
-class Keys:
-    """Makes Triton's key: the values that `key` names, then the types. These come in the order of the kernel's own."""
+class KeyMaker:
+    """Makes a tuner's keys: the values that its `key` names, and then the dtypes in the kernel's order of arguments."""
 
     def __init__(self, tuner: Any, buckets: Mapping[str, Callable[[Any], Any]]) -> None:
         self._names, self._rest, self._buckets = tuner.arg_names, variadic_name(tuner.fn), buckets
         self._positional = self._names[: self._names.index(self._rest)] if self._rest else self._names
-        self._spellings: dict[tuple[str, Any], str] = {}  # of each constant's values so far
+        self._spellings: dict[tuple[str, Any], str] = {}  # the first `repr` of each value of each constant
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         named = dict(zip(self._positional, args, strict=False))
@@ -81,6 +81,8 @@ class Keys:
 
     def workload(self, keys: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Config:
         """Return the key by name, as the store keeps it."""
-        named, same = self._named(args, kwargs), lambda value: value
-        values = {name: plain(self._buckets.get(name, same)(named[name])) for name in keys if name in named}
+        named, values = self._named(args, kwargs), {}
+        for name in keys:
+            if name in named:
+                values[name] = plain(self._buckets[name](named[name]) if name in self._buckets else named[name])
         return Config(values | {f"{name}.dtype": types for name, value in named.items() if (types := _types(value))})

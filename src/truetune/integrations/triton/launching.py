@@ -41,10 +41,11 @@ def config_for(tuner: Any, state: State, args: Any, kwargs: dict[str, Any]) -> A
 
 
 def _for_a_known_kind(tuner: Any, state: State, key: Any, outline: Outline) -> Any | None:
-    """A seed or a learning rate may be new on every call, so this too must be quick."""
+    """Return the pick for a new outline of a kind that has passed. It must be quick: a seed may change on each call."""
     cached, watch = tuner.cache.get(key), state.watches.get(key)
     if cached is None or not watch or cached is not state.tuned.get(key) or key in state.pending:
         return None
-    if config := watch.has_launched and watch.passed(outline):
+    config = watch.passed(outline) if watch.has_launched else None
+    if config:
         state.serve(outline, Served(config, key, cached, None))
     return config

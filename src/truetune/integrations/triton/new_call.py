@@ -1,4 +1,4 @@
-"""A call unlike those before: its key may need a pick, and its pick a check."""
+"""The slow path of a launch, for a call unlike the earlier ones. Its key may need a pick, and its pick a check."""
 
 import functools
 from collections.abc import Callable
@@ -30,17 +30,18 @@ class NewCall:
     def __init__(self, tuner: Any, state: State, key: Any, outline: Outline, args: Any, kwargs: dict[str, Any]) -> None:
         self._tuner, self._state, self._key, self._outline = tuner, state, key, outline
         self._args, self._kwargs = args, kwargs
-        self._name, self._settings, self._is_on = tuner.base_fn.__name__, state.settings(tuner), tuning_is_on()
+        self._name, self._settings = tuner.base_fn.__name__, state.settings(tuner)
+        self._tuning_is_on = tuning_is_on()
 
     def config(self) -> Any:
-        """Return a config that has passed a check which holds for this call, or else the first."""
+        """Return a config whose check holds for this call. Failing that, return the first that fits."""
         tuner, state = self._tuner, self._state
         if given := self._given():
             return self._served(given)
-        is_launch, is_new = not self._kwargs.get("warmup"), self._key not in state.watches
+        is_launch = not self._kwargs.get("warmup")
         may_check = is_launch and not is_tuning_thread()
-        if is_new:
-            startup.start(tuner, self._settings, may_check and self._is_on, self._args, self._kwargs)
+        if self._key not in state.watches:
+            startup.start(tuner, self._settings, may_check and self._tuning_is_on, self._args, self._kwargs)
             state.watches[self._key] = Watch(state.signature)
         self._watch = watch = state.watches[self._key]
         try:
@@ -55,7 +56,7 @@ class NewCall:
         return config
 
     def _given(self) -> Any | None:
-        """Return a config that others have put in `cache`. They may also clear it, as with Triton's tuner."""
+        """Return a config that the user or a library has put in `cache`. If they removed our pick, forget it."""
         tuner, state, key = self._tuner, self._state, self._key
         if key in state.tuned and tuner.cache.get(key) is not state.tuned[key]:
             del state.tuned[key], state.watches[key]
@@ -66,7 +67,7 @@ class NewCall:
         return None if key in state.tuned else tuner.cache.get(key)
 
     def _served(self, config: Any, holds: Callable[[], bool] | None = None) -> Any:
-        """Have later calls of this outline take a config without coming here. Any that is untuned waits for tuning."""
+        """Have later calls of this outline take the quick path. If the key has no pick, only until `TUNE` changes."""
         cached = self._tuner.cache.get(self._key)
         if holds is None and cached is None:
             holds = is_unchanged(TUNE)
@@ -85,7 +86,8 @@ class NewCall:
         tuner, state, settings = self._tuner, self._state, self._settings
         if not state.is_interpreted and state.keys.has_look_alikes(tuner, self._args, self._kwargs):
             tell_equal_values_apart(innermost(tuner.fn))
-        settings = replace(settings, space=None) if self._is_on and settings.in_background else settings
+        if self._tuning_is_on and settings.in_background:  # grids are worked out ahead, only for listed configs
+            settings = replace(settings, space=None)
         with plain_torch(current_device()):
             return Choice(tuner, settings, self._workload, state.picks, state.refused, self._args, self._kwargs)
 
@@ -96,7 +98,7 @@ class NewCall:
         return self._watch.first
 
     def _without_a_check(self) -> Any:
-        """During graph capture, nothing may be launched but the call itself."""
+        """Choose from what is already known. During a graph's capture, for one, no check may be launched."""
         watch = self._watch
         if config := watch.passed(self._outline, by_kind=True):
             return config
@@ -108,12 +110,13 @@ class NewCall:
         return stored.config if stored else self._first()
 
     def _checked(self) -> Any:
+        """Choose where launches are allowed: tune a new key, and check its pick on a call that needs it."""
         watch, outline, state = self._watch, self._outline, self._state
         if self._key in state.pending:
             self._collect()
-        if not self._is_on and watch.pick is None and not watch.was_looked_up:
+        if not self._tuning_is_on and watch.pick is None and not watch.was_looked_up:
             self._offer()
-        if self._is_on and self._key not in state.tuned:
+        if self._tuning_is_on and self._key not in state.tuned:
             return self._advance() or self._first()
         if watch.pick is None:
             return self._served(self._first())
@@ -124,14 +127,16 @@ class NewCall:
         return self._advance() or (doubt and doubt.config) or self._first()
 
     def _in_doubt(self, doubt: Doubt) -> Any | None:
-        """Return what a call runs, unless it is time to make the check again."""
+        """Return the config for a call whose check was inconclusive, or None if it is time to repeat that check."""
         if doubt.is_stuck:
             self._warn_of_blanks()
-        if doubt.lets_pass():
-            return self._served(doubt.config or self._first(), doubt.lets_pass)
+        if doubt.skips_look():
+            return self._served(doubt.config or self._first(), doubt.skips_look)
         if doubt.is_worth_a_check(self._tuner.fn, self._args, self._kwargs):
             return None
-        return doubt.outcome.config if doubt.outline == self._outline else doubt.config or self._first()
+        if doubt.outline == self._outline:  # the call has the very blanks on which this config passed
+            return doubt.outcome.config
+        return doubt.config or self._first()
 
     def _warn_of_blanks(self) -> None:
         self._state.warn_once(Notice(Kind.ONLY_VOID_CALLS, kernel=self._name))
@@ -147,8 +152,9 @@ class NewCall:
         if offer.config:
             self._watch.offer(offer.config)
             self._watch.refused = offer.refused
-        if offer.words:
-            notice = Notice(Kind.TUNING_OFF, kernel=self._name, workload=self._workload.label, config=offer.words)
+        if offer.description:
+            label = self._workload.label
+            notice = Notice(Kind.TUNING_OFF, kernel=self._name, workload=label, config=offer.description)
             self._state.warn_once(notice, by_kind=True)
 
     def _collect(self) -> None:
@@ -162,9 +168,9 @@ class NewCall:
                 state.must_wait.remove(key)
 
     def _advance(self) -> Any | None:
-        """Find or check the key's pick, and return the config that passed. In the background, only begin to."""
+        """Tune the key or check its pick, and return the config that passed. None leaves that to the background."""
         state, key = self._state, self._key
-        in_background = self._is_on and self._settings.in_background and key not in state.must_wait
+        in_background = self._tuning_is_on and self._settings.in_background and key not in state.must_wait
         is_busy = state.background and state.background.running and self._watch.has_launched
         if key in state.pending or (in_background and is_busy):
             return None
@@ -197,23 +203,27 @@ class NewCall:
         from truetune.integrations.triton.tuning import Tuning
 
         choice, watch = self._choice, self._watch
-        is_first = self._is_on and self._key not in self._state.tuned
-        may_time = is_first or (self._is_on and choice.is_alone)  # one rank alone must not tune again
-        tune = Tuning(choice, None if is_first or (may_time and not watch.is_proved) else watch, may_time).run
+        is_first = self._tuning_is_on and self._key not in self._state.tuned
+        may_time = is_first or (self._tuning_is_on and choice.is_alone)  # one rank alone must not tune again
+        tunes_afresh = is_first or (may_time and not watch.is_proved)
+        tune = Tuning(choice, None if tunes_afresh else watch, may_time).run
         with same_random_numbers(choice.request.device) if choice.request.runs_users_code else nullcontext():
             if is_first and self._settings.group is not None:
                 return agreed(choice, lambda: choice.trusted() or tune())
             return tune()
 
     def _distrust(self) -> None:
-        """A pick that may be wrong on one call serves only the very calls that it has passed on."""
+        """After a failed check, let the pick serve only the outlines that it has passed on, and not their kinds."""
         if self._watch.pick:
             self._watch.offer(self._watch.pick)
         self._state.served.clear()
 
     def _adopt(self, outcome: Outcome, workload: Config, outline: Outline) -> None:
-        tuner, state, key, watch, result = self._tuner, self._state, self._key, self._watch, outcome.result
-        is_news = self._is_on and (key not in state.tuned or not (result is None or outcome.is_stored))
+        """Report an outcome, and take its config as the key's pick."""
+        tuner, state, key, watch = self._tuner, self._state, self._key, self._watch
+        result = outcome.result
+        was_timed = result is not None and not outcome.is_stored
+        is_news = self._tuning_is_on and (key not in state.tuned or was_timed)
         if result and not outcome.is_unchecked:
             report(result, self._settings)
         for notice in outcome.notices:
@@ -221,13 +231,14 @@ class NewCall:
         watch.note(outcome, outline)
         state.served.clear()
         state.refused |= outcome.refused or set()
-        if self._is_on:
+        if self._tuning_is_on:
             tuner.cache[key] = state.tuned[key] = state.picks[workload] = watch.pick
         if is_news:
             tuner.bench_time, tuner.result, tuner.configs_timings = outcome.seconds, result, outcome.timings
             self._announce(outcome)
 
     def _announce(self, outcome: Outcome) -> None:
+        """Tell of a new pick: to open audits, to Triton's listener and, as Triton would, on standard output."""
         tuner, result, name = self._tuner, outcome.result, self._name
         if result and is_auditing() and not outcome.on_live_tensors:
             from truetune.integrations.audit.autotuners import enter_pick

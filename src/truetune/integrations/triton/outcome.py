@@ -71,9 +71,11 @@ def timings_of(result: Result, samples: Mapping[Config, Sequence[float]]) -> dic
     found = {}
     for trial in result.trials:
         seconds = list(samples.get(trial.config) or trial.times.values())
-        cuts = quantiles(seconds, n=10, method="inclusive") if len(seconds) > 1 else seconds * 9
-        passed = trial.status is Status.OK and cuts
-        found[trial.config] = [1e3 * cuts[index] if passed else math.inf for index in (4, 1, 7)]
+        if trial.status is Status.OK and seconds:
+            deciles = quantiles(seconds, n=10, method="inclusive") if len(seconds) > 1 else seconds * 9
+            found[trial.config] = [1e3 * deciles[index] for index in (4, 1, 7)]
+        else:
+            found[trial.config] = [math.inf] * 3
     return found
 
 
@@ -82,16 +84,18 @@ def warn(notice: Notice, about: str = "") -> None:
 
 
 def listing(trials: Sequence[Trial]) -> str:
-    """Count the failures by cause, and give the first few that differ."""
+    """Count the failures by status. Then give the first of each status and, if those are few, others that differ."""
     counts = ", ".join(f"{count} {status}" for status, count in Counter(each.status for each in trials).most_common())
-    trials = list({each.detail: each for each in reversed(trials)}.values())[::-1]
-    firsts = {each.status: each for each in reversed(trials)}
-    shown = [each for each in trials if each in firsts.values()] + [
-        each for each in trials if each not in firsts.values()
-    ]
-    return f"({counts})" + "".join(
-        f"\n  {each.config.label}: {each.detail}" for each in shown[: max(_SHOWN, len(firsts))]
-    )
+    by_detail: dict[str, Trial] = {}
+    for trial in trials:
+        by_detail.setdefault(trial.detail, trial)
+    by_status: dict[Status, Trial] = {}
+    for trial in by_detail.values():
+        by_status.setdefault(trial.status, trial)
+    firsts = list(by_status.values())
+    others = [each for each in by_detail.values() if each not in firsts]
+    shown = [*firsts, *others][: max(_SHOWN, len(firsts))]
+    return f"({counts})" + "".join(f"\n  {each.config.label}: {each.detail}" for each in shown)
 
 
 def report(result: Result, settings: Settings) -> None:

@@ -1,4 +1,8 @@
-"""A call's outline is its shapes, types and scalars. Its kind is the little of that which can make a config wrong."""
+"""Two ways to describe a call, which decide whether a config that passed on an earlier call needs another check.
+
+Its outline has its exact shapes, types and scalars. Its kind is coarser: it has only what may make a config wrong, such
+as whether a block divides a size.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,14 +17,15 @@ from truetune.core.errors import InputError
 from truetune.core.users_code import is_device_function
 from truetune.integrations.triton.keys import SIMPLE
 
-Outline = tuple[tuple[Any, ...], tuple[str, ...], int]  # an entry for each argument; the keywords; distinct tensors
+# An entry for each argument, the names of those that came by keyword, and how many distinct addresses the tensors have.
+Outline = tuple[tuple[Any, ...], tuple[str, ...], int]
 
 _TENSORS = frozenset([Tensor, Parameter])
-_WIDEST_BLOCK = 1 << 13
+_WIDEST_BLOCK = 1 << 13  # a larger power of two that divides a number makes no further kind
 
 
 def outline_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outline:
-    """This runs on every launch, so it does little."""
+    """This runs on every launch, so it must be quick."""
     entries, addresses = [], set()
     for value in (*args, *kwargs.values()):
         if (kind := type(value)) in SIMPLE:
@@ -46,7 +51,7 @@ def _refuse_unreadable(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
 
 
 def _entry(value: Any) -> Any:
-    """Return what stands for a value in an outline. It keeps no tensor alive, and a grid function has none."""
+    """Return what stands for a value in an outline. It keeps no tensor alive. A grid function gives None."""
     if isinstance(value, float):
         return float, value
     if isinstance(value, tuple | list):
@@ -74,10 +79,10 @@ class Signature(NamedTuple):
         return [*zip(names, entries, strict=True), ("distinct tensors", str(tensors))]
 
 
-class Traits:
+class ValueTraits:
     """Tells apart the values that one config may treat differently. A call's kind is the traits of its arguments.
 
-    >>> traits = Traits([256])
+    >>> traits = ValueTraits([256])
     >>> set(traits.of("n", 320)) == set(traits.of("n", 448)) != set(traits.of("n", 512))
     True
     """
@@ -88,7 +93,7 @@ class Traits:
         self._multiple = _WIDEST_BLOCK * math.prod(self._odd_parts)
 
     def of(self, place: Any, entry: Any) -> Iterator[tuple[Any, ...]]:
-        """A float counts by its sign. A whole number counts by the blocks that divide it and that it outgrows."""
+        """Yield an entry's traits: a float's sign; a whole number's rough size, and the blocks that divide it."""
         if type(entry) is int:
             yield place, "size", entry > 0, *[((entry - 1) // odd).bit_length() for odd in self._odd_parts]
             yield place, "multiple", math.gcd(entry, self._multiple), sum(entry > block for block in self._blocks)

@@ -17,13 +17,17 @@ from truetune.integrations.triton.outcome import Outcome
 def agreed(choice: Choice, tune: Callable[[], Outcome]) -> Outcome:
     """Tune, and then take the config that passed on every rank and whose slowest rank is the fastest.
 
-    A rank's own pick was also validated, so those come first. A rank that fails answers too, or the rest would wait.
+    The ranks' own picks are preferred, since those were also validated. A rank that fails still takes part in the
+    exchange, or the others would wait for ever.
     """
     distributed = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized()):
         return tune()
-    given = choice.settings.group
-    group = None if given == "world" else given() if callable(given) else given
+    group = choice.settings.group
+    if group == "world":
+        group = None
+    elif callable(group):
+        group = group()
     answers: list[Any] = [None] * distributed.get_world_size(group)
     own = None
     try:
@@ -36,10 +40,11 @@ def agreed(choice: Choice, tune: Callable[[], Outcome]) -> Outcome:
         distributed.all_gather_object(answers, own, group)
     picks, tables = zip(*filter(None, answers), strict=True)
 
-    def rank(config: Config) -> tuple[bool, float]:
+    def preference(config: Config) -> tuple[bool, float]:
         return config not in picks, max(table.get(config, math.inf) for table in tables)
 
-    common = min((each for each in tables[0] if all(each in table for table in tables)), key=rank, default=None)
+    passed_on_all = [each for each in tables[0] if all(each in table for table in tables)]
+    common = min(passed_on_all, key=preference, default=None)
     if common is None:
         said = Notice(Kind.RANKS_DIFFER, kernel=choice.name)
         return replace(outcome, notices=[*outcome.notices, said])

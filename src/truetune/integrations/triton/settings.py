@@ -45,7 +45,7 @@ class Settings:
 
     @property
     def is_lenient(self) -> bool:
-        """Whether the user has said, in so many words, that a config may run without having passed a check."""
+        """Whether the user has turned `strict` off, so that a config may run unchecked. By default, neither holds."""
         return not _is_on("TRUETUNE_STRICT", "1") if self.strict is None else not self.strict
 
     @property
@@ -63,7 +63,8 @@ class Settings:
         if not (path := self.picks or os.environ.get("TRUETUNE_PICKS")):
             return []
         found = os.stat(path) if os.path.exists(path) else None
-        return _read_picks(os.fspath(path), found and (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns))
+        version = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns) if found else None
+        return _read_picks(os.fspath(path), version)
 
 
 class _TritonsFolder:
@@ -80,7 +81,8 @@ class _TritonsFolder:
         is_inductors = "triton" in path.parts[-2:] and (
             parent.name.startswith("torchinductor_") or (inductors and parent.absolute() == Path(inductors).absolute())
         )
-        self._chosen = self._chosen if is_inductors else folder
+        if not is_inductors:
+            self._chosen = folder
         return self._chosen
 
 
@@ -103,7 +105,7 @@ def is_unchanged(variable: str) -> Callable[[], bool]:
 
 @functools.lru_cache(maxsize=8)
 def _read_picks(path: str, version: object) -> list["ShippedPick"]:
-    """`version` tells apart the files that one path has named."""
+    """`version` is only part of the cache's key, so that a file which has changed is read again."""
     from truetune.ship.picks import read_picks
 
     return read_picks(path)

@@ -1,4 +1,4 @@
-"""What a process's first new key costs besides its tuning, done side by side."""
+"""The one-time work before a process's first tuning, overlapped on threads."""
 
 import sys
 import threading
@@ -14,12 +14,13 @@ from truetune.integrations.triton.settings import Settings
 from truetune.toolchain.triton.internals import compiler_identity, interpreting, prepare_backend, prepare_binding
 from truetune.toolchain.triton.kernels import innermost
 
-_SWITCH_S = 5e-5  # the hash needs the interpreter's lock for a moment after each megabyte, and should get it at once
+_SWITCH_S = 5e-5  # hashing needs Python's lock for a moment after each megabyte, and should not wait for it
 _first = threading.Lock()
 
 
 @contextmanager
 def _beside(*work: threading.Thread) -> Iterator[None]:
+    """Run threads during a block, and wait for them at its end."""
     interval = sys.getswitchinterval()
     sys.setswitchinterval(_SWITCH_S)
     try:
@@ -39,9 +40,11 @@ def start(tuner: Any, settings: Settings, may_tune: bool, args: Sequence[Any], k
     with _beside(threading.Thread(target=compiler_identity, name="truetune")):
         import_module("truetune.integrations.triton.choosing")
         will_tune = may_tune and not _has_stored(tuner.base_fn.__name__, settings)
-        with _beside(*[_preparing_instruments(settings)] if will_tune else ()):
+        threads = [_preparing_instruments(settings)] if will_tune else []
+        with _beside(*threads):
             with suppress(Exception):  # it fails again where it is needed, or lacks what a heuristic sets
-                prepare_backend(function := innermost(tuner.fn))
+                function = innermost(tuner.fn)
+                prepare_backend(function)
                 prepare_binding(function, args, {**kwargs, **tuner.configs[0].kwargs})
             if will_tune:
                 import_module("truetune.integrations.triton.tuning")

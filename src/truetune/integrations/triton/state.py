@@ -1,4 +1,4 @@
-"""What we keep beside the attributes of an autotuner."""
+"""What truetune keeps for each autotuner, besides Triton's own attributes."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from truetune.backends.triton.pace import THREAD_NAME
 from truetune.core.config import Config
 from truetune.core.notices import Kind, Notice
-from truetune.integrations.triton.keys import Keys
+from truetune.integrations.triton.keys import KeyMaker
 from truetune.integrations.triton.outcome import warn
 from truetune.integrations.triton.outlines import Outline, Signature
 from truetune.integrations.triton.settings import Settings
@@ -35,25 +35,26 @@ class Served(NamedTuple):
 
 
 class State:
-    """The dictionaries are by key, unless they say otherwise."""
+    """An autotuner's state. The dictionaries and sets are by the tuner's key, unless they say otherwise."""
 
     def __init__(self, tuner: Any, settings: Settings | None) -> None:
         self._settings, self._listed = settings, tuner.configs
-        self.keys = Keys(tuner, settings.buckets if settings else {})
+        self.keys = KeyMaker(tuner, settings.buckets if settings else {})
         self.signature = Signature(tuner.arg_names, constexpr_names(tuner.fn))
         self.is_interpreted = interpreting()
         self._lock = _INTERPRETER if self.is_interpreted else threading.RLock()
-        self.served: dict[Outline, Served] = {}
+        self.served: dict[Outline, Served] = {}  # by outline: all that a repeated call looks at
         self.watches: dict[Any, Watch] = {}
         self.tuned: dict[Any, Any] = {}  # what we have put in the tuner's `cache`
         self.pending: dict[Any, tuple[Background, Config, Outline]] = {}  # with the workload and outline of its call
-        self.must_wait: set[Any] = set()  # those that cannot be tuned in the background
-        self.background: type[Background] | None = None  # set once its calls lend their time
+        self.must_wait: set[Any] = set()  # the keys whose tuning failed in the background, or cannot run there
+        self.background: type[Background] | None = None  # the class, once it has been imported for a key of this tuner
         self.picks: dict[Config, Any] = {}  # by workload
-        self.refused: set[Config] = set()  # under any key
+        self.refused: set[Config] = set()  # the configs that have failed under any key
         self._said: set[Notice | Kind] = set()
 
     def settings(self, tuner: Any) -> Settings:
+        """If the user has replaced the tuner's `configs`, those are searched, and no longer the decorator's space."""
         settings = self._settings or patch_settings
         return settings if tuner.configs is self._listed else replace(settings, space=None)
 

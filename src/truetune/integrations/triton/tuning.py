@@ -37,7 +37,7 @@ from truetune.toolchain.triton.internals import interpreting
 from truetune.workers.local import usable_cores
 
 NO_MEMORY = MemoryError, torch.OutOfMemoryError
-_NEIGHBOURS = 3
+_NEIGHBOURS = 3  # picks of the nearest keys, which are tried first
 _MOST_UNTIMED = 16  # configs that are compared where a pick fails its spot check, and none may be timed
 _FAULTED = "a config faulted, and this process can no longer use the device"
 _ISOLATE = "To survive such faults, pass isolate=True."
@@ -58,11 +58,13 @@ class Tuning:
         self._pick: Any = watch.pick if watch else None
         self._refused = watch.refused if watch else frozenset()
         self._started, self._path = time.monotonic(), choice.settings.store_path.absolute()
-        self._may_time, self._is_kept = may_time, may_time and choice.settings.store_path.name != ":memory:"
+        self._may_time = may_time
+        self._is_kept = may_time and choice.settings.store_path.name != ":memory:"  # in the store
         self._notices: list[Notice] = []
         self._compilers: Compilers | None = None
 
     def run(self) -> Outcome:
+        """Check or tune within the call. If that cannot be done on copies, the outcome is unchecked."""
         request = self._choice.request
         synchronize(request.device)  # an earlier fault must not be blamed on a config
         reason, is_short = "other processes take part in its launches", False
@@ -81,8 +83,10 @@ class Tuning:
     def _unchecked(self, reason: str, is_short: bool) -> Outcome:
         """Run the first config or, for a user who has asked for that, pick by time alone as Triton does."""
         choice, request, is_lenient = self._choice, self._choice.request, self._choice.settings.is_lenient
-        if is_lenient and (known := self._pick or (is_short and choice.own_pick())):
-            return Outcome(known, notices=[Notice(Kind.RUNS_UNVERIFIED, kernel=choice.name, reason=reason)])
+        if is_lenient:
+            known = self._pick or (choice.own_pick() if is_short else None)
+            if known:
+                return Outcome(known, notices=[Notice(Kind.RUNS_UNVERIFIED, kernel=choice.name, reason=reason)])
         others_wait = is_short and choice.is_collective and not self._pick  # other ranks time their configs with us
         if self._may_time and (is_lenient or others_wait):
             self._is_kept &= not is_short
@@ -95,6 +99,7 @@ class Tuning:
         return Outcome(choice.first(), notices=[Notice(Kind.UNTUNED, kernel=choice.name, reason=reason)])
 
     def _following_tables(self, request: Request) -> Outcome:
+        """If the kernel reaches tensors through tables of addresses, try again with copies of those tensors too."""
         try:
             return self.checked(request)
         except Uncopied as error:
@@ -111,7 +116,7 @@ class Tuning:
             raise TuningError(f"{self._choice.name}: {error}{harm} Remove or mend that config.") from None
 
     def _compared(self, request: Request) -> Outcome:
-        """Outputs that vary from one launch to the next cannot be checked."""
+        """Try the configs against each other. If most vary from launch to launch, the outcome is unchecked."""
         choice, checks = self._choice, request.checks
         outcome = self._attempt(request if self._may_time else replace(request, do_bench=_equal_times))
         result = outcome.result
@@ -131,6 +136,7 @@ class Tuning:
         return replace(outcome, notices=said, is_unchecked=True)
 
     def _spot_checked(self, request: Request) -> Outcome | None:
+        """Check the key's pick on this call, untimed. Return None unless it passes."""
         listed = self._choice.listed
         if (pick := listed.describe(self._pick)) not in listed.space:  # it was pruned for this call
             return None
@@ -146,20 +152,20 @@ class Tuning:
         return _with_blanks(Outcome(self._pick), kernel.findings.blanks) if has_passed else None
 
     def _untimed(self, outcome: Outcome, result: Result) -> Outcome:
-        """Keep the pick if the other configs bear it out. Their times say nothing, so there is no result to show."""
+        """Keep the pick if it agreed with the other configs. Nothing was timed, so there is no result to show."""
         report(result, self._choice.settings)
         passed = [trial.config for trial in result.trials if trial.status is Status.OK]
         config = self._pick if self._choice.listed.describe(self._pick) in passed else outcome.config
         return replace(outcome, config=config, result=None, timings={})
 
     def start_compilers(self, request: Request, forks: bool = True) -> None:
-        """A fork holds up every thread. So a tuning in the background does this ahead, within the key's first call."""
+        """Forking stalls every thread, so a tuning in the background calls this ahead, during the key's first call."""
         if interpreting() or self._compilers:
             return
         cores, listed, configs = usable_cores(), self._choice.listed, self._choice.configs
-        width = min(max(1, cores - self._pace.in_background), listed.space.size or cores)
-        self._compilers = Compilers(request, width, self._pace)
-        probed = [*configs[:-3:-1], configs[0]]  # the first alone may be cached from an untuned launch
+        free = cores - 1 if self._pace.in_background else cores  # the program keeps one
+        self._compilers = Compilers(request, min(max(1, free), listed.space.size or cores), self._pace)
+        probed = [*reversed(configs[-2:]), configs[0]]  # the first alone may be cached from an untuned launch
         self._compilers.start(map(listed.describe, probed if forks else ()))
 
     def stop_compilers(self, at_once: bool = False) -> None:
@@ -171,21 +177,25 @@ class Tuning:
         choice, kernel = self._choice, self._kernel(request)
         if reason := why_no_gate(request.device):
             self._notices.append(Notice(Kind.PLAIN_EVENTS, reason=reason))
-        with self._store() as store, self._prepared(session := Session(store, self._cluster), kernel) as (problem,):
-            try:
-                result = self._result(session, problem, kernel)
-            finally:
-                self.stop_compilers()
-            key = session.key(problem)
+        with self._store() as store:
+            session = Session(store, self._cluster)
+            with self._prepared(session, kernel) as (problem,):
+                try:
+                    result = self._result(session, problem, kernel)
+                finally:
+                    self.stop_compilers()
+                key = session.key(problem)
         finished = [trial.config for trial in result.trials if not trial.status.never_finished]
         pick = min(finished, key=choice.listed.space.position) if result.best is None else result.best
         blanks = kernel.findings.blanks
-        # The check holds for like calls if it had real values, and no table: that does not show its tensors' shapes.
+        # Later calls with this call's key may skip the check, unless it had blank inputs. Nor may they if it had a
+        # table of addresses, since the key lacks the shapes of the tensors in that.
         holds = blanks is not None and not (blanks.is_void or blanks.values or request.call.tables)
         if self._is_kept and holds and result.best is not None:
             with suppress(InputError):
                 note_call(self._path, choice.call_key, key, pick)
-        outcome, seconds = choice.outcome(pick, result, kernel.findings.samples), time.monotonic() - self._started
+        outcome = choice.outcome(pick, result, kernel.findings.samples)
+        seconds = time.monotonic() - self._started
         return _with_blanks(replace(outcome, notices=self._notices, seconds=seconds), blanks)
 
     def _kernel(self, request: Request) -> LiveKernel:
@@ -209,10 +219,11 @@ class Tuning:
     def _result(self, session: Session, problem: Problem, kernel: LiveKernel) -> Result:
         """Tune, or check the stored pick again. A tuning that ends with nothing to go on from is not kept."""
         choice, request, findings = self._choice, kernel.request, kernel.findings
-        earlier = stored.pick if choice.may_reuse and (stored := session.stored(problem)) else None
+        stored = session.stored(problem) if choice.may_reuse else None
+        earlier = stored.pick if stored else None
         findings.will_time = not (earlier and earlier.best in choice.listed.space)
-        is_quiet = self._pace.in_background or (request.in_step and request.hooked)
-        self.start_compilers(request, forks=findings.will_time and not is_quiet)
+        may_fork = not (self._pace.in_background or (request.in_step and request.hooked))
+        self.start_compilers(request, forks=findings.will_time and may_fork)
         kernel.compilers = self._compilers
         were_split = earlier is not None and earlier.best is None  # its configs may agree on this call
         was_void = earlier is not None and any(each.kind is Kind.VOID_CALL for each in earlier.notices)
@@ -259,4 +270,5 @@ def _with_blanks(outcome: Outcome, blanks: Blanks | None) -> Outcome:
 
 
 def _equal_times(launch: Any, quantiles: Any) -> float:
+    """A `do_bench` that launches nothing, for when configs may be checked but not timed."""
     return 1.0

@@ -1,4 +1,4 @@
-"""The calls of one key on which its pick has been checked."""
+"""Which calls of one key its pick has been checked on, and so which of them may run it without another check."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,27 +7,27 @@ from typing import Any
 from truetune.capture.call import LiveCall
 from truetune.core.config import Config
 from truetune.integrations.triton.outcome import Outcome
-from truetune.integrations.triton.outlines import Outline, Signature, Traits
+from truetune.integrations.triton.outlines import Outline, Signature, ValueTraits
 from truetune.toolchain.triton.internals import current_device
 
 # A program whose shapes or scalars keep changing cannot pay for a check on every call. After so many checks, only a
 # call of a new kind gets one.
 _MOST_OUTLINES = 16
-MOST_REMEMBERED = 1 << 14
-_EVERY_CALL = 32  # after so many calls, blank inputs are looked at ever more rarely
+MOST_REMEMBERED = 1 << 14  # entries in a cache of calls, which is then emptied
+_EVERY_CALL = 32  # blank inputs are looked at on so many calls, and then only when the count is a power of two
 
 
 @dataclass
 class Doubt:
-    """A check that must be made again, since it had blank values or too little memory."""
+    """An inconclusive check, to be repeated on a later call. It had too little memory, or blank (constant) inputs."""
 
     outcome: Outcome
     outline: Outline
-    calls: int = 0
+    calls: int = 0  # since the first such check
 
     @property
     def config(self) -> Any | None:
-        """What may run on values that nobody has looked at."""
+        """The config that later calls may run meanwhile, or None if the check proved nothing at all."""
         return None if self.outcome.is_void else self.outcome.config
 
     @property
@@ -35,8 +35,8 @@ class Doubt:
         """Whether so many calls have proved nothing that the user should know."""
         return self.outcome.is_void and self.calls >= _EVERY_CALL
 
-    def lets_pass(self) -> bool:
-        """Count a call, unless its turn has come to be looked at."""
+    def skips_look(self) -> bool:
+        """Return whether a call may go without a look at its inputs, and if so, count it."""
         calls = self.calls + 1
         if calls.bit_count() == 1 or (calls < _EVERY_CALL and self.outcome.blanks):
             return False
@@ -44,7 +44,7 @@ class Doubt:
         return True
 
     def is_worth_a_check(self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        """Look at a call whose turn has come. It is worth a check unless its blank inputs are as they were."""
+        """Count a call, and look at its inputs. It is worth a check unless the blank ones are as they were."""
         from truetune.capture.blanks import blanks_among
         from truetune.devices.torch.instruments import instruments
         from truetune.devices.torch.modes import plain_torch
@@ -60,7 +60,7 @@ class _Kinds:
     """The kinds of call that some checks of one config have covered."""
 
     def __init__(self, signature: Signature, config: Any) -> None:
-        self._signature, self._traits = signature, Traits(config.kwargs.values())
+        self._signature, self._traits = signature, ValueTraits(config.kwargs.values())
         self._seen: set[Any] = set()  # traits
         self._covered: set[tuple[str, Any]] = set()  # the arguments whose traits have all been seen
 
@@ -83,7 +83,7 @@ class _Kinds:
 
 
 class Watch:
-    """`pick` is a `triton.Config`: tuned for the key or, with tuning off, the nearest that is known."""
+    """The checks of one key's `pick`: the `triton.Config` that was tuned for it or, with tuning off, the nearest."""
 
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
@@ -91,7 +91,8 @@ class Watch:
         self.first: Any = None  # what runs where the pick has not been checked, once that is known
         self.refused: frozenset[Config] = frozenset()
         self.is_proved = False  # the pick was tuned and checked on real values, so a new kind needs no tuning
-        self.has_launched = self.was_looked_up = False
+        self.has_launched = False
+        self.was_looked_up = False  # with tuning off: the stored and shipped picks have been searched
         self._passed: dict[Outline, Any] = {}  # the config that passed on each, which may be an earlier pick
         self._doubts: dict[Outline, Doubt] = {}
         self._serves_all = False  # no check can be made
@@ -111,6 +112,7 @@ class Watch:
         if outcome.result:
             self.is_proved = not (outcome.is_void or outcome.is_unchecked)
         self._serves_all = outcome.is_unchecked and not outcome.lacked_memory
+        # Once calls go by their kind, all share one count of calls, because each repeat is a whole check.
         earlier = self.doubt_on(outline) or (self._latest if self._checks >= _MOST_OUTLINES else None)
         if not self._doubts.pop(outline, None):
             self._checks += 1
@@ -124,15 +126,19 @@ class Watch:
             self._passed_kinds.add(outline)
 
     def passed(self, outline: Outline, by_kind: bool = False) -> Any | None:
-        """Return the config that needs no check for a call. With `by_kind`, its first few outlines get none either."""
+        """Return the config that a call may run without a check, or None.
+
+        A check of another call of its kind is enough after `_MOST_OUTLINES` checks, or at once with `by_kind`.
+        """
         if self._serves_all:
             return self.pick
-        if (config := self._passed.get(outline)) or self.pick is None:
-            return config
-        return self.pick if (by_kind or self._checks >= _MOST_OUTLINES) and self._passed_kinds.cover(outline) else None
+        if outline in self._passed or self.pick is None:
+            return self._passed.get(outline)
+        goes_by_kind = by_kind or self._checks >= _MOST_OUTLINES
+        return self.pick if goes_by_kind and self._passed_kinds.cover(outline) else None
 
     def doubt_on(self, outline: Outline) -> Doubt | None:
-        """Return the doubt that a check left on this call, or the latest if one of its kind has left one."""
+        """Return this outline's doubt. Failing that, return the latest if it lacked memory or this kind has one."""
         if outline in self._doubts or not (latest := self._latest):
             return self._doubts.get(outline)
         goes_by_kind = self._checks >= _MOST_OUTLINES and self._doubted_kinds.cover(outline)
