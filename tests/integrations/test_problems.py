@@ -189,6 +189,26 @@ def test_a_gpu_mode_submission_is_judged_by_its_tasks_check_on_benchmarks_and_te
     assert done.exit_code == status and said in done.stdout, done.output
 
 
+def test_a_tasks_check_may_answer_with_a_tensor_that_is_true_for_a_pass(tmp_path):
+    pytest.importorskip("yaml")
+    task = write_task(tmp_path)
+    Path("common.py").write_text("def close(got, want):\n    return ((got - want).abs() <= 1e-3).all()")
+    Path("mine.py").write_text("custom_kernel = lambda data: data[0].cumsum(0) + 1")
+
+    done = run("compare", task, "mine.py")
+
+    assert done.exit_code == 1 and "the task's check fails" in done.stdout, done.output
+
+
+def test_a_blank_CXX_is_refused_by_name(monkeypatch):
+    monkeypatch.setenv("CXX", "")
+    write_json(Path("solution.json"), solution({"main.cpp": ""}, "main.cpp::run", languages=["cuda_cpp"]))
+
+    done = run("compare", "definition.json", "solution.json")
+
+    assert done.exit_code == 2 and "CXX is set, but names no compiler" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("changes", "flags", "said"),
     [

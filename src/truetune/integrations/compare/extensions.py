@@ -17,7 +17,10 @@ from truetune.workers.reaper import scratch_folder
 
 @contextmanager
 def own_extensions() -> Iterator[dict[str, str]]:
-    """Give the variable that names a folder which no other candidate has inside the block. Its builds stay there."""
+    """Give the environment variable for a folder that is this candidate's alone during the block.
+
+    The folder is kept afterwards, so that a later candidate can use its builds.
+    """
     with ExitStack() as stack:
         try:
             folder = str(_claimed(stack))
@@ -27,6 +30,7 @@ def own_extensions() -> Iterator[dict[str, str]]:
 
 
 def _claimed(stack: ExitStack) -> Path:
+    """Lock the first free folder until `stack` closes, and remove the locks that killed builds have left in it."""
     for number in itertools.count():
         folder = cache_folder() / "extensions" / str(number)
         folder.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,11 @@ from truetune.workers.users_file import UsersFile
 
 @dataclass(frozen=True)
 class File:
-    """A file of a comparison. Its top runs with `side` in place, or holds for all if it has none."""
+    """A file of a comparison.
+
+    What its top level changes, such as other modules or the environment, is kept in `side`, and is in place only while
+    that side runs. A file with no `side` changes things for all sides.
+    """
 
     source: UsersFile
     side: sides.Side | None
@@ -47,7 +51,8 @@ class File:
 class Files:
     """The files of a comparison's old side. Each can import the modules beside it, and else those beside the first.
 
-    The first defines the arguments, and runs before any other in every process.
+    The first defines the arguments, and runs before any other in every process. With `first_is_callers`, it belongs to
+    no side, so what it changes holds for all.
     """
 
     def __init__(self, paths: Sequence[Path], exported: Collection[str], first_is_callers: bool) -> None:
@@ -56,7 +61,7 @@ class Files:
         with ExitStack() as stack:
             for folder in self._shared.paths:
                 sys.path.append(folder)
-                stack.callback(sys.path.remove, folder)
+                stack.callback(_leave_import_path, folder)
             for path in dict.fromkeys(paths):
                 file = self._files[path] = self._read(path, has_side=path != paths[0] or not first_is_callers)
                 stack.callback(file.source.close)
@@ -90,8 +95,13 @@ class Files:
             raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
 
+def _leave_import_path(folder: str) -> None:
+    with suppress(ValueError):  # the user's code has removed it
+        sys.path.remove(folder)
+
+
 def _module_name(path: Path, folders: Folders) -> str:
-    """Return the name that imports a file, if one does. Another file that imports it then shares its values."""
+    """Return the name by which other files would import this file, so that they share its values; or a unique one."""
     imported = sys.modules.get(path.stem)
     is_free = path.stem in folders.names and (not imported or getattr(imported, "__file__", None) == str(path))
     if is_free and path.suffix == ".py" and not package_of(path) and not path.with_suffix("").is_dir():

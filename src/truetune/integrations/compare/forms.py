@@ -1,4 +1,4 @@
-"""Which form a comparison's files are in."""
+"""Telling which form a comparison's files are in, and opening the `Task` for that form."""
 
 import re
 from collections.abc import Sequence
@@ -25,6 +25,7 @@ def imports_for(setup: Setup, news: Sequence[str]) -> list[str]:
     files = files_of(setup, news)
     if not setup.old.lower().endswith((*_DEFINITION, *_GPU_MODE)):
         return [*ours, *frameworks_of(files)]
+    # A solution's JSON holds its source as a string, with its line breaks escaped.
     uses_triton = any(_NAMES_TRITON.search(source_of(each).replace(b"\\n", b" ")) for each in files)
     return [*ours, "torch", "triton"] if uses_triton else [*ours, "torch"]
 

@@ -33,7 +33,7 @@ _WORKERS = 2  # that a verdict takes: one measures, and one checks in a fresh pr
 
 @dataclass(frozen=True)
 class Question:
-    """All but the candidate."""
+    """All that a verdict depends on, apart from the candidate."""
 
     setup: Setup
     options: Options
@@ -42,8 +42,8 @@ class Question:
 
 class Answer(NamedTuple):
     judged: Judged
-    files: reads.Used
-    old_side: str | None  # a hash of it, or None if it could not be loaded
+    files: reads.Used  # those that went into the verdict
+    old_side: str | None  # its `Task.identity`, or None if it could not be loaded
 
 
 class _Workers(NamedTuple):
@@ -56,20 +56,21 @@ class _Workers(NamedTuple):
 class Judge:
     def __init__(self) -> None:
         self._process: TunerProcess | None = None
-        self._holds: tuple[Question, str | None] | None = None  # with the candidate, if it is in a file of the old side
-        self._lasting: reads.Stamps = {}
+        # What the process was opened for: the question, and the candidate if that is in a file of the old side.
+        self._holds: tuple[Question, str | None] | None = None
+        self._lasting: reads.Stamps = {}  # the files that went into what the process keeps
         self._workers: _Workers | None = None
-        self._expects_another_old = False
+        self._expects_another_old = False  # the candidate's file is among those, so its next save outdates them
         self._old = ""  # of the latest question
         self.generated: set[str] = set()  # the files that the sides wrote in the latest verdict, or since
 
     def judge(self, question: Question, new: str, waiting: Waiting) -> Answer:
-        """Any failure is an answer. If `waiting` raises, all work stops at once."""
-        setup, path = question.setup, None
+        """Return an answer, also where bad input allows no verdict. If `waiting` raises, all work stops at once."""
+        setup = question.setup
         try:
             path = named(new, setup.folder)[0]
             is_in_old = path in files_of(setup, [])
-            process = self._process_for((question, new if is_in_old else None), imports_for(setup, [new]))
+            process = self._process_for(question, new if is_in_old else None, imports_for(setup, [new]))
         except InputError as error:
             return Answer(Judged(new, error=str(error)), reads.Used({}, {}, {}), None)
         old_side = None
@@ -108,14 +109,17 @@ class Judge:
             self._process.close()
         self._process, self._holds, self._lasting = None, None, {}
 
-    def _process_for(self, wanted: tuple[Question, str | None], imports: list[str]) -> TunerProcess:
-        if wanted[0].setup.old != self._old:
-            self._old, self._workers = wanted[0].setup.old, None
-        if self._workers:  # the guess may miss what a helper imports
+    def _process_for(self, question: Question, new_in_old: str | None, imports: list[str]) -> TunerProcess:
+        """Keep the present process if it holds this old side, unchanged, or holds none and has the right imports."""
+        wanted = question, new_in_old
+        if question.setup.old != self._old:
+            self._old, self._workers = question.setup.old, None
+        if self._workers:  # `imports` is a guess, which may miss what a helper module imports
             imports = [*imports, *self._workers.imports]
-        is_fit = self._holds == wanted or (
-            self._process and not self._holds and self._process.has_frameworks == Launch(imports).has_frameworks
-        )
+        if self._holds:
+            is_fit = self._holds == wanted
+        else:
+            is_fit = self._process is not None and self._process.has_frameworks == Launch(imports).has_frameworks
         if not is_fit or reads.changed(self._lasting):
             self.close()
         self._process = self._process or _new_process(imports)
@@ -124,7 +128,7 @@ class Judge:
 
 
 def updated(stamps: reads.Stamps, written: reads.Stamps) -> reads.Stamps:
-    """Return stamps by which what the sides wrote themselves is no change."""
+    """Return `stamps` with the new stamps of files that the sides wrote, so that those do not count as edited."""
     return {path: written.get(path, stamp) for path, stamp in stamps.items()}
 
 
@@ -133,10 +137,12 @@ def _new_process(imports: Sequence[str]) -> TunerProcess:
 
 
 class _Kept(NamedTuple):
+    """What the tuner's process keeps from one verdict to the next."""
+
     task: Task
     comparisons: Comparisons
     old_side: str
-    closing: ExitStack  # it only keeps them open, since the process is killed at the end
+    closing: ExitStack  # keeps the others open. It is never closed, since the process is killed at the end
 
 
 def _judge(inside: Inside, question: Question, new: str, is_in_old: bool) -> tuple[Judged, str, _Workers | None]:
@@ -147,13 +153,14 @@ def _judge(inside: Inside, question: Question, new: str, is_in_old: bool) -> tup
     found: list[Judged] = []
     judge_each(task, comparisons, [new], question.setup.wants_traces, lambda _, judged: found.append(judged))
     workers = None
-    if (problem := comparisons.latest) and not question.ray and not problem.devices[0].exclusive:
+    problem = comparisons.latest
+    if problem and not question.ray and not problem.devices[0].exclusive:
         workers = _Workers(problem.backend.traits.hosting.imports, problem.devices[0])
     return _plain(found[0]), old_side, workers
 
 
 def _plain(judged: Judged) -> Judged:
-    """Return it without the workloads' own values, which only the user's code or a framework could load."""
+    """Make the workloads' values plain data, since the process that receives them loads no user's code or framework."""
     if not (result := judged.result):
         return judged
     picks = [replace(each, workload=canonical(each.workload)) for each in result.picks]
@@ -161,7 +168,7 @@ def _plain(judged: Judged) -> Judged:
 
 
 def _opened(question: Question, new: str, is_in_old: bool) -> _Kept:
-    """The top of a candidate's file has a time limit, so that of the old side has one if they are the same."""
+    """Open the old side. If the candidate is in one of its files, loading gets a candidate's time limit."""
     options, stack = question.options, ExitStack()
     limit = limited_unless_compiling(options.trial_timeout or DEFAULT_TIMEOUT_S) if is_in_old else nullcontext()
     with reads.lasting(), limit:

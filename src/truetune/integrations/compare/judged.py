@@ -56,7 +56,7 @@ def judge_each(
             judged = Judged(new, result, traces=task.traces(new, result) if wants_traces else ())
         except (OldFails, MachineError):
             raise
-        except (InputError, RuntimeError) as error:  # with the second, it has broken the code that checks it
+        except (InputError, RuntimeError) as error:  # a RuntimeError means that it broke the code that checks it
             judged = Judged(new, error=str(error))
         tell(index, judged)
 

@@ -59,8 +59,8 @@ class Model(Deferred):
     def loaded(self) -> Callable[..., Any]:
         import torch
 
-        model = self._solved(self.solution) if self.solution else self._made(self.problem.member("Model"), Variation())
-        model, backward = self.mode.placed(model), self.mode.backward
+        made = self._solved(self.solution) if self.solution else self._made(self.problem.member("Model"), Variation())
+        model, backward = self.mode.placed(made), self.mode.backward
         if self.mode.is_eval:
             model.eval()
 
@@ -72,26 +72,28 @@ class Model(Deferred):
 
     def _solved(self, solution: File) -> Any:
         try:
-            kind = solution.member("ModelNew")
+            model_class = solution.member("ModelNew")
         except InputError as error:
             raise CandidateError(Failure(Status.BUILD_FAILED, str(error))) from None
+        variation = Variation()
         with sides.entered(self.problem.new_side()):
-            old = self._made(self.problem.member("Model"), variation := Variation())
-        own = self._made(kind, Variation(most=variation.counts))
+            old = self._made(self.problem.member("Model"), variation)
+        own = self._made(model_class, Variation(most=variation.counts))
         if not self.takes_weights:
             return own
-        copy_weights(old, taken := self._made(kind, Variation(most={})))
+        taken = self._made(model_class, Variation(most={}))
+        copy_weights(old, taken)
         if have_equal_weights(own, taken):  # a fault that shows only now and then must not get a second chance
             raise CandidateError(Failure(Status.BUILD_FAILED, "the old model's weights change nothing in it."))
         return taken
 
-    def _made(self, kind: Any, variation: Variation) -> Any:
+    def _made(self, model_class: Any, variation: Variation) -> Any:
         torch, get_init_inputs = sys.modules["torch"], self.inputs.member("get_init_inputs")
         _seed()
         given = [self.mode.placed(each) for each in get_init_inputs()]
         with torch.no_grad():
             _seed()
-            return variation.made(lambda: kind(*given))
+            return variation.made(lambda: model_class(*given))
 
 
 def _seed() -> None:

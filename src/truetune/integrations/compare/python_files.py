@@ -24,8 +24,7 @@ _SETTINGS = "arguments", "workloads", "check_on", "tolerance", "ranges", "operat
 def python_task(setup: Setup, news: Sequence[str]) -> Iterator[Task]:
     old_path, old_name = named(setup.old)
     named_news = [_named_like(setup, each) for each in news]
-    dtype = None if setup.precision is None else type_named(setup.precision)
-    mode = Mode(dtype, setup.is_eval, setup.overwrite_inputs, setup.backward)
+    mode = _mode(setup)
     if old_name and mode != Mode(backward=mode.backward):
         raise InputError("--precision, --eval and --overwrite-inputs are only for files in KernelBench's form.")
     path, name = named(setup.arguments) if setup.arguments else (old_path, "")
@@ -35,14 +34,15 @@ def python_task(setup: Setup, news: Sequence[str]) -> Iterator[Task]:
     paths = path, old_path, reference_path
     functions = {old_name, *(each for file, each in named_news if file in paths)}
     exported = *sorted(functions), reference_name, name or "arguments", "get_inputs", "get_init_inputs"
-    runs = {old_path, reference_path, *(file for file, _ in named_news)}
-    # What the file of the arguments changes holds for all, unless that file is some function's and not another's.
-    with closing(Files(paths, exported, first_is_callers=path not in runs or len(runs) == 1)) as files:
+    of_sides = {old_path, reference_path, *(file for file, _ in named_news)}
+    # What the arguments' file changes holds for all sides, unless some sides are in that file and others are not.
+    with closing(Files(paths, exported, first_is_callers=path not in of_sides or len(of_sides) == 1)) as files:
         inputs, defined = files[path], variables_of(files[path])
         settings = {"backward": setup.backward, **setup.job_settings()}
         if setup.reference:
-            variables_of(third := files[reference_path])
-            settings["reference"] = third.as_its_own(third.member(reference_name))
+            reference = files[reference_path]
+            variables_of(reference)
+            settings["reference"] = reference.as_its_own(reference.member(reference_name))
         if not old_name:
             if "Model" not in defined and not setup.arguments:
                 old = setup.old
@@ -58,9 +58,14 @@ def python_task(setup: Setup, news: Sequence[str]) -> Iterator[Task]:
         yield _Functions(setup, files, original, old_side)
 
 
+def _mode(setup: Setup) -> Mode:
+    dtype = None if setup.precision is None else type_named(setup.precision)
+    return Mode(dtype, setup.is_eval, setup.overwrite_inputs, setup.backward)
+
+
 class _Functions(Task):
     def __init__(self, setup: Setup, files: Files, original: Original, old_side: list[Any]) -> None:
-        """`old_side` holds what this process has loaded of it."""
+        """`old_side` holds the old side's function and settings, as far as this process has loaded them."""
         self._setup, self._files, self._original, self._old_side = setup, files, original, old_side
 
     def identity(self) -> str:
@@ -85,18 +90,21 @@ class _Models(Task):
             own = await compare(self._original.against(solution, name))
             if own.verdict != "wrong":
                 return replace(own, checked=f"with its own weights, {own.checked}")
-            if (first := own.trials[-1]).status not in (Status.WRONG, Status.UNWRITTEN):
+            first = own.trials[-1]
+            if first.status not in (Status.WRONG, Status.UNWRITTEN):
                 return own
             taken = await compare(self._original.against(replace(solution, takes_weights=True), name))
         if taken.verdict != "wrong":
             return replace(taken, checked=f"with the old model's weights (it is wrong with its own), {taken.checked}")
-        if (second := taken.trials[-1]).status.never_finished:
+        second = taken.trials[-1]
+        if second.status.never_finished:
             return own
         detail = f"{first.detail} With the old model's weights, it fails too: {second.detail}"
         return replace(own, trials=[*own.trials[:-1], replace(first, detail=detail)])
 
 
 def _named_like(setup: Setup, new: str) -> tuple[Path, str]:
+    """Return a candidate's file and function. It must be named in the same form as the old side."""
     path, name = named(new, setup.folder)
     if bool(name) != bool(named(setup.old, setup.folder)[1]):
         raise InputError("give both as file.py:function, or both as files in KernelBench's form.")
@@ -104,6 +112,7 @@ def _named_like(setup: Setup, new: str) -> tuple[Path, str]:
 
 
 def variables_of(file: File) -> dict[str, Any]:
+    """Run a file of the old side, and return its globals. Whatever it raises becomes an `InputError`."""
     path = file.source.path
     try:
         import_frameworks_of(path)

@@ -32,7 +32,7 @@ class Setup:
     overwrite_inputs: bool = False
     workloads: str | None = None  # a file of them, for a problem's definition
     wants_traces: bool = False
-    folder: Path = field(default_factory=Path.cwd)  # where paths start, though a user's file may leave it
+    folder: Path = field(default_factory=Path.cwd)  # for relative paths, since users' code may change directory
 
     def job_settings(self) -> dict[str, Any]:
         """Return the keywords of `Job` that were given, and that replace what the files say."""
@@ -52,13 +52,15 @@ class Task(ABC):
         return []
 
     def identity(self) -> str:
-        """Return what changes with the old side, where a candidate may lie in one of its files."""
+        """Return a hash of the old side's code. If a candidate shares its file, this tells which of them was edited."""
         return ""
 
 
 def named(text: str, folder: Path = Path()) -> tuple[Path, str]:
     """Return the file and the function of `file.py:function`. The function is empty if none is named."""
-    file, _, name = (text, "", "") if os.path.isfile(folder / text) or ":" not in text else text.rpartition(":")
+    file, name = text, ""
+    if ":" in text and not os.path.isfile(folder / text):
+        file, _, name = text.rpartition(":")
     if not os.path.isfile(folder / file):
         raise InputError(f"{file} is not a file.{similar_file(Path(file)) or ' Give file.py:function.'}")
     return Path(os.path.abspath(folder / file)), name

@@ -1,4 +1,4 @@
-"""Successive versions of one candidate, each beside the last that was right and the best so far."""
+"""Successive versions of one candidate. Each is compared with the last right version, and with the best so far."""
 
 from typing import Any, NamedTuple
 
@@ -8,6 +8,8 @@ from truetune.integrations.compare.wording import overlap
 
 
 class _Right(NamedTuple):
+    """A version that was shown to be right."""
+
     number: int
     speedup: float
     result: Result
@@ -15,8 +17,8 @@ class _Right(NamedTuple):
 
 class Version(NamedTuple):
     number: int
-    right: _Right | None  # itself, if it is right
-    last: _Right | None  # the latest right one before it
+    right: _Right | None  # this version, if it is right
+    last: _Right | None  # the latest right version before this
     best: _Right | None
 
     @property
@@ -57,4 +59,5 @@ class Versions:
         return Version(self._count, right, last, self._best)
 
     def forget_speedups(self) -> None:
+        """Call this when the old side has changed, since earlier speedups then no longer compare."""
         self._last = self._best = None

@@ -1,4 +1,4 @@
-"""Weights that start as constants, such as a norm's ones and zeros, hide a rewrite that ignores them. So they vary."""
+"""Varying a model's constant weights, such as a norm's ones and zeros. They would hide a rewrite that ignores them."""
 
 import sys
 from collections import Counter
@@ -10,24 +10,25 @@ from truetune.cases.trees import arrays_in, substituted
 from truetune.core.patching import replaced
 from truetune.keys.digest import digest
 
-Kind = tuple[str, int]  # what a constant weight is ("scale", "shift" or a statistic's name), and its size
+WeightKind = tuple[str, int]  # what a constant weight is ("scale", "shift" or a statistic's name), and its size
 
-_SPREAD = 0.25
+_SPREAD = 0.25  # the most that a zero moves, and the share by which any other constant may
 _STATISTICS = "running_mean", "running_var"  # the buffers of torch's norms
 
 
 class Variation:
     """Varies the weights of one model. The n-th weight of a kind gets the same draws in every model."""
 
-    def __init__(self, most: Mapping[Kind, int] | None = None) -> None:
+    def __init__(self, most: Mapping[WeightKind, int] | None = None) -> None:
         """`most` limits how many of each kind vary."""
-        self.counts = Counter[Kind]()
+        self.counts = Counter[WeightKind]()
         self._most = most
-        self._numbers: dict[tuple[int, Kind], tuple[int, Any]] = {}  # the weight is held, so its id stays its own
-        self._statistics: list[tuple[str, Any]] = []  # that their norms may not have set yet
+        # Each varied weight's place among those of its kind, by its id. The weight is held, so that no id is reused.
+        self._numbers: dict[tuple[int, WeightKind], tuple[int, Any]] = {}
+        self._statistics: list[tuple[str, Any]] = []  # buffers to vary later, since their norms may yet fill them
 
     def vary(self, weight: Any, statistic: str = "") -> None:
-        """Change a weight in place if it is a constant. A scale is multiplied, so a factor in it stays there."""
+        """Change a weight in place if it is a constant. A scale is multiplied, to keep a factor folded into it."""
         if not is_constant(weight):
             return
         torch, is_zero = sys.modules["torch"], not weight.any()
@@ -37,7 +38,8 @@ class Variation:
                 return
             self._numbers[id(weight), kind] = self.counts[kind], weight
             self.counts[kind] += 1
-        generator = torch.Generator().manual_seed(int(digest(kind, self._numbers[id(weight), kind][0])[:8], 16))
+        number, _ = self._numbers[id(weight), kind]
+        generator = torch.Generator().manual_seed(int(digest(kind, number)[:8], 16))
         draws = torch.rand(weight.shape, generator=generator, dtype=torch.float32, device="cpu")
         change = (_SPREAD * (2 * draws - 1)).to(weight.device)
         weight.data.copy_(change if is_zero else weight.data.float() * (1 + change))
@@ -93,7 +95,7 @@ class Variation:
 
 
 def is_constant(weight: Any) -> bool:
-    """A weight of one element may have been drawn, unless it is 0 or 1."""
+    """Return whether all of a float weight's elements are equal. A single element counts only if it is 0 or 1."""
     torch = sys.modules["torch"]
     if type(weight) not in (torch.Tensor, torch.nn.Parameter) or weight.is_meta or weight.layout != torch.strided:
         return False
@@ -143,9 +145,9 @@ def _varied(given: Any) -> Any:
 
 
 def counterparts(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
-    """Return the name in `new` of each weight in `old`: the same one, or else that of the next with its shape.
+    """Return the name in `new` of each weight in `old`. Weights are paired by name, and the rest by shape and order.
 
-    The order counts only where both have equally many left of a shape.
+    Those of one shape are paired by order only if both models have equally many of them left.
     """
     pairs = {name: name for name in old if name in new and new[name].shape == old[name].shape}
     for shape in {each.shape for each in old.values()}:
@@ -164,12 +166,12 @@ def copy_weights(old: Any, new: Any) -> None:
 
 
 def have_equal_weights(one: Any, other: Any) -> bool:
-    """The two are models of one class. Memory that neither has set holds NaN."""
+    """Compare two models of one class. NaN equals NaN here, since it fills the memory that a model has not set."""
     pairs = zip(_weights_of(one).values(), _weights_of(other).values(), strict=True)
     return all(((a == b) | ((a != a) & (b != b))).all() for a, b in pairs)
 
 
 def _weights_of(model: Any) -> dict[str, Any]:
-    """A lazy layer has none until its first call."""
+    """Return parameters and buffers by name, without those of lazy layers, which have no values before a first call."""
     named = *model.named_parameters(), *model.named_buffers()
     return {name: each for name, each in named if not sys.modules["torch"].nn.parameter.is_lazy(each)}

@@ -13,10 +13,12 @@ from truetune.integrations.compare.judged import Judged
 
 
 def verdict_of(judged: Judged) -> str:
-    """A result that nothing shows to be right does not go by its speed."""
+    """Return the result's verdict, or "unverified" in place of a verdict on speed if nothing shows that it is right."""
     if not judged.result:
         return "error"
-    return "unverified" if judged.result.verdict != "wrong" and judged.speedup is None else judged.result.verdict
+    if judged.result.verdict != "wrong" and judged.speedup is None:
+        return "unverified"
+    return judged.result.verdict
 
 
 def why(judged: Judged) -> str:
@@ -33,7 +35,7 @@ def headline(judged: Judged) -> str:
 
 
 def ranking(all_judged: Sequence[Judged]) -> RenderableType:
-    """Right ones come first, by speed. One whose interval overlaps that of the one that opens a rank shares it."""
+    """Rank the right candidates by speed, then list the rest. One shares a rank if it overlaps that rank's fastest."""
     right = sorted((each for each in all_judged if each.speedup), key=lambda each: -(each.speedup or 0))
     table = Table(box=None, pad_edge=False, header_style="dim")
     for name in ("rank", "candidate", "verdict", "speedup", "interval", "time"):
@@ -61,4 +63,5 @@ def overlap(one: Result, other: Result) -> bool:
 
 
 def _interval(result: Result) -> str:
-    return "{:.3f} to {:.3f}".format(*result.interval or ())
+    assert result.interval
+    return f"{result.interval[0]:.3f} to {result.interval[1]:.3f}"

@@ -16,7 +16,7 @@ _DIGITS = 3
 
 
 def of_comparison(judged: Judged) -> dict[str, Any]:
-    """Of many workloads, it has the wrong ones and then the slowest."""
+    """Where there are many workloads, the answer lists the wrong ones, and then those with the least speedup."""
     result = judged.result
     assert result
     answer: dict[str, Any] = {"verdict": verdict_of(judged), "why": why(judged)}
@@ -61,14 +61,15 @@ def _total(result: Result) -> str:
 
 
 def _notes(result: Result) -> dict[str, Any]:
-    """Of many workloads, those that take longest are explained."""
+    """Return the warnings, and explanations of the workloads that take longest."""
     labels = sorted(result.roofline, key=lambda label: -result.roofline[label]["time"])[:_MOST_EXPLAINED]
     return {"explanation": [_explained(result, label) for label in labels], "warnings": list(result.warnings)}
 
 
 def _explained(result: Result, label: str) -> dict[str, Any]:
     roofline = result.roofline[label]
-    kernels = sorted((e for e in result.kernels.get("pick", ()) if e["workload"] == label), key=lambda e: -e["time"])
+    kernels = [each for each in result.kernels.get("pick", ()) if each["workload"] == label]
+    kernels.sort(key=lambda each: -each["time"])
     explained = {
         "workload": label,
         "says": " ".join(result.explanation[label]),

@@ -104,7 +104,7 @@ class _Tools:
         return await self._run(context, "tuning", work)
 
     async def _run(self, context: Context, doing: str, work: Callable[[Waiting], dict[str, Any]]) -> dict[str, Any]:
-        """Do work in a thread. Its progress is the seconds that it has taken, which grow as the protocol demands."""
+        """Do work in a thread. Progress is given in seconds so far, since the protocol demands a number that grows."""
         started = told = time.monotonic()
 
         def waiting(news: str) -> None:

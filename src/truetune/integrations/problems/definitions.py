@@ -28,7 +28,7 @@ from truetune.integrations.compare.python_files import variables_of
 from truetune.integrations.compare.task import Compare, Setup, Task, named
 from truetune.integrations.problems.extensions import Extension, require_compilers
 from truetune.integrations.problems.inputs import device_for_problems, inputs_of, outputs_to_fill
-from truetune.integrations.problems.judging import Judge, distinct_workloads
+from truetune.integrations.problems.judging import ProblemJudge, distinct_workloads
 from truetune.integrations.problems.matching import Matching
 from truetune.integrations.problems.staging import Adapted, EntryPoint, details_without, errors_without, staged
 from truetune.keys.digest import digest
@@ -48,8 +48,9 @@ def definition_task(setup: Setup) -> Iterator[Task]:
         errors_without(folder),
         closing(Files([folder / _REFERENCE], ("run", definition.custom_inputs), first_is_callers=True)) as files,
     ):
+        reference = files[folder / _REFERENCE]
         with placed(path):
-            variables_of(reference := files[folder / _REFERENCE])
+            variables_of(reference)
         yield _Definition(setup, definition, workloads, files, reference)
 
 
@@ -62,7 +63,7 @@ class _Definition(Task):
         self._definition, self._files, self._folder = definition, files, setup.folder
         self._workloads = {each.label: workload for each, workload in zip(timed, workloads, strict=True)}
         self._names: dict[str, str] = {}  # of the solutions, by what the user called them
-        self._judge = Judge(
+        self._judge = ProblemJudge(
             setup,
             Adapted(InFile(reference, "run"), partial(_called_for, definition, False)),
             Matching(self._workloads),
@@ -90,11 +91,8 @@ class _Definition(Task):
             return await self._verdict(new, extension, solution.fills_outputs, compare)
         package, modules = _as_modules(solution)
         with staged(modules) as folder, self._files.candidate(folder / package / solution.entry_file) as file:
-
-            async def plainly(job: Any) -> Any:
-                return details_without(folder / package, await compare(job))
-
-            return await self._verdict(new, EntryPoint(file, solution.entry_function), solution.fills_outputs, plainly)
+            entry = EntryPoint(file, solution.entry_function)
+            return await self._verdict(new, entry, solution.fills_outputs, details_without(folder / package, compare))
 
     async def _verdict(self, new: str, function: Deferred, fills_outputs: bool | None, compare: Compare) -> Result:
         solution = Adapted(function, partial(_called_for, self._definition, fills_outputs))
@@ -175,6 +173,7 @@ def _called_for(definition: Definition, fills_outputs: bool | None, function: Ca
 
 
 def _by_name(returned: Any, definition: Definition, device: str) -> dict[str, Any]:
+    """Return a function's outputs as tensors, under the definition's names."""
     outputs = definition.outputs
     if isinstance(returned, dict):
         values = [returned[name] for name in outputs if name in returned]

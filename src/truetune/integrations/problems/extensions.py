@@ -32,10 +32,12 @@ _NAMES_A_TARGET = re.compile(r"-(arch|gencode|-gpu-architecture|-generate-code)"
 
 
 def require_compilers(build: Build, has_gpu: bool) -> None:
-    """What the machine lacks is an error, and no verdict on the solution."""
+    """Raise `InputError` if this machine cannot build the solution, so that the solution is not blamed for that."""
     if build.uses_cuda and not has_gpu:
         raise InputError("it is in CUDA, and torch finds no GPU.")
-    if missing := [each for each in ("ninja", os.environ.get("CXX", "c++").split()[0]) if not shutil.which(each)]:
+    if not (compiler := os.environ.get("CXX", "c++").split()):
+        raise InputError("CXX is set, but names no compiler. Unset it, or name one.")
+    if missing := [each for each in ("ninja", compiler[0]) if not shutil.which(each)]:
         raise InputError(f"building it needs {missing[0]}, which is not on the PATH.")
     if build.uses_cuda:
         find_nvcc()
@@ -61,7 +63,7 @@ class Extension(Deferred):
 
 @functools.cache
 def _module(build: Build, sources: tuple[tuple[str, bytes], ...]) -> Any:
-    """Return the loaded library, or a `Failure`. That is kept too, or each workload would compile it again."""
+    """Return the loaded library or a `Failure`. Failures are cached too, or each workload would compile again."""
     torch, cache = import_module("torch"), BuildCache()
     capability = "{}.{}".format(*torch.cuda.get_device_capability()) if build.uses_cuda else ""
     machine = sys.version, torch.__version__, capability, [os.environ.get(name) for name in _VARIABLES]
@@ -118,7 +120,8 @@ def _compile(build: Build, name: str, folder: Path) -> None:
     if build.binding == "torch":
         import_module("torch.utils.cpp_extension").load(name, units, with_cuda=build.uses_cuda, **settings)
     else:
-        cuda, plain = [each for each in units if each.endswith(".cu")], [e for e in units if not e.endswith(".cu")]
+        cuda = [each for each in units if each.endswith(".cu")]
+        plain = [each for each in units if each not in cuda]
         import_module("tvm_ffi.cpp").build(name, cpp_files=plain, cuda_files=cuda, **settings)
 
 
@@ -129,7 +132,8 @@ def _imported(build: Build, library: Path) -> Any:
         return tvm_ffi.load_module(str(library))
     spec = importlib.util.spec_from_file_location(library.stem, library)
     assert spec and spec.loader
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
 
 

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -24,7 +25,7 @@ from truetune.integrations.compare.files import File, Files, InFile
 from truetune.integrations.compare.python_files import variables_of
 from truetune.integrations.compare.task import Compare, Setup, Task, named
 from truetune.integrations.problems.inputs import poisoned
-from truetune.integrations.problems.judging import Judge, distinct_workloads
+from truetune.integrations.problems.judging import ProblemJudge, distinct_workloads
 from truetune.integrations.problems.staging import Adapted, EntryPoint, details_without, errors_without, staged
 
 _FUNCTIONS = "generate_input", "ref_kernel", "check_implementation"
@@ -34,14 +35,16 @@ _SEED_STEP = 1009  # between further cases. A task may use the seeds just after 
 
 @contextmanager
 def gpu_mode_task(setup: Setup) -> Iterator[Task]:
-    task = read_task(path := named(setup.old, setup.folder)[0])
+    path, _ = named(setup.old, setup.folder)
+    task = read_task(path)
     with (
-        staged({name: source.read_bytes() for name, source in task.files.items()}) as folder,
+        staged({name: _source(source) for name, source in task.files.items()}) as folder,
         errors_without(folder),
         closing(Files([folder / REFERENCE], _FUNCTIONS, first_is_callers=True)) as files,
     ):
+        reference = files[folder / REFERENCE]
         with placed(path):
-            variables_of(reference := files[folder / REFERENCE])
+            variables_of(reference)
             for name in _FUNCTIONS:
                 reference.member(name)
         yield _GpuMode(setup, task, files, reference)
@@ -56,7 +59,7 @@ class _GpuMode(Task):
         timed = distinct_workloads(_unseeded(benchmarks), "benchmark", range(len(benchmarks)))
         checked = tuple(Workload(Config({"test": index, **each})) for index, each in enumerate(_unseeded(tests)))
         keywords = dict(zip((each.label for each in (*timed, *checked)), (*benchmarks, *tests), strict=True))
-        self._judge = Judge(
+        self._judge = ProblemJudge(
             setup,
             Adapted(InFile(reference, "ref_kernel"), _called_with_data),
             _TasksCheck(reference),
@@ -67,14 +70,18 @@ class _GpuMode(Task):
 
     async def judge(self, new: str, compare: Compare) -> Result:
         path, function = named(new, self._folder)
-        # Apart from its neighbours, since it must import the task's own task.py and utils.py.
-        with staged({path.name: path.read_bytes()}) as folder, self._files.candidate(folder / path.name) as file:
-
-            async def plainly(job: Any) -> Any:
-                return details_without(folder, await compare(job))
-
+        # It is copied away from the files beside it, since it must import the task's own task.py and utils.py.
+        with staged({path.name: _source(path)}) as folder, self._files.candidate(folder / path.name) as file:
             submission = Adapted(EntryPoint(file, function or "custom_kernel"), _called_with_data)
-            return await self._judge.verdict(submission, f"{new} against {self._old}", plainly)
+            return await self._judge.verdict(submission, f"{new} against {self._old}", details_without(folder, compare))
+
+
+def _source(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        stop_if_raised(error)
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def _unseeded(cases: Sequence[Keywords]) -> list[dict[str, Any]]:
@@ -106,7 +113,7 @@ def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
 
 
 class _PoisonedEmpty(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Fills what `torch.empty` gives, so that a case is the same each time and its unwritten tensors can be told."""
+    """Fills what `torch.empty` gives, so that a case is the same each time, and its empty tensors can be recognised."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         made = function(*arguments, **(keywords or {}))
@@ -129,10 +136,10 @@ class _Arguments:
             data = self.reference.member("generate_input")(**keywords)
         tensors = _tensors_in(data)
         returned, returned_in = self._returned(data)
-        is_written = [self.may_overwrite or index in returned_in or _is_blank(e) for index, e in enumerate(tensors)]
-        marked = {
-            id(each): Scratch(each) if written else each for each, written in zip(tensors, is_written, strict=True)
-        }
+        marked = {}
+        for index, each in enumerate(tensors):
+            is_written = self.may_overwrite or index in returned_in or _is_blank(each)
+            marked[id(each)] = Scratch(each) if is_written else each
         return {
             "data": substituted("data", data, marked),
             "takes_float64": any(each.dtype is torch.float64 for each in tensors),
@@ -179,13 +186,25 @@ class _TasksCheck(Criterion):
         data = copy.deepcopy(call.arguments["data"])  # the check runs the reference, which may write to it
         try:
             with sides.as_reference(check):
-                answer = check(data, output)
+                objection = _objection_in(check(data, output))
         except Exception as error:
             stop_if_raised(error)
             if lacks_memory(error):
                 raise
-            answer = f"it raised {type(error).__name__}: {error}"
-        passes, message = answer if isinstance(answer, tuple) else (not answer, answer)  # older tasks give only a text
-        if isinstance(answer, bool):
-            passes, message = answer, "no reason was given"
-        return Judgement("" if passes else f"the task's check fails: {' '.join(str(message).split())[:300]}")
+            objection = f"it raised {type(error).__name__}: {error}"
+        if objection is None:
+            return Judgement("")
+        return Judgement(f"the task's check fails: {' '.join(objection.split())[:300]}")
+
+
+def _objection_in(answer: Any) -> str | None:
+    """Return why `check_implementation` refuses an output, or None if it accepts it.
+
+    It answers with a flag and a message, with a flag alone or, in older tasks, with reasons that are empty for a pass.
+    """
+    if isinstance(answer, tuple):
+        passes, message = answer
+        return None if passes else str(message)
+    if isinstance(answer, bool) or str(getattr(answer, "dtype", "")) in ("torch.bool", "bool"):  # or NumPy's flag
+        return None if answer else "no reason was given"
+    return str(answer) if answer else None

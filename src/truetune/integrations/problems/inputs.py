@@ -23,7 +23,7 @@ _BINARY_MASKS = "x_mask", "text_mask", "aspect_ratio_mask", "drop_mask", "attent
 _SAYS_BINARY = "binary", "{0, 1}", "0 or 1", "1.0 for valid", "0.0 for masked"
 _PROBABILITIES = "attn_weights", "attention_weights", "routing_weights"
 
-_FP4_MIDPOINTS = 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0
+_FP4_MIDPOINTS = 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0  # between its values, for rounding
 
 
 def device_for_problems() -> str:
@@ -51,7 +51,7 @@ def inputs_of(definition: Definition, workload: ProblemWorkload, make: Callable[
 
 
 def outputs_to_fill(definition: Definition, workload: ProblemWorkload) -> dict[str, Any]:
-    """SOL-ExecBench passes zeros. FlashInfer promises nothing, so these are NaN or -1."""
+    """SOL-ExecBench passes outputs that hold zeros. FlashInfer promises nothing, so there they hold NaN or -1."""
     outputs = {}
     for name, tensor in definition.outputs.items():
         output = torch.empty(tensor.extents(workload.axes), dtype=_type(tensor), device=device_for_problems())

@@ -50,7 +50,7 @@ def distinct_workloads(points: Sequence[Mapping[str, Any]], axis: str, names: Se
     return tuple(Workload(Config({**each, axis: name})) for each, name in zip(points, names, strict=True))
 
 
-class Judge:
+class ProblemJudge:
     """A problem's reference with its cases. `settings` are keywords of `Job`."""
 
     def __init__(self, setup: Setup, reference: Callable[..., Any], criterion: Criterion, **settings: Any) -> None:
@@ -58,12 +58,13 @@ class Judge:
         self._by_problem = Original(reference, **settings, compare=criterion) if setup.tolerance is None else None
 
     async def verdict(self, solution: Callable[..., Any], name: str, compare: Compare) -> Result:
-        """A tolerance that the user gave takes the place of the problem's."""
+        """Judge by the problem's check, and then by truetune's. If the user gave a tolerance, only by that."""
         if not self._by_problem:
             return await compare(self._by_default.against(solution, name))
         result = await compare(self._by_problem.against(solution, name))
         result = with_notices(result, [_in_a_problems_words(each) for each in result.notices])
-        if result.verdict == "wrong" and (trial := result.trials[-1]).status not in _OF_VALUES:
+        trial = result.trials[-1]
+        if result.verdict == "wrong" and trial.status not in _OF_VALUES:  # a failure under any check
             return _with_default(result, False, trial.detail)
         try:
             default = await compare(self._by_default.against(solution, name))
@@ -82,6 +83,7 @@ def _in_a_problems_words(notice: Notice) -> Notice:
 
 
 def _merged(result: Result, default: Result) -> Result:
+    """Return the result by the problem's check, with what truetune's default check found added to it."""
     passes, passes_by_default = result.verdict != "wrong", default.verdict != "wrong"
     detail = "" if passes_by_default else default.trials[-1].detail
     notices, error = list(result.notices), default.error

@@ -10,16 +10,19 @@ from typing import Any
 
 from truetune.backends.function.implementations import Deferred
 from truetune.cases import sides
+from truetune.cases.job import Job
 from truetune.core.errors import InputError, MachineError
 from truetune.core.faults import stop_if_raised
+from truetune.core.result import Result
 from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.users_code import is_users
 from truetune.integrations.compare.files import InFile
+from truetune.integrations.compare.task import Compare
 
 
 @contextmanager
 def staged(sources: Mapping[str, bytes]) -> Iterator[Path]:
-    """Write sources to a new folder, by paths that a reader has found to stay inside it."""
+    """Write sources to a temporary folder. The caller must have checked that their paths stay inside it."""
     with tempfile.TemporaryDirectory(prefix="truetune-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         for path, content in sources.items():
@@ -82,10 +85,14 @@ def errors_without(folder: Path) -> Iterator[None]:
         raise InputError(str(error).replace(f"{folder}/", "")) from None
 
 
-def details_without(folder: Path, result: Any) -> Any:
-    """Do the same for a result's failures."""
+def details_without(folder: Path, compare: Compare) -> Compare:
+    """Return a `compare` that leaves the folder out of the details of failures, as `errors_without` does for errors."""
 
-    def plain(each: Any) -> Any:
+    def shortened(each: Any) -> Any:
         return replace(each, detail=each.detail.replace(f"{folder}/", ""))
 
-    return replace(result, trials=list(map(plain, result.trials)), picks=list(map(plain, result.picks)))
+    async def compare_and_shorten(job: Job) -> Result:
+        result = await compare(job)
+        return replace(result, trials=list(map(shortened, result.trials)), picks=list(map(shortened, result.picks)))
+
+    return compare_and_shorten
