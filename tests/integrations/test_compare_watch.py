@@ -68,6 +68,21 @@ def test_an_edit_of_any_file_that_a_side_read_is_seen(tmp_path):
         assert (last["verdict"], last["version"], last["change"]) == ("faster", 4, None)
 
 
+def test_an_edit_of_a_file_that_the_sides_may_also_write_is_seen_for_every_candidate(tmp_path):
+    """A library that they load is such a file, since they may have built it."""
+    scale, read = written(tmp_path / "scale.txt", "1"), "float(open('scale.txt', 'r+').read())"
+    old(tmp_path, f"{OLD}\nunused = {read}")
+    for name in "ab":
+        candidate(tmp_path / f"{name}.py", 100, f"np.sin(x) * {read}")
+
+    with watching(tmp_path, "old.py:f", "a.py:f", "b.py:f") as line:
+        assert line().startswith("a.py:f v1  faster") and line().startswith("b.py:f v1  faster")
+        written(scale, "2")
+        for name in "ab":
+            said = line()
+            assert said.startswith(f"{name}.py:f v2  wrong") and "the old side has changed" in said
+
+
 def test_both_sides_may_be_in_the_file_that_is_edited(tmp_path):
     def save(micros, old_text=OLD, end=""):
         old(tmp_path, f"{old_text}\ndef g(x):\n    spend({micros})\n    return np.sin(x)\n{end}")

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import closing
 from functools import partial
 from typing import NoReturn
@@ -19,7 +19,7 @@ from truetune.integrations.compare.task import named
 from truetune.integrations.compare.versions import Versions
 from truetune.workers import reads
 
-_POLL_S = 0.02  # a few files are cheap to ask, and that also works on a network's disks
+_POLL_S = 0.02  # polling a few files is cheap, and also works on a network's disks
 _REMOVED_S = 1.0  # an editor may remove a file before it writes the new one
 
 
@@ -36,7 +36,8 @@ class _Watched:
         self._named = [str(each) for each in files_of(question.setup, [new])]
         self.files: reads.Stamps = {}
         self.is_unjudged = True
-        self._old_side: tuple[str, reads.Stamps] | None = None
+        self._old_side: str | None = None  # as in the latest `Answer` that had one
+        self._old_files: reads.Stamps = {}  # that went into that old side, without the candidate's own
 
     @property
     def is_due(self) -> bool:
@@ -44,30 +45,39 @@ class _Watched:
 
     def begin(self) -> reads.Stamps:
         """Return the files as they are now, once none is still being written."""
-        paths, gives_up = [*self._named, *self.files], time.monotonic() + _REMOVED_S
+        paths, deadline = [*self._named, *self.files], time.monotonic() + _REMOVED_S
         self.is_unjudged = True
         while True:
             stamps = {path: reads.stamp_of(path) for path in paths}
             time.sleep(_POLL_S)
             are_there = all(stamps[path] for path in paths if path in self._named or self.files[path])
-            if not reads.changed(stamps) and (are_there or time.monotonic() > gives_up):
+            if not reads.changed(stamps) and (are_there or time.monotonic() > deadline):
                 return stamps
 
+    def overlook(self, written: reads.Stamps, edited: Container[str]) -> None:
+        """Count it as no edit that a verdict has written some files, except those that were `edited` before it began.
+
+        A library that a side only loads also counts as written, since the side may have built it.
+        """
+        written = {path: stamp for path, stamp in written.items() if path not in edited}
+        self.files, self._old_files = updated(self.files, written), updated(self._old_files, written)
+
     def end(self, before: reads.Stamps, answer: Answer) -> bool:
-        """Return whether the old side has changed, so that earlier speedups no longer compare.
+        """Take the files of a verdict. Return whether the old side has changed, so that speedups no longer compare.
 
         A candidate that failed may have stopped before it read all its files, so the earlier ones still count.
         """
         kept = {path: before[path] for path in self._named} if answer.judged.speedup else before
-        self.files, self.is_unjudged = kept | answer.files.read, False
+        self.files = updated(kept | answer.files.read, answer.files.written)
+        self.is_unjudged = False
         if answer.old_side is None:
             return False
-        lasting = {path: stamp for path, stamp in answer.files.lasting.items() if path != self._own}
-        earlier, self._old_side = self._old_side, (answer.old_side, lasting)
-        if earlier is None:
-            return False
-        files_then = updated(earlier[1], answer.files.written)
-        return earlier[0] != answer.old_side or any(files_then.get(path, now) != now for path, now in lasting.items())
+        old_side, old_files = self._old_side, self._old_files
+        self._old_side = answer.old_side
+        self._old_files = {path: stamp for path, stamp in answer.files.lasting.items() if path != self._own}
+        if old_side not in (None, self._old_side):
+            return True
+        return any(old_files.get(path, stamp) != stamp for path, stamp in self._old_files.items())
 
 
 def watch_files(question: Question, news: Sequence[str], printer: Printer) -> NoReturn:
@@ -88,18 +98,21 @@ def watch_files(question: Question, news: Sequence[str], printer: Printer) -> No
 def _judge_those_due(judge: Judge, question: Question, candidates: Sequence[_Watched], printer: Printer) -> None:
     while due := next((each for each in candidates if each.is_due), None):
         started, before = time.monotonic(), due.begin()
+        edited = {each: reads.changed(each.files) for each in candidates}
         sources = {path: stamp for path, stamp in before.items() if path not in judge.generated}
         try:
             answer = judge.judge(question, due.new, partial(_stop_if_saved, sources))
         except _SavedAgain:
             continue
+        for each in candidates:
+            each.overlook(answer.files.written, edited[each])
         if is_old_changed := due.end(before, answer):
             due.versions.forget_speedups()
-        for each in candidates:
-            each.files = updated(each.files, answer.files.written)
         version = due.versions.add(answer.judged)
         label = f"{due.new} v{version.number}" if len(candidates) > 1 else f"v{version.number}"
-        remarks = [*version.remarks, *(["the old side has changed"] if is_old_changed else [])]
+        remarks = version.remarks
+        if is_old_changed:
+            remarks.append("the old side has changed")
         remarks.append(f"took {time.monotonic() - started:.1f} s")
         printer.line(label, answer.judged, f"  [{'; '.join(remarks)}]", version.to_dict())
         judge.get_ready()
