@@ -102,6 +102,14 @@ def test_a_file_named_like_a_module_hides_nothing(tmp_path, name, neighbour):
     assert cli_json("tune", job, cwd=tmp_path)["best"] == {"MICROS": 1}
 
 
+def test_a_job_file_may_take_its_own_folder_off_the_import_path(tmp_path):
+    code = "import os, sys\nsys.path.remove(os.path.dirname(__file__))\nraise ValueError('mine')"
+
+    done = run("tune", written(tmp_path / "job.py", code), "--dry-run")
+
+    assert done.exit_code == 2 and "line 3: ValueError: mine" in done.stderr
+
+
 @pytest.mark.parametrize("closing", [">&-", "<&- >&- 2>&-"])
 def test_a_command_does_its_work_with_its_streams_closed(tmp_path, closing):
     job = job_file(tmp_path, "print('loaded')\njob = waiting_job([1])")

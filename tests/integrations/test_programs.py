@@ -183,8 +183,9 @@ def test_a_capture_never_replaces_a_users_files(captured, tmp_path):
 def test_a_signal_goes_to_the_program_and_what_it_has_seen_is_still_reported(tmp_path, number):
     code = """
         import time
-        from truetune.integrations.programs.task import Task
-        Task.of_this_process().answer("p", {"kernels": [], "others": {"_Z4gemmPf": [7, 0.5], "triton_poi_0": [1, 1.5]}})
+        from truetune.integrations.programs.task import ProgramTask
+        others = {"_Z4gemmPf": [7, 0.5], "triton_poi_0": [1, 1.5]}
+        ProgramTask.of_this_process().answer("p", {"kernels": [], "others": others})
         print("ready", flush=True)
         time.sleep(60)
     """
@@ -311,6 +312,12 @@ def test_an_edit_that_would_change_the_reference_is_refused(captured, tmp_path, 
     assert done.exit_code == 2 and said in done.stderr
 
 
+def test_a_capture_whose_jobs_were_all_removed_is_refused(captured, tmp_path):
+    done = run("tune", copy_of(captured, tmp_path), "--db", tmp_path / "t.db")
+
+    assert done.exit_code == 2 and "has no job left" in done.stderr
+
+
 def test_one_time_limit_covers_the_folder_and_goes_first_to_the_largest_share(captured, tmp_path, monkeypatch):
     folder, given, now = copy_of(captured, tmp_path, "doubled", "negated", "gathered"), {}, [0.0]
     index = json.loads((folder / "capture.json").read_text())
@@ -397,8 +404,8 @@ def test_run_serves_a_child_process_and_measures_both_settings(captured, tmp_pat
 def measuring(picks, own, picked):
     """Run a program that reports these times for 20 pairs of calls of each pick, and a second for all other kernels."""
     code = f"""if 1:
-        from truetune.integrations.programs.task import Task
-        task, side = Task.of_this_process(), lambda s: dict(count=20, seconds=20 * s, recent=[s] * 20)
+        from truetune.integrations.programs.task import ProgramTask
+        task, side = ProgramTask.of_this_process(), lambda s: dict(count=20, seconds=20 * s, recent=[s] * 20)
         ours = [i for i, each in enumerate(task.picks) if each["name"] == "doubled"]
         picks = [dict(number=i, served=40, own=side({own}), picked=side({picked})) for i in ours]
         kernel = dict(name="doubled", trouble="", as_written=0, has_picks=True, picks=picks)

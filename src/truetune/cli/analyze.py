@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from truetune.cli.flags import DEFAULT_STORE
+from truetune.cli.flags import DEFAULT_STORE, Json
 from truetune.core.errors import InputError
 
 _USUAL = DEFAULT_STORE, Path("cccl_meta_bench.db")
@@ -22,7 +22,7 @@ def analyze(
     ] = None,
     top: Annotated[int | None, Option(metavar="N", help="Trials for each job. [default: 7, or all as JSON]")] = None,
     pattern: Annotated[str, Option("-R", metavar="REGEX", help="The jobs whose names start with a match.")] = "",
-    as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each job, and nothing else.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Rank the stored trials of each job."""
     if top is not None and top < 1:
@@ -55,7 +55,8 @@ def _show(files: list[Path], top: int | None, pattern: str, as_json: bool) -> No
             sys.stdout.writelines(json_pieces(result, record.info, top, superseded))
             sys.stdout.flush()
         else:
-            print(end="\n" if index else "")
+            if index:
+                print()
             show_plainly(ranking(result, record.info, top or DEFAULT_TOP, superseded))
         for warning in result.warnings:
             warn(warning)

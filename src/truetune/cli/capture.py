@@ -22,7 +22,7 @@ def capture(
     """Run a program, rank its kernels, and write jobs for those that can be tuned."""
     from truetune.integrations.programs import folder, summary
     from truetune.integrations.programs.command import run_under
-    from truetune.integrations.programs.task import Task
+    from truetune.integrations.programs.task import ProgramTask
 
     target = output.resolve()
     folder.require_replaceable(output)
@@ -32,7 +32,7 @@ def capture(
     except OSError as error:
         raise InputError(f"{output} cannot be made: {error.strerror}. Choose another folder with -o.") from None
     with scratch as name:
-        task = Task(name, captures=True)
+        task = ProgramTask(name, captures=True)
         status = run_under(task, command)
         found = folder.merged(task.answers(), Path(name))
         if not (found.kinds or found.others):

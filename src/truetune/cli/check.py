@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from truetune.cli.errors import NO_PICK, warn
-from truetune.cli.flags import DEFAULT_STORE, Flags
+from truetune.cli.flags import DEFAULT_STORE, Flags, Json, TrialTimeout
 from truetune.core.checked import Checked
 from truetune.core.text import printable
 from truetune.core.units import duration
@@ -16,10 +16,10 @@ from truetune.core.units import duration
 def check(
     job: Annotated[Path, Argument(help="The job file that was tuned.")],
     db: Annotated[Path, Option(metavar="FILE", help="The store with its pick, which is only read.")] = DEFAULT_STORE,
-    trial_timeout: Annotated[float | None, Option(metavar="SECONDS", help="For one launch. [default: 30]")] = None,
+    trial_timeout: TrialTimeout = None,
     jobs: Annotated[int | None, Option(metavar="N", help="Builds at a time.")] = None,
     devices: Annotated[str | None, Option(metavar="0,1|all", help="One GPU of each model is used.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each job, and nothing else.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Check that the stored pick is still right and fast. Exits with 1 if not."""
     from truetune.cli.preloading import start_server_for_job
@@ -27,25 +27,25 @@ def check(
     start_server_for_job(job)
 
     from truetune.cli.jobfile import jobs_in
-    from truetune.cli.output import aside
+    from truetune.cli.output import stdout_to_stderr
     from truetune.cli.runner import options_from
     from truetune.engine.session.session import Session
     from truetune.store import Store
     from truetune.workers.local import LocalCluster
 
-    options, sound = options_from(Flags(trial_timeout=trial_timeout, jobs=jobs, devices=devices)), True
+    options = options_from(Flags(trial_timeout=trial_timeout, jobs=jobs, devices=devices))
+    all_ok = True
     with Store(db, read_only=True) as store, jobs_in(job) as defined:
         session = Session(store, LocalCluster(spares=False))
         for each in defined:
-            with aside():
+            with stdout_to_stderr():
                 found = session.check(each, options)
             for checked in found:
-                ok = checked.status == "ok"
                 print(json.dumps(checked.to_dict()) if as_json else _describe(checked), flush=True)
                 for warning in checked.warnings:
                     warn(warning)
-                sound &= ok
-    if not sound:
+                all_ok &= checked.status == "ok"
+    if not all_ok:
         raise Exit(NO_PICK)
 
 

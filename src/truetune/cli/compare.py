@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from truetune.cli.errors import NO_PICK
-from truetune.cli.flags import Flags
+from truetune.cli.flags import Devices, Explain, Flags, Ray
 from truetune.core.errors import InputError
 
 
@@ -45,12 +45,9 @@ def compare(
     jobs: Annotated[
         int | None, Option(metavar="N", help="Candidates at a time. [default: by cores and memory]")
     ] = None,
-    devices: Annotated[str | None, Option(metavar="0,1|all", help="The GPUs to use. [default: the first]")] = None,
-    ray: Annotated[
-        str | None,
-        Option(metavar="ADDRESS", help="Use every device of the Ray cluster at HOST:PORT; local starts one."),
-    ] = None,
-    explain: Annotated[bool, Option("--explain", help="Show each launch, and how much is left to gain.")] = False,
+    devices: Devices = None,
+    ray: Ray = None,
+    explain: Explain = False,
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each NEW, and nothing else.")] = False,
     output_format: Annotated[
         str | None, Option("--format", metavar="trace", help="For a definition: print the evaluations as traces.")

@@ -14,7 +14,7 @@ from truetune.core.faults import faults_explained
 from truetune.core.text import printable
 
 NO_PICK, BAD_INPUT, INTERRUPTED = 1, 2, 130
-_GUARDS = "check", "compare"  # CI acts on their status, so they do not pass if their reader leaves before the end
+_GUARDS = "check", "compare"  # CI acts on their status, so they fail if their output is closed before they finish
 
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
@@ -31,11 +31,11 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
             if command.__name__ in _GUARDS:
                 raise typer.Exit(NO_PICK) from None
         except (InputError, OSError, MemoryError) as error:
-            print(f"error: {printable(str(error)) or 'out of memory'}", file=sys.stderr)
+            show_error(str(error) or "out of memory")
             raise typer.Exit(BAD_INPUT) from None
         except SystemExit as error:  # from a function of the user's. Its status must not pass for ours.
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            print(f"error: line {frame.lineno} of {frame.filename} called exit. Remove that call.", file=sys.stderr)
+            show_error(f"line {frame.lineno} of {frame.filename} called exit. Remove that call.")
             raise typer.Exit(BAD_INPUT) from None
         except KeyboardInterrupt:
             print("Interrupted. With a store, the same command goes on from the finished trials.", file=sys.stderr)
@@ -54,6 +54,10 @@ def _open_closed_streams() -> None:
                 os.close(null)
             os.set_inheritable(number, True)
             setattr(sys, name, open(number, "w" if number else "r", errors="replace", closefd=False))  # noqa: SIM115
+
+
+def show_error(text: str) -> None:
+    print(f"error: {printable(text)}", file=sys.stderr)
 
 
 def warn(text: str) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from truetune.cli.errors import NO_PICK, warn
+from truetune.cli.errors import NO_PICK, show_error, warn
 from truetune.cli.flags import DEFAULT_STORE
 from truetune.cli.results import DeviceName, JobName, Source, chosen_records, place_of
 from truetune.cli.writing import Force, write_out
@@ -16,7 +16,7 @@ from truetune.core.text import printable
 from truetune.core.units import counted
 
 if TYPE_CHECKING:
-    from truetune.core.record import Record
+    from truetune.core.record import Pick, Record
     from truetune.ship.shipment import Shipment
 
 _FAILURES_NAMED = 3
@@ -58,7 +58,7 @@ def export(
         return
     found = shipments(_shippable(records, dispatched=format != "json"), within)
     if not found:
-        print("error: there is no pick to export. Finish a tuning, or export its trials as csv.", file=sys.stderr)
+        show_error("there is no pick to export. Finish a tuning, or export its trials as csv.")
         raise Exit(NO_PICK)
     text, counts = _picks(found, format, axis)
     write_out(text, format, output, db, force)
@@ -116,8 +116,6 @@ def _summary(shipment: "Shipment", written: int) -> str:
 
 def _shippable(records: "list[Record]", dispatched: bool) -> "list[Record]":
     """Leave out, with a warning, what has no pick or cannot share a dispatch function with a later tuning."""
-    from truetune.stats.summary import unserved
-
     kept = []
     shapes: dict[str, object] = {}  # the parameters and axes of each name's latest tuning
     devices: dict[tuple[str, str], str] = {}  # the device that was tuned last, by name and architecture
@@ -132,22 +130,27 @@ def _shippable(records: "list[Record]", dispatched: bool) -> "list[Record]":
             warn(f"{place} is left out: {other} has the same architecture, and was tuned later. Choose with --device.")
         else:
             kept.append(record)
-            if record.pick.is_blind or (record.baseline and record.baseline.verified == "none"):
-                is_compared = record.has_outputs and not record.pick.is_blind
-                how = "compared only across launch options" if is_compared else "never checked by truetune"
-                warn(f"The outputs of {place} were {how}.")
-            is_checked = record.has_outputs
-            fate = "is refused" if is_checked else "gets the configs of those near it"
-            for label, each in record.pick.each.items():
-                if each.best is None:
-                    warn(f"{info.name} has no pick for {label}, so that workload {fate}.")
-            for warning in sentences(unserved(record.pick)):
-                warn(warning)
-            if dispatched and is_checked and _lacks_untuned_sizes(record):
-                warn(
-                    f"{place} was checked on no untuned size, so such sizes get the default. A job's rerun checks some."
-                )
+            _warn_of_gaps(record, record.pick, dispatched)
     return kept
+
+
+def _warn_of_gaps(record: "Record", pick: "Pick", dispatched: bool) -> None:
+    """Warn of what a shipped tuning has not checked, or does not serve."""
+    from truetune.stats.summary import unserved
+
+    place = place_of(record)
+    if pick.is_blind or (record.baseline and record.baseline.verified == "none"):
+        is_compared = record.has_outputs and not pick.is_blind
+        how = "compared only across launch options" if is_compared else "never checked by truetune"
+        warn(f"The outputs of {place} were {how}.")
+    consequence = "is refused" if record.has_outputs else "gets the configs of those near it"
+    for label, each in pick.each.items():
+        if each.best is None:
+            warn(f"{record.info.name} has no pick for {label}, so that workload {consequence}.")
+    for warning in sentences(unserved(pick)):
+        warn(warning)
+    if dispatched and record.has_outputs and _lacks_untuned_sizes(record):
+        warn(f"{place} was checked on no untuned size, so such sizes get the default. A job's rerun checks some.")
 
 
 def _lacks_untuned_sizes(record: "Record") -> bool:

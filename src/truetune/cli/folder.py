@@ -10,17 +10,17 @@ from pathlib import Path
 from typer import Exit
 
 from truetune.cases.job import Job
-from truetune.cli.errors import BAD_INPUT, NO_PICK, warn
+from truetune.cli.errors import BAD_INPUT, NO_PICK, show_error, warn
 from truetune.cli.flags import Flags
 from truetune.cli.jobfile import jobs_in
-from truetune.cli.output import aside
+from truetune.cli.output import stdout_to_stderr
 from truetune.cli.progress import progress_display
-from truetune.cli.runner import options_from, show
+from truetune.cli.runner import options_from, session_for, show
 from truetune.core.config import Config
 from truetune.core.errors import InputError, MachineError
 from truetune.core.result import Result
 from truetune.engine.session.options import Options
-from truetune.engine.session.session import Session, open_session
+from truetune.engine.session.session import Session
 from truetune.integrations.programs.files import JOB, Entry, read_index
 from truetune.space.space import Space
 
@@ -31,6 +31,8 @@ _LEAST_S = 8.0  # a job that got less would end before it had tried much
 def _entries_in(folder: Path) -> list[Entry]:
     """Return the jobs that the user has not removed, those with the most to gain first."""
     entries = [each for each in read_index(folder) if (folder / each.folder / JOB).exists()]
+    if not entries:
+        raise InputError(f"{folder} has no job left in it. Capture the program again.")
     return sorted(entries, key=lambda each: -sum(each.shares.values()))
 
 
@@ -40,28 +42,29 @@ def job_files_in(folder: Path) -> list[Path]:
 
 def tune_folder(folder: Path, flags: Flags, db: Path, exact: bool, started: float) -> None:
     """Each job gets a part of the time that is left, by the square root of its share of the device's time."""
-    entries, options, saved = _entries_in(folder), options_from(flags), list[float]()
+    entries, options = _entries_in(folder), options_from(flags)
     limit_s = flags.time_limit or (None if flags.budget else _DEFAULT_S * len(entries))
-    claims, has_picks, has_errors = [math.sqrt(sum(each.shares.values())) or 0.01 for each in entries], False, False
-    with open_session(db, flags.ray) as session:
+    weights = [math.sqrt(sum(each.shares.values())) or 0.01 for each in entries]
+    saved: list[float] = []
+    has_picks = has_errors = False
+    with session_for(flags, db) as session:
         for index, entry in enumerate(entries):
-            left_s = None if limit_s is None else started + limit_s - time.monotonic()
-            if index and left_s is not None and left_s < _LEAST_S / 2:
-                names = ", ".join(each.folder for each in entries[index:])
-                warn(f"no time was left for {names}. Any earlier picks of theirs stay. Raise --time-limit.")
-                break
-            own_s = None if left_s is None else _part_of(max(left_s, 1.0), claims[index:])
+            if limit_s is not None:
+                left_s = started + limit_s - time.monotonic()
+                if index and left_s < _LEAST_S / 2:
+                    names = ", ".join(each.folder for each in entries[index:])
+                    warn(f"no time was left for {names}. Any earlier picks of theirs stay. Raise --time-limit.")
+                    break
+                options = replace(options, time_limit=_part_of(max(left_s, 1.0), weights[index:]))
             try:
-                for job, result in _tuned(
-                    session, folder / entry.folder / JOB, replace(options, time_limit=own_s), exact
-                ):
+                for job, result in _tuned(session, folder / entry.folder / JOB, options, exact):
                     show(result, flags.json)
                     has_picks |= result.is_picked
                     saved += _saved(job, result, entry.shares)
             except MachineError:
                 raise
-            except (InputError, MemoryError) as error:  # the other jobs need not suffer
-                print(f"error: {str(error) or f'{entry.folder}: out of memory'}", file=sys.stderr)
+            except (InputError, MemoryError) as error:  # the other jobs are still tuned
+                show_error(str(error) or f"{entry.folder}: out of memory")
                 has_errors = True
     if saved:
         ending = f"The picks should save {sum(saved):.1%} of the time that was captured. Next: truetune run -- COMMAND"
@@ -73,10 +76,11 @@ def tune_folder(folder: Path, flags: Flags, db: Path, exact: bool, started: floa
         raise Exit(BAD_INPUT if has_errors else NO_PICK)
 
 
-def _part_of(left_s: float, claims: Sequence[float]) -> float:
+def _part_of(left_s: float, weights: Sequence[float]) -> float:
     """Return the first job's time. Up to half of what is left is shared equally, so that small jobs get their turn."""
-    each_s = min(_LEAST_S, left_s / 2 / len(claims))
-    return max(each_s + (left_s - each_s * len(claims)) * claims[0] / sum(claims), min(left_s, _LEAST_S))
+    equal_s = min(_LEAST_S, left_s / 2 / len(weights))
+    weighted_s = (left_s - equal_s * len(weights)) * weights[0] / sum(weights)
+    return max(equal_s + weighted_s, min(left_s, _LEAST_S))
 
 
 def _tuned(session: Session, file: Path, options: Options, exact: bool) -> list[tuple[Job, Result]]:
@@ -84,7 +88,7 @@ def _tuned(session: Session, file: Path, options: Options, exact: bool) -> list[
     with jobs_in(file, exact) as jobs:
         for job in jobs:
             limit_s = options.time_limit and options.time_limit / len(jobs)
-            with aside(), progress_display() as progress:
+            with stdout_to_stderr(), progress_display() as progress:
                 own = replace(options, time_limit=limit_s, first=_near_default(job.space), progress=progress)
                 found += [(job, each) for each in session.tune(job, own)]
     return found
@@ -93,7 +97,7 @@ def _tuned(session: Session, file: Path, options: Options, exact: bool) -> list[
 def _near_default(space: Space) -> list[Config]:
     """Return the configs to try first, since the program's own setting is seldom far off.
 
-    They change one parameter, the nearest first; and then raise one together with the stages, as a larger tile needs.
+    The first change one parameter by a step or two. The rest raise one with three stages, as a larger tile often needs.
     """
     if (default := space.default) is None:
         return []
@@ -109,7 +113,7 @@ def _near_default(space: Space) -> list[Config]:
 
 
 def _saved(job: Job, result: Result, shares: Mapping[str, float]) -> Iterator[float]:
-    """Yield, for each pick that is faster, the share of the device's time that it saves by its time alone."""
+    """Yield the share of the device's time that each faster pick would save, if it gains as much in the program."""
     picks = {each.label: each for each in result.picks}
     for workload in job.workloads:
         pick = picks.get(workload.label, result)

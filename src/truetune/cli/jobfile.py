@@ -7,14 +7,14 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import chdir, closing, contextmanager
+from contextlib import chdir, closing, contextmanager, suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 import truetune
 from truetune.cases.job import Job
-from truetune.cli.output import aside
+from truetune.cli.output import stdout_to_stderr
 from truetune.core.errors import InputError, nearest, placed, suggest
 from truetune.core.paths import similar_file
 from truetune.formats.files import holds_json
@@ -40,7 +40,7 @@ def jobs_in(path: Path, exact: bool = False) -> Iterator[list[Job]]:
 @contextmanager
 def _defined_in(path: Path) -> Iterator[list[Job]]:
     if not path.is_file():
-        hint = not path.is_dir() and similar_file(path)
+        hint = "" if path.is_dir() else similar_file(path)
         raise InputError(f"{path} is not a file.{hint or f' {_WANTED}'}")
     if path.suffix in SUFFIXES:
         raise InputError(f"{path} is a kernel, not a job. {_WANTED} It names the kernel, its space and its arguments.")
@@ -58,7 +58,8 @@ def _defined_in(path: Path) -> Iterator[list[Job]]:
         with chdir(file.parent), placed(path), closing(UsersFile(file, "__truetune_job__", _EXPORTED)) as opened:
             yield _run(opened)
     finally:
-        sys.path.remove(str(file.parent))
+        with suppress(ValueError):  # the job's code has removed it
+            sys.path.remove(str(file.parent))
 
 
 def _hides_a_module(file: Path) -> bool:
@@ -70,7 +71,7 @@ def _hides_a_module(file: Path) -> bool:
 def _run(opened: UsersFile) -> list[Job]:
     file = opened.path
     try:
-        with aside():
+        with stdout_to_stderr():
             import_frameworks_of(file)
             defined = opened.variables()
     except InputError:
@@ -79,7 +80,7 @@ def _run(opened: UsersFile) -> list[Job]:
         raise InputError(f"line {error.lineno} of {Path(error.filename or file).name}: {error.msg}.") from None
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
-        place = "".join(f"line {number}: " for number in lines[-1:])
+        place = f"line {lines[-1]}: " if lines else ""
         raise InputError(f"{place}{type(error).__name__}: {error}{_respelling(error)}") from None
     found: Any = defined.get("jobs", defined.get("job"))
     jobs = list(found) if isinstance(found, list | tuple) else [found]
@@ -91,10 +92,10 @@ def _run(opened: UsersFile) -> list[Job]:
 
 
 def _respelling(error: BaseException) -> str:
-    """Return a hint for a misspelt name or keyword of ours."""
+    """Return a hint if the error comes from a misspelt name or keyword of truetune's."""
     if isinstance(error, AttributeError) and error.obj is truetune and error.name:
         hint = nearest(error.name, dir(truetune))
-        return hint and f".{hint}"
+        return f".{hint}" if hint else ""
     keyword = re.fullmatch(r"(\w+)\.__init__\(\) got an unexpected keyword argument '(\w+)'", str(error))
     if keyword and keyword[1] in dir(truetune):
         return f". {suggest(keyword[2], inspect.signature(getattr(truetune, keyword[1])).parameters)}"

@@ -11,7 +11,7 @@ from truetune.core.text import printable
 
 
 @contextmanager
-def aside() -> Iterator[None]:
+def stdout_to_stderr() -> Iterator[None]:
     """Send to standard error whatever users' code prints, from Python, from C or from a program that it starts."""
     sys.stdout.flush()
     kept = os.dup(1)

@@ -1,15 +1,14 @@
 """`truetune tune --dry-run`."""
 
 import json
-import sys
 from collections.abc import Iterable
 
 import typer
 
 from truetune.cases.job import Job
-from truetune.cli.errors import NO_PICK, warn
+from truetune.cli.errors import NO_PICK, show_error, warn
 from truetune.cli.flags import Flags
-from truetune.cli.output import aside
+from truetune.cli.output import stdout_to_stderr
 from truetune.cli.runner import options_from
 from truetune.core.units import duration
 from truetune.engine.explore.preview import Preview, preview
@@ -19,14 +18,16 @@ def show_previews(jobs: Iterable[Job], flags: Flags, arch: str | None) -> None:
     """Exits with status 1 if, for one of the jobs, no sample build works."""
     all_build = True
     for job in jobs:
-        with aside():
+        if not callable(job.reference):
+            job.reference = None  # it may be a kernel, which would need its device
+        with stdout_to_stderr():
             found = preview(job, options_from(flags), arch)
         print(json.dumps(found.to_dict()) if flags.json else "\n".join(_lines(found)))
         for warning in found.warnings:
             warn(warning)
         all_build &= not found.nothing_builds
         if found.nothing_builds:
-            print(f"error: every sample build of {found.job} failed, so a tuning may find nothing.", file=sys.stderr)
+            show_error(f"every sample build of {found.job} failed, so a tuning may find nothing.")
     if not all_build:
         raise typer.Exit(NO_PICK)
 

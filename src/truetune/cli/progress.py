@@ -12,12 +12,16 @@ _LINE_EVERY_S = 2.0
 
 def describe(progress: Progress) -> str:
     parts = [f"{progress.done}/{progress.total}" if progress.total else f"{progress.done} tried"]
-    parts += [f"best {progress.score:.2f}x"] if progress.score else []
+    if progress.score:
+        parts.append(f"best {progress.score:.2f}x")
     if gains := progress.workloads.values():
         parts.append(f"{counted(len(gains), 'workload')} at {min(gains):.2f}x to {max(gains):.2f}x")
-    parts += [f"{progress.failed} failed"] if progress.failed else []
-    parts += [f"{progress.remaining_s:.0f} s left"] if progress.remaining_s else []
-    parts += [progress.status] if progress.status else []
+    if progress.failed:
+        parts.append(f"{progress.failed} failed")
+    if progress.remaining_s:
+        parts.append(f"{progress.remaining_s:.0f} s left")
+    if progress.status:
+        parts.append(progress.status)
     if len(progress.devices) > 1:
         parts.append("devices " + " ".join(f"{label}={count}" for label, count in progress.devices.items()))
     return ", ".join(parts)

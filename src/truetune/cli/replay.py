@@ -11,7 +11,7 @@ from truetune.cli.flags import Flags, with_flags
 from truetune.core.config import Config
 from truetune.core.errors import placed
 
-_IN_FLIGHT = 4
+_IN_FLIGHT = 4  # trials at a time, unless --jobs is given
 
 
 @with_flags
@@ -37,11 +37,12 @@ def replay(
         warn(warning)
     with placed(file):
         tables = recording.by_workload([name.strip() for name in axes.split(",") if name.strip()])
-        workloads, outcomes = listed(list(tables)), dict[Config, Any]()
+        workloads = listed(list(tables))
+    outcomes: dict[Config, Any] = {}  # by config, and then by the workload's label
     for workload, table in zip(workloads, tables.values(), strict=True):
         for config, outcome in table.items():
             outcomes.setdefault(config, {})[workload.label] = outcome.seconds or outcome.status
-    outcomes = {config: each.get("", each) for config, each in outcomes.items()}
+    outcomes = {config: each.get("", each) for config, each in outcomes.items()}  # with no axes, that label is empty
     job = Job(Replay(recording.kernel, recording.device, outcomes, simulation), workloads=workloads)
     jobs = _IN_FLIGHT if flags.jobs is None else flags.jobs
     run_jobs([job], replace(flags, jobs=jobs, devices=flags.devices or "all"), flags.db)

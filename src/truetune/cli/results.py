@@ -33,7 +33,8 @@ def chosen_records(path: Path, job: str | None, device: str | None) -> "list[Rec
         raise InputError(f"{path} has no job named {job}. {suggest(job or '', (each.info.name for each in records))}")
     found = [record for record in named if (device or "").lower() in record.info.device.lower()]
     if not found:
-        raise InputError(f"{path} has no device like {device}. {suggest(device or '', (r.info.device for r in named))}")
+        hint = suggest(device or "", (each.info.device for each in named))
+        raise InputError(f"{path} has no device like {device}. {hint}")
     kept = []
     for record, reason in zip(found, why_outdated(found), strict=True):
         if reason:

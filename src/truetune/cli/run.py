@@ -24,18 +24,18 @@ def run(
     from truetune.integrations.programs import summary
     from truetune.integrations.programs.command import run_under
     from truetune.integrations.programs.picks import picks_in, withdraw
-    from truetune.integrations.programs.task import Task
+    from truetune.integrations.programs.task import ProgramTask
 
     if not (found := picks_in(picks)):
         warn(f"{picks} has no verified pick for a captured kernel, so the program runs as it is written.")
     with tempfile.TemporaryDirectory(prefix="truetune-", ignore_cleanup_errors=True) as folder:
-        task = Task(folder, measures=measure, picks=found)
+        task = ProgramTask(folder, measures=measure, picks=found)
         status = run_under(task, command)
         journals = task.answers()
     print("", *summary.of_run(task, journals), sep="\n", file=sys.stderr)
     if measure:
         print(*summary.of_measuring(task, journals), sep="\n", file=sys.stderr)
-        lost = [found[number] for number in summary.losers(summary.measured(journals))]
+        lost = [found[number] for number, each in summary.measured(journals).items() if each.loses]
         try:
             if lost:
                 withdraw(picks, {(each["name"], each["device"], each["call"]) for each in lost})

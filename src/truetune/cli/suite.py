@@ -97,7 +97,7 @@ def _tune(benchmarks: Sequence["Benchmark"], overrides: "Overrides", priority_on
 
 
 def _refuse_unknown_axes(benchmarks: Sequence["Benchmark"], overrides: "Overrides") -> None:
-    """Only a built base knows its axes, so build as many as it takes to find each name."""
+    """A benchmark tells its axes only once it is built, so build only as many as it takes to find each name."""
     known: set[str] = set()
     for benchmark in benchmarks:
         if overrides.keys() <= known:

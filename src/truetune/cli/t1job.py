@@ -66,7 +66,7 @@ def _kernel(spec: dict[str, Any], language: str, source: Path, space: Space, arg
 
 
 def _opencl_device(spec: dict[str, Any]) -> dict[str, int | None]:
-    """The device's `Name` is left aside: files tend to name the GPU of whoever wrote them."""
+    """The device's `Name` is ignored, since files tend to name the GPU of whoever wrote them."""
     given = member(spec, "Device", dict, t1.KERNEL, {})
     return {each: member(given, f"{each.title()}Id", int, "Device", None) for each in ("platform", "device")}
 

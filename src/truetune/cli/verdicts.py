@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Group
 
 from truetune.cli.errors import warn
-from truetune.cli.output import aside, show_plainly
+from truetune.cli.output import show_plainly, stdout_to_stderr
 from truetune.cli.progress import progress_display
 from truetune.core.errors import InputError
 from truetune.core.result import Progress
@@ -27,6 +27,8 @@ _REDRAW_S = 0.25
 
 
 class Printer:
+    """Prints a verdict as text, as JSON or as traces, with its warnings."""
+
     def __init__(self, as_json: bool, as_traces: bool, max_slowdown: float | None) -> None:
         self._as_json, self._as_traces, self.max_slowdown = as_json, as_traces, max_slowdown
         self.is_for_people = not (as_json or as_traces)
@@ -50,7 +52,8 @@ class Printer:
         self._print_the_rest(judged, f"{judged.new}: ", fields)
 
     def _print_the_rest(self, judged: Judged, prefix: str, fields: Mapping[str, Any]) -> None:
-        for record in [{**judged.to_dict(), **fields}] if self._as_json else judged.traces:
+        records = [{**judged.to_dict(), **fields}] if self._as_json else judged.traces
+        for record in records:
             print(json.dumps(record), flush=True)
         if result := judged.result:
             objection = None if result.verdict == "wrong" else judged.objection(self.max_slowdown)
@@ -70,13 +73,16 @@ def judge_and_print(setup: Setup, news: Sequence[str], options: Options, ray: st
 
 
 class _Verdicts:
-    """Until it is closed, whatever else is printed goes to standard error, where a terminal also shows a bar."""
+    """Prints verdicts in the order of their candidates, and at the end a ranking.
+
+    Until it is closed, whatever else is printed goes to standard error, where a terminal also shows a progress bar.
+    """
 
     def __init__(self, news: Sequence[str], printer: Printer) -> None:
         self._count, self._width, self._printer = len(news), max(map(len, news)), printer
         self.known: dict[int, Judged] = {}  # by their places in `news`
         self._printed = 0
-        self._started, self._redraws = time.monotonic(), 0.0
+        self._started, self._next_redraw = time.monotonic(), 0.0
         self._screen = ExitStack()
         self._bar: Callable[[Progress], None] | None = None
         self._take_screen()
@@ -90,9 +96,11 @@ class _Verdicts:
                     self._print(self.known[self._printed - 1])
 
     def show_progress(self) -> None:
-        if not self._bar or (now := time.monotonic()) < self._redraws:
+        now = time.monotonic()
+        if not self._bar or now < self._next_redraw:
             return
-        self._redraws, done, elapsed_s = now + _REDRAW_S, len(self.known), now - self._started
+        self._next_redraw = now + _REDRAW_S
+        done, elapsed_s = len(self.known), now - self._started
         speedups = [each.speedup for each in self.known.values() if each.speedup]
         progress = Progress(
             job="comparing",
@@ -124,9 +132,9 @@ class _Verdicts:
             self._printer.line(judged.new.ljust(self._width), judged)
 
     def _take_screen(self) -> None:
-        self._screen.enter_context(aside())
+        self._screen.enter_context(stdout_to_stderr())
         if self._count > 1 and sys.stderr.isatty():
-            self._bar, self._redraws = self._screen.enter_context(progress_display()), 0.0
+            self._bar, self._next_redraw = self._screen.enter_context(progress_display()), 0.0
             self.show_progress()
 
     @contextmanager

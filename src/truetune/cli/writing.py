@@ -20,8 +20,11 @@ Force = Annotated[bool, Option("--force", help="Replace the file even if truetun
 _OPEN_STREAM = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/self/fd/\d+")
 
 
-def write_out(text: str, kind: str, output: Path | None, source: Path, force: bool) -> None:
-    """Write to a file, or to standard output if there is none. `kind` is "report" or a format of `export`."""
+def write_out(text: str, kind: str, output: Path | None, source: Path | None, force: bool) -> None:
+    """Write to a file, or to standard output if there is none. `kind` is "report" or a format of `export`.
+
+    `source` is the file that the text was made from, which is never replaced.
+    """
     data = text.encode(errors="replace")
     if output is None or str(output) == "-":
         sys.stdout.buffer.write(data)
@@ -29,7 +32,7 @@ def write_out(text: str, kind: str, output: Path | None, source: Path, force: bo
         return
     if output.is_dir():
         raise InputError(f"{output} is a folder. Name a file in it.")
-    if output.exists() and output.samefile(source):
+    if source and output.exists() and output.samefile(source):
         raise InputError(f"{output} is the file being read. Choose another for -o.")
     if output.is_char_device() or output.is_fifo() or _OPEN_STREAM.fullmatch(str(output)):
         with output.open("ab") as stream:

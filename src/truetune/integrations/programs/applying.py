@@ -1,4 +1,4 @@
-"""`tt.apply`."""
+"""`tt.apply`: what `truetune run` does, from inside a program."""
 
 import atexit
 import os
@@ -12,7 +12,7 @@ from typing import Any
 from truetune.core.paths import checked_path
 from truetune.integrations.programs import hooks, summary
 from truetune.integrations.programs.picks import picks_in
-from truetune.integrations.programs.task import Task
+from truetune.integrations.programs.task import ProgramTask
 
 
 def apply(picks: str | os.PathLike[str] = "truetune.db") -> AbstractContextManager[Any]:
@@ -26,10 +26,10 @@ def apply(picks: str | os.PathLike[str] = "truetune.db") -> AbstractContextManag
         picks: the store in which a capture was tuned, or a JSON file that `truetune export` made of that.
     """
     undo, pid = ExitStack(), os.getpid()
-    if Task.of_this_process():
+    if ProgramTask.of_this_process():
         return undo
     found = picks_in(Path(checked_path(picks, "picks")).expanduser())
-    task = Task(tempfile.mkdtemp(prefix="truetune-"), picks=found)
+    task = ProgramTask(tempfile.mkdtemp(prefix="truetune-"), picks=found)
     variables = task.publish()
     before = {name: os.environ.get(name) for name in variables}
 
@@ -40,7 +40,7 @@ def apply(picks: str | os.PathLike[str] = "truetune.db") -> AbstractContextManag
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        if os.getpid() == pid:  # and not a fork of it
+        if os.getpid() == pid:  # a fork leaves the summary and the folder to its parent
             print(*summary.of_run(task, task.answers()), sep="\n", file=sys.stderr)
             shutil.rmtree(task.folder, ignore_errors=True)
 

@@ -1,7 +1,7 @@
-"""Telling a kernel's calls apart: quickly on every launch, and by name in the store.
+"""Telling a kernel's calls apart: by a quick key on every launch, and by a name in the store.
 
 A call's name has two hashes. The first is of its kind: its constants, launch options and types, which tensors start at
-the same address, and for each number what the decorator's `Traits` tell apart. The second is of its very numbers.
+the same address, and the `ValueTraits` of each number. The second is of its exact numbers.
 """
 
 import functools
@@ -17,23 +17,24 @@ from truetune.capture.tiles import TRITONS_DEFAULTS, Grid, Tile, tiles_of
 from truetune.capture.usage import usage_of
 from truetune.core.errors import kind_of
 from truetune.integrations.triton.keys import SIMPLE
-from truetune.integrations.triton.outlines import Traits
+from truetune.integrations.triton.outlines import ValueTraits
 from truetune.keys.digest import digest
 from truetune.toolchain.triton.kernels import constexpr_names, variadic_name
 
-_VERSION = 1  # raise it when a name comes to cover other calls than it did, so that older picks serve none
+_VERSION = 1  # raise it when the calls that one name covers change, so that older picks are no longer served
 _TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])
-_TRAITS = Traits(())
+_TRAITS = ValueTraits(())
 
 
 def quick_key(values: Sequence[Any], keywords: Iterable[str]) -> tuple[Any, ...]:
-    """Return what is equal for calls of one name that run one binary. It is made on every launch, so it does little."""
+    """Return a key that calls share only if they have one name and run one binary. It is made on every launch."""
     addresses: dict[int, int] = {}
     entries = [each if type(each) in SIMPLE else _entry(each, addresses) for each in values]
     return tuple(entries), tuple(keywords)
 
 
 def _entry(value: Any, addresses: dict[int, int]) -> Any:
+    """Return what stands for an argument. `addresses` numbers the tensors' addresses so far, which shows aliasing."""
     kind = type(value)
     if kind in _TENSORS:
         address = value.data_ptr()
@@ -51,7 +52,7 @@ def _entry(value: Any, addresses: dict[int, int]) -> Any:
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def _described(entry: Any, is_constant: bool) -> tuple[str, str]:
-    """Return what counts of an argument for a call's kind, and for its numbers."""
+    """Return what an argument adds to each of the two hashes in a call's name."""
     match entry:
         case ("other", what):
             raise NotCapturable(f"it takes {what} as an argument")
@@ -65,7 +66,9 @@ def _described(entry: Any, is_constant: bool) -> tuple[str, str]:
     return repr(entry if is_constant or type(entry) is not int else list(_TRAITS.of("", entry))), repr(entry)
 
 
-class Call(NamedTuple):
+class NamedCall(NamedTuple):
+    """A launch of a kernel, with its name and the tiles that could be tuned in it."""
+
     name: str
     values: dict[str, Any]  # the arguments, with their defaults, and the launch options
     numbers: dict[str, Any]  # the same, with any `constexpr` unwrapped
@@ -110,20 +113,22 @@ class Kernel:
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**self.defaults, **dict(zip(self.names, args, strict=False)), **kwargs}
 
-    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Grid) -> Call:
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Grid) -> NamedCall:
         if self.obstacle:
             raise NotCapturable(self.obstacle)
-        values, addresses = self.named(args, kwargs), dict[int, int]()
+        values = self.named(args, kwargs)
+        addresses: dict[int, int] = {}
         numbers = {name: each.value if type(each) is tl.constexpr else each for name, each in values.items()}
         entries = {name: _entry(values[name], addresses) for name in sorted(values)}
         is_constant = {name: name in self._constants or name not in self.names for name in entries}
         kinds, exact = zip(*(_described(entry, is_constant[name]) for name, entry in entries.items()), strict=True)
-        known = ((name, numbers[name]) for name in self.names if is_constant[name] or numbers[name] is None)
-        usage = usage_of(self.source, tuple(each for each in known if type(each[1]) in (*SIMPLE, float)))
+        constants = ((name, numbers[name]) for name in self.names if is_constant[name] or numbers[name] is None)
+        known = tuple((name, value) for name, value in constants if type(value) in (*SIMPLE, float))
+        usage = usage_of(self.source, known)
         tiles = tiles_of(usage, numbers, grid)
-        rules = repr({name: each._replace(sizes=())[:] for name, each in tiles.items()})
+        rules = repr({name: tuple(each._replace(sizes=())) for name, each in tiles.items()})
         kind = digest(_VERSION, repr([list(entries), kinds, [_described(each, False)[0] for each in grid]]), rules)
-        return Call(f"{kind[:12]}-{digest(repr([exact, grid]))[:10]}", values, numbers, tiles)
+        return NamedCall(f"{kind[:12]}-{digest(repr([exact, grid]))[:10]}", values, numbers, tiles)
 
 
 def whole_grid(grid: Sequence[Any]) -> Grid:

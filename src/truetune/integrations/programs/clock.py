@@ -1,4 +1,4 @@
-"""How long a program's kernels take where they run, each launch under the tag that its handler gave it."""
+"""Timing a program's kernels as it runs. The handler of each launch gives it a `Tag`, by which times are added up."""
 
 import os
 import threading
@@ -16,12 +16,12 @@ from truetune.core.timer import Launch
 if TYPE_CHECKING:
     from truetune.devices.cuda.activity import Recorder
 
-_RECENT = 512
+_RECENT = 512  # single times that are kept for each key
 _LAST_WAIT_S = 2.0  # for the device, at exit. A kernel that hangs must not keep the program from ending
 
 
 class Tag(NamedTuple):
-    """`key` is the handler's own. The rest is what the device's records show of a launch."""
+    """A launch's time is added to those under `key`. The other fields find the launch among the device's records."""
 
     key: Hashable
     name: str
@@ -39,10 +39,10 @@ class Tag(NamedTuple):
 
 
 @dataclass
-class Times:
+class Durations:
     count: int = 0
     seconds: float = 0.0
-    recent: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT))  # only of launches that surely are its
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT))  # only those whose key is certain
 
     def add(self, seconds: float, is_sure: bool = True) -> None:
         self.count += 1
@@ -59,11 +59,11 @@ def _is_capturing() -> bool:
     return _is_on_gpu() and bool(torch.cuda.is_current_stream_capturing())
 
 
-class Clock:
-    """Sees only the launches that it is given: by events on a GPU, and by the wall clock on Triton's interpreter."""
+class LaunchClock:
+    """Times only the launches that it is given: by events on a GPU, and by the wall clock on Triton's interpreter."""
 
     def __init__(self) -> None:
-        self.times: dict[Hashable, Times] = defaultdict(Times)  # by the key of a tag
+        self.times: dict[Hashable, Durations] = defaultdict(Durations)  # by the key of a tag
         self._events: deque[tuple[Hashable, Any, Any]] = deque()
         self._lock = threading.RLock()
 
@@ -80,7 +80,7 @@ class Clock:
         returned = launch()
         end.record()
         self._events.append((tag.key, start, end))
-        self._read_events()  # another thread may not, since that would break a graph's capture
+        self._read_events()  # here, since a query from the journal's thread would break a graph's capture
         return returned
 
     def _read_events(self) -> None:
@@ -95,12 +95,12 @@ class Clock:
         yield
 
     def collect(self) -> None:
-        """Take in what has finished. Any thread may call this, at any time."""
+        """Add the times of the launches that have finished. Any thread may call this, at any time."""
 
     def close(self) -> None:
-        closes = time.monotonic() + _LAST_WAIT_S
+        deadline = time.monotonic() + _LAST_WAIT_S
         with suppress(RuntimeError):  # a kernel has faulted
-            while _is_on_gpu() and not torch.cuda.current_stream().query() and time.monotonic() < closes:
+            while _is_on_gpu() and not torch.cuda.current_stream().query() and time.monotonic() < deadline:
                 time.sleep(0.005)
             self._read_events()
 
@@ -109,16 +109,21 @@ class Clock:
         return {"others": None}
 
 
-class _RecordedClock(Clock):
-    """Reads the device's own record of every kernel. Those of one name and grid finish in the order of their tags."""
+class _RecordedClock(LaunchClock):
+    """Reads the device's own record of every kernel, so it also sees other libraries' kernels and graphs' replays.
+
+    A record shows only a kernel's name and launch sizes. Records of one name and grid are matched to tags in order.
+    """
 
     def __init__(self, recorder: "Recorder") -> None:
         super().__init__()
-        self._recorder, self._others = recorder, defaultdict[str, Times](Times)
-        self._awaited: dict[Hashable, deque[Tag]] = defaultdict(deque)  # by name and grid
-        self._in_graphs: dict[Hashable, dict[Tag, None]] = {}  # likewise: all the tags that a replay may stand for
-        self._taken: list[Launch] = []
-        self._ignoring = self._turn = 0
+        self._recorder = recorder
+        self._others: dict[str, Durations] = defaultdict(Durations)  # of the kernels that had no tag, by name
+        self._awaited: dict[Hashable, deque[Tag]] = defaultdict(deque)  # the tags without a record, by name and grid
+        self._in_graphs: dict[Hashable, dict[Tag, None]] = {}  # the tags that a replay may stand for, by the same
+        self._taken: list[Launch] = []  # the records that the next `collect` adds
+        self._ignoring = 0  # how many blocks of `ignoring` are open
+        self._turn = 0  # shares out the replays that fit several keys
         recorder.start()
 
     def timed(self, tag: Tag, launch: Callable[[], Any]) -> Any:
@@ -148,13 +153,15 @@ class _RecordedClock(Clock):
                 self._ignoring -= 1
 
     def collect(self) -> None:
-        """A record waits for the next call, since its launch may not have returned, and left its tag, yet."""
+        """Each record is held back until the next call, since it can arrive before `timed` has noted its tag."""
         with self._lock:
-            ready, self._taken = self._taken, [] if self._ignoring else self._recorder.take()
+            ready = self._taken
+            self._taken = [] if self._ignoring else self._recorder.take()
             for record in sorted(ready, key=lambda each: each.correlation):
                 self._add(record)
 
     def _settle(self) -> None:
+        """Add all records, including those that `collect` holds back."""
         self.collect()
         self.collect()
 
@@ -165,7 +172,8 @@ class _RecordedClock(Clock):
             tags = list(self._in_graphs[place]) + ([tag] if tag else [])
             tags = [each for each in tags if each.threads == record.block[0]] or tags
             tags = [each for each in tags if each.shared_bytes == record.shared_bytes] or tags
-            keys, self._turn = list(dict.fromkeys(each.key for each in tags)), self._turn + 1
+            keys = list(dict.fromkeys(each.key for each in tags))
+            self._turn += 1
             self.times[keys[self._turn % len(keys)]].add(seconds, is_sure=len(keys) == 1)
         elif tag:
             self.times[tag.key].add(seconds)
@@ -183,14 +191,14 @@ class _RecordedClock(Clock):
             return {"others": {name: [each.count, each.seconds] for name, each in self._others.items()}}
 
 
-def new_clock() -> Clock:
+def new_clock() -> LaunchClock:
     found = None
     if torch.version.cuda:
         with suppress(ImportError):  # the `cuda` extra is not installed
             from truetune.devices.cuda.activity import recorder
 
             found = recorder()
-    return _RecordedClock(found) if found and not _is_interpreting() else Clock()
+    return _RecordedClock(found) if found and not _is_interpreting() else LaunchClock()
 
 
 def _is_interpreting() -> bool:

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from truetune.core.errors import InputError
-from truetune.integrations.programs.task import Task
+from truetune.integrations.programs.task import ProgramTask
 
-_PATIENCE_S = 1.0
+_SIGINT_DELAY_S = 1.0
 
 
-def run_under(task: Task, command: Sequence[str]) -> int:
-    """Return its exit status. A signal that would end this process goes to the command, whose end is awaited."""
+def run_under(task: ProgramTask, command: Sequence[str]) -> int:
+    """Return the command's exit status. A signal that would end this process is passed to the command instead."""
     try:
         process = subprocess.Popen(command, env=os.environ | task.publish(), close_fds=False)
     except OSError as error:
@@ -24,8 +24,9 @@ def run_under(task: Task, command: Sequence[str]) -> int:
     def pass_on(number: int, _: object) -> None:
         if number != signal.SIGINT:
             process.send_signal(number)
-        elif not _is_in_the_foreground():  # it may have gone to the whole group, and a second one cuts clean-up short
-            timer = threading.Timer(_PATIENCE_S, process.send_signal, [number])
+        elif not _is_in_the_foreground():
+            # The command may have got this signal too, with its group. A second one would cut its clean-up short.
+            timer = threading.Timer(_SIGINT_DELAY_S, process.send_signal, [number])
             timer.daemon = True
             timer.start()
 

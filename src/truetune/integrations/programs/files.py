@@ -18,7 +18,7 @@ from truetune.keys.digest import digest
 INDEX, LAUNCHES, KERNEL, JOB = "capture.json", "launches.json", "kernel.py", "job.py"
 HEADER = {"format": "truetune-capture", "version": 1}
 _ROLES = {each.value: each for each in (Role.IN, Role.OUT, Role.IN_OUT, Role.SCRATCH)}
-_DEEPEST = 16
+_DEEPEST = 16  # nesting of an argument
 _AGAIN = "Capture the program again."
 
 
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Launches:
+class LaunchesFile:
     name: str
     function: str  # the kernel's name in its file
     calls: Mapping[str, list[SavedLaunch]]  # by name. The first of each is timed, and any other is checked
@@ -46,7 +46,7 @@ def launch_json(launch: SavedLaunch) -> dict[str, Any]:
 
 
 def sealed(launch: Mapping[str, Any], call: str) -> dict[str, Any]:
-    """Return a launch's JSON with a hash of itself. Once edited, it is no longer the call that its pick serves."""
+    """Add a hash to a launch's JSON, so that an edit is noticed. Its pick would serve a call that was never checked."""
     rest = {name: value for name, value in launch.items() if name != "seal"}
     return rest | {"seal": digest(call, json.dumps(rest, sort_keys=True))}
 
@@ -66,16 +66,18 @@ def _entry(job: Any, place: str) -> Entry:
     return Entry(_file_name(job, "folder", place), shares, member(job, "digest", str, place))
 
 
-def read_launches(path: Path) -> Launches:
+def read_launches(path: Path) -> LaunchesFile:
     with placed(path):
         document = _document(path)
         calls = member(document, "calls", dict, "the file")
         found = {call: [launch_from(each, call) for each in member(calls, call, list, "calls")] for call in calls}
         if not (found and all(found.values())):
             raise InputError(f"it must have a call, and a launch for each. {_AGAIN}")
-        if edited := [call for call in calls for each in calls[call] if each.get("seal") != sealed(each, call)["seal"]]:
-            raise InputError(f"a launch of {edited[0]} has been edited, so it is no longer the program's. {_AGAIN}")
-        return Launches(member(document, "name", str, "the file"), member(document, "function", str, "the file"), found)
+        for call, launches in calls.items():
+            if any(each.get("seal") != sealed(each, call)["seal"] for each in launches):
+                raise InputError(f"a launch of {call} has been edited, so it is no longer the program's. {_AGAIN}")
+        name, function = member(document, "name", str, "the file"), member(document, "function", str, "the file")
+        return LaunchesFile(name, function, found)
 
 
 def _document(path: Path) -> dict[str, Any]:
@@ -90,6 +92,7 @@ def _document(path: Path) -> dict[str, Any]:
 
 
 def launch_from(found: Any, call: str) -> SavedLaunch:
+    """Return a launch from its JSON. Whatever that holds, its views stay inside their storages."""
     place = f"a launch of {call}"
 
     def parts(name: str) -> list[tuple[str, Any, str]]:
@@ -97,7 +100,8 @@ def launch_from(found: Any, call: str) -> SavedLaunch:
 
     storages = {name: _storage(each, where) for name, each, where in parts("storages")}
     views = {name: _view(each, where, storages) for name, each, where in parts("views")}
-    if not views or any(e.main not in views or views[e.main].storage != name for name, e in storages.items()):
+    has_view = (each.main in views and views[each.main].storage == name for name, each in storages.items())
+    if not (views and all(has_view)):
         raise InputError(f"{place} has a storage without its view, or no view at all. {_AGAIN}")
     for _, each, where in parts("arguments"):
         _check_argument(each, where, views)
@@ -109,8 +113,9 @@ def launch_from(found: Any, call: str) -> SavedLaunch:
     values, narrowing = _file_name(found, "values", place), member(found, "narrowing", (int, float), place)
     if not 0 <= narrowing < 1:
         raise InputError(f"narrowing in {place} cannot be {narrowing}. {_AGAIN}")
-    checks = _flag(found, "quantizes", place), narrowing, _flag(found, "is_blank", place)
-    launch = SavedLaunch(found["arguments"], grid, tiles, storages, views, longest, values, *checks)
+    quantizes, is_blank = _flag(found, "quantizes", place), _flag(found, "is_blank", place)
+    arguments = found["arguments"]
+    launch = SavedLaunch(arguments, grid, tiles, storages, views, longest, values, quantizes, narrowing, is_blank)
     for name in [*tiles, *(each.extent for each in tiles.values() if each.extent is not None)]:
         _whole(launch.numbers, name, f"the arguments of {place}", least=1)
     return launch
@@ -137,15 +142,15 @@ def _view(found: Any, place: str, storages: Mapping[str, Storage]) -> View:
 
 
 def _tile(found: Any, place: str) -> Tile:
-    sizes, flags = _sizes(found, "sizes", place, least=1), ("may_shrink", "may_grow", "holds_for_a_kind")
-    axis = None if found.get("axis") is None else _whole(found, "axis", place, most=2)
-    shrinks, grows, holds = (_flag(found, name, place) for name in flags)
-    lengths = tuple(
-        member({"each": e}, "each", str, f"the lengths of {place}") for e in member(found, "lengths", list, place)
-    )
+    sizes = _sizes(found, "sizes", place, least=1)
     if not sizes:
         raise InputError(f"{place} has no sizes. {_AGAIN}")
-    return Tile(sizes, shrinks, grows, holds, axis, member(found, "extent", str, place, None), lengths)
+    may_shrink, may_grow, holds = (_flag(found, name, place) for name in ("may_shrink", "may_grow", "holds_for_a_kind"))
+    axis = None if found.get("axis") is None else _whole(found, "axis", place, most=2)
+    lengths = member(found, "lengths", list, place)
+    if not all(isinstance(each, str) for each in lengths):
+        raise InputError(f"the lengths of {place} must be names of arguments. {_AGAIN}")
+    return Tile(sizes, may_shrink, may_grow, holds, axis, member(found, "extent", str, place, None), tuple(lengths))
 
 
 def _check_argument(value: Any, place: str, views: Mapping[str, View], depth: int = 0) -> None:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,9 +27,10 @@ from truetune.integrations.programs.files import (
 )
 from truetune.keys.digest import digest
 
-LEAST_SHARE = 0.005  # of the device's time, for a job
+LEAST_SHARE = 0.005  # of the device's time, that a kernel must take to get a job
 _COVERED, _MOST_WORKLOADS = 0.98, 8  # a job gets its kinds of call until they cover this share of its time
-# A warp may get so many times the program's own work. With more, it spills registers and compiles for very long.
+# A config may give each warp at most this many times the elements that the program gives it, or the second factor if
+# the kernel already uses many registers. With more, it tends to spill registers and to compile for very long.
 _MOST_WORK, _MOST_WORK_IF_TIGHT, _TIGHT_REGISTERS = 4, 2, 168
 _REGISTER_CAPS = 32, 40, 64, 80, 128, 168  # at each, more warps fit on a multiprocessor
 _IGNORE = ".gitignore"
@@ -60,13 +61,13 @@ job = tt.Job(
 
 
 @dataclass
-class Kind:
+class CallKind:
     """A kind of call of one kernel, over all processes."""
 
     name: str
     file: str
     source: str
-    own: Mapping[str, Any]
+    own: Mapping[str, Any]  # the program's setting of all that may be tuned
     why_unsaved: str
     registers: int = 0  # of each thread
     launches: int = 0
@@ -81,29 +82,31 @@ class Kind:
 
 @dataclass
 class Capture:
-    kinds: list[Kind]
+    kinds: list[CallKind]
     others: dict[str, list[float]]  # the count and seconds of each kernel that is not a `triton.jit` function's
-    sees_all: bool  # or else `others` could not be timed
+    sees_all: bool  # if False, only Triton's kernels could be timed, and `others` is empty
 
     @property
     def seconds(self) -> float:
         return sum(each.seconds for each in self.kinds) + sum(seconds for _, seconds in self.others.values())
 
-    def share(self, kinds: Iterable[Kind]) -> float:
+    def share(self, kinds: Iterable[CallKind]) -> float:
         return sum(each.seconds for each in kinds) / (self.seconds or 1.0)
 
 
 def merged(journals: Sequence[Mapping[str, Any]], scratch: Path) -> Capture:
-    kinds: dict[tuple[str, ...], Kind] = {}
+    """Add up what all processes saw. A kind takes the saved launches of the first process that had real values."""
+    kinds: dict[tuple[str, ...], CallKind] = {}
     others: dict[str, list[float]] = defaultdict(lambda: [0, 0.0])
     for journal in journals:
         for symbol, (launches, seconds) in (journal["others"] or {}).items():
             name = plain_name(symbol)
             others[name] = [others[name][0] + launches, others[name][1] + seconds]
         for each in journal["kernels"]:
-            new = Kind(each["name"], each["file"], each["source"], each["own"], each["why_unsaved"])
+            new = CallKind(each["name"], each["file"], each["source"], each["own"], each["why_unsaved"])
             kind = kinds.setdefault((each["source"], each["kind"] or each["name"]), new)
-            kind.launches, kind.seconds = kind.launches + each["launches"], kind.seconds + each["seconds"]
+            kind.launches += each["launches"]
+            kind.seconds += each["seconds"]
             saved = [(call, _read_launch(scratch / values, call)) for call, values in each["saved"]]
             if saved and (not kind.saved or kind.is_blank):
                 kind.saved, kind.registers = saved, each["registers"]
@@ -117,13 +120,14 @@ def _read_launch(values: Path, call: str) -> SavedLaunch:
 
 def write_jobs(capture: Capture, scratch: Path, folder: Path) -> None:
     """Fill an empty folder. A kernel has a job for each setting that the program gave it."""
-    entries, names = [], dict[str, int]()
+    entries, jobs_of = [], Counter[str]()
     for kinds in _grouped(capture):
         source = (scratch / f"{kinds[0].source}.py").read_text(encoding="utf-8")
         if not _parameters(kinds, source):
             continue
-        names[kinds[0].name] = number = names.get(kinds[0].name, 0) + 1
-        name = kinds[0].name if number == 1 else f"{kinds[0].name}-{number}"
+        kernel = kinds[0].name
+        jobs_of[kernel] += 1
+        name = kernel if jobs_of[kernel] == 1 else f"{kernel}-{jobs_of[kernel]}"
         _write_job(capture, kinds, name, source, scratch, folder / name)
         shares = {each.saved[0][0]: capture.share([each]) for each in kinds}
         entries.append(Entry(name, shares, _digest_of(folder / name))._asdict())
@@ -133,8 +137,9 @@ def write_jobs(capture: Capture, scratch: Path, folder: Path) -> None:
         each.chmod(0o700 if each.is_dir() else 0o600)
 
 
-def _grouped(capture: Capture) -> Iterator[list[Kind]]:
-    groups: dict[tuple[str, str], list[Kind]] = defaultdict(list)
+def _grouped(capture: Capture) -> Iterator[list[CallKind]]:
+    """Yield the kinds of call for each job: those that share a source and a setting, and take the most time."""
+    groups: dict[tuple[str, str], list[CallKind]] = defaultdict(list)
     for kind in (each for each in capture.kinds if each.saved):
         groups[kind.source, json.dumps(kind.own)].append(kind)
     for kinds in sorted(groups.values(), key=capture.share, reverse=True):
@@ -144,17 +149,20 @@ def _grouped(capture: Capture) -> Iterator[list[Kind]]:
             yield list(needed)[:_MOST_WORKLOADS]
 
 
-def _write_job(capture: Capture, kinds: Sequence[Kind], name: str, source: str, scratch: Path, folder: Path) -> None:
+def _write_job(
+    capture: Capture, kinds: Sequence[CallKind], name: str, source: str, scratch: Path, folder: Path
+) -> None:
     folder.mkdir()
     (folder / KERNEL).write_text(source, encoding="utf-8")
     calls: dict[str, list[Any]] = defaultdict(list)
     for kind in kinds:
         kind.job = name
+        call = kind.saved[0][0]
         for number, (_, launch) in enumerate(kind.saved, 1):
-            values = (scratch / launch.values).rename(folder / f"{kind.saved[0][0]}-{number}.npz")
+            values = (scratch / launch.values).rename(folder / f"{call}-{number}.npz")
             described = json.loads((scratch / launch.values).with_suffix(".json").read_text())
-            calls[kind.saved[0][0]].append(sealed(described | {"values": values.name}, kind.saved[0][0]))
-    function = re.findall(r"(?m)^def (\w+)", source)[-1]
+            calls[call].append(sealed(described | {"values": values.name}, call))
+    function = re.findall(r"(?m)^def (\w+)", source)[-1]  # the kernel comes after the functions that it calls
     (folder / LAUNCHES).write_text(json.dumps(HEADER | {"name": name, "function": function, "calls": calls}, indent=1))
     parameters = _parameters(kinds, source)
     text = _TEMPLATE.format(
@@ -173,9 +181,10 @@ def _write_job(capture: Capture, kinds: Sequence[Kind], name: str, source: str, 
     (folder / JOB).write_text(text, encoding="utf-8")
 
 
-def _parameters(kinds: Sequence[Kind], source: str) -> dict[str, list[Any]]:
+def _parameters(kinds: Sequence[CallKind], source: str) -> dict[str, list[Any]]:
     """Return each tile's sizes, and the launch options near the program's own."""
-    own, found = kinds[0].own, dict[str, list[Any]]()
+    own = kinds[0].own
+    found: dict[str, list[Any]] = {}
     for name in (each for each in own if each not in TRITONS_DEFAULTS):
         sizes = {own[name], *(size for each in kinds for size in each.saved[0][1].sizes_to_try(name))}
         if len(sizes) > 1:
@@ -186,13 +195,14 @@ def _parameters(kinds: Sequence[Kind], source: str) -> dict[str, list[Any]]:
     found["num_warps"] = sorted({warps, *(each for each in (1, 2, 4, 8, 16) if warps / 4 <= each <= warps * 4)})
     if re.search(r"\bfor \w+ in (?!tl\.static_range)", source):  # stages overlap the rounds of a loop
         found["num_stages"] = sorted({stages, 1, 2, 3, 4})
-    caps = [each for each in _REGISTER_CAPS if each < kinds[0].registers <= 1.5 * each][-1:]
+    caps = [each for each in _REGISTER_CAPS if each < kinds[0].registers <= 1.5 * each][-1:]  # the next one down
     if caps or registers:
         found["maxnreg"] = list(dict.fromkeys([registers, None, *caps]))
     return found
 
 
-def _rule(kind: Kind, parameters: Mapping[str, Sequence[Any]]) -> str:
+def _rule(kind: CallKind, parameters: Mapping[str, Sequence[Any]]) -> str:
+    """Return the line of the job's file that limits the elements for each warp, or nothing."""
     tiles = [name for name in parameters if name not in TRITONS_DEFAULTS]
     if not tiles or "num_warps" not in parameters:
         return ""
@@ -201,10 +211,13 @@ def _rule(kind: Kind, parameters: Mapping[str, Sequence[Any]]) -> str:
     return f'        where="{" * ".join(tiles)} <= {most} * num_warps",  # more would spill, and compile slowly\n'
 
 
-def _workload(kind: Kind) -> str:
+def _workload(kind: CallKind) -> str:
+    """Return a kind's line in the job's file."""
     call, launch = kind.saved[0]
     first = next(iter(launch.views.values())).layout
-    notes = [f"{kind.launches:,} of this kind", f"grid {launch.grid}", *(["only a warm-up"] if kind.is_blank else [])]
+    notes = [f"{kind.launches:,} of this kind", f"grid {launch.grid}"]
+    if kind.is_blank:
+        notes.append("only a warm-up")
     return f'        {{"shape": "{"x".join(map(str, first.shape))}", "call": "{call}"}},  # {", ".join(notes)}'
 
 
@@ -215,7 +228,7 @@ def _digest_of(folder: Path) -> str:
 
 
 def require_replaceable(folder: Path) -> None:
-    """Refuse a folder that holds anything but an earlier capture, as that was written."""
+    """Refuse a folder that holds anything but an earlier capture that nobody has edited."""
     way_out = "Move it away, or choose another folder with -o."
     if not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir())):
         return

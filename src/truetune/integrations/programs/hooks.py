@@ -1,7 +1,7 @@
-"""Leading each launch of a Triton kernel in this process to the task's handler.
+"""Passing each launch of a Triton kernel in this process to the task's handler: a `Recording` or a `Serving`.
 
-This is loaded at the start of every process of a program, so it imports little until a kernel is launched. It has the
-private names of torch that are needed for that; Inductor's are in `inductor`.
+This is loaded at the start of every process of a program, so it imports little until a kernel is launched. It uses a
+few private names of torch's. Those of Inductor are in the module `inductor`.
 """
 
 import functools
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from truetune.core.imports import when_imported
 from truetune.integrations.programs import trials
-from truetune.integrations.programs.task import AsWritten, Task
+from truetune.integrations.programs.task import AsWritten, ProgramTask
 
 if TYPE_CHECKING:
     from truetune.integrations.programs.journal import Journal
@@ -29,9 +29,9 @@ class Handler(Protocol):
 
 
 class _Process:
-    """A task in one process. Each part starts when it is first needed."""
+    """A task in one process. Its journal and its handler start when they are first needed."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: ProgramTask) -> None:
         self.task, self._lock = task, threading.RLock()
         self.handler: Handler | None = None
         self.journal: Journal | None = None
@@ -62,7 +62,7 @@ class _Process:
         try:
             with self._lock:
                 yield
-        except Exception as error:  # the program goes on, whatever we lack
+        except Exception as error:  # the program must go on, with truetune or without
             if not self._has_failed:
                 print(f"warning: truetune leaves process {os.getpid()} as it is: {error}", file=sys.stderr)
             self._has_failed = True
@@ -72,11 +72,11 @@ _process: _Process | None = None
 
 
 def follow_environment() -> None:
-    if task := Task.of_this_process():
+    if task := ProgramTask.of_this_process():
         follow(task)
 
 
-def follow(task: Task | None) -> None:
+def follow(task: ProgramTask | None) -> None:
     """Take on a task, or with None leave all launches alone. The journal of any earlier task is then complete."""
     global _process
     earlier, _process = _process, _Process(task) if task else None
@@ -91,7 +91,7 @@ def handler() -> Handler | None:
 
 @functools.cache
 def _patch() -> None:
-    when_imported(_INTERNALS, _patch_triton)  # it may be what imports Triton, and is then not yet whole
+    when_imported(_INTERNALS, _patch_triton)  # if that module imports Triton, it is incomplete until later
     when_imported("triton", _import_internals)
     when_imported("torch", lambda torch: torch.cuda._lazy_call(_start_timing))
     when_imported("torch._inductor.runtime.triton_heuristics", _patch_inductor)
@@ -99,8 +99,10 @@ def _patch() -> None:
 
 
 def _begin_anew() -> None:
+    """Give a fork a journal and a handler of its own."""
     global _process
-    _process, trials.untimed = _process and _Process(_process.task), nullcontext
+    _process = _Process(_process.task) if _process else None
+    trials.untimed = nullcontext
 
 
 def _start_timing() -> None:
@@ -119,11 +121,11 @@ def _patch_triton(internals: ModuleType) -> None:
     except Exception as error:
         print(f"warning: truetune leaves this program's kernels as they are: {error}", file=sys.stderr)
         return
-    internals.wrap_launches(_leading_here)
+    internals.wrap_launches(_routed_to_handler)
     internals.wrap_timing(trials.trials())
 
 
-def _leading_here(original: AsWritten) -> AsWritten:
+def _routed_to_handler(original: AsWritten) -> AsWritten:
     def run(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if warmup or not (found := handler()):
             return original(function, *args, grid=grid, warmup=warmup, **kwargs)
@@ -143,9 +145,9 @@ def _hide_from_dynamo(function: Any) -> None:
 
 
 def _patch_inductor(runtime: ModuleType) -> None:
-    from truetune.integrations.programs.inductor import lead_launches
+    from truetune.integrations.programs.inductor import route_launches
 
     with suppress(AttributeError):  # a later torch has moved these, and its launches are left alone
-        lead_launches(runtime, handler)
+        route_launches(runtime, handler)
         tuner = runtime.CachingAutotuner
         tuner.benchmark_all_configs = trials.trials()(tuner.benchmark_all_configs)

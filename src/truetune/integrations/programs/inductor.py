@@ -1,6 +1,7 @@
-"""A program's own Triton kernels under `torch.compile`, where Inductor launches copies of them. Its names are private.
+"""A program's own Triton kernels under `torch.compile`, which launches copies of them through Inductor's tuners.
 
-Such a launch is shown to the handler as a plain one of the copy. Inductor's own kernels are left alone.
+The handler sees each such launch as an ordinary launch of the copy. Kernels that Inductor generates are left alone.
+All of torch's names here are private.
 """
 
 import functools
@@ -13,11 +14,11 @@ from typing import Any
 
 
 class _Copy:
-    """One of Inductor's tuners, once it has settled on a config."""
+    """The kernel in one of Inductor's tuners, with the config that the tuner has settled on."""
 
     def __init__(self, runtime: ModuleType, theirs: Any) -> None:
         (self.launcher,) = theirs.launchers
-        # One that was compiled in another process has lost its Python function.
+        # A kernel that was compiled in another process has lost its Python function.
         self.function = theirs.fn if theirs.fn.fn else theirs._reload_kernel().fn
         config, self._extra = self.launcher.config, theirs.inductor_meta["extra_launcher_args"]
         self._names = list(inspect.signature(self.launcher).parameters)
@@ -38,16 +39,21 @@ class _Copy:
         return self._constants | named | self._settings, grid
 
 
-def lead_launches(runtime: ModuleType, handler: Callable[[], Any]) -> None:
+def route_launches(runtime: ModuleType, handler: Callable[[], Any]) -> None:
+    """Patch Inductor to pass each launch of a user's kernel to the handler that `handler` returns, if there is one."""
     original = runtime.CachingAutotuner.run
     copies: weakref.WeakKeyDictionary[Any, _Copy | None] = weakref.WeakKeyDictionary()
 
     def call_of(theirs: Any, args: Sequence[Any]) -> tuple[Any, ...] | None:
-        """Return None for an export, and where this release of torch does things another way."""
+        """Return a launch's function, arguments, keywords and grid.
+
+        Return None while Inductor is still tuning, in an export, and where this release of torch works another way.
+        """
         if len(theirs.launchers) != 1 or theirs.launchers[0].store_cubin:
             return None
         try:
-            if theirs not in copies or ((copy := copies[theirs]) and copy.launcher is not theirs.launchers[0]):
+            copy = copies.get(theirs)
+            if theirs not in copies or (copy and copy.launcher is not theirs.launchers[0]):
                 copy = copies[theirs] = _Copy(runtime, theirs)
             return (copy.function, (), *copy.call(args)) if copy else None
         except Exception:
@@ -56,9 +62,9 @@ def lead_launches(runtime: ModuleType, handler: Callable[[], Any]) -> None:
 
     @functools.wraps(original)
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.custom_kernel and kwargs.keys() == {"stream"} and (found := handler()):  # noqa: SIM102
-            if call := call_of(self, args):
-                return found.launch(*call, lambda *_, **__: original(self, *args, **kwargs))
+        found = handler() if self.custom_kernel and kwargs.keys() == {"stream"} else None
+        if found and (call := call_of(self, args)):
+            return found.launch(*call, lambda *_, **__: original(self, *args, **kwargs))
         return original(self, *args, **kwargs)
 
     runtime.CachingAutotuner.run = run

@@ -9,21 +9,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from truetune.integrations.programs.clock import Clock, new_clock
-from truetune.integrations.programs.task import Task
+from truetune.integrations.programs.clock import LaunchClock, new_clock
+from truetune.integrations.programs.task import ProgramTask
 
 _PERIOD_S = 0.5
 
 
 class Journal:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: ProgramTask) -> None:
         self.name = secrets.token_hex(6)
-        self.clock: Clock | None = new_clock() if task.captures or task.measures else None
-        self.kernels: Callable[[], list[dict[str, Any]]] = list  # the handler's part
-        self._task, self._pid, self._closed, self._lock = task, os.getpid(), threading.Event(), threading.Lock()
+        self.clock: LaunchClock | None = new_clock() if task.captures or task.measures else None
+        self.kernels: Callable[[], list[dict[str, Any]]] = list  # the handler sets this to its own summary
+        self._task, self._pid = task, os.getpid()
+        self._closed, self._lock = threading.Event(), threading.Lock()
         threading.Thread(target=self._keep_writing, name="truetune journal", daemon=True).start()
         atexit.register(self.close)
-        multiprocessing.util.Finalize(None, self.close, exitpriority=0)  # its children end without `atexit`
+        multiprocessing.util.Finalize(None, self.close, exitpriority=0)  # its processes do not run `atexit`
 
     def write(self) -> None:
         with self._lock, suppress(OSError):  # the command has ended, and removed the folder

@@ -37,7 +37,7 @@ class CapturedKernel:
         self.kernel = defined_in(self._folder / KERNEL, self._launches.function)
 
     def arguments(self, call: str, seed: int = 0) -> WholeCase:
-        """Serves as the job's `arguments`. Further seeds give an earlier launch of the same kind, if one was saved."""
+        """Pass this as the job's `arguments`. Further seeds give an earlier launch of the kind, if one was saved."""
         if call not in self._launches.calls:
             raise InputError(f"no launch was saved of the call {call}. {suggest(str(call), self._launches.calls)}")
         saved = self._launches.calls[call]

@@ -1,4 +1,4 @@
-"""The picks for a program, from a store or from a file that `truetune export` wrote; and withdrawing some."""
+"""Reading and withdrawing a program's picks, in a store or in a file that `truetune export` wrote."""
 
 import json
 from collections.abc import Container
@@ -17,7 +17,7 @@ Place = tuple[str, str, str]  # a job's name, a device and a call
 
 
 def picks_in(path: Path) -> list[dict[str, Any]]:
-    """Return the verified picks of captured jobs, the latest first, as `Task` holds them."""
+    """Return the verified picks of captured jobs, the latest first, as `ProgramTask` holds them."""
     if not path.is_file():
         raise InputError(f"{path} is not a file. Tune a capture first, or name its store or its exported picks.")
     if holds_json(path):
@@ -36,6 +36,7 @@ def picks_in(path: Path) -> list[dict[str, Any]]:
 
 
 def _call_in(workload: Any) -> str:
+    """Return the name of a captured workload's call. It is empty for the workload of any other job."""
     call = workload.get("call")
     return call if isinstance(call, str) else ""
 
@@ -43,27 +44,38 @@ def _call_in(workload: Any) -> str:
 def withdraw(path: Path, places: Container[Place]) -> None:
     """Have some calls keep the program's own setting from now on."""
     if holds_json(path):
-        from truetune.cli.writing import write_out
+        _withdraw_from_file(path, places)
+    else:
+        _withdraw_from_store(path, places)
 
-        document, _ = read_json(path)
-        for job in document["jobs"]:
-            job["picks"] = [
-                e for e in job["picks"] if (job["name"], job["device"], _call_in(e["workload"])) not in places
-            ]
-        write_out(json.dumps(document, indent=2) + "\n", "json", path, source=path.parent, force=True)
-        return
+
+def _withdraw_from_file(path: Path, places: Container[Place]) -> None:
+    from truetune.cli.writing import write_out
+
+    document, _ = read_json(path)
+    for job in document["jobs"]:
+        name, device = job["name"], job["device"]
+        job["picks"] = [each for each in job["picks"] if (name, device, _call_in(each["workload"])) not in places]
+    write_out(json.dumps(document, indent=2) + "\n", "json", path, source=None, force=True)
+
+
+def _withdraw_from_store(path: Path, places: Container[Place]) -> None:
     with Store(path) as store:
         for job in store.jobs():
             record = job.record()
             info, pick = record.info, record.pick
-            labels = [e for e, values in info.workloads.items() if (info.name, info.device, _call_in(values)) in places]
-            if pick and labels and pick.each:
-                job.set_pick(replace(pick, each={**pick.each, **{e: _kept(pick.each[e], info) for e in labels}}))
-            elif pick and labels:
-                job.set_pick(_kept(pick, info))
+            calls = {label: _call_in(workload) for label, workload in info.workloads.items()}
+            labels = [label for label, call in calls.items() if (info.name, info.device, call) in places]
+            if not (pick and labels):
+                continue
+            if pick.each:
+                withdrawn = {label: _keeping_default(pick.each[label], info) for label in labels}
+                job.set_pick(replace(pick, each={**pick.each, **withdrawn}))
+            else:
+                job.set_pick(_keeping_default(pick, info))
 
 
-def _kept(pick: Pick, info: JobInfo) -> Pick:
+def _keeping_default(pick: Pick, info: JobInfo) -> Pick:
     validated = [] if info.default is None else [info.default]
     kept = replace(pick, best=info.default, verdict="keep_default", validated=validated)
     return replace(kept, speedup=None, interval=None, ties=(), times=pick.default_times)

@@ -1,7 +1,7 @@
 """`truetune run`, inside the program: launch each call with its pick, if it has one, and else as written."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
 from operator import itemgetter
@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from truetune.capture.source import source_hash
 from truetune.capture.tiles import Grid, changes_of, grid_for, holds_for_a_kind, why_unsafe
 from truetune.devices.torch.devices import name_of
-from truetune.integrations.programs.calls import Call, Kernel, kind_in, quick_key, reason_for, whole_grid
-from truetune.integrations.programs.clock import Tag, Times
+from truetune.integrations.programs.calls import Kernel, NamedCall, kind_in, quick_key, reason_for, whole_grid
+from truetune.integrations.programs.clock import Durations, Tag
 from truetune.integrations.programs.journal import Journal
-from truetune.integrations.programs.task import AsWritten, Task
+from truetune.integrations.programs.task import AsWritten, ProgramTask
 from truetune.integrations.programs.trials import thread
 from truetune.integrations.triton.watch import MOST_REMEMBERED
 from truetune.toolchain.triton import internals
@@ -23,14 +23,14 @@ _PAIRS = 251  # after which the turns repeat
 
 
 def _turns() -> Iterator[bool]:
-    """Of each two calls, one gets the pick. Chance says which, so that no rhythm of the program's can favour it."""
+    """Give the pick to one of each two calls, at random, so that no pattern in the program's calls can favour it."""
     random = Random()
     return cycle([each for _ in range(_PAIRS) for each in random.sample([True, False], 2)])
 
 
 @dataclass(eq=False)
 class _Pick:
-    number: int  # among the task's
+    number: int  # its index in the task's picks
     device: str
     call: str
     config: dict[str, Any]
@@ -39,11 +39,11 @@ class _Pick:
 
 
 class _Launch(NamedTuple):
-    """A compiled kernel and its grid. Calling that directly wins back the time that finding it has cost."""
+    """A compiled kernel with its grid. Calling it directly skips Triton's own look-up, which pays for ours."""
 
     start: Callable[..., Any]
-    arguments: Callable[[tuple[Any, ...]], Any]  # from the call's values, followed by the `constants`
-    constants: tuple[Any, ...]
+    arguments: Callable[[tuple[Any, ...]], Any]  # takes the call's values and then `constants`, and orders them
+    constants: tuple[Any, ...]  # the kernel's default arguments, and what the pick changes
     tag: Tag
 
 
@@ -51,13 +51,15 @@ class _Plan(NamedTuple):
     """How the calls of one quick key are launched."""
 
     own: _Launch
-    returned: Any  # a program may launch this again by itself, so it is the kernel for its own setting
+    returned: Any  # the compiled kernel for the program's own setting, since the program may launch it with its grid
     pick: _Pick | None
     picked: _Launch
 
 
 @dataclass
 class _Served:
+    """A kernel with its picks. `as_written` counts its launches without one, and `trouble` is the latest error."""
+
     kernel: Kernel
     picks: list[_Pick]
     plans: dict[Any, _Plan | None] = field(default_factory=dict)
@@ -66,17 +68,20 @@ class _Served:
 
 
 class Serving:
-    def __init__(self, task: Task, journal: Journal) -> None:
+    """The handler of launches under `truetune run` and `tt.apply`."""
+
+    def __init__(self, task: ProgramTask, journal: Journal) -> None:
         self._clock = journal.clock
         self._picks: dict[str, list[_Pick]] = defaultdict(list)  # by source
         for number, each in enumerate(task.picks):
             self._picks[each["source"]].append(_Pick(number, each["device"], each["call"], each["config"]))
         self._kernels: dict[int, _Served] = {}  # by the `id` of the function
-        self._device = int if internals.interpreting() else internals.active_driver().get_current_device
+        self._device = (lambda: 0) if internals.interpreting() else internals.active_driver().get_current_device
         journal.kernels = self._summary
 
     def launch(self, function: Any, args: Any, kwargs: dict[str, Any], grid: Any, as_written: AsWritten) -> Any:
-        served, plan = self._kernels.get(id(function)) or self._first_seen(function), None
+        served = self._kernels.get(id(function)) or self._first_seen(function)
+        plan = None
         if served.picks and not internals.has_hooks(function):
             if callable(grid):
                 grid = grid(served.kernel.named(args, kwargs))
@@ -84,14 +89,14 @@ class Serving:
             try:
                 key = quick_key(values, kwargs), whole_grid(grid), self._device()
                 plan = served.plans.get(key) or self._planned(served, key, args, kwargs, as_written)
-            except Exception as error:  # the launch raises the same, if that is the program's fault
+            except Exception as error:  # if the program is at fault, the launch raises its own error
                 served.trouble = reason_for(error)
         is_counted = not thread.is_in_a_trial
         if plan is None:
             served.as_written += is_counted
             return as_written(function, *args, grid=grid, warmup=False, **kwargs)
         own, returned, pick, launch = plan
-        if self._clock and is_counted:  # a launch without a pick has a tag too, or its record might pass for another's
+        if self._clock and is_counted:  # launches without a pick are timed too, or their records could be mismatched
             launch = launch if pick and next(pick.turns) else own
             self._clock.timed(launch.tag, lambda: launch.start(*launch.arguments(values + launch.constants)))
         else:
@@ -108,26 +113,27 @@ class Serving:
         return self._kernels.setdefault(id(function), _Served(kernel, picks))
 
     def _planned(self, served: _Served, key: Any, args: Any, kwargs: Any, as_written: AsWritten) -> _Plan | None:
-        """Return None if the call is left to its usual way, as after an attempt that failed."""
+        """Return None if the call is to run as written, as it does once planning it has failed."""
         if key in served.plans:
             return None
         if len(served.plans) >= MOST_REMEMBERED:
             served.plans.clear()
-        kernel, grid, served.plans[key] = served.kernel, key[1], None
+        served.plans[key] = None  # stays if the rest raises
+        kernel, grid = served.kernel, key[1]
+        if len(args) > len(kernel.names):  # Triton says what is wrong
+            return None
         call = kernel.call(args, kwargs, grid)
         pick = _pick_for(call, served.picks)
-        if kernel.is_inductors and not (pick or self._clock):  # which has a binary and a quick launch of its own
+        if kernel.is_inductors and not (pick or self._clock):  # Inductor has its own binary, and a quick launch
             return None
 
-        def prepared(changes: dict[str, Any], key: Any) -> tuple[_Launch, Any]:
+        def prepared(changes: dict[str, Any], tag_key: Any) -> tuple[_Launch, Any]:
             compiled = internals.loaded(kernel.function, call.values | changes)
-            sizes, constants = grid_for(changes, call.tiles, call.numbers, grid), kernel.defaults | changes
-            places = {name: index for index, name in enumerate([*kernel.names[: len(args)], *kwargs])}
-            later = {name: index for index, name in enumerate(constants, len(args) + len(kwargs))}
-            order = [later[name] if name in changes or name not in places else places[name] for name in kernel.names]
-            arguments = itemgetter(*order) if len(order) > 1 else itemgetter(slice(order[0], order[0] + 1))
+            sizes = grid_for(changes, call.tiles, call.numbers, grid)
             start = compiled[sizes] if compiled else _interpreted(kernel.function, sizes, as_written)
-            return _Launch(start, arguments, tuple(constants.values()), Tag.of(key, compiled, sizes)), compiled
+            constants = kernel.defaults | changes
+            arguments = _ordering(kernel.names, [*kernel.names[: len(args)], *kwargs], constants, changes)
+            return _Launch(start, arguments, tuple(constants.values()), Tag.of(tag_key, compiled, sizes)), compiled
 
         own, returned = prepared({}, pick and (pick, False))
         picked = prepared(changes_of(pick.config, call.numbers), (pick, True))[0] if pick else own
@@ -147,21 +153,38 @@ class Serving:
 
     def _of_pick(self, pick: _Pick) -> dict[str, Any]:
         found: dict[str, Any] = {"number": pick.number, "served": pick.served}
-        for side, is_picked in (("own", False), ("picked", True)) if self._clock else ():
-            times = self._clock.times.get((pick, is_picked), Times()) if self._clock else Times()
-            found[side] = {"count": times.count, "seconds": times.seconds, "recent": list(times.recent.copy())}
+        if self._clock:
+            for side, is_picked in ("own", False), ("picked", True):
+                times = self._clock.times.get((pick, is_picked), Durations())
+                found[side] = {"count": times.count, "seconds": times.seconds, "recent": list(times.recent.copy())}
         return found
 
 
-def _pick_for(call: Call, picks: Sequence[_Pick]) -> _Pick | None:
-    """A pick for this very call comes first, even one that keeps the program's own setting."""
+def _ordering(names: Sequence[str], passed: Sequence[str], constants: Iterable[str], changed: Container[str]) -> Any:
+    """Return a function from the values of `passed` and then `constants` to a tuple of the values of `names`.
+
+    What the call passed counts, unless the pick has `changed` it.
+    """
+    in_call = {name: index for index, name in enumerate(passed)}
+    in_constants = {name: index for index, name in enumerate(constants, len(passed))}
+    order = [in_constants[name] if name in changed or name not in in_call else in_call[name] for name in names]
+    return itemgetter(*order) if len(order) > 1 else itemgetter(slice(order[0], order[0] + 1))
+
+
+def _pick_for(call: NamedCall, picks: Sequence[_Pick]) -> _Pick | None:
+    """Return the pick that may serve a call, or None if the call is to keep the program's own setting.
+
+    Only one pick is considered: that for this very call or, failing that, the latest for a call of its kind.
+    """
     device = name_of(internals.current_device())
     alike = [each for each in picks if each.device == device and kind_in(each.call) == call.kind]
-    pick = next((each for each in alike if each.call == call.name), alike[0] if alike else None)
-    if pick is None or not (changes := changes_of(pick.config, call.numbers)):
+    if not alike:
         return None
-    holds = pick.call == call.name or holds_for_a_kind(list(changes), call.tiles)
-    return pick if holds and not why_unsafe(pick.config, call.tiles, call.numbers) else None
+    pick = next((each for each in alike if each.call == call.name), alike[0])
+    changes = changes_of(pick.config, call.numbers)
+    if not changes or why_unsafe(pick.config, call.tiles, call.numbers):
+        return None
+    return pick if pick.call == call.name or holds_for_a_kind(list(changes), call.tiles) else None
 
 
 def _interpreted(function: Any, grid: Grid, as_written: AsWritten) -> Callable[..., Any]:

@@ -8,18 +8,26 @@ from typing import Any, NamedTuple
 
 from truetune.core.config import Config
 from truetune.core.units import counted, duration
-from truetune.integrations.programs.folder import LEAST_SHARE, Capture, Kind
-from truetune.integrations.programs.task import Task
+from truetune.integrations.programs.folder import LEAST_SHARE, CallKind, Capture
+from truetune.integrations.programs.task import ProgramTask
 from truetune.stats.verdict import Gain, median_interval
 
 _ROWS, _WIDEST_NAME = 15, 70
-_FEWEST_PAIRS, _MOST_PAIRS = 15, 1000
+_FEWEST_PAIRS, _MOST_PAIRS = 15, 1000  # of times, with and without a pick, from which its gain is worked out
 _ONLY_TRITON = (
     "Only Triton's kernels were timed, and with their launches: CUPTI is missing or in use, or there is no GPU."
 )
 
 
+class _Row(NamedTuple):
+    seconds: float
+    launches: int
+    name: str
+    remark: str
+
+
 def _table(rows: Sequence[Sequence[str]], numbers: range) -> Iterator[str]:
+    """`numbers` are the columns that are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (cell.rjust(widths[i]) if i in numbers else cell.ljust(widths[i]) for i, cell in enumerate(row))
@@ -31,23 +39,10 @@ def _short(name: str) -> str:
 
 
 def of_capture(capture: Capture, folder: str) -> Iterator[str]:
-    kernels: dict[tuple[str, str], list[Kind]] = defaultdict(list)
+    kernels: dict[tuple[str, str], list[CallKind]] = defaultdict(list)
     for kind in capture.kinds:
         kernels[kind.name, kind.source].append(kind)
-    ranked = [
-        (sum(e.seconds for e in kinds), sum(e.launches for e in kinds), name, _fate(capture, kinds))
-        for (name, _), kinds in kernels.items()
-    ]
-    for name, (launches, seconds) in capture.others.items():
-        ranked.append((seconds, int(launches), name, "Inductor's own" if name.startswith("triton_") else ""))
-    ranked.sort(reverse=True)
-    if rest := ranked[_ROWS:]:
-        ranked[_ROWS:] = [(sum(e[0] for e in rest), sum(e[1] for e in rest), counted(len(rest), "other kernel"), "")]
-    rows = [
-        (f"{seconds / (capture.seconds or 1):.1%}", duration(seconds), f"{launches:,}", _short(name), fate)
-        for seconds, launches, name, fate in ranked
-    ]
-    yield from _table([("share", "time", "launches", "kernel", ""), *rows], range(3))
+    yield from _ranking(capture, kernels)
     yield ""
     if not capture.sees_all:
         yield _ONLY_TRITON
@@ -64,17 +59,36 @@ def of_capture(capture: Capture, folder: str) -> Iterator[str]:
         yield f"Wrote {counted(len({each.job for each in tuned}), 'job')}. Next: truetune tune {folder}"
 
 
-def _fate(capture: Capture, kinds: Sequence[Kind]) -> str:
-    if not (tuned := [each for each in kinds if each.job]):
-        if not any(each.saved for each in kinds):
-            return "not captured"
-        return "too little time to tune" if capture.share(kinds) < LEAST_SHARE else "nothing worth varying"
-    whole = capture.share(kinds)
-    part = f", for {capture.share(tuned) / whole:.0%} of its time" if len(tuned) < len(kinds) and whole else ""
-    return f"can be tuned{part}"
+def _ranking(capture: Capture, kernels: Mapping[tuple[str, str], Sequence[CallKind]]) -> Iterator[str]:
+    ranked = [
+        _Row(sum(each.seconds for each in kinds), sum(each.launches for each in kinds), name, _remark(capture, kinds))
+        for (name, _), kinds in kernels.items()
+    ]
+    for name, (launches, seconds) in capture.others.items():
+        ranked.append(_Row(seconds, int(launches), name, "Inductor's own" if name.startswith("triton_") else ""))
+    ranked.sort(reverse=True)
+    if rest := ranked[_ROWS:]:
+        name = counted(len(rest), "other kernel")
+        ranked[_ROWS:] = [_Row(sum(each.seconds for each in rest), sum(each.launches for each in rest), name, "")]
+    rows = [
+        (f"{seconds / (capture.seconds or 1):.1%}", duration(seconds), f"{launches:,}", _short(name), remark)
+        for seconds, launches, name, remark in ranked
+    ]
+    return _table([("share", "time", "launches", "kernel", ""), *rows], range(3))
 
 
-def _caveats(capture: Capture, kernels: Mapping[tuple[str, str], Sequence[Kind]]) -> Iterator[str]:
+def _remark(capture: Capture, kinds: Sequence[CallKind]) -> str:
+    """Say whether a kernel can be tuned, or why not."""
+    tuned, whole = [each for each in kinds if each.job], capture.share(kinds)
+    if tuned:
+        part = f", for {capture.share(tuned) / whole:.0%} of its time" if len(tuned) < len(kinds) and whole else ""
+        return f"can be tuned{part}"
+    if not any(each.saved for each in kinds):
+        return "not captured"
+    return "too little time to tune" if whole < LEAST_SHARE else "nothing worth varying"
+
+
+def _caveats(capture: Capture, kernels: Mapping[tuple[str, str], Sequence[CallKind]]) -> Iterator[str]:
     for (name, _), kinds in kernels.items():
         if capture.share(each for each in kinds if each.is_blank) > LEAST_SHARE:
             yield (
@@ -88,69 +102,74 @@ def _caveats(capture: Capture, kernels: Mapping[tuple[str, str], Sequence[Kind]]
                 yield f"warning: {which} could not be captured: {reason}."
 
 
-class Measured(NamedTuple):
+class MeasuredPick(NamedTuple):
     """A pick inside the program. `own_s` is what all its calls would have taken with the program's own setting."""
 
     pairs: int
     gain: Gain | None  # None if there are too few pairs
     own_s: float
-    spent_s: float
+
+    @property
+    def loses(self) -> bool:
+        return self.gain is not None and self.gain.high < 1
 
 
-def measured(journals: Sequence[Mapping[str, Any]]) -> dict[int, Measured]:
-    """Return what was measured of each pick, by its number in the task."""
-    by_pick = defaultdict(list)
-    for pick in (each for journal in journals for kernel in journal["kernels"] for each in kernel.get("picks", ())):
-        by_pick[pick["number"]].append(pick)
-    found = {}
-    for number, reports in by_pick.items():
-        pairs = [
-            pair for each in reports for pair in zip(each["own"]["recent"], each["picked"]["recent"], strict=False)
-        ]
-        ratios = [own / picked for own, picked in pairs if picked > 0][-_MOST_PAIRS:]
-        gain = Gain(median(ratios), *median_interval(ratios)) if len(ratios) >= _FEWEST_PAIRS else None
-        (own_count, own_s), (picked_count, picked_s) = (
-            (sum(each[side]["count"] for each in reports), sum(each[side]["seconds"] for each in reports))
-            for side in ("own", "picked")
-        )
-        all_own_s = own_s * (own_count + picked_count) / own_count if own_count else picked_s
-        if any(each["served"] for each in reports):
-            found[number] = Measured(len(ratios), gain, all_own_s, own_s + picked_s)
-    return found
+def measured(journals: Sequence[Mapping[str, Any]]) -> dict[int, MeasuredPick]:
+    """Return what was measured of each pick that served a call, by its number in the task."""
+    reports = defaultdict(list)
+    for journal in journals:
+        for kernel in journal["kernels"]:
+            for pick in kernel.get("picks", ()):
+                reports[pick["number"]].append(pick)
+    return {number: _measured(own) for number, own in reports.items() if any(each["served"] for each in own)}
 
 
-def losers(found: Mapping[int, Measured]) -> list[int]:
-    return [number for number, each in found.items() if each.gain and each.gain.high < 1]
+def _measured(reports: Sequence[Mapping[str, Any]]) -> MeasuredPick:
+    """Combine what several processes report of one pick."""
+
+    def total(side: str, figure: str) -> float:
+        return float(sum(each[side][figure] for each in reports))
+
+    pairs = [pair for each in reports for pair in zip(each["own"]["recent"], each["picked"]["recent"], strict=False)]
+    ratios = [own / picked for own, picked in pairs if picked > 0][-_MOST_PAIRS:]
+    gain = Gain(median(ratios), *median_interval(ratios)) if len(ratios) >= _FEWEST_PAIRS else None
+    if own_count := total("own", "count"):
+        own_s = total("own", "seconds") * (own_count + total("picked", "count")) / own_count
+    else:
+        own_s = total("picked", "seconds")
+    return MeasuredPick(len(ratios), gain, own_s)
 
 
 def _worded(gain: Gain) -> str:
     return f"{gain.value:.3f}x (interval {gain.low:.3f} to {gain.high:.3f})"
 
 
-def of_measuring(task: Task, journals: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    found, rows = measured(journals), [("kernel", "call", "pick", "pairs", "gain in the program")]
+def of_measuring(task: ProgramTask, journals: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    if not (found := measured(journals)):
+        return
+    rows = [("kernel", "call", "pick", "pairs", "gain in the program")]
     for number, each in sorted(found.items()):
         pick = task.picks[number]
         gain = _worded(each.gain) if each.gain else f"unknown: it takes {_FEWEST_PAIRS} pairs that can be told apart"
-        fate = ", so it is withdrawn" if number in losers(found) else ""
-        rows.append((pick["name"], pick["call"], Config(pick["config"]).label, f"{each.pairs:,}", gain + fate))
-    if not found:
-        return
+        if each.loses:
+            gain += ", so it is withdrawn"
+        rows.append((pick["name"], pick["call"], Config(pick["config"]).label, f"{each.pairs:,}", gain))
     yield from _table(rows, range(3, 4))
     sees_all = all(each["others"] is not None for each in journals)
     rest_s = sum(seconds for each in journals for _, seconds in (each["others"] or {}).values())
     rest_s += sum(kernel.get("seconds", 0.0) for each in journals for kernel in each["kernels"])
-    kept = [(e.own_s, e.gain) for number, e in found.items() if e.gain and number not in losers(found)]
+    kept = [(each.own_s, each.gain) for each in found.values() if each.gain and not each.loses]
     own_s = rest_s + sum(each.own_s for each in found.values())
     if kept and own_s:
-        saved_s = (sum(s * (1 - 1 / getattr(gain, end)) for s, gain in kept) for end in ("value", "low", "high"))
+        ends = "value", "low", "high"
+        saved_s = (sum(seconds * (1 - 1 / getattr(gain, end)) for seconds, gain in kept) for end in ends)
         whole = Gain(*(own_s / (own_s - each) if each < own_s else math.inf for each in saved_s))
         yield f"All {'kernels on the device' if sees_all else 'those kernels'} together: {_worded(whole)}."
     if not sees_all:
         yield _ONLY_TRITON
 
 
-def of_run(task: Task, journals: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+def of_run(task: ProgramTask, journals: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     kernels = [kernel for journal in journals for kernel in journal["kernels"] if "name" in kernel]
     served, as_written, known = Counter[str](), Counter[str](), set[int]()
     for kernel in kernels:

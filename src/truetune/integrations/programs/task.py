@@ -1,4 +1,4 @@
-"""What a program's processes are asked to do, and what they answer. Both go through one private folder."""
+"""What a program's processes are asked to do, and the journals that they answer with. Both are files in one folder."""
 
 import json
 import os
@@ -13,22 +13,22 @@ _STARTUP = str(Path(__file__).with_name("startup"))
 
 
 @dataclass(frozen=True)
-class Task:
+class ProgramTask:
     folder: str
-    captures: bool = False  # or else it puts the picks in
-    measures: bool = False
+    captures: bool = False  # if False, kernels are launched with their picks
+    measures: bool = False  # time each pick against the program's own setting
     picks: list[dict[str, Any]] = field(default_factory=list)  # each has a name, source, device, call and config
 
     @staticmethod
-    def of_this_process() -> "Task | None":
-        """Return None if there is none, or if the command that gave it has ended."""
+    def of_this_process() -> "ProgramTask | None":
+        """Return None if this process has no task, or if the command that gave it one has ended."""
         try:
-            return Task(**json.loads(Path(os.environ[VARIABLE], "task.json").read_text()))
+            return ProgramTask(**json.loads(Path(os.environ[VARIABLE], "task.json").read_text()))
         except (KeyError, OSError):
             return None
 
     def publish(self) -> dict[str, str]:
-        """Return the environment variables with which a new Python process takes the task on."""
+        """Write the task to its folder, and return the environment variables that give it to a new Python process."""
         Path(self.folder, "task.json").write_text(json.dumps(asdict(self)))
         return {VARIABLE: self.folder, "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP, os.getenv("PYTHONPATH")]))}
 

@@ -10,12 +10,12 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-untimed: Callable[[], AbstractContextManager[None]] = nullcontext  # set while a clock times all that the device does
+untimed: Callable[[], AbstractContextManager[None]] = nullcontext  # the `ignoring` of this process's clock, if any
 
 
 @contextmanager
 def trials() -> Iterator[None]:
-    """Have the launches of a block neither saved, counted nor timed."""
+    """Keep the launches that this thread makes inside the block from being saved, counted or timed."""
     was_in_a_trial, thread.is_in_a_trial = thread.is_in_a_trial, True
     try:
         with nullcontext() if was_in_a_trial else untimed():

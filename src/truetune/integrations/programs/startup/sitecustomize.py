@@ -15,10 +15,10 @@ def _import_from(name: str, folders: "list[str]") -> None:
 def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [each for each in sys.path if os.path.abspath(each) != here]
-    _import_from("sitecustomize", sys.path)  # the one that this file hides
+    _import_from("sitecustomize", sys.path)  # the program's own, which this file hides
     if sys.version_info < (3, 11):  # noqa: UP036  # a program may start any Python
         return
-    if "truetune" not in sys.modules:  # the program's environment need not have it, or may have another release
+    if "truetune" not in sys.modules:  # by its path, since the program's environment may lack it or have another
         _import_from("truetune", [os.path.abspath(os.path.join(here, "../../../.."))])
     from truetune.integrations.programs.hooks import follow_environment
 
