@@ -177,6 +177,15 @@ def test_a_name_that_is_not_unicode_is_refused_as_bad_input(tmp_path, job):
         add_job(tmp_path / "t.db", ROWS, **job)
 
 
+def test_a_disk_that_fills_while_a_store_is_made_is_not_called_damage(tmp_path, monkeypatch):
+    monkeypatch.setattr("truetune.store.schema.upgrade", failing(errno.ENOSPC))
+
+    with pytest.raises(tt.InputError, match="No space left") as raised:
+        Store(tmp_path / "t.db")
+
+    assert "damaged" not in str(raised.value)
+
+
 def test_writers_that_create_one_store_at_once_all_keep_their_jobs(tmp_path):
     with Store(add_job(tmp_path / "model.db", ROWS)) as model:
         info = model.jobs()[0].record().info

@@ -95,6 +95,8 @@ class Database:
         """Report a row that does not decode as damage. Outside this block, such an error is a fault of ours."""
         try:
             yield
+        except InputError:  # a ValueError too, but it already says what is wrong
+            raise
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise self._damaged(error) from None
 
