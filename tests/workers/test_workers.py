@@ -13,6 +13,7 @@ import pytest
 from ray_nodes import is_running, wait_until
 
 from truetune.core.errors import InputError
+from truetune.workers.packed import Packed
 from truetune.workers.process import ProcessWorker
 from truetune.workers.programs import run_program
 
@@ -62,6 +63,11 @@ def test_a_worker_that_shrinks_keeps_one_process_and_can_grow_again(tmp_path):
 
     assert len(first & second) == 1
     assert not any(map(is_running, second))
+
+
+def test_a_packed_value_names_the_packages_that_loading_it_imports():
+    assert "numpy" in Packed({"x": [np.ones(2)]}, []).packages
+    assert "numpy" not in Packed({"x": [1.0]}, []).packages
 
 
 def test_every_request_hears_at_once_that_a_worker_could_not_load_its_state():

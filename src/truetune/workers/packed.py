@@ -21,12 +21,13 @@ class Packed:
     def __init__(self, value: Any, functions: Iterable[Any]) -> None:
         self._source: tuple[Any, list[Any]] | None = value, list(functions)
         self._files: set[UsersFile] = set()  # kept outside `_data`, so that a message holds each file only once
-        self._data = _pickled(*self._source, self._files)
+        self.packages: set[str] = set()  # those that define its objects' types, and that loading it will import
+        self._data = _pickled(*self._source, self._files, self.packages)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._source and is_by_value():
             files: set[UsersFile] = set()  # the value may hold files directly, as a comparison's sides do
-            return {"_source": None, "_files": files, "_data": _pickled(*self._source, files)}
+            return {"_source": None, "_files": files, "_data": _pickled(*self._source, files, set())}
         return {"_source": None, "_files": self._files, "_data": self._data}
 
     @cached_property
@@ -39,9 +40,9 @@ class Packed:
             raise InputError(f"the function cannot be loaded in a worker: {type(error).__name__}: {error}") from None
 
 
-def _pickled(value: Any, functions: list[Any], files: set[UsersFile]) -> bytes:
+def _pickled(value: Any, functions: list[Any], files: set[UsersFile], packages: set[str]) -> bytes:
     try:
-        return dumps_with_code(value, functions, partial(_Pickler, files))
+        return dumps_with_code(value, functions, partial(_Pickler, files, packages))
     except pickle.PicklingError as error:
         raise InputError(
             f"the function cannot be sent to a worker: {error}. "
@@ -50,13 +51,14 @@ def _pickled(value: Any, functions: list[Any], files: set[UsersFile]) -> bytes:
 
 
 class _Pickler(CodePickler):
-    """Pickles files and their members as references, and adds those files to `files`."""
+    """Pickles files and their members as references. It adds the files and the packages that it meets to two sets."""
 
-    def __init__(self, files: set[UsersFile], stream: IO[bytes]) -> None:
+    def __init__(self, files: set[UsersFile], packages: set[str], stream: IO[bytes]) -> None:
         super().__init__(stream)
-        self._files = files
+        self._files, self._packages = files, packages
 
     def reducer_override(self, value: Any) -> Any:
+        self._packages.add(str(type(value).__module__).partition(".")[0])
         if isinstance(value, UsersFile):
             self._files.add(value)
             return open_file, (value.key,)
