@@ -165,9 +165,10 @@ def test_only_an_openmp_kernel_is_another_job_with_other_threads(monkeypatch):
     def keys(flags):
         for threads in "12":
             monkeypatch.setenv("OMP_NUM_THREADS", threads)
-            yield prepare(waiting_job([1], flags=flags), Options(), LocalCluster())[0].key
+            yield prepare(waiting_job([1, 2], flags=flags), Options(), LocalCluster())[0].key
 
     assert (len(set(keys(["-fopenmp"]))), len(set(keys([])))) == (2, 1)
+    assert len(set(keys(lambda MICROS: ["-fopenmp"] if MICROS == 2 else []))) == 2
 
 
 def test_a_store_of_the_first_format_is_still_read_and_written(tmp_path):

@@ -249,3 +249,94 @@ def test_a_comparison_that_names_something_else_is_told_so():
             arguments={"weights": normal(9)},
             compare=lambda a, b, weigths: True,
         )
+
+
+def test_integers_may_be_those_of_the_baseline_in_a_wider_type(tensor):
+    arguments = {"x": tensor(256, 64).bfloat16(), "w": tensor(64, 500, seed=1).bfloat16()}
+
+    def old(x, w):
+        return (x @ w).argmax(-1)
+
+    def wider(x, w):
+        return (x.float() @ w.float()).argmax(-1)
+
+    assert not old(**arguments).equal(wider(**arguments))
+    assert not refusal(old, wider, arguments=arguments)
+    assert "differ" in refusal(old, lambda x, w: wider(x, w[:, :-8]), arguments=arguments)
+    assert not refusal(old, lambda x, w: old(x, w), arguments=arguments, reference=wider)
+    with pytest.raises(tt.InputError, match="differ"):
+        tt.compare(lambda x, w: old(x, w[:, :-8]), wider, arguments=arguments, reference=wider)
+
+
+def test_a_router_may_choose_before_its_softmax_which_larger_inputs_saturate(tensor):
+    arguments = {"x": tensor(256, 64).bfloat16(), "w": tensor(64, 16, seed=1).bfloat16() / 8}
+
+    def old(x, w):
+        weights, experts = (x @ w).softmax(-1).topk(2)
+        return weights / weights.sum(-1, keepdim=True), experts
+
+    def new(x, w, shift=0):
+        scores, experts = (x.float() @ w.float()).topk(2)
+        experts[:, 1] += shift
+        return scores.softmax(-1).to(x.dtype), experts
+
+    assert not refusal(old, new, arguments=arguments)
+    assert "output[1] differ" in refusal(old, lambda x, w: new(x, w, shift=1), arguments=arguments)
+
+
+def test_a_few_quantized_values_may_round_the_other_way_but_no_more():
+    x = normal(64, 512, dtype=ml_dtypes.bfloat16).astype(np.float32)
+
+    def old(x):
+        return np.rint(x / (np.abs(x).max(1, keepdims=True) / 127)).astype(np.int8)
+
+    def by_reciprocal(x, rounded=np.rint):
+        return rounded(x * (127 / np.abs(x).max(1, keepdims=True))).astype(np.int8)
+
+    def one_far_off(x):
+        y = old(x)
+        y[3, 5] ^= 2
+        return y
+
+    assert (old(x) != by_reciprocal(x)).any()
+    assert not refusal(old, by_reciprocal, arguments={"x": x})
+    assert "differ" in refusal(old, by_reciprocal, arguments={"x": x}, tolerance={"output": (0, 0)})
+    assert "differ" in refusal(old, lambda x: by_reciprocal(x, np.trunc), arguments={"x": x})
+    assert "1 of 32,768" in refusal(old, one_far_off, arguments={"x": x})
+
+
+@pytest.mark.parametrize(
+    "new",
+    [lambda x, w, b: x + b, lambda x, w, b: x * w, lambda x, w, b: x * w[0] + b],
+    ids=["no weight", "no bias", "one weight for all"],
+)
+def test_a_weight_of_ones_or_a_bias_of_zeros_hides_no_fault(new):
+    arguments = {"x": normal(16, 64), "w": np.ones(64, np.float32), "b": np.zeros(64, np.float32)}
+
+    assert "all ones or zeros" in refusal(lambda x, w, b: x * w + b, new, arguments=arguments)
+    assert not refusal(lambda x, w, b: x * w + b, new, arguments=arguments, ranges={"w": (1, 1), "b": (0, 0)})
+
+
+def test_a_rewrite_may_take_ones_or_zeros_for_a_mask():
+    ones, zeros = np.ones(64, np.float32), np.zeros(64, np.float32)
+
+    def old(x, keep, done, hide):
+        return np.exp(np.tanh(x) + hide) * keep * (1 - done)
+
+    def new(x, keep, done, hide):
+        return np.exp(np.tanh(x)) * ((keep != 0) & (done == 0) & (hide == 0))
+
+    assert not refusal(old, new, arguments={"x": normal(16, 64), "keep": ones, "done": zeros, "hide": zeros.copy()})
+
+
+def test_a_sparse_input_is_not_taken_for_zeros():
+    one_hot = np.zeros(1 << 20, np.float32)
+    one_hot[12345] = 1
+
+    def new(x, one_hot):
+        return x * one_hot.argmax().astype(np.float32)
+
+    def old(x, one_hot):
+        return x * (one_hot @ np.arange(len(one_hot), dtype=np.float32))
+
+    assert not refusal(old, new, arguments={"x": normal(64), "one_hot": one_hot})

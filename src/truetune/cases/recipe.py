@@ -132,7 +132,7 @@ class WorkersMaker(Maker):
         self._settings, self._fingerprint = Settings.current(reach.names, reach.packages), reach.fingerprint
         self._packed = Packed(inputs, [each for each in functions if callable(each)])
         self._states = callers_states()
-        uses_frameworks = not reach.packages.isdisjoint(FRAMEWORKS)
+        uses_frameworks = not (reach.packages | self._packed.packages).isdisjoint(FRAMEWORKS)
         self.frameworks = [each for each in FRAMEWORKS if uses_frameworks and each in reach.packages | set(sys.modules)]
         torch = sys.modules.get("torch") if uses_frameworks else None
         self._default_device = torch.get_default_device().type if torch else "cpu"

@@ -106,10 +106,14 @@ class Extra(StrEnum):
     SHUFFLED = "shuffled inputs"
     SIGNS = "inputs of both signs"
     LARGER = "larger inputs"
+    CONSTANTS = "other values for inputs of all ones or zeros"
     IN_A_ROW = "several calls in a row"  # only a function, which makes its own outputs, can fail it
     SCRAMBLED = "scrambled inputs"  # only where no other derived case has changed the outputs
     ACCURACY = "its errors measured"
     UNSEEN = "its time on new inputs"
+
+
+OUT_OF_RANGE = Extra.SIGNS, Extra.LARGER, Extra.CONSTANTS  # the checks on values that the given inputs do not span
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any, Self, TypeVar
 
 from truetune.core.arguments import Case, Role
-from truetune.core.backend import Disagreement, Extra, Passed, Runnable, Runner
+from truetune.core.backend import OUT_OF_RANGE, Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.energy import Meter
 from truetune.core.errors import InputError
@@ -28,7 +28,7 @@ from truetune.measure.profile import arithmetic_of, bandwidth, typical_launches
 from truetune.stats.samples import center
 from truetune.verify.arrays import Moved, afterwards_unless_fatal
 from truetune.verify.buffer import Buffer
-from truetune.verify.changes import Input, changes_for
+from truetune.verify.changes import Input, as_masks, changes_for
 from truetune.verify.checker import Checker
 from truetune.verify.place import GUARD
 from truetune.verify.spec import specs_of
@@ -396,18 +396,27 @@ class DeviceRunner(Runner):
     ) -> Passed | Failure | Disagreement | None:
         """Compare with the baseline on changed inputs. A case that the baseline cannot run well is dropped."""
         is_safe = self._launcher.may_fault or self._launcher.stays_in_bounds
-        if extra in (Extra.SIGNS, Extra.LARGER, Extra.SCRAMBLED) and not is_safe:
+        if extra in (*OUT_OF_RANGE, Extra.SCRAMBLED) and not is_safe:
             return None
         if not (changes := self._changes(extra)):
             return None
         outcome = self._compare_on(changes, runnable, baseline, limit_s)
-        if outcome is None and len(changes) > 1 and extra in (Extra.SIGNS, Extra.LARGER):
+        if extra is Extra.CONSTANTS and isinstance(outcome, Disagreement):
+            masks = [each for each in changes if self._is_mask(each, runnable, baseline, limit_s)]
+            changes = {each: how for each, how in changes.items() if each not in masks}
+            outcome = self._compare_on(changes, runnable, baseline, limit_s) if changes else None
+        if outcome is None and len(changes) > 1 and extra in OUT_OF_RANGE:
             # One input that must stay as it is, such as a variance, does not excuse the others.
             for each in sorted(changes, key=lambda each: -each.buffer.spec.size)[:_MOST_SINGLY]:
                 outcome = self._compare_on({each: changes[each]}, runnable, baseline, limit_s) or outcome
                 if isinstance(outcome, Failure | Disagreement):
                     break
         return outcome
+
+    def _is_mask(self, constant: Input, runnable: Runnable, baseline: Runnable, limit_s: float) -> bool:
+        """Return whether a candidate is right where an input of ones or zeros is a mask, as it may rightly assume."""
+        outcomes = (self._compare_on({constant: how}, runnable, baseline, limit_s) for how in as_masks(constant))
+        return any(isinstance(each, Passed) and each.tells_apart for each in outcomes)
 
     def _compare_on(
         self, changes: Mapping[Input, Change], runnable: Runnable, baseline: Runnable, limit_s: float

@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truetune.core.arguments import Role
 from truetune.core.backend import Extra
 from truetune.core.dtypes import is_known
-from truetune.core.memory import Change
+from truetune.core.memory import Change, Probe, Test
 from truetune.verify.buffer import Buffer
 from truetune.verify.samples import SAMPLE, sample_of, scattering_step
 from truetune.verify.values import decode
 
 _SHRINK, _GROWTH = 0.7, 16.0  # the factors of rescaled and of larger inputs
 _SCRAMBLING = 0.5  # the share by which each scrambled value grows or shrinks
+_MASKED = -8192.0  # so far below any score that an additive mask hides it, and finite in float16
 _FEWEST_TO_JUDGE = 32  # elements; in fewer, order cannot be told from chance
 
 
@@ -52,6 +54,15 @@ class Input:
         is_symmetric = is_square and all(self._read(at * side, 1)[0] == self._read(at, 1)[0] for at in (1, 2))
         return not is_symmetric
 
+    def is_all_ones_or_zeros(self) -> bool:
+        """Return whether it is only read, and holds what a norm's weight or a bias starts as."""
+        buffer = self.buffer
+        if not (self.is_float and buffer.role is Role.IN and self.low == self.high and self.low in (0, 1)):
+            return False
+        # The sample may have missed the few other values of a sparse array.
+        (squares,) = buffer.memory.scan([Probe(Test.SQUARES, buffer.dtype, buffer.first_values)])
+        return squares.count == self.count and squares.value == self.low * self.count
+
     def _read(self, first: int, count: int) -> NDArray[Any]:
         buffer, size = self.buffer, self.buffer.dtype.size
         return decode(buffer.memory.download(buffer.first_values.part(first * size, count * size)), buffer.dtype)
@@ -84,6 +95,13 @@ def changes_for(extra: Extra, inputs: Sequence[Input], may_fault: bool) -> dict[
         return {each: Change(scattering_step(each.count)) for each in chosen}
     if extra is Extra.SCRAMBLED:
         return {e: Change(scattering_step(e.count), jiggle=_SCRAMBLING, low=e.low, high=e.high) for e in floats}
+    if extra is Extra.CONSTANTS:
+        constants = [each for each in inputs if may_fault and each.least < each.most and each.is_all_ones_or_zeros()]
+        # Ones become 0.5 or 0.75, and zeros -0.25 or -0.5, so a gate or its logarithm stays in its range.
+        return {
+            each: Change(factor=0.625, jiggle=0.125, pivot=each.low - 1, low=each.least, high=each.most, seed=index)
+            for index, each in enumerate(constants)
+        }
     if extra is Extra.SIGNS:
         one_signed = [each for each in floats if (each.low >= 0 or each.high <= 0) and each.least < 0 < each.most]
         return {
@@ -91,6 +109,12 @@ def changes_for(extra: Extra, inputs: Sequence[Input], may_fault: bool) -> dict[
             for index, each in enumerate(one_signed)
         }
     return {each: Change(factor=_GROWTH, low=each.least, high=each.most) for each in floats if each.least < each.most}
+
+
+def as_masks(each: Input) -> list[Change]:
+    """Return the ways to make a mask of an input of ones or zeros: as flags, and for zeros also as added scores."""
+    others = [0.0] if each.low else [1.0, _MASKED]
+    return [Change(factor=0.5, jiggle=0.5, pivot=other, low=each.least, high=each.most) for other in others]
 
 
 def _rescaled(each: Input) -> Change:

@@ -21,7 +21,7 @@ from truetune.verify.samples import sample_of
 from truetune.verify.scales import bytes_for_scales, measure_scales
 from truetune.verify.spec import Spec
 from truetune.verify.weaknesses import blind_spot, is_constant
-from truetune.verify.yardsticks import Baseline, can_have_yardstick, find_yardsticks
+from truetune.verify.yardsticks import Baseline, Yardsticks, can_have_yardstick, find_yardsticks
 
 TimedLaunch = Callable[[float], float]  # runs the candidate to its end within a limit, and returns its seconds
 
@@ -166,7 +166,7 @@ class Checker(Arrays):
         again, so the output that was wrong at first is kept, and must pass too.
         """
         buffer, pass_, suspect = wrong[0], self._wrong_pass, None
-        if can_keep and not (self._is_scaled and self._has_yardsticks) and buffer.dtype.kind == "f":
+        if can_keep and not (self._is_scaled and self._has_yardsticks):
             suspect = copy_of(self._memory, buffer.data if pass_ else buffer.earlier)
         found: Difference | None = wrong
         has_recurred = True
@@ -178,7 +178,7 @@ class Checker(Arrays):
             if not has_recurred and suspect:
                 self._comparison.pass_ = pass_
                 found = self._comparison.first_difference([(buffer, suspect, buffer.expected[pass_])])
-            elif not has_recurred and buffer.dtype.kind != "f":  # no refinement excuses integers
+            elif not has_recurred and buffer.dtype.kind != "f":  # the wrong integers could not be kept
                 found = wrong
         return found, has_recurred
 
@@ -195,7 +195,8 @@ class Checker(Arrays):
 
     def _with_accuracy(self, passed: Passed, launch: Callable[[], float]) -> Passed:
         is_small = sum(each.spec.size for each in self.buffers.values()) <= _MOST_FOR_ACCURACY
-        if is_small and self.baseline and any(can_have_yardstick(each, self.baseline) for each in self.outputs):
+        floats = [each for each in self.outputs if each.dtype.kind == "f"]
+        if is_small and self.baseline and any(can_have_yardstick(each, self.baseline) for each in floats):
             self._measure_scales(launch)  # errors near zero mean nothing without them
             self._find_yardsticks(launch)
             self._run(launch, 0)
@@ -271,7 +272,7 @@ class Checker(Arrays):
             self.collect()
 
         self._is_scaled = True
-        self._has_yardsticks, self._comparison.yardsticks = False, {}  # those were measured with other scales
+        self._has_yardsticks, self._comparison.yardsticks = False, Yardsticks()  # those were measured with other scales
         inputs = self._inputs if self.has_room(bytes_for_scales(scaled)) else []
         with self.backed_up([each.buffer for each in inputs if each.is_float]):
             measure_scales([each for each in inputs if not each.buffer.pool or each.buffer.pool.source], scaled, run)
@@ -287,20 +288,22 @@ class Checker(Arrays):
         if not outputs:
             return False
         self._has_yardsticks = True
+        buffers = list(self.buffers.values())
         try:
-            found = find_yardsticks(outputs, self.baseline, lambda: self._prepare(0), self.collect)
+            found = find_yardsticks(outputs, buffers, self.baseline, lambda: self._prepare(0), self.collect)
         except CandidateError as error:  # with a reference, the baseline need not be able to run this case
             if error.fatal:
                 raise
-            found = {}
+            found = Yardsticks()
         self.settle()
         self.repair()
         is_lenient = self._original is not None
-        self._comparison.yardsticks = {buffer: replace(each, is_lenient=is_lenient) for buffer, each in found.items()}
+        found.floats = {buffer: replace(each, is_lenient=is_lenient) for buffer, each in found.floats.items()}
+        self._comparison.yardsticks = found
         return True
 
     def _forget_scales(self) -> None:
-        self._is_scaled, self._has_yardsticks, self._comparison.yardsticks = False, False, {}
+        self._is_scaled, self._has_yardsticks, self._comparison.yardsticks = False, False, Yardsticks()
         for buffer in self.outputs:
             buffer.scale = Limit()
 

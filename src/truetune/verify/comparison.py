@@ -16,11 +16,13 @@ from truetune.core.memory import Limit, Memory, Operand, Probe, Region, Tally, T
 from truetune.verify import findings, records
 from truetune.verify.accuracy import accuracy_of, explained
 from truetune.verify.buffer import Buffer
-from truetune.verify.errors import Yardstick, bias_of, can_hide_bias, is_biased, measure
+from truetune.verify.errors import bias_of, can_hide_bias, is_biased, measure
+from truetune.verify.quantized import are_rounded_otherwise
 from truetune.verify.spec import SharedView
 from truetune.verify.ties import tie_in_input, tie_in_output
 from truetune.verify.tolerance import further_names, objection
 from truetune.verify.values import as_array
+from truetune.verify.yardsticks import Yardsticks
 
 Difference = tuple[Buffer, str]  # an output, and what is wrong with it
 _Pair = tuple[Buffer, Region, Region]  # an output, the values found, and the right ones
@@ -51,7 +53,7 @@ class Comparison:
         self.is_users = compare is not None and not lenient  # the user's function alone decides
         self.worst = 0.0  # the greatest error that passed, as a share of its limit
         self.pass_ = 0  # whose poison the outputs started from
-        self.yardsticks: dict[Buffer, Yardstick] = {}
+        self.yardsticks = Yardsticks()
         self.is_swapped = False  # as in `yardsticks.Baseline`
 
     def first_difference(self, pairs: Sequence[_Pair]) -> Difference | None:
@@ -62,16 +64,19 @@ class Comparison:
                 if said := self._objection(*pair, pairs):
                     return pair[0], said
             return None
-        probes = [buffer.error_probe(got, want, buffer.left_out(got, self.pass_)) for buffer, got, want in pairs]
+        probes = [self._probe(*pair) for pair in pairs]
         for pair, tally in zip(pairs, self._memory.scan(probes), strict=True):
             if said := self._integer_views_differ(*pair):
                 return pair[0], said
             said = self._beyond(*pair, tally, pairs) if tally.count else self._bias(*pair, tally)
-            if said and not self._is_as_accurate(*pair):
+            if said and not (self._is_as_accurate(*pair) or self._is_the_other_answer(*pair, pairs)):
                 return pair[0], said
             if not (said or tally.count):
                 self.worst = max(self.worst, tally.value)
         return None
+
+    def _probe(self, buffer: Buffer, got: Region, want: Region) -> Probe:
+        return buffer.error_probe(got, want, buffer.left_out(got, self.pass_))
 
     def _integer_views_differ(self, buffer: Buffer, got: Region, want: Region) -> str | None:
         """Say how the indices in a storage of floats differ. Read as floats, they are so small that any would pass."""
@@ -95,6 +100,8 @@ class Comparison:
             return self._field_difference(buffer, got, want)
         if self._are_one_step_off(buffer, tally.count, got, want) or self._are_few_integers(buffer, tally.count):
             return None
+        if are_rounded_otherwise(buffer, self._probe(buffer, got, want), tally.count, self._buffers):
+            return None
         if buffer.splits_same_total(want, self.pass_) or self._are_tied(buffer, got, want, pairs):
             return None
         return findings.difference(buffer, tally, got, want)
@@ -108,7 +115,7 @@ class Comparison:
 
     def _is_as_accurate(self, buffer: Buffer, got: Region, want: Region) -> bool:
         """Return whether an output that missed its tolerance is about as close to the exact one as the baseline."""
-        yardstick = self.yardsticks.get(buffer)
+        yardstick = self.yardsticks.floats.get(buffer)
         if not (yardstick and any(want is each for each in buffer.expected)):
             return False
         errors = measure(buffer, self._candidates_side(buffer, got), yardstick.exact, self._skipped(buffer, got))
@@ -116,6 +123,15 @@ class Comparison:
         if passes:
             self.worst = max(self.worst, errors.worst / max(buffer.rtol, yardstick.factor * yardstick.baseline.worst))
         return passes
+
+    def _is_the_other_answer(self, buffer: Buffer, got: Region, want: Region, pairs: Sequence[_Pair]) -> bool:
+        """Return whether an integer output that differs from `want` is what the baseline gives in another precision."""
+        other = self.yardsticks.integers.get(buffer)
+        if not (other and any(want is each for each in buffer.expected)):
+            return False
+        ours = self._candidates_side(buffer, got)
+        (tally,) = self._memory.scan([self._probe(buffer, ours, other)])
+        return not (tally.count and self._beyond(buffer, ours, other, tally, pairs))
 
     def _candidates_side(self, buffer: Buffer, got: Region) -> Region:
         """Return whichever of the two sides is the candidate's."""
@@ -127,7 +143,7 @@ class Comparison:
 
     def accuracy(self, buffer: Buffer, got: Region, against: str, is_refused: bool) -> tuple[Accuracy, str]:
         """Return an output's accuracy, and the same in sentences."""
-        yardstick = self.yardsticks.get(buffer)
+        yardstick = self.yardsticks.floats.get(buffer)
         if yardstick:
             errors = measure(buffer, self._candidates_side(buffer, got), yardstick.exact, self._skipped(buffer, got))
         else:
@@ -152,9 +168,12 @@ class Comparison:
         ours, theirs = (as_array(buffer.download(side), buffer.layout) for side in (got, want))
         least, most = min(ours.min(), theirs.min()), max(ours.max(), theirs.max())
         scores = [each for each in scores if least >= 0 and most < math.prod(each.layout.shape)]
-        return tie_in_input(ours, theirs, [self._first_values(each) for each in scores]) or tie_in_output(
-            ours, theirs, (as_array(each.download(right), each.layout) for each, _, right in alike)
-        )
+        if tie_in_input(ours, theirs, [self._first_values(each) for each in scores]):
+            return True
+        picked = [as_array(each.download(right), each.layout) for each, _, right in alike]
+        # On larger inputs a softmax underflows, so every choice after the best ties at a weight of zero.
+        weighted = (int(((ours != theirs) & (weights != 0)).sum()) for weights in picked)
+        return tie_in_output(ours, theirs, picked) or any(self._are_few_integers(buffer, each) for each in weighted)
 
     def _first_values(self, buffer: Buffer) -> NDArray[Any]:
         return as_array(self._memory.download(buffer.first_values), buffer.layout)

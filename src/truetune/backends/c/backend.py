@@ -56,7 +56,7 @@ class CBackend(Backend):
         self._shapes, self._tolerance = Shapes(cases), job.tolerance
         for case in cases:
             self._refuse_misfits(case)
-        threaded = any("openmp" in flag.text for flag in self._unit.flags(self._unit.sample, cases[0].workload))
+        threaded = any("openmp" in flag.text for flags in self._unit.flag_lists for flag in flags)
         self._threading = _openmp_settings() if threaded else None
         self._outside = self._outside_type(self._compiler, self._unit.compiler_inputs())
         self.notices, self.short_names = [*self._unit.notices, *self._outside.notices], kernel.short_names()

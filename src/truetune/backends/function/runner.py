@@ -23,7 +23,7 @@ from truetune.cases.libraries import Returned
 from truetune.cases.settings import Settings
 from truetune.cases.storage import on_host
 from truetune.core.arguments import GRADIENT, Array, Case, Layout, Role, Tolerance
-from truetune.core.backend import Device, Disagreement, Extra, Passed, Runnable, Runner
+from truetune.core.backend import OUT_OF_RANGE, Device, Disagreement, Extra, Passed, Runnable, Runner
 from truetune.core.config import Config
 from truetune.core.dtypes import DTYPES, dtype_named
 from truetune.core.energy import Meter
@@ -170,7 +170,7 @@ class FunctionRunner(RefittedRunner):
     def check_extra(
         self, extra: Extra, runnable: Runnable, baseline: Runnable, limit_s: float
     ) -> Passed | Failure | Disagreement | None:
-        if self._criterion and extra in (Extra.SIGNS, Extra.LARGER):  # it was written for the problem's own inputs
+        if self._criterion and extra in OUT_OF_RANGE:  # it was written for the problem's own inputs
             return None
         if extra is Extra.OTHER_FIRST:
             return self._call_on_other_inputs(runnable, limit_s)

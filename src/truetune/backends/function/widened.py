@@ -14,7 +14,7 @@ from truetune.cases.conversion import expected_bytes
 from truetune.cases.torch_switches import float32_precision
 from truetune.core.arguments import Array, Role
 from truetune.core.config import Config
-from truetune.core.dtypes import DTYPES
+from truetune.core.dtypes import DTYPES, is_known
 from truetune.core.errors import InputError
 from truetune.core.trial import CandidateError
 from truetune.verify.checker import Checker
@@ -33,12 +33,14 @@ class _NotWidened(Exception):
 
 
 def widened_outputs(launcher: FunctionLauncher, checker: Checker, config: Config, limit_s: float) -> Widened | None:
-    """Return a config's float outputs as a wider type gives them, on copies of the inputs. None if it cannot run so."""
-    outputs = [each for each in checker.outputs if each.dtype.kind == "f" and not each.spec.views]
-    wide = "float32" if all(each.dtype.size <= 2 for each in outputs) else "float64"
+    """Return a config's outputs as a wider type gives them, on copies of the inputs. None if it cannot run so."""
+    outputs = [each for each in checker.outputs if is_known(each.layout.dtype) and not each.spec.views]
+    floats = [each for each in outputs if each.dtype.kind == "f"]
+    floats = floats or [each for each in checker.passed if each.role.is_input and each.dtype.kind == "f"]
+    wide = "float32" if all(each.dtype.size <= 2 for each in floats) else "float64"
     is_written_through_views = any(each.spec.views for each in checker.passed if each.role is not Role.IN)
     needed = sum(each.spec.size // each.dtype.size for each in checker.buffers.values()) * DTYPES[wide].size
-    if is_written_through_views or not checker.has_room(needed) or all(each.dtype.name == wide for each in outputs):
+    if is_written_through_views or not checker.has_room(needed) or all(each.dtype.name == wide for each in floats):
         return None
     call, gpu = FunctionCall(launcher, config, checker.arrays()), launcher.timer.gpu
     try:

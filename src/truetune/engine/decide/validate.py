@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from truetune.core.accuracy import Accuracy
-from truetune.core.backend import Disagreement, Extra, Passed, Runnable
+from truetune.core.backend import OUT_OF_RANGE, Disagreement, Extra, Passed, Runnable
 from truetune.core.memory import Change
 from truetune.core.notices import Kind, Notice
 from truetune.core.trial import Failure, Status
@@ -22,10 +22,9 @@ _FEWEST_WORKLOADS, _THOROUGH_S = 8, 5.0  # after so many workloads and seconds, 
 _REPEATS = 4  # of the quick check, since a data race may show only now and then
 _REPEATED_S = 0.02  # a launch that takes longer than this is checked only once
 _SIZES_NAMED = 4
-# The checks on derived inputs: those within the range of the given inputs, and those beyond it, with their wording.
-_IN_RANGE = Extra.RESCALED, Extra.SHUFFLED
-_OUT_OF_RANGE = {Extra.SIGNS: "both positive and negative inputs", Extra.LARGER: "inputs 16 times as large"}
-_DERIVED = *_IN_RANGE, *_OUT_OF_RANGE
+_IN_RANGE = Extra.RESCALED, Extra.SHUFFLED  # the checks on derived inputs within the range of the given ones
+_IN_FAILURES = {Extra.SIGNS: "both positive and negative inputs", Extra.LARGER: "inputs 16 times as large"}
+_DERIVED = *_IN_RANGE, *OUT_OF_RANGE
 _STATE_THE_RANGE = 'If such inputs cannot occur, state their range, as in ranges={"x": (0, 1)} for an input x.'
 # Failing any other check is forgiven if the baseline fails it too.
 _NO_EXCUSE = Extra.TIMED, Extra.MOVED, Extra.IN_A_ROW
@@ -137,7 +136,7 @@ class ValidateStage:
     async def run_as_alternative(self, workload: str) -> Failure | None:
         """Give a candidate that is reported beside the pick the further checks that cost least and find most."""
         try:
-            for extra in (Extra.RESCALED, Extra.EDGES, *_OUT_OF_RANGE):
+            for extra in (Extra.RESCALED, Extra.EDGES, *OUT_OF_RANGE):
                 await self._check_extra(extra, workload)
         except _Refused as refused:
             return refused.failure
@@ -182,7 +181,7 @@ class ValidateStage:
             return
         found.tests["poison and guard zones"] = None
         derived = []
-        for extra in (*_NO_EXCUSE, *_IN_RANGE, Extra.UNSEEN, Extra.EDGES, *_OUT_OF_RANGE):
+        for extra in (*_NO_EXCUSE, *_IN_RANGE, Extra.UNSEEN, Extra.EDGES, *OUT_OF_RANGE):
             if (passed := await self._check_extra(extra, workload)) and extra in _DERIVED:
                 derived.append(passed)
         may_ignore_inputs = await self._may_ignore_its_inputs(workload, derived)
@@ -298,7 +297,7 @@ class ValidateStage:
             return failure
         ours, theirs = verdicts
         if isinstance(ours, Failure):
-            return failure if isinstance(theirs, Passed) or extra in _OUT_OF_RANGE else None
+            return failure if isinstance(theirs, Passed) or extra in OUT_OF_RANGE else None
         if isinstance(theirs, Failure):
             suspicion = Disagreement(self._engine.naming_the_case(theirs, workload), disagreement.changes)
             if (workload, extra) not in self._base.refuted and await self._confirmed(suspicion, self._base, workload):
@@ -367,8 +366,8 @@ def _outputs_differ(one: Passed | None, other: Passed | None) -> bool:
 
 def _explained(extra: Extra, failure: Failure) -> Failure:
     """Return the failure of a further check, with that check named."""
-    if extra in _OUT_OF_RANGE:
-        return Failure(failure.status, f"with {_OUT_OF_RANGE[extra]}, {failure.detail} {_STATE_THE_RANGE}")
+    if extra in OUT_OF_RANGE:
+        return Failure(failure.status, f"with {_IN_FAILURES.get(extra, extra)}, {failure.detail} {_STATE_THE_RANGE}")
     if extra is Extra.UNSEEN:
         return failure
     said = f"{'in' if extra is Extra.TIMED else 'with'} {extra}, {failure.detail}"
