@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from truetune.cli import app
 from truetune.core.config import Config
-from truetune.core.record import Baseline, JobInfo, Pick, Reach
+from truetune.core.record import Baseline, JobInfo, Pick, SizeRange
 from truetune.core.trial import Round, Status, Trial
 from truetune.core.workload import Workload, canonical
 from truetune.ship.axes import family_of, points_of
@@ -44,6 +44,8 @@ def add_job(path, rows, workloads=({},), name="k", device="GPU", arch="", usage=
         if finished:
             pick = Pick(configs[int(best)], verdict, gain, (gain, gain), (), times[best], times[base])
             axes, families = points_of(canonical(list(workloads)))[0], {family_of(each) for each in workloads}
-            reaches = [Reach(configs[int(i)], each, axis.label, 1) for i in times for each in families for axis in axes]
+            reaches = [
+                SizeRange(configs[int(i)], each, axis.label, 1) for i in times for each in families for axis in axes
+            ]
             job.set_pick(replace(pick, reaches=reaches, probed_under=[]))
     return path

@@ -100,12 +100,12 @@ def test_a_header_in_the_working_folder_is_not_read_unwatched(tmp_path, monkeypa
 def test_checks_that_the_environment_builds_with_fast_math_are_refused(monkeypatch):
     device = opencl_device("cpu")
     from truetune.devices.opencl.context import context_for
-    from truetune.devices.opencl.memory import DeviceMemory
+    from truetune.devices.opencl.memory import OpenCLMemory
 
     monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-cl-fast-relaxed-math")
 
     with pytest.raises(tt.InputError, match="they would accept a NaN"):
-        DeviceMemory(context_for(device))
+        OpenCLMemory(context_for(device))
 
 
 def test_a_t1_job_runs_with_its_header_and_its_local_and_constant_memory(device, tmp_path):

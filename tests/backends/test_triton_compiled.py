@@ -201,13 +201,13 @@ def test_further_positional_arguments_are_copied_too(kernel_db):
 @compiles
 def test_a_programs_launch_gets_its_picks_binary_and_grid_and_returns_its_own(tmp_path, monkeypatch):
     from truetune.capture.source import source_hash
-    from truetune.integrations.programs.calls import Kernel
+    from truetune.integrations.programs.calls import JitKernel
 
     launched, x = [], torch.zeros(1000)
     monkeypatch.setattr(
         StandIn, "launcher_cls", lambda _, source, facts: lambda *all: launched.append((facts.num_warps, *all))
     )
-    kernel, known = triton.jit(kernels.add.fn), Kernel(kernels.add)
+    kernel, known = triton.jit(kernels.add.fn), JitKernel(kernels.add)
     call = known.call((x, x, None), {"BLOCK": 128, "n": 1000}, (8, 1, 1)).name
     pick = {"workload": {"call": call}, "config": {"BLOCK": 512, "num_warps": 8}, "source": source_hash(known.source)}
     job = {"name": "add", "device": "Triton's interpreter", "picks": [pick]}

@@ -15,7 +15,7 @@ from truetune.core.errors import InputError
 from truetune.formats.problems.definition import definition_from, read_definition
 from truetune.formats.problems.gpu_mode import read_task, task_from
 from truetune.formats.problems.solution import read_solution, solution_from
-from truetune.formats.problems.workloads import Limits, Project, read_workloads, workload_from
+from truetune.formats.problems.workloads import ErrorLimits, Project, read_workloads, workload_from
 
 AFFINE = definition_from(DEFINITION)
 NOWHERE = Path("/nowhere")
@@ -151,10 +151,10 @@ def test_each_project_has_its_own_default_tolerance():
     moe, sampling = (definition_from(DEFINITION | {"op_type": each}) for each in ("moe", "sampling"))
     traced = in_a_trace(workload())
 
-    assert workload_from(workload(), AFFINE, NOWHERE).limits == Limits(0.01, 0.01, 0.99)
-    assert workload_from(workload(tolerance=TOLERANCE), AFFINE, NOWHERE).limits == Limits(0.5, 0, 1, 2)
-    assert workload_from(traced, AFFINE, NOWHERE).limits == Limits(0.01, 0.01, 1.0)
-    assert workload_from(traced, moe, NOWHERE).limits == Limits(0.01, 0.01, 0.95)
+    assert workload_from(workload(), AFFINE, NOWHERE).limits == ErrorLimits(0.01, 0.01, 0.99)
+    assert workload_from(workload(tolerance=TOLERANCE), AFFINE, NOWHERE).limits == ErrorLimits(0.5, 0, 1, 2)
+    assert workload_from(traced, AFFINE, NOWHERE).limits == ErrorLimits(0.01, 0.01, 1.0)
+    assert workload_from(traced, moe, NOWHERE).limits == ErrorLimits(0.01, 0.01, 0.95)
     with pytest.raises(InputError, match="the op_type sampling is not supported"):
         workload_from(traced, sampling, NOWHERE)
 

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 import truetune as tt
-from truetune.formats.recorded import Outcome, read_recording
+from truetune.formats.recorded import RecordedOutcome, read_recording
 
 CLEAN = "TILE,SCALE,MODE,FAST,time_ms,status\n8,0.5,rows,true,1.5,ok\n16,2.25,cols,false,,build_failed\n"
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
@@ -40,8 +40,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
 
     assert (recording.kernel, recording.device) == ("scan", "A100-SXM")
     assert {config.label: outcome for config, outcome in recording.outcomes.items()} == {
-        "TILE=8 SCALE=0.5 MODE=rows FAST=True": Outcome("ok", 0.0015),
-        "TILE=16 SCALE=2.25 MODE=cols FAST=False": Outcome("build_failed"),
+        "TILE=8 SCALE=0.5 MODE=rows FAST=True": RecordedOutcome("ok", 0.0015),
+        "TILE=16 SCALE=2.25 MODE=cols FAST=False": RecordedOutcome("build_failed"),
     }
 
 

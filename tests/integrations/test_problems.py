@@ -11,7 +11,7 @@ from problem_files import DEFINITION, in_a_trace, solution, workload, write_json
 from stores import run
 
 from truetune.formats.problems.definition import definition_from
-from truetune.formats.problems.workloads import Limits, Project, workload_from
+from truetune.formats.problems.workloads import ErrorLimits, Project, workload_from
 
 torch = pytest.importorskip("torch")
 
@@ -229,14 +229,14 @@ def test_what_does_not_fit_the_problem_is_an_error(changes, flags, said):
 @pytest.mark.parametrize(
     ("got", "want", "limits", "passes_sol", "passes_flashinfer"),
     [
-        ([1.015], [1.0], Limits(), True, False),  # one adds the two tolerances, and the other takes the larger
-        ([0.0], [0.001], Limits(), False, True),
-        ([1.0, 5.0], [1.0, 1.0], Limits(matched_share=0.5), True, True),
-        ([1.0, 5.0], [1.0, 1.0], Limits(matched_share=0.5, cap=3), False, False),
-        ([1.0, math.nan], [1.0, 1.0], Limits(matched_share=0.5), False, False),
-        ([1.0, -math.inf], [1.0, -math.inf], Limits(), False, False),
-        ([1.0, -math.inf], [1.0, -math.inf], Limits(allows_negative_infinity=True), True, True),
-        ([1.0, -math.inf], [1.0, 0.0], Limits(matched_share=0.5, allows_negative_infinity=True), False, False),
+        ([1.015], [1.0], ErrorLimits(), True, False),  # one adds the two tolerances, and the other takes the larger
+        ([0.0], [0.001], ErrorLimits(), False, True),
+        ([1.0, 5.0], [1.0, 1.0], ErrorLimits(matched_share=0.5), True, True),
+        ([1.0, 5.0], [1.0, 1.0], ErrorLimits(matched_share=0.5, cap=3), False, False),
+        ([1.0, math.nan], [1.0, 1.0], ErrorLimits(matched_share=0.5), False, False),
+        ([1.0, -math.inf], [1.0, -math.inf], ErrorLimits(), False, False),
+        ([1.0, -math.inf], [1.0, -math.inf], ErrorLimits(allows_negative_infinity=True), True, True),
+        ([1.0, -math.inf], [1.0, 0.0], ErrorLimits(matched_share=0.5, allows_negative_infinity=True), False, False),
     ],
 )
 def test_outputs_are_matched_as_each_project_does(got, want, limits, passes_sol, passes_flashinfer):

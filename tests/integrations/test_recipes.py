@@ -130,11 +130,11 @@ def normal(request):
     def normal(*shape, seed=0):
         from truetune.devices.cuda import memory
 
-        def download(self, region, download=memory.DeviceMemory.download):
+        def download(self, region, download=memory.OpenCLMemory.download):
             assert region.size < 1 << 20, "an array was copied to the host"
             return download(self, region)
 
-        memory.DeviceMemory.download, memory.read_foreign = download, None
+        memory.OpenCLMemory.download, memory.read_foreign = download, None
         return torch.randn(shape, device="cuda", generator=torch.Generator("cuda").manual_seed(seed))
 
     return normal
@@ -142,10 +142,10 @@ def normal(request):
 
 def leave_room(size):
     """Have this process find that so many bytes are free."""
-    from truetune.devices.cuda.memory import DeviceMemory
+    from truetune.devices.cuda.memory import CudaMemory
     from truetune.devices.host.memory import HostMemory
 
-    HostMemory.room = DeviceMemory.room = lambda self: size
+    HostMemory.room = CudaMemory.room = lambda self: size
 
 
 @pytest.fixture(params=[None, LARGE], ids=["room", "no room"])

@@ -15,9 +15,9 @@ def opencl_memory(kind="cpu"):
     """The memory of a GPU's driver, whose checks are OpenCL kernels. PoCL can run those too."""
     device = opencl_device(kind)
     from truetune.devices.opencl.context import context_for
-    from truetune.devices.opencl.memory import DeviceMemory
+    from truetune.devices.opencl.memory import OpenCLMemory
 
-    return DeviceMemory(context_for(device))
+    return OpenCLMemory(context_for(device))
 
 
 def opencl_gpu_memory():

@@ -9,7 +9,7 @@ from jobs import written
 
 from truetune.cli import preloading
 from truetune.integrations.compare.forms import imports_for
-from truetune.integrations.compare.task import Setup
+from truetune.integrations.compare.task import CompareSetup
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_the_server_starts_on_the_frameworks_that_a_file_names(tmp_path, monkeyp
 
     preloading.start_server_for_job(written(tmp_path / "job.py", f"{start}\ntt.Function(f)"))
     preloading.start_server_for_job(written(tmp_path / "job.py", f"{start}\ntt.CKernel(f)"))
-    preloading.start_server(imports_for(Setup(str(tmp_path / "mine.py")), [str(tmp_path / "job.py")]))
+    preloading.start_server(imports_for(CompareSetup(str(tmp_path / "mine.py")), [str(tmp_path / "job.py")]))
 
     assert asked == [frameworks, [], frameworks]
 

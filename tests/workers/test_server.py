@@ -25,7 +25,7 @@ from truetune.core.trial import CandidateError, Failure, Status
 from truetune.core.worker import Retired
 from truetune.workers import warm
 from truetune.workers.process import ProcessWorker
-from truetune.workers.server import Launch
+from truetune.workers.server import WorkerOptions
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes in /proc")
 
@@ -33,7 +33,7 @@ LIBRARY = "import os\nIMPORTER, SETTING, VERSION = os.getpid(), os.environ.get('
 
 
 def in_a_worker(function, *imports):
-    with closing(ProcessWorker(None, launch=Launch(imports))) as worker:
+    with closing(ProcessWorker(None, launch=WorkerOptions(imports))) as worker:
         return worker.submit(lambda _: function(), limit_s=120).result()
 
 
@@ -187,7 +187,7 @@ def test_a_python_that_cannot_start_is_an_error_with_its_last_words(tmp_path, mo
 
 def test_closing_a_worker_does_not_wait_for_the_servers_imports(library, tmp_path):
     written(library, f"import signal\nopen({str(tmp_path / 'importing')!r}, 'w')\nsignal.pause()")
-    worker = ProcessWorker(None, launch=Launch(["library"]))
+    worker = ProcessWorker(None, launch=WorkerOptions(["library"]))
     answer = worker.submit(lambda _: 1)
     wait_until((tmp_path / "importing").exists)
 

@@ -20,7 +20,7 @@ from truetune.core.dtypes import FOREIGN
 from truetune.core.memory import Bytes, Parts, Region
 
 if TYPE_CHECKING:
-    from truetune.devices.cuda.memory import DeviceMemory
+    from truetune.devices.cuda.memory import CudaMemory
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,17 +81,17 @@ def _device_of(value: Any) -> int:
 
 
 @functools.cache
-def gpu_memory(gpu: int) -> "DeviceMemory":
+def gpu_memory(gpu: int) -> "CudaMemory":
     from truetune.devices.cuda.context import gpu_for
     from truetune.devices.cuda.devices import describe
     from truetune.devices.cuda.driver import cu, ok
-    from truetune.devices.cuda.memory import DeviceMemory
+    from truetune.devices.cuda.memory import CudaMemory
 
     ok(cu.cuInit(0))
-    return DeviceMemory(gpu_for(describe(gpu)), cu.CUstream(0))
+    return CudaMemory(gpu_for(describe(gpu)), cu.CUstream(0))
 
 
-def gpu_memory_of(region: Region) -> "DeviceMemory":
+def gpu_memory_of(region: Region) -> "CudaMemory":
     from truetune.devices.cuda.memory import gpu_of
 
     return gpu_memory(gpu_of(region))

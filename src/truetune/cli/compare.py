@@ -55,10 +55,10 @@ def compare(
 ) -> None:
     """Check that each NEW gives what OLD gives, and time both. Exits with 1 if one is wrong or too slow."""
     from truetune.integrations.compare.forms import imports_for
-    from truetune.integrations.compare.task import Setup
+    from truetune.integrations.compare.task import CompareSetup
     from truetune.workers.warm import start_server
 
-    setup = Setup(
+    setup = CompareSetup(
         old,
         arguments=arguments,
         reference=reference,

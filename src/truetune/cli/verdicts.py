@@ -19,7 +19,7 @@ from truetune.engine.session.options import Options
 from truetune.engine.session.session import open_session
 from truetune.integrations.compare.forms import open_task
 from truetune.integrations.compare.judged import Judged, judge_each
-from truetune.integrations.compare.task import Setup
+from truetune.integrations.compare.task import CompareSetup
 from truetune.integrations.compare.wording import headline, ranking
 from truetune.report.terminal import comparison, explanation
 
@@ -61,7 +61,9 @@ class Printer:
                 warn(prefix + warning)
 
 
-def judge_and_print(setup: Setup, news: Sequence[str], options: Options, ray: str | None, printer: Printer) -> bool:
+def judge_and_print(
+    setup: CompareSetup, news: Sequence[str], options: Options, ray: str | None, printer: Printer
+) -> bool:
     """Return whether every candidate passed."""
     with ExitStack() as stack:
         verdicts = stack.enter_context(closing(_Verdicts(news, printer)))

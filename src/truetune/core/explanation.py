@@ -34,7 +34,7 @@ class Profile:
     is_warm: bool = False  # the timer leaves its arrays in the caches
 
 
-class Kernel(TypedDict):
+class KernelLaunches(TypedDict):
     """The launches of one kernel with one grid, in one call. Times are in seconds, and sizes in bytes."""
 
     name: str
@@ -66,12 +66,14 @@ class Roofline(TypedDict):
     multiprocessors: int
 
 
-def findings(kernels: Sequence[Kernel], roofline: Roofline) -> list[str]:
+def findings(kernels: Sequence[KernelLaunches], roofline: Roofline) -> list[str]:
     """Return what stands out of a pick on one workload, if anything does, and then how much is left."""
     return [*_standing_out(kernels, roofline)[:1], _what_is_left(roofline)]
 
 
-def explained(kernels: Mapping[str, Sequence[Kernel]], roofline: Mapping[str, Roofline]) -> dict[str, list[str]]:
+def explained(
+    kernels: Mapping[str, Sequence[KernelLaunches]], roofline: Mapping[str, Roofline]
+) -> dict[str, list[str]]:
     """Return the findings by workload."""
     return {
         label: findings([each for each in kernels.get("pick", ()) if each["workload"] == label], limits)
@@ -79,7 +81,7 @@ def explained(kernels: Mapping[str, Sequence[Kernel]], roofline: Mapping[str, Ro
     }
 
 
-def _standing_out(kernels: Sequence[Kernel], roofline: Roofline) -> list[str]:
+def _standing_out(kernels: Sequence[KernelLaunches], roofline: Roofline) -> list[str]:
     """Return a sentence for each likely cause of lost time, the most serious first."""
     gaps = sum(each["gaps"] for each in kernels)
     total = gaps + sum(each["time"] for each in kernels)
@@ -112,7 +114,7 @@ def _standing_out(kernels: Sequence[Kernel], roofline: Roofline) -> list[str]:
     return said
 
 
-def _short(kernel: Kernel) -> str:
+def _short(kernel: KernelLaunches) -> str:
     name = kernel["name"]
     return name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 1]}…"
 

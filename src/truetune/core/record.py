@@ -9,7 +9,7 @@ from typing import Any
 from truetune.core.accuracy import Accuracy
 from truetune.core.config import Config
 from truetune.core.energy import TIME
-from truetune.core.explanation import Kernel, Roofline
+from truetune.core.explanation import KernelLaunches, Roofline
 from truetune.core.notices import Notice
 from truetune.core.trial import Figures, Round, Status, Trial
 
@@ -63,7 +63,7 @@ class Baseline:
 
 
 @dataclass(frozen=True)
-class Reach:
+class SizeRange:
     """The untuned sizes on one axis that a config may serve, as it passed on a sample of them.
 
     It holds for one family of workloads: those that differ only in their sizes.
@@ -109,7 +109,7 @@ class Pick:
     validated: Sequence[Config] | None = None  # those that may be shipped; None where all that passed may be
     each: Mapping[str, "Pick"] = field(default_factory=dict)  # by workload, where each has its own
     between: Mapping[str, Sequence[Config]] = field(default_factory=dict)  # by range of untuned sizes: its configs
-    reaches: Sequence[Reach] = ()
+    reaches: Sequence[SizeRange] = ()
     probed_under: Sequence[str] | None = None  # the rules under which untuned sizes were checked; None if none was
     unserved: Sequence[str] = ()  # untuned workloads on which no config was found right
     objective: str = TIME  # what `speedup` is a ratio of
@@ -117,7 +117,9 @@ class Pick:
     default_joules: Mapping[str, float] = field(default_factory=dict)
     metrics: Figures = field(default_factory=dict)
     timer: str = ""
-    kernels: Mapping[str, Sequence[Kernel]] = field(default_factory=dict)  # of "pick" and "baseline", if explained
+    kernels: Mapping[str, Sequence[KernelLaunches]] = field(
+        default_factory=dict
+    )  # of "pick" and "baseline", if explained
     roofline: Mapping[str, Roofline] = field(default_factory=dict)  # by workload
 
     @property

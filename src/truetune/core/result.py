@@ -9,7 +9,7 @@ from typing import Any
 from truetune.core.accuracy import Accuracy
 from truetune.core.config import Config
 from truetune.core.energy import TIME
-from truetune.core.explanation import Kernel, Roofline, explained
+from truetune.core.explanation import KernelLaunches, Roofline, explained
 from truetune.core.notices import Notice, sentences
 from truetune.core.trial import Failure, Figures, Trial
 from truetune.core.units import duration, figure
@@ -84,7 +84,9 @@ class Result:
     accuracy: Mapping[str, Accuracy] = field(default_factory=dict)  # by output, of the pick or of a wrong rewrite
     notices: Sequence[Notice] = field(default=(), repr=False)  # what `warnings` says, as data
     timer: str = ""  # "cupti", "events", "averaged events" or "clock"; several are joined by " and "
-    kernels: Mapping[str, Sequence[Kernel]] = field(default_factory=dict, repr=False)  # of "pick" and "baseline"
+    kernels: Mapping[str, Sequence[KernelLaunches]] = field(
+        default_factory=dict, repr=False
+    )  # of "pick" and "baseline"
     roofline: Mapping[str, Roofline] = field(default_factory=dict, repr=False)  # by workload
 
     @property

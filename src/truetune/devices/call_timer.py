@@ -155,12 +155,12 @@ def instruments(device: Device, hot: bool) -> tuple[Memory, CallTimer]:
         return HostMemory(), CallTimer(hot)
     from truetune.devices.cuda.context import gpu_for
     from truetune.devices.cuda.driver import as_candidate_failure, cu
-    from truetune.devices.cuda.memory import DeviceMemory
+    from truetune.devices.cuda.memory import CudaMemory
     from truetune.devices.cuda.streams import AllStreamsTimer
     from truetune.devices.cuda.timer import flush_bytes
 
     gpu = gpu_for(device)
     with as_candidate_failure():
-        memory = DeviceMemory(gpu, cu.CUstream(0))
+        memory = CudaMemory(gpu, cu.CUstream(0))
         timer = AllStreamsTimer(gpu, None if hot else memory.allocate(flush_bytes(gpu)))
     return memory, GpuCallTimer(timer, gpu.index, hot)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from truetune.core.backend import Artifact, Device
-from truetune.core.explanation import MEMORY, Kernel, Profile, Roofline
+from truetune.core.explanation import MEMORY, KernelLaunches, Profile, Roofline
 from truetune.core.notices import Kind, Notice
 from truetune.core.record import Pick
 from truetune.core.timer import Launch
@@ -35,7 +35,7 @@ class Explainer:
     async def explained(self, pick: Pick, chosen: Mapping[str, Candidate]) -> Pick:
         """Add to a pick the explanation of the candidate that it has on each workload."""
         base = await self._engine.baseline_on(self._worker)
-        kernels: dict[str, list[Kernel]] = {"pick": [], "baseline": []}
+        kernels: dict[str, list[KernelLaunches]] = {"pick": [], "baseline": []}
         roofline, notices = {}, [*pick.notices]
         for label, candidate in chosen.items():
             ours = await self._profile(candidate, label, counts_bytes=True) or await self._profile(candidate, label)
@@ -110,9 +110,9 @@ class Explainer:
         return peak or None
 
 
-def kernels_of(launches: Sequence[Launch], workload: str, device: Device) -> list[Kernel]:
+def kernels_of(launches: Sequence[Launch], workload: str, device: Device) -> list[KernelLaunches]:
     """Sum up a call's launches, which are in the order of starting, by kernel and grid."""
-    found: dict[object, Kernel] = {}
+    found: dict[object, KernelLaunches] = {}
     began = busy_until = launches[0].start_ns if launches else 0
     for each in launches:
         key = each.name, each.grid, each.block, each.registers, each.shared_bytes
@@ -126,12 +126,12 @@ def kernels_of(launches: Sequence[Launch], workload: str, device: Device) -> lis
     return list(found.values())
 
 
-def _empty_summary(launch: Launch, workload: str, device: Device) -> Kernel:
+def _empty_summary(launch: Launch, workload: str, device: Device) -> KernelLaunches:
     limits, threads, occupancy = limits_of(device), math.prod(launch.block), None
     if limits and launch.grid:
         blocks = resident_blocks(limits, threads, launch.registers, launch.shared_bytes)
         occupancy = blocks * math.ceil(threads / 32) * 32 / limits.threads_per_sm
-    return Kernel(
+    return KernelLaunches(
         name=plain_name(launch.name),
         workload=workload,
         count=0,

@@ -49,7 +49,7 @@ _Columns = dict[str, list[_Cell]]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RecordedOutcome:
     """How a config ended. `seconds` is None unless the status is `ok`."""
 
     status: Status
@@ -57,20 +57,20 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedSpace:
     """The configs of one kernel on one device, in the file's order. A config with no entry is outside the space."""
 
     kernel: str
     device: str
-    outcomes: Mapping[Config, Outcome]
+    outcomes: Mapping[Config, RecordedOutcome]
 
-    def by_workload(self, axes: Sequence[str]) -> dict[Config, dict[Config, Outcome]]:
+    def by_workload(self, axes: Sequence[str]) -> dict[Config, dict[Config, RecordedOutcome]]:
         """Return the outcomes by workload and then config, where the columns called `axes` name the workload."""
         columns = list(next(iter(self.outcomes)))
         axes = [_column_named(name, columns) for name in axes]
         if axes and set(columns) <= set(axes):
             raise InputError("--axes names every column, which leaves no parameter. Name only those of the shapes.")
-        tables: dict[Config, dict[Config, Outcome]] = {}
+        tables: dict[Config, dict[Config, RecordedOutcome]] = {}
         for row, outcome in self.outcomes.items():
             config = Config((name, value) for name, value in row.items() if name not in axes) if axes else row
             tables.setdefault(Config((name, row[name]) for name in axes), {})[config] = outcome
@@ -87,11 +87,11 @@ def _column_named(name: str, columns: Sequence[str]) -> str:
     return alike[0]
 
 
-def read_recording(path: str | os.PathLike[str]) -> Recording:
+def read_recording(path: str | os.PathLike[str]) -> RecordedSpace:
     """Read `KERNEL-DEVICE.csv` or `KERNEL-DEVICE.csv.gz`."""
     path = Path(path)
     with placed(path):
-        return Recording(*names_in(path), _outcomes(read_text(path, whole=True)))
+        return RecordedSpace(*names_in(path), _outcomes(read_text(path, whole=True)))
 
 
 def names_in(path: Path) -> tuple[str, str]:
@@ -104,7 +104,7 @@ def names_in(path: Path) -> tuple[str, str]:
     return kernel or "kernel", device or "recorded"
 
 
-def _outcomes(text: str) -> dict[Config, Outcome]:
+def _outcomes(text: str) -> dict[Config, RecordedOutcome]:
     header, lines, delimiter = _table(text)
     _refuse_several_problems(header, lines)
     _refuse_grouping_points(header, lines)
@@ -114,7 +114,7 @@ def _outcomes(text: str) -> dict[Config, Outcome]:
     if not columns:
         raise InputError(f"the header names no parameter. Add a column for each, beside {_TIME}.")
     require_few_parameters(len(columns))
-    outcomes: dict[Config, Outcome] = {}
+    outcomes: dict[Config, RecordedOutcome] = {}
     for (number, _), time, status, *values in zip(lines, times, statuses, *columns.values(), strict=True):
         config = Config(zip(columns, values, strict=True))
         if "" in values:
@@ -283,13 +283,13 @@ def _value(cell: str) -> _Cell:
     return {"true": True, "false": False}.get(cell.lower(), cell)
 
 
-def _outcome(time: _Cell, status: _Cell | None, number: int) -> Outcome:
+def _outcome(time: _Cell, status: _Cell | None, number: int) -> RecordedOutcome:
     if status is None:
         status = "launch_failed" if isinstance(time, str) and time.lower() in _NO_TIME else "ok"
     word = str(status).lower()
     try:
         if Status(word) is not Status.OK:
-            return Outcome(Status(word))
+            return RecordedOutcome(Status(word))
     except ValueError:
         raise InputError(f"line {number}: {status!r} is not a status. {suggest(word, Status)}") from None
     if isinstance(time, str | bool) or not 1e-12 < time < 1e12:
@@ -297,4 +297,4 @@ def _outcome(time: _Cell, status: _Cell | None, number: int) -> Outcome:
             f'line {number}: {_TIME} is "{time}", but a config that ran needs a positive number of milliseconds. '
             "Correct it, or give the row a failed status."
         )
-    return Outcome(Status.OK, time / 1000)
+    return RecordedOutcome(Status.OK, time / 1000)

@@ -10,7 +10,7 @@ from truetune.formats.cccl import is_cccl_database, read_cccl
 from truetune.formats.files import holds_json, read_json, read_text
 from truetune.formats.foreign import Observation, record_of
 from truetune.formats.kernel_tuner import read_cache
-from truetune.formats.recorded import Outcome, Recording, names_in, read_recording
+from truetune.formats.recorded import RecordedOutcome, RecordedSpace, names_in, read_recording
 from truetune.formats.t4 import read_t4
 from truetune.stats.score import scored_trials
 from truetune.store import Store
@@ -41,7 +41,7 @@ def read_records(path: Path) -> list[Record]:
         return [job.record() for job in store.jobs()]
 
 
-def read_replayable(path: Path) -> tuple[Recording, list[str]]:
+def read_replayable(path: Path) -> tuple[RecordedSpace, list[str]]:
     """Return the one search space in a recorded CSV, a T4 file or a Kernel Tuner cache, with warnings."""
     if not _is_json(path):
         return read_recording(path), []
@@ -51,9 +51,9 @@ def read_replayable(path: Path) -> tuple[Recording, list[str]]:
             raise InputError(f"it holds {len(others) + 1} jobs or workloads, and a replay takes one. Give one of them.")
         if not record.trials:
             raise InputError("it holds no results, so there is nothing to replay.")
-    outcomes = {each.config: Outcome(each.status, *each.times.values()) for each in scored_trials(record)}
+    outcomes = {each.config: RecordedOutcome(each.status, *each.times.values()) for each in scored_trials(record)}
     warnings = sentences(record.pick.notices if record.pick else ())
-    return Recording(record.info.name, record.info.device, outcomes), warnings
+    return RecordedSpace(record.info.name, record.info.device, outcomes), warnings
 
 
 def _is_text(path: Path) -> bool:

@@ -33,7 +33,7 @@ from truetune.verify.checker import Checker
 from truetune.verify.place import GUARD
 from truetune.verify.spec import specs_of
 from truetune.verify.traffic import traffic_of
-from truetune.verify.yardsticks import Baseline, Widened
+from truetune.verify.yardsticks import BaselineRuns, Widened
 
 T = TypeVar("T")
 
@@ -145,7 +145,7 @@ class DeviceRunner(Runner):
         has_baseline = runnable.baseline == baseline.config
         has_baseline |= runnable.baseline is None and self._adopted in (None, runnable.config)
         widened = self.widened and functools.partial(self.widened, baseline.config, limit_s)
-        self.checker.baseline = Baseline(launch, widened, is_swapped) if has_baseline else None
+        self.checker.baseline = BaselineRuns(launch, widened, is_swapped) if has_baseline else None
 
     def time(self, order: Sequence[Runnable], limit_s: float) -> list[float]:
         with self._launcher.errors():

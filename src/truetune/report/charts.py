@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
 from truetune.core.config import Config
-from truetune.core.explanation import Kernel, Roofline
+from truetune.core.explanation import KernelLaunches, Roofline
 from truetune.core.result import WorkloadPick
 from truetune.core.trial import Trial
 from truetune.core.units import duration, energy
@@ -290,7 +290,7 @@ def shares_of_limit(by_workload: Mapping[str, Roofline]) -> str:
     return _svg(figure)
 
 
-def timeline(by_side: Mapping[str, Sequence[Kernel]]) -> str:
+def timeline(by_side: Mapping[str, Sequence[KernelLaunches]]) -> str:
     """Plot when each kernel ran, with the sides on one axis of time."""
     rows = [(side, each) for side, kernels in by_side.items() for each in kernels[:_MOST_LABELS]]
     figure, axes = _canvas(1.0 + 0.26 * len(rows), _WHOLE)

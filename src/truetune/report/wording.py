@@ -7,7 +7,7 @@ from typing import Any
 
 from truetune.core.config import Config
 from truetune.core.energy import ENERGY
-from truetune.core.explanation import Kernel, Roofline
+from truetune.core.explanation import KernelLaunches, Roofline
 from truetune.core.result import Result, WorkloadPick
 from truetune.core.trial import Status, Trial
 from truetune.core.units import counted, duration, energy, figure, many, sized
@@ -161,7 +161,7 @@ def launch_rows(result: Result, workload: str, sides: Mapping[str, str]) -> tupl
     return header, [row + [""] * (len(header) - len(row)) for row in rows]
 
 
-def _launch_cells(kernel: Kernel) -> list[str]:
+def _launch_cells(kernel: KernelLaunches) -> list[str]:
     cells = [shorten(kernel["name"], _NAME_WIDTH), f"{kernel['count']:,}", duration(kernel["time"])]
     if not kernel["grid"]:
         return cells

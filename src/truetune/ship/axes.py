@@ -11,7 +11,7 @@ from truetune.core.workload import Workload, canonical
 
 
 @dataclass(frozen=True)
-class Input:
+class DispatchInput:
     """A value that the dispatch function tests. One that is `ordered` is a size; any other must match exactly."""
 
     axis: str | None  # None for the architecture
@@ -60,7 +60,7 @@ def family_of(workload: Mapping[str, Any]) -> str:
     return json.dumps({axis: blank(value) for axis, value in canonical(workload).items()}, sort_keys=True)
 
 
-def points_of(workloads: Sequence[Mapping[str, Any]]) -> tuple[list[Input], list[tuple[Any, ...]]]:
+def points_of(workloads: Sequence[Mapping[str, Any]]) -> tuple[list[DispatchInput], list[tuple[Any, ...]]]:
     """Return the inputs, and each workload's values of them: None for an axis that it lacks.
 
     The workloads must be in the form that the store keeps, which `canonical` gives.
@@ -71,7 +71,7 @@ def points_of(workloads: Sequence[Mapping[str, Any]]) -> tuple[list[Input], list
         for element, part in _elements(whole).items():
             values = _sizes(axis, part)
             kind = kind_of(list(values.values()))
-            inputs.append(Input(axis, kind, kind in (int, float), element, values is not part))
+            inputs.append(DispatchInput(axis, kind, kind in (int, float), element, values is not part))
             columns.append([kind(values[i]) if i in values else None for i in range(len(workloads))])
     return inputs, [tuple(column[i] for column in columns) for i in range(len(workloads))]
 

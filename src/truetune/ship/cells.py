@@ -14,7 +14,7 @@ from itertools import pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from truetune.core.config import Config
-from truetune.ship.axes import Input
+from truetune.ship.axes import DispatchInput
 
 L = TypeVar("L")
 
@@ -30,7 +30,7 @@ class Branch(Generic[L]):
     otherwise: Branch[L] | L
 
 
-class Span(NamedTuple):
+class SizeSpan(NamedTuple):
     """The whole numbers strictly between two tuned sizes. None stands for no end."""
 
     low: int | None
@@ -47,12 +47,12 @@ class Span(NamedTuple):
 class Cell:
     """Workloads that get the same configs. Inputs and tuned workloads go by their numbers."""
 
-    bounds: Mapping[int, Any]  # for each input: a value, or a `Span` of sizes
+    bounds: Mapping[int, Any]  # for each input: a value, or a `SizeSpan` of sizes
     own: int | None = None  # the tuned workload that lies in the cell, if there is one
     near: Mapping[int, float] | None = None  # otherwise the tuned workloads around it, with their weights, if any
     loose: frozenset[int] = frozenset()  # the inputs on which the cell also holds all sizes nearest to its bound
 
-    def key(self, inputs: Sequence[Input]) -> str:
+    def key(self, inputs: Sequence[DispatchInput]) -> str:
         """Return the cell's key in `Pick.between`."""
         named = {inputs[index].name: each for index, each in self.bounds.items() if inputs[index].axis is not None}
         return json.dumps(named, sort_keys=True)
@@ -97,7 +97,7 @@ def around(label: str) -> str:
 
 
 def partition(
-    inputs: Sequence[Input], points: Sequence[tuple[Any, ...]], spanned: Container[int]
+    inputs: Sequence[DispatchInput], points: Sequence[tuple[Any, ...]], spanned: Container[int]
 ) -> Branch[Cell] | Cell:
     """Return a tree of tests. Sizes between `spanned` points get cells of their own; others go to the nearest."""
     order = sorted(range(len(inputs)), key=lambda index: (inputs[index].ordered, inputs[index].kind is int))
@@ -144,12 +144,12 @@ def leaves(tree: Branch[Cell] | Cell) -> Iterator[Cell]:
 
 def _with_spans(values: list[int]) -> Iterator[tuple[Any, Any, list[int]]]:
     """Yield each part of an axis: the least size above it, its bound, and the tuned sizes that are near it."""
-    yield values[0], Span(None, values[0]), values[:1]
+    yield values[0], SizeSpan(None, values[0]), values[:1]
     for place, (value, following) in enumerate(pairwise([*values, None])):
         assert value is not None
         yield value + 1, value, values[max(place - 1, 0) : place + 2]
         if following != value + 1:
-            yield following, Span(value, following), values[place : place + 2]
+            yield following, SizeSpan(value, following), values[place : place + 2]
 
 
 def _cell(bounds: Mapping[int, Any], points: Mapping[int, tuple[Any, ...]]) -> Cell:
@@ -159,7 +159,7 @@ def _cell(bounds: Mapping[int, Any], points: Mapping[int, tuple[Any, ...]]) -> C
         others = {index: bound for index, bound in bounds.items() if point[index] not in (bound, None)}
         if not others:
             return Cell(bounds, own=member)
-        middles = [each.middle if isinstance(each, Span) else _doublings(each) for each in others.values()]
+        middles = [each.middle if isinstance(each, SizeSpan) else _doublings(each) for each in others.values()]
         distances[member] = math.dist(middles, [_doublings(point[index]) for index in others])
     if ends := [member for member, distance in distances.items() if not distance]:
         return Cell(bounds, near=dict.fromkeys(ends, 1.0))

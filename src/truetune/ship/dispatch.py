@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError
-from truetune.ship.axes import Input, points_of
-from truetune.ship.cells import Branch, Cell, Span, leaves, partition
+from truetune.ship.axes import DispatchInput, points_of
+from truetune.ship.cells import Branch, Cell, SizeSpan, leaves, partition
 from truetune.ship.cover import fewest
 from truetune.ship.guards import all_of, guard, reach_guard
 from truetune.ship.shipment import Shipment, WorkloadEvidence
@@ -18,7 +18,7 @@ _OBJECT = re.compile(r"<[^<>]* at 0x[0-9a-f]+>")  # how Python prints an object 
 _NEAR_TIE = 0.005  # between tuned sizes, a config this far behind the best will do, if that saves one
 
 
-class Leaf(NamedTuple):
+class DispatchLeaf(NamedTuple):
     """What a dispatch function returns in one cell: the first config whose guard holds, or else `otherwise`.
 
     Configs go by their numbers. None means that no config is fit.
@@ -32,8 +32,8 @@ class Leaf(NamedTuple):
 class Dispatch:
     name: str
     configs: Sequence[Config]  # the first is the fallback
-    inputs: Sequence[Input]
-    tree: Branch[Leaf] | Leaf
+    inputs: Sequence[DispatchInput]
+    tree: Branch[DispatchLeaf] | DispatchLeaf
     devices: Sequence[str]
 
 
@@ -45,14 +45,14 @@ def dispatch(shipment: Shipment) -> Dispatch:
     tuned = [*((pick.arch, pick.workload) for pick in picks), *shipment.refused]
     inputs, points = points_of([workload for _, workload in tuned])
     if any(pick.arch for pick in picks):
-        inputs.insert(0, Input(None, int, False))
+        inputs.insert(0, DispatchInput(None, int, False))
         points = [(arch_number(arch), *point) for (arch, _), point in zip(tuned, points, strict=True)]
     unspanned = {index for index, each in enumerate(shipment.evidence) if each.between is None}
     tree = partition(inputs, points, set(range(len(points))) - unspanned)
     candidates = _candidates(shipment, list(leaves(tree)), inputs)
     numbers = {config: number for number, config in enumerate(dict.fromkeys([shipment.fallback, *shipment.configs]))}
 
-    def leaf(cell: Cell) -> Leaf:
+    def leaf(cell: Cell) -> DispatchLeaf:
         guarded: list[tuple[str, int]] = []
         known = {index: each for index, each in cell.bounds.items() if not inputs[index].ordered}
         closest = _closest(cell, len(picks))
@@ -67,9 +67,9 @@ def dispatch(shipment: Shipment) -> Dispatch:
                 continue
             number = numbers.setdefault(config, len(numbers))
             if test is True:
-                return Leaf(tuple(guarded), number)
+                return DispatchLeaf(tuple(guarded), number)
             guarded.append((test, number))
-        return Leaf(tuple(guarded), None)
+        return DispatchLeaf(tuple(guarded), None)
 
     chosen = _simplified(tree, leaf, inputs)
     return Dispatch(shipment.name, list(numbers), inputs, chosen, list(dict.fromkeys(pick.device for pick in picks)))
@@ -93,7 +93,7 @@ def _closest(cell: Cell, picked: int) -> int | None:
 
 
 def _within_reach(
-    evidence: WorkloadEvidence, config: Config, cell: Cell, tuned: Sequence[Any], inputs: Sequence[Input]
+    evidence: WorkloadEvidence, config: Config, cell: Cell, tuned: Sequence[Any], inputs: Sequence[DispatchInput]
 ) -> str | bool:
     """Return a guard that each size is that of the `tuned` point, or an untuned one that the config may serve."""
     tests = []
@@ -101,7 +101,7 @@ def _within_reach(
         if not inputs[index].ordered or (limit := evidence.limit(config, inputs[index].label)) is None:
             continue
         within = reach_guard(limit, index)
-        if isinstance(bound, Span):
+        if isinstance(bound, SizeSpan):
             tests.append(within)
         elif index in cell.loose:
             tests.append(f"_{index} == {tuned[index]} or {within}" if within else f"_{index} == {tuned[index]}")
@@ -110,14 +110,16 @@ def _within_reach(
     return all_of(tests)
 
 
-def _clear_of_failures(shipment: Shipment, fallback: Config, inputs: Sequence[Input]) -> str | bool:
+def _clear_of_failures(shipment: Shipment, fallback: Config, inputs: Sequence[DispatchInput]) -> str | bool:
     """Return a guard that keeps the fallback from sizes like those it failed on, for an untuned device or type."""
     numbers = {each.label: index for index, each in enumerate(inputs) if each.ordered}
     failures = [each for each in shipment.failures if each.config == fallback and each.axis in numbers]
     return all_of([reach_guard(each, numbers[each.axis]) for each in failures])
 
 
-def _candidates(shipment: Shipment, cells: Sequence[Cell], inputs: Sequence[Input]) -> dict[int, Sequence[Config]]:
+def _candidates(
+    shipment: Shipment, cells: Sequence[Cell], inputs: Sequence[DispatchInput]
+) -> dict[int, Sequence[Config]]:
     """Return each cell's configs in order of preference, by the cell's `id`. The first whose guard holds is used."""
     chains: dict[int, Sequence[Config]] = {}
     unplanned = {}  # the cells for which the tuning stored no choice, each with its configs' losses
@@ -160,8 +162,8 @@ def _sharing_configs(
 
 
 def _simplified(
-    tree: Branch[Cell] | Cell, leaf: Callable[[Cell], Leaf], inputs: Sequence[Input]
-) -> Branch[Leaf] | Leaf:
+    tree: Branch[Cell] | Cell, leaf: Callable[[Cell], DispatchLeaf], inputs: Sequence[DispatchInput]
+) -> Branch[DispatchLeaf] | DispatchLeaf:
     """Return the tree with a leaf in place of each cell, and without the tests that decide nothing."""
     if isinstance(tree, Cell):
         return leaf(tree)

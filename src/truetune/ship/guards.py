@@ -10,8 +10,8 @@ from typing import Any
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError
-from truetune.core.record import Reach
-from truetune.ship.axes import Input
+from truetune.core.record import SizeRange
+from truetune.ship.axes import DispatchInput
 from truetune.space.expression import Expression
 
 _C_OPERATORS: dict[type, str] = {
@@ -37,10 +37,12 @@ _C_OPERATORS: dict[type, str] = {
 }
 
 
-def guard(rules: Sequence[str], config: Config, inputs: Sequence[Input], known: Mapping[int, Any]) -> str | bool:
+def guard(
+    rules: Sequence[str], config: Config, inputs: Sequence[DispatchInput], known: Mapping[int, Any]
+) -> str | bool:
     """Return the guard under which a config keeps the rules. `known` holds the values of the inputs that are not sizes.
 
-    >>> guard(["n % TILE == 0", "TILE > 1"], Config(TILE=8), [Input("n", int, True)], {})
+    >>> guard(["n % TILE == 0", "TILE > 1"], Config(TILE=8), [DispatchInput("n", int, True)], {})
     '_0 % 8 == 0'
     """
     tests: list[str | bool] = []
@@ -59,10 +61,10 @@ def guard(rules: Sequence[str], config: Config, inputs: Sequence[Input], known: 
     return all_of(tests)
 
 
-def reach_guard(reach: Reach, index: int) -> str | bool:
+def reach_guard(reach: SizeRange, index: int) -> str | bool:
     """Return what must hold for input number `index` to lie within a reach.
 
-    >>> reach_guard(Reach(Config(), "", "n", step=4, most=512), 0)
+    >>> reach_guard(SizeRange(Config(), "", "n", step=4, most=512), 0)
     '_0 % 4 == 0 and _0 <= 512'
     """
     if not reach.step:  # it serves no untuned size
@@ -87,7 +89,7 @@ def all_of(guards: Sequence[str | bool]) -> str | bool:
     return ast.unparse(ast.BoolOp(ast.And(), tests) if len(tests) > 1 else tests[0])
 
 
-def _axis(name: str, inputs: Sequence[Input], known: Mapping[int, Any]) -> ast.expr | None:
+def _axis(name: str, inputs: Sequence[DispatchInput], known: Mapping[int, Any]) -> ast.expr | None:
     """Return what stands for an axis in a guard, or None if it has a value that was not tuned and is not a size."""
     own = {index: each for index, each in enumerate(inputs) if each.axis == name}
     if not own or any(not each.ordered and index not in known for index, each in own.items()):
@@ -136,10 +138,10 @@ def _is_true_or_false(node: ast.expr) -> bool:
     return False
 
 
-def in_c(test: str, names: Sequence[str], inputs: Sequence[Input]) -> str:
+def in_c(test: str, names: Sequence[str], inputs: Sequence[DispatchInput]) -> str:
     """Return a guard as C, which rounds a quotient towards zero where Python rounds it down.
 
-    >>> in_c("_0 / 2 >= 8 or _0 in (1, 2)", ["n"], [Input("n", int, True)])
+    >>> in_c("_0 / 2 >= 8 or _0 in (1, 2)", ["n"], [DispatchInput("n", int, True)])
     '((((double)n / 2LL) >= 8LL) || ((n == 1LL) || (n == 2LL)))'
     """
     numbered = {f"_{index}": name for index, name in enumerate(names)}

@@ -9,7 +9,7 @@ from truetune.formats.marks import NOTE
 from truetune.keys.digest import digest
 from truetune.ship.axes import kind_of
 from truetune.ship.cells import Branch
-from truetune.ship.dispatch import Dispatch, Leaf, identifiers
+from truetune.ship.dispatch import Dispatch, DispatchLeaf, identifiers
 from truetune.ship.guards import in_c
 
 _TYPES = {bool: "int", int: "long long", float: "double", str: "const char *"}
@@ -73,8 +73,10 @@ def _arrays(job: Dispatch, name: str) -> Iterator[str]:
         yield f"TRUETUNE_CONSTANT {'truetune_text' if kind is str else _TYPES[kind]} {name}_{spelt}[] = {{{listed}}};"
 
 
-def _statements(job: Dispatch, tree: Branch[Leaf] | Leaf, inputs: Sequence[str], indent: str) -> Iterator[str]:
-    if isinstance(tree, Leaf):
+def _statements(
+    job: Dispatch, tree: Branch[DispatchLeaf] | DispatchLeaf, inputs: Sequence[str], indent: str
+) -> Iterator[str]:
+    if isinstance(tree, DispatchLeaf):
         yield from (f"{indent}if ({in_c(test, inputs, job.inputs)} != 0) return {n};" for test, n in tree.guarded)
         yield f"{indent}return {-1 if tree.otherwise is None else tree.otherwise};"
         return
@@ -84,7 +86,7 @@ def _statements(job: Dispatch, tree: Branch[Leaf] | Leaf, inputs: Sequence[str],
             test = f"truetune_same({name}, {_literal(value)})"
         else:
             test = f"{name} {'<' if input.ordered else '=='} {_literal(value)}"
-        if isinstance(below, Leaf) and not below.guarded:
+        if isinstance(below, DispatchLeaf) and not below.guarded:
             yield f"{indent}if ({test}) {next(_statements(job, below, inputs, ''))}"
         else:
             yield from (f"{indent}if ({test}) {{", *_statements(job, below, inputs, f"{indent}    "), f"{indent}}}")

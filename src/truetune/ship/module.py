@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from truetune.formats.marks import NOTE
 from truetune.ship.cells import Branch
-from truetune.ship.dispatch import Dispatch, Leaf, identifiers
+from truetune.ship.dispatch import Dispatch, DispatchLeaf, identifiers
 from truetune.ship.guards import in_python
 
 # Written into the module. `_stored` follows `core.workload.canonical`. The Triton decorator stores `str(value)`.
@@ -66,9 +66,9 @@ def _job(job: Dispatch, name: str) -> Iterator[str]:
 
 
 def _statements(
-    job: Dispatch, tree: Branch[Leaf] | Leaf, inputs: Sequence[str], table: str, indent: str
+    job: Dispatch, tree: Branch[DispatchLeaf] | DispatchLeaf, inputs: Sequence[str], table: str, indent: str
 ) -> Iterator[str]:
-    if isinstance(tree, Leaf):
+    if isinstance(tree, DispatchLeaf):
         for test, number in tree.guarded:
             yield from (f"{indent}if {in_python(test, inputs)}:", f"{indent}    return {table}[{number}].copy()")
         yield indent + (_REFUSAL if tree.otherwise is None else f"return {table}[{tree.otherwise}].copy()")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from truetune.core.config import Config
 from truetune.core.errors import InputError
-from truetune.core.record import Reach, Record
+from truetune.core.record import Record, SizeRange
 from truetune.core.trial import Status
 from truetune.keys.versions import are_comparable
 from truetune.ship.axes import family_of
@@ -41,14 +41,14 @@ class WorkloadEvidence:
     rules: Sequence[str] = ()  # those of the job, and those under which its untuned sizes were checked
     is_checked: bool = False  # its outputs were compared, so an untuned size needs a config that was checked too
     default: Config | None = None  # if it passed here
-    reaches: Mapping[tuple[Config, str], Reach] = field(default_factory=dict)  # by config and axis
+    reaches: Mapping[tuple[Config, str], SizeRange] = field(default_factory=dict)  # by config and axis
 
-    def limit(self, config: Config, axis: str) -> Reach | None:
+    def limit(self, config: Config, axis: str) -> SizeRange | None:
         """Return the untuned sizes on an axis that a config may serve, or None if it may serve all.
 
         The default needs no proof: it serves all, unless it was seen to fail.
         """
-        reach = self.reaches.get((config, axis), Reach(config, "", axis))
+        reach = self.reaches.get((config, axis), SizeRange(config, "", axis))
         if not self.is_checked or reach.is_whole or (config == self.default and not reach.failure):
             return None
         return reach
@@ -89,7 +89,7 @@ class Shipment:
             )
 
     @property
-    def failures(self) -> list[Reach]:
+    def failures(self) -> list[SizeRange]:
         """The reaches that a failure on an untuned size has cut short."""
         reaches = (reach for each in self.evidence for reach in each.reaches.values())
         return list(dict.fromkeys(reach for reach in reaches if reach.failure))
@@ -208,12 +208,12 @@ def _failed_workloads(record: Record) -> list[Mapping[str, Any]]:
     return [values for label, values in record.info.workloads.items() if label in failed]
 
 
-def _reaches(record: Record, records: Sequence[Record]) -> dict[str, dict[tuple[Config, str], Reach]]:
+def _reaches(record: Record, records: Sequence[Record]) -> dict[str, dict[tuple[Config, str], SizeRange]]:
     """Return a record's reaches by family, config and axis. A failure in another tuning of the job counts here too."""
     assert record.pick
     alike = record.info.device, record.pick.probed_under
     others = [e.pick for e in records if e.pick and (e.info.device, e.pick.probed_under) == alike]
-    found: dict[str, dict[tuple[Config, str], Reach]] = {}
+    found: dict[str, dict[tuple[Config, str], SizeRange]] = {}
     passed = {trial.config for trial in record.trials if trial.status is Status.OK}
     shippable = passed if record.pick.validated is None else passed & {*record.pick.validated, record.info.default}
     for reach in (each for each in record.pick.reaches if each.config in shippable):

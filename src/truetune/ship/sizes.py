@@ -6,18 +6,18 @@ from typing import Any
 
 from truetune.core.config import Config
 from truetune.core.workload import Workload
-from truetune.ship.axes import Input
-from truetune.ship.cells import Cell, Span
+from truetune.ship.axes import DispatchInput
+from truetune.ship.cells import Cell, SizeSpan
 
 _RUN = 128  # this many consecutive sizes include every remainder that a rule is likely to ask for
 _SMALL_FACTORS = 3**3 * 5**2 * 7  # the smaller a size's common divisor with this, the fewer tiles divide the size
 _FEWEST_WHOLE = 8  # on an axis of floats, a narrower range is not taken for one of whole numbers
 
 
-def sizes_in(span: Span) -> list[int]:
+def sizes_in(span: SizeSpan) -> list[int]:
     """Return an odd size near the middle, the middle itself, the ends, and all kinds of multiple.
 
-    >>> sizes_in(Span(128, 256))[:4], sizes_in(Span(2, 4))
+    >>> sizes_in(SizeSpan(128, 256))[:4], sizes_in(SizeSpan(2, 4))
     ([181, 192, 129, 255], [3])
     """
     low = min(0, (span.high or 0) - 1) if span.low is None else span.low
@@ -30,7 +30,7 @@ def sizes_in(span: Span) -> list[int]:
     return [size for size in dict.fromkeys(sizes) if low < size < high]
 
 
-def is_nearest(tuned: int, size: int, span: Span) -> bool:
+def is_nearest(tuned: int, size: int, span: SizeSpan) -> bool:
     """Return whether a server that runs a table's nearest entry gives a size to this end of a span."""
     return all(abs(size - tuned) <= abs(size - end) for end in span if end is not None)
 
@@ -63,12 +63,12 @@ def smallest_below(high: float, step: int) -> list[float]:
     return [count * step for count in sorted(counts) if count * step < high]
 
 
-def size_of(workload: Workload, input: Input) -> Any:
+def size_of(workload: Workload, input: DispatchInput) -> Any:
     value = workload.values[input.parameter]
     return input.kind(value if input.element is None else value[input.element])
 
 
-def resized(workload: Workload, sizes: Mapping[Input, Any]) -> Workload:
+def resized(workload: Workload, sizes: Mapping[DispatchInput, Any]) -> Workload:
     """Return a workload with other sizes, each in the form in which the job gave its own."""
     values = dict(workload.values)
     for input, size in sizes.items():
@@ -82,10 +82,10 @@ def resized(workload: Workload, sizes: Mapping[Input, Any]) -> Workload:
     return Workload(Config(values))
 
 
-def workloads_in(cell: Cell, inputs: Sequence[Input], like: Workload) -> list[Workload]:
+def workloads_in(cell: Cell, inputs: Sequence[DispatchInput], like: Workload) -> list[Workload]:
     """Return workloads of a cell, in the order of `sizes_in`. Their other values are those of the workload `like`."""
     sizes = {
-        inputs[index]: sizes_in(bound) if isinstance(bound, Span) else [bound]
+        inputs[index]: sizes_in(bound) if isinstance(bound, SizeSpan) else [bound]
         for index, bound in cell.bounds.items()
         if inputs[index].kind is int
     }

@@ -7,7 +7,7 @@ from typing import Any
 from truetune.core.config import Config, from_json
 from truetune.core.errors import InputError, suggest
 from truetune.formats.marks import TABLE_END
-from truetune.ship.cells import Span, around
+from truetune.ship.cells import SizeSpan, around
 from truetune.ship.shipment import Shipment, ShippedPick, WorkloadEvidence
 from truetune.ship.sizes import is_nearest, sizes_in
 from truetune.space.expression import Expression
@@ -40,7 +40,7 @@ def table_of(shipments: Sequence[Shipment], axis: str | None) -> dict[str, Confi
     ends, table = [None, *(pick.workload[axis] for pick, _ in tuned), None], {}
     for (pick, evidence), below, above in zip(tuned, ends, ends[2:], strict=False):
         size = pick.workload[axis]
-        spans = Span(below, size), Span(size, above)
+        spans = SizeSpan(below, size), SizeSpan(size, above)
         served = [each for span in spans for each in sizes_in(span) if is_nearest(size, each, span)]
         table[str(size)] = _entry(pick, evidence, axis, served)
     return table

@@ -10,7 +10,7 @@ from typing import Any
 
 from truetune.core.config import Config, from_json
 from truetune.core.notices import Kind, Notice
-from truetune.core.record import Baseline, JobInfo, Pick, Reach
+from truetune.core.record import Baseline, JobInfo, Pick, SizeRange
 from truetune.core.trial import Cause, Failure, Round, Status, Trial, altered
 from truetune.core.workload import canonical
 
@@ -165,7 +165,7 @@ def _pick(fields: dict[str, Any]) -> Pick:
         validated=fields["validated"] and [Config.from_json(each) for each in fields["validated"]],
         each={label: _pick(each) for label, each in fields["each"].items()},
         between={key: list(map(Config.from_json, each)) for key, each in fields["between"].items()},
-        reaches=[Reach(Config.from_json(config), *rest) for config, *rest in fields["reaches"]],
+        reaches=[SizeRange(Config.from_json(config), *rest) for config, *rest in fields["reaches"]],
         probed_under=fields["probed_under"],
         unserved=fields["unserved"],
         objective=fields["objective"],

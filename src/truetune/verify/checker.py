@@ -21,7 +21,7 @@ from truetune.verify.samples import sample_of
 from truetune.verify.scales import bytes_for_scales, measure_scales
 from truetune.verify.spec import Spec
 from truetune.verify.weaknesses import blind_spot, is_constant
-from truetune.verify.yardsticks import Baseline, Yardsticks, can_have_yardstick, find_yardsticks
+from truetune.verify.yardsticks import BaselineRuns, Yardsticks, can_have_yardstick, find_yardsticks
 
 TimedLaunch = Callable[[float], float]  # runs the candidate to its end within a limit, and returns its seconds
 
@@ -48,7 +48,7 @@ class Checker(Arrays):
         self._digests: list[tuple[Region, str]] = []  # of first and right values, which a stray write could damage
         self._wrong_pass = 0
         self.has_adopted_a_reference = False
-        self.baseline: Baseline | None = original.baseline if original else None  # of the candidate being checked
+        self.baseline: BaselineRuns | None = original.baseline if original else None  # of the candidate being checked
         self._note_right_outputs([each for each in self.outputs if each.spec.expected is not None])
 
     def allow(self, rtol: float, drift: float = 0.0) -> None:

@@ -54,7 +54,7 @@ class Comparison:
         self.worst = 0.0  # the greatest error that passed, as a share of its limit
         self.pass_ = 0  # whose poison the outputs started from
         self.yardsticks = Yardsticks()
-        self.is_swapped = False  # as in `yardsticks.Baseline`
+        self.is_swapped = False  # as in `yardsticks.BaselineRuns`
 
     def first_difference(self, pairs: Sequence[_Pair]) -> Difference | None:
         if self.is_users and isinstance(self._compare, JointComparison):

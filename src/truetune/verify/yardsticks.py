@@ -14,7 +14,7 @@ Widened = tuple[str, Mapping[str, Region]]  # the wider type, and the whole outp
 
 
 @dataclass(frozen=True)
-class Baseline:
+class BaselineRuns:
     """What a check may do with the baseline, on the checker's arrays."""
 
     launch: Callable[[], object]
@@ -31,7 +31,7 @@ class Yardsticks:
     integers: dict[Buffer, Region] = field(default_factory=dict)
 
 
-def can_have_yardstick(buffer: Buffer, baseline: Baseline) -> bool:
+def can_have_yardstick(buffer: Buffer, baseline: BaselineRuns) -> bool:
     """Return whether an output may be judged by the baseline's errors. Not if the user gave a tolerance for it."""
     if buffer.spec.tolerance or buffer.spec.partial or not buffer.size:
         return False
@@ -43,7 +43,7 @@ def can_have_yardstick(buffer: Buffer, baseline: Baseline) -> bool:
 def find_yardsticks(
     outputs: Sequence[Buffer],
     buffers: Sequence[Buffer],
-    baseline: Baseline,
+    baseline: BaselineRuns,
     prepare: Callable[[], None],
     collect: Callable[[], None],
 ) -> Yardsticks:

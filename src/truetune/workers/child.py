@@ -16,7 +16,7 @@ from truetune.workers import wire
 from truetune.workers.printing import Printed
 from truetune.workers.programs import last_words, may_be_outside, signal_name
 from truetune.workers.reaper import Reaper
-from truetune.workers.server import START_LIMIT_S, Launch
+from truetune.workers.server import START_LIMIT_S, WorkerOptions
 from truetune.workers.warm import Fork
 
 _LAST_WORDS, _LAST_LINES = 4096, 8  # how many bytes and lines of what a worker printed may explain its death
@@ -47,14 +47,14 @@ class Child:
     the present one has imported has changed.
     """
 
-    def __init__(self, state: bytes, launch: Launch, checks_files: bool = True) -> None:
+    def __init__(self, state: bytes, launch: WorkerOptions, checks_files: bool = True) -> None:
         self._ready = False
         self._error: Exception | None = None  # why the worker did not start
         with _starting(), contextlib.ExitStack() as undo:
             self._start(state, launch, checks_files, undo)
             undo.pop_all()
 
-    def _start(self, state: bytes, launch: Launch, checks_files: bool, undo: contextlib.ExitStack) -> None:
+    def _start(self, state: bytes, launch: WorkerOptions, checks_files: bool, undo: contextlib.ExitStack) -> None:
         self._reaper = undo.enter_context(contextlib.closing(Reaper()))
         variables = {**launch.variables, "TMPDIR": str(self._reaper.folder)}
         self._process = Fork(replace(launch, variables=variables), checks_files)

@@ -9,7 +9,7 @@ from truetune.core.backend import Backend, Device
 from truetune.core.worker import Choice, Worker, select
 from truetune.workers.inline import InlineWorker, ThreadWorker
 from truetune.workers.process import ProcessWorker
-from truetune.workers.server import Launch
+from truetune.workers.server import WorkerOptions
 
 _BUILDER_NICENESS = 5  # the measuring worker and the tuner must not wait for a core behind compilers
 _BUILDER_ENVIRONMENT = {
@@ -53,7 +53,7 @@ class LocalCluster:
     def builders(self, backend: Backend, state: Any, device: Device, count: int | None) -> Worker:
         size = count or usable_cores()
         if not backend.traits.hosting.in_process:
-            launch = Launch(_imports(backend, state), _BUILDER_ENVIRONMENT, _BUILDER_NICENESS)
+            launch = WorkerOptions(_imports(backend, state), _BUILDER_ENVIRONMENT, _BUILDER_NICENESS)
             return ProcessWorker(state, size, launch=launch)
         if backend.traits.building.instant:
             return InlineWorker(state, size)
@@ -63,4 +63,4 @@ class LocalCluster:
         if backend.traits.hosting.in_process:
             return InlineWorker(state)
         spare = self._spares and backend.traits.hosting.spare and not device.exclusive
-        return ProcessWorker(state, spare=spare, launch=Launch(_imports(backend, state)))
+        return ProcessWorker(state, spare=spare, launch=WorkerOptions(_imports(backend, state)))

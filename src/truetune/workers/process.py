@@ -12,7 +12,7 @@ from truetune.core.worker import Retired
 from truetune.workers import reserve
 from truetune.workers.child import Child
 from truetune.workers.pickling import pack
-from truetune.workers.server import Launch
+from truetune.workers.server import WorkerOptions
 from truetune.workers.wire import Message
 
 T = TypeVar("T")
@@ -26,9 +26,9 @@ class ProcessWorker:
     already opened the device, so that a death costs little time.
     """
 
-    def __init__(self, state: Any, size: int = 1, spare: bool = False, launch: Launch | None = None) -> None:
+    def __init__(self, state: Any, size: int = 1, spare: bool = False, launch: WorkerOptions | None = None) -> None:
         self.size = size
-        self._state, self._spare, self._launch = pack(state), spare, launch or Launch()
+        self._state, self._spare, self._launch = pack(state), spare, launch or WorkerOptions()
         self._started = 0  # processes
         self._has_retired = False  # whether a process has ended itself with `Retired`
         self._skips_spare = False

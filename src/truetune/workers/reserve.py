@@ -11,7 +11,7 @@ from truetune.core.trial import CandidateError
 from truetune.workers.child import Child
 from truetune.workers.pickling import pack
 from truetune.workers.serve import NewState
-from truetune.workers.server import START_LIMIT_S, Launch
+from truetune.workers.server import START_LIMIT_S, WorkerOptions
 from truetune.workers.surroundings import Surroundings
 
 
@@ -31,17 +31,21 @@ _lock = threading.Lock()
 _waiting: list[_Reserved] = []
 
 
-def fill(count: int, launch: Launch, warm: Callable[[], None]) -> None:
+def fill(count: int, launch: WorkerOptions, warm: Callable[[], None]) -> None:
     """Start workers until `count` are waiting. Each calls `warm` first. They die with this process."""
     with _lock:
         while len(_waiting) < count:
             _waiting.append(_Reserved(Child(pack(_FirstState(warm)), launch), launch.has_frameworks, _inherited()))
 
 
-def take(state: bytes, launch: Launch) -> Child | None:
+def take(state: bytes, launch: WorkerOptions) -> Child | None:
     """Give a waiting worker this state, and return it. Return None if there is none that is like a new worker."""
     with _lock:
-        if not _waiting or launch != Launch(launch.imports) or launch.has_frameworks != _waiting[0].has_frameworks:
+        if (
+            not _waiting
+            or launch != WorkerOptions(launch.imports)
+            or launch.has_frameworks != _waiting[0].has_frameworks
+        ):
             return None
         child, _, inherited = _waiting.pop(0)
         is_alike, paths = inherited == _inherited(), Surroundings.current().paths

@@ -43,7 +43,7 @@ shared_servers: dict[bool, socket.socket] = {}
 
 
 @dataclass(frozen=True)
-class Launch:
+class WorkerOptions:
     """How to start a worker."""
 
     imports: Sequence[str] = ()  # installed modules that may be imported before a fork; see `Preloaded.add`
@@ -62,7 +62,7 @@ class ForkRequest(NamedTuple):
     It comes with descriptors: its socket, the working folder and, if it is for a worker, an output and a channel.
     """
 
-    launch: Launch
+    launch: WorkerOptions
     surroundings: Surroundings
     checks_files: bool  # look for changes to imported files. That takes thousands of system calls, so few requests do
     journal: str | None  # in which the worker notes the files that it reads
@@ -142,7 +142,7 @@ class _Server:
         os.chdir("/")  # so that the caller's folder can be unmounted
         return None
 
-    def _fork(self, launch: Launch) -> int:
+    def _fork(self, launch: WorkerOptions) -> int:
         if not launch.has_workers:
             return os.fork()
         ours, theirs = socket.socketpair()

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from truetune.workers import reads
 from truetune.workers.process import ProcessWorker
 from truetune.workers.reaper import scratch_folder
-from truetune.workers.server import Launch
+from truetune.workers.server import WorkerOptions
 
 T = TypeVar("T")
 Waiting = Callable[[str], None]  # is called often with the latest progress message, and may raise to stop waiting
@@ -22,7 +22,7 @@ Waiting = Callable[[str], None]  # is called often with the latest progress mess
 _POLL_S = 0.05
 
 
-class Inside:
+class TunerState:
     """The state inside a `TunerProcess`, which each request is given. A request may keep any value in `kept`."""
 
     def __init__(self, folder: Path, notes_reads: bool) -> None:
@@ -44,9 +44,9 @@ class TunerProcess:
     def __init__(self, imports: Sequence[str], notes_reads: bool = False) -> None:
         with ExitStack() as stack:
             self._folder = Path(stack.enter_context(scratch_folder()))
-            launch = Launch([__name__, *imports], has_workers=True)
+            launch = WorkerOptions([__name__, *imports], has_workers=True)
             self.has_frameworks = launch.has_frameworks
-            self._worker = ProcessWorker(Inside(self._folder, notes_reads), launch=launch)
+            self._worker = ProcessWorker(TunerState(self._folder, notes_reads), launch=launch)
             stack.enter_context(closing(self._worker))
             self.close = stack.pop_all().close
 

@@ -17,7 +17,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from truetune.workers import reads, wire
-from truetune.workers.server import NUMBER, STALE, START_LIMIT_S, ForkRequest, Launch, kill, shared_servers
+from truetune.workers.server import NUMBER, STALE, START_LIMIT_S, ForkRequest, WorkerOptions, kill, shared_servers
 from truetune.workers.surroundings import Surroundings
 
 _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from truetune.workers.server import main; main()"
@@ -60,7 +60,7 @@ _started: list[_ServerHandle] = []  # one that was replaced lives until its last
 class Fork:
     """A worker's process. It gets the surroundings and the working folder of the thread that made this object."""
 
-    def __init__(self, launch: Launch, checks_files: bool) -> None:
+    def __init__(self, launch: WorkerOptions, checks_files: bool) -> None:
         with _lock:
             self._request = ForkRequest(launch, Surroundings.current(), checks_files, reads.journal)
         self._folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
@@ -154,7 +154,7 @@ class Fork:
 
 def start_server(imports: Sequence[str]) -> None:
     """Have a server import these modules while the caller goes on."""
-    with suppress(OSError), closing(Fork(Launch(imports), checks_files=True)) as fork:  # workers report errors
+    with suppress(OSError), closing(Fork(WorkerOptions(imports), checks_files=True)) as fork:  # workers report errors
         fork.send([])
 
 

@@ -19,7 +19,7 @@ from truetune.core.trial import OVERDUE, CandidateError, Failure, Status
 from truetune.devices.cuda.context import gpu_for
 from truetune.devices.cuda.driver import as_candidate_failure, cu, ok
 from truetune.devices.cuda.launch import KernelLaunch
-from truetune.devices.cuda.memory import DeviceMemory
+from truetune.devices.cuda.memory import CudaMemory
 from truetune.devices.cuda.timer import GatedTimer, flush_bytes
 from truetune.measure.runner import DeviceRunner, Launcher
 from truetune.verify.checker import Checker
@@ -32,11 +32,11 @@ _STREAM = cu.CUstream(0)
 
 
 @functools.cache
-def instruments(device: Device) -> tuple[DeviceMemory, GatedTimer, GatedTimer]:
+def instruments(device: Device) -> tuple[CudaMemory, GatedTimer, GatedTimer]:
     """Return the memory, the cold timer and the hot timer that all cases on a GPU share."""
     gpu = gpu_for(device)
     with as_candidate_failure():
-        memory = DeviceMemory(gpu, _STREAM)
+        memory = CudaMemory(gpu, _STREAM)
         return memory, GatedTimer(gpu, _STREAM, memory.allocate(flush_bytes(gpu))), GatedTimer(gpu, _STREAM, None)
 
 
@@ -66,7 +66,7 @@ _modules = LoadedCode(_Module)  # shared by all cases that have no constants
 
 
 class _CudaLauncher(Launcher):
-    def __init__(self, case: Case, declared: Mapping[str, str], memory: DeviceMemory, timer: GatedTimer) -> None:
+    def __init__(self, case: Case, declared: Mapping[str, str], memory: CudaMemory, timer: GatedTimer) -> None:
         self._declared, self._memory, self._timer = declared, memory, timer
         self._passed = [each for each in case.arguments if each.parameter.role is not Role.CONSTANT]
         self._constants = {each.name: each.data for each in case.arrays if each.role is Role.CONSTANT}

@@ -17,7 +17,7 @@ from truetune.verify.comparison import Difference, JointComparison
 _Pairs = Sequence[tuple[Buffer, Region, Region]]  # each an output, the values found, and those that they should have
 
 
-class Call(NamedTuple):
+class FinishedCall(NamedTuple):
     """A call that has ended. Its tensors are the checker's own, so they must be neither written nor kept."""
 
     workload: Workload
@@ -35,7 +35,7 @@ class Criterion(ABC):
     """Serves as the `compare` of a job whose kernel is a function."""
 
     @abstractmethod
-    def __call__(self, call: Call) -> Judgement: ...
+    def __call__(self, call: FinishedCall) -> Judgement: ...
 
 
 class CriterionOnDevice(JointComparison):
@@ -58,7 +58,7 @@ class CriterionOnDevice(JointComparison):
         timer.finish()
         returned = {each.name: self._tensor(each, found.get(each, each.expected[0])) for each in outputs}
         expected = {each.name: self._tensor(each, each.expected[0]) for each in outputs}
-        call = Call(self._launcher.case.workload, self._arguments(buffers), returned, expected)
+        call = FinishedCall(self._launcher.case.workload, self._arguments(buffers), returned, expected)
         objection, self._figures = self._criterion(call)
         timer.finish()
         return (pairs[0][0], objection) if objection and pairs else None

@@ -47,7 +47,7 @@ class Subbench:
 
 
 @dataclass(frozen=True)
-class State:
+class BenchmarkState:
     """A workload, and the arguments that make an executable run it and no other."""
 
     workload: Workload
@@ -95,7 +95,7 @@ def macros_for(axes: Sequence[Axis], point: Mapping[str, str]) -> dict[str, str]
     }
 
 
-def states(subbenches: Sequence[Subbench], point: Mapping[str, str], overrides: Overrides) -> list[State]:
+def states(subbenches: Sequence[Subbench], point: Mapping[str, str], overrides: Overrides) -> list[BenchmarkState]:
     """Return the runtime workloads of all subbenches, on one compile-time workload."""
     found = []
     for index, subbench in enumerate(subbenches):
@@ -107,5 +107,5 @@ def states(subbenches: Sequence[Subbench], point: Mapping[str, str], overrides: 
         for values in points(axes, overrides):
             arguments = [word for each in {**point, **values}.items() for word in ("-a", "=".join(each))]
             workload = suite_workload(selector if len(subbenches) > 1 else None, values, declared)
-            found.append(State(workload, ["-b", selector, *arguments]))
+            found.append(BenchmarkState(workload, ["-b", selector, *arguments]))
     return found

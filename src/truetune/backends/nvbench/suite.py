@@ -23,7 +23,7 @@ from truetune.space.ranges import REGISTRY, Range
 from truetune.toolchain.cache import BuildCache
 
 
-class Project(Protocol):
+class SuiteProject(Protocol):
     def names(self) -> list[str]: ...
 
     def ranges(self, name: str) -> list[Range]:
@@ -42,7 +42,7 @@ class Project(Protocol):
 class Benchmark:
     """One benchmark of a project. Base is built on first use, since only the executable can list its axes."""
 
-    def __init__(self, project: Project, name: str, announce: Callable[[str], None]) -> None:
+    def __init__(self, project: SuiteProject, name: str, announce: Callable[[str], None]) -> None:
         self._project, self.name, self._announce = project, name, announce
         self.ranges = project.ranges(name)
 
@@ -111,7 +111,7 @@ def find_benchmarks(
         raise InputError(f"--run-shard counts from 0 and must be below --num-shards. They are {shard} and {shards}.")
     folder = folder.resolve()
     is_configured = (folder / CACHE).exists() or (folder / REGISTRY).exists()
-    project: Project = BuildFolder(folder) if is_configured else SourceFolder(folder)
+    project: SuiteProject = BuildFolder(folder) if is_configured else SourceFolder(folder)
     if not (names := sorted(project.names())):
         raise InputError(f"{folder} has no benchmarks: no .cu file, and no entry in a {REGISTRY}.")
     names = matching(pattern, names, "benchmark")

@@ -133,12 +133,12 @@ class _PoclCompiler(OpenCLCompiler):
         from truetune.devices.opencl.context import context_for
         from truetune.devices.opencl.driver import as_candidate_failure
         from truetune.devices.opencl.memory import SharedMemory
-        from truetune.devices.opencl.timer import EventTimer
+        from truetune.devices.opencl.timer import OpenCLTimer
 
         context = context_for(self._device)
         if sum(launch.local_bytes) + built.usage["shared_bytes"] > context.handle.local_mem_size:
             return
-        memory, timer = SharedMemory(context), EventTimer(context, None)
+        memory, timer = SharedMemory(context), OpenCLTimer(context, None)
         zeros = {each.name: memory.allocate(each.layout.nbytes) for each in case.arrays}
         grid = [
             math.ceil(_SMALL_GRID / size) if groups * size >= _SMALL_GRID else 1

@@ -72,7 +72,7 @@ class OpenCLKernel(SourceKernel):
         return OpenCLBackend(self, job, cases)
 
 
-class Launch(NamedTuple):
+class OpenCLLaunch(NamedTuple):
     grid: tuple[int, ...]
     block: tuple[int, ...]
     local_bytes: tuple[int, ...]  # of each `__local` argument
@@ -122,7 +122,7 @@ class OpenCLBackend(Backend):
         found = find_devices(self._kernel.platform, self._kernel.device)
         return [each for each in found if dict(each.limits)["is_cpu"] == dict(found[0].limits)["is_cpu"]]
 
-    def launch(self, config: Config, workload: Workload) -> Launch:
+    def launch(self, config: Config, workload: Workload) -> OpenCLLaunch:
         kernel, values = self._kernel, config | workload.values
         grid, block = (dimensions(resolve(getattr(kernel, each), values, each), each) for each in ("grid", "block"))
         given = resolve(kernel.shared_bytes, values, "shared_bytes")
@@ -131,7 +131,7 @@ class OpenCLBackend(Backend):
             raise InputError(f"shared_bytes must be a whole number of bytes, or a list of them, not {given!r}.")
         if sizes == [0] and not callable(kernel.shared_bytes):  # the default: the kernel has no `__local` argument
             sizes = []
-        return Launch(grid, block, tuple(map(int, sizes)))
+        return OpenCLLaunch(grid, block, tuple(map(int, sizes)))
 
     def screen(self, config: Config, workload: Workload, device: Device, built: Artifact | None) -> Failure | None:
         (grid, block, local_bytes), limits = self.launch(config, workload), dict(device.limits)

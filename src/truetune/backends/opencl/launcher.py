@@ -18,24 +18,24 @@ from truetune.core.trial import CandidateError, Failure, Status
 from truetune.devices.host.timer import NativeTimer
 from truetune.devices.opencl.context import Context, context_for
 from truetune.devices.opencl.driver import as_candidate_failure, cl, name_of
-from truetune.devices.opencl.memory import DeviceMemory, SharedMemory, memory_for
-from truetune.devices.opencl.timer import EventTimer, Flush, flush_by_filling
+from truetune.devices.opencl.memory import OpenCLMemory, SharedMemory, memory_for
+from truetune.devices.opencl.timer import Flush, OpenCLTimer, flush_by_filling
 from truetune.measure.runner import DeviceRunner, Launcher, Misfit
 from truetune.toolchain.host_compiler import Compiler
 
 if TYPE_CHECKING:
     from truetune.backends.setup import Setup
 
-_Memory = SharedMemory | DeviceMemory
+_Memory = SharedMemory | OpenCLMemory
 
 
 @functools.cache
-def instruments(device: Device) -> tuple[_Memory, EventTimer, EventTimer]:
+def instruments(device: Device) -> tuple[_Memory, OpenCLTimer, OpenCLTimer]:
     """Return the memory, the cold timer and the hot timer that all cases on a device share."""
     context = context_for(device)
     with as_candidate_failure():
         memory = memory_for(context)
-        return memory, EventTimer(context, _flush(context, memory)), EventTimer(context, None)
+        return memory, OpenCLTimer(context, _flush(context, memory)), OpenCLTimer(context, None)
 
 
 def _flush(context: Context, memory: _Memory) -> Flush:
@@ -65,7 +65,7 @@ def open_runner(
 
 
 class _OpenCLLauncher(Launcher):
-    def __init__(self, case: Case, programs: LoadedCode[Any], memory: _Memory, timer: EventTimer) -> None:
+    def __init__(self, case: Case, programs: LoadedCode[Any], memory: _Memory, timer: OpenCLTimer) -> None:
         self._case, self._programs, self._memory, self._timer = case, programs, memory, timer
         self.alignment = memory.alignment
 
@@ -94,7 +94,7 @@ class _Launch:
     """A kernel with its arguments set. `memory` is held because a kernel does not keep its arguments alive."""
 
     def __init__(
-        self, timer: EventTimer, kernel: Any, grid: Sequence[int], block: Sequence[int], memory: object
+        self, timer: OpenCLTimer, kernel: Any, grid: Sequence[int], block: Sequence[int], memory: object
     ) -> None:
         self._timer, self._launch, self._memory = timer, (kernel, grid, block), memory
 

@@ -65,7 +65,7 @@ class _Fenced:
             weakref.finalize(self, undo.pop_all().close)
 
 
-class DeviceMemory:
+class CudaMemory:
     on_host = False
 
     def __init__(self, gpu: Gpu, stream: Any) -> None:

@@ -39,7 +39,7 @@ class SharedMemory(HostMemory):
         return bool(bytes_of(region).all())
 
 
-class DeviceMemory:
+class OpenCLMemory:
     """OpenCL buffers. They have no visible addresses, so a region's `owner` is a buffer and its `address` an offset."""
 
     on_host = False
@@ -189,6 +189,6 @@ def _joined(probe: Probe, parts: NDArray[Any]) -> Tally:
     return Tally(count, int(parts["first"].min()) if count else 0, float(value))
 
 
-def memory_for(context: Context) -> SharedMemory | DeviceMemory:
+def memory_for(context: Context) -> SharedMemory | OpenCLMemory:
     shared = SharedMemory(context)
-    return shared if context.is_cpu and shared.is_used_in_place() else DeviceMemory(context)
+    return shared if context.is_cpu and shared.is_used_in_place() else OpenCLMemory(context)

@@ -29,7 +29,7 @@ def flush_by_filling(context: Context, memory: Memory) -> Flush:
     return lambda data: memory.fill(room, 0)
 
 
-class EventTimer:
+class OpenCLTimer:
     """Counts only the kernels given to `enqueue`. Without `flush`, each timed launch follows a launch of itself."""
 
     def __init__(self, context: Context, flush: Flush | None) -> None:

@@ -8,12 +8,12 @@ import torch
 from truetune.core.memory import Bytes, Region
 from truetune.devices.cuda.context import Gpu
 from truetune.devices.cuda.driver import cu
-from truetune.devices.cuda.memory import DeviceMemory
+from truetune.devices.cuda.memory import CudaMemory
 from truetune.devices.cuda.timer import GatedTimer, flush_bytes
 from truetune.devices.torch.memory import allocate
 
 
-class _Memory(DeviceMemory):
+class _Memory(CudaMemory):
     def __init__(self, gpu: Gpu, stream: Any, device: Any) -> None:
         self._device = device
         super().__init__(gpu, stream)
@@ -39,7 +39,7 @@ def _owned_by_torch(region: Region) -> Region:
     )
 
 
-def gated_instruments(gpu: Gpu, device: Any, hot: bool) -> tuple[DeviceMemory, GatedTimer]:
+def gated_instruments(gpu: Gpu, device: Any, hot: bool) -> tuple[CudaMemory, GatedTimer]:
     stream = cu.CUstream(torch.cuda.current_stream(device).cuda_stream)
     memory = _Memory(gpu, stream, device)
     return memory, GatedTimer(gpu, stream, None if hot else memory.allocate(flush_bytes(gpu)))

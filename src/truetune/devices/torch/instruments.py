@@ -13,14 +13,14 @@ from truetune.core.timer import Timer
 from truetune.devices.host.timer import ClockTimer
 from truetune.devices.torch.devices import describe, has_gate
 from truetune.devices.torch.memory import TorchMemory
-from truetune.devices.torch.timer import EventTimer
+from truetune.devices.torch.timer import TorchTimer
 
 measuring = threading.RLock()  # in the user's own process, one thread measures at a time
 
 
 def plain_timer(device: Any, hot: bool = False) -> Timer:
     """Return a timer that needs no kernel of ours."""
-    return ClockTimer() if device.type == "cpu" else EventTimer(device, hot)
+    return ClockTimer() if device.type == "cpu" else TorchTimer(device, hot)
 
 
 def new_instruments(device: Any, hot: bool) -> tuple[Memory, Timer]:

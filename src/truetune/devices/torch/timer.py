@@ -20,7 +20,7 @@ def synchronize(device: Any) -> None:
         torch.get_device_module(device).synchronize(device)
 
 
-class EventTimer(ClockTimer):
+class TorchTimer(ClockTimer):
     """Times with torch's events. With no gate, a kernel shorter than the host's delay may read too long."""
 
     def __init__(self, device: Any, hot: bool) -> None:

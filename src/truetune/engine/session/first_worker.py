@@ -17,7 +17,7 @@ from truetune.core.worker import Choice, Cluster, Worker
 from truetune.engine.session.remote import DeviceState
 from truetune.workers.local import LocalCluster
 from truetune.workers.process import ProcessWorker
-from truetune.workers.server import Launch
+from truetune.workers.server import WorkerOptions
 
 
 def died_making(recipe: Recipe, failure: Failure) -> InputError:
@@ -48,7 +48,7 @@ class FirstWorker:
 
     def _started(self) -> ProcessWorker:
         if not self._worker:
-            launch = Launch([DeviceState.__module__, "importlib.metadata", *self.maker.frameworks])
+            launch = WorkerOptions([DeviceState.__module__, "importlib.metadata", *self.maker.frameworks])
             self._worker = ProcessWorker(DeviceState(self.maker, host_budget()), launch=launch)
             self._ending = weakref.finalize(self, self._worker.close)
         return self._worker

@@ -19,7 +19,7 @@ from truetune.keys.digest import digest
 from truetune.space.reach import sample_of
 from truetune.space.space import Space
 from truetune.workers.process import ProcessWorker
-from truetune.workers.server import Launch
+from truetune.workers.server import WorkerOptions
 
 _LIMIT_S = 30.0  # the least that one launch is allowed
 _START_S = 300.0  # allowed for the build and for copying the arrays
@@ -43,7 +43,7 @@ class ReferenceRun(KernelReference):
     def outputs(self, case: Case) -> dict[str, Any]:
         (backend, device), limit_s = self._backend(case), max(self._options.trial_timeout or 0.0, _LIMIT_S)
         plain = replace(case, compare=None)
-        self._worker = self._worker or ProcessWorker(None, launch=Launch(backend.traits.hosting.imports))
+        self._worker = self._worker or ProcessWorker(None, launch=WorkerOptions(backend.traits.hosting.imports))
         try:
             arguments = backend, device, self._config, plain, limit_s
             found = self._worker.submit(_run, *arguments, limit_s=_START_S + 16 * limit_s).result()

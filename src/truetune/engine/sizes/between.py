@@ -7,7 +7,7 @@ from statistics import fmean
 
 from truetune.core.config import Config
 from truetune.core.energy import TIME
-from truetune.core.record import Pick, Reach
+from truetune.core.record import Pick, SizeRange
 from truetune.core.trial import Status
 from truetune.core.workload import Workload, canonical, spread_out
 from truetune.engine.decide.validate_once import Validator
@@ -19,7 +19,7 @@ from truetune.engine.session.problem import Problem
 from truetune.engine.sizes.probes import Probes
 from truetune.engine.sizes.reach import Reaches, SizeAxis, SizeProbe, axes_of
 from truetune.ship.axes import points_of, size_axes
-from truetune.ship.cells import Cell, Span, around, leaves, partition
+from truetune.ship.cells import Cell, SizeSpan, around, leaves, partition
 from truetune.ship.sizes import is_nearest, size_of, workloads_in
 
 _FEWEST_CELLS = 32  # so many cells of sizes get a check of their own, or one for each tuned workload if that is more
@@ -246,7 +246,7 @@ class BetweenStage:
                 return True
         return not failed_by_faster
 
-    async def _fails_in(self, config: Config, range_: _Range, reaches: Mapping[SizeAxis, Reach]) -> bool:
+    async def _fails_in(self, config: Config, range_: _Range, reaches: Mapping[SizeAxis, SizeRange]) -> bool:
         """Check a config on the range's own probes, and return whether it fails on one."""
         for sizes in range_.probes:
             for size in _within(reaches, self._probes.allowed(config, sizes))[:1]:
@@ -274,13 +274,13 @@ class BetweenStage:
         return await self._validator.passes(await self._engine.recall(variant), workloads)
 
 
-def _within(reaches: Mapping[SizeAxis, Reach], sizes: Iterable[Workload]) -> list[Workload]:
+def _within(reaches: Mapping[SizeAxis, SizeRange], sizes: Iterable[Workload]) -> list[Workload]:
     """Return the sizes that a config's reach covers on every axis."""
     return [size for size in sizes if all(reach.covers(size_of(size, axis.input)) for axis, reach in reaches.items())]
 
 
-def _spans(cell: Cell) -> dict[int, Span]:
-    return {index: bound for index, bound in cell.bounds.items() if isinstance(bound, Span)}
+def _spans(cell: Cell) -> dict[int, SizeSpan]:
+    return {index: bound for index, bound in cell.bounds.items() if isinstance(bound, SizeSpan)}
 
 
 def _is_open(cell: Cell) -> bool:

@@ -8,13 +8,13 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from truetune.core.config import Config
-from truetune.core.record import Reach
+from truetune.core.record import SizeRange
 from truetune.core.trial import Failure
 from truetune.core.workload import Workload, canonical, spread_out
 from truetune.engine.explore.trials import TrialLog
 from truetune.engine.session.problem import Problem
 from truetune.engine.sizes.probes import Probes, is_fault
-from truetune.ship.axes import Input, family_of, points_of
+from truetune.ship.axes import DispatchInput, family_of, points_of
 from truetune.ship.sizes import awkward_between, resized, size_of, smallest_below
 
 _GAPS = 8  # how many gaps between tuned sizes are checked, over all axes. Each axis gets at least one
@@ -28,7 +28,7 @@ class SizeAxis:
     """One size that varies within a family of workloads: those that differ only in their sizes."""
 
     family: str
-    input: Input
+    input: DispatchInput
     workloads: Sequence[Workload]  # the tuned ones, cheapest first
     sizes: Sequence[float]  # theirs, in rising order
 
@@ -81,7 +81,7 @@ class Reaches:
             case.workload.label: sum(each.layout.nbytes for each in case.arrays) for case in problem.cases.shapes
         }
         self._passed: dict[tuple[Config, SizeAxis], list[Any]] = {}  # the untuned sizes that a config passed on
-        self.found: dict[tuple[Config, SizeAxis], Reach] = {}
+        self.found: dict[tuple[Config, SizeAxis], SizeRange] = {}
         self.failed_probes: dict[tuple[Config, SizeAxis], SizeProbe] = {}  # the first that a config failed on
 
     def moved(self, sizes: Iterable[Workload], near: Workload) -> list[SizeAxis]:
@@ -99,7 +99,7 @@ class Reaches:
         ):
             yield from probes[:1]
 
-    async def of(self, config: Config, axis: SizeAxis) -> Reach:
+    async def of(self, config: Config, axis: SizeAxis) -> SizeRange:
         """Return a config's reach on an axis. The first call makes the checks."""
         if (config, axis) not in self.found:
             self.found[config, axis] = await self._find(config, axis)
@@ -129,10 +129,10 @@ class Reaches:
                     self.failed_probes[config, axis], withdrawn = SizeProbe(size, near), True
         return withdrawn
 
-    def _empty(self, config: Config, axis: SizeAxis) -> Reach:
-        return Reach(config, axis.family, axis.input.label)
+    def _empty(self, config: Config, axis: SizeAxis) -> SizeRange:
+        return SizeRange(config, axis.family, axis.input.label)
 
-    async def _find(self, config: Config, axis: SizeAxis) -> Reach:
+    async def _find(self, config: Config, axis: SizeAxis) -> SizeRange:
         variant = self._log.trials[config].variant
         for failure in filter(None, (self._log.failure(variant, [each.label]) for each in axis.workloads)):
             if is_fault(failure):  # on a tuned size that another config is right on
@@ -260,7 +260,7 @@ class Reaches:
         return [each for each in workloads if not self._log.has_failed(variant, [each.label])] or workloads
 
 
-def _with_failure(reach: Reach, failure: Failure) -> Reach:
+def _with_failure(reach: SizeRange, failure: Failure) -> SizeRange:
     return replace(reach, failure=failure.detail) if is_fault(failure) else reach
 
 

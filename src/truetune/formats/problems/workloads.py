@@ -15,7 +15,7 @@ from truetune.formats.problems.definition import Definition
 from truetune.formats.problems.members import Members
 
 _INPUT_MEMBERS = {"random": [], "custom": [], "scalar": ["value"], "safetensors": ["path", "tensor_key"]}  # by type
-# In the order of the fields of `Limits`.
+# In the order of the fields of `ErrorLimits`.
 TOLERANCE_MEMBERS = "max_atol", "max_rtol", "required_matched_ratio", "max_error_cap", "allow_negative_inf"
 _ROOT_VARIABLE = "FLASHINFER_TRACE_DIR"
 
@@ -28,7 +28,7 @@ class Project(Enum):
 
 
 @dataclass(frozen=True)
-class Limits:
+class ErrorLimits:
     """A problem's own tolerance."""
 
     atol: float = 1e-2
@@ -54,7 +54,7 @@ class ProblemWorkload:
     scalars: Mapping[str, bool | int | float]
     stored: Mapping[str, Stored]
     custom: tuple[str, ...]  # the inputs that the definition makes. Those that are named nowhere are random
-    limits: Limits
+    limits: ErrorLimits
     as_read: Mapping[str, Any]
 
 
@@ -150,9 +150,9 @@ def _located(text: str, folder: Path) -> Path:
     raise InputError(f"{text} was not found from {folder} or above it. Set {_ROOT_VARIABLE} to where it starts.")
 
 
-def _limits(tolerance: Any) -> Limits:
-    found, usual = Members(tolerance, "the tolerance", TOLERANCE_MEMBERS), Limits()
-    return Limits(
+def _limits(tolerance: Any) -> ErrorLimits:
+    found, usual = Members(tolerance, "the tolerance", TOLERANCE_MEMBERS), ErrorLimits()
+    return ErrorLimits(
         found.number("max_atol", usual.atol),
         found.number("max_rtol", usual.rtol),
         found.number("required_matched_ratio", usual.matched_share, most=1),
@@ -161,10 +161,10 @@ def _limits(tolerance: Any) -> Limits:
     )
 
 
-def _flashinfers_limits(definition: Definition) -> Limits:
+def _flashinfers_limits(definition: Definition) -> ErrorLimits:
     if definition.op_type == "sampling":
         raise InputError("the op_type sampling is not supported: FlashInfer judges it by the frequencies of its draws.")
     if definition.name.startswith("dsa_topk_indexer"):
         raise InputError(f"{definition.name} is not supported: FlashInfer judges it by a rule of its own.")
     is_moe = definition.op_type == "moe" or "moe_fp8_block_scale" in definition.name
-    return Limits(matched_share=0.95 if is_moe else 1.0)
+    return ErrorLimits(matched_share=0.95 if is_moe else 1.0)

@@ -7,19 +7,19 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from truetune.core.errors import InputError
-from truetune.integrations.compare.task import Setup, Task, named
+from truetune.integrations.compare.task import CompareSetup, Task, named
 from truetune.workers.guessing import frameworks_of, source_of
 
 _DEFINITION, _GPU_MODE = (".json",), (".yml", ".yaml")  # the endings of OLD
 _NAMES_TRITON = re.compile(rb"\bimport triton\b")
 
 
-def files_of(setup: Setup, news: Sequence[str]) -> list[Path]:
+def files_of(setup: CompareSetup, news: Sequence[str]) -> list[Path]:
     """Return the files that are named. One that is missing is an error."""
     return [named(each)[0] for each in (setup.old, *news, setup.arguments, setup.reference) if each]
 
 
-def imports_for(setup: Setup, news: Sequence[str]) -> list[str]:
+def imports_for(setup: CompareSetup, news: Sequence[str]) -> list[str]:
     """Return the modules that the workers will probably need, without running any of the user's code."""
     ours = ["truetune.integrations.compare.models", "truetune.backends.function.runner"]
     files = files_of(setup, news)
@@ -30,7 +30,7 @@ def imports_for(setup: Setup, news: Sequence[str]) -> list[str]:
     return [*ours, "torch", "triton"] if uses_triton else [*ours, "torch"]
 
 
-def open_task(setup: Setup, news: Sequence[str]) -> AbstractContextManager[Task]:
+def open_task(setup: CompareSetup, news: Sequence[str]) -> AbstractContextManager[Task]:
     """Read the old side. `news` are the first candidates, and others may follow."""
     old = setup.old.lower()
     if (setup.workloads or setup.wants_traces) and not old.endswith(_DEFINITION):

@@ -22,10 +22,10 @@ from truetune.engine.session.options import Options
 from truetune.engine.session.session import open_session
 from truetune.integrations.compare.forms import files_of, imports_for, open_task
 from truetune.integrations.compare.judged import Judged, judge_each
-from truetune.integrations.compare.task import Setup, Task, named
+from truetune.integrations.compare.task import CompareSetup, Task, named
 from truetune.workers import reads, reserve
-from truetune.workers.server import Launch
-from truetune.workers.tuner import Inside, TunerProcess, Waiting
+from truetune.workers.server import WorkerOptions
+from truetune.workers.tuner import TunerProcess, TunerState, Waiting
 from truetune.workers.users_file import read_modules_again
 
 _WORKERS = 2  # that a verdict takes: one measures, and one checks in a fresh process
@@ -35,7 +35,7 @@ _WORKERS = 2  # that a verdict takes: one measures, and one checks in a fresh pr
 class Question:
     """All that a verdict depends on, apart from the candidate."""
 
-    setup: Setup
+    setup: CompareSetup
     options: Options
     ray: str | None = None
 
@@ -119,7 +119,7 @@ class Judge:
         if self._holds:
             is_fit = self._holds == wanted
         else:
-            is_fit = self._process is not None and self._process.has_frameworks == Launch(imports).has_frameworks
+            is_fit = self._process is not None and self._process.has_frameworks == WorkerOptions(imports).has_frameworks
         if not is_fit or reads.changed(self._lasting):
             self.close()
         self._process = self._process or _new_process(imports)
@@ -145,7 +145,7 @@ class _Kept(NamedTuple):
     closing: ExitStack  # keeps the others open. It is never closed, since the process is killed at the end
 
 
-def _judge(inside: Inside, question: Question, new: str, is_in_old: bool) -> tuple[Judged, str, _Workers | None]:
+def _judge(inside: TunerState, question: Question, new: str, is_in_old: bool) -> tuple[Judged, str, _Workers | None]:
     if not inside.kept:
         inside.kept = _opened(question, new, is_in_old)
     task, comparisons, old_side, _ = inside.kept
@@ -178,8 +178,8 @@ def _opened(question: Question, new: str, is_in_old: bool) -> _Kept:
     return _Kept(task, stack.enter_context(session.comparisons(options, repeats=not is_in_old)), old_side, stack)
 
 
-def _get_ready(inside: Inside, workers: _Workers) -> None:
+def _get_ready(inside: TunerState, workers: _Workers) -> None:
     if inside.kept:
         inside.kept.comparisons.settle()
     imports = ["truetune.engine.session.remote", warm_without_a_job.__module__, *workers.imports]
-    reserve.fill(_WORKERS, Launch(imports), partial(warm_without_a_job, workers.device))
+    reserve.fill(_WORKERS, WorkerOptions(imports), partial(warm_without_a_job, workers.device))

@@ -13,7 +13,7 @@ from truetune.core.trial import Status
 from truetune.integrations.compare.files import File, Files, InFile
 from truetune.integrations.compare.models import Mode, Model, model_arguments, type_named
 from truetune.integrations.compare.original import Original
-from truetune.integrations.compare.task import Compare, Setup, Task, named
+from truetune.integrations.compare.task import Compare, CompareSetup, Task, named
 from truetune.keys.reach import Reach
 from truetune.workers.guessing import import_frameworks_of
 
@@ -21,7 +21,7 @@ _SETTINGS = "arguments", "workloads", "check_on", "tolerance", "ranges", "operat
 
 
 @contextmanager
-def python_task(setup: Setup, news: Sequence[str]) -> Iterator[Task]:
+def python_task(setup: CompareSetup, news: Sequence[str]) -> Iterator[Task]:
     old_path, old_name = named(setup.old)
     named_news = [_named_like(setup, each) for each in news]
     mode = _mode(setup)
@@ -58,13 +58,13 @@ def python_task(setup: Setup, news: Sequence[str]) -> Iterator[Task]:
         yield _Functions(setup, files, original, old_side)
 
 
-def _mode(setup: Setup) -> Mode:
+def _mode(setup: CompareSetup) -> Mode:
     dtype = None if setup.precision is None else type_named(setup.precision)
     return Mode(dtype, setup.is_eval, setup.overwrite_inputs, setup.backward)
 
 
 class _Functions(Task):
-    def __init__(self, setup: Setup, files: Files, original: Original, old_side: list[Any]) -> None:
+    def __init__(self, setup: CompareSetup, files: Files, original: Original, old_side: list[Any]) -> None:
         """`old_side` holds the old side's function and settings, as far as this process has loaded them."""
         self._setup, self._files, self._original, self._old_side = setup, files, original, old_side
 
@@ -78,7 +78,7 @@ class _Functions(Task):
 
 
 class _Models(Task):
-    def __init__(self, setup: Setup, files: Files, model: Model, settings: dict[str, Any]) -> None:
+    def __init__(self, setup: CompareSetup, files: Files, model: Model, settings: dict[str, Any]) -> None:
         self._setup, self._files, self._model = setup, files, model
         self._original = Original(model, arguments=model_arguments(model.inputs, model.mode), **settings)
 
@@ -103,7 +103,7 @@ class _Models(Task):
         return replace(own, trials=[*own.trials[:-1], replace(first, detail=detail)])
 
 
-def _named_like(setup: Setup, new: str) -> tuple[Path, str]:
+def _named_like(setup: CompareSetup, new: str) -> tuple[Path, str]:
     """Return a candidate's file and function. It must be named in the same form as the old side."""
     path, name = named(new, setup.folder)
     if bool(name) != bool(named(setup.old, setup.folder)[1]):

@@ -18,7 +18,7 @@ Compare = Callable[["Job"], Awaitable["Result"]]
 
 
 @dataclass(frozen=True)
-class Setup:
+class CompareSetup:
     """All that a comparison is told, apart from its candidates. The fields are the command's flags."""
 
     old: str

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from truetune.core.explanation import Kernel
+from truetune.core.explanation import KernelLaunches
 from truetune.core.result import Result, WorkloadPick
 from truetune.core.units import duration
 from truetune.integrations.compare.judged import Judged
@@ -80,7 +80,7 @@ def _explained(result: Result, label: str) -> dict[str, Any]:
     return _without_blanks(explained)
 
 
-def _kernel(kernel: Kernel) -> dict[str, Any]:
+def _kernel(kernel: KernelLaunches) -> dict[str, Any]:
     figures = {name: value for name, value in kernel.items() if name in _OF_A_KERNEL}
     occupancy = kernel["occupancy"] and round(kernel["occupancy"], 2)
     return _without_blanks(figures | {"time": duration(kernel["time"]), "occupancy": occupancy})

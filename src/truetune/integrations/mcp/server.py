@@ -19,7 +19,7 @@ from truetune.core.errors import InputError
 from truetune.core.faults import faults_explained
 from truetune.engine.session.options import Options
 from truetune.integrations.compare.judge import Judge, Question
-from truetune.integrations.compare.task import Setup
+from truetune.integrations.compare.task import CompareSetup
 from truetune.integrations.mcp.answers import of_comparison
 from truetune.integrations.mcp.tuning import tune_file
 from truetune.workers.tuner import Waiting
@@ -68,7 +68,7 @@ class _Tools:
         """
 
         def work(waiting: Waiting) -> dict[str, Any]:
-            setup = Setup(old, arguments, reference, backward, precision=precision, workloads=workloads)
+            setup = CompareSetup(old, arguments, reference, backward, precision=precision, workloads=workloads)
             options = Options(
                 trial_timeout=trial_timeout, devices=None if device is None else [device], explain=explain
             )

@@ -13,7 +13,7 @@ from truetune.core.trial import CandidateError
 from truetune.engine.session.options import Options
 from truetune.engine.session.session import open_session
 from truetune.integrations.mcp.answers import of_tuning
-from truetune.workers.tuner import Inside, TunerProcess, Waiting
+from truetune.workers.tuner import TunerProcess, TunerState, Waiting
 
 
 def tune_file(job: str, db: str, options: Options, waiting: Waiting) -> list[dict[str, Any]]:
@@ -24,7 +24,7 @@ def tune_file(job: str, db: str, options: Options, waiting: Waiting) -> list[dic
             raise InputError(f"while {job} was run, {error.failure.detail}") from None
 
 
-def _tune(inside: Inside, path: Path, db: Path, options: Options) -> list[dict[str, Any]]:
+def _tune(inside: TunerState, path: Path, db: Path, options: Options) -> list[dict[str, Any]]:
     options = replace(options, progress=lambda progress: inside.tell(f"{progress.job}: {describe(progress)}"))
     with jobs_in(path) as jobs, open_session(db) as session:
         return [of_tuning(result) for job in jobs for result in session.tune(job, options)]

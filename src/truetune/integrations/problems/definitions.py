@@ -25,7 +25,7 @@ from truetune.formats.problems.traces import trace
 from truetune.formats.problems.workloads import ProblemWorkload, Project, read_workloads, usual_workloads
 from truetune.integrations.compare.files import File, Files, InFile
 from truetune.integrations.compare.python_files import variables_of
-from truetune.integrations.compare.task import Compare, Setup, Task, named
+from truetune.integrations.compare.task import Compare, CompareSetup, Task, named
 from truetune.integrations.problems.extensions import Extension, require_compilers
 from truetune.integrations.problems.inputs import device_for_problems, inputs_of, outputs_to_fill
 from truetune.integrations.problems.judging import ProblemJudge, distinct_workloads
@@ -38,7 +38,7 @@ _OUTPUTS = "the outputs"  # the argument that holds those for a solution to fill
 
 
 @contextmanager
-def definition_task(setup: Setup) -> Iterator[Task]:
+def definition_task(setup: CompareSetup) -> Iterator[Task]:
     path, _ = named(setup.old, setup.folder)
     definition = read_definition(path)
     workloads_path = setup.folder / setup.workloads if setup.workloads else usual_workloads(path, setup.old)
@@ -56,7 +56,12 @@ def definition_task(setup: Setup) -> Iterator[Task]:
 
 class _Definition(Task):
     def __init__(
-        self, setup: Setup, definition: Definition, workloads: list[ProblemWorkload], files: Files, reference: File
+        self,
+        setup: CompareSetup,
+        definition: Definition,
+        workloads: list[ProblemWorkload],
+        files: Files,
+        reference: File,
     ) -> None:
         points = [{name: each.axes[name] for name in definition.variables} for each in workloads]
         timed = distinct_workloads(points, "uuid", [each.uuid for each in workloads])

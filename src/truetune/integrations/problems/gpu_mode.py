@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from truetune.backends.function.criterion import Call, Criterion, Judgement
+from truetune.backends.function.criterion import Criterion, FinishedCall, Judgement
 from truetune.cases import sides
 from truetune.cases.returned import named_returns
 from truetune.cases.trees import arrays_in, substituted
@@ -23,7 +23,7 @@ from truetune.core.workload import Workload
 from truetune.formats.problems.gpu_mode import REFERENCE, GpuModeTask, Keywords, read_task
 from truetune.integrations.compare.files import File, Files, InFile
 from truetune.integrations.compare.python_files import variables_of
-from truetune.integrations.compare.task import Compare, Setup, Task, named
+from truetune.integrations.compare.task import Compare, CompareSetup, Task, named
 from truetune.integrations.problems.inputs import poisoned
 from truetune.integrations.problems.judging import ProblemJudge, distinct_workloads
 from truetune.integrations.problems.staging import Adapted, EntryPoint, details_without, errors_without, staged
@@ -34,7 +34,7 @@ _SEED_STEP = 1009  # between further cases. A task may use the seeds just after 
 
 
 @contextmanager
-def gpu_mode_task(setup: Setup) -> Iterator[Task]:
+def gpu_mode_task(setup: CompareSetup) -> Iterator[Task]:
     path, _ = named(setup.old, setup.folder)
     task = read_task(path)
     with (
@@ -53,7 +53,7 @@ def gpu_mode_task(setup: Setup) -> Iterator[Task]:
 class _GpuMode(Task):
     """The benchmarks are timed, and the tests only checked."""
 
-    def __init__(self, setup: Setup, task: GpuModeTask, files: Files, reference: File) -> None:
+    def __init__(self, setup: CompareSetup, task: GpuModeTask, files: Files, reference: File) -> None:
         self._old, self._folder, self._files = setup.old, setup.folder, files
         benchmarks, tests = (task.benchmarks, task.tests) if task.benchmarks else (task.tests, ())
         timed = distinct_workloads(_unseeded(benchmarks), "benchmark", range(len(benchmarks)))
@@ -178,7 +178,7 @@ def _is_blank(tensor: Any) -> bool:
 class _TasksCheck(Criterion):
     reference: File
 
-    def __call__(self, call: Call) -> Judgement:
+    def __call__(self, call: FinishedCall) -> Judgement:
         check, outputs = self.reference.member("check_implementation"), iter(call.returned.values())
         if len(named_returns(call.arguments["returned"])) != len(call.returned):
             raise InputError("ref_kernel returns other outputs from one call to the next.")

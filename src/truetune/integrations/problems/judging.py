@@ -12,7 +12,7 @@ from truetune.core.result import Result, with_notices
 from truetune.core.trial import Status
 from truetune.core.workload import Workload
 from truetune.integrations.compare.original import Original
-from truetune.integrations.compare.task import Compare, Setup
+from truetune.integrations.compare.task import Compare, CompareSetup
 
 _OF_VALUES = Status.WRONG, Status.UNSTABLE  # the failures that depend on a tolerance
 
@@ -28,7 +28,7 @@ class ProblemResult(Result):
         return super().to_dict() | {"default_checks": {"passes": self.passes_by_default, "detail": self.default_detail}}
 
 
-def refuse_other_flags(setup: Setup) -> None:
+def refuse_other_flags(setup: CompareSetup) -> None:
     flags = {
         "--arguments": setup.arguments,
         "--reference": setup.reference,
@@ -53,7 +53,9 @@ def distinct_workloads(points: Sequence[Mapping[str, Any]], axis: str, names: Se
 class ProblemJudge:
     """A problem's reference with its cases. `settings` are keywords of `Job`."""
 
-    def __init__(self, setup: Setup, reference: Callable[..., Any], criterion: Criterion, **settings: Any) -> None:
+    def __init__(
+        self, setup: CompareSetup, reference: Callable[..., Any], criterion: Criterion, **settings: Any
+    ) -> None:
         self._by_default = Original(reference, **settings, **setup.job_settings())
         self._by_problem = Original(reference, **settings, compare=criterion) if setup.tolerance is None else None
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from truetune.backends.function.criterion import Call, Criterion, Judgement
+from truetune.backends.function.criterion import Criterion, FinishedCall, Judgement
 from truetune.formats.problems.traces import ABSOLUTE, RELATIVE
-from truetune.formats.problems.workloads import Limits, ProblemWorkload, Project
+from truetune.formats.problems.workloads import ErrorLimits, ProblemWorkload, Project
 
 _FLASHINFERS_FLOOR = 1e-8  # added to the divisor of a relative error
 _FP4_VALUES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0
@@ -19,7 +19,7 @@ _FP4_VALUES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2
 class Matching(Criterion):
     workloads: Mapping[str, ProblemWorkload]  # by label
 
-    def __call__(self, call: Call) -> Judgement:
+    def __call__(self, call: FinishedCall) -> Judgement:
         workload, worst = self.workloads[call.workload.label], {ABSOLUTE: 0.0, RELATIVE: 0.0}
         for name, got in call.returned.items():
             judged = matched(name, got, call.expected[name], workload.limits, workload.project)
@@ -29,7 +29,7 @@ class Matching(Criterion):
         return Judgement("", worst)
 
 
-def matched(name: str, got: Any, want: Any, limits: Limits, project: Project) -> Judgement:
+def matched(name: str, got: Any, want: Any, limits: ErrorLimits, project: Project) -> Judgement:
     """Judge one output. Both projects do so in float32."""
     got, want = _as_float32(got), _as_float32(want)
     if limits.allows_negative_infinity:

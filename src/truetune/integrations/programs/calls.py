@@ -88,7 +88,7 @@ def kind_in(name: str) -> str:
     return name.partition("-")[0]
 
 
-class Kernel:
+class JitKernel:
     """A `triton.jit` function. It has no `source` if that cannot be written out, and `obstacle` then says why."""
 
     def __init__(self, function: Any) -> None:

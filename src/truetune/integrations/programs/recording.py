@@ -19,7 +19,7 @@ from truetune.capture.tiles import Grid
 from truetune.devices.torch.devices import is_capturing
 from truetune.devices.torch.memory import TorchMemory
 from truetune.devices.torch.modes import plain_torch
-from truetune.integrations.programs.calls import Kernel, quick_key, reason_for, whole_grid
+from truetune.integrations.programs.calls import JitKernel, quick_key, reason_for, whole_grid
 from truetune.integrations.programs.clock import Durations, Tag
 from truetune.integrations.programs.files import launch_from, launch_json
 from truetune.integrations.programs.journal import Journal
@@ -43,7 +43,7 @@ _PASSED_OVER = "there was no time or room left to save it"
 class _Kind:
     """A kind of call of one kernel, in this process."""
 
-    kernel: Kernel
+    kernel: JitKernel
     name: str
     why_unsaved: str = _PASSED_OVER
     own: dict[str, Any] = field(default_factory=dict)  # the program's setting of all that may be tuned
@@ -63,8 +63,8 @@ class Recording:
     def __init__(self, task: ProgramTask, journal: Journal) -> None:
         assert journal.clock
         self._folder, self._journal, self._clock = Path(task.folder), journal, journal.clock
-        self._kernels: dict[int, Kernel] = {}  # by the `id` of the function
-        self._kinds: dict[tuple[Kernel, str], _Kind] = {}
+        self._kernels: dict[int, JitKernel] = {}  # by the `id` of the function
+        self._kinds: dict[tuple[JitKernel, str], _Kind] = {}
         self._seen: dict[Any, tuple[_Kind, Tag]] = {}  # by kernel, grid and `quick_key`
         self._started, self._spent_s = time.monotonic(), 0.0  # the second is the time that saving has taken
         self._file_numbers, self._lock = count(), threading.Lock()
@@ -77,7 +77,7 @@ class Recording:
         if thread.is_in_a_trial:
             return launch()
         try:
-            kernel = self._kernels.get(id(function)) or self._kernels.setdefault(id(function), Kernel(function))
+            kernel = self._kernels.get(id(function)) or self._kernels.setdefault(id(function), JitKernel(function))
             grid = grid(kernel.named(args, kwargs)) if callable(grid) else grid
             sizes = whole_grid(grid)
             key = kernel, sizes, quick_key((*args, *kwargs.values()), kwargs)
@@ -96,7 +96,7 @@ class Recording:
         self._journal.write()
         return returned
 
-    def _first_seen(self, key: Any, kernel: Kernel, args: Any, kwargs: Any, grid: Grid) -> tuple[_Kind, Tag]:
+    def _first_seen(self, key: Any, kernel: JitKernel, args: Any, kwargs: Any, grid: Grid) -> tuple[_Kind, Tag]:
         try:
             call = kernel.call(args, kwargs, grid)
             new = _Kind(kernel, call.kind, own=call.own)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from truetune.capture.source import source_hash
 from truetune.capture.tiles import Grid, changes_of, grid_for, holds_for_a_kind, why_unsafe
 from truetune.devices.torch.devices import name_of
-from truetune.integrations.programs.calls import Kernel, NamedCall, kind_in, quick_key, reason_for, whole_grid
+from truetune.integrations.programs.calls import JitKernel, NamedCall, kind_in, quick_key, reason_for, whole_grid
 from truetune.integrations.programs.clock import Durations, Tag
 from truetune.integrations.programs.journal import Journal
 from truetune.integrations.programs.task import AsWritten, ProgramTask
@@ -60,7 +60,7 @@ class _Plan(NamedTuple):
 class _Served:
     """A kernel with its picks. `as_written` counts its launches without one, and `trouble` is the latest error."""
 
-    kernel: Kernel
+    kernel: JitKernel
     picks: list[_Pick]
     plans: dict[Any, _Plan | None] = field(default_factory=dict)
     as_written: int = 0
@@ -108,7 +108,7 @@ class Serving:
         return returned
 
     def _first_seen(self, function: Any) -> _Served:
-        kernel = Kernel(function)
+        kernel = JitKernel(function)
         picks = self._picks.get(source_hash(kernel.source), []) if kernel.source else []
         return self._kernels.setdefault(id(function), _Served(kernel, picks))
 

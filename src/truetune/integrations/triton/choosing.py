@@ -25,7 +25,7 @@ from truetune.core.result import Result
 from truetune.devices.torch.devices import name_of
 from truetune.integrations.triton.configs import ConfigList
 from truetune.integrations.triton.outcome import Outcome, refused_among, timings_of, warn
-from truetune.integrations.triton.settings import Settings
+from truetune.integrations.triton.settings import TunerSettings
 from truetune.keys.digest import digest
 from truetune.stats.summary import summarize
 from truetune.store import Store
@@ -63,7 +63,7 @@ class Choice:
     def __init__(
         self,
         tuner: Any,
-        settings: Settings,
+        settings: TunerSettings,
         workload: Config,
         earlier: Mapping[Config, Any],
         refused: Iterable[Config],

@@ -22,7 +22,7 @@ from truetune.core.imports import when_imported
 from truetune.core.patching import replaced
 from truetune.integrations.triton import launching, state
 from truetune.integrations.triton.outlines import outline_of
-from truetune.integrations.triton.settings import Settings
+from truetune.integrations.triton.settings import TunerSettings
 from truetune.toolchain.triton.kernels import innermost
 
 _RUNTIME = "torch._inductor.runtime.triton_heuristics"
@@ -88,7 +88,7 @@ def _patch_tracing(tracing: ModuleType) -> None:
     tracing.TritonHOPifier.call_triton_kernel = call_triton_kernel
 
 
-def _settings_of(tuner: Any) -> Settings:
+def _settings_of(tuner: Any) -> TunerSettings:
     own: state.State | None = getattr(tuner, state.STATE, None)
     return own.settings(tuner) if own else state.patch_settings
 

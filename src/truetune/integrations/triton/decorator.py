@@ -17,7 +17,7 @@ from truetune.engine.session.options import Options
 from truetune.integrations.triton import compiled, launching, state
 from truetune.integrations.triton.configs import to_triton
 from truetune.integrations.triton.outcome import TuningError, warn
-from truetune.integrations.triton.settings import Settings, next_power_of_two
+from truetune.integrations.triton.settings import TunerSettings, next_power_of_two
 from truetune.search import strategy_named
 from truetune.search.strategy import SearchContext
 from truetune.space.reach import first_configs
@@ -91,7 +91,7 @@ def autotune(
     # Pruning works on the list. So where that holds the whole space, what is left of it is searched instead.
     searched = None if prune_configs_by and space and len(listed) == space.size else space  # type: ignore[arg-type]
     options = Options(budget, time_limit, trial_timeout, strategy, seed)
-    settings = Settings(checks, options, strict, buckets, searched, db, picks, background, group)
+    settings = TunerSettings(checks, options, strict, buckets, searched, db, picks, background, group)
 
     def decorate(kernel: Any) -> Any:
         inner = kernel
@@ -142,7 +142,7 @@ def patch_triton(
     `autotune`.
     """
     undo = ExitStack()
-    settings = Settings(strict=strict, background=background, group=group)
+    settings = TunerSettings(strict=strict, background=background, group=group)
     for owner, name, value in (state, "patch_settings", settings), (TritonsAutotuner, "run", launching.run):
         undo.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)

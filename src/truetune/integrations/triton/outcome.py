@@ -15,7 +15,7 @@ from truetune.core.config import Config
 from truetune.core.notices import CAVEATS, DISTURBANCES, RETUNINGS, Kind, Notice
 from truetune.core.result import Result
 from truetune.core.trial import Cause, Status, Trial
-from truetune.integrations.triton.settings import Settings
+from truetune.integrations.triton.settings import TunerSettings
 
 _log = logging.getLogger("truetune")
 _SHOWN = 3
@@ -98,7 +98,7 @@ def listing(trials: Sequence[Trial]) -> str:
     return f"({counts})" + "".join(f"\n  {each.config.label}: {each.detail}" for each in shown)
 
 
-def report(result: Result, settings: Settings) -> None:
+def report(result: Result, settings: TunerSettings) -> None:
     """Warn of, or raise for, what a tuning found. A config that simply does not fit the device is only logged."""
     failed = [trial for trial in result.trials if trial.status is not Status.OK]
     tried = len(result.trials)

@@ -21,7 +21,7 @@ _NO = ("0", "off", "false", "no")
 
 
 @dataclass(frozen=True)
-class Settings:
+class TunerSettings:
     checks: Checks = field(default_factory=Checks)
     options: Options = field(default_factory=Options)
     strict: bool | None = None

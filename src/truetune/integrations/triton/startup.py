@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from truetune.core.errors import InputError
-from truetune.integrations.triton.settings import Settings
+from truetune.integrations.triton.settings import TunerSettings
 from truetune.toolchain.triton.internals import compiler_identity, interpreting, prepare_backend, prepare_binding
 from truetune.toolchain.triton.kernels import innermost
 
@@ -33,7 +33,7 @@ def _beside(*work: threading.Thread) -> Iterator[None]:
             thread.join()
 
 
-def start(tuner: Any, settings: Settings, may_tune: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+def start(tuner: Any, settings: TunerSettings, may_tune: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Triton's first compile hashes all of Triton, even to find a kernel in its cache. Load the rest meanwhile."""
     if interpreting() or not _first.acquire(blocking=False):
         return
@@ -50,7 +50,7 @@ def start(tuner: Any, settings: Settings, may_tune: bool, args: Sequence[Any], k
                 import_module("truetune.integrations.triton.tuning")
 
 
-def _preparing_instruments(settings: Settings) -> threading.Thread:
+def _preparing_instruments(settings: TunerSettings) -> threading.Thread:
     from truetune.devices.torch.instruments import prepare_instruments
 
     accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
@@ -63,7 +63,7 @@ def _preparing_instruments(settings: Settings) -> threading.Thread:
     return threading.Thread(target=prepare, name="truetune")
 
 
-def _has_stored(name: str, settings: Settings) -> bool:
+def _has_stored(name: str, settings: TunerSettings) -> bool:
     from truetune.store import Store
 
     with suppress(InputError), Store(settings.store_path, read_only=True) as store:

@@ -12,7 +12,7 @@ from truetune.core.notices import Kind, Notice
 from truetune.integrations.triton.keys import KeyMaker
 from truetune.integrations.triton.outcome import warn
 from truetune.integrations.triton.outlines import Outline, Signature
-from truetune.integrations.triton.settings import Settings
+from truetune.integrations.triton.settings import TunerSettings
 from truetune.integrations.triton.watch import MOST_REMEMBERED, Watch
 from truetune.toolchain.triton.internals import interpreting
 from truetune.toolchain.triton.kernels import constexpr_names
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from truetune.integrations.triton.background import Background
 
 STATE = "_truetune"  # the attribute of an autotuner that holds its `State`
-patch_settings = Settings()  # for the autotuners that `patch_triton` reaches
+patch_settings = TunerSettings()  # for the autotuners that `patch_triton` reaches
 _INTERPRETER = threading.RLock()  # it keeps its state in globals, so its launches take turns
 
 
@@ -37,7 +37,7 @@ class Served(NamedTuple):
 class State:
     """An autotuner's state. The dictionaries and sets are by the tuner's key, unless they say otherwise."""
 
-    def __init__(self, tuner: Any, settings: Settings | None) -> None:
+    def __init__(self, tuner: Any, settings: TunerSettings | None) -> None:
         self._settings, self._listed = settings, tuner.configs
         self.keys = KeyMaker(tuner, settings.buckets if settings else {})
         self.signature = Signature(tuner.arg_names, constexpr_names(tuner.fn))
@@ -53,7 +53,7 @@ class State:
         self.refused: set[Config] = set()  # the configs that have failed under any key
         self._said: set[Notice | Kind] = set()
 
-    def settings(self, tuner: Any) -> Settings:
+    def settings(self, tuner: Any) -> TunerSettings:
         """If the user has replaced the tuner's `configs`, those are searched, and no longer the decorator's space."""
         settings = self._settings or patch_settings
         return settings if tuner.configs is self._listed else replace(settings, space=None)

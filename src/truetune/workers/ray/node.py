@@ -26,7 +26,7 @@ from truetune.workers.inline import InlineWorker
 from truetune.workers.process import ProcessWorker
 from truetune.workers.ray.environment import variables
 from truetune.workers.ray.packing import call_packed, sealed
-from truetune.workers.server import Launch
+from truetune.workers.server import WorkerOptions
 
 Reply = tuple[bool, Any]  # whether it succeeded, and its value or exception
 
@@ -117,7 +117,7 @@ class Host:
 def _worker(state: bytes, traits: Traits, spare: bool = False, niceness: int = 0) -> Worker:
     if traits.hosting.in_process:
         return InlineWorker(pickle.loads(state))
-    return ProcessWorker(sealed(state), spare=spare, launch=Launch(traits.hosting.imports, niceness=niceness))
+    return ProcessWorker(sealed(state), spare=spare, launch=WorkerOptions(traits.hosting.imports, niceness=niceness))
 
 
 def _answer(worker: Worker, request: RemoteCall) -> Reply:
