@@ -130,11 +130,11 @@ def normal(request):
     def normal(*shape, seed=0):
         from truetune.devices.cuda import memory
 
-        def download(self, region, download=memory.OpenCLMemory.download):
+        def download(self, region, download=memory.CudaMemory.download):
             assert region.size < 1 << 20, "an array was copied to the host"
             return download(self, region)
 
-        memory.OpenCLMemory.download, memory.read_foreign = download, None
+        memory.CudaMemory.download, memory.read_foreign = download, None
         return torch.randn(shape, device="cuda", generator=torch.Generator("cuda").manual_seed(seed))
 
     return normal
