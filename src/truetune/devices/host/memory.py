@@ -20,7 +20,8 @@ from truetune.workers.alarm import is_killable
 
 _LEAST_FENCE, _MOST_FENCE = 1 << 20, 1 << 24  # address space that faults, so that a wild write reaches no other data
 _ALIGNMENT = 64  # of an array at the end of its memory: the widest vector
-_BATCH = 1 << 14  # elements at a time, so that the temporaries stay in cache
+# Elements at a time. With twice as many, glibc maps each temporary afresh, and OpenBLAS starts threads for a product.
+_BATCH = 1 << 13
 
 
 def bytes_of(region: Region) -> NDArray[np.uint8]:
