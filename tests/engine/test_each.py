@@ -367,3 +367,14 @@ def test_the_mixture_of_experts_example_gives_a_table(run):
     table = json.loads(run("export", "--format", "table", "--axis", "M").out)
 
     assert (len(table), len(table["4096"])) == (18, 6)
+
+
+def test_trials_are_not_reused_once_a_stand_in_for_the_default_is_built_differently(tmp_path):
+    def tuning(stand_ins_flags):
+        kernel = ScriptedKernel(KERNELS / "wait.c", "twice", flags=lambda MICROS: stand_ins_flags * (MICROS == 200))
+        space = tt.Space({"MICROS": [100, 200, 300]}, ["MICROS > 100 or n == 64"], {"MICROS": 100})
+        return tt.tune(doubling_job(kernel, space, workloads={"n": [64, 128]}, each=True), db=tmp_path / "t.db")
+
+    tuning([])
+
+    assert (tuning([]).reused, tuning(["-DEXTRA=micros = 900;"]).reused) == (3, 0)

@@ -92,10 +92,10 @@ class BaselineStage:
             min((each.verified for each in trusted.values()), key=_STRENGTH.index),
             worker.tick,
             {label: trusted[label].candidate.passed[label].first_s for label in workloads},
-            candidate.signature,
             dropped_at_s=min((each.limit_s for each in dropped if each.limit_s), default=None),
             stand_ins={label: config for label, config in configs.items() if config != candidate.config},
         )
+        baseline = replace(baseline, signature=self._problem.joint_signature(baseline.configs))
         candidate.setup_s = engine.deadlines.setup(0.0)
         worker.baseline, device = candidate, worker.device.label
         rounds = [Round(label, device, candidate.variant, {candidate.variant: times[label]}) for label in workloads]

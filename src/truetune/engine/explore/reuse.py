@@ -43,7 +43,8 @@ def stored_key(problem: Problem, store: Store) -> str:
     """Return the job's key. Stored work is passed over if its baseline has since changed or left the space."""
     key = problem.key
     while (found := store.find(key)) and (baseline := found.baseline()):
-        if all(map(problem.offers, baseline.configs)) and baseline.signature == problem.signature(baseline.config):
+        configs = baseline.configs
+        if all(map(problem.offers, configs)) and baseline.signature == problem.joint_signature(configs):
             break
         key = digest(key)
     return key

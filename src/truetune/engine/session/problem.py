@@ -93,6 +93,10 @@ class Problem:
 
         return digest([on(each) for each in sorted(self.job.workloads, key=lambda workload: workload.label)])
 
+    def joint_signature(self, configs: Sequence[Config]) -> str:
+        """Return the signature of a baseline, which may have other configs stand in on some workloads."""
+        return " ".join(map(self.signature, configs))
+
     def untimed_identity(self, config: Config) -> list[object]:
         """Return how a config runs on the workloads of `check_on`, as far as that is known without building for them.
 
