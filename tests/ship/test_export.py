@@ -8,6 +8,7 @@ import json
 import runpy
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -16,9 +17,12 @@ from jobs import KERNELS, doubling_job, first_is_default, waiting_job, written
 from stores import HOSTILE, add_job, run
 
 import truetune as tt
+from truetune.core.trial import Status
 from truetune.formats.records import read_records
+from truetune.integrations.programs.picks import withdraw
 from truetune.ship.cover import fewest
 from truetune.ship.picks import read_picks
+from truetune.store import Store
 
 SIZES = [{"n": 100}, {"n": 10_000}, {"n": 1_000_000}]
 ROWS = [
@@ -309,3 +313,22 @@ def test_the_usual_store_needs_no_name_and_a_job_file_is_not_called_a_damaged_st
 
     assert json.loads(run("export").stdout)["jobs"]
     assert "job.py holds no results" in run("export", written(db.with_name("job.py"), "job = 1")).stderr
+
+
+def test_a_pick_that_is_withdrawn_for_a_failed_default_leaves_the_others_to_export(tmp_path):
+    rows = [({"TILE": 1}, "wrong"), ({"TILE": 2}, [1.0])]
+    for name in ("withdrawn", "kept"):
+        db = add_job(tmp_path / "t.db", rows, [{"call": "c"}], name)
+
+    withdraw(db, {("withdrawn", "GPU", "c")})
+
+    assert [job["name"] for job in json.loads(run("export", db, "--format", "json").stdout)["jobs"]] == ["kept"]
+
+
+def test_a_default_that_fails_after_the_verdict_is_no_fallback(tmp_path):
+    db = add_job(tmp_path / "t.db", ROWS, SIZES)
+    with Store(db) as store:
+        (job,) = store.jobs()
+        job.add_trials([(0, replace(job.record().trials[0], status=Status.UNSTABLE))])
+
+    assert json.loads(run("export", db, "--format", "json").stdout)["jobs"][0]["default"] is None

@@ -173,9 +173,10 @@ def _slots(record: Record, records: Sequence[Record], within: float) -> Iterator
     rules = list(dict.fromkeys([*records[0].info.rules, *(record.pick.probed_under or ())]))
     for label, losses in _losses(record).items():
         pick = record.pick.each.get(label, record.pick)
-        if pick.best is None:
+        shippable = _among(losses, pick.validated)  # empty if the pick was withdrawn for a default that had failed
+        if pick.best is None or not shippable:
             continue
-        choices = _choices(_among(losses, pick.validated), within)
+        choices = _choices(shippable, within)
         # The pick was raced and confirmed, so it wins a tie. If made for this workload alone, it is always a choice.
         if pick.best in choices or ((info.each or len(info.weights) == 1) and pick.best in losses):
             choices[pick.best] = 0.0
@@ -240,7 +241,11 @@ def _among(losses: dict[Config, float], validated: Sequence[Config] | None) -> d
 
 
 def _working_default(record: Record) -> Config | None:
-    return record.info.default if record.pick and record.pick.verdict not in ("default_failed", "none") else None
+    """Return the default, unless it failed. It may have failed after the verdict, when checked for an export."""
+    if not record.pick or record.pick.verdict in ("default_failed", "none"):
+        return None
+    default = record.info.default
+    return None if any(each.config == default and each.status is not Status.OK for each in record.trials) else default
 
 
 def _losses(record: Record) -> dict[str, dict[Config, float]]:
