@@ -20,6 +20,7 @@ from truetune.core.result import Progress, Result, with_notices
 from truetune.core.trial import Status
 from truetune.core.worker import Cluster, WorkerGone
 from truetune.engine.decide.pick import PickStage
+from truetune.engine.decide.refuted import fail_refuted_baseline, refute_again
 from truetune.engine.explain import Explainer
 from truetune.engine.explore.agreement import Splits, has_disputes
 from truetune.engine.explore.baseline import BaselineStage
@@ -232,6 +233,8 @@ class Run:
             )
         if (answer := self._stored_answer()) and not self._nothing_built():
             return answer
+        if (earlier := self._stored_pick) and log.baseline:
+            await self._on_a_device(lambda worker: refute_again(problem, self._engine, log, worker, earlier))
         self._open_queue()
         if self._by_energy:
             await self._on_a_device(DeviceWorker.require_meter)
@@ -320,6 +323,7 @@ class Run:
         problem, log = self._problem, self._log
         await self._on_a_device(self._splits.fail)
         while True:
+            fail_refuted_baseline(self._engine, log)
             refutations = self._refutations()
             pick = await self._decided()
             is_split = await self._on_a_device(self._splits.fail)  # validation may have found more configs that differ

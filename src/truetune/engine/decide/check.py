@@ -12,6 +12,7 @@ from truetune.core.trial import Failure, Status
 from truetune.core.units import duration
 from truetune.core.worker import Cluster
 from truetune.engine.decide.decide import Final, decide
+from truetune.engine.decide.refuted import fail_refuted_baseline
 from truetune.engine.decide.stored_picks import StoredPick, stored_picks
 from truetune.engine.decide.validate import Validation
 from truetune.engine.decide.validate_once import Validator
@@ -58,8 +59,8 @@ async def _judge(
     worker = engine.live_workers(1)[0]
     tuned = record.baseline.workloads if record.baseline else ()
     await BaselineStage(problem, engine, log, worker, required=tuned).run_among(configs)
-    finals = [_Rematch(problem, engine, log, record, each) for each in picks]
     validator = Validator(problem, engine, log, worker, fresh=False)
+    finals = [_Rematch(problem, engine, log, validator, record, each) for each in picks]
     if log.baseline:
         base = await engine.baseline_on(worker)
         for final in finals:
@@ -72,15 +73,18 @@ async def _judge(
                 log.finish([candidate])
         await Splits(problem, engine, log).fail(worker)
         await decide(finals, engine, validator)
+        fail_refuted_baseline(engine, log)
     return [final.judged(validator.found) for final in finals]
 
 
 class _Rematch(Final):
     """The final of a stored pick against its old rivals. The pick is the one that is validated, even if it loses."""
 
-    def __init__(self, problem: Problem, engine: Engine, log: TrialLog, record: Record, stored: StoredPick) -> None:
+    def __init__(
+        self, problem: Problem, engine: Engine, log: TrialLog, validator: Validator, record: Record, stored: StoredPick
+    ) -> None:
         self._problem, self._engine, self._log, self._worker = problem, engine, log, engine.live_workers(1)[0]
-        self._record, self._stored, self._pick = record, stored, stored.checked.pick
+        self._validator, self._record, self._stored, self._pick = validator, record, stored, stored.checked.pick
         self._rivals = [config for config in stored.leads if config != self._pick]
         self._is_by_time = bool(record.pick and record.pick.objective == TIME)
         self._is_raced = False
@@ -122,6 +126,12 @@ class _Rematch(Final):
             if self._losses and self.winner:
                 await self._worker.restart()
                 await self._race_against(list(self._losses))
+        if self._problem.backend.traits.checking.validates and not self._problem.adopts:
+            # On derived cases, only another config can show a fault that the pick shares with the baseline.
+            base = self._log.standings.baseline.config_on(self.workloads[0])
+            others = [each for each in self._rivals if each in self.field and each != base and not self._failure(each)]
+            if others:
+                await self._validator.check_alternative(self.field[others[0]], self.workloads[0])
 
     async def _race_against(self, rivals: Sequence[Config]) -> None:
         field, pick = [self.field[each] for each in rivals], self.field[self._pick]
@@ -186,9 +196,9 @@ class _Rematch(Final):
             return failure.status.value, failure.detail
         if not self._is_by_time:
             return "ok", "it passes. It was picked by energy, which is not measured again."
-        if not self._losses:
+        if not (losses := {rival: found for rival, found in self._losses.items() if not self._failure(rival)}):
             return "ok", "it passes, and no rival beats it by more than noise and one tick."
-        config, found = max(self._losses.items(), key=lambda each: each[1].value)
+        config, found = max(losses.items(), key=lambda each: each[1].value)
         who = f"the default ({config.label})" if config == self._problem.default else config.label
         return "lost", f"{who} is now {found.value:.3f}x as fast (interval {found.low:.3f} to {found.high:.3f})."
 

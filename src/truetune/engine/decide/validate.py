@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -68,7 +69,7 @@ class Validation:
         return f"{text}; {tests}" if tests else text
 
 
-def _while_time_lasts(workloads: Sequence[str]) -> Iterator[tuple[str, bool]]:
+def while_time_lasts(workloads: Sequence[str]) -> Iterator[tuple[str, bool]]:
     """Yield the workloads from all over their range, each with whether time is left to be thorough on it."""
     closes = time.monotonic() + _THOROUGH_S
     for done, workload in enumerate(spread_out(workloads)):
@@ -103,7 +104,7 @@ class ValidateStage:
         if self._traits.sampling.costly and not checking.verifies:
             return found
         try:
-            for workload, has_time in _while_time_lasts(workloads):
+            for workload, has_time in while_time_lasts(workloads):
                 self.workload = workload
                 await self._check_again(workload, has_time or on_all)
                 if has_time or on_all:
@@ -123,7 +124,7 @@ class ValidateStage:
     async def run_quickly(self, workloads: Sequence[str]) -> Validation | Failure:
         """Give a candidate that an earlier run validated the quick check alone, on the cases that the job names."""
         try:
-            for workload, has_time in _while_time_lasts(workloads):
+            for workload, has_time in while_time_lasts(workloads):
                 await self._check_further_case(workload, required=True)
                 if has_time:
                     await self._note_blind_spots(workload)
@@ -141,6 +142,12 @@ class ValidateStage:
         except _Refused as refused:
             return refused.failure
         return None
+
+    async def test_the_baseline(self, workload: str) -> None:
+        """Compare a validated candidate with the baseline on the derived cases, only to note the baseline's faults."""
+        for extra in _DERIVED if self._traits.checking.validates else ():
+            with suppress(_Refused):
+                await self._check_extra(extra, workload)
 
     async def run_untuned(self, workload: str, compares: bool, limit_s: float | None = None) -> Failure | None:
         """Check on a workload that was not tuned. Without `compares`, no right outputs are known for it."""
@@ -253,7 +260,7 @@ class ValidateStage:
         derived = extra in _DERIVED
         refutation = self._base.refuted.get((case, extra))
         if refutation and self._is_base(case):
-            raise _Refused(_explained(extra, refutation.failure))
+            raise _Refused(naming_the_check(extra, refutation.failure))
         if (derived or extra is Extra.UNSEEN) and self._is_base(case):  # it would be compared with itself
             return None
         outcome = await self._extra(extra, self._candidate, case)
@@ -270,7 +277,7 @@ class ValidateStage:
             self._found.tests[extra.value] = None
             self._found.cases += derived
         elif outcome is not None:
-            raise _Refused(_explained(extra, outcome))
+            raise _Refused(naming_the_check(extra, outcome))
         return outcome
 
     async def _extra(self, extra: Extra, candidate: Candidate, case: str) -> Passed | Failure | Disagreement | None:
@@ -364,7 +371,7 @@ def _outputs_differ(one: Passed | None, other: Passed | None) -> bool:
     return False
 
 
-def _explained(extra: Extra, failure: Failure) -> Failure:
+def naming_the_check(extra: Extra, failure: Failure) -> Failure:
     """Return the failure of a further check, with that check named."""
     if extra in OUT_OF_RANGE:
         return Failure(failure.status, f"with {_IN_FAILURES.get(extra, extra)}, {failure.detail} {_STATE_THE_RANGE}")

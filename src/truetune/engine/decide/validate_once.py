@@ -76,7 +76,7 @@ class Validator:
 
     async def check_alternative(self, candidate: Candidate, workload: str) -> None:
         if failure := await self._stage(candidate).run_as_alternative(workload):
-            self._fail(candidate, failure, None)
+            self._fail(candidate, failure, workload)
 
     def joint(self, variants: Iterable[str]) -> Validation:
         """Return what several candidates have passed between them."""
