@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -81,6 +82,56 @@ def test_an_edit_of_a_file_that_the_sides_may_also_write_is_seen_for_every_candi
         for name in "ab":
             said = line()
             assert said.startswith(f"{name}.py:f v2  wrong") and "the old side has changed" in said
+
+
+def test_a_file_that_a_side_looked_for_or_listed_is_seen_to_come_and_go(tmp_path):
+    """The old side also adds to the folder that it lists, which is no edit."""
+    (tmp_path / "data").mkdir()
+    scale = "1 + os.path.exists('flag') + len(glob.glob('data/*.npy'))"
+    logs = "open(f'data/{time.time_ns()}.log', 'w').close()"
+    old(tmp_path, f"import glob\nSCALE = {scale}\n{logs}" + OLD.replace("np.sin(x)", "np.sin(x) * SCALE"))
+    candidate(tmp_path / "new.py", 100)
+
+    with watching(tmp_path, "old.py:f", "new.py:f") as line:
+        assert line().startswith("v1  faster")
+        (tmp_path / "flag").mkdir()
+        assert line().startswith("v2  wrong")
+        (tmp_path / "flag").rmdir()
+        assert line().startswith("v3  faster")
+        written(tmp_path / "data/a.npy", "")
+        assert line().startswith("v4  wrong")
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_library_that_another_program_rebuilds_during_a_verdict_is_judged_again(tmp_path):
+    for scale in 1, 2:
+        source = written(tmp_path / "scale.c", f"int scale(void) {{ return {scale}; }}")
+        subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / f"{scale}.so"], check=True)
+    old(tmp_path)
+    waits = "os.makedirs('loaded', exist_ok=True)\nwhile os.system('test -e 2.so') == 0: time.sleep(0.02)"
+    top = f"import ctypes; S = ctypes.CDLL('./1.so').scale()\n{waits}"
+    candidate(tmp_path / "new.py", 100, "np.sin(x) * S", top=top)
+
+    with watching(tmp_path, "old.py:f", "new.py:f") as line:
+        while not (tmp_path / "loaded").exists():
+            time.sleep(0.02)
+        (tmp_path / "2.so").replace(tmp_path / "1.so")
+        assert line().startswith("v1") and line().startswith("v2  wrong")
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_library_that_a_side_builds_itself_is_no_edit(tmp_path):
+    written(tmp_path / "scale.c", "int scale(void) { return 1; }")
+    written(tmp_path / "build.sh", "cc -shared -fPIC scale.c -o $$.so && mv $$.so 1.so")
+    old(tmp_path)
+    top = "import ctypes; os.system('sh build.sh'); S = ctypes.CDLL('./1.so').scale()"
+    new = candidate(tmp_path / "new.py", 100, "np.sin(x) * S", top=top)
+
+    with watching(tmp_path, "old.py:f", "new.py:f") as line:
+        assert line().startswith("v1  faster")
+        time.sleep(1)  # in which a needless verdict would come
+        written(new, "def f(x:")
+        assert line().startswith("v2  wrong")
 
 
 def test_both_sides_may_be_in_the_file_that_is_edited(tmp_path):

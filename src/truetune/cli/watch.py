@@ -14,7 +14,7 @@ from truetune.cli.errors import INTERRUPTED
 from truetune.cli.verdicts import Printer
 from truetune.core.units import counted
 from truetune.integrations.compare.forms import files_of
-from truetune.integrations.compare.judge import Answer, Judge, Question, updated
+from truetune.integrations.compare.judge import Answer, Judge, Question
 from truetune.integrations.compare.task import named
 from truetune.integrations.compare.versions import Versions
 from truetune.workers import reads
@@ -55,12 +55,9 @@ class _Watched:
                 return stamps
 
     def overlook(self, written: reads.Stamps, edited: Container[str]) -> None:
-        """Count it as no edit that a verdict has written some files, except those that were `edited` before it began.
-
-        A library that a side only loads also counts as written, since the side may have built it.
-        """
+        """Count it as no edit that a verdict has written some files, except those `edited` before it began."""
         written = {path: stamp for path, stamp in written.items() if path not in edited}
-        self.files, self._old_files = updated(self.files, written), updated(self._old_files, written)
+        self.files, self._old_files = reads.updated(self.files, written), reads.updated(self._old_files, written)
 
     def end(self, before: reads.Stamps, answer: Answer) -> bool:
         """Take the files of a verdict. Return whether the old side has changed, so that speedups no longer compare.
@@ -68,7 +65,7 @@ class _Watched:
         A candidate that failed may have stopped before it read all its files, so the earlier ones still count.
         """
         kept = {path: before[path] for path in self._named} if answer.judged.speedup else before
-        self.files = updated(kept | answer.files.read, answer.files.written)
+        self.files = reads.updated(kept | answer.files.read, answer.files.written)
         self.is_unjudged = False
         if answer.old_side is None:
             return False
@@ -99,7 +96,8 @@ def _judge_those_due(judge: Judge, question: Question, candidates: Sequence[_Wat
     while due := next((each for each in candidates if each.is_due), None):
         started, before = time.monotonic(), due.begin()
         edited = {each: reads.changed(each.files) for each in candidates}
-        sources = {path: stamp for path, stamp in before.items() if path not in judge.generated}
+        # A side may add to a folder that it lists, so a change there waits for the verdict to end.
+        sources = {path: stamp for path, stamp in before.items() if not (path in judge.generated or path.endswith("/"))}
         try:
             answer = judge.judge(question, due.new, partial(_stop_if_saved, sources))
         except _SavedAgain:

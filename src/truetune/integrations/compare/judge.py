@@ -62,7 +62,7 @@ class Judge:
         self._workers: _Workers | None = None
         self._expects_another_old = False  # the candidate's file is among those, so its next save outdates them
         self._old = ""  # of the latest question
-        self.generated: set[str] = set()  # the files that the sides wrote in the latest verdict, or since
+        self.generated: set[str] = set()  # what the sides wrote or loaded in the latest verdict, or since
 
     def judge(self, question: Question, new: str, waiting: Waiting) -> Answer:
         """Return an answer, also where bad input allows no verdict. If `waiting` raises, all work stops at once."""
@@ -83,12 +83,13 @@ class Judge:
             advice = " If it needs longer, raise the trial timeout." if error.failure.status is Status.TIMEOUT else ""
             judged = Judged(new, error=f"while {setup.old} was loaded, {error.failure.detail}{advice}")
         except BaseException:
-            self.generated.update(process.files_used().written)
+            files = process.files_used()
+            self.generated.update(files.written, files.loaded)
             self.close()
             raise
         files = process.files_used()
-        self.generated = set(files.written)
-        self._lasting = updated(files.lasting | self._lasting, files.written)
+        self.generated = {*files.written, *files.loaded}
+        self._lasting = reads.updated(files.lasting | self._lasting, files.written)
         files = files._replace(read=files.read | self._lasting, lasting=self._lasting)
         self._expects_another_old = str(path) in self._lasting
         if old_side is None:
@@ -125,11 +126,6 @@ class Judge:
         self._process = self._process or _new_process(imports)
         self._holds = wanted
         return self._process
-
-
-def updated(stamps: reads.Stamps, written: reads.Stamps) -> reads.Stamps:
-    """Return `stamps` with the new stamps of files that the sides wrote, so that those do not count as edited."""
-    return {path: written.get(path, stamp) for path, stamp in stamps.items()}
 
 
 def _new_process(imports: Sequence[str]) -> TunerProcess:
