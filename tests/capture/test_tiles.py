@@ -92,6 +92,59 @@ KERNELS = {
         ANY,
         ANY,
     ),
+    "a stride over the grid, by its size": (
+        "for s in range(tl.program_id(0) * B, m, tl.num_programs(0) * B):\n"
+        "    i = s + tl.arange(0, B)\n    tl.atomic_add(x + i, 1, i < m)",
+        ANY,
+        ANY,
+    ),
+    "the same by a constant": (
+        "for s in range(tl.program_id(0) * B, m, 4 * B):\n"
+        "    i = s + tl.arange(0, B)\n    tl.atomic_add(x + i, 1, i < m)",
+        ONLY_THIS_CALL,
+        ONLY_THIS_CALL,
+    ),
+    "the same by an argument, with while": (
+        "p = tl.program_id(0)\nwhile p * B < m:\n"
+        "    i = p * B + tl.arange(0, B)\n    tl.atomic_add(x + i, 1, i < m)\n    p += n",
+        ONLY_THIS_CALL,
+        ONLY_THIS_CALL,
+    ),
+    "the same into one sum": (
+        "total = 0\nfor s in range(tl.program_id(0) * B, m, n):\n"
+        "    i = s + tl.arange(0, B)\n    total += tl.load(t + i, i < m)\ntl.atomic_add(x, tl.sum(total))",
+        ONLY_THIS_CALL,
+        ONLY_THIS_CALL,
+    ),
+    "the same to a length in memory": (
+        "end = tl.load(t)\nfor s in range(tl.program_id(0) * B, end, 4 * B):\n"
+        "    i = s + tl.arange(0, B)\n    tl.atomic_add(x + i, 1, i < end)",
+        NEVER,
+        NEVER,
+    ),
+    "a stride over the blocks that equals the grid": (
+        "for p in range(tl.program_id(0), tl.cdiv(m, B), 2):\n"
+        "    i = p * B + tl.arange(0, B)\n    tl.store(x + i, 1, i < m)",
+        ANY,
+        ANY,
+    ),
+    "a stride over the blocks that is longer than the grid": (
+        "for p in range(tl.program_id(0), tl.cdiv(m, B), n):\n"
+        "    i = p * B + tl.arange(0, B)\n    tl.store(x + i, 1, i < m)",
+        ONLY_THIS_CALL,
+        ONLY_THIS_CALL,
+    ),
+    "a loop over rows, in blocks of the grid": (
+        "i = tl.program_id(0) * B + tl.arange(0, B)\nfor row in range(n):\n    tl.store(x + row * m + i, 1, i < m)",
+        ANY,
+        ANY,
+    ),
+    "a block of its own, from a window that slides": (
+        "i, total = tl.program_id(0) * B + tl.arange(0, B), 0\nfor k in range(3):\n"
+        "    total += tl.load(t + i + k, i + k < m)\ntl.store(x + i, total, i < m)",
+        ANY,
+        ANY,
+    ),
     "a block pointer": (
         "p = tl.make_block_ptr(x, (m,), (1,), (tl.program_id(0) * B,), (B,), (0,))\n"
         "tl.store(p, 1, boundary_check=(0,))",

@@ -35,14 +35,16 @@ def _tile(usage: Usage, size: int, values: Mapping[str, Any], grid: Grid) -> Til
     axis = min(usage.axes) if len(usage.axes) == 1 else None
     extent = None if axis is None else _extent(usage, size, extents, grid[axis])
     moves = bool(usage.counters) and len(usage.axes) < 2
-    may_shrink = not (usage.is_in_data or usage.must_cover_data) and (moves or not usage.follows_data or bool(extents))
-    may_grow = moves and not usage.is_in_data and (usage.is_masked or not usage.follows_data)
+    misses_the_grid = usage.has_fixed_stride or any(values.get(by, by) != grid[on] for on, by in usage.strides)
+    is_fixed = usage.is_in_data or (misses_the_grid and bool(usage.lengths))
+    may_shrink = not (is_fixed or usage.must_cover_data) and (moves or not usage.follows_data or bool(extents))
+    may_grow = moves and not is_fixed and (usage.is_masked or not usage.follows_data)
     least = 1 if moves else min([size, *extents.values()])
     most = max(size, 2 * extents[extent] - 1) if extent else math.inf
     near = (int(size * factor) for factor in _FACTORS if least <= size * factor <= most)
     sizes = tuple(each for each in near if (may_shrink or each >= size) and (may_grow or each <= size))
     is_always_masked = usage.is_masked and not (usage.must_cover or usage.has_unmasked_store)
-    holds = moves and is_always_masked and bool(extent or not usage.shares_its_axis)
+    holds = moves and is_always_masked and not misses_the_grid and bool(extent or not usage.shares_its_axis)
     tensors = sorted(name for name in usage.lengths if not isinstance(values.get(name), int | float | None))
     return Tile(sizes, may_shrink, may_grow, holds, axis, extent, tuple(tensors))
 

@@ -35,8 +35,9 @@ class _Fact(NamedTuple):
     """Something that a value was computed from.
 
     The kinds are `size` (a tile's value), `blocks` (a length over that), `lanes` (its `arange`), `count` (a counter),
-    `step` (a counter times the tile), `argument` (any other), `loaded` (memory, at an address with these facts) and
-    `lowered` (a subtraction or division, after which an index may be below a bound that its position is beyond).
+    `step` (a counter times the tile), `argument` (any other), `loaded` (memory, at an address with these facts),
+    `lowered` (a subtraction or division, after which an index may be below a bound that its position is beyond) and
+    `programs` (the grid's size).
     """
 
     kind: str
@@ -45,7 +46,7 @@ class _Fact(NamedTuple):
     address: frozenset["_Fact"] = frozenset()
 
 
-_LOWERED = _Fact("lowered")
+_LOWERED, _PROGRAMS = _Fact("lowered"), _Fact("programs")
 
 
 class _Value(NamedTuple):
@@ -78,6 +79,11 @@ class Usage:
     is_in_data: bool = False  # a table in memory has an entry for each block, or holds numbers of blocks
     lengths: set[str] = field(default_factory=set)  # the arguments in the address of a load that says how far it moves
     follows_data: bool = False  # some bound or address of the kernel's comes from memory
+    # A program may go on to further blocks by a stride that does not follow the grid. Under another size, some lengths
+    # then have blocks that are taken twice, or never.
+    has_fixed_stride: bool = False  # it does, and the grid changes with the tile
+    # It does, from the program's number on this axis and by this argument or constant, and the grid stays as it is.
+    strides: set[tuple[int, Any]] = field(default_factory=set)
 
     @property
     def axes(self) -> set[int]:
@@ -134,6 +140,9 @@ class _Walk:
             usage.is_in_data |= any(lanes not in address and _follows_blocks(address, usage) for address in unchecked)
             unmasked = (address for address, mask in self._stores if lanes not in mask)
             usage.has_unmasked_store = any(lanes in address or _follows_blocks(address, usage) for address in unmasked)
+            # A program that stores only a block of its own may read any others, as in attention or a convolution.
+            stored = [_Value(address) for address, _ in self._stores if _moves_with_the_grid(_Value(address), name)]
+            usage.has_fixed_stride &= not stored or any(_has_fixed_stride(each, name) for each in stored)
             usage.follows_data = bool(self._steering)
             usage.extents = list(dict.fromkeys(usage.extents))
         return found
@@ -197,6 +206,10 @@ class _Walk:
         start, step = _joined(values[:1] if len(values) > 1 else ()), _joined(values[2:3])
         loop = _Counter(None, node, frozenset(_joined(values[:2]).names("blocks") | step.names("size")))
         self._note_bounds(loop.tiles, _joined(values))
+        if len(values) == 3 and not (step.of("size") or step.of("programs")) and values[2].constant != 1:
+            axes = {e.counter.axis for e in start.of("count") if e.counter and e.counter.axis is not None}
+            for tile in loop.tiles:
+                self._found[tile].strides |= {(axis, values[2].argument or values[2].constant) for axis in axes}
         variable = self._stepped(_joined([step], [_Fact("count", counter=loop), *start.of("step")]), [loop])
         self._names |= dict.fromkeys(_names_in(node.target), variable)
         self._repeat(loop, node.body)
@@ -281,6 +294,7 @@ class _Walk:
             usage.extents += [each.argument for each in sides if each.argument]
             if tile in both.names("step"):
                 usage.is_masked = True
+                usage.has_fixed_stride |= any(_has_fixed_stride(each, tile) for each in sides)
                 usage.has_computed_bound |= len(sides) > 1 and not all(map(_is_plain_side, sides))
                 self._note_bounds([tile], both)
             else:
@@ -325,6 +339,8 @@ class _Walk:
             return owner if owner.facts or name == "to" else values[0]
         if name == "program_id" and values and type(values[0].constant) is int:
             return _Value(frozenset([_Fact("count", counter=_Counter(values[0].constant))]))
+        if name == "num_programs":
+            return _Value(frozenset([_PROGRAMS]))
         if name == "arange":
             tiles = _joined(values).names("size")
             self.ranged |= tiles
@@ -379,6 +395,18 @@ def _follows_blocks(address: Iterable[_Fact], usage: Usage) -> bool:
     return any(fact.counter.overlaps(counter) for fact in address if fact.counter for counter in usage.counters)
 
 
+def _moves_with_the_grid(indices: _Value, tile: str) -> bool:
+    counters = [each.counter for each in indices.of("step") if each.name == tile and each.counter]
+    return tile in indices.names("lanes") and any(each.axis is not None for each in counters)
+
+
+def _has_fixed_stride(indices: _Value, tile: str) -> bool:
+    """Return whether a tile's indices move with the grid and also with a loop, whose step is not the grid's size."""
+    loops = [each.counter for each in indices.of("count") if each.counter and each.counter.loop]
+    is_in_its_loop = any(tile in each.tiles or not each.tiles for each in loops)  # and not in another tile's
+    return _moves_with_the_grid(indices, tile) and is_in_its_loop and not indices.of("programs")
+
+
 def _without_loads(value: _Value) -> frozenset[_Fact]:
     """Return a value's facts with each load replaced by its lanes: an index from memory has those of its address."""
     loads = value.of("loaded")
@@ -388,7 +416,7 @@ def _without_loads(value: _Value) -> frozenset[_Fact]:
 def _is_plain_side(side: _Value) -> bool:
     """Return whether one side of a comparison is a tile's own indices, an argument as it was passed, or zero."""
     if side.of("lanes"):
-        return all(each.kind in ("lanes", "step", "count") for each in side.facts)
+        return all(each.kind in ("lanes", "step", "count", "programs") for each in side.facts)
     return bool(side.argument) or side.constant == 0
 
 
