@@ -53,6 +53,34 @@ def test_an_edit_behind_a_class_or_a_decorator_changes_the_hash(source):
     assert hashed("2") == hashed("2") != hashed("3")
 
 
+CONSTANTS = {
+    "torch's dtype": "import torch\nC = [torch.half, torch.float][EDIT]",
+    "NumPy's dtype": "import numpy\nC = numpy.dtype(['<f4', '>f4'][EDIT])",
+    "NumPy's scalar": "import numpy\nC = numpy.float32(EDIT)",
+    "Triton's dtype": "import triton.language as tl\nC = [tl.float16, tl.float32][EDIT]",
+    "constexpr": "import triton.language as tl\nC = tl.constexpr(EDIT)",
+    "enum's member": "import enum\nC = enum.Enum('Mode', 'A B')(1 + EDIT)",
+    "enum's value": "import enum\nclass Mode(enum.IntEnum):\n  A = EDIT\nC = Mode",
+    "named tuple": "import collections\nC = collections.namedtuple('Limits', 'most')(EDIT)",
+    "frozen dataclass": "import dataclasses\nC = dataclasses.make_dataclass('Limits', ['most'], frozen=True)(EDIT)",
+    "frozen set": "C = frozenset([EDIT])",
+    "slice": "C = slice(EDIT)",
+}
+
+
+@pytest.mark.parametrize("source", CONSTANTS.values(), ids=CONSTANTS)
+def test_an_edit_to_a_constant_counts_where_a_programs_state_does_not(source):
+    if "torch" in source or "triton" in source:
+        pytest.importorskip("triton_kernels")
+
+    def hashed(value, calls):
+        names = {"__name__": "a_job", "calls": calls}
+        exec(source.replace("EDIT", value) + "\ndef reference(): return C, calls", names)
+        return Reach(names["reference"], with_state=False).fingerprint
+
+    assert hashed("0", []) == hashed("0", [1]) != hashed("1", [])
+
+
 def test_a_wrong_config_is_tried_again_once_a_tolerance_that_compare_imports_is_loosened(tmp_path):
     source = "void twice(float *y, const float *x, int n) { for (int i = 0; i < n; i++) y[i] = 2 * x[i] + OFF * .01f; }"
     written(tmp_path / "k.c", source)

@@ -3,6 +3,7 @@
 What is installed counts by its name and version. It is not read further, except for the user's own things inside it.
 """
 
+import dataclasses
 import dis
 import functools
 import hashlib
@@ -10,7 +11,9 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from enum import Enum
 from importlib.util import find_spec, resolve_name
+from numbers import Number
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -31,8 +34,8 @@ _LARGEST_HASHED = 2**25  # bytes. A larger file counts by its size and time
 class Reach:
     """Walks all that `root` can reach. `fingerprint` is the hash of what was found.
 
-    Without `with_state`, mutable containers, arrays and other objects count only by their class. That suits a function
-    in a running program, which may reach a whole model.
+    Without `with_state`, mutable containers, arrays and other objects that may change count only by their class. That
+    suits a function in a running program, which may reach a whole model.
     """
 
     def __init__(self, root: Any, with_state: bool = True) -> None:
@@ -73,6 +76,8 @@ class Reach:
             self._note("again", self._seen[id(value)][0])
             return ()
         self._seen[id(value)] = len(self._seen), value
+        if not self._with_state and (constant := _parts_of_constant(value)) is not None:
+            return type(value), *constant
         is_code = callable(value) or isinstance(value, CodeType | ModuleType | property | classmethod)
         if not (is_code or self._with_state):
             return (type(value),)
@@ -211,6 +216,25 @@ class Reach:
             large = status.st_size > _LARGEST_HASHED
             self._hasher.update(b"%d %d" % (status.st_size, status.st_mtime_ns) if large else path.read_bytes())
         return True
+
+
+def _parts_of_constant(value: Any) -> Iterable[Any] | None:
+    """Return what a value holds if it cannot change, as a dtype or an enum's member cannot. Otherwise return None."""
+    kind = type(value)
+    classes = {each.__name__ for each in kind.__mro__}  # by name, since their libraries may not be imported
+    if isinstance(value, Enum):
+        return value.name, value.value
+    if "constexpr" in classes and _is_tritons(kind):
+        return (value.value,)
+    if isinstance(value, tuple):
+        return value
+    if isinstance(value, frozenset):
+        return sorted(value, key=repr)
+    if isinstance(value, Number | slice) or not classes.isdisjoint(("dtype", "generic")):  # NumPy's scalars are generic
+        return (repr(value),)
+    if dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+        return [getattr(value, each.name, None) for each in dataclasses.fields(kind)]
+    return None
 
 
 def _is_tritons(kind: type) -> bool:
