@@ -7,6 +7,7 @@ crashes or hangs gets its usual status, and the death of a Ray process means tha
 import functools
 import os
 import pickle
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -35,7 +36,9 @@ _BUILDER_NICENESS = 4  # on top of Ray's own, so that measuring workers come fir
 # Each vendor's variable for hiding GPUs. All are set, since the one that Ray sets is ignored by AMD's OpenCL.
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"
 _NO_GPU = "-1"  # to AMD's runtime, an empty list means all
-_builders: dict[str, Worker] = {}  # at most one, by its state's key. It is kept while Ray reuses this process.
+_IDLE_S = 30.0  # after which a builder is closed. Ray keeps its own process, which never hears that a job has ended
+_builders: dict[str, Worker] = {}  # at most one, by its state's key
+_closing: threading.Timer | None = None  # started by the latest request
 
 
 @dataclass(frozen=True)
@@ -66,17 +69,29 @@ def survey(packed: bytes, code: str, fingerprint: str) -> list[Device] | str:
 
 
 def build(key: str, state: bytes, traits: Traits, gpus: Mapping[str, str], request: RemoteCall) -> Reply:
-    """Answer a request in this process's builder, which is replaced when another job's `key` comes.
+    """Answer a request in this process's builder, which lasts until another job's `key` comes or it is left idle.
 
     `gpus` names, by node, the one GPU that a builder may use. Ray itself would show a task all of its node's GPUs.
     """
+    global _closing
+    if _closing:
+        _closing.cancel()
+        _closing.join()
     if key not in _builders:
-        while _builders:
-            _builders.popitem()[1].close()
+        _close_builder()
         _builders[key] = _worker(state, traits, niceness=_BUILDER_NICENESS)
     own = gpus.get(ray.get_runtime_context().get_node_id(), _NO_GPU)
     with variables(dict.fromkeys(_VISIBLE_GPUS, own) if traits.hosting.gpus else {}):  # any request may start a worker
-        return _answer(_builders[key], request)
+        reply = _answer(_builders[key], request)
+    _closing = threading.Timer(_IDLE_S, _close_builder)
+    _closing.daemon = True
+    _closing.start()
+    return reply
+
+
+def _close_builder() -> None:
+    while _builders:
+        _builders.popitem()[1].close()
 
 
 class Host:
