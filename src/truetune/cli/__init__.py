@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from truetune import __version__
-from truetune.cli.errors import guarded
+from truetune.cli.errors import guarded, make_stderr_lossy
 
 _COMMANDS = (
     "demo",
@@ -57,4 +57,5 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack µ, or a letter of a user's name
+    make_stderr_lossy()
     app(prog_name="truetune")

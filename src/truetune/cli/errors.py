@@ -1,6 +1,7 @@
 """How every command ends when it cannot finish."""
 
 import functools
+import io
 import os
 import sys
 import traceback
@@ -54,6 +55,24 @@ def _open_closed_streams() -> None:
                 os.close(null)
             os.set_inheritable(number, True)
             setattr(sys, name, open(number, "w" if number else "r", errors="replace", closefd=False))  # noqa: SIM115
+
+
+class _Lossy(io.FileIO):
+    """A file that drops what it cannot write."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def make_stderr_lossy() -> None:
+    """Let a command finish, with its own status, though standard error is a closed pipe or on a full disk."""
+    if sys.stderr:
+        buffer = io.BufferedWriter(_Lossy(sys.stderr.fileno(), "w", closefd=False))
+        sys.stderr = io.TextIOWrapper(buffer, sys.stderr.encoding, sys.stderr.errors, line_buffering=True)
+        vars(sys.stderr)["mode"] = "w"  # or cloudpickle refuses a user's function that holds the stream
 
 
 def show_error(text: str) -> None:
