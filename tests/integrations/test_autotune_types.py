@@ -61,3 +61,22 @@ def test_a_job_with_an_array_of_a_type_that_torch_lacks_is_refused():
 
     with pytest.raises(tt.InputError, match="x has the type float8_e3m4, which torch lacks"):
         tt.tune(job)
+
+
+@triton.jit
+def shifted(out, by: tl.constexpr, BLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, 16), tl.arange(0, 16) + by)
+
+
+def test_a_check_on_0_does_not_stand_for_one_on_false():
+    seen = set()
+
+    def reference(by):
+        seen.add(repr(by))
+        return {"out": torch.arange(16.0, device=DEVICE) + by}
+
+    kernel = tt.autotune(configs("BLOCK", 1, 2), key=[], reference=reference)(shifted)
+    for by in 0, False:
+        kernel[(1,)](torch.zeros(16, device=DEVICE), by)
+
+    assert seen == {"0", "False"}

@@ -201,6 +201,16 @@ def test_a_signal_goes_to_the_program_and_what_it_has_seen_is_still_reported(tmp
     assert "take 0% of the device's time" in said
 
 
+@pytest.mark.parametrize("words", [["capture"], ["run", "--picks", "none.json"]], ids=["capture", "run"])
+def test_the_status_is_the_programs_though_nobody_reads_standard_error(tmp_path, words):
+    written(tmp_path / "none.json", json.dumps({"format": "truetune-picks", "version": 1, "jobs": []}))
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as closed:
+        command = [sys.executable, "-m", "truetune", *words, "--", "sh", "-c", "exit 7"]
+        assert subprocess.run(command, cwd=tmp_path, stderr=closed).returncode == 7
+
+
 def test_a_programs_own_sitecustomize_still_runs(tmp_path, monkeypatch):
     written(tmp_path / "site" / "sitecustomize.py", "MARK = 5")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path / "site"), os.getenv("PYTHONPATH", "")]))
@@ -362,6 +372,16 @@ def test_a_pick_serves_its_kind_of_call_and_no_other(captured, tmp_path, grids, 
     assert program.double()
 
     assert grids == [1, 1, 4, 4, 7, 2, 4, 4] and counts(capsys.readouterr().err) == (2, 5)
+
+
+@pytest.mark.parametrize("nested", [lambda each: each, lambda each: (each, 2), triton.language.constexpr])
+def test_equal_numbers_of_other_types_share_no_compiled_kernel_and_no_pick(nested):
+    from truetune.integrations.programs.calls import JitKernel, quick_key
+
+    calls = [(None, None, 50, nested(each), 16) for each in (1, 1.0, True, 0, 0.0, False)]
+
+    assert len({quick_key(each, ()) for each in calls}) == 6
+    assert len({JitKernel(program.doubled).call(each, {}, (4, 1, 1)).kind for each in calls}) == 6
 
 
 @pytest.mark.parametrize("change", [{"source": "0" * 32}, {"device": "another"}, {"verified": False}], ids=str)

@@ -16,7 +16,7 @@ from truetune.capture.source import NotCapturable, standalone_source
 from truetune.capture.tiles import TRITONS_DEFAULTS, Grid, Tile, tiles_of
 from truetune.capture.usage import usage_of
 from truetune.core.errors import kind_of
-from truetune.integrations.triton.keys import SIMPLE
+from truetune.integrations.triton.keys import FLAGS, OWN_ENTRY, SIMPLE
 from truetune.integrations.triton.outlines import ValueTraits
 from truetune.keys.digest import digest
 from truetune.toolchain.triton.kernels import constexpr_names, variadic_name
@@ -29,7 +29,7 @@ _TRAITS = ValueTraits(())
 def quick_key(values: Sequence[Any], keywords: Iterable[str]) -> tuple[Any, ...]:
     """Return a key that calls share only if they have one name and run one binary. It is made on every launch."""
     addresses: dict[int, int] = {}
-    entries = [each if type(each) in SIMPLE else _entry(each, addresses) for each in values]
+    entries = [e if type(e) in OWN_ENTRY else FLAGS[e] if type(e) is bool else _entry(e, addresses) for e in values]
     return tuple(entries), tuple(keywords)
 
 
@@ -40,7 +40,7 @@ def _entry(value: Any, addresses: dict[int, int]) -> Any:
         address = value.data_ptr()
         return "tensor", value.shape, value.dtype, address & 15, addresses.setdefault(address, len(addresses))
     if kind in SIMPLE:
-        return value
+        return FLAGS[value] if kind is bool else value
     if kind is float:
         return "float", value.hex()
     if kind is tuple or kind is torch.Size:

@@ -9,7 +9,21 @@ from truetune.toolchain.triton.internals import constant_names
 from truetune.toolchain.triton.kernels import innermost, variadic_name
 
 SIMPLE = frozenset([int, bool, str, type(None)])
+OWN_ENTRY = SIMPLE - {bool}  # the types whose values stand for themselves where True must differ from 1
 _DTYPE_NAMES: dict[Any, str] = {}
+
+
+class _Flag:
+    """Stands for True or False, and is written like it, but equals no number."""
+
+    def __init__(self, value: bool) -> None:
+        self._value = value
+
+    def __repr__(self) -> str:
+        return repr(self._value)
+
+
+FLAGS = _Flag(False), _Flag(True)  # indexed by the value
 
 
 def _types(value: Any) -> str:

@@ -15,7 +15,7 @@ from triton.language import constexpr
 
 from truetune.core.errors import InputError
 from truetune.core.users_code import is_device_function
-from truetune.integrations.triton.keys import SIMPLE
+from truetune.integrations.triton.keys import FLAGS, OWN_ENTRY
 
 # An entry for each argument, the names of those that came by keyword, and how many distinct addresses the tensors have.
 Outline = tuple[tuple[Any, ...], tuple[str, ...], int]
@@ -28,8 +28,10 @@ def outline_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outline:
     """This runs on every launch, so it must be quick."""
     entries, addresses = [], set()
     for value in (*args, *kwargs.values()):
-        if (kind := type(value)) in SIMPLE:
+        if (kind := type(value)) in OWN_ENTRY:
             entries.append(value)
+        elif kind is bool:
+            entries.append(FLAGS[value])
         elif kind in _TENSORS:
             try:
                 entries.append((value.shape, value.dtype))
@@ -55,7 +57,9 @@ def _entry(value: Any) -> Any:
     if isinstance(value, float):
         return float, value
     if isinstance(value, tuple | list):
-        return tuple([each if type(each) in SIMPLE else _entry(each) for each in value])
+        return tuple([each if type(each) in OWN_ENTRY else _entry(each) for each in value])
+    if isinstance(value, bool):
+        return FLAGS[value]
     if hasattr(value, "block_shape"):
         return tuple(value.shape), tuple(value.strides), _entry(value.base)
     if hasattr(value, "data_ptr"):
