@@ -6,6 +6,7 @@ Usage: peer.py JOB SETTINGS, where SETTINGS is JSON: further arguments of `tune_
 
 import json
 import random
+import re
 import sys
 import time
 from datetime import datetime
@@ -86,7 +87,9 @@ def main(path, settings):
         nvml.restore_defaults = lambda self: None  # it would set the GPU's power limit
         settings |= {"observers": [NVMLObserver([objective], device=0)], "objective": objective}
         settings |= {"objective_higher_is_better": False}
-    parameters, rules = {name: list(each) for name, each in job.space.parameters.items()}, list(job.space.where) or None
+    parameters = {name: list(each) for name, each in job.space.parameters.items()}
+    # Kernel Tuner's rules know only the parameters, so each axis is replaced by its value.
+    rules = [re.sub(r"\w+", lambda word: str(values.get(word[0], word[0])), rule) for rule in job.space.where] or None
     if (every := settings.pop("every", 1)) > 1:
         sample = {tuple(each.values()) for each in random.Random(0).sample(list(job.space), job.space.size // every)}
 

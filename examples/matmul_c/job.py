@@ -14,6 +14,7 @@ job = tt.Job(
     tt.CKernel("matmul.c", "matmul", flags=["-march=native"]),
     space=tt.Space(
         {"ROWS": [1, 2, 3, 4, 6, 8], "COLUMNS": [8, 16, 32, 64, 128], "DEPTH": [16, 48, 128, 384]},
+        where=["n % ROWS == 0", "n % COLUMNS == 0", "n % DEPTH == 0"],  # the kernel handles no tails
         default={"ROWS": 1, "COLUMNS": 8, "DEPTH": 384},
     ),
     workloads={"n": [384]},

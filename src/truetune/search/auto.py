@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from truetune.core.config import Config
-from truetune.core.units import counted, duration
+from truetune.core.units import counted, duration, figure
 from truetune.search.exhaustive import Exhaustive
 from truetune.search.strategy import SearchContext
 
@@ -58,7 +58,7 @@ class Auto:
         if context.budget is not None and (context.time_limit is None or size is None or size > context.budget):
             limit = f"the budget of {context.budget:,}"
         elif context.time_limit is not None:
-            limit = f"the time limit of {context.time_limit:g} s at the measured cost of a trial"
+            limit = f"the time limit of {figure(context.time_limit)} s at the measured cost of a trial"
         else:
             limit = ""
         if size is not None and self._cost is not None:
