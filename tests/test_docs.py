@@ -78,7 +78,11 @@ def run_page(page, folder, only=""):
     return compared
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=name_of)
+def as_parameter(page):
+    return pytest.param(page, marks=[pytest.mark.slow] if page.name == "audit.md" else [])  # it runs torch.compile
+
+
+@pytest.mark.parametrize("page", [as_parameter(page) for page in PAGES if commands_of(page)], ids=name_of)
 def test_a_pages_files_and_commands_work(page, tmp_path):
     compared = run_page(page, tmp_path, only="--dry-run" if page.name == "cuda-kernel.md" else "")
 

@@ -176,7 +176,9 @@ def test_a_config_that_writes_to_a_large_input_fails_alone(cache_arguments):
     assert any("A copy of cache does not fit" in each for each in result.warnings) == bool(cache_arguments.room)
 
 
-@pytest.mark.parametrize("referenced", [False, True], ids=["baseline", "reference"])
+@pytest.mark.parametrize(
+    "referenced", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["baseline", "reference"]
+)
 def test_the_few_writes_to_a_large_cache_are_compared(cache_arguments, referenced):
     def append(cache, row, V=0):
         cache[5000 + (V == 1)] += row * (1.1 if V == 2 else 1)

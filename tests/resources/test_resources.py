@@ -90,6 +90,7 @@ def random_storage(rng):
     yield f"Reused<{', '.join(types)}>", whole.reused_bytes
 
 
+@pytest.mark.slow
 def test_storage_equals_the_compilers_for_random_arguments():
     toolchain = pytest.importorskip("nvidia_tools")
     rng = random.Random(FUZZ)

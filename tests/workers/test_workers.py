@@ -99,7 +99,7 @@ def test_a_program_runs_from_a_process_with_over_a_thousand_open_files():
 KILLED_WHILE_STARTING = """
 import os, subprocess, sys
 from truetune.workers.child import Child
-from truetune.workers.server import Launch
+from truetune.workers.server import WorkerOptions
 
 start, left = subprocess.Popen, [int(sys.argv[1])]
 
@@ -111,7 +111,7 @@ def start_and_die(*arguments, **options):
     return process
 
 subprocess.Popen = start_and_die
-Child(b"", Launch()).ask([], None)
+Child(b"", WorkerOptions()).ask([], None)
 """
 
 

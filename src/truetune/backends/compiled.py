@@ -16,7 +16,7 @@ from truetune.core.errors import InputError, kind_of, suggest
 from truetune.core.notices import Kind, Notice
 from truetune.core.paths import locate, locate_all
 from truetune.core.text import printable
-from truetune.core.trial import Failure, Status
+from truetune.core.trial import Cause, Failure, Status
 from truetune.core.workload import Workload
 from truetune.keys.digest import digest
 from truetune.space.ranges import parse_ranges
@@ -220,11 +220,11 @@ class Unit:
         ]
         errors = [line for line in lines if re.search(r"\berror\b|undefined reference|\bfatal\b", line)]
         first = (errors or lines or ["the compiler failed without a message"])[0].replace(f"{root}/", "/")
-        return Failure(Status.BUILD_FAILED, first[:500])
+        return Failure(Status.BUILD_FAILED, first[:500], cause=Cause.UNCALLABLE if first.startswith(PLACE) else None)
 
     def refuse_if_uncallable(self, failure: Failure, config: Config, workload: Workload) -> None:
         """Raise if the sample's build failed in the call that we generate, since the job's arguments are at fault."""
-        if config == self.sample and failure.detail.startswith(PLACE):
+        if config == self.sample and failure.cause is Cause.UNCALLABLE:
             entry, cause = self.entry(config, workload), failure.detail.partition("error: ")[2]
             raise InputError(f"{entry} in {self.sources.main.name} cannot be called with the job's arguments: {cause}.")
 

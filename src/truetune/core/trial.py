@@ -38,6 +38,7 @@ class Cause(StrEnum):
     """Why a config failed, where code must tell that from other failures of the same status. It is stored."""
 
     REJECTED = "rejected"  # an assertion in the kernel, or its assembler, rules the config out
+    UNCALLABLE = "uncallable"  # the compiler refuses the call that is generated from the job's arguments
     OVERRULED = "overruled"  # it had passed, until another config wrote more of the outputs
     SHAPE = "shape"  # a function returns an output of another shape than the baseline's
     TYPE = "type"  # or of the same shape, but another type
