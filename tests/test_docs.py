@@ -79,7 +79,7 @@ def run_page(page, folder, only=""):
 
 
 def as_parameter(page):
-    return pytest.param(page, marks=[pytest.mark.slow] if page.name == "audit.md" else [])  # it runs torch.compile
+    return pytest.param(page, marks=[pytest.mark.long] if page.name == "audit.md" else [])  # it runs torch.compile
 
 
 @pytest.mark.parametrize("page", [as_parameter(page) for page in PAGES if commands_of(page)], ids=name_of)

@@ -30,7 +30,7 @@ def benchmark(script, *arguments):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_fused_kernel_is_right_and_every_mutant_is_wrong():
     pytest.importorskip("triton")
 
@@ -41,7 +41,7 @@ def test_every_fused_kernel_is_right_and_every_mutant_is_wrong():
     assert max(right) < 1e-5 and min(mutants) > 1e-3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_rewrites_go_on_after_one_runs_out_of_time():
     pytest.importorskip("triton")
 
@@ -50,7 +50,7 @@ def test_the_rewrites_go_on_after_one_runs_out_of_time():
     assert "2 right kernels: {'timeout': 2}" in printed
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_refused_solution_comes_with_both_errors_against_float64(tmp_path):
     (folder := tmp_path / "right/tanh").mkdir(parents=True)
     (folder / "problem.py").write_text(PROBLEM)

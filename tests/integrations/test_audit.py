@@ -165,7 +165,7 @@ USERS_TESTS = """
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_plugin_fails_a_test_for_a_poor_pick_for_no_pick_and_for_a_wrong_output(tmp_path):
     written(tmp_path / "test_user.py", USERS_TESTS)
     settings = ["python_functions=check_", f"pythonpath={Path(__file__).parents[1]}"]

@@ -177,7 +177,7 @@ def test_a_config_that_writes_to_a_large_input_fails_alone(cache_arguments):
 
 
 @pytest.mark.parametrize(
-    "referenced", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["baseline", "reference"]
+    "referenced", [False, pytest.param(True, marks=pytest.mark.long)], ids=["baseline", "reference"]
 )
 def test_the_few_writes_to_a_large_cache_are_compared(cache_arguments, referenced):
     def append(cache, row, V=0):

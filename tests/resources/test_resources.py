@@ -90,7 +90,7 @@ def random_storage(rng):
     yield f"Reused<{', '.join(types)}>", whole.reused_bytes
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_storage_equals_the_compilers_for_random_arguments():
     toolchain = pytest.importorskip("nvidia_tools")
     rng = random.Random(FUZZ)

@@ -203,7 +203,7 @@ def test_candidates_are_spread_over_the_nodes_with_their_helpers(nodes, project)
     assert {node for node, *_ in project.launches()} == {"quick", "slow"}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_node_30_percent_slower_does_not_change_the_ranking(nodes, project):
     values = [104, 48, 58, 70, 85]  # neighbours differ by less than the nodes do
 
@@ -217,7 +217,7 @@ def test_a_node_30_percent_slower_does_not_change_the_ranking(nodes, project):
     assert {threads for *_, threads in project.launches()} == {"free"}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_function_goes_to_the_nodes_with_the_modules_beside_its_job_and_gets_a_pick_for_each_size(nodes, project):
     (project.folder / "waiting.py").write_text("import scripted\ndef wait(ms): scripted.spend(1000 * ms)")
     (project.folder / "function.py").write_text(
@@ -242,7 +242,7 @@ def test_bad_variants_keep_their_status_cost_no_device_and_leave_no_files(nodes,
     wait_until(lambda: not list(nodes.folder.glob("*/tmp/truetune-*")), 30)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_node_killed_in_mid_run_loses_nothing(nodes, project):
     values = [4, 1, *range(5, 20)]
     nodes.start("doomed")
@@ -258,7 +258,7 @@ def test_a_node_killed_in_mid_run_loses_nothing(nodes, project):
     assert [warning for warning in result["warnings"] if warning.startswith("Device doomed was lost")]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_killed_driver_resumes(nodes, project):
     values = [4, 1, *range(5, 30)]  # more than the baseline's builds and one batch, whose trials end together
     driver = project.start(nodes.address, values)
@@ -274,7 +274,7 @@ def test_a_killed_driver_resumes(nodes, project):
     assert statuses(result) == dict.fromkeys(values, "ok")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_node_with_another_compiler_is_left_out(nodes, project):
     compiler = project.folder / "cc"
     compiler.write_text('#!/bin/sh\n[ "$1" = --version ] && echo "release 1$SLOWER" || exec cc "$@"\n')
@@ -308,7 +308,7 @@ def test_each_gpu_measures_and_no_builder_sees_a_gpu_that_the_job_does_not_hold(
     assert {node for node, *_ in project.launches()} == {"gpus"}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_local_starts_a_cluster_and_stops_it(alone):
     driver = alone.start("local", [20, 1])
     wait_until(lambda: alone.launches() or driver.poll() is not None)

@@ -69,9 +69,10 @@ class _Lossy(io.FileIO):
 
 def make_stderr_lossy() -> None:
     """Let a command finish, with its own status, though standard error is a closed pipe or on a full disk."""
-    if sys.stderr and sys.stderr is sys.__stderr__:
-        buffer = io.BufferedWriter(_Lossy(sys.stderr.fileno(), "w", closefd=False))
-        sys.stderr = io.TextIOWrapper(buffer, sys.stderr.encoding, sys.stderr.errors, line_buffering=True)
+    stream = sys.__stderr__
+    if stream and sys.stderr is stream:
+        buffer = io.BufferedWriter(_Lossy(stream.fileno(), "w", closefd=False))
+        sys.stderr = io.TextIOWrapper(buffer, stream.encoding, stream.errors, line_buffering=True)
         vars(sys.stderr)["mode"] = "w"  # or cloudpickle refuses a user's function that holds the stream
 
 
