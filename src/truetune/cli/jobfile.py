@@ -7,7 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import chdir, closing, contextmanager, suppress
+from contextlib import chdir, closing, contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import truetune
 from truetune.cases.job import Job
 from truetune.cli.output import stdout_to_stderr
 from truetune.core.errors import InputError, nearest, placed, suggest
+from truetune.core.imports import on_import_path
 from truetune.core.paths import similar_file
 from truetune.formats.files import holds_json
 from truetune.toolchain.sources import SUFFIXES
@@ -53,13 +54,13 @@ def _defined_in(path: Path) -> Iterator[list[Job]]:
         with placed(path):
             yield [job_from(file)]
         return
-    sys.path.insert(len(sys.path) if _hides_a_module(file) else 0, str(file.parent))
-    try:
-        with chdir(file.parent), placed(path), closing(UsersFile(file, "__truetune_job__", _EXPORTED)) as opened:
-            yield _run(opened)
-    finally:
-        with suppress(ValueError):  # the job's code has removed it
-            sys.path.remove(str(file.parent))
+    with (
+        on_import_path(str(file.parent), first=not _hides_a_module(file)),
+        chdir(file.parent),
+        placed(path),
+        closing(UsersFile(file, "__truetune_job__", _EXPORTED)) as opened,
+    ):
+        yield _run(opened)
 
 
 def _hides_a_module(file: Path) -> bool:

@@ -25,7 +25,6 @@ def tune(
     if not (dry_run or flags.ray):
         start_server_for_job(job)
 
-    from truetune.cli.folder import job_files_in, tune_folder
     from truetune.cli.jobfile import is_t1, jobs_in
     from truetune.cli.runner import options_from, run_jobs
 
@@ -33,9 +32,12 @@ def tune(
     if arch and not dry_run:
         raise InputError("--arch goes with --dry-run. A tuning builds for the GPU that it runs on.")
     db = (flags.db or DEFAULT_STORE).absolute()
-    if job.is_dir() and not dry_run:
-        tune_folder(job, flags, db, exact, started)
-        return
+    if job.is_dir():
+        from truetune.cli.folder import job_files_in, tune_folder  # a job file need not wait for these imports
+
+        if not dry_run:
+            tune_folder(job, flags, db, exact, started)
+            return
     for file in job_files_in(job) if job.is_dir() else [job]:
         from_t1 = is_t1(file)
         with jobs_in(file, exact) as jobs:

@@ -1,9 +1,9 @@
-"""Importing frameworks quickly, and waiting until the program imports one."""
+"""Importing frameworks quickly, waiting until the program imports one, and adding to the import path."""
 
 import gc
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -13,6 +13,16 @@ from typing import Any
 from truetune.core.patching import replaced
 
 FRAMEWORKS = "torch", "triton"  # slow to import, and safe to fork after. JAX is set up in a worker before its import
+
+
+@contextmanager
+def on_import_path(folder: str, first: bool = False) -> Iterator[None]:
+    sys.path.insert(0 if first else len(sys.path), folder)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # the user's code has removed it
+            sys.path.remove(folder)
 
 
 def import_ahead(modules: Iterable[str]) -> None:

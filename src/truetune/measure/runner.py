@@ -403,6 +403,8 @@ class DeviceRunner(Runner):
         outcome = self._compare_on(changes, runnable, baseline, limit_s)
         if extra is Extra.CONSTANTS and isinstance(outcome, Disagreement):
             masks = [each for each in changes if self._is_mask(each, runnable, baseline, limit_s)]
+            if not masks:
+                return outcome
             changes = {each: how for each, how in changes.items() if each not in masks}
             outcome = self._compare_on(changes, runnable, baseline, limit_s) if changes else None
         if outcome is None and len(changes) > 1 and extra in OUT_OF_RANGE:

@@ -171,9 +171,11 @@ class Comparison:
         if tie_in_input(ours, theirs, [self._first_values(each) for each in scores]):
             return True
         picked = [as_array(each.download(right), each.layout) for each, _, right in alike]
+        if tie_in_output(ours, theirs, picked):
+            return True
         # On larger inputs a softmax underflows, so every choice after the best ties at a weight of zero.
         weighted = (int(((ours != theirs) & (weights != 0)).sum()) for weights in picked)
-        return tie_in_output(ours, theirs, picked) or any(self._are_few_integers(buffer, each) for each in weighted)
+        return self._lenient and any(self._are_few_integers(buffer, each) for each in weighted)
 
     def _first_values(self, buffer: Buffer) -> NDArray[Any]:
         return as_array(self._memory.download(buffer.first_values), buffer.layout)

@@ -12,7 +12,7 @@ def fail_refuted_baseline(engine: Engine, log: TrialLog) -> None:
     """Fail the baseline's config wherever it was shown wrong, so that it is neither reported as right nor shipped."""
     for base in filter(None, (worker.baseline for worker in engine.workers)):
         for (workload, extra), fault in base.refuted.items():
-            if trial := log.trials.get(log.standings.baseline.config_on(workload)):
+            if trial := log.baseline_trial(workload):
                 log.fail_on(trial.variant, workload, naming_the_check(extra, fault.failure))
 
 
@@ -21,9 +21,8 @@ async def refute_again(problem: Problem, engine: Engine, log: TrialLog, worker: 
 
     The store says only that the baseline failed. But the stored pick was right on those cases, and so differs on them.
     """
-    baseline = log.standings.baseline
-    for workload, has_time in while_time_lasts(baseline.workloads):
-        trial, best = log.trials.get(baseline.config_on(workload)), stored.each.get(workload, stored).best
+    for workload, has_time in while_time_lasts(log.standings.baseline.workloads):
+        trial, best = log.baseline_trial(workload), stored.each.get(workload, stored).best
         if trial and log.has_failed(trial.variant, [workload]) and best is not None and (has_time or stored.each):
             await engine.baseline_on(worker)
             pick = await engine.recall(log.trials[best].variant)

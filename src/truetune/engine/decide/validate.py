@@ -145,7 +145,9 @@ class ValidateStage:
 
     async def test_the_baseline(self, workload: str) -> None:
         """Compare a validated candidate with the baseline on the derived cases, only to note the baseline's faults."""
-        for extra in _DERIVED if self._traits.checking.validates else ():
+        if not self._traits.checking.validates:
+            return
+        for extra in _DERIVED:
             with suppress(_Refused):
                 await self._check_extra(extra, workload)
 

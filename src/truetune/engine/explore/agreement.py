@@ -93,7 +93,7 @@ class Splits:
         if self._problem.backend.traits.checking.partial_writes:  # there is no reference, and old values may show
             return
         for workload, _ in worker.baseline.refuted if worker.baseline else ():
-            if trial := self._log.trials.get(self._log.standings.baseline.config_on(workload)):
+            if trial := self._log.baseline_trial(workload):
                 self._refuted.add(trial.variant)
         for variant, trial in {trial.variant: trial for trial in self._log.trials.values()}.items():
             wrong_on = [label for label, failure in trial.failures.items() if failure.status is Status.WRONG]

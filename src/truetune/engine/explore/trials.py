@@ -108,6 +108,10 @@ class TrialLog:
     def _place(self, config: Config) -> tuple[int, ...]:
         return (-1,) if config == self.standings.baseline.config else self._problem.job.space.position(config)
 
+    def baseline_trial(self, workload: str) -> Trial | None:
+        """Return the trial of the config that is the baseline on a workload."""
+        return self.trials.get(self.standings.baseline.config_on(workload))
+
     def has_failed(self, variant: str, workloads: Iterable[str] = ()) -> bool:
         """Return whether a variant has failed as a whole, or on one of these workloads."""
         return self.failure(variant, workloads) is not None

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from truetune.cases import sides
 from truetune.cases.own_modules import Folders, package_of
 from truetune.core.errors import InputError, suggest
 from truetune.core.faults import stop_if_raised
+from truetune.core.imports import on_import_path
 from truetune.integrations.compare.extensions import own_extensions
 from truetune.keys.digest import digest
 from truetune.workers.users_file import UsersFile
@@ -60,8 +61,7 @@ class Files:
         self._files: dict[Path, File] = {}
         with ExitStack() as stack:
             for folder in self._shared.paths:
-                sys.path.append(folder)
-                stack.callback(_leave_import_path, folder)
+                stack.enter_context(on_import_path(folder))
             for path in dict.fromkeys(paths):
                 file = self._files[path] = self._read(path, has_side=path != paths[0] or not first_is_callers)
                 stack.callback(file.source.close)
@@ -93,11 +93,6 @@ class Files:
         except OSError as error:
             stop_if_raised(error)
             raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-
-
-def _leave_import_path(folder: str) -> None:
-    with suppress(ValueError):  # the user's code has removed it
-        sys.path.remove(folder)
 
 
 def _module_name(path: Path, folders: Folders) -> str:
