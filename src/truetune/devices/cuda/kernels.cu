@@ -255,32 +255,48 @@ extern "C" __global__ void add_moves(void *moves, u64 count, const void *got, co
   }
 }
 
+constexpr int PIECE = 16;  // bytes that a thread of `scan` takes at a time. With single elements it waits for memory
+
+// Whether two operands are aligned, and have the same bytes in a piece.
+__device__ bool is_same_piece(const Operand &one, const Operand &other, u64 piece) {
+  if (!one.data || !other.data || ((u64)one.data | (u64)other.data) % PIECE) return false;
+  const ulonglong2 ours = ((const ulonglong2 *)one.data)[piece], theirs = ((const ulonglong2 *)other.data)[piece];
+  return ours.x == theirs.x && ours.y == theirs.y;
+}
+
+// Whether a probe counts element i. It also updates the tally's value.
+__device__ bool is_counted(const Probe &p, u64 i, double &value) {
+  const int size = p.type.size;
+  const u64 bits = load(p.region, i, size), other = load(p.other, i, size);
+  if (p.test == CHANGED) return bits != other;
+  const bool same = p.has_same && load(p.same[0], i, size) == load(p.same[1], i, size);
+  if (p.test == KEPT) return bits == other && same;
+  if (same) return false;
+  if (p.test == SQUARES) {
+    const double x = decode(bits, p.type);
+    if (isfinite(x)) value += x * x;
+    return isfinite(x);
+  }
+  const double share = bits == other ? 0 : error_share(bits, other, i, p);
+  value = fmax(value, share);
+  return share > 1;
+}
+
 // Row y of the grid serves probe y.
 struct Probes { Probe each[20]; };
 extern "C" __global__ void scan(const __grid_constant__ Probes probes) {
   const Probe &p = probes.each[blockIdx.y];
+  const int in_a_piece = PIECE / p.type.size;
+  const bool counts_differences = p.test == CHANGED || p.test == BEYOND;
   u64 count = 0, first = ~0ull;
   double value = 0;
 #pragma unroll 1
-  EACH_ELEMENT(i, p.elements) {
-    const int size = p.type.size;
-    const u64 bits = load(p.region, i, size), other = load(p.other, i, size);
-    const bool same = p.has_same && load(p.same[0], i, size) == load(p.same[1], i, size);
-    bool hit = false;
-    if (p.test == CHANGED) {
-      hit = bits != other;
-    } else if (p.test == KEPT) {
-      hit = bits == other && same;
-    } else if (p.test == SQUARES && !same) {
-      const double x = decode(bits, p.type);
-      hit = isfinite(x);
-      if (hit) value += x * x;
-    } else if (p.test == BEYOND && !same && bits != other) {
-      const double share = error_share(bits, other, i, p);
-      hit = share > 1;
-      value = fmax(value, share);
-    }
-    if (hit && !count++) first = i;
+  EACH_ELEMENT(piece, (p.elements + in_a_piece - 1) / in_a_piece) {
+    const u64 start = piece * in_a_piece, end = min(start + in_a_piece, p.elements);
+    if (counts_differences && end - start == in_a_piece && is_same_piece(p.region, p.other, piece)) continue;
+#pragma unroll 1
+    for (u64 i = start; i < end; i++)
+      if (is_counted(p, i, value) && !count++) first = i;
   }
   if (!__any_sync(~0u, count || value)) return;
   for (int step = 16; step; step /= 2) {

@@ -25,6 +25,7 @@ _PROBE = struct.Struct("<8Q Q 2d Q 3d Q 2i 16s")
 _CHANGE = struct.Struct("<Q 5d 2Q")
 _TALLY = struct.Struct("<2Q d")
 _PROBES = 20  # in one launch of `scan`
+_PIECE = 16  # bytes that one of its threads takes at a time
 _MOST_AXES = 32  # with more than one element
 _THREADS = 512
 _FENCE = 1 << 28  # address space left unmapped on each side
@@ -125,9 +126,9 @@ class CudaMemory:
 
     def _scan(self, probes: Sequence[Probe]) -> list[Tally]:
         packed = b"".join(_pack(probe, self._tallies.address + i * _TALLY.size) for i, probe in enumerate(probes))
-        longest = max(probe.region.size // probe.dtype.size for probe in probes)
+        pieces = max(probe.region.size for probe in probes) // _PIECE
         self.fill(self._tallies, 0)
-        self._run("scan", [packed.ljust(_PROBES * _PROBE.size, b"\0")], longest, len(probes))
+        self._run("scan", [packed.ljust(_PROBES * _PROBE.size, b"\0")], pieces, len(probes))
         found = _TALLY.iter_unpack(self.download(self._tallies.part(0, len(probes) * _TALLY.size)).data)
         return [Tally(count, 2**64 - 1 - rest if count else 0, value) for count, rest, value in found]
 
