@@ -8,6 +8,7 @@ import io
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import torch
 import triton
@@ -52,6 +53,10 @@ WORKS = {
 }
 
 
+def arguments_of(make):
+    return make()[1]
+
+
 def for_nsight():
     for make in WORKS.values():
         op, arguments = make()
@@ -82,8 +87,8 @@ def main():
     if not seen:
         print("Nsight Compute does not run here.")
     for name, make in WORKS.items():
-        op, arguments = make()
-        result = tt.tune(tt.Job(tt.Function(op), arguments=arguments), explain=True)
+        job = tt.Job(tt.Function(make()[0]), arguments=partial(arguments_of, make))
+        result = tt.tune(job, explain=True)
         kernel, roofline = max(result.kernels["pick"], key=lambda each: each["time"]), result.roofline[""]
         print(
             f"{name}: {kernel['name']}, {(roofline['bytes'] or 0) / 1e6:.0f} MB, {kernel['registers']} registers, "

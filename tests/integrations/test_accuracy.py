@@ -340,3 +340,16 @@ def test_a_sparse_input_is_not_taken_for_zeros():
         return x * (one_hot @ np.arange(len(one_hot), dtype=np.float32))
 
     assert not refusal(old, new, arguments={"x": normal(64), "one_hot": one_hot})
+
+
+@pytest.mark.parametrize(("count", "error", "status"), [(1, 0.05, "ok"), (1, 0.08, "wrong"), (9, 0.05, "wrong")])
+def test_only_a_rare_element_may_be_off_by_the_rounding_of_large_terms_that_cancel(count, error, status):
+    x, y = normal(2, 200_000, dtype=ml_dtypes.bfloat16) / ml_dtypes.bfloat16(2**0.5)
+    x[:count], y[:count] = 8, -8  # where one step of bfloat16 is 0.06
+
+    def added(x, y):
+        return (x.astype(np.float32) + y + error * (x == 8)).astype(x.dtype)
+
+    job = tt.Job(tt.Function(added), arguments={"x": x, "y": y}, reference=lambda x, y: x.astype(np.float32) + y)
+
+    assert tt.tune(job).trials[0].status == status

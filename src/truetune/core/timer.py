@@ -1,6 +1,7 @@
 """What measuring needs from a device's timer."""
 
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import NamedTuple, Protocol, TypeVar
 
 from truetune.core.memory import Region
@@ -42,6 +43,13 @@ class Clock:
     def launches_during(self, time: Callable[[], object]) -> list[list[Launch]] | None:
         """Return what the device ran for each sample that `time` takes, or None if that cannot be seen."""
         return None
+
+    def seconds_of(self, work: Callable[[], object], wait: Callable[[], object]) -> float:
+        """Return how long the device takes over work of our own, which may run twice. `wait` waits for it."""
+        start = perf_counter()
+        work()
+        wait()
+        return perf_counter() - start
 
     def arithmetic_rate(self, arithmetic: str) -> float | None:
         """Measure how many operations on this type the device can do in a second, if that can be measured."""

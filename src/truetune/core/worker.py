@@ -33,6 +33,8 @@ class WorkerGone(Exception):
 class Retired(CandidateError):
     """A request ends its process on purpose, so that the next one gets a fresh process."""
 
+    leaves_room = False  # the next process may begin before this one's memory is free
+
 
 class Worker(Protocol):
     """Runs requests on copies of one state object, up to `size` at a time."""

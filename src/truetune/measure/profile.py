@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from time import perf_counter
 
 from truetune.core.dtypes import dtype_named
 from truetune.core.memory import Memory, Region
@@ -11,8 +10,8 @@ from truetune.core.timer import Clock, Launch
 from truetune.verify.checker import Checker
 
 _BYTES_TIMED, _MOST_REPEATS = 1 << 28, 256  # a timing repeats its copy up to so many bytes, but no more often than this
-_TRIES = 3  # timings, of which the fastest counts
-_GPU_FACTOR = 32  # a GPU moves so many times more, so that waiting for it is a small part of the time
+_TRIES, _GPU_TRIES = 3, 12  # timings, of which the fastest counts
+_GPU_FACTOR = 8  # a GPU moves so many times more. That takes under a millisecond, so it is seldom interrupted
 _CALLS, _CALLS_S = 5, 0.1  # so many calls are recorded, as far as they fit in this time
 
 
@@ -49,7 +48,7 @@ def arithmetic_of(checker: Checker, rtol: float) -> str:
     return "float64" if widest.dtype.size == 8 else widest.layout.dtype
 
 
-def bandwidth(memory: Memory, size: int) -> float:
+def bandwidth(memory: Memory, clock: Clock, size: int) -> float:
     """Return the bytes read and written in a second, by copying within `size` bytes. A CPU may use all its cores."""
     whole, cores = memory.allocate(size), len(os.sched_getaffinity(0)) if memory.on_host else 1
     memory.fill(whole, 1)
@@ -59,13 +58,13 @@ def bandwidth(memory: Memory, size: int) -> float:
         half = part.size // 2
         for _ in range(repeats):
             memory.copy(part.part(0, half), part.part(half, half))
-        memory.download(part.part(0, 1))  # which waits for the copies
 
     def seconds(threads: int) -> float:
         share = size // threads // 512 * 512
-        parts, start = [whole.part(index * share, share) for index in range(threads)], perf_counter()
-        list(map(copy, parts) if threads == 1 else pool.map(copy, parts))
-        return (perf_counter() - start) / (threads * share)
+        parts, each = [whole.part(index * share, share) for index in range(threads)], map if threads == 1 else pool.map
+        taken = clock.seconds_of(lambda: list(each(copy, parts)), wait=lambda: memory.download(whole.part(0, 1)))
+        return taken / (threads * share)
 
+    tries = _TRIES if memory.on_host else _GPU_TRIES
     with ThreadPoolExecutor(cores) as pool:
-        return repeats / min(seconds(threads) for threads in {1, cores} for _ in range(_TRIES))
+        return repeats / min(seconds(threads) for threads in {1, cores} for _ in range(tries))

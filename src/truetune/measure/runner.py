@@ -189,7 +189,7 @@ class DeviceRunner(Runner):
 
     def peak(self, what: str, size: int) -> float | None:
         with self._launcher.errors():
-            return bandwidth(self._memory, size) if what == MEMORY else self.clock.arithmetic_rate(what)
+            return bandwidth(self._memory, self.clock, size) if what == MEMORY else self.clock.arithmetic_rate(what)
 
     def outputs(self) -> dict[str, Any]:
         return {each.spec.name: each.download(each.expected[0]) for each in self.checker.outputs}

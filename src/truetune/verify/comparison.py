@@ -30,6 +30,9 @@ _Pair = tuple[Buffer, Region, Region]  # an output, the values found, and the ri
 _MOST_UNEQUAL_INTEGERS = 1e-3  # the share of an integer output that may differ in a lenient comparison
 _MOST_SEARCHED_FOR_TIES = 1 << 28  # bytes of an input, which is read on the host for that
 _MOST_ONE_STEP_OFF = 0.02  # the share of an output of coarse floats that may be one step off
+# This share of the elements may have a scale of up to so many times the ceiling. A right mixture of experts in bfloat16
+# had one such element in four million.
+_MOST_CANCELLED, _TIMES_THE_CEILING = 1e-5, 2
 
 
 class JointComparison(ABC):
@@ -102,6 +105,8 @@ class Comparison:
             return None
         if are_rounded_otherwise(buffer, self._probe(buffer, got, want), tally.count, self._buffers):
             return None
+        if self._are_rare_cancellations(buffer, tally.count, got, want):
+            return self._bias(buffer, got, want, tally)
         if buffer.splits_same_total(want, self.pass_) or self._are_tied(buffer, got, want, pairs):
             return None
         return findings.difference(buffer, tally, got, want)
@@ -192,6 +197,17 @@ class Comparison:
         step = Limit(dtype.epsilon, dtype.smallest)
         both_ways = [buffer.error_probe(*sides)._replace(limit=step) for sides in ((got, want), (want, got))]
         return not any(tally.count for tally in self._memory.scan(both_ways))
+
+    def _are_rare_cancellations(self, buffer: Buffer, count: int, got: Region, want: Region) -> bool:
+        """Return whether very few elements are off, each by the rounding of unusually large terms that cancel.
+
+        The ceiling on scales is that of a typical element, and among millions some have far larger terms.
+        """
+        probe = self._probe(buffer, got, want)
+        if buffer.spec.tolerance or not probe.limit.moves or count > _MOST_CANCELLED * buffer.finite_squares().count:
+            return False
+        raised = probe.limit._replace(ceiling=_TIMES_THE_CEILING * probe.limit.ceiling)
+        return not self._memory.scan([probe._replace(limit=raised)])[0].count
 
     def _field_difference(self, buffer: Buffer, got: Region, want: Region) -> str:
         sides = buffer.download(got), buffer.download(want)

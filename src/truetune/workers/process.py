@@ -4,6 +4,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from itertools import chain
 from typing import Any, TypeVar
 
 from truetune.core.errors import MachineError
@@ -34,6 +35,7 @@ class ProcessWorker:
         self._skips_spare = False
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
+        self._enders: list[threading.Thread] = []  # each waits for a process that was killed
         self._children: set[Child] = set()
         self._taken_over: Child | None = None  # from another worker, and not yet used
         self._pending = 0  # requests that have no answer yet
@@ -92,7 +94,10 @@ class ProcessWorker:
                 is_retired = isinstance(error, Retired)
                 self._skips_spare = is_retired and not self._has_retired
                 self._has_retired |= is_retired
-                self._retire(mine.pop(0))
+                if isinstance(error, Retired) and error.leaves_room and mine[1:]:
+                    self._retire_meanwhile(mine.pop(0))
+                else:
+                    self._retire(mine.pop(0))
         with self._lock:
             self._pending -= 1
         if failure:
@@ -119,6 +124,13 @@ class ProcessWorker:
         if is_ours:
             child.close()
 
+    def _retire_meanwhile(self, child: Child) -> None:
+        """Kill a process, but let its spare go on while the GPU's driver takes a tenth of a second to release it."""
+        child.kill()
+        thread = threading.Thread(target=self._retire, args=(child,), name="truetune", daemon=True)
+        thread.start()
+        self._enders.append(thread)
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
@@ -126,7 +138,7 @@ class ProcessWorker:
                 child.kill()
         for _ in self._threads:
             self._requests.put(None)
-        for thread in self._threads:
+        for thread in chain(self._threads, self._enders):
             thread.join()
         if self._taken_over:
             self._retire(self._taken_over)

@@ -164,6 +164,7 @@ class FunctionBackend(Backend):
         _ = self._implementations
         import_ahead(self._imports)
         _start_libraries(device)
+        sides.watch_ahead()
 
     def free_bytes(self, device: Device) -> int | None:
         return free_memory(device) if self._on_gpu else None

@@ -184,6 +184,10 @@ class FunctionRunner(RefittedRunner):
             return self._check_in_a_row(runnable, baseline.config, limit_s)
         return runner.check_extra(extra, self._with_rtol(runnable), baseline, limit_s)
 
+    def relocate(self) -> None:
+        if self._places():  # only small arrays move, and a function's code never does
+            super().relocate()
+
     def _places(self) -> dict[int, Region]:
         return {each.place.region.address: each.place.region for each in self._checker.passed if each.spec.size < LARGE}
 

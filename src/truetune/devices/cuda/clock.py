@@ -15,7 +15,7 @@ from truetune.core.op import Op, Step
 from truetune.core.timer import AVERAGED_EVENTS, CUPTI, EVENTS, HOST_CLOCK, Clock, Launch, S
 from truetune.devices.cuda import activity
 from truetune.devices.cuda.context import Gpu
-from truetune.devices.cuda.rates import arithmetic_rate
+from truetune.devices.cuda.rates import arithmetic_rate, seconds_on
 
 MARK = "truetune_mark"  # the kernel that runs on both sides of each sample, while there is a recording
 
@@ -33,9 +33,10 @@ class GpuClock(Clock):
     `step_s` and `overhead_s` are those of events. The timer's readings already leave that overhead out.
     """
 
-    def __init__(self, gpu: Gpu, step_s: float, overhead_s: float) -> None:
+    def __init__(self, gpu: Gpu, step_s: float, overhead_s: float, stream: Any = None) -> None:
         super().__init__(EVENTS, step_s)
         self._gpu, self._step_s, self.multiprocessors = gpu, step_s, gpu.sms
+        self._stream = stream
         self._short_s = max(overhead_s / _MOST_OVERHEAD, step_s / _MOST_STEP)
         self._short: WeakSet[Any] = WeakSet()  # ops that are known to be short, and so need no first reading
         self.is_recording = False
@@ -76,6 +77,9 @@ class GpuClock(Clock):
         excess = _by_op(launches, [reading - span for reading, span in zip(readings, spans, strict=True)])
         agrees = all(abs(median(own)) < self._step_s + _JITTER_S * (1 + 2 / len(own)) for own in excess.values())
         return spans if agrees else []
+
+    def seconds_of(self, work: Callable[[], object], wait: Callable[[], object]) -> float:
+        return seconds_on(self._stream, self._gpu, work)
 
     def arithmetic_rate(self, arithmetic: str) -> float | None:
         return arithmetic_rate(self._gpu, arithmetic)

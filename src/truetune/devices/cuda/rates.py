@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from time import perf_counter
+from typing import Any
 
 from truetune.devices.cuda.context import Gpu
 from truetune.devices.cuda.driver import cu, ok
@@ -11,7 +11,7 @@ from truetune.devices.cuda.launch import KernelLaunch, word
 
 _THREADS, _BLOCKS_PER_SM, _TURNS, _OPERATIONS_A_TURN = 256, 32, 2048, 32
 _SIDE = 8192  # of a product that is large enough to reach the rate
-_REPEATS, _TRIES = 4, 3
+_TRIES = 8  # timings, of which the fastest counts
 
 
 def arithmetic_rate(gpu: Gpu, arithmetic: str) -> float | None:
@@ -20,7 +20,7 @@ def arithmetic_rate(gpu: Gpu, arithmetic: str) -> float | None:
     if kernel := gpu.kernels.get(f"multiply_add_{arithmetic}"):
         blocks, arguments = _BLOCKS_PER_SM * gpu.sms, [word(gpu.scratch_address), word(_TURNS)[:4]]
         launch = KernelLaunch(kernel, arguments, cu.CUstream(0), (blocks, 1, 1), (_THREADS, 1, 1))
-        rates.append(blocks * _THREADS * _TURNS * _OPERATIONS_A_TURN / _seconds(launch))
+        rates.append(blocks * _THREADS * _TURNS * _OPERATIONS_A_TURN / _seconds(gpu, launch))
     if arithmetic != "float32":
         with suppress(ImportError, RuntimeError, AssertionError):  # torch is missing, or lacks CUDA or this product
             rates.append(2 * _SIDE**3 / _seconds_of_a_product(gpu, arithmetic))
@@ -44,19 +44,21 @@ def _seconds_of_a_product(gpu: Gpu, arithmetic: str) -> float:
     setattr(matmul, switch, value)
     try:
         with torch.autocast("cuda", enabled=False):
-            return _seconds(partial(product, left, left.T))
+            return _seconds(gpu, partial(product, left, left.T))
     finally:
         setattr(matmul, switch, before)
 
 
-def _seconds(launch: Callable[[], object]) -> float:
-    def once() -> float:
-        ok(cu.cuCtxSynchronize())
-        start = perf_counter()
-        for _ in range(_REPEATS):
-            launch()
-        ok(cu.cuCtxSynchronize())
-        return (perf_counter() - start) / _REPEATS
+def _seconds(gpu: Gpu, launch: Callable[[], object]) -> float:
+    return min(seconds_on(cu.CUstream(0), gpu, launch) for _ in range(_TRIES))
 
-    launch()
-    return min(once() for _ in range(_TRIES))
+
+def seconds_on(stream: Any, gpu: Gpu, work: Callable[[], object]) -> float:
+    """Time work by events, which leave out the wait for the GPU while another process has it."""
+    start, end = gpu.events(2)
+    work()  # keeps the GPU busy while the host queues the rest
+    ok(cu.cuEventRecord(start, stream))
+    work()
+    ok(cu.cuEventRecord(end, stream))
+    ok(cu.cuEventSynchronize(end))
+    return float(ok(cu.cuEventElapsedTime(start, end))) / 1e3

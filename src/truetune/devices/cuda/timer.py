@@ -48,7 +48,7 @@ class GatedTimer:
         if kind not in gpu.events_seen:
             gpu.events_seen[kind] = self._step_and_overhead()
         step_s, self._overhead_s = gpu.events_seen[kind]
-        self.clock = GpuClock(gpu, step_s, self._overhead_s)
+        self.clock = GpuClock(gpu, step_s, self._overhead_s, stream)
 
     def _step_and_overhead(self) -> tuple[float, float]:
         """Return the step of events, and what they add to a kernel's time."""

@@ -1,5 +1,6 @@
 """Finals that are decided by time."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -19,6 +20,9 @@ from truetune.stats.verdict import Gain, Samples, blocks, gain
 _BRIEF_S = 2e-5  # below this, a launch that starts a microsecond late can hide a large gain
 # Samples of such a launch at each place in memory, by attempt. With only two, one late sample hid a gain of 0.5 µs.
 _AT_EACH_PLACE = 4, 8, 8
+# Where one side is this many times slower, it takes few samples to prove that. Twelve still give an interval that
+# ignores two outliers at each end.
+_CLEAR_GAP, _FEWEST_IF_CLEAR = 1.1, 12
 _FEWEST_FINALISTS = 6
 _FINAL_S = 2.0  # there are fewer finalists where one round of them all would take longer than this
 _HURRIED_FINALISTS = 3  # where samples are costly and time is limited
@@ -44,9 +48,20 @@ class Seconds:
         depths = {label: Stage.CONFIRM.depth(sampling.counts, seconds[label]) for label in workloads}
         if sampling.placements > 1 and sum(seconds.values()) < _BRIEF_S:
             depths = dict.fromkeys(workloads, _AT_EACH_PLACE[attempt] * sampling.placements)
+        elif not attempt and self._is_clear(pair, workloads):
+            depths = {label: min(depth, _FEWEST_IF_CLEAR) for label, depth in depths.items()}
         plans = {label: dict.fromkeys(pair, depths[label]) for label in workloads}
         times = await self._engine.measure(self._worker, plans, base, confirms=True)
         return {each: {label: self._by_place(own[label]) for label in own} for each, own in times.items()}
+
+    def _is_clear(self, pair: Sequence[Candidate], workloads: Sequence[str]) -> bool:
+        """Return whether the two are far apart everywhere, and a few samples will give their times precisely."""
+        for label in workloads:
+            faster, slower = sorted(self._engine.seconds(each, label) for each in pair)
+            is_steady = self._standings.noise(label) <= self.resolution * math.sqrt(_FEWEST_IF_CLEAR)
+            if not (is_steady and slower > _CLEAR_GAP * faster):
+                return False
+        return True
 
     def _by_place(self, samples: list[float]) -> list[float]:
         places = min(self._sampling.placements, len(samples))

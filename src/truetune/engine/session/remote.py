@@ -35,6 +35,7 @@ T = TypeVar("T")
 
 _OPEN_ALONE = 128 << 20  # bytes. A case this large is closed before another of its workload is made
 _HANDOVER_S = 5.0  # how long a GPU may take to free the memory of a worker that has ended
+_AMPLE = 4  # times the memory that a worker has taken. With so much free, its successor need not wait for it to end
 _COPIES = 4  # the most copies of an array that the checker holds
 _MOST_ARRAYS = 2048  # in all open cases. Each takes some of the memory mappings that a process may have
 
@@ -127,7 +128,12 @@ class DeviceState:
 
     def retire(self) -> NoReturn:
         """End this process, so that the next request gets a fresh one."""
-        raise Retired(Failure(Status.CRASHED, "it was retired."), fatal=True)
+        retired = Retired(Failure(Status.CRASHED, "it was retired."), fatal=True)
+        if self._device_bytes and (free := self._backend.free_bytes(self._device)):
+            # The first case had been made by the time that `_device_bytes` was read.
+            taken = 2 * self._device_bytes - free + sum(each.made.case.nbytes for each in self._open.values())
+            retired.leaves_room = free > _AMPLE * taken
+        raise retired
 
     def answer(self, action: Callable[..., Any], name: str, parcel: Parcel) -> Reply:
         """Call one of the methods below on the case `name`. If memory runs out, close all cases and reply `NoRoom`."""

@@ -26,7 +26,10 @@ from truetune.toolchain.cache import BuildCache
 from truetune.toolchain.nvcc import Nvcc, code_for, find_nvcc
 from truetune.workers.programs import compiler_crash, run_program, stop_if_machine_failed
 
-_VARIABLES = "PATH", "CC", "CXX", "CPATH", "CUDA_HOME", "CUTLASS_DIR", "NVCC_APPEND_FLAGS", "TVM_FFI_CUDA_ARCH_LIST"
+_VARIABLES = (
+    *("PATH", "CC", "CXX", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "CUDA_HOME", "CUDACXX", "CUTLASS_DIR"),
+    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "TVM_FFI_CUDA_ARCH_LIST"),
+)
 _ERROR = re.compile(r"error( #?[\w-]+)?\s*:|fatal\s*:|cannot find|undefined (reference|symbol)")
 _NAMES_A_TARGET = re.compile(r"-(arch|gencode|-gpu-architecture|-generate-code)")
 
