@@ -260,18 +260,21 @@ def test_a_spare_takes_over_and_the_first_planned_restart_starts_no_other():
     assert counts == [2, 1, 2]
 
 
-def test_a_process_that_leaves_room_is_gone_by_the_time_that_its_worker_is_closed():
+def test_processes_that_leave_room_get_more_spares_and_are_gone_once_their_worker_is_closed():
     def retire(_):
         retired = Retired(Failure(Status.CRASHED, "it was retired."), fatal=True)
         retired.leaves_room = True
         raise retired
 
     with closing(ProcessWorker(None, spare=True)) as worker:
-        first = worker.submit(lambda _: os.getpid()).result()
-        assert worker.submit(retire).exception().leaves_room
-        assert worker.submit(lambda _: os.getpid()).result() != first
+        pids = set()
+        for _ in range(3):
+            pids.add(worker.submit(lambda _: os.getpid()).result())
+            running = len(worker._children)
+            assert worker.submit(retire).exception().leaves_room
 
-    assert not os.path.exists(f"/proc/{first}/fd/0")
+    assert len(pids) == 3 and running >= 5
+    assert not any(os.path.exists(f"/proc/{each}/fd/0") for each in pids)
 
 
 def test_no_thread_is_left_beside_an_idle_server():

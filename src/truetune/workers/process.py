@@ -19,6 +19,9 @@ from truetune.workers.wire import Message
 T = TypeVar("T")
 _Request = tuple[Future[Any], Message, float | None]
 
+# A job that retires a second process has many picks to check, each in a process that may import for seconds.
+_MOST_SPARES = 4
+
 
 class ProcessWorker:
     """Up to `size` processes, started as requests need them and replaced as they die.
@@ -32,7 +35,7 @@ class ProcessWorker:
         self._state, self._spare, self._launch = pack(state), spare, launch or WorkerOptions()
         self._started = 0  # processes
         self._has_retired = False  # whether a process has ended itself with `Retired`
-        self._skips_spare = False
+        self._spares = int(spare)  # how many to keep ready now
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._enders: list[threading.Thread] = []  # each waits for a process that was killed
@@ -72,7 +75,7 @@ class ProcessWorker:
                 self._requests.put(None)
 
     def _serve_requests(self) -> None:
-        mine: list[Child] = []  # this thread's process, and then its spare
+        mine: list[Child] = []  # this thread's process, and then its spares
         try:
             while (request := self._requests.get()) and not self._closed:
                 self._answer(mine, *request)
@@ -83,27 +86,32 @@ class ProcessWorker:
     def _answer(self, mine: list[Child], future: Future[Any], payload: Message, limit_s: float | None) -> None:
         value, failure = None, None
         try:
-            while len(mine) < (2 if self._spare and not self._skips_spare else 1):
+            while len(mine) <= self._spares:
                 mine.append(self._start())
             value = mine[0].ask(payload, limit_s)
         except Exception as error:
             failure = error
             if mine and (isinstance(error, MachineError) or (isinstance(error, CandidateError) and error.fatal)):
-                # Most jobs retire one process, to make their last check in a fresh one. Starting another spare after
-                # that would only delay the check.
-                is_retired = isinstance(error, Retired)
-                self._skips_spare = is_retired and not self._has_retired
-                self._has_retired |= is_retired
-                if isinstance(error, Retired) and error.leaves_room and mine[1:]:
-                    self._retire_meanwhile(mine.pop(0))
-                else:
-                    self._retire(mine.pop(0))
+                self._replace(mine, error)
         with self._lock:
             self._pending -= 1
         if failure:
             future.set_exception(failure)
         else:
             future.set_result(value)
+
+    def _replace(self, mine: list[Child], error: Exception) -> None:
+        """End the first of a thread's processes, and choose how many spares to keep from now on."""
+        is_retired, leaves_room = isinstance(error, Retired), isinstance(error, Retired) and error.leaves_room
+        if is_retired and not self._has_retired:
+            # Most jobs retire one process, to make their last check in a fresh one. A new spare would delay that.
+            self._spares, self._has_retired = 0, True
+        elif self._spare:
+            self._spares = _MOST_SPARES if leaves_room else 1
+        if leaves_room and mine[1:]:
+            self._retire_meanwhile(mine.pop(0))
+        else:
+            self._retire(mine.pop(0))
 
     def _start(self) -> Child:
         child = self._taken_over or reserve.take(self._state, self._launch)
