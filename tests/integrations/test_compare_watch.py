@@ -5,12 +5,15 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
 from contextlib import contextmanager
 
 import pytest
 from candidates import OLD, ON_GPU, candidate, cases_made, environment, old
 from jobs import command, written
+
+from truetune.workers import reads
 
 
 @contextmanager
@@ -161,3 +164,14 @@ def test_saves_are_judged_on_a_gpu(tmp_path):
         assert line().startswith("v2  wrong")
         written(new, "f = lambda x: (x * 4 + 0) / 2")
         assert line().startswith("v3  slower")
+
+
+def test_a_nameless_file_in_a_workers_own_folder_is_not_watched(tmp_path, monkeypatch):
+    """Making one opens the folder itself, which goes with the worker. That is no edit."""
+    (own := tmp_path / "own").mkdir()
+    monkeypatch.setenv("TMPDIR", str(own))
+
+    with reads.journaled(tmp_path / "journal"), tempfile.TemporaryFile(dir=own):
+        written(tmp_path / "data.txt", "1").read_text()
+
+    assert list(reads.collect(tmp_path / "journal").read) == [str(tmp_path / "data.txt")]

@@ -221,7 +221,7 @@ def _note(file: _File, use: _Use, is_outdated: bool = False, is_listed: bool = F
                 return
             path = Path(source_from_cache(str(path)))
         ours = f"{os.environ.get('TMPDIR', journal)}/", f"{cache_folder()}/"  # a worker's TMPDIR is its own
-        if str(path).startswith(("/proc/", "/sys/", "/dev/", *ours)) or not is_users(str(path)):
+        if f"{path}/".startswith(("/proc/", "/sys/", "/dev/", *ours)) or not is_users(str(path)):
             return
         name = os.path.join(path, "") if is_listed else str(path)
         stamp = stamp_of(name)
