@@ -119,7 +119,7 @@ def parsed():
     scales.add_argument("--block-shape", type=int, nargs=2, choices=[32, 64, 128, 256], help="of the fp8 scales")
     scales.add_argument("--per-channel", action="store_true", help="fp8 weights have a scale for each row")
     parser.add_argument("--tokens", type=int, nargs="+", help=f"default: those of today's table, up to {TOKENS[-1]}")
-    parser.add_argument("--time-limit", type=float, default=35, help="in seconds; 0 searches until it stops gaining")
+    parser.add_argument("--time-limit", type=float, default=40, help="in seconds; 0 searches until it stops gaining")
     parser.add_argument("--budget", type=int)
     parser.add_argument("--seed", type=int)
     parser.add_argument("--db", default="truetune.db")

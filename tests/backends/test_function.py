@@ -8,6 +8,7 @@ import os
 import subprocess
 import threading
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -314,6 +315,28 @@ def test_builders_compile_ahead_and_compiling_is_no_timeout(tmp_path):
 
     assert set(statuses(result, "V").values()) == {"ok"}
     assert all(int((tmp_path / name).read_text()) > os.nice(0) for name in "012")  # builders run at a lower priority
+
+
+def test_on_a_gpu_builders_compile_the_defaults_later_workloads_while_it_is_checked_on_the_first(tmp_path):
+    class AsOnGpu(tt.Function):
+        def backend(self, job, cases):
+            made = super().backend(job, cases)
+            building = replace(made.traits.building, gives="a warm cache", opens_gpu=True)
+            made.traits = replace(made.traits, building=building)
+            return made
+
+    def twice(x, n, V):
+        if not x.any():  # as in a builder
+            (tmp_path / f"built {V} {n}").touch()
+        while x.any() and len(list(tmp_path.glob("built 0 *"))) < 2:
+            time.sleep(0.01)
+        return 2 * x
+
+    space, arguments = tt.Space({"V": [0, 1]}, default={"V": 0}), lambda n: {"x": np.arange(n, dtype=float)}
+    result = tt.tune(tt.Job(AsOnGpu(twice), space, workloads={"n": [8, 9, 10]}, arguments=arguments), jobs=2)
+
+    assert result.trials[0].status == "ok"
+    assert sorted(each.name for each in tmp_path.glob("built 0 *")) == ["built 0 10", "built 0 9"]
 
 
 def test_what_numba_compiles_in_a_builder_is_kept_on_disk():

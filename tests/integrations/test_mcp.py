@@ -1,5 +1,6 @@
 """`truetune mcp`, through the SDK's own client."""
 
+import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -101,3 +102,12 @@ def test_without_the_extra_the_command_says_what_to_install(monkeypatch):
     done = run("mcp")
 
     assert done.exit_code == 2 and "pip install 'truetune[mcp]'" in done.stderr
+
+
+def test_a_client_that_goes_away_leaves_no_traceback(tmp_path):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command("mcp"), cwd=tmp_path, env=environment(), **pipes) as server:
+        server.stdout.close()
+        errors = server.communicate(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n' * 50, timeout=120)[1]
+
+    assert (server.returncode, errors) == (0, b"")

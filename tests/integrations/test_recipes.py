@@ -1,6 +1,7 @@
 """Cases are made in the worker that measures, and large arrays stay where they are made."""
 
 import os
+from dataclasses import dataclass
 from importlib import import_module
 
 import numpy as np
@@ -39,6 +40,19 @@ def test_arguments_and_the_reference_run_in_the_worker_that_measures(tmp_path):
 
     assert result.verified == "reference"
     assert notes(tmp_path / "made") == [notes(tmp_path / "called")[0]] * 2 != [str(os.getpid())] * 2
+
+
+def test_arguments_that_are_a_method_of_the_users_class_run_in_a_worker_too(tmp_path):
+    @dataclass(frozen=True)
+    class Layer:
+        width: int = 100
+
+        def arguments(self):
+            noted(tmp_path / "made", os.getpid())
+            return {"x": np.arange(self.width, dtype=float)}
+
+    assert tt.tune(tt.Job(tt.Function(lambda x: x + x), arguments=Layer().arguments)).best is not None
+    assert str(os.getpid()) not in notes(tmp_path / "made")
 
 
 @pytest.mark.parametrize("size", [100, 2 * LARGE // 8], ids=["small", "large"])

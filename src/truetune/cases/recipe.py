@@ -126,7 +126,7 @@ class WorkersMaker(Maker):
     @reads.lasting()
     def __init__(self, inputs: Inputs) -> None:
         functions = [inputs.arguments, inputs.reference]
-        reach = Reach(functions)
+        reach = Reach(functions, as_copied=True)
         for file in reach.files:  # compiled code may be what opens them
             reads.note(file)
         self._settings, self._fingerprint = Settings.current(reach.names, reach.packages), reach.fingerprint
@@ -141,7 +141,7 @@ class WorkersMaker(Maker):
     def arrived_whole(self) -> bool:
         """Return whether the functions reach the same values here as in the caller, which may have changed a global."""
         inputs = self._ready()
-        return Reach([inputs.arguments, inputs.reference]).fingerprint == self._fingerprint
+        return Reach([inputs.arguments, inputs.reference], as_copied=True).fingerprint == self._fingerprint
 
     def make(self, recipe: Recipe) -> Made:
         with nullcontext() if self._default_device == "cpu" else import_module("torch").device(self._default_device):

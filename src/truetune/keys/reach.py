@@ -36,10 +36,12 @@ class Reach:
 
     Without `with_state`, mutable containers, arrays and other objects that may change count only by their class. That
     suits a function in a running program, which may reach a whole model.
+
+    With `as_copied`, a class counts without what pickling it loses: the order of its attributes, and its outer scopes.
     """
 
-    def __init__(self, root: Any, with_state: bool = True) -> None:
-        self._with_state = with_state
+    def __init__(self, root: Any, with_state: bool = True, as_copied: bool = False) -> None:
+        self._with_state, self._as_copied = with_state, as_copied
         self._hasher = hashlib.sha256()
         self._seen: dict[int, tuple[int, Any]] = {}  # by id: a serial number, and the object so that it lives on
         self.files: set[Path] = set()  # that it names or imports
@@ -139,13 +141,14 @@ class Reach:
         yield from (code, function.__defaults__, function.__kwdefaults__, *held)
 
     def _class(self, kind: type) -> Iterator[Any]:
-        self._note(kind.__qualname__)
+        self._note(kind.__name__ if self._as_copied else kind.__qualname__)
         module = sys.modules.get(kind.__module__)
         if module and not users_file(module) and kind.__module__ != "__main__":
             self._installed(kind.__module__)
             return
         yield kind.__bases__
-        yield from ((name, each) for name, each in vars(kind).items() if not name.startswith(_CLASS_BOOKKEEPING))
+        names = sorted(vars(kind)) if self._as_copied else vars(kind)
+        yield from ((name, vars(kind)[name]) for name in names if not name.startswith(_CLASS_BOOKKEEPING))
 
     def _object(self, value: Any) -> Iterable[Any]:
         if contents := fields_of(value) or contents_of(value):

@@ -18,6 +18,10 @@ def operations_of(call: FunctionCall) -> float | None:
     counts: list[float] = []
 
     class Counting(TorchDispatchMode):  # type: ignore[misc]
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:  # torch asks this, and would take a second to import dynamo
+            return "torch._dynamo" in sys.modules
+
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             kwargs = kwargs or {}
             result = op(*args, **kwargs)

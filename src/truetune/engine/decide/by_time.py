@@ -201,7 +201,7 @@ class WorkloadFinal(TimeFinal):
     """The final on one workload. There are many, so it is short. It accepts a near tie, to ship fewer configs."""
 
     _most_finalists = 10
-    _stages = (Stage.FINAL,)
+    _stages = Stage.SECOND, Stage.FINAL  # where times are steady, the first of these settles it
 
     def _equal_to(self, leader: str) -> list[str]:
         resolution = self._metric.resolution  # 0 where times are exact

@@ -43,7 +43,7 @@ class Builds:
         self._artifacts: OrderedDict[str, Future[_Built]] = OrderedDict()
         self._slowest_s: float | None = None
         self._running = 0
-        self._first: Config | None = None  # see `_is_left_to_the_measurer`
+        self._has_begun = False  # see `_is_left_to_the_measurer`
         self.size = self._worker.size  # how many builds run at once
         enough = (problem.info.size or self.size) >= self.size  # configs to keep every builder busy
         self._whole_config = problem.backend.traits.building.whole_config and enough
@@ -118,8 +118,11 @@ class Builds:
     async def _build(self, config: Config, wanted: Mapping[str, Workload]) -> _Built:
         """Take what the cache has, and build the rest. A build that timed out or was killed gets a second try."""
         gives = self._problem.backend.traits.building.gives
-        if gives == "nothing" or (gives == "a warm cache" and self._is_left_to_the_measurer(config)):
-            found: _Built = dict.fromkeys(wanted, NO_CODE)
+        if gives == "nothing" or (gives == "a warm cache" and self._problem.devices[0].exclusive):
+            found: _Built = dict.fromkeys(wanted, NO_CODE)  # no builder could open such a device
+        elif gives == "a warm cache" and self._is_left_to_the_measurer():
+            found = dict.fromkeys(wanted, NO_CODE)
+            self._help_the_measurer(config, wanted)
         else:
             found = {key: cached for key in wanted if self._cache and (cached := self._cache.get(key))}
         if found:
@@ -143,15 +146,20 @@ class Builds:
                 built |= await self._attempt(config, {key: wanted[key]}, limit_s)
         return found | built
 
-    def _is_left_to_the_measurer(self, config: Config) -> bool:
+    def _is_left_to_the_measurer(self) -> bool:
         """Return whether to skip a build that would run on the device, and only fill a library's cache.
 
-        The first config's is skipped: the measuring worker would idle meanwhile, and compiling there also starts the
-        library's compiler in it. On a device that takes one process at a time, all are skipped.
+        The first is skipped: the measuring worker would idle meanwhile, and compiling there also starts the library's
+        compiler in it.
         """
-        self._first = config if self._first is None else self._first
-        is_first = self._problem.backend.traits.building.opens_gpu and config == self._first
-        return is_first or self._problem.devices[0].exclusive
+        is_first, self._has_begun = not self._has_begun, True
+        return is_first and self._problem.backend.traits.building.opens_gpu
+
+    def _help_the_measurer(self, config: Config, wanted: Mapping[str, Workload]) -> None:
+        """Build for its later workloads meanwhile, from the last, since each may need other kernels. Nothing waits."""
+        for key in reversed(list(wanted)[1:]):
+            if not (self._cache and self._cache.get(key)):
+                self._scheduler.spawn(self._attempt(config, {key: wanted[key]}, self._limit_s()))
 
     async def _attempt(self, config: Config, wanted: Mapping[str, Workload], limit_s: float) -> _Built:
         self._running += 1

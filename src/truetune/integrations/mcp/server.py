@@ -128,4 +128,7 @@ def serve() -> None:
         tools = _Tools(judge)
         server.add_tool(tools.compare)
         server.add_tool(tools.tune)
-        server.run("stdio")
+        try:
+            server.run("stdio")
+        except* BrokenPipeError as broken:  # the client has gone, which the command handles as any closed output
+            raise BrokenPipeError from broken
