@@ -260,7 +260,9 @@ def test_a_spare_takes_over_and_the_first_planned_restart_starts_no_other():
     assert counts == [2, 1, 2]
 
 
-def test_processes_that_leave_room_get_more_spares_and_are_gone_once_their_worker_is_closed():
+def test_processes_that_leave_room_get_more_spares_and_are_gone_once_their_worker_is_closed(monkeypatch):
+    monkeypatch.setattr(WorkerOptions, "has_frameworks", True)
+
     def retire(_):
         retired = Retired(Failure(Status.CRASHED, "it was retired."), fatal=True)
         retired.leaves_room = True

@@ -19,7 +19,8 @@ from truetune.workers.wire import Message
 T = TypeVar("T")
 _Request = tuple[Future[Any], Message, float | None]
 
-# A job that retires a second process has many picks to check, each in a process that may import for seconds.
+# A job that retires a second process may have many picks to check. With a framework, each process may import for
+# seconds, so several start at once. Without one, that only delays the next, since they open the GPU in turn.
 _MOST_SPARES = 4
 
 
@@ -107,7 +108,7 @@ class ProcessWorker:
             # Most jobs retire one process, to make their last check in a fresh one. A new spare would delay that.
             self._spares, self._has_retired = 0, True
         elif self._spare:
-            self._spares = _MOST_SPARES if leaves_room else 1
+            self._spares = _MOST_SPARES if leaves_room and self._launch.has_frameworks else 1
         if leaves_room and mine[1:]:
             self._retire_meanwhile(mine.pop(0))
         else:
