@@ -82,8 +82,7 @@ def test_an_edit_of_a_file_that_the_sides_may_also_write_is_seen_for_every_candi
     with watching(tmp_path, "old.py:f", "a.py:f", "b.py:f") as line:
         assert line().startswith("a.py:f v1  faster") and line().startswith("b.py:f v1  faster")
         written(scale, "2")
-        for name in "ab":
-            said = line()
+        for name, said in zip("ab", sorted([line(), line()]), strict=True):  # either may notice the edit first
             assert said.startswith(f"{name}.py:f v2  wrong") and "the old side has changed" in said
 
 

@@ -123,7 +123,7 @@ def test_a_config_is_checked_on_the_most_awkward_size_that_its_rule_allows(each,
 def test_sizes_on_which_even_the_default_is_wrong_are_refused(each):
     result = tune("n % 8 == 0 and (V < 64 or n % 64 == 0)", each, values=(1, 8, 64))
 
-    sizes = [4096, 10000, 8, 10001, 10004]
+    sizes = [4096, 5000, 8, 10001, 10004]  # if V=8 was built after V=64, it was timed only on 4096
     assert list(map(exported(), sizes)) == in_c(sizes) == [64, 8, 8, None, None]
     assert "Export a Python module or a header" in table()
     assert any("No config was found right on n=" in warning for warning in result.warnings)
