@@ -219,6 +219,7 @@ job = tt.Job(tt.Function(tiled), space, arguments={"x": np.linspace(0, 1, 64)})
 """
 
 
+@pytest.mark.long
 def test_a_job_file_with_tuples_is_stored_checked_exported_and_tuned_again_after_an_edit(tmp_path):
     written(tmp_path / "job.py", JOB), written(tmp_path / "helper.py", "def double(x): return 2 * x")
 

@@ -189,6 +189,7 @@ def test_a_script_that_goes_on_after_a_fault_is_not_wrong():
 
 
 @pytest.mark.parametrize("then", ["&&", "2> /dev/null;"], ids=["stops", "goes on"])
+@pytest.mark.long
 def test_a_command_under_a_limit_on_file_size_changes_no_trial_and_gets_no_verdict(tmp_path, then):
     written(tmp_path / "run.sh", f'head -c 300000 /dev/zero > "$2" {then} echo took "$1"')
     kernel = "tt.Command('sh run.sh {V} {scratch}/y', time='took (.*)', output='{scratch}/y')"

@@ -238,6 +238,7 @@ def test_a_stopped_run_loses_no_trial_and_leaves_nothing_behind(tmp_path, how, s
 
 
 @pytest.mark.parametrize(("machine", "status"), [("machine_state", "ok"), ("lambda: str(os.getpid())", "crashed")])
+@pytest.mark.long
 def test_a_config_is_given_up_if_the_machine_keeps_going_down_but_not_if_the_run_is_killed(tmp_path, machine, status):
     gate = written(tmp_path / "fatal", "")
     fatal = f'-DEXTRA=if (MICROS == 2 && !access("{gate}", 0)) kill(atoi(getenv("TUNER")), 9)'

@@ -95,6 +95,7 @@ def test_a_failed_default_gives_the_fastest_that_passed():
     assert (result.verdict, result.best, result.speedup) == ("default_failed", {"MODE": 0}, None)
 
 
+@pytest.mark.long
 def test_a_compiler_that_hangs_costs_one_variant(tmp_path, monkeypatch):
     monkeypatch.setattr("truetune.toolchain.outside._LIMIT_S", 2)
     os.mkfifo(tmp_path / "never")

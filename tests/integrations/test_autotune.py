@@ -318,6 +318,7 @@ def test_heuristics_nest_above_and_below():
     assert torch.equal(out, x)
 
 
+@pytest.mark.long
 def test_a_space_with_a_budget_and_buckets_starts_from_the_neighbours_pick():
     space = tt.Space({"BLOCK": [64, 128, 256, 512], "num_warps": [1, 2]}, default={"BLOCK": 64, "num_warps": 1})
     kernel = tt.autotune(space, ["n"], budget=4, bucket=["n"], strategy="random", seed=0)(kernels.add)
@@ -360,6 +361,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.long
 def test_two_ranks_tune_once_and_a_changed_callee_tunes_again(tmp_path):
     scripts = [
         written(tmp_path / f"{i}.py", SCRIPT.format(step=step, device=DEVICE)) for i, step in enumerate((1, 1, 2))

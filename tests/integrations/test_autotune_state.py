@@ -182,6 +182,7 @@ RANKS = """
 """
 
 
+@pytest.mark.long
 def test_ranks_with_collectives_stay_in_step_and_a_group_takes_one_pick(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # a process that has opened the GPU cannot fork
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

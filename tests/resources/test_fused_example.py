@@ -26,6 +26,7 @@ def example():
 
 
 @pytest.mark.parametrize("fits", [True, False])
+@pytest.mark.long
 def test_predicted_shared_memory_is_the_compilers_and_decides_the_build(example, fits):
     predicted = {config: example["needs"](**config)["static_shared_bytes"] for config in example["space"]}
     most_bytes = limits("9.0").static_shared_bytes_per_block

@@ -29,12 +29,11 @@ def _in_own_folder(tmp_path, monkeypatch):
 def tune(
     right, each=False, values=(1, 64), where=(), default=True, workloads=None, db="t.db", status="wrong", **options
 ):
-    """Larger values of V are faster."""
+    """Larger values of V are faster. With one builder they come in order, so none is left untimed as hopeless."""
     space = tt.Space({"V": list(values)}, where, {"V": values[0]} if default else None)
     options = {"workloads": workloads or {"n": TUNED}, "each": each, "reference": dict} | options
-    return tt.tune(
-        tt.Job(Scripted(right, written(Path("diary").absolute(), ""), Status(status)), space, **options), db=db
-    )
+    job = tt.Job(Scripted(right, written(Path("diary").absolute(), ""), Status(status)), space, **options)
+    return tt.tune(job, db=db, jobs=1)
 
 
 def checked():
@@ -123,7 +122,7 @@ def test_a_config_is_checked_on_the_most_awkward_size_that_its_rule_allows(each,
 def test_sizes_on_which_even_the_default_is_wrong_are_refused(each):
     result = tune("n % 8 == 0 and (V < 64 or n % 64 == 0)", each, values=(1, 8, 64))
 
-    sizes = [4096, 5000, 8, 10001, 10004]  # if V=8 was built after V=64, it was timed only on 4096
+    sizes = [4096, 10000, 8, 10001, 10004]
     assert list(map(exported(), sizes)) == in_c(sizes) == [64, 8, 8, None, None]
     assert "Export a Python module or a header" in table()
     assert any("No config was found right on n=" in warning for warning in result.warnings)

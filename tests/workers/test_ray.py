@@ -187,6 +187,7 @@ def alone(tmp_path):
         yield Project(tmp_path, private_environment(folder) | {"NODE": "local"})
 
 
+@pytest.mark.long
 def test_candidates_are_spread_over_the_nodes_with_their_helpers(nodes, project):
     lacks_the_helper = "if 'NODE' not in os.environ: os.remove('helper.py')"
     candidates.old(project.folder, f"{candidates.OLD}\n{lacks_the_helper}")
@@ -233,6 +234,7 @@ def test_a_function_goes_to_the_nodes_with_the_modules_beside_its_job_and_gets_a
     assert [each["best"] for each in result["picks"]] == [{"MS": 1}, {"MS": 6}]
 
 
+@pytest.mark.long
 def test_bad_variants_keep_their_status_cost_no_device_and_leave_no_files(nodes, project):
     result = result_of(project.start(nodes.address, [3, -1, -2, -3, 1]))
 
@@ -288,6 +290,7 @@ def test_a_node_with_another_compiler_is_left_out(nodes, project):
     assert set(nodes.folder.glob("slow/cache/builds/*/*")) == cached
 
 
+@pytest.mark.long
 def test_each_gpu_measures_and_no_builder_sees_a_gpu_that_the_job_does_not_hold(nodes, project):
     assert "has no GPU" in refusal_of(project.start(nodes.address, [2, 1], kind="GpuKernel"))
     nodes.start("gpus", cpus=0, gpus=2, CUDA_VISIBLE_DEVICES="3,5")  # Ray only counts them

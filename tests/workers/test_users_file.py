@@ -162,6 +162,7 @@ def test_an_edit_during_a_comparison_does_not_reach_it(tmp_path):
     assert [cli("compare", "old.py:op", "new.py:op", cwd=tmp_path).returncode for _ in range(2)] == [1, 0]
 
 
+@pytest.mark.long
 def test_an_operator_and_a_module_that_the_file_gives_torch_work_in_a_worker(tmp_path):
     pytest.importorskip("torch")
     body = """
