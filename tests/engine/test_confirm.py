@@ -19,8 +19,8 @@ def test_late_samples_make_no_gain_where_there_is_none():
     assert tt.tune(late_job([6001, 6000]), seed=0).verdict == "keep_default"
 
 
-@pytest.mark.parametrize(("nanos", "is_brief"), [(500_000, True), (950_000, False)])
-def test_a_clear_gain_is_confirmed_with_fewer_samples_than_a_small_one(nanos, is_brief, monkeypatch):
+@pytest.mark.parametrize(("nanos", "is_clear"), [(500_000, True), (950_000, False)])
+def test_a_clear_gain_is_confirmed_with_fewer_samples_than_a_small_one(nanos, is_clear, monkeypatch):
     counts, measure = [], Engine.measure
 
     def counting(engine, worker, plans, anchor, confirms=False):
@@ -31,4 +31,4 @@ def test_a_clear_gain_is_confirmed_with_fewer_samples_than_a_small_one(nanos, is
     result = tt.tune(late_job([1_000_000, nanos]), seed=0)
 
     assert result.verdict == "faster" and result.interval == pytest.approx([1e6 / nanos] * 2, rel=0.005)
-    assert (counts == [12, 12]) == is_brief
+    assert (counts == [12, 12]) == is_clear

@@ -61,9 +61,12 @@ def bandwidth(memory: Memory, clock: Clock, size: int) -> float:
 
     def seconds(threads: int) -> float:
         share = size // threads // 512 * 512
-        parts, each = [whole.part(index * share, share) for index in range(threads)], map if threads == 1 else pool.map
-        taken = clock.seconds_of(lambda: list(each(copy, parts)), wait=lambda: memory.download(whole.part(0, 1)))
-        return taken / (threads * share)
+        parts = [whole.part(index * share, share) for index in range(threads)]
+
+        def copy_all() -> None:
+            list(map(copy, parts) if threads == 1 else pool.map(copy, parts))
+
+        return clock.seconds_of(copy_all, wait=lambda: memory.download(whole.part(0, 1))) / (threads * share)
 
     tries = _TRIES if memory.on_host else _GPU_TRIES
     with ThreadPoolExecutor(cores) as pool:

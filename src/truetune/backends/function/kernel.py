@@ -163,8 +163,7 @@ class FunctionBackend(Backend):
             pause_in_compilers(pausing.own, timer.finish)
         _ = self._implementations
         import_ahead(self._imports)
-        _start_libraries(device)
-        sides.watch_ahead()
+        warm_without_a_job(device)
 
     def free_bytes(self, device: Device) -> int | None:
         return free_memory(device) if self._on_gpu else None

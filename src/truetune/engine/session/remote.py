@@ -129,9 +129,8 @@ class DeviceState:
     def retire(self) -> NoReturn:
         """End this process, so that the next request gets a fresh one."""
         retired = Retired(Failure(Status.CRASHED, "it was retired."), fatal=True)
-        if self._device_bytes and (free := self._backend.free_bytes(self._device)):
-            # The first case had been made by the time that `_device_bytes` was read.
-            taken = 2 * self._device_bytes - free + sum(each.made.case.nbytes for each in self._open.values())
+        if self._first_free_bytes and (free := self._backend.free_bytes(self._device)):
+            taken = self._first_free_bytes - free + sum(each.made.case.nbytes for each in self._open.values())
             retired.leaves_room = free > _AMPLE * taken
         raise retired
 
@@ -286,8 +285,13 @@ class DeviceState:
         return meter
 
     @cached_property
+    def _first_free_bytes(self) -> int | None:
+        """The device's free memory once the first case had been made."""
+        return self._backend.free_bytes(self._device)
+
+    @property
     def _device_bytes(self) -> int | None:
-        free = self._backend.free_bytes(self._device)
+        free = self._first_free_bytes
         return free and free // 2  # the rest is for the copies that validation makes
 
     def _load(self) -> float:
