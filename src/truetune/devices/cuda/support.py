@@ -1,6 +1,7 @@
 """Building the kernels that time and check all others."""
 
 import functools
+import threading
 from importlib.resources import files
 
 from truetune.core.backend import Artifact
@@ -26,10 +27,17 @@ KERNELS = (
     "rewrite",
     "add_moves",
 )
+_building = threading.Lock()
+
+
+def support_code(cc: str) -> bytes:
+    """Return the kernels' binary. If another thread is building it, wait for that."""
+    with _building:
+        return _built(cc)
 
 
 @functools.cache
-def support_code(cc: str) -> bytes:
+def _built(cc: str) -> bytes:
     source = files(__package__).joinpath("kernels.cu").read_bytes()
     key, cache = digest(source, cc, driver_version()), BuildCache()
     if found := cache.get(key):

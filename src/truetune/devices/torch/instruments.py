@@ -33,17 +33,21 @@ def new_instruments(device: Any, hot: bool) -> tuple[Memory, Timer]:
     return gated_instruments(gpu_for(describe(device)), device, hot)
 
 
-def prepare_instruments(device: Any, build: bool = True) -> None:
-    """Do the slow part of making the first instruments, which needs no work on the device."""
+def load_instruments(device: Any) -> None:
+    """Load the libraries that the first instruments will need."""
     if has_gate(device):
         from truetune.devices.cuda.nvml import monitor
-        from truetune.devices.cuda.support import support_code
 
         import_module("truetune.devices.torch.cuda")
-        described = describe(device)
-        if build:
-            support_code(described.arch)
-        monitor(described.uuid)
+        monitor(describe(device).uuid)
+
+
+def build_instruments(device: Any) -> None:
+    """Compile the kernels that they will need, unless those are cached. This does no work on the device."""
+    if has_gate(device):
+        from truetune.devices.cuda.support import support_code
+
+        support_code(describe(device).arch)
 
 
 @contextmanager

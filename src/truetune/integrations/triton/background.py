@@ -28,7 +28,7 @@ from truetune.capture.tables import followed
 from truetune.core.backend import Backend, Device
 from truetune.core.worker import Worker
 from truetune.devices.torch.devices import is_capturing
-from truetune.devices.torch.instruments import measuring, prepare_instruments
+from truetune.devices.torch.instruments import build_instruments, load_instruments, measuring
 from truetune.devices.torch.memory import TorchMemory
 from truetune.devices.torch.modes import plain_torch, same_random_numbers
 from truetune.integrations.programs.trials import thread
@@ -119,7 +119,8 @@ class Background:
                     stack.enter_context(self._default_device)
                 stack.enter_context(torch.set_grad_enabled(self._has_grad))
                 with self._pace.compiling():
-                    prepare_instruments(self._device)
+                    load_instruments(self._device)
+                    build_instruments(self._device)
                 self._outcome.set_result(self._tuning.checked(request))
         except (Uncopied, *NO_MEMORY):
             self._outcome.set_result(None)

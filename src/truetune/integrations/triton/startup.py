@@ -2,8 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from typing import Any
 
@@ -19,18 +19,16 @@ _first = threading.Lock()
 
 
 @contextmanager
-def _beside(*work: threading.Thread) -> Iterator[None]:
-    """Run threads during a block, and wait for them at its end."""
+def _beside(thread: threading.Thread) -> Iterator[None]:
+    """Run a thread during a block, and wait for it at the block's end."""
     interval = sys.getswitchinterval()
     sys.setswitchinterval(_SWITCH_S)
     try:
-        for thread in work:
-            thread.start()
+        thread.start()
         yield
     finally:
         sys.setswitchinterval(interval)
-        for thread in work:
-            thread.join()
+        thread.join()
 
 
 def start(tuner: Any, settings: TunerSettings, may_tune: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -40,27 +38,34 @@ def start(tuner: Any, settings: TunerSettings, may_tune: bool, args: Sequence[An
     with _beside(threading.Thread(target=compiler_identity, name="truetune")):
         import_module("truetune.integrations.triton.choosing")
         will_tune = may_tune and not _has_stored(tuner.base_fn.__name__, settings)
-        threads = [_preparing_instruments(settings)] if will_tune else []
-        with _beside(*threads):
-            with suppress(Exception):  # it fails again where it is needed, or lacks what a heuristic sets
-                function = innermost(tuner.fn)
-                prepare_backend(function)
-                prepare_binding(function, args, {**kwargs, **tuner.configs[0].kwargs})
-            if will_tune:
-                import_module("truetune.integrations.triton.tuning")
+        # What fails here fails again where it is needed, unless it only lacks what a heuristic sets.
+        with _preparing_to_tune(settings) if will_tune else nullcontext(), suppress(Exception):
+            function = innermost(tuner.fn)
+            prepare_backend(function)
+            prepare_binding(function, args, {**kwargs, **tuner.configs[0].kwargs})
 
 
-def _preparing_instruments(settings: TunerSettings) -> threading.Thread:
-    from truetune.devices.torch.instruments import prepare_instruments
+@contextmanager
+def _preparing_to_tune(settings: TunerSettings) -> Iterator[None]:
+    from truetune.devices.torch.instruments import build_instruments, load_instruments
 
+    if not settings.in_background:
+        _thread_for(build_instruments).start()  # it takes longer than the rest, and goes on while the configs compile
+    with _beside(_thread_for(load_instruments)):
+        yield
+        import_module("truetune.integrations.triton.tuning")
+
+
+def _thread_for(work: Callable[[Any], None]) -> threading.Thread:
+    """Return a thread that calls `work` with the caller's device."""
     accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
     device = torch.device(accelerator.type, torch.accelerator.current_device_index()) if accelerator else None
 
-    def prepare() -> None:
+    def attempt() -> None:
         with suppress(Exception):  # it fails again where it is needed
-            prepare_instruments(device, build=not settings.in_background)
+            work(device)
 
-    return threading.Thread(target=prepare, name="truetune")
+    return threading.Thread(target=attempt, name="truetune")
 
 
 def _has_stored(name: str, settings: TunerSettings) -> bool:
