@@ -353,3 +353,17 @@ def test_only_a_rare_element_may_be_off_by_the_rounding_of_large_terms_that_canc
     job = tt.Job(tt.Function(added), arguments={"x": x, "y": y}, reference=lambda x, y: x.astype(np.float32) + y)
 
     assert tt.tune(job).trials[0].status == status
+
+
+@pytest.mark.parametrize("outputs", [4096, 1])
+def test_a_wrong_term_that_swings_with_the_inputs_does_not_excuse_itself(outputs):
+    decay = -np.cumsum(2 * np.random.default_rng(0).random(4096, np.float32))
+
+    def doubled(x, decay):
+        y = 2 * x
+        y[0] += np.exp(decay[3001] - decay[3000] + 3)
+        return y
+
+    job = tt.Job(tt.Function(doubled), arguments={"x": normal(outputs), "decay": decay}, reference=lambda x: 2 * x)
+
+    assert tt.tune(job).trials[0].status == "wrong"

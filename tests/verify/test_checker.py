@@ -145,6 +145,14 @@ def test_an_element_that_moves_with_the_inputs_is_allowed_a_larger_error(memory,
     assert [tally.count for tally in tallies] == [2, 4]
 
 
+@pytest.mark.parametrize(("highest", "wrong"), [(np.inf, 0), (5, 1), (0.5, 2)])
+def test_a_scale_above_the_ceiling_counts_only_up_to_the_highest(memory, highest, wrong):
+    got, zeros = placed(memory, np.array([0.01, 0.3, 1], np.float32)), placed(memory, np.zeros(3, np.float32))
+    limit = Limit(0.1, 0.0, placed(memory, np.full(3, 1e9, np.float32)), uncapped=1.0, highest=highest)
+
+    assert memory.scan([Probe(Kind.BEYOND, DTYPES["float32"], got, zeros, None, limit)])[0].count == wrong
+
+
 @pytest.mark.parametrize("name", ["bfloat16", *BYTE_FLOATS])
 @given(values=st.lists(st.floats(-400, 400, width=32), min_size=1))
 def test_foreign_floats_convert_as_ml_dtypes_does(name, values):

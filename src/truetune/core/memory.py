@@ -56,6 +56,7 @@ class Limit(NamedTuple):
     typical: float = 0.0  # the median of the moves
     ceiling: float = 0.0  # the output's root mean square
     uncapped: float = 0.0  # the share of an element's scale that counts even above the ceiling
+    highest: float = math.inf  # the most that this share counts for
 
 
 class Probe(NamedTuple):

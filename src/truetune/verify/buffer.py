@@ -47,7 +47,8 @@ class Buffer:
         self.atol = self.dtype.smallest if self.rtol else 0.0
         if tolerance and tolerance.atol is not None:
             self.atol = tolerance.atol
-        self.scale = Limit()  # as measured; its `atol` is the scale that every element gets
+        # As measured. Its `atol` is the scale that every element gets, and `highest` the most error that one excuses.
+        self.scale = Limit()
         # Whether the largest element sets the scale of all. That is for a gradient on enlarged inputs, which saturate
         # a softmax or the like, so that each element is the small difference of large terms.
         self.is_judged_by_its_largest = False
@@ -272,8 +273,11 @@ class Buffer:
     @property
     def limit(self) -> Limit:
         """The tolerance with the measured scales. A scale above the ceiling counts only at float32's tolerance."""
-        uncapped = min(1.0, dtype_named("float32").tolerance / self.rtol) if self.rtol else 0.0
-        return self.scale._replace(rtol=self.rtol, atol=self.atol + self.rtol * self.scale.atol, uncapped=uncapped)
+        limit = self.scale._replace(rtol=self.rtol, atol=self.atol + self.rtol * self.scale.atol)
+        if not self.rtol:
+            return limit
+        uncapped = min(1.0, dtype_named("float32").tolerance / self.rtol)
+        return limit._replace(uncapped=uncapped, highest=self.scale.highest / self.rtol)
 
     def finite_squares(self) -> Tally:
         """Count the finite values that the right output writes, and sum their squares."""

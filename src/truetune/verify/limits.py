@@ -1,4 +1,4 @@
-"""How far an element may lie from its right value. devices/cuda/kernels.cu has the same formula for the GPU."""
+"""How far an element may lie from its right value. The CUDA and OpenCL kernels in `devices` repeat the formula."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def allowed(want: NDArray[Any], limit: Limit, moves: NDArray[Any] | None = None)
     size = np.abs(want)
     if moves is not None:
         scale = np.maximum(_MARGIN * moves, np.minimum(limit.typical, _MOST_LIFT * moves))
-        size = size + np.maximum(np.minimum(scale, limit.ceiling), limit.uncapped * scale)
+        size = size + np.maximum(np.minimum(scale, limit.ceiling), np.minimum(limit.uncapped * scale, limit.highest))
     found: NDArray[Any] = limit.rtol * size + limit.atol
     return found
 

@@ -2,7 +2,8 @@
 
 Rounding errors grow with those terms, however much they cancel. So the float inputs are each jiggled by a small share,
 the kernel runs again, and an element's move divided by that share is its scale. The kernel under test is what runs, so
-no reference is needed. A wrong kernel gains little from that, since the error allowed is a small part of a move.
+no reference is needed. But a wrong term moves too, and an exponential by many times its own size. So there is a bound
+on the error that any scale excuses.
 """
 
 import math
@@ -23,6 +24,8 @@ _JIGGLES = 4  # in a trial, one alone gave false alarms
 _LEAST_JIGGLE, _MOST_JIGGLE = 2.0**-8, 0.25
 _EPSILONS = 8  # of the coarsest type in a jiggle, which must stand out from the rounding of inputs and outputs
 _FLOOR = 0.25  # of a typical value. It allows for terms that no input moves, such as the 1 in 1 + erf(x)
+# No scale excuses an error beyond both these shares: of the output's rms, and of what a jiggle typically changes.
+_MOST_OF_RMS, _MOST_OF_CHANGE = 2.0**-8, 2.0**-4
 
 
 def measure_scales(
@@ -31,7 +34,7 @@ def measure_scales(
     """Set each output's `scale`. `run(change)` prepares the arrays, calls `change`, and launches the kernel."""
     # A type without a fraction holds only powers of two, which no jiggle moves.
     jiggled = changeable_floats([each for each in inputs if each.buffer.dtype.fraction])
-    moves = _moves(jiggled, outputs, run) if jiggled else {}
+    moves, changes = _moves(jiggled, outputs, run) if jiggled else ({}, {})
     sizes = [size for each in jiggled if (size := magnitude(each.sample))]
     for buffer in outputs:
         squares = buffer.finite_squares()
@@ -44,7 +47,9 @@ def measure_scales(
         if buffer.is_judged_by_its_largest:
             from_zero = Probe(Test.BEYOND, buffer.dtype, buffer.expected[0], limit=Limit(atol=1.0))
             floor = buffer.memory.scan([from_zero])[0].value
-        buffer.scale = Limit(0.0, floor if floor < math.inf else 0.0, moves[buffer], typical, rms)
+        # The least of the changes, since a wrong exponential that a jiggle lowers changes by no more than its error.
+        highest = max(_MOST_OF_RMS * rms, _MOST_OF_CHANGE * min(filter(None, changes[buffer]), default=0.0))
+        buffer.scale = Limit(0.0, floor if floor < math.inf else 0.0, moves[buffer], typical, rms, highest=highest)
 
 
 def bytes_for_scales(outputs: Sequence[Buffer]) -> int:
@@ -54,8 +59,8 @@ def bytes_for_scales(outputs: Sequence[Buffer]) -> int:
 
 def _moves(
     inputs: Sequence[Input], outputs: Sequence[Buffer], run: Callable[[Callable[[], None]], None]
-) -> dict[Buffer, Region]:
-    """Return the root mean square of each element's moves, for a jiggle of 1."""
+) -> tuple[dict[Buffer, Region], dict[Buffer, list[float]]]:
+    """Return the root mean square of each element's moves, for a jiggle of 1, and the median change in each turn."""
     memory = outputs[0].memory
     coarsest = min(each.dtype.fraction for each in (*outputs, *(each.buffer for each in inputs)))
     jiggle = min(max(_EPSILONS * 2.0**-coarsest, _LEAST_JIGGLE), _MOST_JIGGLE)
@@ -64,6 +69,8 @@ def _moves(
     for buffer, region in moves.items():
         memory.copy(buffer.earlier, buffer.data)
         memory.fill(region, 0)
+    before = {each: sample_of(memory, each.earlier, each.dtype).astype(np.float64) for each in outputs}
+    changes: dict[Buffer, list[float]] = {each: [] for each in outputs}
     for turn in range(_JIGGLES):
 
         def change(turn: int = turn) -> None:
@@ -73,7 +80,9 @@ def _moves(
         run(change)
         for buffer, region in moves.items():
             memory.add_moves(region, buffer.data, buffer.earlier, buffer.dtype, 1 / (jiggle * math.sqrt(_JIGGLES)))
-    return moves
+            with np.errstate(all="ignore"):
+                changes[buffer].append(magnitude(sample_of(memory, buffer.data, buffer.dtype) - before[buffer]))
+    return moves, changes
 
 
 def _written_sample(buffer: Buffer) -> NDArray[Any]:

@@ -65,7 +65,7 @@ enum Specials { IEEE, ALL_ONES, NEGATIVE_ZERO, NONE };
 struct Type { int size, kind; short exponent, fraction, bias, specials; };
 struct Operand { const void *data; u64 repeated; };
 struct Tally { u64 count, last_minus_first; double value; };
-struct Limit { double rtol, atol; const void *moves; double typical, ceiling, uncapped; };
+struct Limit { double rtol, atol; const void *moves; double typical, ceiling, uncapped, highest; };
 struct Change { u64 step; double factor, jiggle, pivot, low, high; u64 whole, seed; };
 struct Probe {
   Operand region, other, same[2];
@@ -137,7 +137,7 @@ __device__ double allowed(double want, u64 i, const Probe &p) {
   if (limit.moves) {
     const double move = has_narrow_moves(p.type) ? ((const float *)limit.moves)[i] : ((const double *)limit.moves)[i];
     const double scale = fmax(2 * move, fmin(limit.typical, 64 * move));
-    size += fmax(fmin(scale, limit.ceiling), limit.uncapped * scale);
+    size += fmax(fmin(scale, limit.ceiling), fmin(limit.uncapped * scale, limit.highest));
   }
   return limit.rtol * size + limit.atol;
 }

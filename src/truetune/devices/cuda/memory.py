@@ -21,7 +21,7 @@ from truetune.workers.alarm import is_killable
 
 # These mirror the structures in kernels.cu.
 _TYPE = struct.Struct("<2i 4h")
-_PROBE = struct.Struct("<8Q Q 2d Q 3d Q 2i 16s")
+_PROBE = struct.Struct("<8Q Q 2d Q 4d Q 2i 16s")
 _CHANGE = struct.Struct("<Q 5d 2Q")
 _TALLY = struct.Struct("<2Q d")
 _PROBES = 20  # in one launch of `scan`

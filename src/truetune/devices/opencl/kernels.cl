@@ -15,7 +15,7 @@ enum { IEEE, ALL_ONES, NEGATIVE_ZERO, NONE };  // as in core/dtypes.py
 typedef struct { int size, kind; short exponent, fraction, bias, specials; } Type;
 typedef struct { ulong offset, repeated, is_memory; } Operand;
 typedef struct { Operand region, other, same[2], moves; ulong elements, has_same, test, tally; Type type; } Probe;
-typedef struct { real rtol, atol, typical, ceiling, uncapped; } Limit;
+typedef struct { real rtol, atol, typical, ceiling, uncapped, highest; } Limit;
 typedef struct { real factor, jiggle, pivot, low, high; } Change;
 typedef __global const uchar *Bytes;
 
@@ -78,7 +78,7 @@ Type wide(Type type) {
 real error_share(real got, real want, real move, Limit limit) {
   if (got == want || (isnan(got) && isnan(want))) return 0;
   const real scale = fmax(2 * move, fmin(limit.typical, 64 * move));
-  const real size = fabs(want) + fmax(fmin(scale, limit.ceiling), limit.uncapped * scale);
+  const real size = fabs(want) + fmax(fmin(scale, limit.ceiling), fmin(limit.uncapped * scale, limit.highest));
   const real share = fabs(got - want) / (limit.rtol * size + limit.atol);
   return isnan(share) ? INFINITY : share;
 }
