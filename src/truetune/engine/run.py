@@ -33,7 +33,7 @@ from truetune.engine.session.device import DeviceWorker
 from truetune.engine.session.engine import Engine
 from truetune.engine.session.machine import machine_state
 from truetune.engine.session.problem import Problem
-from truetune.engine.session.tasks import wait
+from truetune.engine.session.tasks import give_way, wait
 from truetune.engine.sizes.between import BetweenStage, needs_untuned_sizes
 from truetune.keys.digest import digest
 from truetune.search import strategy_named
@@ -302,6 +302,8 @@ class Run:
     async def _search(self) -> None:
         """Find a baseline if there is none, and then search on every device until the queue is over."""
         problem, engine, log = self._problem, self._engine, self._log
+        if problem.backend.traits.hosting.in_process:  # opening holds up this thread, so the builds start first
+            await give_way()
         for worker in engine.live_workers():
             worker.begin_opening((log.baseline.workloads if log.baseline else problem.workloads)[0])
         while log.baseline is None and not self._queue.is_over:

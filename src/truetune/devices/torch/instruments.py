@@ -36,10 +36,12 @@ def new_instruments(device: Any, hot: bool) -> tuple[Memory, Timer]:
 def load_instruments(device: Any) -> None:
     """Load the libraries that the first instruments will need."""
     if has_gate(device):
+        from truetune.devices.cuda.activity import recorder
         from truetune.devices.cuda.nvml import monitor
 
         import_module("truetune.devices.torch.cuda")
         monitor(describe(device).uuid)
+        recorder()
 
 
 def build_instruments(device: Any) -> None:
