@@ -128,6 +128,20 @@ def test_what_cannot_be_captured_or_was_only_a_warm_up_is_named(captured):
     assert not re.search("(doubled|gathered) was seen only", captured.done.stderr)
 
 
+@pytest.mark.parametrize(("make_rows", "is_blank"), [(torch.randn, False), (torch.zeros, True)])
+def test_a_norms_weights_of_ones_make_no_warm_up_of_large_real_values(tmp_path, make_rows, is_blank):
+    from truetune.capture.access import Access
+    from truetune.capture.call import LiveCall
+    from truetune.capture.saving import save, was_blank
+
+    tensors = program.rand(64), make_rows(1 << 23, device=DEVICE), torch.ones(64, device=DEVICE)
+    call = LiveCall(["out", "rows", "weights"], tensors, {}, tensors[0].device)
+
+    launch = save(call, Access(frozenset({1, 2}), frozenset({0})), (1, 1, 1), {}, tmp_path / "values.npz")
+
+    assert was_blank(call, launch) == is_blank
+
+
 def test_the_folder_is_private(captured):
     assert [each for each in (captured.folder, *captured.folder.rglob("*")) if each.stat().st_mode & 0o077] == []
     assert [each.name for each in captured.folder.parent.iterdir() if each.name.startswith(".")] == []

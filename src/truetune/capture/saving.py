@@ -64,9 +64,9 @@ def save(call: LiveCall, access: Access, grid: Grid, tiles: Mapping[str, Tile], 
 def was_blank(call: LiveCall, launch: SavedLaunch) -> bool:
     """Return whether a call that has now been launched had a warm-up's values: constants, or NaN."""
     inputs = [each for each in launch.storages.values() if each.role.is_input]
-    # A cache that is mostly unused looks constant, so for large tensors the outputs decide.
-    data = [each for each in inputs if each.size < LARGE and holds_data(launch.views[each.main].layout)]
-    if data and all(each.is_constant for each in data):
+    data = [each for each in inputs if holds_data(launch.views[each.main].layout)]
+    # A cache that is mostly unused looks constant, so if there are only large tensors the outputs decide.
+    if all(each.is_constant for each in data) and any(each.size < LARGE for each in data):
         return True
     outputs = (span for span in call.spans if launch.storages[span.name].role.is_output)
     return any(each.is_constant for each in inputs) and all(map(is_constant, outputs))
