@@ -17,10 +17,10 @@ from truetune.workers import reads
 
 
 @contextmanager
-def watching(folder, *words):
+def watching(folder, *words, **options):
     """Give a function that waits for the next line."""
     line = ["timeout", "120", *command("compare", *words, "--watch")]
-    with subprocess.Popen(line, cwd=folder, stdout=subprocess.PIPE, text=True, env=environment()) as process:
+    with subprocess.Popen(line, cwd=folder, stdout=subprocess.PIPE, text=True, env=environment(), **options) as process:
         try:
             yield process.stdout.readline
         finally:
@@ -174,3 +174,12 @@ def test_a_nameless_file_in_a_workers_own_folder_is_not_watched(tmp_path, monkey
         written(tmp_path / "data.txt", "1").read_text()
 
     assert list(reads.collect(tmp_path / "journal").read) == [str(tmp_path / "data.txt")]
+
+
+def test_a_compilers_cached_files_are_not_counted_among_those_watched(tmp_path):
+    cached = written(tmp_path / "cache" / ("A2" * 26) / "kernel.json", "{}")
+    written(tmp_path / "old.py", "import numpy as np\narguments = {'x': np.arange(9.0)}\ndef f(x): return -x")
+    written(tmp_path / "new.py", f"open({str(cached)!r}).close()\ndef f(x): return -x")
+
+    with watching(tmp_path, "old.py:f", "new.py:f", stderr=subprocess.STDOUT) as line:
+        assert next(each for each in iter(line, "") if "Watching" in each).startswith("Watching 2 files")

@@ -1,6 +1,7 @@
 """`truetune compare --watch`."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Container, Sequence
@@ -21,6 +22,7 @@ from truetune.workers import reads
 
 _POLL_S = 0.02  # polling a few files is cheap, and also works on a network's disks
 _REMOVED_S = 1.0  # an editor may remove a file before it writes the new one
+_CACHED = re.compile("[A-Za-z2-7]{51}")  # a hash in a path of the caches of Triton and Inductor, which nobody edits
 
 
 class _SavedAgain(Exception):
@@ -84,7 +86,8 @@ def watch_files(question: Question, news: Sequence[str], printer: Printer) -> No
         with closing(Judge()) as judge:
             _judge_those_due(judge, question, candidates, printer)
             files = {path for each in candidates for path in each.files if os.path.isfile(path)}
-            print(f"Watching {counted(len(files), 'file')}. Ctrl-C stops.", file=sys.stderr, flush=True)
+            count = sum(not _CACHED.search(path) for path in files)
+            print(f"Watching {counted(count, 'file')}. Ctrl-C stops.", file=sys.stderr, flush=True)
             while True:
                 time.sleep(_POLL_S)
                 _judge_those_due(judge, question, candidates, printer)
