@@ -53,7 +53,8 @@ def _sentence_of(cause: str) -> str:
 def _shown(errors: Errors) -> str:
     worst = "a wrong NaN or infinity" if errors["worst"] is None else f"a worst error of {errors['worst']:.2g}"
     place = f" at {errors['worst_at']}" if errors["worst_at"] else ""
-    return f"{worst}{place}, rms {errors['rms']:.2g} and bias {errors['bias']:+.2%}"
+    bias = f"{errors['bias']:+.2%}" if abs(errors["bias"]) < 100 else f"{100 * errors['bias']:+.2g}%"
+    return f"{worst}{place}, rms {errors['rms']:.2g} and bias {bias}"
 
 
 def _errors(buffer: Buffer, found: Measured) -> Errors:

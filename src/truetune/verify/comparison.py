@@ -204,7 +204,9 @@ class Comparison:
         The ceiling on scales is that of a typical element, and among millions some have far larger terms.
         """
         probe = self._probe(buffer, got, want)
-        if buffer.spec.tolerance or not probe.limit.moves or count > _MOST_CANCELLED * buffer.finite_squares().count:
+        if buffer.spec.tolerance or not probe.limit.moves or probe.limit.uncapped == 1:  # the ceiling limits nothing
+            return False
+        if count > _MOST_CANCELLED * buffer.finite_squares().count:
             return False
         raised = probe.limit._replace(ceiling=_TIMES_THE_CEILING * probe.limit.ceiling)
         return not self._memory.scan([probe._replace(limit=raised)])[0].count
