@@ -8,6 +8,8 @@ import numpy as np
 
 import truetune as tt
 
+WHOLE_TILES = "n % (BX * TN) == 0", "n % (BY * TM) == 0", "n % BK == 0"  # the kernel handles no tails
+
 
 def arguments(n):
     a, b = np.random.default_rng(0).random((2, n, n), np.float32) - np.float32(0.5)
@@ -23,7 +25,7 @@ job = tt.Job(
     ),
     space=tt.Space(
         {"BX": [8, 16, 32], "BY": [8, 16, 32], "TM": [2, 4, 8], "TN": [2, 4, 8], "BK": [8, 16, 32]},
-        where=["BX * BY <= 512"],
+        where=["BX * BY <= 512", *WHOLE_TILES],
         default={"BX": 16, "BY": 16, "TM": 2, "TN": 2, "BK": 16},
     ),
     workloads={"n": [2048]},

@@ -1,5 +1,6 @@
 """The same GEMM over a space too large to try in full."""
 
+from job import WHOLE_TILES
 from job import job as small
 
 import truetune as tt
@@ -17,7 +18,7 @@ job = tt.Job(
             "PAD": [0, 1, 4],
             "UNROLL": [1, 4, 32],
         },
-        where=["32 <= BX * BY <= 1024", "TM * TN <= 128", "BK * (BY * TM + PAD + BX * TN) <= 12288"],
+        where=["32 <= BX * BY <= 1024", "TM * TN <= 128", "BK * (BY * TM + PAD + BX * TN) <= 12288", *WHOLE_TILES],
         default={**small.space.default, "VECTOR": 1, "PAD": 4, "UNROLL": 32},
     ),
     workloads=small.workloads,

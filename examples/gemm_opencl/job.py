@@ -19,9 +19,10 @@ def gemm_job(device, size, parameters):
         shared_bytes=lambda BX, BY, TM, TN, BK: [4 * BY * TM * BK, 4 * BK * BX * TN],
         device=device,
     )
+    rules = "BX * BY <= 512", "n % (BX * TN) == 0", "n % (BY * TM) == 0", "n % BK == 0"  # it handles no tails
     return tt.Job(
         kernel,
-        tt.Space(parameters, where=["BX * BY <= 512"], default={"BX": 16, "BY": 16, "TM": 2, "TN": 2, "BK": 16}),
+        tt.Space(parameters, where=rules, default={"BX": 16, "BY": 16, "TM": 2, "TN": 2, "BK": 16}),
         workloads={"n": [size]},
         arguments=arguments,
         reference=lambda a, b: {"c": a @ b},
