@@ -4,7 +4,6 @@ import ast
 import re
 import subprocess
 import sys
-import time
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
@@ -12,6 +11,7 @@ from pkgutil import resolve_name
 
 import pytest
 from jobs import EXAMPLES
+from processes import is_running, wait_until
 
 from truetune.core.backend import Artifact
 from truetune.engine.explore.preview import _Assumed
@@ -101,17 +101,7 @@ def test_a_step_that_is_stopped_at_its_limit_keeps_its_output_and_leaves_nothing
     child, folder = ended.printed.split()
     assert headline.outcome_of(ended) == "stopped at its limit"
     assert not Path(folder).exists()
-    deadline = time.monotonic() + 20
-    while is_running(child):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def is_running(pid):
-    try:
-        return bool(Path(f"/proc/{pid}/cmdline").read_bytes())  # a zombie's is empty
-    except OSError:
-        return False
+    wait_until(lambda: not is_running(child), 20)
 
 
 def test_building_many_cuda_configs_leaves_the_working_folder_as_it_was(monkeypatch):

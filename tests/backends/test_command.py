@@ -3,11 +3,10 @@
 import os
 import signal
 import subprocess
-import time
-from pathlib import Path
 
 import pytest
 from jobs import command, first_is_default, job_file, statuses, written
+from processes import is_running, wait_until
 
 import truetune as tt
 
@@ -26,20 +25,6 @@ SPAWNER = """
 
 def tuned(kernel, parameters, trial_timeout=None, **options):
     return tt.tune(tt.Job(kernel, first_is_default(parameters), **options), seed=0, jobs=1, trial_timeout=trial_timeout)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def is_alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 def test_a_built_program_is_timed_by_what_it_prints_and_checked_against_the_default(tmp_path):
@@ -210,7 +195,7 @@ def test_the_whole_process_tree_dies_at_a_timeout(tmp_path):
     result = tuned(kernel, {"HOW": ["end", "hang"]}, trial_timeout=2)
 
     assert statuses(result, "HOW") == {"end": "ok", "hang": "timeout"}
-    assert list(map(is_alive, pids.read_text().split())) == [False] * 6  # a timeout is tried twice
+    assert list(map(is_running, pids.read_text().split())) == [False] * 6  # a timeout is tried twice
 
 
 def test_the_whole_process_tree_dies_when_the_tuner_is_killed(tmp_path):
@@ -221,11 +206,11 @@ def test_the_whole_process_tree_dies_when_the_tuner_is_killed(tmp_path):
     with subprocess.Popen(command("tune", job), cwd=tmp_path, stderr=subprocess.DEVNULL) as tuner:
         try:
             wait_until(lambda: len(pids.read_text().split()) == 3)
-            assert all(map(is_alive, pids.read_text().split()))
+            assert all(map(is_running, pids.read_text().split()))
         finally:
             os.kill(tuner.pid, signal.SIGKILL)
 
-    wait_until(lambda: not any(map(is_alive, pids.read_text().split())))
+    wait_until(lambda: not any(map(is_running, pids.read_text().split())))
 
 
 @pytest.mark.parametrize(

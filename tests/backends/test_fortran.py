@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from jobs import first_is_default, job_file, statuses, written
-from ray_nodes import wait_until
+from processes import wait_until
 
 import truetune as tt
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from ray_nodes import wait_until
+from processes import wait_until
 
 from truetune.backends.triton.slots import CompilerSlots
 from truetune.workers.forks import Forks

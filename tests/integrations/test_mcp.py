@@ -2,12 +2,11 @@
 
 import subprocess
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from candidates import START, candidate, cases_made, environment, old
 from jobs import command, written
+from processes import is_running
 from stores import run
 
 mcp, anyio = pytest.importorskip("mcp"), pytest.importorskip("anyio")
@@ -22,12 +21,6 @@ def talk(folder, conversation):
                 await conversation(client)
 
     anyio.run(main)
-
-
-def is_running(process):
-    with suppress(OSError):
-        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
 
 
 def test_an_agent_compares_one_version_after_another(tmp_path):

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import candidates
 import pytest
-from ray_nodes import Nodes, descendants, free_port, is_running, private_environment, wait_until
+from processes import descendants, is_running, wait_until
+from ray_nodes import Nodes, free_port, private_environment
 
 import truetune as tt
 from truetune.demo import c_job

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
-from ray_nodes import is_running, wait_until
+from processes import is_running, wait_until
 
 from truetune.core.traits import Traits
 from truetune.workers.ray.packing import Packer

@@ -16,7 +16,7 @@ from importlib import import_module
 import numpy as np
 import pytest
 from jobs import written
-from ray_nodes import descendants, is_running, wait_until
+from processes import descendants, is_running, wait_until
 
 import truetune as tt
 from truetune.backends.function.kernel import _preloaded

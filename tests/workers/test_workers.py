@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
-from ray_nodes import is_running, wait_until
+from processes import is_running, wait_until
 
 from truetune.core.errors import InputError
 from truetune.workers.packed import Packed
