@@ -228,14 +228,14 @@ def shapes():
 
 
 def ten():
-    gains("TEN", seconds=100)
+    gains("TEN", seconds=85)
 
 
-def model(name):
+def model(name, seconds):
     folder = folder_for(name)
     for wheel in Path(os.environ["PROGRAMS_CODE"]).glob("*.whl"):
         zipfile.ZipFile(wheel).extractall(folder.parent / "site")
-    captured, tuned = captured_and_tuned(folder, "model", name, seconds=50)
+    captured, tuned = captured_and_tuned(folder, "model", name, seconds=seconds)
     plain, picked = started(folder, "model", name), started(folder, "model", name, under=["run", "--"])
     promise = re.search(r"should save ([\d.]+)%", tuned["said"])  # there is none if no pick is faster
     predicted, found = float(promise[1]) if promise else 0.0, 1 - picked["step"] / plain["step"]
@@ -246,11 +246,11 @@ def model(name):
 
 
 def liger():
-    model("liger")
+    model("liger", seconds=30)
 
 
 def fla():
-    model("fla")
+    model("fla", seconds=45)
 
 
 def cost():
