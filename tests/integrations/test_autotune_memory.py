@@ -11,6 +11,7 @@ from triton_kernels import DEVICE, N, added, blocks_of, configs, rand, timed, tl
 
 import truetune as tt
 from truetune.devices.torch import memory as torch_memory
+from truetune.measure.runner import DeviceRunner
 from truetune.verify.buffer import Buffer
 
 gpu = pytest.mark.gpu
@@ -207,6 +208,16 @@ def test_a_pool_is_checked_by_the_parts_that_any_config_changes(large_from_a_meb
 
     assert [wrong for wrong, status in statuses(kernel.result, "WRONG").items() if status == "ok"] == [0, 3]
     assert torch.equal(pool, right) and not any("gate" in str(each.message) for each in said)
+
+
+def test_a_pool_stays_where_it_is_when_the_other_arrays_move(large_from_a_mebibyte, monkeypatch):
+    usual = DeviceRunner.time
+    monkeypatch.setattr(DeviceRunner, "time", lambda runner, *order: runner.relocate() or usual(runner, *order))
+    kernel = tt.autotune(configs("WRONG", 0, 3), [])(kernels.bump_rows)
+
+    kernel[(2,)](rand(512, 1024), torch.tensor([1, 60], device=DEVICE))
+
+    assert statuses(kernel.result, "WRONG") == {0: "ok", 3: "ok"}
 
 
 @on_cpu

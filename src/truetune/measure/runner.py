@@ -209,7 +209,7 @@ class DeviceRunner(Runner):
         self._launcher.reload()
         with self._launcher.errors():
             for buffer in self.checker.passed:
-                if buffer.spec.size <= _MOST_MOVED_BYTES:
+                if buffer.spec.size <= _MOST_MOVED_BYTES and not buffer.pool:
                     buffer.move(256 * self._random.randrange(256))
 
     def check_extra(
