@@ -223,3 +223,20 @@ def test_losing_every_device_is_an_error_and_the_next_run_resumes():
 
     assert statuses(result) == COMPLETE
     assert result.reused > 1
+
+
+def test_in_the_callers_process_a_case_is_opened_only_after_builds_that_disturb_timing():
+    events = []
+
+    class Watched(Machine):
+        def build(self, *what):
+            events.append("build")
+            return super().build(*what)
+
+        def open(self, *what):
+            events.append("open")
+            return super().open(*what)
+
+    tt.tune(tt.Job(Watched([1], exclusive=True), tt.Space({"N": [10, 11, 12]}, default={"N": 10})))
+
+    assert events == ["build", "build", "build", "open"]

@@ -33,7 +33,7 @@ from truetune.engine.session.device import DeviceWorker
 from truetune.engine.session.engine import Engine
 from truetune.engine.session.machine import machine_state
 from truetune.engine.session.problem import Problem
-from truetune.engine.session.tasks import give_way, wait
+from truetune.engine.session.tasks import wait
 from truetune.engine.sizes.between import BetweenStage, needs_untuned_sizes
 from truetune.keys.digest import digest
 from truetune.search import strategy_named
@@ -302,10 +302,11 @@ class Run:
     async def _search(self) -> None:
         """Find a baseline if there is none, and then search on every device until the queue is over."""
         problem, engine, log = self._problem, self._engine, self._log
-        if problem.backend.traits.hosting.in_process:  # opening holds up this thread, so the builds start first
-            await give_way()
-        for worker in engine.live_workers():
-            worker.begin_opening((log.baseline.workloads if log.baseline else problem.workloads)[0])
+        # In the caller's process, opening would hold up the builds. Nor can it overlap them, since loading their code
+        # stalls the new timer's gate. So there it waits for the first check.
+        if not problem.backend.traits.hosting.in_process:
+            for worker in engine.live_workers():
+                worker.begin_opening((log.baseline.workloads if log.baseline else problem.workloads)[0])
         while log.baseline is None and not self._queue.is_over:
             worker = engine.live_workers()[0]
             await BaselineStage(problem, engine, log, worker).run()
