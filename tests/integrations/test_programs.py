@@ -342,7 +342,14 @@ def test_a_capture_whose_jobs_were_all_removed_is_refused(captured, tmp_path):
     assert done.exit_code == 2 and "has no job left" in done.stderr
 
 
-def test_one_time_limit_covers_the_folder_and_goes_first_to_the_largest_share(captured, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("taken", "limits"),
+    [(lambda limit: limit + 7, [26.3, 13.25]), (lambda limit: 1, [26.3] * 3)],
+    ids=["each overruns", "each ends early"],
+)
+def test_one_time_limit_covers_the_folder_and_goes_first_to_the_largest_share(
+    captured, tmp_path, monkeypatch, taken, limits
+):
     folder, given, now = copy_of(captured, tmp_path, "doubled", "negated", "gathered"), {}, [0.0]
     index = json.loads((folder / "capture.json").read_text())
     for job in index["jobs"]:
@@ -351,7 +358,7 @@ def test_one_time_limit_covers_the_folder_and_goes_first_to_the_largest_share(ca
 
     def tune(session, job, options):
         given[job.name] = options.time_limit
-        now[0] += options.time_limit + 7
+        now[0] += taken(options.time_limit)
         return []
 
     monkeypatch.setattr("truetune.engine.session.session.Session.tune", tune)
@@ -359,9 +366,8 @@ def test_one_time_limit_covers_the_folder_and_goes_first_to_the_largest_share(ca
         monkeypatch.setattr(f"truetune.cli.{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
     said = run("tune", folder, "--db", tmp_path / "t.db", "--time-limit", 56).stderr
 
-    assert (
-        given == pytest.approx({"negated": 26.3, "gathered": 13.25}, abs=0.1) and "no time was left for doubled" in said
-    )
+    assert given == pytest.approx(dict(zip(["negated", "gathered", "doubled"], limits, strict=False)), abs=0.1)
+    assert ("no time was left for doubled" in said) == ("doubled" not in given)
 
 
 # Running with picks

@@ -41,7 +41,10 @@ def job_files_in(folder: Path) -> list[Path]:
 
 
 def tune_folder(folder: Path, flags: Flags, db: Path, exact: bool, started: float) -> None:
-    """Each job gets a part of the time that is left, by the square root of its share of the device's time."""
+    """Each job gets a part of the time that is left, by the square root of its share of the device's time.
+
+    None gets more than the one before it, so the time that small spaces leave over is not all spent on a minor kernel.
+    """
     entries, options = _entries_in(folder), options_from(flags)
     limit_s = flags.time_limit or (None if flags.budget else _DEFAULT_S * len(entries))
     weights = [math.sqrt(sum(each.shares.values())) or 0.01 for each in entries]
@@ -55,7 +58,8 @@ def tune_folder(folder: Path, flags: Flags, db: Path, exact: bool, started: floa
                     names = ", ".join(each.folder for each in entries[index:])
                     warn(f"no time was left for {names}. Any earlier picks of theirs stay. Raise --time-limit.")
                     break
-                options = replace(options, time_limit=_part_of(max(left_s, 1.0), weights[index:]))
+                part_s = _part_of(max(left_s, 1.0), weights[index:])
+                options = replace(options, time_limit=min(part_s, options.time_limit or math.inf))
             try:
                 for job, result in _tuned(session, folder / entry.folder / JOB, options, exact):
                     show(result, flags.json)
