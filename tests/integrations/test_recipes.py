@@ -1,6 +1,8 @@
 """Cases are made in the worker that measures, and large arrays stay where they are made."""
 
 import os
+import subprocess
+import sys
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -306,3 +308,26 @@ def test_a_cuda_kernel_runs_on_arrays_that_its_setup_repacks_on_the_gpu(tmp_path
     result = tt.tune(tt.Job(kernel, first_is_default({"V": [0, 1]}), arguments=arguments, reference=lambda x: x * x))
 
     assert (statuses(result, "V"), result.verified) == ({0: "ok", 1: "wrong"}, "reference")
+
+
+LENDS_TO_JAX = """
+from truetune.cases.libraries import lend_once_written
+from truetune.cases.on_gpu import gpu_memory
+from truetune.core.arguments import Layout, Origin
+
+memory = gpu_memory(0)
+small, large = memory.allocate(256), memory.allocate(1 << 28)
+for value in 1, 2, 3:  # the first turn compiles, and so is too slow to show a race
+    for _ in range(200):
+        memory.fill(large, 0)
+    memory.fill(small, value)
+    print(int(lend_once_written(small, Layout("uint8", 1, (256,), (1,)), Origin("jax", True), 0).max()))
+"""
+
+
+@pytest.mark.gpu
+def test_jax_sees_the_writes_that_were_queued_before_an_array_was_lent(monkeypatch):
+    pytest.importorskip("jax")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+    assert subprocess.check_output([sys.executable, "-c", LENDS_TO_JAX], text=True).split() == ["1", "2", "3"]

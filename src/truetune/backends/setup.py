@@ -8,7 +8,7 @@ from typing import Any
 from truetune.cases.arrays import LIBRARIES
 from truetune.cases.conversion import kernel_argument
 from truetune.cases.job import Job
-from truetune.cases.libraries import lend
+from truetune.cases.libraries import lend, lend_once_written
 from truetune.cases.storage import filled, located, on_host
 from truetune.core.arguments import Array, Case, Role, Scalar
 from truetune.core.backend import Runnable
@@ -50,7 +50,7 @@ class Setup:
                 values[each.name] = each.value
             elif isinstance(data := read(each), Region):
                 lent.append(data if data.size >= LARGE else filled(data.size, data, gpu))
-                values[each.name] = lend(located(lent[-1])[1], each.layout, each.origin, gpu)
+                values[each.name] = lend_once_written(located(lent[-1])[1], each.layout, each.origin, gpu)
             else:
                 lent.append(filled(each.layout.nbytes, data, None))
                 origin = each.origin._replace(library="torch" if each.origin.library == "torch" else "numpy")

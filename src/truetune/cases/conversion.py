@@ -19,7 +19,7 @@ from truetune.cases.arrays import (
     strided_view,
     to_host,
 )
-from truetune.cases.libraries import lend
+from truetune.cases.libraries import lend_once_written
 from truetune.cases.on_gpu import GpuArray, gpu_memory, on_gpu
 from truetune.cases.storage import filled, gpu_holding, put_elements
 from truetune.core.arguments import Array, Layout, Marked, Role, Scalar
@@ -128,7 +128,7 @@ def returned_as(right: Array, dtype: str) -> Bytes:
         return data
     gpu = gpu_holding(data)
     itemsize = 2 if dtype == "bfloat16" else np.dtype(numpy_type(dtype)).itemsize
-    values = lend(data, layout, right.origin, gpu) if isinstance(data, Region) else as_array(data, layout)
+    values = lend_once_written(data, layout, right.origin, gpu) if isinstance(data, Region) else as_array(data, layout)
     return expected_bytes(values, replace(right, layout=replace(layout, dtype=dtype, itemsize=itemsize)), gpu)
 
 

@@ -25,6 +25,7 @@ from truetune.cases.arrays import (
     torch_bits,
     why_unreadable,
 )
+from truetune.cases.on_gpu import gpu_memory
 from truetune.core.arguments import Layout, Origin
 from truetune.core.dtypes import FOREIGN
 from truetune.core.errors import kind_of
@@ -61,6 +62,13 @@ def lend(region: Region, layout: Layout, origin: Origin, gpu: int | None) -> Any
         return jax.device_put(_numpy_over(copied_bytes(region, gpu is not None), layout), device).block_until_ready()
     library = import_module("jax.dlpack" if origin.library == "jax" else origin.library)
     return library.from_dlpack(Lent(region, layout, gpu))
+
+
+def lend_once_written(region: Region, layout: Layout, origin: Origin, gpu: int | None) -> Any:
+    """Like `lend`, but first wait for our writes on a GPU, since JAX reads on a stream of its own."""
+    if gpu is not None:
+        gpu_memory(gpu).wait()
+    return lend(region, layout, origin, gpu)
 
 
 def _numpy_over(data: Any, layout: Layout) -> Any:

@@ -12,7 +12,7 @@ from truetune.cases.arrays import like
 from truetune.cases.conversion import expected_bytes, kernel_argument, right_return, unmarked
 from truetune.cases.inputs import Inputs, WholeCase
 from truetune.cases.job import KernelReference
-from truetune.cases.libraries import lend
+from truetune.cases.libraries import lend_once_written
 from truetune.cases.python_case import python_arguments, with_python_reference
 from truetune.cases.reference_copies import ReferenceCopies
 from truetune.cases.sharing import Address, places_of, with_storages
@@ -64,7 +64,8 @@ def changed_inputs(case: Case, given: Mapping[str, Any], changes: Mapping[str, C
         storage, start = array.within or (array.name, 0)
         old, held = found[array.name].value, data[storage]
         if isinstance(held, Region):
-            new = lend(held.part(start, array.layout.nbytes), array.layout, array.origin, gpu_holding(held))
+            region = held.part(start, array.layout.nbytes)
+            new = lend_once_written(region, array.layout, array.origin, gpu_holding(held))
             weakref.finalize(new, lambda kept: None, held)  # keeps the memory alive for as long as the new array
         else:
             model = old.array if isinstance(old, Marked) else old
