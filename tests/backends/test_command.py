@@ -146,11 +146,11 @@ def test_an_old_output_file_comes_back_when_the_tuner_is_killed(tmp_path):
 
     with subprocess.Popen(command("tune", job), cwd=tmp_path, stderr=subprocess.DEVNULL) as tuner:
         try:
-            wait_until((tmp_path / "started").exists)
+            wait_until((tmp_path / "started").exists, limit_s=60)
         finally:
             tuner.kill()
 
-    wait_until(lambda: not list(tmp_path.glob(".answer*")))
+    wait_until(lambda: not list(tmp_path.glob(".answer*")), limit_s=60)
     assert file.read_text() == "mine"
 
 
@@ -205,12 +205,12 @@ def test_the_whole_process_tree_dies_when_the_tuner_is_killed(tmp_path):
 
     with subprocess.Popen(command("tune", job), cwd=tmp_path, stderr=subprocess.DEVNULL) as tuner:
         try:
-            wait_until(lambda: len(pids.read_text().split()) == 3)
+            wait_until(lambda: len(pids.read_text().split()) == 3, limit_s=60)
             assert all(map(is_running, pids.read_text().split()))
         finally:
             os.kill(tuner.pid, signal.SIGKILL)
 
-    wait_until(lambda: not any(map(is_running, pids.read_text().split())))
+    wait_until(lambda: not any(map(is_running, pids.read_text().split())), limit_s=60)
 
 
 @pytest.mark.parametrize(

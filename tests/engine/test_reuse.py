@@ -5,13 +5,13 @@ import shutil
 import signal
 import sqlite3
 import subprocess
-import time
 from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 from jobs import KERNELS, cli, cli_json, command, doubling, doubling_job, job_file, statuses, waiting_job, written
+from processes import wait_until
 from scripted import ScriptedKernel
 
 import truetune as tt
@@ -197,13 +197,6 @@ def processes_marked(mark):
     return found
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def test_the_baselines_trial_is_stored_only_with_the_baseline(tmp_path, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
@@ -224,13 +217,13 @@ def test_a_stopped_run_loses_no_trial_and_leaves_nothing_behind(tmp_path, how, s
     (temporary := tmp_path / "tmp").mkdir()
     environment = os.environ | {"MARK": str(tmp_path), "TMPDIR": str(temporary)}
     run = subprocess.Popen(command("tune", job, "--jobs", 1), cwd=tmp_path, env=environment, stderr=subprocess.PIPE)
-    eventually(lambda: stored_trials(tmp_path / "truetune.db"))
+    wait_until(lambda: stored_trials(tmp_path / "truetune.db"), limit_s=60)
 
     run.send_signal(how)
 
     assert b"Traceback" not in run.communicate()[1]
     assert run.returncode == status
-    eventually(lambda: not processes_marked(tmp_path) and not any(temporary.iterdir()))
+    wait_until(lambda: not processes_marked(tmp_path) and not any(temporary.iterdir()), limit_s=60)
     finished = stored_trials(tmp_path / "truetune.db")
     gate.unlink()
     resumed = cli_json("tune", job, cwd=tmp_path)
