@@ -30,11 +30,6 @@ async def until(condition: Callable[[], object]) -> None:
     await _suspend(condition)
 
 
-async def give_way() -> None:
-    """Wait until no other task can go on."""
-    await until(lambda: True)
-
-
 class Scheduler:
     def __init__(self) -> None:
         self._ready: queue.SimpleQueue[_Task] = queue.SimpleQueue()

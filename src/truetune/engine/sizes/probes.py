@@ -16,7 +16,7 @@ from truetune.engine.session.candidate import Candidate
 from truetune.engine.session.device import DeviceWorker
 from truetune.engine.session.engine import Engine
 from truetune.engine.session.problem import Problem
-from truetune.engine.session.tasks import give_way, wait
+from truetune.engine.session.tasks import until, wait
 
 _MOST_FAILURES = 32  # after so many on one size, no other config is tried on it
 
@@ -78,7 +78,7 @@ class Probes:
             if made := self._make(size):
                 for each in (config, self.baseline_for(size, near)):
                     builds.append(self._engine.scheduler.spawn(self._build_ahead(each, made)))
-                await give_way()  # lets those builds start before the next case is made
+                await until(lambda: True)  # lets those builds start before the next case is made
         for build in builds:
             await wait(build)
 
