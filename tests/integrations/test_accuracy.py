@@ -367,3 +367,49 @@ def test_a_wrong_term_that_swings_with_the_inputs_does_not_excuse_itself(outputs
     job = tt.Job(tt.Function(doubled), arguments={"x": normal(outputs), "decay": decay}, reference=lambda x: 2 * x)
 
     assert tt.tune(job).trials[0].status == "wrong"
+
+
+def nearly_equal(convert=np.asarray):
+    """Return arguments in which the rows of `a` and `b` have huge terms, and sums that differ by about 0.6."""
+    a = 1e5 * normal(256, 32, seed=1)
+    return {"x": convert(normal(256)), "a": convert(a), "b": convert(a + 0.1 * normal(256, 32, seed=2))}
+
+
+def plus_differences(times):
+    return lambda x, a, b: x + times * (a - b).sum(1)
+
+
+@pytest.mark.parametrize("right_times", [0, 2], ids=["a term too many", "half of a term"])
+def test_a_wrong_term_that_cancels_in_every_element_is_refused(right_times):
+    right, wrong = plus_differences(right_times), plus_differences(1)
+
+    alone = tt.tune(tt.Job(tt.Function(wrong), arguments=nearly_equal(), reference=right)).trials[0]
+    said = refusal(right, wrong, arguments=nearly_equal())
+
+    assert alone.status == "wrong"
+    assert all("with slightly moved inputs" in each and "tolerance=" not in each for each in (alone.detail, said))
+
+
+def test_sums_that_cancel_may_be_reordered_but_not_changed(torch, tensor):
+    arguments = nearly_equal(lambda values: torch.from_numpy(values).to(tensor(1).device))
+    options = {"arguments": arguments, "reference": plus_differences(1)}
+
+    right = tt.compare(plus_differences(1), lambda x, a, b: x + (a.sum(1) - b.sum(1)), **options)
+
+    assert (right.trials[1].status, right.verified) == ("ok", "reference")
+    assert "slightly moved inputs" in right.checked
+    assert "slightly moved inputs" in refusal(plus_differences(1), plus_differences(2), **options)
+
+
+def test_a_solver_that_reads_one_triangle_is_not_given_an_asymmetric_matrix():
+    rotation = np.linalg.qr(normal(64, 64))[0]
+    matrix = (rotation * np.logspace(0, -3, 64, dtype=np.float32)) @ rotation.T
+
+    def by_cholesky(matrix, b):
+        inverse = np.linalg.inv(np.linalg.cholesky(matrix))
+        return inverse.T @ (inverse @ b)
+
+    arguments = {"matrix": (matrix + matrix.T) / 2, "b": normal(64)}
+    job = tt.Job(tt.Function(by_cholesky), arguments=arguments, reference=lambda matrix, b: np.linalg.solve(matrix, b))
+
+    assert tt.tune(job).trials[0].status == "ok"

@@ -370,6 +370,27 @@ def test_a_dropped_relu_is_refused_by_the_reference_on_inputs_of_both_signs(quie
     assert statuses(kernel.result, "BLOCK") == {64: "ok", 128: "ok", 256: "wrong"}
 
 
+@triton.jit
+def row_differences(out, a, b, BLOCK: tl.constexpr):
+    """Is right unless BLOCK is 256."""
+    at = 32 * tl.arange(0, 64)[:, None] + tl.arange(0, 32)
+    left, right = tl.load(a + at), tl.load(b + at)
+    tl.store(
+        out + tl.arange(0, 64), 2 * tl.sum(left - right, 1) if BLOCK == 256 else tl.sum(left, 1) - tl.sum(right, 1)
+    )
+
+
+@pytest.mark.parametrize("blocks", [(64, 256), (256, 64)], ids=["last", "first"])
+def test_a_fault_that_hides_among_terms_that_cancel_is_refused(quiet, blocks):
+    kernel = larger_is_faster(*blocks, kernel=row_differences, reference=lambda a, b: {"out": (a - b).sum(1)})
+    a, gaps = torch.randn(2, 64, 32, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+
+    kernel[(1,)](torch.empty(64, device=DEVICE), 1e5 * a, 1e5 * a + gaps / 10)
+
+    assert statuses(kernel.result, "BLOCK") == {64: "ok", 256: "wrong"}
+    assert block(kernel) == 64
+
+
 def test_without_a_reference_a_dropped_relu_is_outvoted_or_an_error_unless_the_range_is_stated():
     with pytest.warns(tt.TuningWarning, match="positive and negative.*ranges="):
         assert block(on_positive_inputs(64, 128, 256)) == 128

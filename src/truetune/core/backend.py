@@ -84,10 +84,12 @@ class Passed:
     seconds: float
     first_s: float = 0.0
     error: float = 0.0  # the worst error seen, as a share of the tolerance
+    needs_jiggling: bool = False  # scales excused large errors, so only `Extra.JIGGLED` can tell those from a fault
     also_ran: Sequence[str] = ()  # workloads that the same run measured, so that skipping them saves nothing
     has_unreferenced_return: bool = False  # the function returns a value that is compared, and no reference gives it
-    # On a derived case: whether the right outputs differed from the given case's, and the inputs that did not.
+    # On a derived case: whether the right outputs differed from the given case's, and which inputs did and did not.
     tells_apart: bool = False
+    changes: Mapping[str, Change] = field(default_factory=dict)
     unchanged: frozenset[str] = frozenset()
     # Both are from `Extra.ACCURACY`, by output. A sample is the output's tolerance and a few of its right values.
     accuracy: Mapping[str, Accuracy] = field(default_factory=dict)
@@ -109,6 +111,7 @@ class Extra(StrEnum):
     CONSTANTS = "other values for inputs of all ones or zeros"
     IN_A_ROW = "several calls in a row"  # only a function, which makes its own outputs, can fail it
     SCRAMBLED = "scrambled inputs"  # only where no other derived case has changed the outputs
+    JIGGLED = "slightly moved inputs"  # on these, terms that cancel in the given case no longer hide a fault
     ACCURACY = "its errors measured"
     UNSEEN = "its time on new inputs"
 

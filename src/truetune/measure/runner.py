@@ -236,6 +236,8 @@ class DeviceRunner(Runner):
                 return self.checker.check(launch, limit_s, measures=True)
             case Extra.IN_A_ROW:
                 return None
+            case Extra.JIGGLED:
+                return self._check_jiggled(runnable, baseline, limit_s)
             case Extra.OTHER_FIRST:
                 return self._launch_on_other_inputs(runnable, limit_s)
         return self._check_derived(extra, runnable, baseline, limit_s)
@@ -415,6 +417,18 @@ class DeviceRunner(Runner):
                     break
         return outcome
 
+    def _check_jiggled(
+        self, runnable: Runnable, baseline: Runnable, limit_s: float
+    ) -> Passed | Failure | Disagreement | None:
+        """Compare with the reference if this runner holds it, since the baseline may share the fault."""
+        if not (changes := self._changes(Extra.JIGGLED)):
+            return None
+        if not self.write_right_outputs:
+            return self._compare_on(changes, runnable, baseline, limit_s)
+        with self.checker.derived(changes) as derived:
+            derived.baseline = self.checker.baseline
+            return self._judge(derived, runnable, limit_s) if self.write_right_outputs(derived) else None
+
     def _is_mask(self, constant: Input, runnable: Runnable, baseline: Runnable, limit_s: float) -> bool:
         """Return whether a candidate is right where an input of ones or zeros is a mask, as it may rightly assume."""
         outcomes = (self._compare_on({constant: how}, runnable, baseline, limit_s) for how in as_masks(constant))
@@ -423,7 +437,7 @@ class DeviceRunner(Runner):
     def _compare_on(
         self, changes: Mapping[Input, Change], runnable: Runnable, baseline: Runnable, limit_s: float
     ) -> Passed | Failure | Disagreement | None:
-        given = self.checker
+        given, by_name = self.checker, {each.buffer.spec.name: change for each, change in changes.items()}
         with given.derived(changes) as derived:
             derived.baseline = given.baseline and replace(given.baseline, is_swapped=False)
             outcome = self._judge(derived, baseline, limit_s, adopt=True)
@@ -432,10 +446,9 @@ class DeviceRunner(Runner):
             if runnable.config != baseline.config:
                 outcome = self._judge(derived, runnable, limit_s)
             if isinstance(outcome, Passed):
-                changed = {each.buffer for each in changes}
-                inputs = (each for each in given.passed if each.role.is_input and each.spec.size)
-                unchanged = (each.spec.name for each in inputs if each not in changed)
-                return replace(outcome, tells_apart=derived.differs_from(given), unchanged=frozenset(unchanged))
+                inputs = frozenset(each.spec.name for each in given.passed if each.role.is_input and each.spec.size)
+                tells_apart = derived.differs_from(given)
+                return replace(outcome, tells_apart=tells_apart, changes=by_name, unchanged=inputs.difference(by_name))
             if outcome.status not in (Status.WRONG, Status.UNWRITTEN):
                 return outcome
             if self.write_right_outputs:
@@ -443,7 +456,7 @@ class DeviceRunner(Runner):
                 if self.write_right_outputs(derived):
                     verdicts = [self._judge(derived, each, limit_s) for each in (runnable, baseline)]
                 return Disagreement(outcome, {}, verdicts)
-            return Disagreement(outcome, {each.buffer.spec.name: change for each, change in changes.items()})
+            return Disagreement(outcome, by_name)
 
 
 class RefittedRunner(Runner):

@@ -18,7 +18,8 @@ def accuracy_of(
 ) -> Accuracy:
     """Return the accuracy of an output with these errors. Without a yardstick, `against` names the right values."""
     limit, reason = _limit(buffer, yardstick)
-    is_useful = is_refused and buffer.dtype.kind == "f" and ours.worst < _MOST_USEFUL and not buffer.has_own_atol
+    is_useful = is_refused and buffer.dtype.kind == "f" and ours.worst < _MOST_USEFUL
+    is_useful &= not (buffer.has_own_atol or buffer.raised_bound)  # beside huge scales, any error looks small
     # Without a reference, a tolerance applies to the distance from the baseline, which has its own error.
     apart = ours.worst + (yardstick.baseline.worst if yardstick and buffer.spec.expected is None else 0)
     return Accuracy(

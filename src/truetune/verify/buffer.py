@@ -49,6 +49,7 @@ class Buffer:
             self.atol = tolerance.atol
         # As measured. Its `atol` is the scale that every element gets, and `highest` the most error that one excuses.
         self.scale = Limit()
+        self.raised_bound = 0.0  # what `highest` may become, if the output is mostly cancellation
         # Whether the largest element sets the scale of all. That is for a gradient on enlarged inputs, which saturate
         # a softmax or the like, so that each element is the small difference of large terms.
         self.is_judged_by_its_largest = False

@@ -17,6 +17,8 @@ from truetune.verify.values import decode
 
 _SHRINK, _GROWTH = 0.7, 16.0  # the factors of rescaled and of larger inputs
 _SCRAMBLING = 0.5  # the share by which each scrambled value grows or shrinks
+_LEAST_JIGGLE, _MOST_JIGGLE = 2.0**-8, 0.25
+_EPSILONS = 8  # of the coarsest type in a jiggle, which must stand out from the rounding of inputs and outputs
 _MASKED = -8192.0  # so far below any score that an additive mask hides it, and finite in float16
 _FEWEST_TO_JUDGE = 32  # elements; in fewer, order cannot be told from chance
 
@@ -84,6 +86,12 @@ def changeable_floats(inputs: Sequence[Input]) -> list[Input]:
     return [each for each in floats if not each.is_whole] or floats
 
 
+def jiggle_for(buffers: Sequence[Buffer]) -> float:
+    """Return the small share by which to move inputs, so that the move shows in all these float arrays."""
+    epsilon = max((2.0**-each.dtype.fraction for each in buffers), default=0.0)
+    return min(max(_EPSILONS * epsilon, _LEAST_JIGGLE), _MOST_JIGGLE)
+
+
 def changes_for(extra: Extra, inputs: Sequence[Input], may_fault: bool) -> dict[Input, Change]:
     """Return how each input changes. Unless a launch `may_fault`, whatever may be an index stays as it is."""
     floats = [each for each in changeable_floats(inputs) if may_fault or not each.is_whole]
@@ -95,6 +103,9 @@ def changes_for(extra: Extra, inputs: Sequence[Input], may_fault: bool) -> dict[
         return {each: Change(scattering_step(each.count)) for each in chosen}
     if extra is Extra.SCRAMBLED:
         return {e: Change(scattering_step(e.count), jiggle=_SCRAMBLING, low=e.low, high=e.high) for e in floats}
+    if extra is Extra.JIGGLED:
+        jiggle = jiggle_for([each.buffer for each in floats])
+        return {each: Change(jiggle=jiggle, low=each.low, high=each.high, seed=n) for n, each in enumerate(floats)}
     if extra is Extra.CONSTANTS:
         constants = [each for each in inputs if may_fault and each.least < each.most and each.is_all_ones_or_zeros()]
         # Ones become 0.5 or 0.75, and zeros -0.25 or -0.5, so a gate or its logarithm stays in its range.

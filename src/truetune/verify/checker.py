@@ -44,7 +44,7 @@ class Checker(Arrays):
         super().__init__(memory, specs, original, changes)
         self._compare = compare
         self._comparison = Comparison(memory, list(self.buffers.values()), compare, lenient=original is not None)
-        self._is_scaled = self._has_yardsticks = False
+        self._is_scaled = self._has_yardsticks = self._has_raised_bounds = False
         self._digests: list[tuple[Region, str]] = []  # of first and right values, which a stray write could damage
         self._wrong_pass = 0
         self.has_adopted_a_reference = False
@@ -105,7 +105,7 @@ class Checker(Arrays):
             if adopt or buffer.unwritten == "in data":
                 buffer.unwritten = None
         self._comparison.is_swapped = bool(self.baseline and self.baseline.is_swapped and not adopt)
-        bounded, was_scaled = _with_time_limits(launch, limit_s, setup_s), self._is_scaled
+        bounded, scaling = _with_time_limits(launch, limit_s, setup_s), (self._is_scaled, self._has_raised_bounds)
         with self.backed_up(self.outputs if adopt else ()):
             outcome = self._outcome(bounded, adopt)
         if measures and isinstance(outcome, Passed):
@@ -117,7 +117,7 @@ class Checker(Arrays):
             self.repair()
             if outcome.status is Status.OUT_OF_BOUNDS and self._are_copies_damaged():
                 raise CandidateError(outcome, fatal=True)
-            if not was_scaled:  # only a candidate that passes may set the scales for the others
+            if scaling != (self._is_scaled, self._has_raised_bounds):  # one that fails may not set them for the others
                 self._forget_scales()
         elif adopt:
             self._note_right_outputs(self.outputs)
@@ -152,7 +152,7 @@ class Checker(Arrays):
             if wrong and not has_recurred:
                 return findings.unstable(wrong[1])
         if not wrong:
-            return Passed(min(seconds), seconds[0], self._comparison.worst)
+            return Passed(min(seconds), seconds[0], self._comparison.worst, self._has_raised_bounds)
         if not can_keep:
             return self._refusal(wrong)
         return self._other_coverage() or self._diagnose(launch, wrong)
@@ -160,17 +160,17 @@ class Checker(Arrays):
     def _judged_again(
         self, launch: Callable[[], float], adopt: bool, can_keep: bool, wrong: Difference
     ) -> tuple[Difference | None, bool]:
-        """Judge a wrong output again after measuring the scales, and once more after measuring the baseline's errors.
+        """Judge a wrong output again after each of: measuring scales, measuring the baseline's errors, raising bounds.
 
         Return what is still wrong, and whether it was wrong in the latest launches. An intermittent fault may not show
         again, so the output that was wrong at first is kept, and must pass too.
         """
         buffer, pass_, suspect = wrong[0], self._wrong_pass, None
-        if can_keep and not (self._is_scaled and self._has_yardsticks):
+        if can_keep and (self._raisable() or not (self._is_scaled and self._has_yardsticks)):
             suspect = copy_of(self._memory, buffer.data if pass_ else buffer.earlier)
         found: Difference | None = wrong
         has_recurred = True
-        for refine in (self._measure_scales, self._find_yardsticks):
+        for refine in (self._measure_scales, self._find_yardsticks, self._raise_bounds):
             if not (found and refine(launch)):
                 continue
             _, found = self._two_passes(launch, adopt, can_keep)
@@ -272,7 +272,7 @@ class Checker(Arrays):
             self.collect()
 
         self._is_scaled = True
-        self._has_yardsticks, self._comparison.yardsticks = False, Yardsticks()  # those were measured with other scales
+        self._forget_yardsticks()
         inputs = self._inputs if self.has_room(bytes_for_scales(scaled)) else []
         with self.backed_up([each.buffer for each in inputs if each.is_float]):
             measure_scales([each for each in inputs if not each.buffer.pool or each.buffer.pool.source], scaled, run)
@@ -302,10 +302,29 @@ class Checker(Arrays):
         self._comparison.yardsticks = found
         return True
 
+    def _raisable(self) -> list[Buffer]:
+        return [each for each in self.outputs if each.raised_bound > each.scale.highest]
+
+    def _raise_bounds(self, launch: Callable[[], float]) -> bool:
+        """Let scales excuse more in the outputs that are mostly cancellation. Return whether there are any."""
+        if not (outputs := self._raisable()):
+            return False
+        for buffer in outputs:
+            buffer.scale = buffer.scale._replace(highest=buffer.raised_bound)
+        self._has_raised_bounds = True
+        self._forget_yardsticks()
+        self._find_yardsticks(launch)
+        return True
+
+    def _forget_yardsticks(self) -> None:
+        """Errors are shares of the scales, so they must be measured again when those change."""
+        self._has_yardsticks, self._comparison.yardsticks = False, Yardsticks()
+
     def _forget_scales(self) -> None:
-        self._is_scaled, self._has_yardsticks, self._comparison.yardsticks = False, False, Yardsticks()
+        self._is_scaled = self._has_raised_bounds = False
+        self._forget_yardsticks()
         for buffer in self.outputs:
-            buffer.scale = Limit()
+            buffer.scale, buffer.raised_bound = Limit(), 0.0
 
     def _prepare(self, pass_: int) -> None:
         self._comparison.pass_ = pass_
@@ -325,7 +344,7 @@ class Checker(Arrays):
         timed_launch()
         self._keep_outputs()
         wrong = self._comparison.first_difference([(each, each.earlier, each.expected[0]) for each in self.outputs])
-        if wrong and (self._measure_scales(launch) or self._find_yardsticks(launch)):
+        if wrong and (self._measure_scales(launch) or self._find_yardsticks(launch) or self._raise_bounds(launch)):
             return self.judge_at_once(timed_launch, launch)
         for buffer in self.outputs:
             buffer.let_go()

@@ -3,7 +3,8 @@
 Rounding errors grow with those terms, however much they cancel. So the float inputs are each jiggled by a small share,
 the kernel runs again, and an element's move divided by that share is its scale. The kernel under test is what runs, so
 no reference is needed. But a wrong term moves too, and an exponential by many times its own size. So there is a bound
-on the error that any scale excuses.
+on the error that any scale excuses. It can be raised for an output that is mostly cancellation, and a kernel that needs
+this must then be right on jiggled inputs too.
 """
 
 import math
@@ -15,17 +16,16 @@ from numpy.typing import NDArray
 
 from truetune.core.memory import Change, Limit, Probe, Region, Test
 from truetune.verify.buffer import POISON, Buffer
-from truetune.verify.changes import Input, changeable_floats
+from truetune.verify.changes import Input, changeable_floats, jiggle_for
 from truetune.verify.limits import guessed_scale, magnitude
 from truetune.verify.samples import sample_of
 from truetune.verify.values import decode
 
 _JIGGLES = 4  # in a trial, one alone gave false alarms
-_LEAST_JIGGLE, _MOST_JIGGLE = 2.0**-8, 0.25
-_EPSILONS = 8  # of the coarsest type in a jiggle, which must stand out from the rounding of inputs and outputs
 _FLOOR = 0.25  # of a typical value. It allows for terms that no input moves, such as the 1 in 1 + erf(x)
-# No scale excuses an error beyond both these shares: of the output's rms, and of what a jiggle typically changes.
-_MOST_OF_RMS, _MOST_OF_CHANGE = 2.0**-8, 2.0**-4
+_MOST_OF_RMS = 2.0**-8  # the bound on the error that a scale excuses
+_CANCELLING = 64  # where the typical move is over so many times the rms, float32's tolerance reaches that bound
+_MOST_OF_CHANGE = 2.0**-4  # the raised bound, as a share of what a jiggle typically changes
 
 
 def measure_scales(
@@ -47,9 +47,11 @@ def measure_scales(
         if buffer.is_judged_by_its_largest:
             from_zero = Probe(Test.BEYOND, buffer.dtype, buffer.expected[0], limit=Limit(atol=1.0))
             floor = buffer.memory.scan([from_zero])[0].value
+        floor = floor if floor < math.inf else 0.0
+        buffer.scale = Limit(0.0, floor, moves[buffer], typical, rms, highest=_MOST_OF_RMS * rms)
         # The least of the changes, since a wrong exponential that a jiggle lowers changes by no more than its error.
-        highest = max(_MOST_OF_RMS * rms, _MOST_OF_CHANGE * min(filter(None, changes[buffer]), default=0.0))
-        buffer.scale = Limit(0.0, floor if floor < math.inf else 0.0, moves[buffer], typical, rms, highest=highest)
+        least_change = min(filter(None, changes[buffer]), default=0.0)
+        buffer.raised_bound = _MOST_OF_CHANGE * least_change if typical > _CANCELLING * rms else 0.0
 
 
 def bytes_for_scales(outputs: Sequence[Buffer]) -> int:
@@ -62,8 +64,7 @@ def _moves(
 ) -> tuple[dict[Buffer, Region], dict[Buffer, list[float]]]:
     """Return the root mean square of each element's moves, for a jiggle of 1, and the median change in each turn."""
     memory = outputs[0].memory
-    coarsest = min(each.dtype.fraction for each in (*outputs, *(each.buffer for each in inputs)))
-    jiggle = min(max(_EPSILONS * 2.0**-coarsest, _LEAST_JIGGLE), _MOST_JIGGLE)
+    jiggle = jiggle_for([*outputs, *(each.buffer for each in inputs)])
     moves = {each: memory.allocate(each.size // each.dtype.size * each.dtype.wide.size) for each in outputs}
     run(lambda: None)
     for buffer, region in moves.items():

@@ -27,6 +27,7 @@ _IN_RANGE = Extra.RESCALED, Extra.SHUFFLED  # the checks on derived inputs withi
 _IN_FAILURES = {Extra.SIGNS: "both positive and negative inputs", Extra.LARGER: "inputs 16 times as large"}
 _DERIVED = *_IN_RANGE, *OUT_OF_RANGE
 _STATE_THE_RANGE = 'If such inputs cannot occur, state their range, as in ranges={"x": (0, 1)} for an input x.'
+_LARGE_ERRORS = "it has large errors that terms which cancel might explain."
 # Failing any other check is forgiven if the baseline fails it too.
 _NO_EXCUSE = Extra.TIMED, Extra.MOVED, Extra.IN_A_ROW
 _FRESH = "a fresh process"
@@ -168,12 +169,32 @@ class ValidateStage:
 
     async def _check_again(self, workload: str, has_time: bool) -> None:
         quick = self._engine.seconds(self._candidate, workload) < _REPEATED_S and not self._traits.sampling.costly
+        needs_jiggling = False
         for _ in range(_REPEATS if quick and has_time else 1):
             outcome = await self._engine.check(self._worker, self._candidate, workload)
             if isinstance(outcome, Failure):
                 raise _Refused(failed_later(outcome))
             self._found.error = max(self._found.error, outcome.error)
+            needs_jiggling |= outcome.needs_jiggling
         self._found.cases += 1
+        if needs_jiggling:
+            await self._check_jiggled(workload)
+
+    async def _check_jiggled(self, case: str) -> None:
+        """Raise unless the candidate is right on jiggled inputs. The reference judges, if it gives outputs for them."""
+        outcome = await self._extra(Extra.JIGGLED, self._candidate, case)
+        # Where the reference gives only some of the outputs, it cannot excuse a difference from the baseline.
+        is_open = isinstance(outcome, Passed) or not self._problem.adopts
+        changes = outcome.changes if is_open and isinstance(outcome, Passed | Disagreement) else {}
+        if changed := self._changed_case(changes, case):
+            limit_s = self._engine.hang_limit([self._candidate, self._base], case)
+            outcome = await self._worker.check(self._candidate, changed, limit_s, adopt=self._problem.adopts)
+        if isinstance(outcome, Disagreement):
+            outcome = outcome.failure
+        if isinstance(outcome, Failure):
+            raise _Refused(naming_the_check(Extra.JIGGLED, self._engine.naming_the_case(outcome, case)))
+        if outcome and (changed or not self._is_base(case)):  # it was compared with more than itself
+            self._found.tests[Extra.JIGGLED.value] = None
 
     async def _note_blind_spots(self, workload: str) -> None:
         """Note whether the check would accept corrupted outputs on this workload."""
@@ -254,6 +275,8 @@ class ValidateStage:
             return False
         if isinstance(outcome, Failure):
             raise _Refused(outcome)
+        if outcome.needs_jiggling:
+            await self._check_jiggled(case)
         self._found.cases += 1
         return True
 
@@ -377,6 +400,8 @@ def naming_the_check(extra: Extra, failure: Failure) -> Failure:
     """Return the failure of a further check, with that check named."""
     if extra in OUT_OF_RANGE:
         return Failure(failure.status, f"with {_IN_FAILURES.get(extra, extra)}, {failure.detail} {_STATE_THE_RANGE}")
+    if extra is Extra.JIGGLED:
+        return Failure(failure.status, f"{_LARGE_ERRORS} But with {extra}, {failure.detail}")
     if extra is Extra.UNSEEN:
         return failure
     said = f"{'in' if extra is Extra.TIMED else 'with'} {extra}, {failure.detail}"
