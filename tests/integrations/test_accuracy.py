@@ -401,9 +401,10 @@ def test_sums_that_cancel_may_be_reordered_but_not_changed(torch, tensor):
     assert "slightly moved inputs" in refusal(plus_differences(1), plus_differences(2), **options)
 
 
-def test_a_solver_that_reads_one_triangle_is_not_given_an_asymmetric_matrix():
+@pytest.mark.parametrize("digits", [3, 5], ids=["a jiggle spoils its symmetry", "a jiggle makes it raise"])
+def test_a_solver_may_assume_a_positive_definite_matrix(digits):
     rotation = np.linalg.qr(normal(64, 64))[0]
-    matrix = (rotation * np.logspace(0, -3, 64, dtype=np.float32)) @ rotation.T
+    matrix = (rotation * np.logspace(0, -digits, 64, dtype=np.float32)) @ rotation.T
 
     def by_cholesky(matrix, b):
         inverse = np.linalg.inv(np.linalg.cholesky(matrix))
@@ -413,3 +414,14 @@ def test_a_solver_that_reads_one_triangle_is_not_given_an_asymmetric_matrix():
     job = tt.Job(tt.Function(by_cholesky), arguments=arguments, reference=lambda matrix, b: np.linalg.solve(matrix, b))
 
     assert tt.tune(job).trials[0].status == "ok"
+
+
+@pytest.mark.parametrize(("value", "is_right"), [(0, True), (1e-3, False)])
+def test_exact_zeros_pass_where_the_baseline_gives_only_its_rounding_errors(value, is_right):
+    def old(x):
+        return x + 1, (x - x.mean(1, keepdims=True)).sum(1)
+
+    def new(x):
+        return x + 1, np.full(len(x), value, x.dtype)
+
+    assert (not refusal(old, new, arguments={"x": normal(64, 1024)})) == is_right

@@ -275,7 +275,12 @@ class Checker(Arrays):
         self._forget_yardsticks()
         inputs = self._inputs if self.has_room(bytes_for_scales(scaled)) else []
         with self.backed_up([each.buffer for each in inputs if each.is_float]):
-            measure_scales([each for each in inputs if not each.buffer.pool or each.buffer.pool.source], scaled, run)
+            try:
+                measure_scales([e for e in inputs if not e.buffer.pool or e.buffer.pool.source], scaled, run)
+            except CandidateError as error:  # a jiggle may break what it assumes, such as a positive definite matrix
+                if error.fatal:
+                    raise
+                measure_scales([], scaled, run)
             self.settle()
             self.repair()
         return True

@@ -15,6 +15,7 @@ _STANDARD_ERRORS = 6  # a bias within so many of these may be chance
 # A candidate may have this many times the baseline's errors. In a trial of 19 rewrites, right ones had up to 1.0 times.
 _TIMES_THE_BASELINE = 2
 _FEW_ELEMENTS = 4  # among n elements that factor grows by this over sqrt(n), since small samples' errors vary more
+_FAR_CLOSER = 1000  # times less error than the baseline has, which no bias of a real output allows
 _MOST_BASELINE_RMS = 0.15  # a larger error is more than rounding, even to eight bits, and so is no yardstick
 
 
@@ -124,4 +125,7 @@ class Yardstick:
 
     def passes(self, buffer: Buffer, ours: Measured) -> bool:
         is_close = ours.share <= 1 or self.is_matched_by(ours)
-        return is_close and (self.is_lenient or not is_biased(buffer, ours, self.baseline if self.factor else None))
+        # Where the exact answer is zero, even a wider type gives noise, beside which true zeros look biased.
+        is_far_closer = self.is_rounding and _FAR_CLOSER * ours.worst < self.baseline.worst < math.inf
+        has_bias = not is_far_closer and is_biased(buffer, ours, self.baseline if self.factor else None)
+        return is_close and (self.is_lenient or not has_bias)
