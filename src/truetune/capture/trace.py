@@ -9,7 +9,7 @@ import torch
 
 from truetune.capture.access import FOREIGN, Access, Loaded
 from truetune.capture.call import Arguments, LiveCall, map_pointers, region_of
-from truetune.capture.tables import is_wide
+from truetune.capture.tables import is_wide, passed_addresses
 from truetune.core.dtypes import DTYPES
 from truetune.core.memory import Region
 from truetune.toolchain.triton.internals import watching_interpreter
@@ -51,15 +51,18 @@ class _Trace:
         self._casts: set[tuple[Any, Any]] = set()
         self._sums: set[Any] = set()  # the types that it adds in
         self._makes_pointers = False
+        self._has_unfollowed_table = not call.tables and bool(passed_addresses(call))
         self.uncopied = ""  # a span that it was about to write, and that is the caller's own memory
 
     def accesses(self, addresses: Any, mask: Any, reads: bool, writes: bool) -> None:
         active = addresses[np.broadcast_to(mask, addresses.shape).astype(bool)]
         known, near = np.zeros(active.shape, bool), np.zeros(active.shape, bool)
+        # A table that was not followed may point to a tensor that happens to lie beside one of these.
+        margin = 0 if self._makes_pointers and self._has_unfollowed_table else GUARD
         for span in self._call.spans:
             inside = _within(active, self._regions[span.name])
             known |= inside
-            near |= _within(active, self._regions[span.name], GUARD)
+            near |= _within(active, self._regions[span.name], margin)
             if reads and inside.any():
                 self._reads.update(span.members)
             if writes and inside.any():
