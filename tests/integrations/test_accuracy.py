@@ -425,3 +425,20 @@ def test_exact_zeros_pass_where_the_baseline_gives_only_its_rounding_errors(valu
         return x + 1, np.full(len(x), value, x.dtype)
 
     assert (not refusal(old, new, arguments={"x": normal(64, 1024)})) == is_right
+
+
+@pytest.mark.parametrize(("error", "status"), [(0, "ok"), (0.02, "wrong")])
+def test_an_element_whose_first_jiggles_all_miss_a_kink_is_measured_again(error, status):
+    """Each of the first 40 sums lies just above the kink, where a coarse product puts it just below."""
+    x = normal(400_000, 2)
+    x[:40] = 1, -1 + 2.0**-9
+
+    def coarse(x):
+        summed = x.sum(1)
+        summed[:40] -= 2.0**-8
+        summed[0] += error
+        return summed.clip(0)
+
+    job = tt.Job(tt.Function(coarse), arguments={"x": x}, reference=lambda x: x.sum(1).clip(0), tolerance=2.0**-8)
+
+    assert tt.tune(job).trials[0].status == status

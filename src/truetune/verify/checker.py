@@ -18,7 +18,7 @@ from truetune.verify.changes import Input
 from truetune.verify.chunks import copy_of, digest_of
 from truetune.verify.comparison import Comparison, Difference
 from truetune.verify.samples import sample_of
-from truetune.verify.scales import bytes_for_scales, measure_scales
+from truetune.verify.scales import JIGGLES, MORE_JIGGLES, bytes_for_scales, may_be_off_by_chance, measure_scales
 from truetune.verify.spec import Spec
 from truetune.verify.weaknesses import blind_spot, is_constant
 from truetune.verify.yardsticks import BaselineRuns, Yardsticks, can_have_yardstick, find_yardsticks
@@ -44,7 +44,8 @@ class Checker(Arrays):
         super().__init__(memory, specs, original, changes)
         self._compare = compare
         self._comparison = Comparison(memory, list(self.buffers.values()), compare, lenient=original is not None)
-        self._is_scaled = self._has_yardsticks = self._has_raised_bounds = False
+        self._jiggles = 0  # with which the scales were measured
+        self._has_yardsticks = self._has_raised_bounds = False
         self._digests: list[tuple[Region, str]] = []  # of first and right values, which a stray write could damage
         self._wrong_pass = 0
         self.has_adopted_a_reference = False
@@ -105,7 +106,7 @@ class Checker(Arrays):
             if adopt or buffer.unwritten == "in data":
                 buffer.unwritten = None
         self._comparison.is_swapped = bool(self.baseline and self.baseline.is_swapped and not adopt)
-        bounded, scaling = _with_time_limits(launch, limit_s, setup_s), (self._is_scaled, self._has_raised_bounds)
+        bounded, scaling = _with_time_limits(launch, limit_s, setup_s), (self._jiggles, self._has_raised_bounds)
         with self.backed_up(self.outputs if adopt else ()):
             outcome = self._outcome(bounded, adopt)
         if measures and isinstance(outcome, Passed):
@@ -117,7 +118,7 @@ class Checker(Arrays):
             self.repair()
             if outcome.status is Status.OUT_OF_BOUNDS and self._are_copies_damaged():
                 raise CandidateError(outcome, fatal=True)
-            if scaling != (self._is_scaled, self._has_raised_bounds):  # one that fails may not set them for the others
+            if scaling != (self._jiggles, self._has_raised_bounds):  # one that fails may not set them for the others
                 self._forget_scales()
         elif adopt:
             self._note_right_outputs(self.outputs)
@@ -160,17 +161,16 @@ class Checker(Arrays):
     def _judged_again(
         self, launch: Callable[[], float], adopt: bool, can_keep: bool, wrong: Difference
     ) -> tuple[Difference | None, bool]:
-        """Judge a wrong output again after each of: measuring scales, measuring the baseline's errors, raising bounds.
+        """Judge a wrong output again after each step that makes its limits more exact.
 
         Return what is still wrong, and whether it was wrong in the latest launches. An intermittent fault may not show
         again, so the output that was wrong at first is kept, and must pass too.
         """
-        buffer, pass_, suspect = wrong[0], self._wrong_pass, None
-        if can_keep and (self._raisable() or not (self._is_scaled and self._has_yardsticks)):
-            suspect = copy_of(self._memory, buffer.data if pass_ else buffer.earlier)
+        buffer, pass_ = wrong[0], self._wrong_pass
+        suspect = copy_of(self._memory, buffer.data if pass_ else buffer.earlier) if can_keep else None
         found: Difference | None = wrong
         has_recurred = True
-        for refine in (self._measure_scales, self._find_yardsticks, self._raise_bounds):
+        for refine in (self._measure_scales, self._find_yardsticks, self._measure_finely, self._raise_bounds):
             if not (found and refine(launch)):
                 continue
             _, found = self._two_passes(launch, adopt, can_keep)
@@ -256,13 +256,13 @@ class Checker(Arrays):
             return None
         return [digest_of(self._memory, each.data) for each in self.outputs]
 
-    def _measure_scales(self, launch: Callable[[], float]) -> bool:
+    def _measure_scales(self, launch: Callable[[], float], jiggles: int = JIGGLES) -> bool:
         """Measure the scales if they may yet change a verdict, and return whether that was done.
 
         This waits until an output is wrong, since many kernels pass on relative error alone.
         """
         scaled = [each for each in self.outputs if each.dtype.kind == "f" and each.size and not each.has_own_atol]
-        if self._is_scaled or not scaled or self._comparison.is_users:
+        if self._jiggles >= jiggles or not scaled or self._comparison.is_users:
             return False
 
         def run(change: Callable[[], None]) -> None:
@@ -271,16 +271,16 @@ class Checker(Arrays):
             launch()
             self.collect()
 
-        self._is_scaled = True
-        self._forget_yardsticks()
+        self._forget_scales()
+        self._jiggles = jiggles
         inputs = self._inputs if self.has_room(bytes_for_scales(scaled)) else []
         with self.backed_up([each.buffer for each in inputs if each.is_float]):
             try:
-                measure_scales([e for e in inputs if not e.buffer.pool or e.buffer.pool.source], scaled, run)
+                measure_scales([e for e in inputs if not e.buffer.pool or e.buffer.pool.source], scaled, run, jiggles)
             except CandidateError as error:  # a jiggle may break what it assumes, such as a positive definite matrix
                 if error.fatal:
                     raise
-                measure_scales([], scaled, run)
+                measure_scales([], scaled, run, jiggles)
             self.settle()
             self.repair()
         return True
@@ -307,12 +307,16 @@ class Checker(Arrays):
         self._comparison.yardsticks = found
         return True
 
-    def _raisable(self) -> list[Buffer]:
-        return [each for each in self.outputs if each.raised_bound > each.scale.highest]
+    def _measure_finely(self, launch: Callable[[], float]) -> bool:
+        """Measure the scales with more jiggles, if that may change a verdict. Return whether it was done."""
+        if not (any(map(may_be_off_by_chance, self.outputs)) and self._measure_scales(launch, MORE_JIGGLES)):
+            return False
+        self._find_yardsticks(launch)
+        return True
 
     def _raise_bounds(self, launch: Callable[[], float]) -> bool:
         """Let scales excuse more in the outputs that are mostly cancellation. Return whether there are any."""
-        if not (outputs := self._raisable()):
+        if not (outputs := [each for each in self.outputs if each.raised_bound > each.scale.highest]):
             return False
         for buffer in outputs:
             buffer.scale = buffer.scale._replace(highest=buffer.raised_bound)
@@ -326,7 +330,7 @@ class Checker(Arrays):
         self._has_yardsticks, self._comparison.yardsticks = False, Yardsticks()
 
     def _forget_scales(self) -> None:
-        self._is_scaled = self._has_raised_bounds = False
+        self._jiggles, self._has_raised_bounds = 0, False
         self._forget_yardsticks()
         for buffer in self.outputs:
             buffer.scale, buffer.raised_bound = Limit(), 0.0
